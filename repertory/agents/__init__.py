@@ -1,0 +1,1 @@
+"""The built-in agents. Each module offers `Config`, its losses and `make_agent`."""

@@ -1,0 +1,168 @@
+"""Soft actor-critic, with twin critics and a learned temperature.
+
+Haarnoja et al. 2018 (arXiv 1801.01290 and 1812.05905).
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import chex
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import optax
+from gymnasium import spaces
+
+from repertory.core import config as common
+from repertory.core import networks, optimisers
+from repertory.core.agent import Agent, Context, Policy, Report
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.config import about
+from repertory.core.maths import distrax, rlax
+from repertory.core.nets import Network
+from repertory.core.returns import n_step
+from repertory.core.task import Task
+from repertory.core.trainer import Loss, Objective, Target, Trainer
+
+__all__ = ["Config", "actor_loss", "alpha_loss", "critic_loss", "make_agent", "squashed"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(common.ReplayConfig, common.OptimiserConfig):
+    """SAC's settings."""
+
+    discount: common.Discount = 0.99
+    hidden: common.Hidden = (256, 256)
+    activation: common.Activation = "relu"
+    layer_norm: common.LayerNorm = False
+    critics: Annotated[int, about("critics, of which the lowest counts", ge=1)] = 2
+    reward_scale: Annotated[float, about("multiplies every reward", gt=0)] = 1.0
+    alpha: Annotated[float, about("the entropy's weight at first", gt=0)] = 1.0
+    learn_alpha: Annotated[bool, about("tune alpha so that the entropy meets its target")] = True
+    target_entropy: Annotated[float, about("the entropy to aim at, for each action dimension")] = -1.0
+    target_rate: common.TargetRate = 0.005
+    target_every: common.TargetEvery = 1
+
+
+def squashed(gaussian: Any) -> Any:
+    """The distribution of tanh(u), over whole actions, where u follows the actor's Gaussian."""
+    return distrax.Transformed(gaussian, distrax.Block(distrax.Tanh(), 1))
+
+
+def _first_obs(batch: Chunk) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[:, 0], batch.obs)
+
+
+def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
+    """Each critic regresses on r + discount * (min Q_target(s', a') - alpha log pi(a'|s')), for one a'."""
+    step = n_step(batch, config.discount)
+    a_t, log_pi_t = squashed(net.actor(step.next_obs)).sample_and_log_prob(seed=key)
+    v_t = jnp.min(target.critic(step.next_obs, a_t), axis=1) - jnp.exp(net.log_alpha()) * log_pi_t
+    y = jax.lax.stop_gradient(config.reward_scale * step.reward + step.discount * v_t)
+    q_tm1 = net.critic(step.obs, step.action)
+    chex.assert_shape(q_tm1, (len(y), None))
+    error = y[:, None] - q_tm1
+    return jnp.sum(rlax.l2_loss(error), axis=1), Report({"value": q_tm1}, jnp.mean(jnp.abs(error), axis=1))
+
+
+def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
+    """alpha log pi(a|s) - min Q(s, a), with gradients through the sampled action."""
+    obs = _first_obs(batch)
+    action, log_pi = squashed(net.actor(obs)).sample_and_log_prob(seed=key)
+    q = jnp.min(net.critic(obs, action), axis=1)
+    chex.assert_equal_shape([q, log_pi])
+    return jnp.exp(net.log_alpha()) * log_pi - q, Report({"entropy": -log_pi})
+
+
+def alpha_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
+    """log alpha * (entropy - its target), which raises alpha while the entropy is too low."""
+    action, log_pi = squashed(net.actor(_first_obs(batch))).sample_and_log_prob(seed=key)
+    surplus = -log_pi - config.target_entropy * action.shape[1]
+    return net.log_alpha() * surplus, Report({"value": jnp.exp(net.log_alpha())})
+
+
+def make_agent(
+    task: Task,
+    config: Config = Config(),
+    *,
+    critic_loss: Loss = critic_loss,
+    actor_loss: Loss = actor_loss,
+    alpha_loss: Loss = alpha_loss,
+    actor: Callable[[Tree], Any] | None = None,
+    critic: Callable[[Tree, Array], Array] | None = None,
+    optimiser: optax.GradientTransformation | None = None,
+) -> Agent:
+    """SAC for bounded Box actions.
+
+    Args:
+        task: the environment's spaces.
+        config: the settings.
+        critic_loss: replaces the function of that name. Losses may call `net.actor`, `net.critic`,
+            `net.log_alpha` and `target.critic`.
+        actor_loss: likewise.
+        alpha_loss: likewise.
+        actor: a haiku function from N observations to a distrax distribution over actions before the tanh.
+        critic: a haiku function from N observations and actions to [N, critics] values.
+        optimiser: replaces the one that the config describes. Each network has a state of its own.
+    """
+    task.require_actions(spaces.Box, bounded=True)
+    space, size = task.observation_space, task.action_space.shape[0]
+
+    def default_actor(obs: Tree) -> Any:
+        x = networks.torso(space, obs, config.hidden, config.activation, config.layer_norm)
+        mean, log_std = jnp.split(networks.head(x, 2 * size, 0.1), 2, axis=1)
+        return distrax.Independent(distrax.Normal(mean, jnp.exp(jnp.clip(log_std, -10, 2))), 1)
+
+    def default_critic(obs: Tree, action: Array) -> Array:
+        x = jnp.concatenate([networks.features(space, obs), action], axis=1)
+        bodies = [
+            networks.mlp(x, config.hidden, config.activation, config.layer_norm)
+            for _ in range(config.critics)
+        ]
+        return jnp.concatenate([networks.head(body, 1, 0.5) for body in bodies], axis=1)
+
+    def log_alpha() -> Array:
+        return hk.get_parameter("log_alpha", (), init=hk.initializers.Constant(math.log(config.alpha)))
+
+    optimiser = optimiser or optimisers.from_config(config)
+    objectives = {
+        "critic": Objective(critic_loss, trains={"critic": optimiser}),
+        "actor": Objective(actor_loss, trains={"actor": optimiser}),
+    }
+    if config.learn_alpha:
+        objectives["alpha"] = Objective(alpha_loss, trains={"log_alpha": optimiser})
+    trainer = Trainer(
+        nets={
+            "actor": Network(actor or default_actor, task.observation),
+            "critic": Network(critic or default_critic, task.observation, task.action),
+            "log_alpha": Network(log_alpha),
+        },
+        objectives=objectives,
+        targets={"critic": Target(rate=config.target_rate, every=config.target_every)},
+        config=config,
+    )
+
+    def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
+        net_key, policy_key, warmup_key = jax.random.split(key, 3)
+        gaussian = trainer.bind(params, net_key).actor(obs)
+        if context.greedy:
+            return jnp.tanh(gaussian.mode()), carry, ()
+        action = jnp.tanh(gaussian.sample(seed=policy_key))
+        uniform = jax.random.uniform(warmup_key, action.shape, minval=-1, maxval=1)
+        return jnp.where(context.steps < config.warmup, uniform, action), carry, ()
+
+    def log_prob(params: Tree, chunk: Chunk) -> Array:
+        def of_steps(obs: Tree, action: Array) -> Array:
+            return squashed(trainer.bind(params).actor(obs)).log_prob(jnp.clip(action, -0.999999, 0.999999))
+
+        return networks.over_time(of_steps, jax.tree.map(lambda leaf: leaf[:, :-1], chunk.obs), chunk.action)
+
+    return Agent(
+        sources={"replay": config.replay()},
+        policy=Policy(act, log_prob=log_prob),
+        init=trainer.init,
+        update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),
+        publish=lambda state: {"actor": state.nets["actor"]},
+    )

@@ -1,0 +1,41 @@
+"""One step of a policy, shared by actors, the evaluator and the exported policy."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from repertory.core.agent import Context, Policy
+from repertory.core.chunk import Array, Tree
+
+
+class Acted(NamedTuple):
+    """`before` is the memory that the policy was given, and `carry` and `key` are for the next call."""
+
+    action: Array
+    extras: Tree
+    before: Tree
+    carry: Tree
+    key: Array
+
+
+def step(
+    policy: Policy, params: Tree, carry: Tree, obs: Tree, first: Array, context: Context, key: Array
+) -> Acted:
+    """Resets the memory of those environments that start an episode, then acts."""
+    key, reset_key, act_key = jax.random.split(key, 3)
+
+    def choose(fresh: Array, kept: Array) -> Array:
+        return jnp.where(first.reshape(-1, *(1,) * (kept.ndim - 1)), fresh, kept)
+
+    before = jax.tree.map(choose, policy.reset(len(first), reset_key), carry)
+    action, carry, extras = policy.act(params, before, obs, context, act_key)
+    return Acted(action, extras, before, carry, key)
+
+
+def trained(greedy: bool) -> Context:
+    """The context in which a finished policy acts: past every warm-up and schedule."""
+    return Context(steps=1e18, progress=1.0, greedy=greedy)
+
+
+jitted_step: Any = jax.jit(step, static_argnums=0)

@@ -1,0 +1,80 @@
+"""The actor's loop, one round of writes at a time."""
+
+import numpy as np
+
+from repertory.core import messages
+from repertory.core.experiment import Experiment
+from repertory.core.messages import Notice
+from repertory.core.replay import Client
+from repertory.core.rollout import Rollout
+from repertory.core.subscriber import Subscriber
+
+_FLUSH_SECONDS = 0.1
+
+
+class Actor:
+    """Gathers experience with the latest parameters, as far as the limiter and the budget allow."""
+
+    def __init__(self, experiment: Experiment, client: Client, index: int) -> None:
+        self._experiment, self._plan, self._client, self._index = experiment, experiment.plan, client, index
+        self._rollout = Rollout(experiment, index)
+        self._learner = Subscriber(client, experiment.params)
+        self._items = 0
+        self._served: set[int] = set()
+        self._round = -1
+        self.finished = False
+
+    @property
+    def env_steps(self) -> int:
+        return self._rollout.envs.steps
+
+    def step(self) -> bool:
+        """Writes one item for each environment if it may, and says whether it did."""
+        flushed = self._client.flush(_FLUSH_SECONDS)
+        if not flushed:
+            return False
+        status = self._learner.refresh()
+        notice = self._learner.notice
+        if notice is None or notice.finished:
+            self.finished = notice is not None
+            return False
+        if self._plan.synchronous:
+            group = self._claim(notice)
+            if group is not None:
+                self._write(notice, notice.env_steps, group)
+            return group is not None
+        env_steps = notice.steps_at_most(status.inserted, self._plan.advance)
+        if env_steps >= self._plan.steps:
+            return False  # The budget may be spent. The learner will publish the true count.
+        self._write(notice, env_steps, 0)
+        return True
+
+    def close(self) -> None:
+        self._rollout.envs.close()
+
+    def _claim(self, notice: Notice) -> int | None:
+        if notice.updates != self._round:
+            self._round, self._served = notice.updates, set()
+        for group, actor in enumerate(notice.leases):
+            if actor == self._index and group not in self._served:
+                self._served.add(group)
+                return group
+        return None
+
+    def _write(self, notice: Notice, env_steps: int, group: int) -> None:
+        items = self._rollout.gather(self._learner.params, env_steps)
+        labels = self._experiment.items.labels(items)
+        labels["version"], labels["slot"] = notice.updates, group * len(items) + np.arange(len(items))
+        self._items += len(items)
+        episodes = self._rollout.envs.episodes
+        event = {
+            "actor": self._index,
+            "env_steps": self.env_steps,
+            "items": self._items,
+            "version": notice.updates,
+            "episodes": [[gained, length] for _, gained, length in episodes],
+        }
+        episodes.clear()
+        # The event goes first, so that the learner has heard of the steps in every item that it can see.
+        self._client.post(messages.encode(event))
+        self._client.insert(items, notice.priority)

@@ -1,0 +1,36 @@
+"""The one format in which experience is stored, sent and learned from."""
+
+from typing import Any, NamedTuple
+
+Array = Any
+"""A NumPy array on the host, or a JAX array inside a jitted function."""
+Tree = Any
+"""Arrays nested in dicts, tuples and named tuples."""
+
+
+class Chunk(NamedTuple):
+    """B stretches of T consecutive steps, each from one environment. A stretch may cross episode ends.
+
+    An episode's last observation keeps its row. The step from it to the next episode's first
+    observation is no real step and has weight zero, so `obs[t + 1]` is always the true successor of a
+    real step, at a time limit too.
+
+    Attributes:
+        obs: [B, T+1, ...] observations.
+        first: [B, T+1] whether each observation starts an episode.
+        action: [B, T, ...] as the policy returned it.
+        reward: [B, T] the reward for the step from `obs[t]` to `obs[t + 1]`.
+        terminal: [B, T] whether that step terminated its episode. False at a time limit.
+        extras: [B, T, ...] whatever else the policy recorded while acting.
+        weight: [B, T] one for a real step and zero otherwise, times the importance weight.
+        carry: [B, ...] the policy's memory before it saw `obs[0]`.
+    """
+
+    obs: Tree
+    first: Array
+    action: Array
+    reward: Array
+    terminal: Array
+    extras: Tree
+    weight: Array
+    carry: Tree

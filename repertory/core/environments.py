@@ -1,0 +1,114 @@
+"""The edge: a batch of environments that speaks in dm_env time steps."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import dm_env
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from repertory.core.dm_env_adapter import FromDmEnv
+from repertory.core.errors import UsageError
+from repertory.core.spaces import Actions, Observations
+
+FIRST, MID, LAST = (int(kind) for kind in dm_env.StepType)
+
+
+def _takes_seed(factory: Callable[..., Any]) -> bool:
+    try:
+        return "seed" in inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvMaker:
+    """Makes one more copy of an environment, in any process."""
+
+    source: EnvSpec | Callable[..., Any]
+    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, seed: int) -> gymnasium.Env:
+        if isinstance(self.source, EnvSpec):
+            return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
+        # dm_env has no seeded reset, so its seed can only go to the factory.
+        env = self.source(**{**({"seed": seed} if _takes_seed(self.source) else {}), **self.kwargs})
+        if isinstance(env, gymnasium.Env):
+            return env
+        if isinstance(env, dm_env.Environment) or hasattr(env, "observation_spec"):
+            return FromDmEnv(env)
+        raise UsageError(
+            f"The environment's factory returned {type(env).__name__}, "
+            "where one Gymnasium or dm_env environment is needed."
+        )
+
+
+class EnvBatch:
+    """N environments stepped together. The step after an episode's last one resets that environment.
+
+    Attributes:
+        steps: real steps taken, which leaves resets out.
+        episodes: `(environment, return, length)` of finished episodes. The caller empties it.
+    """
+
+    def __init__(self, make_env: EnvMaker, seeds: Sequence[int]) -> None:
+        with contextlib.ExitStack() as stack:
+            self._envs = [stack.enter_context(contextlib.closing(make_env(seed))) for seed in seeds]
+            self.observations = Observations(self._envs[0].observation_space)
+            self.actions = Actions(self._envs[0].action_space)
+            self.close = stack.pop_all().close
+        self.time_limit: int | None = getattr(self._envs[0].spec, "max_episode_steps", None)
+        self.steps = 0
+        self.episodes: list[tuple[int, float, int]] = []
+        self._seeds: list[int | None] = list(seeds)
+        self._over = [True] * len(seeds)
+        self._returns = [0.0] * len(seeds)
+        self._lengths = [0] * len(seeds)
+
+    def __len__(self) -> int:
+        return len(self._envs)
+
+    def reset(self) -> dm_env.TimeStep:
+        """Starts a new episode everywhere."""
+        self._over = [True] * len(self)
+        return self._advance([None] * len(self), range(len(self)), None)
+
+    def step(
+        self, actions: np.ndarray, only: Sequence[int] | None = None, cap: int | None = None
+    ) -> dm_env.TimeStep:
+        """Steps all environments, or `only` some, and cuts any episode short at `cap` steps."""
+        return self._advance(self.actions.decode(actions), range(len(self)) if only is None else only, cap)
+
+    def _advance(self, actions: Any, which: Sequence[int], cap: int | None) -> dm_env.TimeStep:
+        count = len(self._envs)
+        arrays, write = self.observations.empty(count), self.observations.write
+        kind = np.full(count, MID, np.int8)
+        reward, discount = np.zeros(count, np.float32), np.ones(count, np.float32)
+        for i in which:
+            if self._over[i]:
+                write(arrays, i, self._start(i))
+                kind[i] = FIRST
+                continue
+            observation, gained, terminated, truncated, _ = self._envs[i].step(actions[i])
+            write(arrays, i, observation)
+            reward[i] = gained = gained.item() if isinstance(gained, np.ndarray) else float(gained)
+            self.steps += 1
+            self._returns[i] += gained
+            self._lengths[i] += 1
+            if terminated or truncated or self._lengths[i] == cap:
+                kind[i], discount[i], self._over[i] = LAST, not terminated, True
+                self.episodes.append((i, self._returns[i], self._lengths[i]))
+        return dm_env.TimeStep(kind, reward, discount, self.observations.nest(arrays))
+
+    def _start(self, i: int) -> Any:
+        seed, self._seeds[i] = self._seeds[i], None
+        observation, _ = self._envs[i].reset(seed=seed)
+        # Checked once: afterwards NumPy would broadcast some wrong shapes without a word.
+        if seed is not None and self.observations.batch_shape(observation) != ():
+            raise ValueError("The observation has one more leading dimension than its space.")
+        self._over[i], self._returns[i], self._lengths[i] = False, 0.0, 0
+        return observation

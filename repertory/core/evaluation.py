@@ -1,0 +1,108 @@
+"""Scoring a policy, on demand and as a node of a run."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from repertory.core import acting, seeds
+from repertory.core.chunk import Tree
+from repertory.core.environments import FIRST, EnvBatch
+from repertory.core.experiment import Experiment
+from repertory.core.replay import Client
+from repertory.core.subscriber import Subscriber
+
+MAX_ENVS = 10
+STEP_CAP = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """Every episode's return and length, and how many were cut short by the evaluation's own cap."""
+
+    returns: list[float]
+    lengths: list[int]
+    capped: int
+
+
+def evaluate(
+    envs: EnvBatch,
+    act: Callable[[Tree, np.ndarray], np.ndarray],
+    episodes: int,
+    max_steps: int | None = None,
+    stopping: Callable[[], bool] = lambda: False,
+) -> Scores | None:
+    """Runs exactly `episodes` episodes of `act(obs, first)`, or gives None if told to stop first.
+
+    Each environment has a fixed share of them. Taking the first to finish would favour short ones.
+    """
+    cap = max_steps or envs.time_limit or STEP_CAP
+    left = [len(range(i, episodes, len(envs))) for i in range(len(envs))]
+    finished: list[tuple[int, float, int]] = []
+    time_step = envs.reset()
+    while active := [i for i, count in enumerate(left) if count]:
+        if stopping():
+            return None
+        time_step = envs.step(act(time_step.observation, time_step.step_type == FIRST), active, cap)
+        while envs.episodes:
+            finished.append(envs.episodes.pop(0))
+            left[finished[-1][0]] -= 1
+    _, returns, lengths = zip(*finished, strict=True)
+    return Scores(list(returns), list(lengths), 0 if cap == envs.time_limit else lengths.count(cap))
+
+
+class Evaluator:
+    """Scores the greedy policy every so many steps, and once more with the run's last parameters."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        client: Client,
+        report: Callable[[Mapping[str, Any], bytes], None],
+        stopping: Callable[[], bool],
+        *,
+        episodes: int,
+        every: int,
+        max_steps: int | None,
+    ) -> None:
+        count = min(episodes, MAX_ENVS)
+        self._envs = EnvBatch(experiment.make_env, experiment.env_seeds("evaluator", 0, count))
+        self._learner = Subscriber(client, experiment.params)
+        self._policy, self._report, self._stopping = experiment.agent.policy, report, stopping
+        self._carry, self._key = experiment.blank_carry(count), seeds.random_key(experiment.seed, "evaluator")
+        self._episodes, self._every, self._max_steps = episodes, every, max_steps
+        self._due, self._budget = every, experiment.plan.steps
+        self.finished = False
+
+    def step(self) -> bool:
+        """Evaluates if that is due, and says whether it did."""
+        self._learner.refresh()
+        notice = self._learner.notice
+        if notice is None or not (notice.finished or self._due <= notice.env_steps < self._budget):
+            return False
+        self._due = (notice.env_steps // self._every + 1) * self._every
+        scores = evaluate(self._envs, self._act, self._episodes, self._max_steps, self._stopping)
+        if scores is None:
+            return False
+        if not all(map(math.isfinite, scores.returns)):
+            raise FloatingPointError("NaN or infinity in reward.")
+        row = {
+            "eval_return": float(np.mean(scores.returns)),
+            "eval_length": float(np.mean(scores.lengths)),
+            "eval_env_steps": notice.env_steps,
+            "eval_updates": notice.updates,
+        }
+        self._report(row, self._learner.payload)
+        self.finished = notice.finished
+        return True
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
+        params, context = self._learner.params, acting.trained(greedy=True)
+        acted = acting.jitted_step(self._policy, params, self._carry, obs, first, context, self._key)
+        self._carry, self._key = acted.carry, acted.key
+        return np.asarray(acted.action)

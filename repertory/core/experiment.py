@@ -1,0 +1,48 @@
+"""An agent, an environment and a plan, with the shapes that follow from them."""
+
+import functools
+
+import jax
+import numpy as np
+from gymnasium import spaces
+
+from repertory.core import acting, seeds
+from repertory.core.agent import Agent, Context, experience_source
+from repertory.core.chunk import Tree
+from repertory.core.environments import EnvMaker
+from repertory.core.errors import UsageError
+from repertory.core.messages import TreeLayout
+from repertory.core.packing import ItemLayout
+from repertory.core.plan import Plan
+from repertory.core.task import Task
+
+
+class Experiment:
+    """Every node builds the same one. Shapes come from tracing alone, so nothing here needs a device."""
+
+    def __init__(self, agent: Agent, task: Task, make_env: EnvMaker, plan: Plan, seed: int) -> None:
+        self.agent, self.task, self.make_env, self.plan, self.seed = agent, task, make_env, plan, seed
+        self.source_name, _ = experience_source(agent)
+        key = seeds.random_key(0)
+        self.state_shapes = jax.eval_shape(agent.init, key)
+        self.params = TreeLayout(jax.eval_shape(agent.publish, self.state_shapes))
+        self._carry = jax.eval_shape(lambda key: agent.policy.reset(1, key), key)
+        acted = jax.eval_shape(
+            functools.partial(acting.step, agent.policy),
+            *(self.params.shapes, self._carry, task.observation, np.ones(1, bool), Context(), key),
+        )
+        whole = not isinstance(task.action_space, spaces.Box)
+        if acted.action.shape != task.action.shape or (whole and acted.action.dtype.kind not in "biu"):
+            raise UsageError(
+                f"For one observation the policy gives actions of shape {acted.action.shape} and dtype "
+                f"{acted.action.dtype}, where {task.action_space} needs {task.action.shape}, {task.action.dtype}."
+            )
+        self.items = ItemLayout(plan, task.observation, acted.action, acted.extras, self._carry)
+        self.table = plan.table(self.items.item_bytes)
+
+    def blank_carry(self, count: int) -> Tree:
+        """Room for the memory of `count` environments. The first step resets it."""
+        return jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), self._carry)
+
+    def env_seeds(self, role: str, index: int, count: int) -> list[int]:
+        return [seeds.derive(self.seed, role, index, "env", env) for env in range(count)]

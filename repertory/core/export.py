@@ -1,0 +1,39 @@
+"""A policy's acting function as a `jax.export` program, which runs without the code that defined it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import export
+
+from repertory.core import acting
+from repertory.core.agent import Policy
+from repertory.core.chunk import Array, Tree
+
+
+def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: bool) -> Any:
+    """Exports `(params, carry, obs, first, key) -> (action, carry)` for any batch size.
+
+    The trees here give shapes, for a batch of one. The program takes and returns them as flat lists.
+    """
+    structure = jax.tree.structure((params, carry, obs))
+
+    def one(params: Any, carry: Any, obs: Any, first: Array, key: Array) -> Any:
+        # The policy's own code only ever sees a batch of one, so it need not cope with a symbolic size.
+        trees = jax.tree.unflatten(structure, [*params, *(leaf[None] for leaf in (*carry, *obs))])
+        acted = acting.step(policy, trees[0], trees[1], trees[2], first[None], acting.trained(greedy), key)
+        return acted.action[0], [leaf[0] for leaf in jax.tree.leaves(acted.carry)]
+
+    def many(params: Any, carry: Any, obs: Any, first: Array, key: Array) -> Any:
+        keys = jax.random.split(key, first.shape[0])
+        return jax.vmap(one, in_axes=(None, 0, 0, 0, 0))(params, carry, obs, first, keys)
+
+    (size,) = export.symbolic_shape("n")
+
+    def batched(tree: Tree) -> list[Any]:
+        return [jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype) for leaf in jax.tree.leaves(tree)]
+
+    first, key = jax.ShapeDtypeStruct((size,), bool), jax.ShapeDtypeStruct((2,), np.uint32)
+    with jax.disable_jit(False):
+        exporter = export.export(jax.jit(many), platforms=("cpu", "cuda", "rocm", "tpu"))
+        return exporter(jax.tree.leaves(params), batched(carry), batched(obs), first, key)

@@ -1,0 +1,73 @@
+"""haiku functions with their parameters bound, so that a loss can call `net.q(obs)`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import haiku as hk
+import jax
+
+from repertory.core.chunk import Array, Tree
+from repertory.core.errors import suggest
+
+
+class Variables(NamedTuple):
+    """A network's parameters, and its mutable state, such as batch norm's averages."""
+
+    params: Tree
+    state: Tree
+
+
+class Network:
+    """A haiku function and example arguments to initialise it with.
+
+    A function with an argument named `training` is told whether the current objective trains it.
+
+    Example:
+        Network(lambda obs: hk.nets.MLP([64, 2])(obs), task.observation)
+    """
+
+    def __init__(self, function: Callable[..., Any], *example: Any) -> None:
+        self._pure = hk.transform_with_state(function)
+        self._example = example
+        self._has_modes = "training" in inspect.signature(function).parameters
+
+    def _mode(self, training: bool) -> dict[str, bool]:
+        return {"training": training} if self._has_modes else {}
+
+    def _init(self, key: Array) -> Variables:
+        return Variables(*self._pure.init(key, *self._example, **self._mode(True)))
+
+    def _apply(self, variables: Variables, key: Array, training: bool, args: Any, kwargs: Any) -> Any:
+        return self._pure.apply(*variables, key, *args, **{**self._mode(training), **kwargs})
+
+
+class Bound:
+    """Networks as attributes. Each call has its own random key, and those in training keep their state."""
+
+    def __init__(
+        self,
+        networks: Mapping[str, Network],
+        variables: Mapping[str, Variables],
+        key: Array | None = None,
+        training: Collection[str] = (),
+    ) -> None:
+        self._networks, self._variables = networks, dict(variables)
+        self._key, self._training, self._calls = key, training, 0
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self._variables:
+            raise AttributeError(f"There is no network {name!r} here. {suggest(name, self._variables)}")
+        return functools.partial(self._call, name)
+
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        self._calls += 1
+        key = None if self._key is None else jax.random.fold_in(self._key, self._calls)
+        variables, training = self._variables[name], name in self._training
+        output, state = self._networks[name]._apply(variables, key, training, args, kwargs)
+        if training:
+            self._variables[name] = variables._replace(state=state)
+        return output

@@ -1,0 +1,123 @@
+"""Add-ons that normalise observations and rewards. Their statistics are part of the learner's state."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from gymnasium import spaces
+
+from repertory.core.agent import Agent, Context, Report, experience_source
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.spaces import leaves
+from repertory.core.task import Task
+
+_LIMIT = 10.0
+
+
+class Moments(NamedTuple):
+    """A running mean and variance."""
+
+    total: Array
+    mean: Array
+    variance: Array
+
+    @staticmethod
+    def start(shape: tuple[int, ...] = ()) -> "Moments":
+        return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
+
+    def add(self, values: Array, real: Array) -> "Moments":
+        """Takes in those of the [B, T, ...] values for which `real`, [B, T], is true."""
+        real = real.reshape(*real.shape, *(1,) * self.mean.ndim)
+        count = jnp.sum(real)
+        mean = jnp.sum(values * real, (0, 1)) / jnp.maximum(count, 1)
+        variance = jnp.sum((values - mean) ** 2 * real, (0, 1)) / jnp.maximum(count, 1)
+        share, shift = count / jnp.maximum(self.total + count, 1), mean - self.mean
+        merged = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
+        return Moments(self.total + count, self.mean + share * shift, merged)
+
+    def scale(self, values: Array) -> Array:
+        return jnp.clip(values / jnp.sqrt(self.variance + 1e-8), -_LIMIT, _LIMIT)
+
+
+class Normalised(NamedTuple):
+    """The state or the parameters of the agent inside, and the add-on's own."""
+
+    inner: Tree
+    statistics: Tree
+
+
+def normalise_observations(agent: Agent, task: Task) -> Agent:
+    """Standardises every floating-point Box of the observation, in acting and in learning alike.
+
+    The statistics are published with the parameters, and move only after an update, so an on-policy
+    learner sees its batch exactly as the actors did.
+    """
+    name, _ = experience_source(agent)
+    shapes = {
+        index: leaf.shape
+        for index, (_, leaf) in enumerate(leaves(task.observation_space))
+        if isinstance(leaf, spaces.Box) and leaf.low.dtype.kind == "f"
+    }
+
+    def standardise(statistics: Mapping[int, Moments], obs: Tree) -> Tree:
+        values, structure = jax.tree.flatten(obs)
+        for index, moments in statistics.items():
+            values[index] = moments.scale(values[index] - moments.mean)
+        return jax.tree.unflatten(structure, values)
+
+    def act(params: Normalised, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
+        return agent.policy.act(params.inner, carry, standardise(params.statistics, obs), context, key)
+
+    def log_prob(params: Normalised, chunk: Chunk) -> Array:
+        assert agent.policy.log_prob is not None
+        return agent.policy.log_prob(
+            params.inner, chunk._replace(obs=standardise(params.statistics, chunk.obs))
+        )
+
+    def update(state: Normalised, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
+        seen = {each: c._replace(obs=standardise(state.statistics, c.obs)) for each, c in batches.items()}
+        inner, report = agent.update(state.inner, seen, context, key)
+        values, real = jax.tree.leaves(batches[name].obs), batches[name].weight > 0
+        statistics = {i: moments.add(values[i][:, :-1], real) for i, moments in state.statistics.items()}
+        return Normalised(inner, statistics), report
+
+    return dataclasses.replace(
+        agent,
+        policy=dataclasses.replace(agent.policy, act=act, log_prob=agent.policy.log_prob and log_prob),
+        init=lambda key: Normalised(
+            agent.init(key), {i: Moments.start(shape) for i, shape in shapes.items()}
+        ),
+        update=update,
+        publish=lambda state: Normalised(agent.publish(state.inner), state.statistics),
+    )
+
+
+def normalise_returns(agent: Agent, discount: float) -> Agent:
+    """Divides rewards by the running deviation of the discounted return. For an agent on a Queue."""
+    name, source = experience_source(agent)
+
+    def accumulate(total: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        reward, first = step
+        total = jnp.where(first, 0.0, discount * total) + reward
+        return total, total
+
+    def update(
+        state: Normalised, batches: Mapping[str, Chunk], context: Context, key: Array
+    ) -> tuple[Normalised, Report]:
+        chunk, (moments, totals) = batches[name], state.statistics
+        # A rollout may pick up another environment's sum, which is as good a sample as its own.
+        totals = jnp.resize(totals, len(chunk.reward))
+        totals, returns = jax.lax.scan(accumulate, totals, (chunk.reward.T, chunk.first[:, :-1].T))
+        moments = moments.add(returns.T, chunk.weight > 0)
+        scaled = chunk._replace(reward=moments.scale(chunk.reward))
+        inner, report = agent.update(state.inner, {**batches, name: scaled}, context, key)
+        return Normalised(inner, (moments, jnp.resize(totals, source.batch))), report
+
+    return dataclasses.replace(
+        agent,
+        init=lambda key: Normalised(agent.init(key), (Moments.start(), jnp.zeros(source.batch))),
+        update=update,
+        publish=lambda state: agent.publish(state.inner),
+    )

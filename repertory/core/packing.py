@@ -1,0 +1,76 @@
+"""Items: `pack` consecutive windows of one environment in one row of bytes.
+
+Reverb charges by the item and by the column, hardly by the byte, so this is where the speed comes from.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.plan import Plan
+
+
+class ItemLayout:
+    """A NumPy record for an item: a Chunk of `span` steps with a carry for each window, and two labels.
+
+    The labels are `version`, the updates behind the acting parameters, and `slot`, the item's place in
+    a synchronous round. Weights are not stored, since `first` implies them.
+    """
+
+    def __init__(self, plan: Plan, obs: Tree, action: Any, extras: Tree, carry: Tree) -> None:
+        """The four trees give shapes and dtypes for a batch of one."""
+
+        def rows(count: int, tree: Tree) -> Tree:
+            return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape[1:]), leaf.dtype), tree)
+
+        flag, number = np.zeros(1, bool), np.zeros(1, np.float32)
+        self.plan = plan
+        self.shapes = Chunk(
+            obs=rows(plan.span + 1, obs),
+            first=rows(plan.span + 1, flag),
+            action=rows(plan.span, action),
+            reward=rows(plan.span, number),
+            terminal=rows(plan.span, flag),
+            extras=rows(plan.span, extras),
+            weight=None,
+            carry=rows(plan.pack, carry),
+        )
+        leaves, self._structure = jax.tree.flatten(self.shapes)
+        self._names = [f"leaf{index}" for index in range(len(leaves))]
+        fields = [(name, leaf.dtype, leaf.shape) for name, leaf in zip(self._names, leaves, strict=True)]
+        self._record = np.dtype([("version", np.int64), ("slot", np.int32), *fields], align=True)
+        self.item_bytes = self._record.itemsize
+
+    def empty(self, count: int) -> np.ndarray:
+        return np.zeros((count, self.item_bytes), np.uint8)
+
+    def labels(self, items: np.ndarray) -> np.ndarray:
+        """A view of [n, item_bytes] items that has `version` and `slot`."""
+        return items.view(self._record)[:, 0]
+
+    def chunk(self, items: np.ndarray) -> Chunk:
+        """A view of [n, item_bytes] items as a Chunk. Writing to it writes to them."""
+        records = self.labels(items)
+        return jax.tree.unflatten(self._structure, [records[name] for name in self._names])
+
+    def window(self, items: Chunk, index: Array, importance: Array) -> Chunk:
+        """Window `index[i]` of item i, weighted by `importance[i]`. For use under jit."""
+        plan, length = self.plan, self.plan.source.length
+
+        def cut(tree: Tree, start: Array, size: int) -> Tree:
+            if plan.pack == 1:
+                return tree
+            take = jax.vmap(lambda rows, start: jax.lax.dynamic_slice_in_dim(rows, start, size))
+            return jax.tree.map(lambda leaf: take(leaf, start), tree)
+
+        start = index * plan.stride
+        obs, first = cut((items.obs, items.first), start, length + 1)
+        action, reward, terminal, extras = cut(
+            (items.action, items.reward, items.terminal, items.extras), start, length
+        )
+        carry = jax.tree.map(lambda leaf: leaf[:, 0], cut(items.carry, index, 1))
+        weight = jnp.where(first[:, 1:], 0.0, importance[:, None])
+        return Chunk(obs, first, action, reward, terminal, extras, weight, carry)

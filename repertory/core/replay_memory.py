@@ -1,0 +1,131 @@
+"""The replay service in this process's memory: seeded, and so reproducible."""
+
+import collections
+
+import numpy as np
+
+from repertory.core.replay import MAX_EVENTS, Sample, Status, Table, check_priorities
+
+
+class SumTree:
+    """Draws indices in proportion to their weights, a whole batch at a time, in O(log n)."""
+
+    def __init__(self, size: int) -> None:
+        self._depth = (size - 1).bit_length()
+        self._sums = np.zeros(2 << self._depth)
+
+    def set(self, indices: np.ndarray, weights: np.ndarray) -> None:
+        nodes = indices + (1 << self._depth)
+        self._sums[nodes] = weights
+        for _ in range(self._depth):
+            nodes = nodes >> 1
+            self._sums[nodes] = self._sums[2 * nodes] + self._sums[2 * nodes + 1]
+
+    def draw(self, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Indices and their probabilities, from numbers in [0, 1)."""
+        mass, nodes = uniform * self._sums[1], np.ones(len(uniform), np.int64)
+        for _ in range(self._depth):
+            left = self._sums[2 * nodes]
+            # Rounding must never lead into an empty branch.
+            right = (mass >= left) & (self._sums[2 * nodes + 1] > 0)
+            mass, nodes = mass - left * right, 2 * nodes + right
+        return nodes - (1 << self._depth), self._sums[nodes] / self._sums[1]
+
+
+class MemoryServer:
+    """A ring of items, whose keys count up from zero."""
+
+    def __init__(self, table: Table, seed: int) -> None:
+        self._table = table
+        self._items = np.empty((table.size, table.item_bytes), np.uint8)
+        self._tree = None if table.exponent is None else SumTree(table.size)
+        self._random = np.random.default_rng(seed)
+        self._inserted = self._sampled = self._published = 0
+        self._message = b""
+        self._events: collections.deque[bytes] = collections.deque(maxlen=MAX_EVENTS)
+
+    def status(self) -> Status:
+        return Status(self._inserted, self._sampled, self._published, len(self._events))
+
+    def offer(self, items: np.ndarray, priority: float) -> int:
+        """Inserts as many of the items as the limiter allows, and says how many that was."""
+        start = self._inserted
+        for item in items:
+            if not self._table.can_insert(self.status()):
+                break
+            self._items[self._inserted % self._table.size] = item
+            self._inserted += 1
+        if self._inserted > start:
+            self.update_priorities(
+                np.arange(start, self._inserted), np.full(self._inserted - start, priority)
+            )
+        return self._inserted - start
+
+    def sample(self, count: int) -> Sample:
+        table = self._table
+        if not table.can_sample(self.status(), count):
+            raise RuntimeError(f"The limiter does not allow {count} samples now.")
+        held = min(self._inserted, table.size)
+        oldest, probabilities = self._inserted - held, np.full(count, 1 / held)
+        if table.queue:
+            keys, probabilities = np.arange(self._sampled, self._sampled + count), np.ones(count)
+        elif self._tree is None:
+            keys = self._random.integers(oldest, self._inserted, count)
+        else:
+            places, probabilities = self._tree.draw(self._random.random(count))
+            keys = oldest + (places - oldest) % table.size
+        self._sampled += count
+        return Sample(keys.astype(np.uint64), self._items[keys % table.size], probabilities)
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        check_priorities(priorities)
+        if self._tree is not None:
+            keys = keys.astype(np.int64)
+            held = keys >= self._inserted - self._table.size
+            self._tree.set(keys[held] % self._table.size, priorities[held] ** self._table.exponent)
+
+    def publish(self, message: bytes) -> None:
+        self._message = message
+        self._published += 1
+
+    def latest(self) -> bytes:
+        return self._message
+
+    def post(self, event: bytes) -> None:
+        self._events.append(event)
+
+    def drain(self) -> list[bytes]:
+        return [self._events.popleft() for _ in range(len(self._events))]
+
+
+class MemoryClient:
+    """A `replay.Client` that keeps what the limiter has not let in yet."""
+
+    def __init__(self, server: MemoryServer) -> None:
+        self._offer = server.offer
+        self._pending: collections.deque[tuple[np.ndarray, float]] = collections.deque()
+        self.status, self.sample, self.update_priorities = (
+            server.status,
+            server.sample,
+            server.update_priorities,
+        )
+        self.publish, self.latest, self.post, self.drain = (
+            server.publish,
+            server.latest,
+            server.post,
+            server.drain,
+        )
+
+    def insert(self, items: np.ndarray, priority: float) -> None:
+        check_priorities(priority)
+        self._pending.append((items.copy(), priority))
+        self.flush(0)
+
+    def flush(self, timeout: float) -> bool:
+        while self._pending:
+            items, priority = self._pending.popleft()
+            taken = self._offer(items, priority)
+            if taken < len(items):
+                self._pending.appendleft((items[taken:], priority))
+                return False
+        return True

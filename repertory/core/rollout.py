@@ -1,0 +1,76 @@
+"""Steps a batch of environments into preallocated arrays, and cuts the stream into items."""
+
+import jax
+import numpy as np
+
+from repertory.core import acting, seeds
+from repertory.core.agent import Context
+from repertory.core.chunk import Tree
+from repertory.core.environments import FIRST, EnvBatch
+from repertory.core.experiment import Experiment
+from repertory.core.messages import named_leaves
+
+
+def _store(buffers: list[np.ndarray], row: int, tree: Tree) -> None:
+    for buffer, leaf in zip(buffers, jax.tree.leaves(tree), strict=True):
+        buffer[row] = leaf
+
+
+class Rollout:
+    """Consecutive items overlap by just enough that every row starts exactly one window."""
+
+    def __init__(self, experiment: Experiment, index: int) -> None:
+        self._policy, self._plan, self._layout = experiment.agent.policy, experiment.plan, experiment.items
+        count = self._plan.envs_per_actor
+        self.envs = EnvBatch(experiment.make_env, experiment.env_seeds("actor", index, count))
+        self._key = seeds.random_key(experiment.seed, "actor", index)
+        self._carry = experiment.blank_carry(count)
+        # Time leads, so that a step writes one contiguous row of each array.
+        self._rows = jax.tree.map(
+            lambda leaf: np.zeros((self._plan.span + 1, count, *leaf.shape[1:]), leaf.dtype),
+            self._layout.shapes,
+        )
+        self._obs = jax.tree.leaves(self._rows.obs)
+        self._acted = jax.tree.leaves((self._rows.action, self._rows.extras, self._rows.carry))
+        self._filled = 0
+        self._time_step = self.envs.reset()
+        self._observe(0)
+        self._act(
+            jax.device_put(experiment.params.zeros()), self._context(0)
+        )  # Compiles while the learner does.
+
+    def gather(self, params: Tree, env_steps: int) -> np.ndarray:
+        """Steps every environment until each has one more item, and returns those."""
+        plan, rows, context = self._plan, self._rows, self._context(env_steps)
+        for row in range(self._filled, plan.span):
+            acted = self._act(params, context)
+            self._carry, self._key = acted.carry, acted.key
+            _store(self._acted, row, (acted.action, acted.extras, acted.before))
+            self._time_step = self.envs.step(rows.action[row])
+            rows.reward[row], rows.terminal[row] = self._time_step.reward, self._time_step.discount == 0
+            self._observe(row + 1)
+        items = self._layout.empty(len(self.envs))
+        starts = jax.tree.map(lambda leaf: leaf[:: plan.stride], rows.carry)
+        filled = named_leaves(rows._replace(carry=starts))
+        for (name, source), field in zip(
+            filled.items(), jax.tree.leaves(self._layout.chunk(items)), strict=True
+        ):
+            field[...] = source[: field.shape[1]].swapaxes(0, 1)
+            if field.dtype.kind == "f" and not np.isfinite(field).all():
+                raise FloatingPointError(f"NaN or infinity in {name.lstrip('.')}.")
+        self._filled = plan.span - plan.advance
+        for buffer in jax.tree.leaves(rows):
+            buffer[: self._filled + 1] = buffer[plan.advance :]
+        return items
+
+    def _context(self, env_steps: int) -> Context:
+        progress = min(1.0, env_steps / self._plan.steps)
+        return jax.device_put(Context(steps=np.float32(env_steps), progress=np.float32(progress)))
+
+    def _act(self, params: Tree, context: Context) -> acting.Acted:
+        obs, first = self._time_step.observation, self._time_step.step_type == FIRST
+        return acting.jitted_step(self._policy, params, self._carry, obs, first, context, self._key)
+
+    def _observe(self, row: int) -> None:
+        _store(self._obs, row, self._time_step.observation)
+        self._rows.first[row] = self._time_step.step_type == FIRST

@@ -1,0 +1,16 @@
+"""Independent seeds for every part of a run, all derived from the run's one seed."""
+
+import zlib
+
+import numpy as np
+
+
+def derive(seed: int, *names: int | str) -> int:
+    """A 31-bit seed, which every environment accepts. Hashed, so seeds 0 and 1 share no streams."""
+    words = [zlib.crc32(name.encode()) if isinstance(name, str) else name for name in names]
+    return int(np.random.SeedSequence(seed, spawn_key=words).generate_state(1)[0] >> 1)
+
+
+def random_key(seed: int, *names: int | str) -> np.ndarray:
+    """A raw JAX key, made without touching a device."""
+    return np.array([derive(seed, *names, 0), derive(seed, *names, 1)], np.uint32)

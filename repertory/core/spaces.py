@@ -1,0 +1,209 @@
+"""Translation between an environment's own spaces and the plain arrays that agents see."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from repertory.core.chunk import Tree
+from repertory.core.errors import UsageError
+
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_HUGE = 1e30  # Environments often spell "no bound" as the largest float32.
+Path = tuple[Any, ...]
+
+
+def map_space(function: Callable[[Any], Any], space: spaces.Space) -> Tree:
+    """Applies `function` to every leaf space. Dicts are walked by sorted key, as JAX walks them."""
+    if isinstance(space, spaces.Dict):
+        return {key: map_space(function, space[key]) for key in sorted(space.keys())}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map_space(function, part) for part in space.spaces)
+    return function(space)
+
+
+def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf space with the keys that lead to it, in the order of `map_space`."""
+    if isinstance(space, spaces.Dict):
+        for key in sorted(space.keys()):
+            yield from leaves(space[key], (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from leaves(part, (*path, index))
+    else:
+        yield path, space
+
+
+def _as_space(tree: Tree) -> spaces.Space:
+    if isinstance(tree, dict):
+        return spaces.Dict({key: _as_space(value) for key, value in tree.items()})
+    return spaces.Tuple([_as_space(part) for part in tree]) if isinstance(tree, tuple) else tree
+
+
+def _from_zero(space: Any) -> spaces.Space:
+    if isinstance(space, spaces.Discrete):
+        return spaces.Discrete(int(space.n), dtype=np.int32)
+    if isinstance(space, spaces.MultiDiscrete):
+        return spaces.MultiDiscrete(space.nvec, dtype=np.int32)
+    return spaces.MultiBinary(space.shape)
+
+
+def _seen_observation(space: Any) -> spaces.Space:
+    if not isinstance(space, _LEAVES):
+        raise UsageError(
+            f"Observations of type {type(space).__name__} are not supported. Wrap the environment so that "
+            "it gives Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
+        )
+    if not isinstance(space, spaces.Box):
+        return _from_zero(space)
+    dtype: Any = space.low.dtype.newbyteorder("=")
+    if dtype.kind == "b":
+        dtype = np.int8
+    elif dtype.kind == "f":
+        dtype = np.float32
+    elif dtype.itemsize >= 4:  # JAX has no 64-bit arrays by default.
+        fits = space.low.min(initial=0) >= -(2**31) and space.high.max(initial=0) < 2**31
+        dtype = np.int32 if fits else np.float32
+    with np.errstate(over="ignore"):
+        return spaces.Box(space.low.astype(dtype), space.high.astype(dtype), space.shape, dtype)
+
+
+def _pick(observation: Any, path: Path) -> Any:
+    for key in path:
+        observation = observation[key]
+    return observation
+
+
+def field_name(path: Path) -> str:
+    """How a message names a part of an observation."""
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
+class Observations:
+    """Turns an environment's observations into arrays of at most 32 bits, with choices counted from 0."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.own = space
+        self.seen = _as_space(map_space(_seen_observation, space))
+        self._fields = [
+            (path, seen.shape, seen.dtype, own.start if np.any(getattr(own, "start", 0)) else None)
+            for (path, own), (_, seen) in zip(leaves(space), leaves(self.seen), strict=True)
+        ]
+        self._nested = not isinstance(space, _LEAVES)
+        if not self._fields:
+            raise UsageError(f"The observation space is an empty {type(space).__name__}.")
+
+    def empty(self, count: int) -> list[np.ndarray]:
+        """One array a field, with room for `count` observations."""
+        return [np.zeros((count, *shape), dtype) for _, shape, dtype, _ in self._fields]
+
+    def write(self, arrays: Sequence[np.ndarray], row: int | slice, observation: Any) -> None:
+        """Copies an observation into `arrays`, so an environment may reuse its own."""
+        for array, (path, _, _, start) in zip(arrays, self._fields):  # noqa: B905 (strict is slower)
+            value = _pick(observation, path) if path else observation
+            array[row] = value if start is None else value - start
+
+    def nest(self, arrays: Sequence[np.ndarray]) -> Tree:
+        """Gives the fields the space's own structure."""
+        if not self._nested:
+            return arrays[0]
+        remaining = iter(arrays)
+        return map_space(lambda _: next(remaining), self.own)
+
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        """() for one observation and (N,) for N stacked. Raises ValueError for anything else."""
+        found = set()
+        for path, shape, _, _ in self._fields:
+            try:
+                actual = np.shape(_pick(observation, path))
+            except (LookupError, TypeError):
+                raise ValueError(f"{field_name(path)} is missing.") from None
+            if shape not in (actual, actual[1:]):
+                raise ValueError(f"{field_name(path)} has shape {actual}, where its space has {shape}.")
+            found.add(actual[: len(actual) - len(shape)])
+        if len(found) > 1:
+            raise ValueError(f"The observation's fields have different batch sizes: {sorted(found)}.")
+        return found.pop()
+
+
+class Actions:
+    """Turns an agent's actions into members of the environment's own space."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        if not isinstance(space, _LEAVES):
+            raise UsageError(
+                f"Actions of type {type(space).__name__} are not supported. Wrap the environment so that "
+                "it takes Box, Discrete, MultiDiscrete or MultiBinary."
+            )
+        self.own: Any = space
+        self.seen: spaces.Space
+        if not isinstance(space, spaces.Box):
+            self.seen = _from_zero(space)
+            return
+        low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+        low, high = np.where(low < -_HUGE, -np.inf, low), np.where(high > _HUGE, np.inf, high)
+        bounded = np.isfinite(low) & np.isfinite(high)
+        start, end = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        self._centre, self._radius = (end + start) / 2, (end - start) / 2
+        seen_low, seen_high = np.where(bounded, -1.0, low), np.where(bounded, 1.0, high)
+        self.seen = spaces.Box(seen_low.astype(np.float32), seen_high.astype(np.float32))
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        """[N, ...] actions as agents give them, to [N, ...] actions of the environment's own."""
+        space = self.own
+        if isinstance(space, spaces.Box):
+            scaled = (self._centre + self._radius * actions).reshape(len(actions), *space.shape)
+            if space.low.dtype.kind != "f":
+                scaled = np.rint(scaled)
+            return np.minimum(np.maximum(scaled, space.low), space.high).astype(space.dtype)
+        if isinstance(space, spaces.MultiBinary):
+            return actions.astype(space.dtype)
+        return (actions + space.start).astype(space.dtype, copy=False)
+
+
+def _bound(values: np.ndarray) -> Any:
+    """A Box's bound as strict JSON, which has no infinity. One number stands for a constant bound."""
+    flat = [str(value) if value in (np.inf, -np.inf) else value for value in values.ravel().tolist()]
+    return flat[:1] if len(set(flat)) == 1 else flat
+
+
+def to_json(space: Any) -> dict[str, Any]:
+    """A space as plain data."""
+    fields: dict[str, Any]
+    if isinstance(space, spaces.Dict):
+        fields = {"type": "Dict", "parts": [[key, to_json(part)] for key, part in space.items()]}
+    elif isinstance(space, spaces.Tuple):
+        fields = {"type": "Tuple", "parts": [to_json(part) for part in space.spaces]}
+    elif isinstance(space, spaces.Box):
+        fields = {"type": "Box", "low": _bound(space.low), "high": _bound(space.high)}
+    elif isinstance(space, spaces.Discrete):
+        fields = {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    elif isinstance(space, spaces.MultiDiscrete):
+        fields = {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
+    else:
+        fields = {"type": "MultiBinary"}
+    if "parts" not in fields:
+        fields.update(shape=[int(size) for size in space.shape], dtype=space.dtype.name)
+    return fields
+
+
+def from_json(fields: Mapping[str, Any]) -> spaces.Space:
+    """The inverse of `to_json`."""
+    kind = fields["type"]
+    if kind == "Dict":
+        return spaces.Dict({key: from_json(part) for key, part in fields["parts"]})
+    if kind == "Tuple":
+        return spaces.Tuple([from_json(part) for part in fields["parts"]])
+    shape, dtype = tuple(fields["shape"]), np.dtype(fields["dtype"]).type
+    if kind == "Box":
+        low, high = (
+            np.resize(np.array([float(x) if isinstance(x, str) else x for x in fields[name]], dtype), shape)
+            for name in ("low", "high")
+        )
+        return spaces.Box(low, high, shape, dtype)
+    if kind == "Discrete":
+        return spaces.Discrete(fields["n"], start=fields["start"], dtype=dtype)
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(fields["n"], start=fields["start"], dtype=dtype)
+    return spaces.MultiBinary(shape)

@@ -1,0 +1,33 @@
+"""Following what the learner publishes."""
+
+import jax
+
+from repertory.core import messages
+from repertory.core.chunk import Tree
+from repertory.core.messages import Notice, TreeLayout
+from repertory.core.replay import Client, Status
+
+
+class Subscriber:
+    """Fetches the learner's notice and parameters when they have changed."""
+
+    def __init__(self, client: Client, layout: TreeLayout) -> None:
+        self._client, self._layout = client, layout
+        self._published = 0
+        self._params: Tree = None
+        self.notice: Notice | None = None
+        self.payload = b""
+
+    def refresh(self) -> Status:
+        status = self._client.status()
+        if status.published != self._published:
+            self._published = status.published
+            header, self.payload = messages.decode(self._client.latest())
+            self.notice, self._params = Notice(**header), None
+        return status
+
+    @property
+    def params(self) -> Tree:
+        if self._params is None:
+            self._params = jax.device_put(self._layout.from_bytes(self.payload))
+        return self._params

@@ -1,0 +1,43 @@
+"""What an agent's factory is told about the environment."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from repertory.core.chunk import Tree
+from repertory.core.errors import SpaceError
+from repertory.core.spaces import map_space
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """The environment's spaces as agents see them.
+
+    Attributes:
+        observation_space: a Gymnasium space. Floats are float32, and choices count from 0.
+        action_space: Discrete, MultiDiscrete, MultiBinary, or a flat Box whose bounded dimensions
+            run from -1 to 1.
+    """
+
+    observation_space: Any
+    action_space: Any
+
+    @property
+    def observation(self) -> Tree:
+        """A batch of one blank observation, to initialise networks with."""
+        return map_space(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), self.observation_space)
+
+    @property
+    def action(self) -> np.ndarray:
+        """A batch of one blank action."""
+        return np.zeros((1, *self.action_space.shape), self.action_space.dtype)
+
+    def require_actions(self, *kinds: type[spaces.Space], bounded: bool = False) -> None:
+        """Refuses the task unless its actions are of one of these kinds, and bounded if so asked."""
+        space = self.action_space
+        if not isinstance(space, kinds):
+            raise SpaceError(f"it needs {' or '.join(kind.__name__ for kind in kinds)} actions")
+        if bounded and isinstance(space, spaces.Box) and not space.is_bounded():
+            raise SpaceError("it needs a Box with finite bounds, not an unbounded one")

@@ -1,0 +1,220 @@
+"""Turns plain loss functions into an update: gradients, optimisers and target networks."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from repertory.core.agent import Context, Report
+from repertory.core.chunk import Array, Tree
+from repertory.core.errors import UsageError, suggest
+from repertory.core.nets import Bound, Network, Variables
+
+Loss = Callable[[Any, Any, Any, Any, Array], tuple[Array, Report]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A loss, and who learns from it.
+
+    Attributes:
+        loss: `(config, net, target, batch, key) -> (loss for each example, Report)`. The loss is [B],
+            which speaks of each window's first step, or [B, T]. The Trainer applies `batch.weight`.
+        trains: the networks that receive its gradients, each with its optimiser.
+        every: train on every so many steps. In between, the optimiser does not move either.
+    """
+
+    loss: Loss
+    trains: Mapping[str, optax.GradientTransformation]
+    every: int = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Target:
+    """A trailing copy of a network, moved by the share `rate` after every `every` steps."""
+
+    rate: float = 1.0
+    every: int = 1
+
+
+class TrainerState(NamedTuple):
+    """Networks and targets by name, optimiser states by objective and network, and the steps taken."""
+
+    nets: dict[str, Variables]
+    targets: dict[str, Variables]
+    optimisers: dict[str, dict[str, Tree]]
+    count: Array
+
+
+def _weighted_mean(name: str, loss: Array, batch: Tree) -> Array:
+    """The mean over real steps, so that rows of weight zero do not dilute it."""
+    weight = getattr(batch, "weight", None)
+    shape = jnp.shape(loss)
+    if weight is None:
+        return jnp.mean(loss)
+    if shape == weight.shape[:1]:
+        weight = weight.reshape(len(weight), -1)[:, 0]
+    elif len(shape) == weight.ndim == 2 and shape[0] == len(weight) and shape[1] <= weight.shape[1]:
+        weight = weight[:, : shape[1]]
+    else:
+        raise UsageError(
+            f"The loss {name!r} has shape {shape}. It must give one value for each example: "
+            f"{weight.shape[:1]}" + (f" or {weight.shape}." if weight.ndim == 2 else ".")
+        )
+    return jnp.sum(weight * loss) / jnp.maximum(jnp.sum(weight > 0), 1)
+
+
+def _norm(tree: Tree) -> Array:
+    return jnp.sqrt(sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(tree)))
+
+
+class Trainer:
+    """Runs objectives in the order given, each seeing what the one before it learned, then moves targets.
+
+    Example:
+        trainer = Trainer(
+            nets={"q": Network(q_function, task.observation)},
+            objectives={"q": Objective(q_loss, trains={"q": optax.adam(1e-3)})},
+            targets={"q": Target(every=100)},
+        )
+        state, report = trainer.step(trainer.init(key), batch, Context(), key)
+    """
+
+    def __init__(
+        self,
+        nets: Mapping[str, Network],
+        objectives: Mapping[str, Objective],
+        targets: Mapping[str, Target] | None = None,
+        config: Any = None,
+    ) -> None:
+        self._nets, self._objectives, self._targets = nets, objectives, targets or {}
+        self._config = config
+        for name in [*self._targets, *(net for each in objectives.values() for net in each.trains)]:
+            if name not in nets:
+                raise UsageError(f"The Trainer has no network {name!r}. {suggest(name, nets)}")
+
+    def init(self, key: Array) -> TrainerState:
+        """Fresh networks, each from its own key, with targets equal to them."""
+        keys = jax.random.split(key, len(self._nets))
+        nets = {name: net._init(key) for (name, net), key in zip(self._nets.items(), keys, strict=True)}
+        optimisers = {
+            name: {net: optimiser.init(nets[net].params) for net, optimiser in objective.trains.items()}
+            for name, objective in self._objectives.items()
+        }
+        targets = {name: jax.tree.map(jnp.copy, nets[name]) for name in self._targets}
+        return TrainerState(nets, targets, optimisers, jnp.zeros((), jnp.int32))
+
+    def bind(self, nets: Mapping[str, Variables], key: Array | None = None) -> Any:
+        """Some or all of `state.nets`, callable by name and not in training."""
+        return Bound(self._nets, nets, key)
+
+    def step(
+        self, state: TrainerState, batch: Tree, context: Context, key: Array
+    ) -> tuple[TrainerState, Report]:
+        """One step of every objective that is due. The error is that of the first one to give any."""
+        state = state._replace(count=state.count + 1)
+        metrics, error = {}, None
+        for index, (name, objective) in enumerate(self._objectives.items()):
+            learn = functools.partial(self._learn, name, batch, context, jax.random.fold_in(key, index))
+            state, report = learn(state) if objective.every == 1 else _every(objective.every, learn, state)
+            metrics.update(report.metrics)
+            error = report.error if error is None else error
+        targets = {
+            name: _follow(target, state.count, state.nets[name], state.targets[name])
+            for name, target in self._targets.items()
+        }
+        return state._replace(targets=targets), Report(metrics, error)
+
+    def epochs(
+        self,
+        state: TrainerState,
+        batch: Tree,
+        context: Context,
+        key: Array,
+        *,
+        epochs: int,
+        minibatch: int,
+        stop: Callable[[Mapping[str, Array]], Array] | None = None,
+    ) -> tuple[TrainerState, Report]:
+        """Steps through `batch` in shuffled minibatches, `epochs` times over.
+
+        Examples left over after the last whole minibatch sit that epoch out. Once `stop(metrics)` is
+        true, that minibatch and all later ones are not applied. Metrics are averaged up to there.
+        """
+        size = len(jax.tree.leaves(batch)[0])
+        minibatch = min(minibatch, size)
+        order_key, step_key = jax.random.split(key)
+        orders = jax.vmap(lambda key: jax.random.permutation(key, size))(jax.random.split(order_key, epochs))
+        picks = orders[:, : size - size % minibatch].reshape(-1, minibatch)
+
+        def one(carry: Any, inputs: Any) -> Any:
+            (old, was_going), (pick, key) = carry, inputs
+            new, report = self.step(old, jax.tree.map(lambda leaf: leaf[pick], batch), context, key)
+            going = was_going
+            if stop is not None:
+                going = was_going & ~stop(report.metrics)
+                new = jax.tree.map(lambda a, b: jnp.where(going, a, b), new, old)
+            return (new, going), (report.metrics, was_going, going)
+
+        inputs = picks, jax.random.split(step_key, len(picks))
+        (state, _), (metrics, seen, applied) = jax.lax.scan(one, (state, jnp.array(True)), inputs)
+        means = {name: jnp.mean(values, where=seen) for name, values in metrics.items()}
+        return state, Report({**means, "gradient_steps": jnp.sum(applied)})
+
+    def _learn(
+        self, name: str, batch: Tree, context: Context, key: Array, state: TrainerState
+    ) -> tuple[TrainerState, Report]:
+        objective = self._objectives[name]
+        net_key, target_key, loss_key = jax.random.split(key, 3)
+
+        def total(params: dict[str, Tree]) -> Any:
+            trained = {net: state.nets[net]._replace(params=params[net]) for net in params}
+            net = Bound(self._nets, {**state.nets, **trained}, net_key, training=objective.trains)
+            target = Bound(self._nets, state.targets, target_key)
+            result = objective.loss(self._config, net, target, batch, loss_key)
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Report)):
+                raise UsageError(f"The loss {name!r} must return (loss for each example, Report).")
+            net_states = {each: net._variables[each].state for each in params}
+            return _weighted_mean(name, result[0], batch), (result[1], net_states)
+
+        params = {net: state.nets[net].params for net in objective.trains}
+        (loss, (report, net_states)), grads = jax.value_and_grad(total, has_aux=True)(params)
+        nets, optimisers = dict(state.nets), {}
+        for net, optimiser in objective.trains.items():
+            updates, optimisers[net] = optax.with_extra_args_support(optimiser).update(
+                grads[net], state.optimisers[name][net], params[net], context=context
+            )
+            nets[net] = Variables(optax.apply_updates(params[net], updates), net_states[net])
+        metrics = {f"{name}/{key}": jnp.mean(value) for key, value in report.metrics.items()}
+        metrics.update({f"{name}/loss": loss, f"{name}/grad_norm": _norm(grads)})
+        state = state._replace(nets=nets, optimisers={**state.optimisers, name: optimisers})
+        return state, Report(metrics, report.error)
+
+
+def _every(period: int, learn: Callable[..., Any], state: TrainerState) -> tuple[TrainerState, Report]:
+    """Learns on every `period`-th step. Metrics are scaled so that their mean over all steps is right."""
+
+    def run(state: TrainerState) -> Any:
+        state, report = learn(state)
+        return state, {name: period * value for name, value in report.metrics.items()}
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, state)[1])
+    state, metrics = jax.lax.cond(state.count % period == 0, run, lambda state: (state, blank), state)
+    return state, Report(metrics)
+
+
+def _follow(target: Target, count: Array, online: Variables, old: Variables) -> Variables:
+    def move(new: Array, old: Array) -> Array:
+        if target.rate == 1 or not jnp.issubdtype(new.dtype, jnp.floating):
+            return new
+        return optax.incremental_update(new, old, target.rate)
+
+    if target.every == 1:
+        return jax.tree.map(move, online, old)
+    return jax.tree.map(
+        lambda new, old: jnp.where(count % target.every == 0, move(new, old), old), online, old
+    )

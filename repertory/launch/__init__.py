@@ -1,0 +1,1 @@
+"""The command line, settings, the run folder and the launchers. Nothing in here is public."""

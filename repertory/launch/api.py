@@ -1,0 +1,65 @@
+"""The Python interface. It imports what it needs when it is called, so `import repertory` is instant."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from repertory.launch.outcome import Result
+
+if TYPE_CHECKING:
+    from repertory.launch.policy import LoadedPolicy
+
+
+def train(
+    agent: str | Callable[..., Any],
+    env: str | Callable[..., Any],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Result:
+    """Trains an agent, and returns when the run has ended.
+
+    Example:
+        train("sac", "Pendulum-v1", steps=20_000, actors=2, config={"agent": {"batch": 128}})
+
+    Args:
+        agent: a built-in name, `file.py:factory`, `module:factory`, or a factory `(task) -> Agent`.
+        env: a Gymnasium id, `module:Id`, `file.py:factory`, or a factory of one Gymnasium or dm_env
+            environment.
+        out: the run folder. By default, a new one under `runs`.
+        config: a TOML settings file, or a dict of the same shape.
+        **settings: the command line's flags, such as `steps`, `seed`, `launcher`, `actors` and
+            `envs_per_actor`. They win over `config`.
+
+    Raises:
+        ValueError: on bad input, before anything has started.
+        RunFailed: when a node fails.
+        KeyboardInterrupt: on Ctrl-C, once the run is saved. SIGTERM raises SystemExit likewise.
+    """
+    started = time.monotonic()
+    from repertory.launch import training
+
+    return training.run(agent, env, out, config, settings, started)
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    *,
+    sample: bool = False,
+    seed: int = 0,
+    agent: str | Callable[..., Any] | None = None,
+) -> "LoadedPolicy":
+    """Loads a run's policy: `policy(observation)` gives an action, and `policy.reset()` starts an episode.
+
+    Args:
+        path: a run folder, or the `policy` folder inside one.
+        sample: explore as at the end of training, where the default is to act greedily.
+        seed: for sampling.
+        agent: a custom agent's factory. It is used only if JAX can no longer read the saved function.
+    """
+    from repertory.launch.policy import LoadedPolicy
+
+    return LoadedPolicy(Path(path).expanduser(), sample, seed, agent)

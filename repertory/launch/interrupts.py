@@ -1,0 +1,38 @@
+"""Ctrl-C and SIGTERM as requests to stop, for the length of one run."""
+
+import signal
+import threading
+from typing import Any
+
+
+class Interrupts:
+    """The first signal is noted, so that the run can save and end. A second one raises at once.
+
+    Attributes:
+        received: the first signal's number, or zero.
+    """
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "Interrupts":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                # None is a handler that was not set from Python, which could not be put back.
+                if signal.getsignal(number) is not None:
+                    self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def exception(self) -> BaseException:
+        """What Python would have done about the signal."""
+        return KeyboardInterrupt() if self.received == signal.SIGINT else SystemExit(128 + self.received)
+
+    def _handle(self, number: int, _: object) -> None:
+        if self.received:
+            raise self.exception()
+        self.received = number

@@ -1,0 +1,25 @@
+"""The first code in a node's process: `python node_entry.py LAUNCHPAD_ENTRY FLAGS...`.
+
+It ties the process's life to the launcher's before anything slow is imported, and gives it the
+launcher's import path. Launchpad's own folder would otherwise shadow a user's `node.py`.
+"""
+
+import ctypes
+import json
+import os
+import runpy
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+if __name__ == "__main__":
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(os.environ["REPERTORY_LAUNCHER_PID"]):
+        sys.exit("The launcher is gone.")
+    sys.path[:] = json.loads(os.environ["REPERTORY_PATH"])
+    from repertory.core import libpython
+
+    libpython.preload()
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")

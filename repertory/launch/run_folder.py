@@ -1,0 +1,81 @@
+"""Choosing, claiming and describing a run's folder."""
+
+import contextlib
+import importlib.metadata
+import json
+import platform
+import re
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gymnasium.envs.registration import EnvSpec
+
+from repertory.core import storage
+from repertory.core.errors import UsageError
+from repertory.launch import settings
+
+if TYPE_CHECKING:
+    from repertory.launch.job import Job
+
+FORMAT = 1
+_OURS = ("config.toml", "result.json", "metrics.jsonl", "nodes.json", "policy", "checkpoints")
+
+
+def _held(out: Path) -> UsageError:
+    return UsageError(
+        f"{out} already holds a run. Choose another --out, or go on with `repertory resume {out}`."
+    )
+
+
+def choose(out: Any, agent: str | None, env: str | None) -> Path:
+    """The folder that was asked for, if it is free, or a new name under `runs`."""
+    if out is None:
+        names = (re.sub(r"[^\w.-]+", "-", (name or "custom").rpartition("/")[2]) for name in (agent, env))
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9 // 1000:06d}"
+        return Path("runs", "-".join([*names, stamp])).absolute()
+    out = Path(out).expanduser().absolute()
+    if (out / "run.json").exists():
+        raise _held(out)
+    for name in _OURS:
+        if (out / name).exists():
+            raise UsageError(
+                f"{out} has a {name} of its own, which a run would overwrite. Choose another --out."
+            )
+    return out
+
+
+def create(job: "Job") -> None:
+    """Claims the folder, against another run that starts at the same moment too, and writes the settings."""
+    out, description = job.out, {"format": FORMAT, "agent": job.agent_name, "env": job.env_name}
+    try:
+        env_kwargs = json.dumps(job.run.env_kwargs, allow_nan=True)
+    except TypeError as error:
+        raise UsageError(f"env_kwargs must be plain data ({error}). Put the rest in a factory.") from error
+    config = settings.to_toml(job.run, job.config, env_kwargs)
+    source = job.make_env.source
+    if isinstance(source, EnvSpec) and isinstance(source.entry_point, str):
+        # With it, `eval` can make an environment that only the training script registered.
+        with contextlib.suppress(TypeError, ValueError):
+            description["env_spec"] = source.to_json()
+    description["versions"] = {"python": platform.python_version()}
+    for package in ("repertory", "jax", "gymnasium"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            description["versions"][package] = importlib.metadata.version(package)  # type: ignore[index]
+    try:
+        (out / "logs").mkdir(parents=True, exist_ok=True)
+        try:
+            (out / "run.json").touch(exist_ok=False)
+        except FileExistsError:
+            raise _held(out) from None
+        storage.write_json(out / "run.json", description)
+        storage.write(out / "config.toml", config.encode())
+    except OSError as error:
+        raise UsageError(f"Cannot write the run folder {out}: {error.strerror}.") from error
+
+
+def describe(out: Path) -> dict[str, Any]:
+    """A run's `run.json`."""
+    if not (out / "run.json").is_file():
+        raise UsageError(f"{out} is not a run folder: it has no run.json.")
+    return storage.read_json(out / "run.json", FORMAT)

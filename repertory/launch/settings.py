@@ -1,0 +1,109 @@
+"""A run's settings: their defaults, their layers and their TOML form."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tomlkit
+
+from repertory.core.config import about
+from repertory.core.errors import UsageError, suggest
+from repertory.launch import fields
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """Each field is a flag, a keyword of `train` and a key of a settings file. None is worked out."""
+
+    steps: Annotated[int, about("environment steps over all actors", ge=1)] = 100_000
+    seed: Annotated[int, about("the source of every other seed", ge=0)] = 0
+    launcher: Annotated[
+        Literal["launchpad", "inline"] | None, about("launchpad or inline; none is launchpad where installed")
+    ] = None
+    actors: Annotated[int | None, about("actors; none is 2, or 1 inline", ge=1)] = None
+    envs_per_actor: Annotated[
+        int | None, about("environments that an actor steps; none is 8, or its share of a round", ge=1)
+    ] = None
+    env_kwargs: Annotated[dict[str, Any], about("arguments for the environment, as JSON")] = (
+        dataclasses.field(default_factory=dict)
+    )
+    stop_at_return: Annotated[float | None, about("finish once an evaluation reaches this")] = None
+    eval_episodes: Annotated[int, about("episodes in an evaluation; 0 runs no evaluator", ge=0)] = 10
+    eval_every: Annotated[int | None, about("steps between evaluations; none is 1/20 of the run", ge=1)] = (
+        None
+    )
+    eval_max_steps: Annotated[
+        int | None, about("cut evaluation episodes here; none is the time limit, or 10000", ge=1)
+    ] = None
+    replay_process: Annotated[bool, about("give replay a process apart from the learner's")] = False
+    debug: Annotated[bool, about("run inline and without jit, for a debugger")] = False
+
+
+def preset(agent: str, env: str) -> Mapping[str, Any]:
+    text = resources.files("repertory.agents").joinpath("presets.toml").read_text()
+    return tomlkit.parse(text).unwrap().get(agent, {}).get(env, {})
+
+
+def read_file(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    try:
+        data = Path(path).read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomlkit.parse(text).unwrap()
+    except OSError as error:
+        raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomlkit.exceptions.TOMLKitError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+
+
+def apply(
+    run: RunSettings, config: Any, layer: Mapping[str, Any], where: str = ""
+) -> tuple[RunSettings, Any]:
+    """Lays settings over a run's and an agent's. The agent's stand under `agent`, or as `agent.FIELD`."""
+    table = layer.get("agent", {})
+    if not isinstance(table, Mapping):
+        raise UsageError(f"{where}'agent' should be a table of the agent's settings, not {table!r}.")
+    dotted = {key.removeprefix("agent."): value for key, value in layer.items() if key.startswith("agent.")}
+    own = {key: value for key, value in layer.items() if key.partition(".")[0] != "agent"}
+    run_names, agent_names = fields.hints(run), fields.hints(config)
+    for key in own:
+        if (name := key.replace("-", "_")) not in run_names:
+            near = f"agent.{name}" if name in agent_names else name
+            hint = suggest(near, [*run_names, *(f"agent.{each}" for each in agent_names)])
+            raise UsageError(f"{where}Unknown setting {key!r}. {hint}")
+    for key in table:
+        if (name := key.replace("-", "_")) in run_names and name not in agent_names:
+            raise UsageError(f"{where}{key!r} is a setting of the run, so it goes above [agent].")
+    return fields.override(run, own, "", where), fields.override(config, {**table, **dotted}, "agent.", where)
+
+
+def _plain(value: Any) -> Any:
+    return "none" if value is None else value
+
+
+def _fits_toml(value: Any) -> bool:
+    try:
+        return tomlkit.parse(tomlkit.dumps({"value": value})).unwrap()["value"] == value
+    except (TypeError, ValueError):
+        return False
+
+
+def to_toml(run: RunSettings, config: Any, env_kwargs_json: str) -> str:
+    """Every setting, in a form that `read_file` turns back into the same run."""
+    values = {name: _plain(getattr(run, name)) for name in fields.hints(run)}
+    if not _fits_toml(run.env_kwargs):
+        values["env_kwargs"] = env_kwargs_json
+    agent = {name: _plain(getattr(config, name)) for name in fields.hints(config)}
+    for name, value in agent.items():
+        try:
+            tomlkit.item(value)
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"agent.{name} holds {type(value).__name__}, which a settings file cannot. "
+                "Make it an argument of the agent's factory."
+            ) from error
+    return tomlkit.dumps({**values, "agent": agent})
