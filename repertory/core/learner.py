@@ -47,10 +47,12 @@ class Learner:
         self._random = np.random.default_rng(seeds.derive(experiment.seed, "learner"))
         self._scale = PriorityScale()
         self.state, self._params = jax.jit(self._init)(seeds.random_key(experiment.seed, "init"))
-        self._updates = jax.jit(functools.partial(fused.updates, experiment), donate_argnums=0)
+        # On the CPU, jax 0.6 runs a call with donated arguments before it returns, and nothing would overlap.
+        donated = () if jax.default_backend() == "cpu" else (0,)
+        self._updates: Any = jax.jit(functools.partial(fused.updates, experiment), donate_argnums=donated)
         if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            # Before the first parameters go out, so that actors with no limit cannot spend the budget meanwhile.
-            self._updates = self._updates.lower(self.state, fused.blank_inputs(experiment)).compile()  # type: ignore[assignment]
+            # Before the first parameters go out, or actors with no limit would spend the budget meanwhile.
+            self._updates = self._updates.lower(self.state, fused.blank_inputs(experiment)).compile()
         self.tally = Tally(self._plan.steps)
         self.finished = False
         self._dispatched = self._inserted = self._steps_before = 0

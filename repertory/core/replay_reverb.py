@@ -1,30 +1,22 @@
-"""The replay service on Reverb. No other module imports Reverb or TensorFlow.
-
-Writing and sampling go through `reverb.pybind`, which the exact pin on Reverb makes safe. Its Python
-wrappers cost twice as much to write, and fetch one item for each round trip.
-"""
+"""The replay service on Reverb."""
 
 import socket
+import sys
 from typing import Any
 
 import numpy as np
 
-from repertory.core import libpython
 from repertory.core.replay import MAX_EVENTS, Sample, Status, Table, Unavailable, check_priorities
-
-libpython.preload()
-
-import reverb  # noqa: E402
-import tensorflow as tf  # noqa: E402
-from reverb import pybind, rate_limiters, selectors  # noqa: E402
+from repertory.core.reverb_native import TableInfo, reverb
 
 _EXPERIENCE, _PARAMETERS, _EVENTS = "experience", "parameters", "events"
+_NO_LIMITS = 1.0, 1, -sys.float_info.max, sys.float_info.max
 _STATUS_SECONDS = 1
 _SEND_SECONDS = 60.0
 
 
 def serve(table: Table, port: int, scratch: str) -> Any:
-    """Starts a server, which lives until its `stop()`. `scratch` is an empty folder for Reverb alone."""
+    """Starts a server, which lives until its `Stop()`. `scratch` is an empty folder for Reverb alone."""
     with socket.socket() as probe:
         # Reverb would share a busy port without a word, and clients would split between the two servers.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -33,22 +25,31 @@ def serve(table: Table, port: int, scratch: str) -> Any:
         except OSError as error:
             raise OSError(f"Port {port} is in use, so replay cannot listen on it.") from error
     if table.queue:
-        sampler = selectors.Fifo()
+        sampler = reverb.FifoSelector()
+    elif table.exponent is None:
+        sampler = reverb.UniformSelector()
     else:
-        sampler = selectors.Uniform() if table.exponent is None else selectors.Prioritized(table.exponent)
-    limiter = rate_limiters.RateLimiter(
-        table.samples_per_insert, table.min_size, table.min_diff, table.max_diff
-    )
-    signature = tf.TensorSpec((table.item_bytes,), tf.uint8)
-    oldest = selectors.Fifo
+        sampler = reverb.PrioritizedSelector(table.exponent)
+    limits = table.samples_per_insert, table.min_size, table.min_diff, table.max_diff
     tables = [
-        reverb.Table(
-            _EXPERIENCE, sampler, oldest(), table.size, limiter, int(table.queue), signature=signature
-        ),
-        reverb.Table(_PARAMETERS, selectors.Lifo(), oldest(), 1, rate_limiters.MinSize(1)),
-        reverb.Table(_EVENTS, oldest(), oldest(), MAX_EVENTS, rate_limiters.MinSize(1), max_times_sampled=1),
+        _table(_EXPERIENCE, sampler, table.size, limits, once=table.queue),
+        _table(_PARAMETERS, reverb.LifoSelector(), 1, _NO_LIMITS, once=False),
+        _table(_EVENTS, reverb.FifoSelector(), MAX_EVENTS, _NO_LIMITS, once=True),
     ]
-    return reverb.Server(tables, port, reverb.checkpointers.DefaultCheckpointer(scratch))
+    return reverb.Server(tables, port, reverb.create_default_checkpointer(scratch, "", None))
+
+
+def _table(name: str, sampler: Any, size: int, limits: tuple[float, ...], once: bool) -> Any:
+    return reverb.Table(
+        name=name,
+        sampler=sampler,
+        remover=reverb.FifoSelector(),
+        max_size=size,
+        max_times_sampled=int(once),
+        rate_limiter=reverb.RateLimiter(*limits),
+        extensions=[],
+        signature=None,
+    )
 
 
 def _append(writer: Any, table: str, item: np.ndarray, priority: float) -> None:
@@ -71,20 +72,19 @@ class ReverbClient:
     def __init__(self, address: str) -> None:
         self._address = address
         self._client = reverb.Client(address)
-        self._raw = pybind.Client(address)
         self._writer: Any = None
 
     def status(self) -> Status:
         try:
-            tables = self._client.server_info(_STATUS_SECONDS)
-        except reverb.errors.DeadlineExceededError as error:
+            answer = self._client.ServerInfo(_STATUS_SECONDS)
+        except RuntimeError as error:
             raise Unavailable(f"Replay at {self._address} does not answer.") from error
-        experience = tables[_EXPERIENCE].rate_limiter_info
+        tables = {info.name: info for info in map(TableInfo.FromString, answer)}
         return Status(
-            inserted=experience.insert_stats.completed,
-            sampled=experience.sample_stats.completed,
-            published=tables[_PARAMETERS].rate_limiter_info.insert_stats.completed,
-            events=tables[_EVENTS].current_size,
+            inserted=tables[_EXPERIENCE].limiter.inserts.completed,
+            sampled=tables[_EXPERIENCE].limiter.samples.completed,
+            published=tables[_PARAMETERS].limiter.inserts.completed,
+            events=tables[_EVENTS].size,
         )
 
     def insert(self, items: np.ndarray, priority: float) -> None:
@@ -102,9 +102,8 @@ class ReverbClient:
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         check_priorities(priorities)
-        self._client.mutate_priorities(
-            _EXPERIENCE, dict(zip(keys.tolist(), priorities.tolist(), strict=True))
-        )
+        updates = list(zip(keys.tolist(), priorities.tolist(), strict=True))
+        self._client.MutatePriorities(_EXPERIENCE, updates, [])
 
     def publish(self, message: bytes) -> None:
         self._send(_PARAMETERS, message)
@@ -127,10 +126,10 @@ class ReverbClient:
 
     def _new_writer(self) -> Any:
         # Validation would block for as long as the server is down.
-        return self._raw.NewTrajectoryWriter(pybind.ConstantChunkerOptions(1, 1), False)
+        return self._client.NewTrajectoryWriter(reverb.ConstantChunkerOptions(1, 1), False)
 
     def _take(self, table: str, count: int) -> list[Any]:
-        sampler = self._raw.NewSampler(table, count, count)
+        sampler = self._client.NewSampler(table, count, count)
         return [sampler.GetNextTrajectory() for _ in range(count)]
 
     def _send(self, table: str, message: bytes) -> None:

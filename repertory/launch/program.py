@@ -11,12 +11,11 @@ import tempfile
 from collections.abc import Iterator
 
 import cloudpickle
-import jax
 
 from repertory.core import libpython
 from repertory.core.errors import UsageError, one_line
 from repertory.core.experiment import Experiment
-from repertory.launch import node
+from repertory.launch import node, threads
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
 from repertory.launch.recorder import Recorder
@@ -56,30 +55,14 @@ def build(job: Job) -> lp.Program:
     return program
 
 
-def _environment(role: str, scratch: str) -> dict[str, str]:
-    environment = {"REPERTORY_SCRATCH": scratch, "PYTHONUNBUFFERED": "1", "no_grpc_proxy": "127.0.0.1"}
-    if role == "learner":
-        return environment
-    # Acting is many tiny calls, for which threads and dispatch cost more than the arithmetic.
-    flags = ["--xla_cpu_multi_thread_eigen=false"]
-    if jax.__version_info__[:2] == (0, 6):  # XLA aborts on a flag that it does not know.
-        flags.append("--xla_cpu_use_thunk_runtime=false")
-    return {
-        **environment,
-        "JAX_PLATFORMS": "cpu",
-        "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false",
-        "XLA_FLAGS": " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip(),
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
-    }
-
-
 @contextlib.contextmanager
-def _commands(program: lp.Program) -> Iterator[list[Command]]:
+def _commands(program: lp.Program, experiment: Experiment) -> Iterator[list[Command]]:
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="repertory-"))
+        common = {"REPERTORY_SCRATCH": scratch, "PYTHONUNBUFFERED": "1", "no_grpc_proxy": "127.0.0.1"}
         for role, nodes in program.groups.items():
             for each in nodes:
-                process = PythonProcess(env=_environment(role, scratch))
+                process = PythonProcess(env={**common, **threads.environment(role, experiment)})
                 each.launch_context.initialize(lp.LaunchType.LOCAL_MULTI_PROCESSING, process)
                 each.bind_addresses()
         commands = []
@@ -95,5 +78,5 @@ def _commands(program: lp.Program) -> Iterator[list[Command]]:
 
 def run(job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interrupts) -> None:
     """Returns when the run has finished or has been stopped, and raises RunFailed if a node fails."""
-    with _commands(build(job)) as commands:
+    with _commands(build(job), experiment) as commands:
         supervise(commands, job.out / "logs", recorder, interrupts)

@@ -1,0 +1,34 @@
+"""How XLA should use the CPU in each role's process."""
+
+import os
+
+import jax
+
+from repertory.core.experiment import Experiment
+
+# Numbers in the learner's state, times steps in its batch. Default DQN is below this, and SAC far above.
+_SMALL_UPDATE = 64e6
+
+
+def _one_thread() -> dict[str, str]:
+    """For small arrays, on which handing work to other threads costs more than the arithmetic."""
+    flags = ["--xla_cpu_multi_thread_eigen=false"]
+    if jax.__version_info__[:2] == (0, 6):  # XLA aborts on a flag that it does not know.
+        flags.append("--xla_cpu_use_thunk_runtime=false")
+    # The user's own flags come last, and so win.
+    xla_flags = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
+    return {"XLA_FLAGS": xla_flags, "NPROC": os.environ.get("NPROC", "1")}
+
+
+def environment(role: str, experiment: Experiment) -> dict[str, str]:
+    """Environment variables for a node. Only the learner may see an accelerator."""
+    if role == "learner":
+        state = sum(leaf.size for leaf in jax.tree.leaves(experiment.state_shapes))
+        small = state * experiment.plan.batch * experiment.plan.source.length < _SMALL_UPDATE
+        return _one_thread() if small else {}
+    return {
+        **_one_thread(),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false",
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+    }
