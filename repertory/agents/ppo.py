@@ -78,6 +78,7 @@ def clipped_loss(config: Config, net: Any, target: Any, batch: Steps, key: Array
         "kl": ratio - 1 - log_ratio,
         "clipped": jnp.abs(ratio - 1) > batch.clip,
         "entropy": entropy,
+        "value": value,
         "value_loss": value_loss,
     }
     means = {name: _mean(values, batch.weight) for name, values in metrics.items()}

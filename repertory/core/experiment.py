@@ -35,7 +35,7 @@ class Experiment:
         if acted.action.shape != task.action.shape or (whole and acted.action.dtype.kind not in "biu"):
             raise UsageError(
                 f"For one observation the policy gives actions of shape {acted.action.shape} and dtype "
-                f"{acted.action.dtype}, where {task.action_space} needs {task.action.shape}, {task.action.dtype}."
+                f"{acted.action.dtype}. {task.action_space} needs {task.action.shape}, {task.action.dtype}."
             )
         self.items = ItemLayout(plan, task.observation, acted.action, acted.extras, self._carry)
         self.table = plan.table(self.items.item_bytes)

@@ -108,12 +108,12 @@ def normalise_returns(agent: Agent, discount: float) -> Agent:
     ) -> tuple[Normalised, Report]:
         chunk, (moments, totals) = batches[name], state.statistics
         # A rollout may pick up another environment's sum, which is as good a sample as its own.
-        totals = jnp.resize(totals, len(chunk.reward))
+        totals = jnp.resize(totals, chunk.reward.shape[:1])
         totals, returns = jax.lax.scan(accumulate, totals, (chunk.reward.T, chunk.first[:, :-1].T))
         moments = moments.add(returns.T, chunk.weight > 0)
         scaled = chunk._replace(reward=moments.scale(chunk.reward))
         inner, report = agent.update(state.inner, {**batches, name: scaled}, context, key)
-        return Normalised(inner, (moments, jnp.resize(totals, source.batch))), report
+        return Normalised(inner, (moments, jnp.resize(totals, (source.batch,)))), report
 
     return dataclasses.replace(
         agent,

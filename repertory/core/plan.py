@@ -61,7 +61,7 @@ class Plan:
 
     @property
     def batch(self) -> int:
-        """Items that the learner fetches for a call. An actor fills slots with all its environments at once."""
+        """Items fetched for a call. An actor fills slots with all of its environments at once."""
         if self.synchronous:
             return math.ceil(self.source.batch / self.envs_per_actor) * self.envs_per_actor
         return self.source.batch

@@ -48,7 +48,9 @@ def _table_info() -> Any:
     for message_name, fields in schema.items():
         message = file.message_type.add(name=message_name)
         for name, (number, kind) in fields.items():
-            typed = {"type": kinds.TYPE_MESSAGE, "type_name": f".{kind}"} if kind in schema else {"type": kind}
+            typed = (
+                {"type": kinds.TYPE_MESSAGE, "type_name": f".{kind}"} if kind in schema else {"type": kind}
+            )
             message.field.add(name=name, number=number, label=kinds.LABEL_OPTIONAL, **typed)
     pool.Add(file)
     return message_factory.MessageFactory(pool).GetPrototype(pool.FindMessageTypeByName("Table"))

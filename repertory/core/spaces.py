@@ -206,4 +206,4 @@ def from_json(fields: Mapping[str, Any]) -> spaces.Space:
         return spaces.Discrete(fields["n"], start=fields["start"], dtype=dtype)
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(fields["n"], start=fields["start"], dtype=dtype)
-    return spaces.MultiBinary(shape)
+    return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

@@ -39,7 +39,7 @@ def read_json(path: Path, known_format: int) -> dict[str, Any]:
         raise UsageError(f"Cannot read {path}. {one_line(error)}") from error
     if newer:
         raise UsageError(
-            f"{path} is in format {value['format']}, and this Repertory reads up to {known_format}. Upgrade it."
+            f"{path} is in format {value['format']}, and this release reads up to {known_format}. Upgrade."
         )
     return value
 

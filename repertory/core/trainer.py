@@ -117,7 +117,8 @@ class Trainer:
     ) -> tuple[TrainerState, Report]:
         """One step of every objective that is due. The error is that of the first one to give any."""
         state = state._replace(count=state.count + 1)
-        metrics, error = {}, None
+        metrics: dict[str, Array] = {}
+        error = None
         for index, (name, objective) in enumerate(self._objectives.items()):
             learn = functools.partial(self._learn, name, batch, context, jax.random.fold_in(key, index))
             state, report = learn(state) if objective.every == 1 else _every(objective.every, learn, state)
@@ -145,6 +146,7 @@ class Trainer:
         Examples left over after the last whole minibatch sit that epoch out. Once `stop(metrics)` is
         true, that minibatch and all later ones are not applied. Metrics are averaged up to there.
         """
+        batch = jax.tree.map(jnp.asarray, batch)
         size = len(jax.tree.leaves(batch)[0])
         minibatch = min(minibatch, size)
         order_key, step_key = jax.random.split(key)

@@ -120,7 +120,8 @@ def _registered(env_id: str) -> EnvSpec:
         raise UsageError(f"Unknown environment {env_id!r}. {hint}") from error
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         # Another process has another __main__, so it needs the class itself.
-        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
     return spec
 
 

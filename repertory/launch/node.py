@@ -111,7 +111,7 @@ def _flush_output() -> None:
 
 
 def main(role: str, index: int, address: Any, job: bytes) -> None:
-    """The function of every Launchpad node. The job comes as bytes, so that a failure to load it is reported."""
+    """Every Launchpad node's function. The job comes as bytes, so that failing to load it is reported."""
     # Launchpad's handlers would swallow these. A signal to a whole group is the launcher's to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -79,7 +79,7 @@ class LoadedPolicy:
         self.reset()
 
     def _rebuild(self, description: dict[str, Any], agent: Any, sample: bool, why: str) -> Any:
-        """Exports afresh from the agent's factory. Code that a file names runs only if the caller names it too."""
+        """Exports afresh from the factory. Code that the folder names runs only if the caller names it."""
         from repertory.core.export import export_policy
         from repertory.core.messages import named_leaves
         from repertory.launch import fields, job, lookup

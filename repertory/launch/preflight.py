@@ -56,9 +56,10 @@ def prepare(
         with blame("Cannot build the agent"):
             _, experience = experience_source(build_agent(factory, task, agent_config))
     except SpaceError as error:
+        space = " ".join(str(action_space).split())
         raise UsageError(
-            f"{agent_name or 'The agent'} cannot serve {env_name or 'this environment'}, whose action space is "
-            f"{' '.join(str(action_space).split())}: {error}. Agents that can: {', '.join(_able(task))}."
+            f"{agent_name or 'The agent'} cannot serve {env_name or 'this environment'}, whose action "
+            f"space is {space}: {error}. Agents that can: {', '.join(_able(task))}."
         ) from error
     job = Job(
         agent_name=agent_name,
@@ -148,9 +149,7 @@ def _check_plan(experiment: Experiment, say: Say) -> None:
         raise UsageError(f"One batch would take about {plan.batch * item_bytes / 1e9:,.1f} GB, {limit}.")
     if isinstance(source, Queue):
         if plan.batch != source.batch:
-            say(
-                f"A round has {plan.batch} rollouts, not {source.batch}: actors fill {plan.envs_per_actor} at once."
-            )
+            say(f"A round has {plan.batch} rollouts, not {source.batch}: a multiple of envs_per_actor.")
         return
     full, reached = (steps // plan.advance * item_bytes for steps in (source.capacity, plan.steps))
     estimate = f"A replay of {source.capacity:,} steps would take about {full / 1e9:,.1f} GB, {limit}."

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import json
 import platform
 import re
 import time
@@ -47,12 +46,9 @@ def choose(out: Any, agent: str | None, env: str | None) -> Path:
 
 def create(job: "Job") -> None:
     """Claims the folder, against another run that starts at the same moment too, and writes the settings."""
-    out, description = job.out, {"format": FORMAT, "agent": job.agent_name, "env": job.env_name}
-    try:
-        env_kwargs = json.dumps(job.run.env_kwargs, allow_nan=True)
-    except TypeError as error:
-        raise UsageError(f"env_kwargs must be plain data ({error}). Put the rest in a factory.") from error
-    config = settings.to_toml(job.run, job.config, env_kwargs)
+    out = job.out
+    description: dict[str, Any] = {"format": FORMAT, "agent": job.agent_name, "env": job.env_name}
+    config = settings.to_toml(job.run, job.config)
     source = job.make_env.source
     if isinstance(source, EnvSpec) and isinstance(source.entry_point, str):
         # With it, `eval` can make an environment that only the training script registered.
@@ -61,7 +57,7 @@ def create(job: "Job") -> None:
     description["versions"] = {"python": platform.python_version()}
     for package in ("repertory", "jax", "gymnasium"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            description["versions"][package] = importlib.metadata.version(package)  # type: ignore[index]
+            description["versions"][package] = importlib.metadata.version(package)
     try:
         (out / "logs").mkdir(parents=True, exist_ok=True)
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from repertory.core import evaluation, seeds
+from repertory.core import evaluation, seeds, spaces
 from repertory.core.environments import EnvBatch, EnvMaker
 from repertory.core.errors import UsageError
 from repertory.launch import fields, lookup, run_folder, settings
@@ -52,7 +52,7 @@ def score(
     with contextlib.closing(envs):
         pairs = (envs.observations.own, policy.observation_space), (envs.actions.own, policy.action_space)
         for theirs, ours in pairs:
-            if theirs != ours:
+            if spaces.from_json(spaces.to_json(theirs)) != ours:
                 raise UsageError(f"The policy was trained on {ours}, and the environment has {theirs}.")
         scores = evaluation.evaluate(envs, policy._act, episodes, max_steps or run.eval_max_steps)
     assert scores is not None

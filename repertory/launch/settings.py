@@ -1,6 +1,7 @@
 """A run's settings: their defaults, their layers and their TOML form."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Mapping
 from importlib import resources
@@ -92,11 +93,16 @@ def _fits_toml(value: Any) -> bool:
         return False
 
 
-def to_toml(run: RunSettings, config: Any, env_kwargs_json: str) -> str:
+def to_toml(run: RunSettings, config: Any) -> str:
     """Every setting, in a form that `read_file` turns back into the same run."""
     values = {name: _plain(getattr(run, name)) for name in fields.hints(run)}
     if not _fits_toml(run.env_kwargs):
-        values["env_kwargs"] = env_kwargs_json
+        try:
+            values["env_kwargs"] = json.dumps(run.env_kwargs)
+        except TypeError as error:
+            raise UsageError(
+                f"env_kwargs must be plain data ({error}). Put the rest in a factory."
+            ) from error
     agent = {name: _plain(getattr(config, name)) for name in fields.hints(config)}
     for name, value in agent.items():
         try:

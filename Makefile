@@ -1,0 +1,51 @@
+# Every target sets up what it needs. All that has to be there is make and some python3.
+UV := $(or $(shell command -v uv 2>/dev/null),$(CURDIR)/.tools/bin/uv)
+export UV
+CURRENT_PYTHON ?= 3.12
+PYTEST := -m pytest -q -n 2 --dist worksteal
+# Where Reverb can be installed, its tests must run, not skip.
+REVERB := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),REPERTORY_REQUIRE_REVERB=1)
+
+.PHONY: demo setup lint test test-current test-all constraints
+
+demo: setup
+	.venv/bin/repertory train dqn CartPole-v1 --actors 2 --stop-at-return 475 --eval-episodes 20 --eval-every 2500
+
+setup: .venv/.ready
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+test: setup
+	$(REVERB) .venv/bin/python $(PYTEST) -m "not slow"
+
+# The tests that need no Reverb, on a Python for which there is none.
+test-current: .venv-current/.ready
+	.venv-current/bin/python $(PYTEST) -m "not slow and not reverb"
+
+test-all: lint test-current
+	$(REVERB) .venv/bin/python $(PYTEST)
+
+constraints: | uv
+	"$(UV)" pip compile pyproject.toml --extra dev --universal --python-version 3.10 \
+		--no-header --no-annotate --quiet $(UPGRADE) -o constraints.txt
+
+.venv/.ready: pyproject.toml constraints.txt | uv
+	sh scripts/make-venv 3.10 .venv
+	"$(UV)" pip install --python .venv/bin/python --compile-bytecode -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv-current/.ready: pyproject.toml constraints.txt | uv
+	sh scripts/make-venv $(CURRENT_PYTHON) .venv-current
+	"$(UV)" pip install --python .venv-current/bin/python --compile-bytecode -c constraints.txt -e ".[test]"
+	touch $@
+
+# From /, because in here pyenv obeys .python-version, and may have no 3.10 to offer.
+.PHONY: uv
+uv:
+	@test -x "$(UV)" || { cd / && { \
+		{ python3 -m venv "$(CURDIR)/.tools" && "$(CURDIR)/.tools/bin/pip" install --quiet uv; } || \
+		python3 -m pip install --quiet --upgrade --target "$(CURDIR)/.tools" uv; }; } || \
+		{ echo "Could not install uv. Install it, or python3's venv or pip module, and try again." >&2; exit 1; }

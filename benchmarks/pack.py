@@ -1,0 +1,66 @@
+"""What `pack` does to learning and to speed, on SAC and on prioritised DQN with a sparse reward.
+
+    python benchmarks/pack.py learning [--only sac]    # inline, so every figure repeats exactly
+    python benchmarks/pack.py speed                    # through Reverb; needs an idle machine
+
+A run's score is the mean of its 20 evaluations, which shows slow learning that a final return hides.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import repertory
+
+PACKS = [1, 4, 16, 64]
+CASES: dict[str, dict[str, Any]] = {
+    "sac": {"env": "Pendulum-v1", "steps": 7_000, "seeds": 4, "timed_steps": 2_000},
+    # The only reward is 1 at the goal, which a random walk reaches in about one episode of 70.
+    "dqn": {"env": "FrozenLake-v1", "steps": 20_000, "seeds": 10, "timed_steps": 12_000},
+}
+
+
+def train(agent: str, pack: int, **settings: Any) -> tuple[repertory.Result, list[float]]:
+    with tempfile.TemporaryDirectory() as out:
+        config = {"agent": {"pack": pack}}
+        result = repertory.train(agent, CASES[agent]["env"], actors=2, config=config, out=out, **settings)
+        rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+    # Large packs move in strides longer than an evaluation's period: take the latest score at each mark.
+    scores = [(row["eval_env_steps"], row["eval_return"]) for row in rows if "eval_return" in row]
+    marks = [result.env_steps * i / 20 for i in range(1, 21)] if scores else []
+    return result, [max((each for each in scores if each[0] <= mark), default=scores[0])[1] for mark in marks]
+
+
+def learning(agent: str, pack: int) -> str:
+    case = CASES[agent]
+    settings = {"steps": case["steps"], "launcher": "inline", "eval_episodes": 20}
+    curves = [train(agent, pack, seed=seed, **settings)[1] for seed in range(case["seeds"])]
+    scores = [statistics.fmean(curve) for curve in curves]
+    error = statistics.stdev(scores) / len(scores) ** 0.5
+    final = statistics.median(curve[-1] for curve in curves)
+    each = ", ".join(f"{score:.3g}" for score in scores)
+    return f"score {statistics.fmean(scores):.3g} +/- {error:.2g}, median final return {final:.3g} ({each})"
+
+
+def speed(agent: str, pack: int) -> str:
+    result, _ = train(agent, pack, steps=CASES[agent]["timed_steps"], launcher="launchpad", eval_episodes=0)
+    return f"{result.updates_per_second:.0f} updates/s"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("measure", choices=["learning", "speed"])
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--packs", nargs="+", type=int, default=PACKS)
+    options = parser.parse_args()
+    measure = learning if options.measure == "learning" else speed
+    for agent in options.only:
+        for pack in options.packs:
+            print(f"{agent}, pack {pack}: {measure(agent, pack)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+import importlib.util
+import os
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+)
+hypothesis.settings.load_profile("seeded")
+
+HAS_REVERB = all(importlib.util.find_spec(name) for name in ("reverb", "launchpad"))
+
+
+def pytest_collection_modifyitems(items):
+    if os.environ.get("REPERTORY_REQUIRE_REVERB") and not HAS_REVERB:
+        raise pytest.UsageError("Reverb and Launchpad should be installed here, and are not.")
+    for item in items:
+        if item.get_closest_marker("reverb") and not HAS_REVERB:
+            item.add_marker(pytest.mark.skip(reason="Reverb and Launchpad need Python 3.10 on Linux x86-64"))
+
+
+@pytest.fixture(params=["inline", pytest.param("launchpad", marks=pytest.mark.reverb)])
+def launcher(request):
+    return request.param
+
+
+@pytest.fixture(params=["memory", pytest.param("reverb", marks=pytest.mark.reverb)])
+def service(request, tmp_path):
+    """Starts a replay service for a Table, and gives a function that connects one more client to it."""
+    from harness import Services
+
+    services = Services(request.param, tmp_path)
+    yield services.start
+    services.close()

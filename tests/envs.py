@@ -1,0 +1,192 @@
+"""Small environments whose every answer is known."""
+
+import json
+import os
+from pathlib import Path
+
+import dm_env
+import gymnasium
+import numpy as np
+from dm_env import specs
+from gymnasium import spaces
+
+
+class Counting(gymnasium.Env):
+    """Shows its seed and its count of observations. Each step's reward is that count, so none is alike.
+
+    Episodes take their lengths from `lengths` in turn, and end by termination and time limit in turn.
+    """
+
+    observation_space = spaces.Box(0, 2**31 - 1, (2,), np.int32)
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, lengths=(1, 2, 3, 4, 7), diary=None):
+        self.lengths, self.diary = lengths, diary
+        self.seeds, self.row, self.episode, self.steps = [], -1, -1, 0
+
+    def reset(self, *, seed=None, options=None):
+        self.seeds += [] if seed is None else [seed]
+        self.row, self.episode = self.row + 1, self.episode + 1
+        self.left = self.lengths[self.episode % len(self.lengths)]
+        return np.array([self.seeds[0], self.row]), {}
+
+    def step(self, action):
+        assert self.left > 0
+        self.row, self.left, self.steps = self.row + 1, self.left - 1, self.steps + 1
+        ended, odd = self.left == 0, self.episode % 2 == 1
+        return np.array([self.seeds[0], self.row]), self.row, ended and not odd, ended and odd, {}
+
+    def close(self):
+        if self.diary and self.seeds:
+            entry = {"seeds": self.seeds, "steps": self.steps, "pid": os.getpid()}
+            (Path(self.diary) / f"{os.getpid()}-{id(self)}.json").write_text(json.dumps(entry))
+
+
+def counting_rows(lengths, count):
+    """What Counting's rows must be, as (first, terminal, reward of the step out of that row)."""
+    rows = []
+    for episode in range(count):
+        length = lengths[episode % len(lengths)]
+        for t in range(length):
+            rows.append((t == 0, t == length - 1 and episode % 2 == 0, len(rows) + 1))
+        rows.append((False, False, 0))
+    return rows[:count]
+
+
+class Constant(gymnasium.Env):
+    """One observation and a reward of 1, until the episode ends after `length` steps in the given way."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, length=1, terminated=True, truncated=False, continuous=False):
+        self.length, self.flags = length, (terminated, truncated)
+        self.action_space = spaces.Box(-1, 1, (2,)) if continuous else spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.ones(1, np.float32), 1.0, *(flag and self.t == self.length for flag in self.flags), {}
+
+
+class Delayed(gymnasium.Env):
+    """Pays 1 on the third step if the first action matched the sign shown then. Discrete observations."""
+
+    observation_space = spaces.Discrete(6, start=10)
+    action_space = spaces.Discrete(2, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.integers(2))
+        return 10 + self.state, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        if self.state >= 4:
+            return 10 + self.state, float(self.state == 5), True, False, {}
+        self.state = 2 + (action + 1 == self.state) if self.state < 2 else self.state + 2
+        return 10 + int(self.state), 0.0, False, False, {}
+
+
+class Aim(gymnasium.Env):
+    """One step. The best action depends on the observation, and its bounds differ by dimension."""
+
+    observation_space = spaces.Box(99, 101, (1,), np.float64)
+    action_space = spaces.Box(np.float32([0, -10, 1]), np.float32([1, 10, 5]))
+    best = np.array([[0.25, 5.0, 2.0], [0.75, -5.0, 3.0]])
+
+    def __init__(self, offset=100.0):
+        self.offset = offset
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = int(self.np_random.integers(2))
+        return np.array([self.offset + 2 * self.side - 1]), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return np.array([self.offset]), -float(np.sum(self.miss(action, self.side) ** 2)), True, False, {}
+
+    @classmethod
+    def miss(cls, action, side):
+        return 2 * (action - cls.best[side]) / (cls.action_space.high - cls.action_space.low)
+
+
+class Random(gymnasium.Env):
+    """Any spaces. It insists on actions of its own space and dtype, and shuffles a Dict's keys."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def _observe(self):
+        value = self.observation_space.sample()
+        return dict(reversed(value.items())) if isinstance(value, dict) else value
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action) and action.dtype == self.action_space.dtype
+        self.t += 1
+        return self._observe(), 1, self.t == 5, False, {}
+
+
+class Faulty(Constant):
+    def __init__(self, fault="raise", **kwargs):
+        super().__init__(length=5, **kwargs)
+        self.fault, self.steps = fault, 0
+
+    def step(self, action):
+        self.steps += 1
+        observation, reward, *rest = super().step(action)
+        if self.steps == 30 and self.fault == "exit":
+            os._exit(7)
+        if self.steps == 30 and self.fault == "raise":
+            raise KeyError("the simulator broke")
+        return observation, np.nan if self.steps == 30 else reward, *rest
+
+
+class Memory(gymnasium.Env):
+    """Shows a sign on the first step alone, and pays 1 for naming it on the third."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.side = 0, int(self.np_random.integers(2))
+        return np.float32([2 * self.side - 1]), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([0]), float(self.t == 3 and action == self.side), self.t == 3, False, {}
+
+
+class DmGuess(dm_env.Environment):
+    """Pays 1 for repeating what it shows. Two steps, ended by termination and by time limit in turn."""
+
+    def __init__(self, seed):
+        self.random, self.episodes = np.random.default_rng(seed), 0
+
+    def observation_spec(self):
+        return {"shown": specs.DiscreteArray(2), "noise": specs.Array((2,), np.float64)}
+
+    def action_spec(self):
+        return specs.BoundedArray((), np.int32, 0, 1)
+
+    def _observe(self):
+        self.shown = int(self.random.integers(2))
+        return {"shown": self.shown, "noise": self.random.normal(size=2) / 10}
+
+    def reset(self):
+        self.t, self.episodes = 0, self.episodes + 1
+        return dm_env.restart(self._observe())
+
+    def step(self, action):
+        self.action_spec().validate(action)
+        self.t += 1
+        end = dm_env.termination if self.episodes % 2 else dm_env.truncation
+        return (end if self.t == 2 else dm_env.transition)(float(action == self.shown), self._observe())

@@ -1,0 +1,99 @@
+"""The contracts carry more than the built-in agents: memory, a reward add-on and a dataset."""
+
+import dataclasses
+
+import envs
+import haiku as hk
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import repertory
+from repertory.agents import dqn
+from repertory.core import (
+    Agent,
+    Chunk,
+    Dataset,
+    Network,
+    Objective,
+    Policy,
+    Queue,
+    Report,
+    Trainer,
+    distrax,
+    gae,
+)
+
+
+def recurrent_agent(task):
+    def cell(obs, carry):
+        output, carry = hk.GRU(8)(obs, carry)
+        return hk.Linear(2)(output), hk.Linear(1)(output)[:, 0], carry
+
+    def loss(config, net, target, batch, key):
+        def one(carry, step):
+            logits, value, carry = net.cell(step[0], jnp.where(step[1][:, None], 0.0, carry))
+            return carry, (logits, value)
+
+        logits, values = jax.lax.scan(one, batch.carry, (batch.obs.swapaxes(0, 1), batch.first.T))[1]
+        log_prob, values = distrax.Categorical(logits[:-1].swapaxes(0, 1)).log_prob(batch.action), values.T
+        advantage = gae(batch, values, 1.0, 1.0)
+        error = jax.lax.stop_gradient(advantage + values[:, :-1]) - values[:, :-1]
+        return error**2 - log_prob * advantage, Report({"drift": jnp.abs(log_prob - batch.extras).max()})
+
+    trainer = Trainer(
+        {"cell": Network(cell, task.observation, np.zeros((1, 8), np.float32))},
+        {"a2c": Objective(loss, {"cell": optax.adam(0.02)})},
+    )
+
+    def act(params, carry, obs, context, key):
+        logits, _, carry = trainer.bind(params).cell(obs, carry)
+        policy = distrax.Categorical(logits)
+        action = policy.mode() if context.greedy else policy.sample(seed=key)
+        return action, carry, policy.log_prob(action)
+
+    return Agent(
+        sources={"rollouts": Queue(length=7, batch=8)},
+        policy=Policy(act, reset=lambda count, key: jnp.zeros((count, 8))),
+        init=trainer.init,
+        update=lambda state, batches, context, key: trainer.step(state, batches["rollouts"], context, key),
+        publish=lambda state: state.nets,
+    )
+
+
+def test_a_recurrent_agent_remembers_in_training_in_evaluation_and_once_loaded(launcher, tmp_path):
+    result = repertory.train(recurrent_agent, envs.Memory, steps=6000, launcher=launcher, out=tmp_path)
+    assert result.eval_return == 1
+    assert max(row.get("a2c/drift", 0) for row in harness.metrics(tmp_path)) < 1e-4
+    policy = repertory.load_policy(tmp_path)
+    for side in (0, 1, 0):
+        policy.reset()
+        assert [policy([sign]) for sign in (2 * side - 1, 0, 0)][-1] == side
+    with pytest.raises(ValueError, match="reset"):
+        policy(np.zeros((2, 1)))
+
+
+def imitate(agent, demonstrations):
+    """An add-on that pays for the actions that a dataset shows, in place of the true reward."""
+
+    def update(state, batches, context, key):
+        own, shown = batches["replay"], batches["shown"]
+        same = (own.obs[:, :-1, None] == shown.obs[:, 0]) & (own.action[:, :, None] == shown.action[:, 0])
+        return agent.update(state, {"replay": own._replace(reward=1.0 * same.any(2))}, context, key)
+
+    return dataclasses.replace(agent, sources={**agent.sources, "shown": demonstrations}, update=update)
+
+
+def test_an_add_on_relabels_rewards_from_a_dataset_with_a_larger_batch(launcher, tmp_path):
+    ones = np.ones((2, 1), np.float32)
+    wrong = Chunk(
+        np.int32([[0, 2], [1, 2]]), np.zeros((2, 2), bool), np.int32([[1], [0]]), ones, ones < 0, (), ones, ()
+    )
+    config = dqn.Config(hidden=(16,), batch=16, warmup=100, learning_rate=0.01)
+    agent = lambda task: imitate(dqn.make_agent(task, config), Dataset(windows=wrong, batch=40))  # noqa: E731
+    result = repertory.train(agent, envs.Delayed, steps=2000, launcher=launcher, out=tmp_path)
+    assert repertory.load_policy(tmp_path)([10, 11]).tolist() == [0, -1]
+    assert result.eval_return == 0

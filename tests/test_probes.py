@@ -1,0 +1,73 @@
+"""Agents on environments whose true values and best actions are known."""
+
+import functools
+
+import envs
+import haiku as hk
+import harness
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import repertory
+from repertory.agents import dqn
+
+QUICK = {
+    "dqn": {"hidden": [16], "warmup": 100, "learning_rate": 0.01, "target_every": 20},
+    "sac": {"hidden": [32], "warmup": 100, "learning_rate": 0.005, "batch": 64, "target_rate": 0.05},
+    "ppo": {"hidden": [16], "length": 16, "learning_rate": 0.01, "minibatch": 64},
+}
+VALUE = {"dqn": "q/value", "sac": "critic/value", "ppo": "ppo/value"}
+PLAIN = {"dqn": {}, "sac": {"alpha": 1e-6, "learn_alpha": False}, "ppo": {"normalise_returns": False}}
+
+
+def train(agent, env, out, steps, launcher="inline", factory=None, **config):
+    config = {"agent": {**QUICK[agent], **config}}
+    return repertory.train(
+        factory or agent, env, steps=steps, launcher=launcher, out=out, config=config, eval_every=steps
+    )
+
+
+@pytest.mark.parametrize("agent", QUICK)
+@pytest.mark.parametrize(
+    ("ending", "value"),
+    [
+        pytest.param({"length": 1}, 1.0, id="termination"),
+        pytest.param({"length": 2, "terminated": False, "truncated": True}, 1 / (1 - 0.75), id="time limit"),
+        pytest.param({"length": 1, "truncated": True}, 1.0, id="both", marks=pytest.mark.slow),
+    ],
+)
+def test_values_bootstrap_at_a_time_limit_and_not_at_a_termination(agent, ending, value, tmp_path):
+    env = functools.partial(envs.Constant, continuous=agent == "sac", **ending)
+    train(agent, env, tmp_path, 2500, discount=0.75, **PLAIN[agent])
+    assert harness.last(tmp_path, VALUE[agent]) == pytest.approx(value, rel=0.03)
+
+
+def test_sacs_n_step_prioritised_values_are_right_through_either_launcher(launcher, tmp_path):
+    env = functools.partial(envs.Constant, length=4, terminated=False, truncated=True, continuous=True)
+    config = {"discount": 0.75, "n_step": 3, "prioritised": True, "reward_scale": 0.5, **PLAIN["sac"]}
+    train("sac", env, tmp_path, 2000, launcher, **config)
+    assert harness.last(tmp_path, "critic/value") == pytest.approx(0.5 / (1 - 0.75), rel=0.03)
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_dqn_discounts_a_delayed_reward_to_the_action_that_earned_it(n_step, tmp_path):
+    table = lambda obs: hk.get_parameter("table", (6, 2), init=jnp.zeros)[obs]  # noqa: E731
+    factory = functools.partial(dqn.make_agent, network=table)
+    result = train("dqn", envs.Delayed, tmp_path, 3000, factory=factory, discount=0.5, n_step=n_step)
+    (q,) = (array for name, array in harness.final_state(tmp_path).items() if name.startswith(".nets"))
+    np.testing.assert_allclose(q, [[0.25, 0], [0, 0.25], [0, 0], [0.5, 0.5], [0, 0], [1, 1]], atol=0.02)
+    assert result.eval_return == 1
+
+
+def test_ppo_credits_a_delayed_reward(launcher, tmp_path):
+    train("ppo", envs.Delayed, tmp_path, 2000, launcher)
+    assert repertory.load_policy(tmp_path)(np.array([10, 11])).tolist() == [-1, 0]
+
+
+@pytest.mark.parametrize(("agent", "offset", "steps"), [("sac", 0.0, 2500), ("ppo", 100.0, 8000)])
+def test_a_loaded_policy_finds_the_best_action_in_several_dimensions(agent, offset, steps, tmp_path):
+    train(agent, functools.partial(envs.Aim, offset), tmp_path, steps)
+    policy = repertory.load_policy(tmp_path)
+    for side in (0, 1):
+        assert np.abs(envs.Aim.miss(policy([offset + 2 * side - 1]), side)).max() < 0.15

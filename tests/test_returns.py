@@ -1,0 +1,71 @@
+import envs
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from repertory.core import Chunk, gae, n_step
+from repertory.core.normalise import Moments
+
+
+def windows(lengths, size, count=24):
+    """Every window of `size` steps over Counting's rows. An observation is its row's number."""
+    first, terminal, reward = map(np.array, zip(*envs.counting_rows(lengths, count + size + 1), strict=True))
+    rows = np.arange(count)[:, None] + np.arange(size + 1)
+    steps = rows[:, :-1]
+    weight = 1.0 - first[rows[:, 1:]]
+    return Chunk(rows, first[rows], steps, reward[steps].astype(np.float32), terminal[steps], (), weight, ())
+
+
+episode_lengths = st.lists(st.integers(1, 6), min_size=1, max_size=4)
+
+
+@given(episode_lengths, st.integers(1, 4))
+def test_n_step_matches_a_plain_loop_and_never_crosses_an_episodes_end(lengths, n):
+    chunk = windows(lengths, n)
+    folded = jax.jit(n_step)(chunk, 0.5)
+    for row in np.flatnonzero(chunk.weight[:, 0]):
+        total, discount, taken = 0.0, 1.0, 0
+        while taken < n and chunk.weight[row, taken]:
+            total += discount * chunk.reward[row, taken]
+            discount *= 0 if chunk.terminal[row, taken] else 0.5
+            taken += 1
+        assert (folded.reward[row], folded.discount[row], folded.next_obs[row]) == (
+            total,
+            discount,
+            row + taken,
+        )
+
+
+def test_n_step_by_hand():
+    # Rows 0-2 are an episode that terminates, and rows 3-5 one that meets its time limit.
+    folded = n_step(windows([2], 3), 0.5)
+    assert (folded.reward[0], folded.discount[0]) == (1 + 0.5 * 2, 0)
+    assert (folded.reward[3], folded.discount[3], folded.next_obs[3]) == (4 + 0.5 * 5, 0.25, 5)
+
+
+@given(episode_lengths, st.sampled_from([0.0, 0.7, 1.0]))
+def test_gae_matches_a_plain_loop(lengths, lambda_):
+    chunk = windows(lengths, 6)
+    values = np.sin(chunk.obs).astype(np.float32) * 5
+    expected = np.zeros((len(values), 7))
+    for t in reversed(range(6)):
+        delta = chunk.reward[:, t] + 0.9 * ~chunk.terminal[:, t] * values[:, t + 1] - values[:, t]
+        expected[:, t] = chunk.weight[:, t] * (delta + 0.9 * lambda_ * expected[:, t + 1])
+    np.testing.assert_allclose(jax.jit(gae)(chunk, values, 0.9, lambda_), expected[:, :6], atol=1e-4)
+
+
+def test_no_gradient_flows_through_advantages():
+    chunk = windows([3], 4)
+    assert not jax.grad(lambda values: gae(chunk, values, 0.9, 0.9).sum())(np.ones((24, 5), np.float32)).any()
+
+
+def test_running_moments_equal_those_of_all_the_real_values():
+    random = np.random.default_rng(0)
+    values, real = random.normal(100, 3, (3, 4, 5, 2)) * [1, -2], random.random((3, 4, 5)) < 0.7
+    moments = Moments.start((2,))
+    for part, mask in zip(values, real, strict=True):
+        moments = moments.add(part, mask)
+    assert np.asarray(moments.mean) == pytest.approx(values[real].mean(0), rel=1e-5)
+    assert np.asarray(moments.variance) == pytest.approx(values[real].var(0), rel=1e-4)
