@@ -28,9 +28,13 @@ test-current: .venv-current/.ready
 test-all: lint test-current
 	$(REVERB) .venv/bin/python $(PYTEST)
 
+# Two sets, since one resolution for all Pythons would hold every one of them to 3.10's JAX.
+PINS = "$(UV)" pip compile pyproject.toml --python-platform x86_64-manylinux_2_28 --no-header --no-annotate --quiet
 constraints: | uv
-	"$(UV)" pip compile pyproject.toml --extra dev --universal --python-version 3.10 \
-		--no-header --no-annotate --quiet $(UPGRADE) -o constraints.txt
+	old=$$($(PINS) --extra dev --python-version 3.10) && \
+	new=$$($(PINS) --extra test --python-version $(CURRENT_PYTHON)) && \
+	{ echo "$$old" | sed 's/$$/; python_version == "3.10"/'; \
+	  echo "$$new" | sed 's/$$/; python_version == "$(CURRENT_PYTHON)"/'; } > constraints.txt
 
 .venv/.ready: pyproject.toml constraints.txt | uv
 	sh scripts/make-venv 3.10 .venv

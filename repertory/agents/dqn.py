@@ -33,12 +33,12 @@ class Config(common.ReplayConfig, common.OptimiserConfig):
     """DQN's settings."""
 
     discount: common.Discount = 0.99
-    hidden: common.Hidden = (256, 256)
+    hidden: common.Hidden = (128, 128)
     activation: common.Activation = "relu"
-    layer_norm: common.LayerNorm = False
+    layer_norm: common.LayerNorm = True
     double: Annotated[bool, about("the online network picks the action that the target values")] = True
     dueling: Annotated[bool, about("separate heads for the state's value and the advantages")] = True
-    huber: Annotated[float | None, about("errors above this count linearly; none squares all", gt=0)] = 1.0
+    huber: Annotated[float | None, about("errors above this count linearly; none squares all", gt=0)] = None
     epsilon_start: Annotated[float, about("share of random actions at first", ge=0, le=1)] = 1.0
     epsilon_end: Annotated[float, about("share of random actions in the end", ge=0, le=1)] = 0.05
     epsilon_fraction: Annotated[float, about("share of the run over which epsilon falls", gt=0, le=1)] = 0.15
