@@ -32,7 +32,7 @@ test-all: lint test-current
 PINS = "$(UV)" pip compile pyproject.toml --python-platform x86_64-manylinux_2_28 --no-header --no-annotate --quiet
 constraints: | uv
 	old=$$($(PINS) --extra dev --python-version 3.10) && \
-	new=$$($(PINS) --extra test --python-version $(CURRENT_PYTHON)) && \
+	new=$$($(PINS) --extra test --python-version $(CURRENT_PYTHON) --no-emit-package tfp-nightly) && \
 	{ echo "$$old" | sed 's/$$/; python_version == "3.10"/'; \
 	  echo "$$new" | sed 's/$$/; python_version == "$(CURRENT_PYTHON)"/'; } > constraints.txt
 
