@@ -198,3 +198,13 @@ def test_awkward_mixes_finish_within_one_round_of_the_budget(service, source, ac
     stepped = sum(actor.env_steps for actor in workers)
     assert steps <= stepped == rows[-1]["env_steps"] <= steps + actors * envs_per_actor * experiment.plan.span
     assert (learner.tally.updates > 0) == (steps > getattr(source, "warmup", 0))
+
+
+def test_many_actors_share_the_work_and_all_get_fresh_parameters(launcher, tmp_path):
+    source = Replay(batch=16, warmup=100, ratio=1.0, pack=4, capacity=500)
+    options = {"actors": 5, "envs_per_actor": 8, "eval_episodes": 0, "launcher": launcher, "out": tmp_path}
+    result = repertory.train(agents.scribe(source, 4000), envs.Counting, steps=4000, **options)
+    windows = kept(harness.final_state(tmp_path))
+    seeds = windows["obs"][:, 0, 0]
+    assert len(set(seeds)) == 40
+    assert min(windows["version"][seeds == seed].max() for seed in set(seeds)) > result.updates / 2

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import repertory
 from repertory.core.environments import FIRST, LAST, MID, EnvBatch, EnvMaker
-from repertory.core.evaluation import STEP_CAP, evaluate
+from repertory.core.evaluation import STEP_CAP, Scores, evaluate
 from repertory.core.rollout import Rollout
 
 NESTED = spaces.Dict(
@@ -137,6 +137,11 @@ def test_evaluation_caps_an_env_that_never_ends(max_steps, length):
     assert (scores.lengths, scores.capped) == ([length] * 2, 2)
 
 
+def test_evaluation_respects_a_factorys_own_long_time_limit():
+    batch = batch_of(lambda: gymnasium.wrappers.TimeLimit(envs.Constant(terminated=False), STEP_CAP + 5))
+    assert evaluate(batch, idle, episodes=1) == Scores([STEP_CAP + 5], [STEP_CAP + 5], capped=0)
+
+
 SCRIPT = """
 import sys
 import gymnasium
@@ -149,7 +154,7 @@ class Mine(CartPoleEnv):
 
 gymnasium.register("Class-v0", entry_point=Mine, max_episode_steps=3)
 gymnasium.register("Named-v0", entry_point="__main__:Mine", max_episode_steps=3)
-env = {"lambda": lambda: gymnasium.wrappers.TimeLimit(Mine(), 3)}.get(sys.argv[1], sys.argv[1])
+env = {"lambda": lambda: gymnasium.make("Named-v0")}.get(sys.argv[1], sys.argv[1])
 print(repertory.train("dqn", env, steps=200, actors=1, launcher="launchpad", out="run").eval_return)
 """
 # Launchpad has a module of this name too.
@@ -160,7 +165,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 class Beside(CartPoleEnv):
     pass
 
-gymnasium.register("Beside-v0", entry_point="node:Beside", max_episode_steps=3)
+gymnasium.register("Beside-v0", entry_point=Beside, max_episode_steps=3)
 """
 
 
@@ -174,3 +179,8 @@ def test_an_env_from_the_users_script_works_in_every_process(env, tmp_path):
     (tmp_path / "code" / "node.py").write_text(BESIDE)
     done = harness.python("code/script.py", env, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "3.0\n"), done.stderr
+    done = harness.python("-m", "repertory", "eval", "run", cwd=tmp_path)
+    if env == "Beside-v0":
+        assert done.stdout.startswith("Return 3.00"), done.stderr
+    else:
+        assert done.returncode == 2 and "Give --env" in done.stderr

@@ -71,3 +71,12 @@ def test_a_loaded_policy_finds_the_best_action_in_several_dimensions(agent, offs
     policy = repertory.load_policy(tmp_path)
     for side in (0, 1):
         assert np.abs(envs.Aim.miss(policy([offset + 2 * side - 1]), side)).max() < 0.15
+
+
+def test_ppo_tells_rewards_apart_that_differ_little_beside_their_size(tmp_path):
+    class Choice(envs.Constant):
+        def step(self, action):
+            return np.ones(1, np.float32), 100.0 + action, True, False, {}
+
+    train("ppo", Choice, tmp_path, 2000)
+    assert repertory.load_policy(tmp_path, sample=True)(np.ones((200, 1))).mean() > 0.9

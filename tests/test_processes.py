@@ -86,6 +86,16 @@ def test_a_signal_saves_the_run_and_leaves_no_process(launcher, number, tmp_path
 
 
 @pytest.mark.reverb
+def test_sigterm_to_every_process_at_once_still_saves_the_run(tmp_path):
+    with harness.background(*LONG, "--replay-process", "--out", tmp_path) as run:
+        harness.wait_until(lambda: harness.is_learning(tmp_path))
+        for pid in [*(node["pid"] for node in harness.nodes(tmp_path)), run.pid]:
+            os.kill(pid, signal.SIGTERM)
+        assert run.wait(30) == 143
+    assert harness.final_state(tmp_path)[".count"] > 0 and not harness.survivors(tmp_path)
+
+
+@pytest.mark.reverb
 def test_ctrl_c_while_the_nodes_start_ends_at_once(tmp_path):
     with harness.background(*LONG, "--out", tmp_path) as run:
         harness.wait_until((tmp_path / "nodes.json").exists)

@@ -176,3 +176,15 @@ def test_without_launchpad_the_default_says_so_and_asking_for_it_says_how_to_get
     assert resolve(notices=notices).run.launcher == "inline" and "Running inline" in notices[0]
     with pytest.raises(ValueError, match=r"not installed.*Python 3\.10"):
         resolve(launcher="launchpad")
+
+
+def test_a_custom_configs_own_check_becomes_a_usage_error():
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        tau: float = 1.0
+
+        def __post_init__(self):
+            assert self.tau > 0, "tau must be positive"
+
+    with pytest.raises(ValueError, match=r"refused.*tau must be positive"):
+        settings.apply(settings.RunSettings(), Config(), {"agent.tau": "-1"})

@@ -25,16 +25,31 @@ def _takes_seed(factory: Callable[..., Any]) -> bool:
         return False
 
 
+def _time_limit(env: gymnasium.Env) -> int | None:
+    limits = []
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)
+
+
 @dataclasses.dataclass(frozen=True)
 class EnvMaker:
-    """Makes one more copy of an environment, in any process."""
+    """Makes one more copy of an environment, in any process.
+
+    `registered` is what a factory looks up by id, which another process may never have registered.
+    """
 
     source: EnvSpec | Callable[..., Any]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    registered: EnvSpec | None = None
 
     def __call__(self, seed: int) -> gymnasium.Env:
         if isinstance(self.source, EnvSpec):
             return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
+        if self.registered is not None:
+            gymnasium.registry.setdefault(self.registered.id, self.registered)
         # dm_env has no seeded reset, so its seed can only go to the factory.
         env = self.source(**{**({"seed": seed} if _takes_seed(self.source) else {}), **self.kwargs})
         if isinstance(env, gymnasium.Env):
@@ -61,7 +76,7 @@ class EnvBatch:
             self.observations = Observations(self._envs[0].observation_space)
             self.actions = Actions(self._envs[0].action_space)
             self.close = stack.pop_all().close
-        self.time_limit: int | None = getattr(self._envs[0].spec, "max_episode_steps", None)
+        self.time_limit = _time_limit(self._envs[0])
         self.steps = 0
         self.episodes: list[tuple[int, float, int]] = []
         self._seeds: list[int | None] = list(seeds)

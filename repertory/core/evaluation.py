@@ -91,6 +91,7 @@ class Evaluator:
         row = {
             "eval_return": float(np.mean(scores.returns)),
             "eval_length": float(np.mean(scores.lengths)),
+            "eval_capped": scores.capped,
             "eval_env_steps": notice.env_steps,
             "eval_updates": notice.updates,
         }

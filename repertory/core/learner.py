@@ -4,10 +4,10 @@ It needs no thread. JAX dispatches a call and returns, so the host settles the c
 (priorities, parameters, metrics) and fetches for the next while the device works.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,12 +19,11 @@ from repertory.core.chunk import Tree
 from repertory.core.experiment import Experiment
 from repertory.core.messages import Notice
 from repertory.core.priorities import PriorityScale, importance_weights
-from repertory.core.replay import Client, Sample, Status
+from repertory.core.replay import Client, Sample, Status, Unavailable
 from repertory.core.sources import Replay
 from repertory.core.tally import Tally
 
 _PUBLISH_EVERY = 64  # Updates, while the learner is the bottleneck. An idle one publishes at once.
-_LAST_ITEMS_SECONDS = 2.0
 
 
 class _Call(NamedTuple):
@@ -57,7 +56,6 @@ class Learner:
         self.finished = False
         self._dispatched = self._inserted = self._steps_before = 0
         self._running: _Call | None = None
-        self._spent_at = math.inf
         self._publish()
 
     def step(self) -> bool:
@@ -87,7 +85,8 @@ class Learner:
     def finish(self) -> None:
         """Publishes the last parameters, marked as such."""
         self._settle()
-        self._listen()
+        with contextlib.suppress(Unavailable):  # One slow answer must not cost the last parameters.
+            self._listen()
         self.finished = True
         self._publish()
         self._log(self.tally.row())
@@ -122,8 +121,7 @@ class Learner:
     def _all_items_are_in(self, status: Status) -> bool:
         if self._plan.synchronous:
             return self._dispatched > self._notice.updates  # The round that spent the budget is complete.
-        self._spent_at = min(self._spent_at, time.monotonic())
-        return status.inserted >= self.tally.items or time.monotonic() > self._spent_at + _LAST_ITEMS_SECONDS
+        return status.inserted >= self.tally.items
 
     def _actors_await_the_count(self) -> bool:
         if self._plan.synchronous or self._inserted == self._notice.inserted:

@@ -111,7 +111,9 @@ def normalise_returns(agent: Agent, discount: float) -> Agent:
         totals = jnp.resize(totals, chunk.reward.shape[:1])
         totals, returns = jax.lax.scan(accumulate, totals, (chunk.reward.T, chunk.first[:, :-1].T))
         moments = moments.add(returns.T, chunk.weight > 0)
-        scaled = chunk._replace(reward=moments.scale(chunk.reward))
+        # Rewards are not centred. Were the deviation small beside the mean, all of them would be clipped.
+        floored = moments._replace(variance=jnp.maximum(moments.variance, (2 * moments.mean / _LIMIT) ** 2))
+        scaled = chunk._replace(reward=floored.scale(chunk.reward))
         inner, report = agent.update(state.inner, {**batches, name: scaled}, context, key)
         return Normalised(inner, (moments, jnp.resize(totals, (source.batch,)))), report
 

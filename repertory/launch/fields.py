@@ -11,14 +11,17 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from repertory.core.errors import UsageError, suggest
+from repertory.core.errors import UsageError, one_line, suggest
 
 T = TypeVar("T")
 
 
 def hints(settings: Any) -> dict[str, Any]:
     """The annotation of each field of a dataclass instance."""
-    found = typing.get_type_hints(type(settings), include_extras=True)
+    try:
+        found = typing.get_type_hints(type(settings), include_extras=True)
+    except NameError as error:
+        raise UsageError(f"Cannot read the annotations of {type(settings).__name__}: {error}.") from error
     return {field.name: found[field.name] for field in dataclasses.fields(settings) if field.init}
 
 
@@ -81,4 +84,7 @@ def override(settings: T, values: Mapping[str, Any], prefix: str = "", where: st
         if name in changes:
             raise UsageError(f"{where}{prefix}{name} is given twice.")
         changes[name] = convert(f"{where}{prefix}{name}", known[name], value)
-    return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
+    try:
+        return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
+    except Exception as error:  # From the dataclass's own checks.
+        raise UsageError(f"{where}The settings were refused. {one_line(error)}") from error

@@ -1,5 +1,6 @@
 """The inline launcher: every node takes its turn in one thread, so one seed gives one result."""
 
+import collections
 import contextlib
 import os
 import traceback
@@ -60,10 +61,12 @@ def run(job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interr
                 stack.callback(evaluator.close)
         with node("learner"):
             learner = roles.start_learner(experiment, MemoryClient(server), recorder.hear)
+        order = collections.deque(indices)
         while not (learner.finished or stopping()):
-            for index, actor in enumerate(actors):
+            for index in order:
                 with node("actor", index):
-                    actor.step()
+                    actors[index].step()
+            order.rotate(-1)  # Or the first few would take all the room that the limiter makes.
             with node("learner"):
                 # With no replay ratio there is always more to learn, so the sides take equal turns.
                 while learner.step() and experiment.plan.limited and not (learner.finished or stopping()):

@@ -54,7 +54,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def import_module(where: str) -> ModuleType:
+def _import(where: str) -> ModuleType:
     try:
         if where.endswith(".py"):
             return _import_file(Path(where).expanduser().resolve())
@@ -89,7 +89,7 @@ def find_agent(agent: str | Factory) -> Factory:
             f"Name its factory too: {agent}:make_agent." if agent.endswith(".py") else suggest(agent, AGENTS)
         )
         raise UsageError(f"Unknown agent {agent!r}. {hint}")
-    return _attribute(import_module(where), where, name)
+    return _attribute(_import(where), where, name)
 
 
 def default_config(factory: Factory) -> Any:
@@ -110,7 +110,8 @@ def built_in_name(config: Any) -> str | None:
     return None
 
 
-def _registered(env_id: str) -> EnvSpec:
+def registered(env_id: str) -> EnvSpec:
+    """An id's spec, in a form that other processes can use."""
     try:
         spec = gymnasium.spec(env_id)
     except gymnasium.error.Error as error:
@@ -138,10 +139,10 @@ def find_env(env: str | EnvSpec | Factory) -> EnvSpec | Factory:
     if not where:
         if env.endswith(".py"):
             raise UsageError(f"Unknown environment {env!r}. Name its factory too: {env}:make_env.")
-        return _registered(env)
-    module = import_module(where)
+        return registered(env)
+    module = _import(where)
     if name in gymnasium.registry or not name.isidentifier():
-        return _registered(name)
+        return registered(name)
     return _attribute(module, where, name)
 
 
@@ -159,3 +160,12 @@ def name_of(thing: str | EnvSpec | Factory) -> str | None:
         return None
     file = getattr(module, "__file__", None)
     return f"{file}:{name}" if file and not module.__package__ else f"{module.__name__}:{name}"
+
+
+def import_folder(module_name: str) -> str | None:
+    """Where a loaded module of the user's own was imported from. An installed one needs no such note."""
+    file = getattr(sys.modules.get(module_name.partition(".")[0]), "__file__", None)
+    if file is None or "site-packages" in file:
+        return None
+    path = Path(file).resolve()
+    return str(path.parents[1] if path.stem == "__init__" else path.parent)

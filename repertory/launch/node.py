@@ -112,10 +112,17 @@ def _flush_output() -> None:
 
 def main(role: str, index: int, address: Any, job: bytes) -> None:
     """Every Launchpad node's function. The job comes as bytes, so that failing to load it is reported."""
-    # Launchpad's handlers would swallow these. A signal to a whole group is the launcher's to act on.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     line = Line()
+
+    def on_signal(number: int, _: object) -> None:
+        # Slurm and systemd signal every process at once. The launcher then asks for an orderly stop.
+        if not line.stopping(wait=2):
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    # In place of Launchpad's handlers, which would swallow these.
+    signal.signal(signal.SIGINT, on_signal)
+    signal.signal(signal.SIGTERM, on_signal)
     try:
         _run(role, index, address.resolve().replace("localhost", "127.0.0.1"), cloudpickle.loads(job), line)
     except BaseException:

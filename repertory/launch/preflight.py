@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import psutil
 from gymnasium.envs.registration import EnvSpec
 
@@ -25,6 +26,7 @@ from repertory.launch.settings import RunSettings
 
 Say = Callable[[str], None]
 _ENVS_PER_ACTOR = 8
+_GOAL_CHECK_STEPS = 5_000
 _REVERB_BYTES_PER_ITEM = 1500
 
 
@@ -51,6 +53,9 @@ def prepare(
     with blame(f"Cannot make the environment {env_name or ''}".strip()):
         with contextlib.closing(make_env(seeds.derive(run.seed, "preflight"))) as probe:
             observation_space, action_space = probe.observation_space, probe.action_space
+            spec = probe.unwrapped.spec
+        if spec is not None and callable(source) and spec.id in gymnasium.registry:
+            make_env = dataclasses.replace(make_env, registered=lookup.registered(spec.id))
         task = task_of(observation_space, action_space)
     try:
         with blame("Cannot build the agent"):
@@ -123,12 +128,14 @@ def _complete(run: RunSettings, source: Replay | Queue, say: Say) -> RunSettings
     envs = _ENVS_PER_ACTOR
     if isinstance(source, Queue) and source.max_lag == 0:
         envs = max(n for n in range(1, max(1, source.batch // actors) + 1) if source.batch % n == 0)
+    # With a goal, the budget is often only a generous upper bound.
+    longest = run.steps if run.stop_at_return is None else _GOAL_CHECK_STEPS
     return dataclasses.replace(
         run,
         launcher=launcher,
         actors=actors,
         envs_per_actor=run.envs_per_actor or envs,
-        eval_every=run.eval_every or max(1, run.steps // 20),
+        eval_every=run.eval_every or min(longest, max(1, run.steps // 20)),
     )
 
 
@@ -151,9 +158,9 @@ def _check_plan(experiment: Experiment, say: Say) -> None:
         if plan.batch != source.batch:
             say(f"A round has {plan.batch} rollouts, not {source.batch}: a multiple of envs_per_actor.")
         return
-    full, reached = (steps // plan.advance * item_bytes for steps in (source.capacity, plan.steps))
+    full = source.capacity // plan.advance * item_bytes
     estimate = f"A replay of {source.capacity:,} steps would take about {full / 1e9:,.1f} GB, {limit}."
-    if min(full, reached) > memory:
+    if experiment.table.size * item_bytes > memory:
         raise UsageError(f"{estimate} Lower agent.capacity.")
     if full > memory:
         say(f"{estimate} This run is too short to fill it.")

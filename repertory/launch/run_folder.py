@@ -1,6 +1,7 @@
 """Choosing, claiming and describing a run's folder."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import platform
 import re
@@ -12,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from repertory.core import storage
 from repertory.core.errors import UsageError
-from repertory.launch import settings
+from repertory.launch import lookup, settings
 
 if TYPE_CHECKING:
     from repertory.launch.job import Job
@@ -44,16 +45,31 @@ def choose(out: Any, agent: str | None, env: str | None) -> Path:
     return out
 
 
+def _env_whereabouts(job: "Job") -> dict[str, Any]:
+    """What `eval` needs in order to make the environment without the training script, from any folder."""
+    source, found = job.make_env.source, {}
+    spec = source if isinstance(source, EnvSpec) else job.make_env.registered
+    modules = [(job.env_name or "").rpartition(":")[0]]
+    if spec is not None:
+        entry: Any = spec.entry_point
+        if callable(entry):
+            entry = lookup.name_of(entry) and f"{entry.__module__}:{entry.__name__}"
+        if entry:
+            modules.append(entry.partition(":")[0])
+            with contextlib.suppress(TypeError, ValueError):
+                found["env_spec"] = dataclasses.replace(spec, entry_point=entry).to_json()
+    return {
+        **found,
+        "env_path": sorted({folder for name in modules if (folder := lookup.import_folder(name))}),
+    }
+
+
 def create(job: "Job") -> None:
     """Claims the folder, against another run that starts at the same moment too, and writes the settings."""
     out = job.out
     description: dict[str, Any] = {"format": FORMAT, "agent": job.agent_name, "env": job.env_name}
     config = settings.to_toml(job.run, job.config)
-    source = job.make_env.source
-    if isinstance(source, EnvSpec) and isinstance(source.entry_point, str):
-        # With it, `eval` can make an environment that only the training script registered.
-        with contextlib.suppress(TypeError, ValueError):
-            description["env_spec"] = source.to_json()
+    description.update(_env_whereabouts(job))
     description["versions"] = {"python": platform.python_version()}
     for package in ("repertory", "jax", "gymnasium"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -2,9 +2,11 @@
 
 import contextlib
 import statistics
+import sys
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core import evaluation, seeds, spaces
@@ -18,14 +20,14 @@ from repertory.launch.preflight import blame
 def _find_env(description: dict[str, Any], out: Path) -> Any:
     if description["env"] is None:
         raise UsageError(f"{out} was trained on an environment with no importable name. Give --env.")
+    sys.path += [folder for folder in description["env_path"] if folder not in sys.path]
+    if "env_spec" in description:
+        spec = EnvSpec.from_json(description["env_spec"])
+        gymnasium.registry.setdefault(spec.id, spec)
     try:
         return lookup.find_env(description["env"])
     except UsageError as error:
-        if "env_spec" not in description:
-            raise UsageError(f"{error} Give --env to say where the environment is now.") from error
-        spec = EnvSpec.from_json(description["env_spec"])
-        lookup.import_module(str(spec.entry_point).partition(":")[0])
-        return spec
+        raise UsageError(f"{error} Give --env to say where the environment is now.") from error
 
 
 def score(

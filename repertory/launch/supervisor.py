@@ -20,6 +20,7 @@ from repertory.launch.recorder import Recorder
 from repertory.launch.roles import node_name
 
 _STOP_SECONDS = 3.0
+_LAST_ROUND_SECONDS = 20.0
 _SAVE_SECONDS = 60.0
 
 
@@ -61,9 +62,9 @@ class _Child:
     def stop(self, seconds: float) -> None:
         """Asks the node to end, once, and gives it so long to do so."""
         if self.deadline == math.inf:
-            self.deadline = time.monotonic() + seconds
             with contextlib.suppress(OSError):
                 self.pipe.send_bytes(b"stop")
+        self.deadline = min(self.deadline, time.monotonic() + seconds)
 
     def kill(self) -> None:
         if self.pipe.closed:
@@ -103,12 +104,10 @@ def supervise(commands: Sequence[Command], logs: Path, recorder: Recorder, inter
             if stopping and not recorder.learner_started:
                 return
             for child in children:
-                if child.roles[0] == "learner" and stopping:
-                    child.stop(_SAVE_SECONDS)
-                elif child.roles[0] != "replay" and (
-                    stopping or (recorder.learner_done and "actor" in child.roles)
-                ):
-                    child.stop(_STOP_SECONDS)
+                if stopping:
+                    child.stop(_SAVE_SECONDS if "learner" in child.roles else _STOP_SECONDS)
+                elif recorder.learner_done and "actor" in child.roles:
+                    child.stop(_LAST_ROUND_SECONDS)
             connection.wait([child.pipe for child in children], timeout=0.1)
             children = [child for child in children if _attend(child, recorder, stopping)]
 
