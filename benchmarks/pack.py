@@ -1,7 +1,7 @@
 """What `pack` does to learning and to speed, on SAC and on prioritised DQN with a sparse reward.
 
-    python benchmarks/pack.py learning [--only sac]    # inline, so every figure repeats exactly
-    python benchmarks/pack.py speed                    # through Reverb; needs an idle machine
+    python benchmarks/pack.py learning [--only Pendulum-v1]    # inline
+    python benchmarks/pack.py speed                            # through Reverb; needs an idle machine
 
 A run's score is the mean of its 20 evaluations, which shows slow learning that a final return hides.
 """
@@ -17,16 +17,18 @@ import repertory
 
 PACKS = [1, 4, 16, 64]
 CASES: dict[str, dict[str, Any]] = {
-    "sac": {"env": "Pendulum-v1", "steps": 7_000, "seeds": 4, "timed_steps": 2_000},
-    # The only reward is 1 at the goal, which a random walk reaches in about one episode of 70.
-    "dqn": {"env": "FrozenLake-v1", "steps": 20_000, "seeds": 10, "timed_steps": 12_000},
+    "Pendulum-v1": {"agent": "sac", "steps": 7_000, "seeds": 4, "timed_steps": 2_000},
+    # The only reward is 1 at the goal, and the ice is slippery.
+    "FrozenLake-v1": {"agent": "dqn", "steps": 20_000, "seeds": 10, "timed_steps": 16_000},
+    # Every step costs 1, so nothing tells good from bad until the car has reached the flag by chance.
+    "MountainCar-v0": {"agent": "dqn", "steps": 60_000, "seeds": 4, "timed_steps": 16_000},
 }
 
 
-def train(agent: str, pack: int, **settings: Any) -> tuple[repertory.Result, list[float]]:
+def train(env: str, pack: int, **settings: Any) -> tuple[repertory.Result, list[float]]:
     with tempfile.TemporaryDirectory() as out:
         config = {"agent": {"pack": pack}}
-        result = repertory.train(agent, CASES[agent]["env"], actors=2, config=config, out=out, **settings)
+        result = repertory.train(CASES[env]["agent"], env, actors=2, config=config, out=out, **settings)
         rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     # Large packs move in strides longer than an evaluation's period: take the latest score at each mark.
     scores = [(row["eval_env_steps"], row["eval_return"]) for row in rows if "eval_return" in row]
@@ -34,10 +36,10 @@ def train(agent: str, pack: int, **settings: Any) -> tuple[repertory.Result, lis
     return result, [max((each for each in scores if each[0] <= mark), default=scores[0])[1] for mark in marks]
 
 
-def learning(agent: str, pack: int) -> str:
-    case = CASES[agent]
+def learning(env: str, pack: int) -> str:
+    case = CASES[env]
     settings = {"steps": case["steps"], "launcher": "inline", "eval_episodes": 20}
-    curves = [train(agent, pack, seed=seed, **settings)[1] for seed in range(case["seeds"])]
+    curves = [train(env, pack, seed=seed, **settings)[1] for seed in range(case["seeds"])]
     scores = [statistics.fmean(curve) for curve in curves]
     error = statistics.stdev(scores) / len(scores) ** 0.5
     final = statistics.median(curve[-1] for curve in curves)
@@ -45,8 +47,8 @@ def learning(agent: str, pack: int) -> str:
     return f"score {statistics.fmean(scores):.3g} +/- {error:.2g}, median final return {final:.3g} ({each})"
 
 
-def speed(agent: str, pack: int) -> str:
-    result, _ = train(agent, pack, steps=CASES[agent]["timed_steps"], launcher="launchpad", eval_episodes=0)
+def speed(env: str, pack: int) -> str:
+    result, _ = train(env, pack, steps=CASES[env]["timed_steps"], launcher="launchpad", eval_episodes=0)
     return f"{result.updates_per_second:.0f} updates/s"
 
 
@@ -57,9 +59,9 @@ def main() -> None:
     parser.add_argument("--packs", nargs="+", type=int, default=PACKS)
     options = parser.parse_args()
     measure = learning if options.measure == "learning" else speed
-    for agent in options.only:
+    for env in options.only:
         for pack in options.packs:
-            print(f"{agent}, pack {pack}: {measure(agent, pack)}", flush=True)
+            print(f"{CASES[env]['agent']} on {env}, pack {pack}: {measure(env, pack)}", flush=True)
 
 
 if __name__ == "__main__":
