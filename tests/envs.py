@@ -190,3 +190,40 @@ class DmGuess(dm_env.Environment):
         self.t += 1
         end = dm_env.termination if self.episodes % 2 else dm_env.truncation
         return (end if self.t == 2 else dm_env.transition)(float(action == self.shown), self._observe())
+
+
+class Masked(gymnasium.Env):
+    """Two steps, with a random mask on each. Action n pays n, and a forbidden one is an error."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Discrete(3)
+
+    def _info(self):
+        self.mask = np.int8([1, 1, 0] if self.np_random.random() < 0.5 else [1, 0, 1])
+        return {"action_mask": self.mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return 0, self._info()
+
+    def step(self, action):
+        assert self.mask[action], "forbidden"
+        self.t += 1
+        return self.t % 2, float(action), self.t == 2, False, self._info()
+
+
+class Chain(gymnasium.Env):
+    """Pays 1 only for ten right choices in a row, which differ by step. A wrong one ends the episode."""
+
+    observation_space = spaces.Discrete(11)
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        right = action == self.t * self.t % 3
+        self.t += bool(right)
+        return self.t, float(self.t == 10), self.t == 10 or not right, False, {}

@@ -208,3 +208,14 @@ def test_many_actors_share_the_work_and_all_get_fresh_parameters(launcher, tmp_p
     seeds = windows["obs"][:, 0, 0]
     assert len(set(seeds)) == 40
     assert min(windows["version"][seeds == seed].max() for seed in set(seeds)) > result.updates / 2
+
+
+def test_whole_episodes_arrive_padded_and_the_long_ones_are_waited_for(service):
+    source = Queue(length=5, batch=2, episodes=True)
+    experiment = harness.experiment(agents.scribe(source, 9), envs.Counting, steps=30, envs_per_actor=2)
+    windows = kept(harness.run_loops(experiment, service)[1].state)
+    lengths = np.repeat([1, 2, 3, 4, 5], 2)  # The last, of 7, is cut.
+    np.testing.assert_array_equal(windows["weight"], np.arange(5) < lengths[:, None])
+    np.testing.assert_array_equal(windows["terminal"].sum(1), np.repeat([1, 0, 1, 0, 0], 2))
+    np.testing.assert_array_equal(windows["reward"], windows["obs"][:, 1:, 1] * windows["weight"])
+    assert windows["first"][:, 0].all() and not windows["carry"].any()

@@ -121,7 +121,7 @@ def test_every_env_has_its_own_seed_and_none_repeats_under_the_next_run_seed(lau
         out = tmp_path / f"run{seed}"
         repertory.train("dqn", envs.Counting, steps=400, seed=seed, launcher=launcher, out=out, **options)
     seeds = [seed for file in tmp_path.glob("*.json") for seed in json.loads(file.read_text())["seeds"]]
-    assert len(seeds) == len(set(seeds)) == 2 * (2 * 3 + 4)
+    assert len(seeds) == len(set(seeds)) == 2 * (2 * 3 + 4 + 1), "the last is the launcher's own"
 
 
 def test_evaluation_runs_exactly_the_episodes_asked_for_and_does_not_favour_short_ones():

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.agents import dqn, ppo, sac
+from repertory.agents import a2c, awr, bootstrapped_dqn, ddpg, dqn, impala, mpo, ppo, r2d2, reinforce, sac, td3
 from repertory.core import Chunk, distrax
+from repertory.core.actor_critic import Outputs
 
 KEY = jax.random.PRNGKey(0)
 
@@ -88,14 +89,17 @@ def test_sacs_entropy_target_is_minus_the_action_dimensions():
     np.testing.assert_allclose(loss, math.log(0.2) * (-drawn(2)[1] + 3), rtol=1e-4)
 
 
-def ppo_loss(policy, action, old_log_prob, advantage, weight=None, **config):
-    count = len(action)
-    net = SimpleNamespace(actor_critic=lambda obs: (policy, jnp.ones(count)))
-    full = lambda value: np.full(count, value, np.float32)  # noqa: E731
-    batch = ppo.Steps(
-        None, np.array(action), old_log_prob, np.float32(advantage), full(4), full(0.2), weight or full(1)
-    )
-    return ppo.clipped_loss(ppo.Config(**{"value_weight": 0.0, **config}), net, None, batch, KEY)
+def fixed_outputs(policy, values):
+    return SimpleNamespace(actor_critic=lambda *inputs: Outputs(policy, jnp.float32(values), ()))
+
+
+def ppo_loss(policy, action, old_log_prob, advantage, **config):
+    ones = np.ones((len(action), 1), np.float32)
+    given = (np.array(column)[:, None] for column in (action, old_log_prob, np.float32(advantage)))
+    batch = ppo.Steps(None, None, *given, 4 * ones, 0.2 * ones, ones, ())
+    config = ppo.Config(**{"value_weight": 0.0, **config})
+    loss, report = ppo.clipped_loss(config, fixed_outputs(policy, ones), None, batch, KEY)
+    return loss[:, 0], report
 
 
 def test_ppo_clips_after_multiplying_by_the_advantage():
@@ -138,3 +142,131 @@ def test_ppo_stops_early_on_kl_and_anneals_its_clip(tmp_path):
     rows = [row for row in harness.metrics(tmp_path) if "ppo/kl" in row]
     assert [row["ppo/clip"] for row in rows] == pytest.approx([0.2, 0.15, 0.1, 0.05])
     assert 1 <= rows[0]["gradient_steps"] < 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", ["lstm", "transformer"])
+def test_a_recurrent_ppos_first_minibatch_has_a_ratio_of_one_too(memory, tmp_path):
+    config = {"agent": {"epochs": 1, "minibatch": 10**6, "sequence": 4, "length": 12, "learning_rate": 0.05}}
+    options = {"config": config, "eval_episodes": 0, "agent.memory": memory, "agent.shared": True}
+    repertory.train("ppo", "CartPole-v1", steps=400, launcher="inline", out=tmp_path, **options)
+    divergences = [row["ppo/kl"] for row in harness.metrics(tmp_path) if "ppo/kl" in row]
+    assert len(divergences) > 2 and max(divergences) < 1e-6
+
+
+def test_quantile_regression():
+    def quantiles(*rows):  # Two quantiles, at 0.25 and 0.75, of one action.
+        return lambda obs, quantiles=False: jnp.float32(rows)[obs][..., None]
+
+    net, target = SimpleNamespace(q=quantiles([1, 3], [0, 0])), SimpleNamespace(q=quantiles([0, 0], [2, 6]))
+    batch = transitions(reward=[1], terminal=[False], action=[0])
+    loss, _ = dqn.quantile_loss(dqn.Config(discount=0.5, double=False), net, target, batch, KEY)
+    # The targets are 2 and 4.
+    np.testing.assert_allclose(loss, [(0.25 * 1 + 0.25 * 3) / 2 + (0.25 * 1 + 0.75 * 1) / 2])
+
+
+def test_bootstrapped_dqn_keeps_members_apart_and_adds_the_prior_on_both_sides():
+    net = SimpleNamespace(q=table([[1, 0], [2, 0]], [[9, 9], [9, 9]]), prior=table([[1, 0], [0, 0]], [[0, 2], [0, 0]]))
+    target = SimpleNamespace(q=table([[0, 0], [0, 0]], [[3, 0], [8, 1]]))
+    extras = {"keep": np.array([[[1, 1]], [[0, 1]]]), "noise": np.zeros((2, 1, 2))}
+    batch = transitions(reward=[1, 1], terminal=[False, False], action=[0, 0])._replace(extras=extras)
+    config = bootstrapped_dqn.Config(discount=0.5, prior_scale=3)
+    loss, _ = bootstrapped_dqn.ensemble_loss(config, net, target, batch, KEY)
+    errors = 1 + 0.5 * 6 - 4, 1 + 0.5 * 8 - 2
+    np.testing.assert_allclose(loss, [(errors[0] ** 2 + errors[1] ** 2) / 2, errors[1] ** 2 / 2])
+
+
+def three_steps(terminal=False):
+    """Rewards 1, 2 and 3, under a fair coin. The last step may terminate."""
+    ones, ends = np.ones((1, 3), np.float32), np.array([[False, False, terminal]])
+    extras = {"log_prob": np.log(np.float32([[0.25, 1.0, 0.5]]))}
+    return Chunk(np.arange(4)[None], np.zeros((1, 4), bool), np.zeros((1, 3), int), ones.cumsum(1), ends, extras, ones, ())
+
+
+@pytest.mark.parametrize("rescale", [False, True])
+def test_r2d2_skips_the_burn_in_and_rescales_its_targets(rescale):
+    def h(x):
+        return np.sign(x) * (np.sqrt(np.abs(x) + 1) - 1) + 1e-3 * x if rescale else x
+
+    def q(rows):
+        return SimpleNamespace(q=lambda obs, first, carry: (jnp.float32(h(np.array(rows)))[obs], carry))
+
+    net, target = q([[9, 9], [1, 0], [2, 0], [0, 1]]), q([[9, 9], [9, 9], [9, 9], [50, 8]])
+    config = r2d2.Config(discount=0.5, burn_in=1, n_step=2, rescale=rescale)
+    _, report = r2d2.sequence_loss(config, net, target, three_steps(), KEY)
+    np.testing.assert_allclose(report.error, [[0, h(2 + 1.5 + 2) - h(1), h(3 + 4) - h(2)]], atol=2e-3)
+
+
+COIN = fixed_outputs(distrax.Categorical(probs=np.full((4, 2), 0.5)), [[1, 1, 1, 4]])
+HALF = math.log(0.5)
+WEIGHTS = {"discount": 0.5, "value_weight": 2.0}
+
+
+def test_a2c():
+    config = a2c.Config(gae_lambda=0.5, entropy_weight=0.1, **WEIGHTS)
+    advantage = np.array([0.5 + 0.25 * 2.5, 1.5 + 0.25 * 4, 4])
+    loss, _ = a2c.a2c_loss(config, COIN, None, three_steps(), KEY)
+    np.testing.assert_allclose(loss[0], -HALF * advantage + 2 * advantage**2 + 0.1 * HALF, rtol=1e-5)
+
+
+@pytest.mark.parametrize("baseline", [False, True])
+def test_reinforce_uses_the_reward_to_go(baseline):
+    config, returns = reinforce.Config(entropy_weight=0, baseline=baseline, **WEIGHTS), np.array([2.75, 3.5, 3])
+    loss, _ = reinforce.reinforce_loss(config, COIN, None, three_steps(terminal=True), KEY)
+    np.testing.assert_allclose(loss[0], -HALF * (returns - baseline) + 2 * (returns - 1) ** 2, rtol=1e-5)
+
+
+def test_impala_clips_its_ratios_and_bootstraps_the_advantage_from_the_next_target():
+    # The ratios are 2, 0.5 and 1, and the one-step errors 0.5, 1.5 and 4.
+    targets = np.array([1 + 0.5 + 0.5 * 1.75, 1 + 0.5 * 1.5 + 0.5 * 0.5 * 4, 5])
+    advantage = np.array([1 + 0.5 * targets[1] - 1, 0.5 * (2 + 0.5 * 5 - 1), 4])
+    config = impala.Config(vtrace_lambda=1, entropy_weight=0, **WEIGHTS)
+    loss, _ = impala.vtrace_loss(config, COIN, None, three_steps(), KEY)
+    np.testing.assert_allclose(loss[0], -HALF * advantage + 2 * (targets - 1) ** 2, rtol=1e-5)
+
+
+def test_awr_caps_its_weights():
+    advantage = np.array([0.5, 1.5, 4])
+    weights = np.minimum(np.exp((advantage - 2) / advantage.std() / 0.5), 3)
+    config = awr.Config(td_lambda=0, temperature=0.5, max_weight=3, **WEIGHTS)
+    loss, _ = awr.awr_loss(config, COIN, None, three_steps(), KEY)
+    np.testing.assert_allclose(loss[0], -HALF * weights + 2 * advantage**2, rtol=1e-5)
+
+
+def deterministic(action, scale):
+    return SimpleNamespace(actor=lambda obs: jnp.full((len(obs), 3), action), critic=lambda *x: scale * critic(*x))
+
+
+def test_ddpg_takes_its_target_from_the_target_networks_and_masks_terminations():
+    net, target = deterministic(-1.0, 1), deterministic(0.9, 2)
+    loss, _ = ddpg.critic_loss(ddpg.Config(discount=0.5), net, target, SAC_BATCH, KEY)
+    y = np.array([1 + 0.5 * 2 * (2.7 + 7), 2])
+    np.testing.assert_allclose(loss, ((y - 1.5) ** 2 + (y - 2.5) ** 2) / 2, rtol=1e-5)
+    np.testing.assert_allclose(ddpg.actor_loss(None, net, target, SAC_BATCH, KEY)[0], [3, 3])
+
+
+def test_td3_clips_the_targets_noise_and_then_its_action():
+    config = td3.Config(discount=0.5, target_noise=1e4, target_noise_clip=0.5)
+    loss, _ = td3.critic_loss(config, deterministic(-1.0, 1), deterministic(0.9, -2), SAC_BATCH, KEY)
+    action = np.where(jax.random.normal(KEY, (2, 3))[0] > 0, 1.0, 0.4)
+    y = np.array([1 + 0.5 * -2 * (action.sum() + 8), 2])
+    np.testing.assert_allclose(loss, ((y - 1.5) ** 2 + (y - 2.5) ** 2) / 2, rtol=1e-5)
+
+
+def test_mpo_weighs_samples_and_measures_its_kl_in_deviations():
+    def normal(mean, scale):
+        return lambda obs: distrax.Normal(jnp.full((len(obs), 3), mean), jnp.full((len(obs), 3), scale))
+
+    def log_density(x, mean, scale):
+        return (-0.5 * ((x - mean) / scale) ** 2 - math.log(scale * math.sqrt(2 * math.pi))).sum(2)
+
+    net = SimpleNamespace(actor=normal(0.1, 0.2), duals=lambda: (0.5, jnp.full(3, 2.0), jnp.full(3, 3.0)))
+    target, config = SimpleNamespace(actor=normal(0.0, 0.1), critic=critic), mpo.Config()
+    loss, report = mpo.actor_loss(config, net, target, SAC_BATCH, KEY)
+    assert np.mean(report.metrics["mean_kl"]) == pytest.approx(0.5)
+    assert np.mean(report.metrics["scale_kl"]) == pytest.approx(math.log(2) + 1 / 8 - 1 / 2)
+    actions = np.float64(target.actor([0, 0]).sample(seed=KEY, sample_shape=config.samples))
+    boltzmann = np.exp(actions.sum(2) / 0.5)
+    fit = (boltzmann / boltzmann.sum(0) * (log_density(actions, 0.1, 0.1) + log_density(actions, 0, 0.2))).sum(0)
+    bounds = 3 * (2 * config.epsilon_mean + 3 * config.epsilon_scale)
+    np.testing.assert_allclose(loss, 0.5 * (config.epsilon + np.log(boltzmann.mean(0))) - fit + bounds, rtol=1e-4)

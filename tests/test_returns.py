@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repertory.core import Chunk, gae, n_step
+from repertory.core import Chunk, gae, n_step, vtrace
 from repertory.core.normalise import Moments
+from repertory.core.returns import n_step_returns
 
 
 def windows(lengths, size, count=24):
@@ -69,3 +70,19 @@ def test_running_moments_equal_those_of_all_the_real_values():
         moments = moments.add(part, mask)
     assert np.asarray(moments.mean) == pytest.approx(values[real].mean(0), rel=1e-5)
     assert np.asarray(moments.variance) == pytest.approx(values[real].var(0), rel=1e-4)
+
+
+@given(episode_lengths)
+def test_on_policy_vtrace_targets_are_lambda_returns(lengths):
+    chunk = windows(lengths, 6)
+    values = np.sin(chunk.obs).astype(np.float32) * 5
+    targets, _ = jax.jit(vtrace)(chunk, values, np.zeros((24, 6), np.float32), 0.9, 0.7)
+    np.testing.assert_allclose(targets, jax.jit(gae)(chunk, values, 0.9, 0.7) + values[:, :-1], atol=1e-4)
+
+
+@given(episode_lengths)
+def test_n_step_returns_over_a_sequence_agree_with_each_windows_own(lengths):
+    long, folded = windows(lengths, 6), jax.jit(n_step)(windows(lengths, 3), 0.5)
+    returns = jax.jit(n_step_returns, static_argnums=3)(long, np.float32(long.obs), 0.5, 3)
+    real = long.weight[:, 0] > 0
+    np.testing.assert_allclose(returns[real, 0], (folded.reward + folded.discount * folded.next_obs)[real])

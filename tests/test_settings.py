@@ -90,6 +90,10 @@ def test_written_settings_read_back_the_same(kwargs, tmp_path):
         ("trian dqn CartPole-v1", "Unknown command 'trian'. Did you mean 'train'"),
         ("train dqn", "required: ENV"),
         ("train dqm CartPole-v1", "Unknown agent 'dqm'. Did you mean 'dqn'"),
+        ("train dqn+rdn CartPole-v1", "Unknown add-on 'rdn'.*rnd"),
+        ("train dqn+rnd CartPole-v1 --agent.rnd-weight -1", "agent.rnd_weight should be greater"),
+        ("train dqn CartPole-v1 --agent.schedule plateau --eval-episodes 0", "needs an evaluator"),
+        ("train ppo CartPole-v1 --agent.memory lstm --agent.length 20", "multiple of agent.sequence"),
         ("train missing.py:make CartPole-v1", "no file .*missing.py"),
         ("train no_such_module:make CartPole-v1", "Cannot import no_such_module"),
         ("train dqn CartPol-v1", "Unknown environment 'CartPol-v1'.*CartPole"),
@@ -118,8 +122,8 @@ def test_written_settings_read_back_the_same(kwargs, tmp_path):
         ("train dqn CartPole-v1 --config missing.toml", "Cannot read the settings file missing.toml"),
         ("train dqn CartPole-v1 --stop-at-return -1e2 --eval-episodes 0", "needs an evaluator"),
         ("train dqn CartPole-v1 --debug --launcher launchpad", "debug runs inline"),
-        ("train dqn Pendulum-v1", "dqn cannot serve Pendulum-v1.*Box.*needs Discrete.*can: ppo, sac"),
-        ("train sac CartPole-v1", "sac cannot serve CartPole-v1.*Discrete.*needs Box.*can: dqn, ppo"),
+        ("train dqn Pendulum-v1", "dqn cannot serve Pendulum-v1.*Box.*needs Discrete.*can: a2c, awr, ddpg, .*sac"),
+        ("train sac CartPole-v1", "sac cannot serve CartPole-v1.*Discrete.*needs Box.*can: a2c, awr, bootstrapped-dqn, dqn"),
         ("eval nowhere", "nowhere is not a run folder"),
         ("eval nowhere --episodes 0", "at least 1"),
     ],
@@ -152,7 +156,7 @@ def test_a_bad_settings_file_is_refused_with_its_cause(text, message, tmp_path):
 
 
 def test_sac_refuses_unbounded_actions_and_names_an_agent_that_can():
-    with pytest.raises(ValueError, match=r"finite bounds.*Agents that can: ppo\.$"):
+    with pytest.raises(ValueError, match=r"finite bounds.*Agents that can: a2c, awr, impala, ppo, reinforce\.$"):
         repertory.train("sac", lambda: envs.Random(Box(0, 1), Box(0, float("inf"))))
 
 

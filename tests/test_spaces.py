@@ -53,7 +53,7 @@ def test_any_observation_lands_in_the_space_that_agents_see(space):
     encoded = encode(observations, value)
     assert observations.seen.contains(jax.tree.map(lambda leaf: leaf[0, ...], encoded))
     assert all(leaf.dtype.itemsize <= 4 for leaf in jax.tree.leaves(encoded))
-    assert jax.eval_shape(lambda obs: networks.features(observations.seen, obs), encoded).ndim == 2
+    assert jax.eval_shape(lambda obs: networks.features(observations.seen, obs, "flat"), encoded).ndim == 2
 
 
 @given(any_space)
@@ -92,7 +92,9 @@ def test_features_are_one_hot_choices_and_scaled_bytes():
         [spaces.Discrete(3), spaces.Box(0, 255, (2,), np.uint8), spaces.MultiDiscrete([2, 2])]
     )
     obs = np.array([2]), np.uint8([[51, 255]]), np.array([[1, 0]])
-    np.testing.assert_allclose(networks.features(space, obs), [[0, 0, 1, 0.2, 1, 0, 1, 1, 0]], rtol=1e-6)
+    np.testing.assert_allclose(
+        networks.features(space, obs, "auto"), [[0, 0, 1, 0.2, 1, 0, 1, 1, 0]], rtol=1e-6
+    )
 
 
 def test_unsupported_spaces_are_named_by_their_gymnasium_type():

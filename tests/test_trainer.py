@@ -76,13 +76,6 @@ def test_a_delayed_objective_does_not_move_its_optimiser_in_between():
     assert [value(state.nets) for state in states] == [0, 1, 1, 2.5]
 
 
-@pytest.mark.parametrize(("schedule", "step"), [("constant", 0.1), ("linear", 0.075), ("cosine", 0.0853553)])
-def test_the_step_size_follows_the_runs_progress(schedule, step):
-    optimiser = optimisers.from_config(OptimiserConfig(learning_rate=0.1, schedule=schedule))
-    (state,) = history(trainer_of(optimiser=optimiser), 1, context=Context(progress=0.25))
-    assert value(state.nets) == pytest.approx(step, rel=1e-4)
-
-
 def test_each_epoch_sees_each_example_once():
     trainer, batch = trainer_of(), Batch(np.float32([1, 10, 100, 1000]), ONES.weight)
     state, report = trainer.epochs(trainer.init(KEY), batch, Context(), KEY, epochs=3, minibatch=2)

@@ -1,7 +1,7 @@
 """Deep Q-learning, with double Q, a dueling head, n-step returns and prioritised replay as settings.
 
 Mnih et al. 2015; van Hasselt et al. 2016 (arXiv 1509.06461); Wang et al. 2016 (1511.06581);
-Schaul et al. 2016 (1511.05952).
+Schaul et al. 2016 (1511.05952); Dabney et al. 2018 (1710.10044).
 """
 
 import dataclasses
@@ -15,33 +15,35 @@ import optax
 from gymnasium import spaces
 
 from repertory.core import config as common
-from repertory.core import networks, optimisers
+from repertory.core import nets, networks, optimisers, q_learning
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
-from repertory.core.maths import distrax, rlax
-from repertory.core.nets import Network
+from repertory.core.maths import rlax
 from repertory.core.returns import n_step
+from repertory.core.sources import Queue
 from repertory.core.task import Task
 from repertory.core.trainer import Loss, Objective, Target, Trainer
 
-__all__ = ["Config", "make_agent", "q_loss"]
+__all__ = ["Config", "make_agent", "q_loss", "quantile_loss"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(common.ReplayConfig, common.OptimiserConfig):
+class Config(q_learning.EpsilonConfig, common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     """DQN's settings."""
 
     discount: common.Discount = 0.99
     hidden: common.Hidden = (128, 128)
-    activation: common.Activation = "relu"
     layer_norm: common.LayerNorm = True
     double: Annotated[bool, about("the online network picks the action that the target values")] = True
-    dueling: Annotated[bool, about("separate heads for the state's value and the advantages")] = True
+    dueling: q_learning.Dueling = True
+    quantiles: Annotated[int | None, about("learn so many quantiles of the return, as in QR-DQN", ge=1)] = (
+        None
+    )
+    online: Annotated[bool, about("no replay: learn once from one fresh step of each of `batch` envs")] = (
+        False
+    )
     huber: Annotated[float | None, about("errors above this count linearly; none squares all", gt=0)] = None
-    epsilon_start: Annotated[float, about("share of random actions at first", ge=0, le=1)] = 1.0
-    epsilon_end: Annotated[float, about("share of random actions in the end", ge=0, le=1)] = 0.05
-    epsilon_fraction: Annotated[float, about("share of the run over which epsilon falls", gt=0, le=1)] = 0.15
     target_rate: common.TargetRate = 1.0
     target_every: common.TargetEvery = 100
     batch: common.Batch = 64
@@ -63,11 +65,24 @@ def q_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> t
     return loss, Report({"value": jnp.max(q_tm1, axis=1)}, error)
 
 
+def quantile_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
+    """Quantile regression of Z(s, a) on r + discount * Z_target(s', a*)."""
+    step = n_step(batch, config.discount)
+    z_tm1, z_t = net.q(step.obs, quantiles=True), target.q(step.next_obs, quantiles=True)
+    a_t = jnp.argmax(net.q(step.next_obs) if config.double else jnp.mean(z_t, axis=1), axis=1)
+    rows, levels = jnp.arange(len(a_t)), (jnp.arange(z_t.shape[1]) + 0.5) / z_t.shape[1]
+    z_tm1, y = z_tm1[rows, :, step.action], step.reward[:, None] + step.discount[:, None] * z_t[rows, :, a_t]
+    regression = jax.vmap(rlax.quantile_regression_loss, in_axes=(0, None, 0, None))
+    return regression(z_tm1, levels, y, config.huber or 0.0), Report(
+        {"value": z_tm1}, jnp.mean(y - z_tm1, axis=1)
+    )
+
+
 def make_agent(
     task: Task,
     config: Config = Config(),
     *,
-    loss: Loss = q_loss,
+    loss: Loss | None = None,
     network: Callable[[Tree], Array] | None = None,
     optimiser: optax.GradientTransformation | None = None,
 ) -> Agent:
@@ -76,19 +91,24 @@ def make_agent(
     Args:
         task: the environment's spaces.
         config: the settings.
-        loss: replaces `q_loss`. It may call `net.q` and `target.q`.
-        network: a haiku function from N observations to [N, actions] values.
+        loss: replaces `q_loss` or `quantile_loss`. It may call `net.q` and `target.q`.
+        network: a haiku function from N observations to [N, actions] values, or to
+            [N, quantiles, actions].
         optimiser: replaces the one that the config describes.
     """
     task.require_actions(spaces.Discrete)
 
-    def q_network(obs: Tree) -> Array:
-        x = networks.torso(task.observation_space, obs, config.hidden, config.activation, config.layer_norm)
-        q = networks.head(x, int(task.action_space.n), 0.5)
-        return networks.head(x, 1, 0.5) + q - q.mean(axis=1, keepdims=True) if config.dueling else q
+    def default(obs: Tree) -> Array:
+        x = networks.body(config, task.observation_space, obs)
+        return q_learning.q_head(x, int(task.action_space.n), config.dueling, config.quantiles or 1)
 
+    def q_network(obs: Tree, training: bool, quantiles: bool = False) -> Array:
+        q = networks.forbid(task, obs, nets.with_mode(network or default, training)(obs))
+        return q if quantiles or q.ndim == 2 else jnp.mean(q, axis=1)
+
+    loss = loss or (quantile_loss if config.quantiles else q_loss)
     trainer = Trainer(
-        nets={"q": Network(network or q_network, task.observation)},
+        nets={"q": nets.Network(q_network, task.observation)},
         objectives={"q": Objective(loss, trains={"q": optimiser or optimisers.from_config(config)})},
         targets={"q": Target(rate=config.target_rate, every=config.target_every)},
         config=config,
@@ -96,15 +116,14 @@ def make_agent(
 
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
         net_key, key = jax.random.split(key)
-        q = trainer.bind(params, net_key).q(obs)
-        if context.greedy:
-            return jnp.argmax(q, axis=1), carry, ()
-        fallen = jnp.minimum(context.progress / config.epsilon_fraction, 1.0)
-        epsilon = config.epsilon_start + fallen * (config.epsilon_end - config.epsilon_start)
-        return distrax.EpsilonGreedy(q, epsilon).sample(seed=key), carry, ()
+        return (
+            q_learning.epsilon_greedy(config, trainer.bind(params, net_key).q(obs), context, key),
+            carry,
+            (),
+        )
 
     return Agent(
-        sources={"replay": config.replay()},
+        sources={"replay": Queue(length=1, batch=config.batch) if config.online else config.replay()},
         policy=Policy(act),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),

@@ -4,7 +4,6 @@ Schulman et al. 2017 (arXiv 1707.06347).
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 import chex
@@ -13,92 +12,103 @@ import jax.numpy as jnp
 import optax
 
 from repertory.core import config as common
-from repertory.core import networks, optimisers
-from repertory.core.agent import Agent, Context, Policy, Report
+from repertory.core import optimisers
+from repertory.core.actor_critic import ActorCritic, ActorCriticConfig, FeedForward
+from repertory.core.agent import Agent, Context, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
+from repertory.core.errors import UsageError
 from repertory.core.maths import rlax
-from repertory.core.nets import Network
-from repertory.core.normalise import normalise_observations, normalise_returns
-from repertory.core.returns import gae
+from repertory.core.returns import gae, real_mean, standardise
 from repertory.core.sources import Queue
 from repertory.core.task import Task
-from repertory.core.trainer import Loss, Objective, Trainer
+from repertory.core.trainer import Loss, Objective
 
 __all__ = ["Config", "Steps", "clipped_loss", "make_agent"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(common.OptimiserConfig):
+class Config(ActorCriticConfig):
     """PPO's settings."""
 
-    discount: common.Discount = 0.99
-    hidden: common.Hidden = (64, 64)
-    activation: common.Activation = "tanh"
-    shared: Annotated[bool, about("one body for the policy and the value")] = False
-    log_std: Annotated[float, about("log deviation of Box actions at first")] = -0.5
-    rollouts: Annotated[int, about("rollouts in a round", ge=1)] = 8
-    length: Annotated[int, about("steps in a rollout", ge=1)] = 128
+    rollouts: common.Rollouts = 8
+    length: common.Length = 128
     minibatch: Annotated[int, about("steps in a gradient step", ge=1)] = 128
+    sequence: Annotated[int, about("with memory: steps that a minibatch keeps together", ge=1)] = 16
     epochs: Annotated[int, about("passes over each round", ge=1)] = 10
-    gae_lambda: Annotated[float, about("GAE's trace decay", ge=0, le=1)] = 0.95
+    gae_lambda: common.GaeLambda = 0.95
     clip: Annotated[float, about("how far the probability ratio may leave 1", gt=0)] = 0.2
     anneal_clip: Annotated[bool, about("let the clip fall to zero over the run")] = False
     target_kl: Annotated[float | None, about("end a round's epochs at 1.5 times this KL", gt=0)] = None
-    value_weight: Annotated[float, about("weight of the value's squared error", ge=0)] = 0.5
-    entropy_weight: Annotated[float, about("weight of the entropy bonus", ge=0)] = 0.0
+    value_weight: common.ValueWeight = 0.5
+    entropy_weight: common.EntropyWeight = 0.0
     normalise_advantages: Annotated[bool, about("standardise each round's advantages")] = True
-    normalise_observations: Annotated[bool, about("standardise floating-point observations")] = True
-    normalise_returns: Annotated[bool, about("scale rewards by the deviation of the return")] = True
-    schedule: common.Schedule = "linear"
-    max_grad_norm: common.MaxGradNorm = 0.5
 
 
 class Steps(NamedTuple):
-    """What PPO's loss receives: single steps, [B] each, with all that is frozen for the round."""
+    """What PPO's loss receives: [B, T] steps with all that is frozen for the round, and a [B] carry.
+
+    T is `sequence` for a network with memory, and otherwise 1.
+    """
 
     obs: Tree
+    first: Array
     action: Array
     log_prob: Array
     advantage: Array
     value_target: Array
     clip: Array
     weight: Array
+    carry: Tree
 
 
 def clipped_loss(config: Config, net: Any, target: Any, batch: Steps, key: Array) -> tuple[Array, Report]:
     """-min(ratio A, clip(ratio) A) + value_weight (V - R)^2 - entropy_weight H."""
-    policy, value = net.actor_critic(batch.obs)
-    log_ratio = policy.log_prob(batch.action) - batch.log_prob
-    chex.assert_equal_shape([log_ratio, value, batch.advantage])
-    ratio, entropy = jnp.exp(log_ratio), policy.entropy()
-    surrogate = jax.vmap(rlax.clipped_surrogate_pg_loss)(ratio[:, None], batch.advantage[:, None], batch.clip)
-    value_loss = (value - batch.value_target) ** 2
+    outputs = net.actor_critic(batch.obs, batch.first, batch.carry)
+    log_ratio, entropy = outputs.log_prob(batch.action) - batch.log_prob, outputs.entropy()
+    chex.assert_equal_shape([log_ratio, outputs.values, batch.advantage])
+    ratio = jnp.exp(log_ratio)
+    each_step = jax.vmap(jax.vmap(rlax.clipped_surrogate_pg_loss))
+    surrogate = each_step(ratio[..., None], batch.advantage[..., None], batch.clip)
+    value_loss = (outputs.values - batch.value_target) ** 2
     metrics = {
         "kl": ratio - 1 - log_ratio,
         "clipped": jnp.abs(ratio - 1) > batch.clip,
         "entropy": entropy,
-        "value": value,
+        "value": outputs.values,
         "value_loss": value_loss,
     }
-    means = {name: _mean(values, batch.weight) for name, values in metrics.items()}
+    means = {name: real_mean(values, batch.weight) for name, values in metrics.items()}
     return surrogate + config.value_weight * value_loss - config.entropy_weight * entropy, Report(means)
 
 
-def _mean(values: Array, weight: Array) -> Array:
-    return jnp.sum(values * weight) / jnp.maximum(jnp.sum(weight), 1)
-
-
-def _freeze(config: Config, chunk: Chunk, values: Array, context: Context) -> Steps:
+def _freeze(config: Config, net: Any, chunk: Chunk, context: Context, length: int) -> Steps:
+    """Works out the round's advantages, and cuts its rollouts into sequences of `length` steps."""
+    values = net.actor_critic(chunk.obs, chunk.first, chunk.carry).values
     advantage = gae(chunk, values, config.discount, config.gae_lambda)
-    value_target = advantage + values[:, :-1]
-    if config.normalise_advantages:
-        advantage -= _mean(advantage, chunk.weight)
-        advantage /= jnp.sqrt(_mean(advantage**2, chunk.weight)) + 1e-8
-    clip = jnp.full_like(advantage, config.clip * (1 - context.progress if config.anneal_clip else 1))
-    obs = jax.tree.map(lambda leaf: leaf[:, :-1], chunk.obs)
-    steps = Steps(obs, chunk.action, chunk.extras["log_prob"], advantage, value_target, clip, chunk.weight)
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), steps)
+    steps = Steps(
+        obs=jax.tree.map(lambda leaf: leaf[:, :-1], chunk.obs),
+        first=chunk.first[:, :-1],
+        action=chunk.action,
+        log_prob=chunk.extras["log_prob"],
+        advantage=standardise(advantage, chunk.weight) if config.normalise_advantages else advantage,
+        value_target=advantage + values[:, :-1],
+        clip=jnp.full_like(advantage, config.clip * (1 - context.progress if config.anneal_clip else 1)),
+        weight=chunk.weight,
+        carry=(),
+    )
+    # [sequences in a rollout, rollouts, length, ...]
+    steps = jax.tree.map(
+        lambda leaf: leaf.reshape(len(leaf), -1, length, *leaf.shape[2:]).swapaxes(0, 1), steps
+    )
+    carries = chunk.carry
+    if config.memory:  # The parameters are still the actors', so this finds the memory that they had.
+        _, carries = jax.lax.scan(
+            lambda carry, part: (net.actor_critic(part.obs, part.first, carry).carry, carry),
+            chunk.carry,
+            steps,
+        )
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), steps._replace(carry=carries))
 
 
 def make_agent(
@@ -106,7 +116,7 @@ def make_agent(
     config: Config = Config(),
     *,
     loss: Loss = clipped_loss,
-    network: Callable[[Tree], tuple[Any, Array]] | None = None,
+    network: FeedForward | None = None,
     optimiser: optax.GradientTransformation | None = None,
 ) -> Agent:
     """PPO for every action space.
@@ -114,60 +124,27 @@ def make_agent(
     Args:
         task: the environment's spaces.
         config: the settings.
-        loss: replaces `clipped_loss`. It may call `net.actor_critic`, and reports `kl` for `target_kl`.
+        loss: replaces `clipped_loss`. It may call `net.actor_critic(obs, first, carry)`, and
+            reports `kl` for `target_kl`.
         network: a haiku function from N observations to a distrax distribution and [N] values.
         optimiser: replaces the one that the config describes.
     """
+    length, limit = config.sequence if config.memory else 1, config.target_kl
+    if config.length % length:
+        raise UsageError(f"agent.length ({config.length}) must be a multiple of agent.sequence ({length}).")
+    trains = {"actor_critic": optimiser or optimisers.from_config(config, eps=1e-5)}
+    model = ActorCritic(task, config, network, {"ppo": Objective(loss, trains)})
 
-    def actor_critic(obs: Tree) -> tuple[Any, Array]:
-        def body() -> Array:
-            return networks.torso(task.observation_space, obs, config.hidden, config.activation)
-
-        x = body()
-        policy = networks.action_distribution(task.action_space, x, config.log_std)
-        return policy, networks.head(x if config.shared else body(), 1)[:, 0]
-
-    optimiser = optimiser or optimisers.from_config(config, eps=1e-5)
-    trainer = Trainer(
-        nets={"actor_critic": Network(network or actor_critic, task.observation)},
-        objectives={"ppo": Objective(loss, trains={"actor_critic": optimiser})},
-        config=config,
-    )
-
-    def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
+    def update(state: Any, chunk: Chunk, context: Context, key: Array) -> tuple[Any, Report]:
         net_key, key = jax.random.split(key)
-        policy, _ = trainer.bind(params, net_key).actor_critic(obs)
-        action = policy.mode() if context.greedy else policy.sample(seed=key)
-        return action, carry, {"log_prob": policy.log_prob(action)}
-
-    def log_prob(params: Tree, chunk: Chunk) -> Array:
-        def of_steps(obs: Tree, action: Array) -> Array:
-            return trainer.bind(params).actor_critic(obs)[0].log_prob(action)
-
-        return networks.over_time(of_steps, jax.tree.map(lambda leaf: leaf[:, :-1], chunk.obs), chunk.action)
-
-    def update(state: Any, batches: Mapping[str, Chunk], context: Context, key: Array) -> tuple[Any, Report]:
-        chunk, (net_key, key), limit = batches["rollouts"], jax.random.split(key), config.target_kl
-        values = networks.over_time(
-            lambda obs: trainer.bind(state.nets, net_key).actor_critic(obs)[1], chunk.obs
-        )
-        return trainer.epochs(
+        return model.trainer.epochs(
             state,
-            _freeze(config, chunk, values, context),
+            _freeze(config, model.trainer.bind(state.nets, net_key), chunk, context, length),
             context,
             key,
             epochs=config.epochs,
-            minibatch=config.minibatch,
+            minibatch=max(1, config.minibatch // length),
             stop=None if limit is None else lambda metrics: metrics["ppo/kl"] > 1.5 * limit,
         )
 
-    agent = Agent(
-        sources={"rollouts": Queue(length=config.length, batch=config.rollouts)},
-        policy=Policy(act, log_prob=log_prob),
-        init=trainer.init,
-        update=update,
-        publish=lambda state: state.nets,
-    )
-    if config.normalise_returns:
-        agent = normalise_returns(agent, config.discount)
-    return normalise_observations(agent, task) if config.normalise_observations else agent
+    return model.agent(Queue(length=config.length, batch=config.rollouts), update)

@@ -4,6 +4,7 @@ Haarnoja et al. 2018 (arXiv 1801.01290 and 1812.05905).
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -20,9 +21,9 @@ from repertory.core import networks, optimisers
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
-from repertory.core.maths import distrax, rlax
+from repertory.core.maths import distrax
 from repertory.core.nets import Network
-from repertory.core.returns import n_step
+from repertory.core.returns import first_obs, n_step, regress
 from repertory.core.task import Task
 from repertory.core.trainer import Loss, Objective, Target, Trainer
 
@@ -30,13 +31,10 @@ __all__ = ["Config", "actor_loss", "alpha_loss", "critic_loss", "make_agent", "s
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(common.ReplayConfig, common.OptimiserConfig):
+class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     """SAC's settings."""
 
     discount: common.Discount = 0.99
-    hidden: common.Hidden = (256, 256)
-    activation: common.Activation = "relu"
-    layer_norm: common.LayerNorm = False
     critics: Annotated[int, about("critics, of which the lowest counts", ge=1)] = 2
     reward_scale: Annotated[float, about("multiplies every reward", gt=0)] = 1.0
     alpha: Annotated[float, about("the entropy's weight at first", gt=0)] = 1.0
@@ -51,25 +49,17 @@ def squashed(gaussian: Any) -> Any:
     return distrax.Transformed(gaussian, distrax.Block(distrax.Tanh(), 1))
 
 
-def _first_obs(batch: Chunk) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[:, 0], batch.obs)
-
-
 def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """Each critic regresses on r + discount * (min Q_target(s', a') - alpha log pi(a'|s')), for one a'."""
     step = n_step(batch, config.discount)
     a_t, log_pi_t = squashed(net.actor(step.next_obs)).sample_and_log_prob(seed=key)
     v_t = jnp.min(target.critic(step.next_obs, a_t), axis=1) - jnp.exp(net.log_alpha()) * log_pi_t
-    y = jax.lax.stop_gradient(config.reward_scale * step.reward + step.discount * v_t)
-    q_tm1 = net.critic(step.obs, step.action)
-    chex.assert_shape(q_tm1, (len(y), None))
-    error = y[:, None] - q_tm1
-    return jnp.sum(rlax.l2_loss(error), axis=1), Report({"value": q_tm1}, jnp.mean(jnp.abs(error), axis=1))
+    return regress(net.critic(step.obs, step.action), config.reward_scale * step.reward + step.discount * v_t)
 
 
 def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """alpha log pi(a|s) - min Q(s, a), with gradients through the sampled action."""
-    obs = _first_obs(batch)
+    obs = first_obs(batch)
     action, log_pi = squashed(net.actor(obs)).sample_and_log_prob(seed=key)
     q = jnp.min(net.critic(obs, action), axis=1)
     chex.assert_equal_shape([q, log_pi])
@@ -78,7 +68,7 @@ def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) 
 
 def alpha_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """log alpha * (entropy - its target), which raises alpha while the entropy is too low."""
-    action, log_pi = squashed(net.actor(_first_obs(batch))).sample_and_log_prob(seed=key)
+    action, log_pi = squashed(net.actor(first_obs(batch))).sample_and_log_prob(seed=key)
     surplus = -log_pi - config.target_entropy * action.shape[1]
     return net.log_alpha() * surplus, Report({"value": jnp.exp(net.log_alpha())})
 
@@ -111,17 +101,11 @@ def make_agent(
     space, size = task.observation_space, task.action_space.shape[0]
 
     def default_actor(obs: Tree) -> Any:
-        x = networks.torso(space, obs, config.hidden, config.activation, config.layer_norm)
+        x = networks.body(config, space, obs)
         mean, log_std = jnp.split(networks.head(x, 2 * size, 0.1), 2, axis=1)
         return distrax.Independent(distrax.Normal(mean, jnp.exp(jnp.clip(log_std, -10, 2))), 1)
 
-    def default_critic(obs: Tree, action: Array) -> Array:
-        x = jnp.concatenate([networks.features(space, obs), action], axis=1)
-        bodies = [
-            networks.mlp(x, config.hidden, config.activation, config.layer_norm)
-            for _ in range(config.critics)
-        ]
-        return jnp.concatenate([networks.head(body, 1, 0.5) for body in bodies], axis=1)
+    default_critic = functools.partial(networks.critics, config, space, config.critics)
 
     def log_alpha() -> Array:
         return hk.get_parameter("log_alpha", (), init=hk.initializers.Constant(math.log(config.alpha)))

@@ -26,6 +26,7 @@ _HOMES = {
     "torso": "networks",
     "gae": "returns",
     "n_step": "returns",
+    "vtrace": "returns",
     "normalise_observations": "normalise",
     "normalise_returns": "normalise",
     "distrax": "maths",

@@ -35,7 +35,7 @@ def step(
 
 def trained(greedy: bool) -> Context:
     """The context in which a finished policy acts: past every warm-up and schedule."""
-    return Context(steps=1e18, progress=1.0, greedy=greedy)
+    return Context(steps=1e18, progress=1.0, rank=1.0, greedy=greedy)
 
 
 jitted_step: Any = jax.jit(step, static_argnums=0)

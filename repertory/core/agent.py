@@ -18,11 +18,17 @@ class Context:
     Attributes:
         steps: environment steps so far over all actors, as a float.
         progress: the share of the step budget that is spent, from 0 to 1.
+        rank: while acting, [N]: each environment's place among all of the run's, from 0 to 1.
+        evaluations: while learning, how many evaluations the learner has heard of.
+        eval_return: the latest of them.
         greedy: whether to act without exploration. A plain bool, fit for an `if`.
     """
 
     steps: Array = 0.0
     progress: Array = 0.0
+    rank: Array = 0.0
+    evaluations: Array = 0
+    eval_return: Array = 0.0
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
 
 

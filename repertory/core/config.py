@@ -22,11 +22,25 @@ Hidden = Annotated[tuple[pydantic.PositiveInt, ...], about("widths of the hidden
 Activation = Annotated[Literal["relu", "tanh", "elu", "gelu"], about("the hidden layers' activation")]
 LayerNorm = Annotated[bool, about("normalise each hidden layer")]
 LearningRate = Annotated[float, about("the optimiser's step size", gt=0)]
-Schedule = Annotated[Literal["constant", "linear", "cosine"], about("how the step size falls over the run")]
+Optimiser = Annotated[
+    Literal["adam", "adamw", "rmsprop", "sgd", "adafactor"], about("adam, adamw, rmsprop, sgd or adafactor")
+]
+Schedule = Annotated[
+    Literal["constant", "linear", "cosine", "plateau"],
+    about("constant, linear, cosine, or plateau, which halves the step size when evaluation stalls"),
+]
 MaxGradNorm = Annotated[float | None, about("clip gradients to this global norm", gt=0)]
 TargetRate = Annotated[float, about("how far the target moves at each target update; 1 copies", gt=0, le=1)]
 TargetEvery = Annotated[int, about("updates between target updates", ge=1)]
+MemoryKind = Annotated[Literal["lstm", "transformer"] | None, about("none, lstm or transformer")]
+Rollouts = Annotated[int, about("rollouts in an update", ge=1)]
+Length = Annotated[int, about("steps in a rollout", ge=1)]
+GaeLambda = Annotated[float, about("trace decay of the returns", ge=0, le=1)]
+EntropyWeight = Annotated[float, about("weight of the entropy bonus", ge=0)]
+ValueWeight = Annotated[float, about("weight of the value's squared error", ge=0)]
 Batch = Annotated[int, about("windows in each update", ge=1)]
+Capacity = Annotated[int, about("steps kept in replay", ge=1)]
+Pack = Annotated[int, about("windows in a replay item, and updates fused into one call", ge=1)]
 Warmup = Annotated[int, about("steps before the first update", ge=0)]
 ReplayRatio = Annotated[float | None, about("updates for each environment step; none sets no limit", gt=0)]
 NStep = Annotated[int, about("rewards in a target before it bootstraps", ge=1)]
@@ -37,9 +51,38 @@ Prioritised = Annotated[bool, about("draw items by their error")]
 class OptimiserConfig:
     """What `optimisers.from_config` reads."""
 
+    optimiser: Optimiser = "adam"
     learning_rate: LearningRate = 1e-3
     schedule: Schedule = "constant"
+    patience: Annotated[int, about("for plateau: evaluations without a gain before it acts", ge=1)] = 3
     max_grad_norm: MaxGradNorm = None
+    momentum: Annotated[float, about("for sgd, adam and adamw", ge=0, lt=1)] = 0.9
+    weight_decay: Annotated[float, about("for adamw", ge=0)] = 1e-2
+    accumulate: Annotated[int, about("gradients averaged into each step", ge=1)] = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NetworkConfig:
+    """The shape of an agent's default networks."""
+
+    encoder: Annotated[
+        Literal["auto", "flat", "small", "nature", "resnet"],
+        about("for images: flat, small, nature or resnet; auto goes by their size"),
+    ] = "auto"
+    hidden: Hidden = (256, 256)
+    activation: Activation = "relu"
+    layer_norm: LayerNorm = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MemoryConfig:
+    """What `memory.from_config` reads."""
+
+    memory: MemoryKind = None
+    memory_size: Annotated[int, about("width of the memory", ge=1)] = 64
+    attention_layers: Annotated[int, about("for transformer: its depth", ge=1)] = 1
+    attention_heads: Annotated[int, about("for transformer: heads in a layer", ge=1)] = 4
+    attention_window: Annotated[int, about("for transformer: earlier steps that a layer sees", ge=1)] = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,22 +90,21 @@ class ReplayConfig:
     """The settings of an agent that learns from replay."""
 
     batch: Batch = 256
-    capacity: Annotated[int, about("steps kept in replay", ge=1)] = 1_000_000
+    capacity: Capacity = 1_000_000
     warmup: Warmup = 1_000
     replay_ratio: ReplayRatio = 1.0
-    pack: Annotated[int, about("windows in a replay item, and updates fused into one call", ge=1)] = (
-        Replay.pack
-    )
+    pack: Pack = Replay.pack
     n_step: NStep = 1
     prioritised: Prioritised = False
     priority_exponent: Annotated[float, about("0 is uniform, 1 proportional to the error", ge=0, le=1)] = 0.6
     importance_exponent: Annotated[float, about("bias correction at the start; ends at 1", ge=0, le=1)] = 0.4
 
-    def replay(self) -> Replay:
-        """The source that these settings describe."""
+    def replay(self, length: int | None = None, stride: int = 1) -> Replay:
+        """The source that these settings describe. Its windows are `n_step` long, unless told otherwise."""
         priority = Priority(exponent=self.priority_exponent, importance=self.importance_exponent)
         return Replay(
-            length=self.n_step,
+            length=length or self.n_step,
+            stride=stride,
             batch=self.batch,
             capacity=self.capacity,
             warmup=self.warmup,

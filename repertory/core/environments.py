@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.dm_env_adapter import FromDmEnv
 from repertory.core.errors import UsageError
+from repertory.core.masks import MaskInObservation
 from repertory.core.spaces import Actions, Observations
 
 FIRST, MID, LAST = (int(kind) for kind in dm_env.StepType)
@@ -25,7 +26,15 @@ def _takes_seed(factory: Callable[..., Any]) -> bool:
         return False
 
 
-def _time_limit(env: gymnasium.Env) -> int | None:
+def _atari(spec: EnvSpec, kwargs: Mapping[str, Any]) -> gymnasium.Env:
+    """Four frames a step, 84x84 grey, the last four stacked, and 30 minutes of play at most."""
+    env = gymnasium.make(spec, **{"disable_env_checker": True, **kwargs, "frameskip": 1})
+    env = gymnasium.wrappers.AtariPreprocessing(env, frame_skip=kwargs.get("frameskip", 4))
+    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.TimeLimit(env, 27_000), 4)
+
+
+def time_limit(env: gymnasium.Env) -> int | None:
+    """The most steps that an episode can have, if a TimeLimit wrapper says so."""
     limits = []
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.wrappers.TimeLimit):
@@ -39,14 +48,21 @@ class EnvMaker:
     """Makes one more copy of an environment, in any process.
 
     `registered` is what a factory looks up by id, which another process may never have registered.
+    `masked` folds the environment's action masks into its observations.
     """
 
     source: EnvSpec | Callable[..., Any]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     registered: EnvSpec | None = None
+    masked: bool = False
 
     def __call__(self, seed: int) -> gymnasium.Env:
+        return MaskInObservation(self._make(seed)) if self.masked else self._make(seed)
+
+    def _make(self, seed: int) -> gymnasium.Env:
         if isinstance(self.source, EnvSpec):
+            if self.source.namespace == "ALE" and self.kwargs.get("obs_type") != "ram":
+                return _atari(self.source, self.kwargs)
             return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
         if self.registered is not None:
             gymnasium.registry.setdefault(self.registered.id, self.registered)
@@ -76,7 +92,7 @@ class EnvBatch:
             self.observations = Observations(self._envs[0].observation_space)
             self.actions = Actions(self._envs[0].action_space)
             self.close = stack.pop_all().close
-        self.time_limit = _time_limit(self._envs[0])
+        self.time_limit = time_limit(self._envs[0])
         self.steps = 0
         self.episodes: list[tuple[int, float, int]] = []
         self._seeds: list[int | None] = list(seeds)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from repertory.core import acting, seeds
+from repertory.core import acting, messages, seeds
 from repertory.core.chunk import Tree
 from repertory.core.environments import FIRST, EnvBatch
 from repertory.core.experiment import Experiment
@@ -69,7 +69,7 @@ class Evaluator:
     ) -> None:
         count = min(episodes, MAX_ENVS)
         self._envs = EnvBatch(experiment.make_env, experiment.env_seeds("evaluator", 0, count))
-        self._learner = Subscriber(client, experiment.params)
+        self._client, self._learner = client, Subscriber(client, experiment.params)
         self._policy, self._report, self._stopping = experiment.agent.policy, report, stopping
         self._carry, self._key = experiment.blank_carry(count), seeds.random_key(experiment.seed, "evaluator")
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
@@ -96,6 +96,7 @@ class Evaluator:
             "eval_updates": notice.updates,
         }
         self._report(row, self._learner.payload)
+        self._client.post(messages.encode({"eval_return": row["eval_return"]}))  # For a plateau schedule.
         self.finished = notice.finished
         return True
 

@@ -20,7 +20,9 @@ from repertory.core.task import Task
 class Experiment:
     """Every node builds the same one. Shapes come from tracing alone, so nothing here needs a device."""
 
-    def __init__(self, agent: Agent, task: Task, make_env: EnvMaker, plan: Plan, seed: int) -> None:
+    def __init__(
+        self, agent: Agent, task: Task, make_env: EnvMaker, plan: Plan, seed: int, stacked: bool
+    ) -> None:
         self.agent, self.task, self.make_env, self.plan, self.seed = agent, task, make_env, plan, seed
         self.source_name, _ = experience_source(agent)
         key = seeds.random_key(0)
@@ -37,7 +39,7 @@ class Experiment:
                 f"For one observation the policy gives actions of shape {acted.action.shape} and dtype "
                 f"{acted.action.dtype}. {task.action_space} needs {task.action.shape}, {task.action.dtype}."
             )
-        self.items = ItemLayout(plan, task.observation, acted.action, acted.extras, self._carry)
+        self.items = ItemLayout(plan, task.observation, acted.action, acted.extras, self._carry, stacked)
         self.table = plan.table(self.items.item_bytes)
 
     def blank_carry(self, count: int) -> Tree:

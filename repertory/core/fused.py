@@ -50,6 +50,8 @@ def make_inputs(
     importance: np.ndarray,
     env_steps: float,
     random: np.random.Generator,
+    evaluations: int = 0,
+    eval_return: float = 0.0,
 ) -> Inputs:
     """Draws all that a call needs beside its items."""
     plan, datasets = experiment.plan, {}
@@ -62,7 +64,12 @@ def make_inputs(
         offsets=random.integers(plan.pack, size=len(items), dtype=np.int32),
         importance=importance.astype(np.float32),
         datasets=datasets,
-        context=Context(steps=np.float32(env_steps), progress=np.float32(min(1.0, env_steps / plan.steps))),
+        context=Context(
+            steps=np.float32(env_steps),
+            progress=np.float32(min(1.0, env_steps / plan.steps)),
+            evaluations=np.int32(evaluations),
+            eval_return=np.float32(eval_return),
+        ),
         key=random.integers(2**32, size=2, dtype=np.uint32),
     )
 

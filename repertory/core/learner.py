@@ -139,7 +139,8 @@ class Learner:
         if self._priority:
             progress = min(1.0, position / self._plan.steps)
             importance = importance_weights(sample.probabilities, self._priority.importance, progress)
-        inputs = fused.make_inputs(self._experiment, items, importance, position, self._random)
+        evaluated = self.tally.evaluations, self.tally.eval_return
+        inputs = fused.make_inputs(self._experiment, items, importance, position, self._random, *evaluated)
         self.state, outputs = self._updates(self.state, inputs)
         versions = [actor["version"] for actor in self.tally.actors.values()]
         lag = self._dispatched - np.mean(labels["version"] if self._experiment.table.queue else versions)

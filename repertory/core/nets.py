@@ -19,6 +19,12 @@ class Variables(NamedTuple):
     state: Tree
 
 
+def with_mode(function: Callable[..., Any], training: bool) -> Callable[..., Any]:
+    """`function`, told whether it is in training if it has an argument for that."""
+    asks = "training" in inspect.signature(function).parameters
+    return functools.partial(function, training=training) if asks else function
+
+
 class Network:
     """A haiku function and example arguments to initialise it with.
 
@@ -29,18 +35,16 @@ class Network:
     """
 
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
-        self._pure = hk.transform_with_state(function)
-        self._example = example
-        self._has_modes = "training" in inspect.signature(function).parameters
+        def told(training: bool, /, *args: Any, **kwargs: Any) -> Any:
+            return with_mode(function, training)(*args, **kwargs)
 
-    def _mode(self, training: bool) -> dict[str, bool]:
-        return {"training": training} if self._has_modes else {}
+        self._pure, self._example = hk.transform_with_state(told), example
 
     def _init(self, key: Array) -> Variables:
-        return Variables(*self._pure.init(key, *self._example, **self._mode(True)))
+        return Variables(*self._pure.init(key, True, *self._example))
 
     def _apply(self, variables: Variables, key: Array, training: bool, args: Any, kwargs: Any) -> Any:
-        return self._pure.apply(*variables, key, *args, **{**self._mode(training), **kwargs})
+        return self._pure.apply(*variables, key, training, *args, **kwargs)
 
 
 class Bound:

@@ -9,25 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from repertory.core import masks
 from repertory.core.chunk import Array, Tree
+from repertory.core.config import NetworkConfig
+from repertory.core.encoders import features
 from repertory.core.maths import distrax
-from repertory.core.spaces import leaves
+from repertory.core.task import Task
 
-
-def _features(space: Any, value: Array) -> Array:
-    flat = value.reshape(len(value), -1)
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        return jnp.concatenate([jax.nn.one_hot(flat[:, i], int(n)) for i, n in enumerate(sizes)], axis=1)
-    if space.dtype == np.uint8:
-        return flat / np.maximum(space.high.ravel(), 1).astype(np.float32)
-    return flat.astype(jnp.float32)
-
-
-def features(space: spaces.Space, obs: Tree) -> Array:
-    """[N, F] floats from any observations: choices one-hot, bytes scaled to [0, 1], parts side by side."""
-    parts = zip(leaves(space), jax.tree.leaves(obs), strict=True)
-    return jnp.concatenate([_features(leaf, value) for (_, leaf), value in parts], axis=1)
+FORBIDDEN = -1e9  # Finite, so that a probability of zero times its logarithm is zero.
 
 
 def mlp(x: Array, hidden: Sequence[int], activation: str = "relu", layer_norm: bool = False) -> Array:
@@ -48,10 +37,27 @@ def mlp(x: Array, hidden: Sequence[int], activation: str = "relu", layer_norm: b
 
 
 def torso(
-    space: spaces.Space, obs: Tree, hidden: Sequence[int], activation: str = "relu", layer_norm: bool = False
+    space: spaces.Space,
+    obs: Tree,
+    hidden: Sequence[int],
+    activation: str = "relu",
+    layer_norm: bool = False,
+    encoder: str = "auto",
 ) -> Array:
     """The default body of a network: [N, hidden[-1]] features from N observations of any space."""
-    return mlp(features(space, obs), hidden, activation, layer_norm)
+    return mlp(features(space, obs, encoder), hidden, activation, layer_norm)
+
+
+def body(config: NetworkConfig, space: spaces.Space, obs: Tree) -> Array:
+    """The torso that these settings describe."""
+    return torso(space, obs, config.hidden, config.activation, config.layer_norm, config.encoder)
+
+
+def critics(config: NetworkConfig, space: spaces.Space, count: int, obs: Tree, action: Array) -> Array:
+    """[N, count] action values, from networks that share only an image encoder, if there is one."""
+    x = jnp.concatenate([features(space, obs, config.encoder), action], axis=1)
+    bodies = [mlp(x, config.hidden, config.activation, config.layer_norm) for _ in range(count)]
+    return jnp.concatenate([head(each, 1, 0.5) for each in bodies], axis=1)
 
 
 def head(x: Array, size: int, gain: float = 1.0) -> Array:
@@ -59,18 +65,22 @@ def head(x: Array, size: int, gain: float = 1.0) -> Array:
     return hk.Linear(size, w_init=hk.initializers.VarianceScaling(gain**2, "fan_in", "uniform"))(x)
 
 
-def action_distribution(space: Any, x: Array, log_std: float = 0.0) -> Any:
+def action_distribution(space: Any, x: Array, log_std: float = 0.0, full_covariance: bool = False) -> Any:
     """A distribution over N whole actions, near uniform at first. A Box's scale does not depend on `x`."""
     if isinstance(space, spaces.Discrete):
         return distrax.Categorical(logits=head(x, int(space.n), 0.01))
     if isinstance(space, spaces.Box):
         mean = head(x, space.shape[0], 0.01)
         log_scale = hk.get_parameter("log_std", space.shape, init=hk.initializers.Constant(log_std))
-        return distrax.Independent(distrax.Normal(mean, jnp.exp(log_scale)), 1)
+        if not full_covariance:
+            return distrax.Independent(distrax.Normal(mean, jnp.exp(log_scale)), 1)
+        mixing = hk.get_parameter("mixing", space.shape * 2, init=jnp.zeros)
+        root = jnp.exp(log_scale)[:, None] * (jnp.eye(len(mixing)) + jnp.tril(mixing, -1))
+        return distrax.MultivariateNormalTri(mean, root)
     sizes = space.nvec if isinstance(space, spaces.MultiDiscrete) else np.full(space.shape, 2)
     widest = int(sizes.max())
     logits = head(x, sizes.size * widest, 0.01).reshape(len(x), *sizes.shape, widest)
-    logits = jnp.where(np.arange(widest) < sizes[..., None], logits, -1e9)
+    logits = jnp.where(np.arange(widest) < sizes[..., None], logits, FORBIDDEN)
     return distrax.Independent(distrax.Categorical(logits=logits), sizes.ndim)
 
 
@@ -79,3 +89,12 @@ def over_time(function: Any, *trees: Tree) -> Tree:
     leading = jax.tree.leaves(trees)[0].shape[:2]
     output = function(*jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), trees))
     return jax.tree.map(lambda leaf: leaf.reshape(*leading, *leaf.shape[1:]), output)
+
+
+def forbid(task: Task, obs: Tree, preferences: Array) -> Array:
+    """[N, ..., actions] values or logits, with those that the observations' masks forbid made hopeless."""
+    if not masks.is_masked(task.observation_space, task.action_space):
+        return preferences
+    allowed = obs[masks.KEY] != 0
+    allowed |= ~jnp.any(allowed, axis=1, keepdims=True)  # As at the end of a game.
+    return jnp.where(jnp.expand_dims(allowed, range(1, preferences.ndim - 1)), preferences, FORBIDDEN)

@@ -95,7 +95,7 @@ def normalise_observations(agent: Agent, task: Task) -> Agent:
 
 
 def normalise_returns(agent: Agent, discount: float) -> Agent:
-    """Divides rewards by the running deviation of the discounted return. For an agent on a Queue."""
+    """Divides rewards by the running deviation of the discounted return."""
     name, source = experience_source(agent)
 
     def accumulate(total: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -107,7 +107,7 @@ def normalise_returns(agent: Agent, discount: float) -> Agent:
         state: Normalised, batches: Mapping[str, Chunk], context: Context, key: Array
     ) -> tuple[Normalised, Report]:
         chunk, (moments, totals) = batches[name], state.statistics
-        # A rollout may pick up another environment's sum, which is as good a sample as its own.
+        # A window may pick up another environment's sum, which is as good a sample as its own.
         totals = jnp.resize(totals, chunk.reward.shape[:1])
         totals, returns = jax.lax.scan(accumulate, totals, (chunk.reward.T, chunk.first[:, :-1].T))
         moments = moments.add(returns.T, chunk.weight > 0)

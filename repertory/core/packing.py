@@ -3,12 +3,14 @@
 Reverb charges by the item and by the column, hardly by the byte, so this is where the speed comes from.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from repertory.core import frames
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.plan import Plan
 
@@ -20,14 +22,14 @@ class ItemLayout:
     a synchronous round. Weights are not stored, since `first` implies them.
     """
 
-    def __init__(self, plan: Plan, obs: Tree, action: Any, extras: Tree, carry: Tree) -> None:
-        """The four trees give shapes and dtypes for a batch of one."""
+    def __init__(self, plan: Plan, obs: Tree, action: Any, extras: Tree, carry: Tree, stacked: bool) -> None:
+        """The four trees give shapes and dtypes for a batch of one. `stacked` marks a frame stack."""
 
         def rows(count: int, tree: Tree) -> Tree:
             return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape[1:]), leaf.dtype), tree)
 
         flag, number = np.zeros(1, bool), np.zeros(1, np.float32)
-        self.plan = plan
+        self.plan, self.stacked = plan, stacked
         self.shapes = Chunk(
             obs=rows(plan.span + 1, obs),
             first=rows(plan.span + 1, flag),
@@ -38,7 +40,10 @@ class ItemLayout:
             weight=None,
             carry=rows(plan.pack, carry),
         )
-        leaves, self._structure = jax.tree.flatten(self.shapes)
+        stored = self.shapes
+        if stacked:
+            stored = stored._replace(obs=rows(plan.span + obs.shape[1], obs[:, 0]))
+        leaves, self._structure = jax.tree.flatten(stored)
         self._names = [f"leaf{index}" for index in range(len(leaves))]
         fields = [(name, leaf.dtype, leaf.shape) for name, leaf in zip(self._names, leaves, strict=True)]
         self._record = np.dtype([("version", np.int64), ("slot", np.int32), *fields], align=True)
@@ -67,7 +72,11 @@ class ItemLayout:
             return jax.tree.map(lambda leaf: take(leaf, start), tree)
 
         start = index * plan.stride
-        obs, first = cut((items.obs, items.first), start, length + 1)
+        first = cut(items.first, start, length + 1)
+        if self.stacked:
+            obs = jax.vmap(functools.partial(frames.restack, size=length + 1))(items.obs, items.first, start)
+        else:
+            obs = cut(items.obs, start, length + 1)
         action, reward, terminal, extras = cut(
             (items.action, items.reward, items.terminal, items.extras), start, length
         )

@@ -55,6 +55,10 @@ class Plan:
         return isinstance(self.source, Queue) and self.source.max_lag == 0
 
     @property
+    def whole_episodes(self) -> bool:
+        return isinstance(self.source, Queue) and self.source.episodes
+
+    @property
     def limited(self) -> bool:
         """Whether the learner ever has to wait for the actors, once it has begun."""
         return isinstance(self.source, Queue) or self.source.ratio is not None

@@ -1,11 +1,13 @@
 """Returns over a Chunk. They bootstrap at a time limit, not at a termination, and never cross either."""
 
+import functools
 from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 
+from repertory.core.agent import Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.maths import rlax
 
@@ -33,12 +35,24 @@ def n_step(chunk: Chunk, discount: float) -> Transition:
     reward = jax.vmap(rlax.discounted_returns, in_axes=(0, 0, None))(r_t, discount_t, 0.0)[:, 0]
     rows, steps = jnp.arange(len(reward)), jnp.sum(inside, axis=1)
     return Transition(
-        obs=jax.tree.map(lambda leaf: leaf[:, 0], chunk.obs),
+        obs=first_obs(chunk),
         action=chunk.action[:, 0],
         reward=reward,
         discount=jnp.prod(discount_t, axis=1),
         next_obs=jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows, steps], chunk.obs),
     )
+
+
+def _goes_on(chunk: Chunk) -> Array:
+    """[B, T] one where a real step of the same episode follows inside the chunk."""
+    return jnp.pad(1.0 - chunk.first[:, 2:], ((0, 0), (0, 1)))
+
+
+def n_step_returns(chunk: Chunk, values: Array, discount: float, n: int) -> Array:
+    """[B, T] fixed n-step returns from [B, T+1] values, shorter where the episode or the chunk ends."""
+    returns = jax.vmap(rlax.n_step_bootstrapped_returns, in_axes=(0, 0, 0, None, 0))
+    discount_t = discount * (1.0 - chunk.terminal)
+    return jax.lax.stop_gradient(returns(chunk.reward, discount_t, values[:, 1:], n, _goes_on(chunk)))
 
 
 def gae(chunk: Chunk, values: Array, discount: float, lambda_: float) -> Array:
@@ -54,10 +68,58 @@ def gae(chunk: Chunk, values: Array, discount: float, lambda_: float) -> Array:
         [B, T] advantages, zero where the step is not real, through which no gradient flows.
     """
     chex.assert_equal_shape([values, chunk.first])
-    real = 1.0 - chunk.first[:, 1:]
-    lambda_t = lambda_ * jnp.pad(real[:, 1:], ((0, 0), (0, 1)))
+    real, lambda_t = 1.0 - chunk.first[:, 1:], lambda_ * _goes_on(chunk)
     discount_t = discount * (1.0 - chunk.terminal)
     advantages = jax.vmap(rlax.truncated_generalized_advantage_estimation)(
         chunk.reward, discount_t, lambda_t, values
     )
     return jax.lax.stop_gradient(advantages * real)
+
+
+def vtrace(
+    chunk: Chunk, values: Array, log_ratio: Array, discount: float, lambda_: float = 1.0
+) -> tuple[Array, Array]:
+    """V-trace (Espeholt et al. 2018, arXiv 1802.01561), with both importance ratios clipped at 1.
+
+    Args:
+        chunk: T steps.
+        values: [B, T+1], one for each observation.
+        log_ratio: [B, T] log pi - log mu, of the learner's policy over the actor's.
+        discount: for each step.
+        lambda_: further decay of the traces.
+
+    Returns:
+        [B, T] value targets and policy advantages, through which no gradient flows.
+    """
+    # A ratio of zero at a step that is not real both silences it and cuts the trace there.
+    ratio = jnp.where(chunk.first[:, 1:], 0.0, jnp.exp(jnp.minimum(log_ratio, 0.0)))
+    discount_t = discount * (1.0 - chunk.terminal)
+    errors = jax.vmap(functools.partial(rlax.vtrace, lambda_=lambda_))(
+        values[:, :-1], values[:, 1:], chunk.reward, discount_t, ratio
+    )
+    targets = values[:, :-1] + errors
+    v_t = jnp.concatenate([targets[:, 1:], values[:, -1:]], axis=1)
+    return jax.lax.stop_gradient((targets, ratio * (chunk.reward + discount_t * v_t - values[:, :-1])))
+
+
+def standardise(values: Array, weight: Array) -> Array:
+    """Zero mean and unit deviation over the real steps."""
+    values = values - real_mean(values, weight)
+    return values / (jnp.sqrt(real_mean(values**2, weight)) + 1e-8)
+
+
+def real_mean(values: Array, weight: Array) -> Array:
+    """The mean over steps whose weight is above zero."""
+    return jnp.sum(values * (weight > 0)) / jnp.maximum(jnp.sum(weight > 0), 1)
+
+
+def first_obs(chunk: Chunk) -> Tree:
+    """[B, ...] each window's first observation."""
+    return jax.tree.map(lambda leaf: leaf[:, 0], chunk.obs)
+
+
+def regress(q_tm1: Array, target: Array) -> tuple[Array, Report]:
+    """The loss of [B, critics] values against one fixed [B] target, with the error for priorities."""
+    chex.assert_shape(q_tm1, (len(target), None))
+    error = jax.lax.stop_gradient(target)[:, None] - q_tm1
+    return jnp.sum(rlax.l2_loss(error), axis=1), Report({"value": q_tm1}, jnp.mean(jnp.abs(error), axis=1))

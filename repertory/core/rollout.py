@@ -1,12 +1,14 @@
 """Steps a batch of environments into preallocated arrays, and cuts the stream into items."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
-from repertory.core import acting, seeds
+from repertory.core import acting, frames, seeds
 from repertory.core.agent import Context
 from repertory.core.chunk import Tree
-from repertory.core.environments import FIRST, EnvBatch
+from repertory.core.environments import FIRST, LAST, EnvBatch
 from repertory.core.experiment import Experiment
 from repertory.core.messages import named_leaves
 
@@ -33,6 +35,8 @@ class Rollout:
         self._obs = jax.tree.leaves(self._rows.obs)
         self._acted = jax.tree.leaves((self._rows.action, self._rows.extras, self._rows.carry))
         self._filled = 0
+        places = np.linspace(0, 1, self._plan.actors * count, dtype=np.float32)
+        self._rank = places[index :: self._plan.actors]
         self._time_step = self.envs.reset()
         self._observe(0)
         self._act(
@@ -41,31 +45,58 @@ class Rollout:
 
     def gather(self, params: Tree, env_steps: int) -> np.ndarray:
         """Steps every environment until each has one more item, and returns those."""
-        plan, rows, context = self._plan, self._rows, self._context(env_steps)
+        if self._plan.whole_episodes:
+            self._run_episodes(params, self._context(env_steps))
+            return self._pack()
+        plan, context = self._plan, self._context(env_steps)
         for row in range(self._filled, plan.span):
-            acted = self._act(params, context)
-            self._carry, self._key = acted.carry, acted.key
-            _store(self._acted, row, (acted.action, acted.extras, acted.before))
-            self._time_step = self.envs.step(rows.action[row])
-            rows.reward[row], rows.terminal[row] = self._time_step.reward, self._time_step.discount == 0
-            self._observe(row + 1)
+            self._step(row, params, context)
+        items = self._pack()
+        self._filled = plan.span - plan.advance
+        for buffer in jax.tree.leaves(self._rows):
+            buffer[: self._filled + 1] = buffer[plan.advance :]
+        return items
+
+    def _step(self, row: int, params: Tree, context: Context, **how: Any) -> None:
+        rows, acted = self._rows, self._act(params, context)
+        self._carry, self._key = acted.carry, acted.key
+        _store(self._acted, row, (acted.action, acted.extras, acted.before))
+        self._time_step = self.envs.step(rows.action[row], **how)
+        rows.reward[row], rows.terminal[row] = self._time_step.reward, self._time_step.discount == 0
+        self._observe(row + 1)
+
+    def _run_episodes(self, params: Tree, context: Context) -> None:
+        """One episode in each environment. All are waited for, since the first to end are the short ones."""
+        for buffer in jax.tree.leaves(self._rows):
+            buffer[...] = 0
+        self._observe(0)
+        running, lengths = np.arange(len(self.envs)), np.zeros(len(self.envs), int)
+        while len(running):
+            self._step(lengths.max(), params, context, only=running, cap=self._plan.span)
+            lengths[running] += 1
+            running = running[self._time_step.step_type[running] != LAST]
+        self._rows.first[1:] = np.arange(self._plan.span)[:, None] >= lengths  # Padding has weight zero.
+        self._time_step = self.envs.reset()
+
+    def _pack(self) -> np.ndarray:
+        plan, rows = self._plan, self._rows
         items = self._layout.empty(len(self.envs))
         starts = jax.tree.map(lambda leaf: leaf[:: plan.stride], rows.carry)
-        filled = named_leaves(rows._replace(carry=starts))
+        obs = frames.squeeze(rows.obs) if self._layout.stacked else rows.obs
+        filled = named_leaves(rows._replace(obs=obs, carry=starts))
         for (name, source), field in zip(
             filled.items(), jax.tree.leaves(self._layout.chunk(items)), strict=True
         ):
             field[...] = source[: field.shape[1]].swapaxes(0, 1)
             if field.dtype.kind == "f" and not np.isfinite(field).all():
                 raise FloatingPointError(f"NaN or infinity in {name.lstrip('.')}.")
-        self._filled = plan.span - plan.advance
-        for buffer in jax.tree.leaves(rows):
-            buffer[: self._filled + 1] = buffer[plan.advance :]
         return items
 
     def _context(self, env_steps: int) -> Context:
         progress = min(1.0, env_steps / self._plan.steps)
-        return jax.device_put(Context(steps=np.float32(env_steps), progress=np.float32(progress)))
+        return jax.device_put(
+            Context(steps=np.float32(env_steps), progress=np.float32(progress), rank=self._rank)
+        )
 
     def _act(self, params: Tree, context: Context) -> acting.Acted:
         obs, first = self._time_step.observation, self._time_step.step_type == FIRST

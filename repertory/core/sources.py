@@ -68,11 +68,14 @@ class Queue:
         max_lag: zero makes every rollout come from the current parameters, in a fixed order; `batch`
             is then rounded up to a multiple of the environments that one actor steps. Above zero,
             actors run on while at most this many batches wait.
+        episodes: every rollout is one episode from its start, padded at weight zero. One that reaches
+            `length` steps ends there, as at a time limit.
     """
 
     length: int = 128
     batch: int = 8
     max_lag: int = 0
+    episodes: bool = False
 
     def __post_init__(self) -> None:
         _at_least(self, length=1, batch=1, max_lag=0)

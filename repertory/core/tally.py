@@ -15,12 +15,16 @@ class Tally:
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self.actors: dict[int, Mapping[str, Any]] = {}
-        self.env_steps = self.items = self.episodes = self.updates = 0
+        self.env_steps = self.items = self.episodes = self.updates = self.evaluations = 0
+        self.eval_return = 0.0
         self._values: dict[str, list[float]] = collections.defaultdict(list)
         self._last = (time.monotonic(), 0, 0)
         self._warm: tuple[float, int, int] | None = None
 
     def hear(self, event: Mapping[str, Any]) -> None:
+        if "eval_return" in event:
+            self.evaluations, self.eval_return = self.evaluations + 1, event["eval_return"]
+            return
         self.actors[event["actor"]] = event
         self.env_steps = sum(actor["env_steps"] for actor in self.actors.values())
         self.items = sum(actor["items"] for actor in self.actors.values())

@@ -19,10 +19,12 @@ class Task:
         observation_space: a Gymnasium space. Floats are float32, and choices count from 0.
         action_space: Discrete, MultiDiscrete, MultiBinary, or a flat Box whose bounded dimensions
             run from -1 to 1.
+        time_limit: the most steps that an episode can have, where the environment says so.
     """
 
     observation_space: Any
     action_space: Any
+    time_limit: int | None = None
 
     @property
     def observation(self) -> Tree:

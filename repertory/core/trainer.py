@@ -193,6 +193,7 @@ class Trainer:
             nets[net] = Variables(optax.apply_updates(params[net], updates), net_states[net])
         metrics = {f"{name}/{key}": jnp.mean(value) for key, value in report.metrics.items()}
         metrics.update({f"{name}/loss": loss, f"{name}/grad_norm": _norm(grads)})
+        metrics[f"{name}/weight_norm"] = _norm(params)
         state = state._replace(nets=nets, optimisers={**state.optimisers, name: optimisers})
         return state, Report(metrics, report.error)
 

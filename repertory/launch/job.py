@@ -4,23 +4,14 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from gymnasium import spaces
-
 from repertory.core.agent import Agent, experience_source
-from repertory.core.environments import EnvMaker
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment
 from repertory.core.plan import Plan
-from repertory.core.spaces import Actions, Observations
 from repertory.core.task import Task
 from repertory.launch.lookup import Factory, NoSettings
 from repertory.launch.settings import RunSettings
-
-
-def task_of(observation_space: spaces.Space, action_space: spaces.Space) -> Task:
-    return Task(
-        observation_space=Observations(observation_space).seen, action_space=Actions(action_space).seen
-    )
+from repertory.launch.surveying import Survey
 
 
 def build_agent(factory: Factory, task: Task, config: Any) -> Agent:
@@ -32,15 +23,13 @@ def build_agent(factory: Factory, task: Task, config: Any) -> Agent:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
-    """A run with every setting resolved. The spaces are the environment's own."""
+    """A run with every setting resolved."""
 
     agent_name: str | None
     env_name: str | None
     factory: Factory
     config: Any
-    make_env: EnvMaker
-    observation_space: spaces.Space
-    action_space: spaces.Space
+    env: Survey
     run: RunSettings
     out: Path
 
@@ -51,9 +40,9 @@ class Job:
         return f"{agent or 'agent'} on {env or 'env'}"
 
     def experiment(self) -> Experiment:
-        run, task = self.run, task_of(self.observation_space, self.action_space)
+        run, task = self.run, self.env.task()
         assert run.actors is not None and run.envs_per_actor is not None
         agent = build_agent(self.factory, task, self.config)
         _, source = experience_source(agent)
         plan = Plan(source=source, steps=run.steps, actors=run.actors, envs_per_actor=run.envs_per_actor)
-        return Experiment(agent, task, self.make_env, plan, run.seed)
+        return Experiment(agent, task, self.env.make_env, plan, run.seed, self.env.stacked)

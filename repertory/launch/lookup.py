@@ -17,8 +17,10 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from repertory.core.errors import UsageError, one_line, suggest
+from repertory.launch import add_ons
 
-AGENTS = {"dqn": "dqn", "ppo": "ppo", "sac": "sac"}
+_NAMES = "a2c awr bootstrapped-dqn ddpg dqn impala mpo ppo r2d2 reinforce sac td3"
+AGENTS = {name: name.replace("-", "_") for name in _NAMES.split()}
 Factory = Callable[..., Any]
 
 
@@ -81,6 +83,12 @@ def find_agent(agent: str | Factory) -> Factory:
         return agent
     if not isinstance(agent, str):
         raise UsageError(f"The agent should be a name or a factory, not {type(agent).__name__}.")
+    base, plus, extra = agent.rpartition("+")
+    if plus and ":" not in extra:
+        if extra not in add_ons.NAMES:
+            raise UsageError(f"Unknown add-on {extra!r}. {suggest(extra, add_ons.NAMES)}")
+        inner = find_agent(base)
+        return add_ons.Extended(inner, default_config(inner), extra)
     if agent in AGENTS:
         return importlib.import_module(f"repertory.agents.{AGENTS[agent]}").make_agent
     where, _, name = agent.rpartition(":")
@@ -94,6 +102,8 @@ def find_agent(agent: str | Factory) -> Factory:
 
 def default_config(factory: Factory) -> Any:
     """A factory's settings are the dataclass that is the default of its `config` argument."""
+    if isinstance(factory, add_ons.Extended):
+        return factory.default_config()
     parameter = inspect.signature(factory).parameters.get("config")
     if parameter is None:
         return NoSettings()
@@ -102,8 +112,11 @@ def default_config(factory: Factory) -> Any:
     return parameter.default
 
 
-def built_in_name(config: Any) -> str | None:
-    """The built-in agent whose untouched settings these are. Its presets then apply."""
+def built_in_name(factory: Factory) -> str | None:
+    """The built-in agent whose untouched settings a factory has. Its presets then apply."""
+    if isinstance(factory, add_ons.Extended):
+        return built_in_name(factory.inner)
+    config = default_config(factory)
     for name, module in AGENTS.items():
         if type(config).__module__ == f"repertory.agents.{module}" and config == type(config)():
             return name
@@ -112,6 +125,10 @@ def built_in_name(config: Any) -> str | None:
 
 def registered(env_id: str) -> EnvSpec:
     """An id's spec, in a form that other processes can use."""
+    if env_id.startswith("ALE/"):
+        if not all(importlib.util.find_spec(name) for name in ("ale_py", "cv2")):
+            raise UsageError(f"{env_id} needs Repertory's extra `atari`: pip install '.[atari]' in a clone.")
+        _import("ale_py")
     try:
         spec = gymnasium.spec(env_id)
     except gymnasium.error.Error as error:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import export
 
-from repertory.core import seeds, spaces, storage
+from repertory.core import masks, seeds, spaces, storage
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError, one_line
 
@@ -28,6 +28,7 @@ class LoadedPolicy:
         self._actions = spaces.Actions(self.action_space)
         arrays = storage.read_arrays(folder / "params.safetensors")
         self._params = jax.device_put([arrays[name] for name in description["params"]])
+        self._takes_mask = description["takes_mask"]
         self._memory = description["carry"]
         self._key = seeds.random_key(seed, "policy")
         self._carry: list[Any] = []
@@ -40,8 +41,13 @@ class LoadedPolicy:
                 self._rebuild(description, agent, sample, f"JAX cannot read {file} ({one_line(error)})")
             )
 
-    def __call__(self, observation: Any) -> Any:
-        """An action of the environment's own space, or a stack of them."""
+    def __call__(self, observation: Any, mask: Any = None) -> Any:
+        """An action of the environment's own space, or a stack of them. `mask` is `info["action_mask"]`."""
+        if self._takes_mask != (mask is not None):
+            needed = 'needs mask=info["action_mask"]' if self._takes_mask else "was trained with no mask"
+            raise ValueError(f"This policy {needed}.")
+        if self._takes_mask:
+            observation = masks.fold(observation, mask)
         batch = self._observations.batch_shape(observation)
         count = batch[0] if batch else 1
         if self._memory and self._count not in (None, count):
@@ -82,14 +88,14 @@ class LoadedPolicy:
         """Exports afresh from the factory. Code that the folder names runs only if the caller names it."""
         from repertory.core.export import export_policy
         from repertory.core.messages import named_leaves
-        from repertory.launch import fields, job, lookup
+        from repertory.launch import fields, job, lookup, surveying
 
-        if agent is None and description["agent"] not in lookup.AGENTS:
+        if agent is None and str(description["agent"]).partition("+")[0] not in lookup.AGENTS:
             name = description["agent"] or "the factory that it was trained with"
             raise UsageError(f"{why}. To rebuild the policy, pass its agent: {name}.")
         factory = lookup.find_agent(agent or description["agent"])
         config = fields.override(lookup.default_config(factory), description["config"], "agent.")
-        task = job.task_of(self.observation_space, self.action_space)
+        task = surveying.task_of(self.observation_space, self.action_space)
         built = job.build_agent(factory, task, config)
         params = jax.eval_shape(lambda key: built.publish(built.init(key)), self._key)
         saved = {name: array.shape for name, array in zip(description["params"], self._params, strict=True)}

@@ -43,8 +43,9 @@ class PolicyWriter:
             "format": FORMAT,
             "agent": job.agent_name,
             "config": json.loads(json.dumps(dataclasses.asdict(job.config), default=str)),
-            "observation_space": spaces.to_json(job.observation_space),
-            "action_space": spaces.to_json(job.action_space),
+            "observation_space": spaces.to_json(job.env.observation_space),
+            "action_space": spaces.to_json(job.env.action_space),
+            "takes_mask": job.env.make_env.masked,
             "params": names,
             "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],
         }

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import psutil
 from gymnasium.envs.registration import EnvSpec
 
@@ -20,8 +19,8 @@ from repertory.core.errors import SpaceError, UsageError, one_line
 from repertory.core.experiment import Experiment
 from repertory.core.sources import Queue, Replay
 from repertory.core.task import Task
-from repertory.launch import lookup, run_folder, settings
-from repertory.launch.job import Job, build_agent, task_of
+from repertory.launch import lookup, run_folder, settings, surveying
+from repertory.launch.job import Job, build_agent
 from repertory.launch.settings import RunSettings
 
 Say = Callable[[str], None]
@@ -36,7 +35,7 @@ def prepare(
     """Resolves names and settings, and traces the agent. Nothing is started or written."""
     factory, source = lookup.find_agent(agent), lookup.find_env(env)
     run, agent_config = RunSettings(), lookup.default_config(factory)
-    if isinstance(source, EnvSpec) and (built_in := lookup.built_in_name(agent_config)):
+    if isinstance(source, EnvSpec) and (built_in := lookup.built_in_name(factory)):
         run, agent_config = settings.apply(run, agent_config, settings.preset(built_in, source.id))
     if isinstance(config, Mapping):
         run, agent_config = settings.apply(run, agent_config, config)
@@ -47,21 +46,18 @@ def prepare(
     run, agent_config = settings.apply(run, agent_config, flags)
     if run.stop_at_return is not None and not run.eval_episodes:
         raise UsageError("stop_at_return needs an evaluator, and eval_episodes is 0.")
+    if getattr(agent_config, "schedule", None) == "plateau" and not run.eval_episodes:
+        raise UsageError("The plateau schedule needs an evaluator, and eval_episodes is 0.")
 
     agent_name, env_name = lookup.name_of(agent), lookup.name_of(env)
-    make_env = EnvMaker(source, run.env_kwargs)
     with blame(f"Cannot make the environment {env_name or ''}".strip()):
-        with contextlib.closing(make_env(seeds.derive(run.seed, "preflight"))) as probe:
-            observation_space, action_space = probe.observation_space, probe.action_space
-            spec = probe.unwrapped.spec
-        if spec is not None and callable(source) and spec.id in gymnasium.registry:
-            make_env = dataclasses.replace(make_env, registered=lookup.registered(spec.id))
-        task = task_of(observation_space, action_space)
+        survey = surveying.survey(EnvMaker(source, run.env_kwargs), seeds.derive(run.seed, "preflight"))
+        task = survey.task()
     try:
         with blame("Cannot build the agent"):
             _, experience = experience_source(build_agent(factory, task, agent_config))
     except SpaceError as error:
-        space = " ".join(str(action_space).split())
+        space = " ".join(str(survey.action_space).split())
         raise UsageError(
             f"{agent_name or 'The agent'} cannot serve {env_name or 'this environment'}, whose action "
             f"space is {space}: {error}. Agents that can: {', '.join(_able(task))}."
@@ -71,9 +67,7 @@ def prepare(
         env_name=env_name,
         factory=factory,
         config=agent_config,
-        make_env=make_env,
-        observation_space=observation_space,
-        action_space=action_space,
+        env=survey,
         run=_complete(run, experience, say),
         out=run_folder.choose(out, agent_name, env_name),
     )

@@ -47,8 +47,8 @@ def choose(out: Any, agent: str | None, env: str | None) -> Path:
 
 def _env_whereabouts(job: "Job") -> dict[str, Any]:
     """What `eval` needs in order to make the environment without the training script, from any folder."""
-    source, found = job.make_env.source, {}
-    spec = source if isinstance(source, EnvSpec) else job.make_env.registered
+    source, found = job.env.make_env.source, {}
+    spec = source if isinstance(source, EnvSpec) else job.env.make_env.registered
     modules = [(job.env_name or "").rpartition(":")[0]]
     if spec is not None:
         entry: Any = spec.entry_point

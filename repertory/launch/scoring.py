@@ -46,8 +46,9 @@ def score(
         settings.RunSettings(),
         {key: stored[key] for key in ("env_kwargs", "eval_max_steps") if key in stored},
     )
-    make_env = EnvMaker(lookup.find_env(env) if env else _find_env(description, out), run.env_kwargs)
+    source = lookup.find_env(env) if env else _find_env(description, out)
     policy = LoadedPolicy(out, sample, seed, agent)
+    make_env = EnvMaker(source, run.env_kwargs, masked=policy._takes_mask)
     env_seeds = [seeds.derive(seed, "eval", index) for index in range(min(episodes, evaluation.MAX_ENVS))]
     with blame("Cannot make the environment"):
         envs = EnvBatch(make_env, env_seeds)

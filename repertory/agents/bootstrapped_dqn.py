@@ -1,0 +1,120 @@
+"""Bootstrapped DQN with random priors: deep exploration by following one member of an ensemble an episode.
+
+Osband et al. 2016 (arXiv 1602.04621) and 2018 (1806.03335).
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import optax
+from gymnasium import spaces
+
+from repertory.core import config as common
+from repertory.core import networks, optimisers
+from repertory.core.agent import Agent, Context, Policy, Report
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.config import about
+from repertory.core.maths import rlax
+from repertory.core.nets import Network
+from repertory.core.returns import n_step
+from repertory.core.task import Task
+from repertory.core.trainer import Loss, Objective, Target, Trainer
+
+__all__ = ["Config", "ensemble_loss", "make_agent"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
+    """Bootstrapped DQN's settings."""
+
+    discount: common.Discount = 0.99
+    members: Annotated[int, about("networks in the ensemble", ge=1)] = 10
+    prior_scale: Annotated[float, about("weight of each member's fixed random prior", ge=0)] = 5.0
+    keep: Annotated[float, about("chance that a member learns from a given step", gt=0, le=1)] = 0.8
+    reward_noise: Annotated[float, about("deviation of each member's own noise on a reward", ge=0)] = 0.0
+    target_every: common.TargetEvery = 10
+    hidden: common.Hidden = (50, 50)
+    batch: common.Batch = 64
+    warmup: common.Warmup = 200
+    replay_ratio: common.ReplayRatio = 0.5
+    pack: common.Pack = 4
+
+
+def _values(config: Config, learned: Any, net: Any, obs: Tree) -> Array:
+    """[B, members, actions]. The online and the target networks have the same prior."""
+    return learned.q(obs) + config.prior_scale * net.prior(obs)
+
+
+def ensemble_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
+    """Each member's squared Q-learning error against its own target, on the steps that its mask keeps."""
+    step = n_step(batch, config.discount)
+    q_tm1, q_t = _values(config, net, net, step.obs), _values(config, target, net, step.next_obs)
+    reward = step.reward[:, None] + config.reward_noise * batch.extras["noise"][:, 0]
+    each_member = jax.vmap(rlax.q_learning, in_axes=(0, None, 0, None, 0))
+    error = jax.vmap(each_member)(q_tm1, step.action, reward, step.discount, q_t)
+    loss = jnp.mean(batch.extras["keep"][:, 0] * error**2, axis=1)
+    return loss, Report({"value": jnp.max(q_tm1, axis=2)}, jnp.mean(jnp.abs(error), axis=1))
+
+
+def make_agent(
+    task: Task,
+    config: Config = Config(),
+    *,
+    loss: Loss = ensemble_loss,
+    network: Callable[[Tree], Array] | None = None,
+    optimiser: optax.GradientTransformation | None = None,
+) -> Agent:
+    """Bootstrapped DQN for Discrete actions.
+
+    Args:
+        task: the environment's spaces.
+        config: the settings.
+        loss: replaces `ensemble_loss`. It may call `net.q`, `target.q` and `net.prior`.
+        network: a haiku function from N observations to [N, actions] values, for one member or prior.
+        optimiser: replaces the one that the config describes. The priors never meet it.
+    """
+    task.require_actions(spaces.Discrete)
+
+    def default(obs: Tree) -> Array:
+        return networks.head(networks.body(config, task.observation_space, obs), int(task.action_space.n))
+
+    member = hk.without_apply_rng(hk.transform(network or default))
+
+    def ensemble(obs: Tree) -> Array:
+        keys = jax.random.split(hk.next_rng_key(), config.members) if hk.running_init() else None
+        params = hk.lift(jax.vmap(member.init, in_axes=(0, None)), name="members")(keys, obs)
+        return jax.vmap(member.apply, in_axes=(0, None), out_axes=1)(params, obs)
+
+    trainer = Trainer(
+        nets={
+            "q": Network(lambda obs: networks.forbid(task, obs, ensemble(obs)), task.observation),
+            "prior": Network(ensemble, task.observation),
+        },
+        objectives={"q": Objective(loss, trains={"q": optimiser or optimisers.from_config(config)})},
+        targets={"q": Target(every=config.target_every)},
+        config=config,
+    )
+
+    def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
+        net, (keep_key, noise_key) = trainer.bind(params), jax.random.split(key)
+        q = _values(config, net, net, obs)
+        chosen = jnp.mean(q, axis=1) if context.greedy else q[jnp.arange(len(q)), carry]
+        # Drawn once and stored with the step, so that each member keeps a dataset of its own.
+        keep = jax.random.bernoulli(keep_key, config.keep, q.shape[:2])
+        return (
+            jnp.argmax(chosen, axis=1),
+            carry,
+            {"keep": keep, "noise": jax.random.normal(noise_key, q.shape[:2])},
+        )
+
+    return Agent(
+        sources={"replay": config.replay()},
+        policy=Policy(act, reset=lambda count, key: jax.random.randint(key, (count,), 0, config.members)),
+        init=trainer.init,
+        update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),
+        publish=lambda state: state.nets,
+    )

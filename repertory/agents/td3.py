@@ -1,0 +1,74 @@
+"""Twin delayed DDPG: the lower of two critics, a smoothed target, and an actor that learns less often.
+
+Fujimoto et al. 2018 (arXiv 1802.09477).
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from repertory.core import deterministic, optimisers
+from repertory.core.agent import Agent, Report
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.config import about
+from repertory.core.deterministic import actor_loss
+from repertory.core.returns import n_step, regress
+from repertory.core.task import Task
+from repertory.core.trainer import Loss, Objective
+
+__all__ = ["Config", "actor_loss", "critic_loss", "make_agent"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(deterministic.DeterministicConfig):
+    """TD3's settings."""
+
+    critics: Annotated[int, about("critics, of which the lowest counts", ge=1)] = 2
+    delay: Annotated[int, about("critic updates for each of the actor and the targets", ge=1)] = 2
+    target_noise: Annotated[float, about("deviation of the noise on the target's action", ge=0)] = 0.2
+    target_noise_clip: Annotated[float, about("the most that this noise may be", ge=0)] = 0.5
+
+
+def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
+    """Each critic regresses on r + discount * min Q_target(s', pi_target(s') + clipped noise)."""
+    step, limit = n_step(batch, config.discount), config.target_noise_clip
+    noise = jnp.clip(config.target_noise * jax.random.normal(key, step.action.shape), -limit, limit)
+    a_t = jnp.clip(target.actor(step.next_obs) + noise, -1, 1)
+    v_t = jnp.min(target.critic(step.next_obs, a_t), axis=1)
+    return regress(net.critic(step.obs, step.action), step.reward + step.discount * v_t)
+
+
+def make_agent(
+    task: Task,
+    config: Config = Config(),
+    *,
+    critic_loss: Loss = critic_loss,
+    actor_loss: Loss = actor_loss,
+    actor: Callable[[Tree], Array] | None = None,
+    critic: Callable[[Tree, Array], Array] | None = None,
+    optimiser: optax.GradientTransformation | None = None,
+) -> Agent:
+    """TD3 for bounded Box actions.
+
+    Args:
+        task: the environment's spaces.
+        config: the settings.
+        critic_loss: replaces the function of that name. Losses may call `actor` and `critic`, on `net`
+            and on `target`.
+        actor_loss: likewise.
+        actor: a haiku function from N observations to actions in [-1, 1].
+        critic: a haiku function from N observations and actions to [N, critics] values.
+        optimiser: replaces the one that the config describes. Each network has a state of its own.
+    """
+    optimiser = optimiser or optimisers.from_config(config)
+    objectives = {
+        "critic": Objective(critic_loss, trains={"critic": optimiser}),
+        "actor": Objective(actor_loss, trains={"actor": optimiser}, every=config.delay),
+    }
+    return deterministic.assemble(
+        task, config, objectives, critics=config.critics, delay=config.delay, actor=actor, critic=critic
+    )

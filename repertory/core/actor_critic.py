@@ -1,0 +1,144 @@
+"""What the policy-gradient agents share: one network of a policy and a value, with or without memory."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from repertory.core import config as common
+from repertory.core import masks, memory, networks, normalise
+from repertory.core.agent import Agent, Context, Policy, Report
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.config import about
+from repertory.core.errors import UsageError
+from repertory.core.maths import distrax
+from repertory.core.nets import Network, with_mode
+from repertory.core.returns import real_mean
+from repertory.core.sources import Queue, Replay
+from repertory.core.task import Task
+from repertory.core.trainer import Objective, Trainer
+
+FeedForward = Callable[[Tree], tuple[Any, Array]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ActorCriticConfig(common.MemoryConfig, common.OptimiserConfig, common.NetworkConfig):
+    """The settings of an agent with a policy and a state value."""
+
+    hidden: common.Hidden = (64, 64)
+    activation: common.Activation = "tanh"
+    schedule: common.Schedule = "linear"
+    max_grad_norm: common.MaxGradNorm = 0.5
+    discount: common.Discount = 0.99
+    shared: Annotated[bool, about("one body for the policy and the value")] = False
+    log_std: Annotated[float, about("log deviation of Box actions at first")] = -0.5
+    full_covariance: Annotated[bool, about("let the dimensions of Box actions correlate")] = False
+    normalise_observations: Annotated[bool, about("standardise floating-point observations")] = True
+    normalise_returns: Annotated[bool, about("scale rewards by the deviation of the return")] = True
+
+
+class Outputs(NamedTuple):
+    """The network at [B, T] observations: a distrax `policy` over all B x T in a row, and [B, T] `values`."""
+
+    policy: Any
+    values: Array
+    carry: Tree
+
+    def log_prob(self, action: Array) -> Array:
+        """Of [B, T] actions, or of one step fewer, as in a Chunk."""
+        (batch, length), given = self.values.shape, action.shape[1]
+        padded = jnp.concatenate([action, action[:, : length - given]], axis=1)
+        flat = self.policy.log_prob(padded.reshape(batch * length, *action.shape[2:]))
+        return flat.reshape(batch, length)[:, :given]
+
+    def entropy(self) -> Array:
+        return jnp.broadcast_to(self.policy.entropy(), self.values.size).reshape(self.values.shape)
+
+    def loss(
+        self, chunk: Chunk, advantage: Array, targets: Array, value_weight: float, entropy_weight: float
+    ) -> tuple[Array, Report]:
+        """-advantage log pi(a|s) + value_weight (V - targets)^2 - entropy_weight H, for each step."""
+        values, entropy = self.values[:, :-1], self.entropy()[:, :-1]
+        chex.assert_equal_shape([values, advantage, targets])
+        error = targets - values
+        loss = value_weight * error**2 - advantage * self.log_prob(chunk.action) - entropy_weight * entropy
+        metrics = {"value": values, "value_loss": error**2, "entropy": entropy}
+        return loss, Report({name: real_mean(each, chunk.weight) for name, each in metrics.items()}, error)
+
+
+def _flat(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
+
+
+class ActorCritic:
+    """Builds the network, its Trainer and the Agent. Losses call `net.actor_critic(obs, first, carry)`."""
+
+    def __init__(
+        self,
+        task: Task,
+        config: ActorCriticConfig,
+        network: FeedForward | None,
+        objectives: Mapping[str, Objective],
+    ) -> None:
+        if network is not None and config.memory is not None:
+            raise UsageError("A replacement network has no memory, so agent.memory must be none.")
+        self._task, self._config, self._memory = task, config, memory.from_config(config)
+
+        def function(obs: Tree, first: Array, carry: Tree, training: bool) -> Outputs:
+            if network is None:
+                policy, values, carry = self._default(obs, first, carry)
+            else:
+                policy, values = with_mode(network, training)(_flat(obs))
+            if masks.is_masked(task.observation_space, task.action_space):
+                policy = distrax.Categorical(logits=networks.forbid(task, _flat(obs), policy.logits))
+            return Outputs(policy, values.reshape(first.shape), carry)
+
+        nets = {"actor_critic": Network(function, *memory.example(task, self._start))}
+        self.trainer = Trainer(nets, objectives, config=config)
+
+    def agent(self, source: Queue | Replay, update: Callable[..., Any] | None = None) -> Agent:
+        """`update(state, chunk, context, key)` is one step of the Trainer, unless another is given."""
+        step = update or self.trainer.step
+        agent = Agent(
+            sources={"experience": source},
+            policy=Policy(self._act, lambda count, key: self._start(count), self._log_prob),
+            init=self.trainer.init,
+            update=lambda state, batches, context, key: step(state, batches["experience"], context, key),
+            publish=lambda state: state.nets,
+        )
+        if self._config.normalise_returns:
+            agent = normalise.normalise_returns(agent, self._config.discount)
+        if self._config.normalise_observations:
+            agent = normalise.normalise_observations(agent, self._task)
+        return agent
+
+    def _start(self, count: int) -> Tree:
+        return tuple(self._memory.start(count) for _ in range(1 if self._config.shared else 2))
+
+    def _default(self, obs: Tree, first: Array, carry: Tree) -> tuple[Any, Array, Tree]:
+        config, space = self._config, self._task.observation_space
+
+        def body(carry: Tree) -> tuple[Array, Tree]:
+            x = networks.body(config, space, _flat(obs))
+            x, carry = self._memory.unroll(x.reshape(*first.shape, -1), first, carry)
+            return _flat(x), carry
+
+        features, carry = zip(*map(body, carry), strict=True)
+        policy = networks.action_distribution(
+            self._task.action_space, features[0], config.log_std, config.full_covariance
+        )
+        return policy, networks.head(features[-1], 1), carry
+
+    def _act(self, params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
+        net_key, key = jax.random.split(key)
+        policy, _, carry = self.trainer.bind(params, net_key).actor_critic(*memory.one_step(obs), carry)
+        action = policy.mode() if context.greedy else policy.sample(seed=key)
+        return action, carry, {"log_prob": policy.log_prob(action)}
+
+    def _log_prob(self, params: Tree, chunk: Chunk) -> Array:
+        return (
+            self.trainer.bind(params).actor_critic(chunk.obs, chunk.first, chunk.carry).log_prob(chunk.action)
+        )
