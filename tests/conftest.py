@@ -1,13 +1,20 @@
 import importlib.util
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
+
+from repertory.launch import compile_cache
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
 )
 hypothesis.settings.load_profile("seeded")
+
+# Tests share what they compile with each other, and with nothing outside this checkout.
+os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache")
+os.environ.update(compile_cache.environment())
 
 HAS_REVERB = all(importlib.util.find_spec(name) for name in ("reverb", "launchpad"))
 

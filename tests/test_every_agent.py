@@ -37,12 +37,16 @@ def test_none_is_left_out():
     assert set(STEPS) == set(lookup.AGENTS)
 
 
-@pytest.mark.parametrize("agent", ["a2c", "awr", "bootstrapped-dqn", "impala", "reinforce", slow("dqn"), slow("ppo"), slow("r2d2")])
+@pytest.mark.parametrize(
+    "agent", ["a2c", "awr", "bootstrapped-dqn", "impala", "reinforce", slow("dqn"), slow("ppo"), slow("r2d2")]
+)
 def test_it_credits_a_delayed_reward(agent, tmp_path):
     assert train(agent, envs.Delayed, tmp_path).eval_return == 1
 
 
-@pytest.mark.parametrize("agent", ["ddpg", "mpo", "td3", *map(slow, ["a2c", "awr", "impala", "ppo", "reinforce", "sac"])])
+@pytest.mark.parametrize(
+    "agent", ["ddpg", "mpo", "td3", *map(slow, ["a2c", "awr", "impala", "ppo", "reinforce", "sac"])]
+)
 def test_it_finds_the_best_action_in_several_dimensions(agent, tmp_path):
     train(agent, functools.partial(envs.Aim, 0.0), tmp_path)
     policy = repertory.load_policy(tmp_path)
@@ -64,7 +68,12 @@ def test_its_values_bootstrap_at_a_time_limit(agent, tmp_path):
 
 @pytest.mark.parametrize(
     ("agent", "memory"),
-    [("r2d2", "lstm"), ("ppo", "transformer"), *(slow(a, "lstm") for a in ("a2c", "impala", "ppo")), slow("a2c", "transformer")],
+    [
+        ("r2d2", "lstm"),
+        ("ppo", "transformer"),
+        *(slow(a, "lstm") for a in ("a2c", "impala", "ppo")),
+        slow("a2c", "transformer"),
+    ],
 )
 def test_it_remembers(agent, memory, tmp_path):
     assert train(agent, envs.Memory, tmp_path, memory=memory).eval_return == 1

@@ -11,7 +11,20 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.agents import a2c, awr, bootstrapped_dqn, ddpg, dqn, impala, mpo, ppo, r2d2, reinforce, sac, td3
+from repertory.agents import (
+    a2c,
+    awr,
+    bootstrapped_dqn,
+    ddpg,
+    dqn,
+    impala,
+    mpo,
+    ppo,
+    r2d2,
+    reinforce,
+    sac,
+    td3,
+)
 from repertory.core import Chunk, distrax
 from repertory.core.actor_critic import Outputs
 
@@ -166,7 +179,9 @@ def test_quantile_regression():
 
 
 def test_bootstrapped_dqn_keeps_members_apart_and_adds_the_prior_on_both_sides():
-    net = SimpleNamespace(q=table([[1, 0], [2, 0]], [[9, 9], [9, 9]]), prior=table([[1, 0], [0, 0]], [[0, 2], [0, 0]]))
+    net = SimpleNamespace(
+        q=table([[1, 0], [2, 0]], [[9, 9], [9, 9]]), prior=table([[1, 0], [0, 0]], [[0, 2], [0, 0]])
+    )
     target = SimpleNamespace(q=table([[0, 0], [0, 0]], [[3, 0], [8, 1]]))
     extras = {"keep": np.array([[[1, 1]], [[0, 1]]]), "noise": np.zeros((2, 1, 2))}
     batch = transitions(reward=[1, 1], terminal=[False, False], action=[0, 0])._replace(extras=extras)
@@ -180,7 +195,16 @@ def three_steps(terminal=False):
     """Rewards 1, 2 and 3, under a fair coin. The last step may terminate."""
     ones, ends = np.ones((1, 3), np.float32), np.array([[False, False, terminal]])
     extras = {"log_prob": np.log(np.float32([[0.25, 1.0, 0.5]]))}
-    return Chunk(np.arange(4)[None], np.zeros((1, 4), bool), np.zeros((1, 3), int), ones.cumsum(1), ends, extras, ones, ())
+    return Chunk(
+        np.arange(4)[None],
+        np.zeros((1, 4), bool),
+        np.zeros((1, 3), int),
+        ones.cumsum(1),
+        ends,
+        extras,
+        ones,
+        (),
+    )
 
 
 @pytest.mark.parametrize("rescale", [False, True])
@@ -211,7 +235,10 @@ def test_a2c():
 
 @pytest.mark.parametrize("baseline", [False, True])
 def test_reinforce_uses_the_reward_to_go(baseline):
-    config, returns = reinforce.Config(entropy_weight=0, baseline=baseline, **WEIGHTS), np.array([2.75, 3.5, 3])
+    config, returns = (
+        reinforce.Config(entropy_weight=0, baseline=baseline, **WEIGHTS),
+        np.array([2.75, 3.5, 3]),
+    )
     loss, _ = reinforce.reinforce_loss(config, COIN, None, three_steps(terminal=True), KEY)
     np.testing.assert_allclose(loss[0], -HALF * (returns - baseline) + 2 * (returns - 1) ** 2, rtol=1e-5)
 
@@ -234,7 +261,9 @@ def test_awr_caps_its_weights():
 
 
 def deterministic(action, scale):
-    return SimpleNamespace(actor=lambda obs: jnp.full((len(obs), 3), action), critic=lambda *x: scale * critic(*x))
+    return SimpleNamespace(
+        actor=lambda obs: jnp.full((len(obs), 3), action), critic=lambda *x: scale * critic(*x)
+    )
 
 
 def test_ddpg_takes_its_target_from_the_target_networks_and_masks_terminations():
@@ -267,6 +296,10 @@ def test_mpo_weighs_samples_and_measures_its_kl_in_deviations():
     assert np.mean(report.metrics["scale_kl"]) == pytest.approx(math.log(2) + 1 / 8 - 1 / 2)
     actions = np.float64(target.actor([0, 0]).sample(seed=KEY, sample_shape=config.samples))
     boltzmann = np.exp(actions.sum(2) / 0.5)
-    fit = (boltzmann / boltzmann.sum(0) * (log_density(actions, 0.1, 0.1) + log_density(actions, 0, 0.2))).sum(0)
+    fit = (
+        boltzmann / boltzmann.sum(0) * (log_density(actions, 0.1, 0.1) + log_density(actions, 0, 0.2))
+    ).sum(0)
     bounds = 3 * (2 * config.epsilon_mean + 3 * config.epsilon_scale)
-    np.testing.assert_allclose(loss, 0.5 * (config.epsilon + np.log(boltzmann.mean(0))) - fit + bounds, rtol=1e-4)
+    np.testing.assert_allclose(
+        loss, 0.5 * (config.epsilon + np.log(boltzmann.mean(0))) - fit + bounds, rtol=1e-4
+    )

@@ -113,12 +113,16 @@ def test_stacked_frames_are_stored_once_and_come_back_as_the_env_showed_them(pac
         shown.append(obs[:, 1])
     for k in range(pack):
         rows = (np.arange(8) * pack + k)[:, None] + np.arange(4)
-        np.testing.assert_array_equal(layout.window(items, np.full(8, k), np.ones(8)).obs[..., 1], np.array(shown)[rows])
+        np.testing.assert_array_equal(
+            layout.window(items, np.full(8, k), np.ones(8)).obs[..., 1], np.array(shown)[rows]
+        )
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("ale_py") is None, reason="needs the extra atari")
-@pytest.mark.parametrize(("agent", "config"), [("dqn", {"warmup": 100, "batch": 8}), ("impala", {"rollouts": 2})])
+@pytest.mark.parametrize(
+    ("agent", "config"), [("dqn", {"warmup": 100, "batch": 8}), ("impala", {"rollouts": 2})]
+)
 def test_atari_runs_with_standard_preprocessing(agent, config, tmp_path):
     options = {"steps": 200, "envs_per_actor": 1, "eval_episodes": 0, "config": {"agent": config}}
     assert repertory.train(agent, "ALE/Pong-v5", out=tmp_path, **options).updates > 0

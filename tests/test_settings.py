@@ -122,8 +122,14 @@ def test_written_settings_read_back_the_same(kwargs, tmp_path):
         ("train dqn CartPole-v1 --config missing.toml", "Cannot read the settings file missing.toml"),
         ("train dqn CartPole-v1 --stop-at-return -1e2 --eval-episodes 0", "needs an evaluator"),
         ("train dqn CartPole-v1 --debug --launcher launchpad", "debug runs inline"),
-        ("train dqn Pendulum-v1", "dqn cannot serve Pendulum-v1.*Box.*needs Discrete.*can: a2c, awr, ddpg, .*sac"),
-        ("train sac CartPole-v1", "sac cannot serve CartPole-v1.*Discrete.*needs Box.*can: a2c, awr, bootstrapped-dqn, dqn"),
+        (
+            "train dqn Pendulum-v1",
+            "dqn cannot serve Pendulum-v1.*Box.*needs Discrete.*can: a2c, awr, ddpg, .*sac",
+        ),
+        (
+            "train sac CartPole-v1",
+            "sac cannot serve CartPole-v1.*Discrete.*needs Box.*can: a2c, awr, bootstrapped-dqn, dqn",
+        ),
         ("eval nowhere", "nowhere is not a run folder"),
         ("eval nowhere --episodes 0", "at least 1"),
     ],
@@ -156,7 +162,9 @@ def test_a_bad_settings_file_is_refused_with_its_cause(text, message, tmp_path):
 
 
 def test_sac_refuses_unbounded_actions_and_names_an_agent_that_can():
-    with pytest.raises(ValueError, match=r"finite bounds.*Agents that can: a2c, awr, impala, ppo, reinforce\.$"):
+    with pytest.raises(
+        ValueError, match=r"finite bounds.*Agents that can: a2c, awr, impala, ppo, reinforce\.$"
+    ):
         repertory.train("sac", lambda: envs.Random(Box(0, 1), Box(0, float("inf"))))
 
 

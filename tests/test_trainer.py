@@ -7,8 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from repertory.core import Context, Network, Objective, Report, Target, Trainer, optimisers
-from repertory.core.config import OptimiserConfig
+from repertory.core import Context, Network, Objective, Report, Target, Trainer
 
 KEY = jax.random.PRNGKey(0)
 

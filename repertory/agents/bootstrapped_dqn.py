@@ -82,7 +82,7 @@ def make_agent(
     def default(obs: Tree) -> Array:
         return networks.head(networks.body(config, task.observation_space, obs), int(task.action_space.n))
 
-    member = hk.without_apply_rng(hk.transform(network or default))
+    member: Any = hk.without_apply_rng(hk.transform(network or default))
 
     def ensemble(obs: Tree) -> Array:
         keys = jax.random.split(hk.next_rng_key(), config.members) if hk.running_init() else None

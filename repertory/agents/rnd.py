@@ -99,6 +99,7 @@ def add_on(
         inputs = state.inputs.add(x[:, 1:], real)
         standardised = chunk._replace(obs=jnp.clip(inputs.scale(x - inputs.mean), -5, 5))
         predictor, own = trainer.step(state.predictor, standardised, context, key)
+        assert own.error is not None, "RND's loss must report its error, which becomes the bonus."
         errors = state.errors.add(own.error, real)
         bonus = config.rnd_weight * own.error / jnp.sqrt(errors.variance + errors.mean**2 + 1e-12)
         paid = {**batches, name: chunk._replace(reward=chunk.reward + bonus)}

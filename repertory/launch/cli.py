@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 
 import repertory
 from repertory.core.errors import UsageError, suggest
-from repertory.launch import fields
+from repertory.launch import compile_cache, fields
 from repertory.launch.outcome import RunFailed
 from repertory.launch.settings import RunSettings
 
@@ -147,6 +148,8 @@ def _dispatch(words: Sequence[str]) -> None:
 
 def main(words: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit status."""
+    if words is None:  # The process is ours, and JAX has not read its environment yet.
+        os.environ.update(compile_cache.environment())
     try:
         _dispatch(sys.argv[1:] if words is None else words)
     except (UsageError, RunFailed) as error:

@@ -15,7 +15,7 @@ import cloudpickle
 from repertory.core import libpython
 from repertory.core.errors import UsageError, one_line
 from repertory.core.experiment import Experiment
-from repertory.launch import node, threads
+from repertory.launch import compile_cache, node, threads
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
 from repertory.launch.recorder import Recorder
@@ -60,6 +60,7 @@ def _commands(program: lp.Program, experiment: Experiment) -> Iterator[list[Comm
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="repertory-"))
         common = {"REPERTORY_SCRATCH": scratch, "PYTHONUNBUFFERED": "1", "no_grpc_proxy": "127.0.0.1"}
+        common.update(compile_cache.environment())
         for role, nodes in program.groups.items():
             for each in nodes:
                 process = PythonProcess(env={**common, **threads.environment(role, experiment)})
