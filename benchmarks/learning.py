@@ -1,6 +1,6 @@
 """The learning table of docs/benchmarks.md: each final policy over 100 episodes, for seeds 0, 1 and 2.
 
-    python benchmarks/learning.py [--only dqn CartPole-v1] [--out DIR]
+    python benchmarks/learning.py [--only dqn CartPole-v1] [--out DIR] [--curves FILE.png]
 
 Exits 1 if a median misses its target. With --out, runs that have finished there are not repeated.
 """
@@ -8,14 +8,17 @@ Exits 1 if a median misses its target. With --out, runs that have finished there
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from runs import print_row, score
+
 TASKS = Path(__file__).with_name("tasks.py")
 BLIND = "cartpole_without_velocities"
+MINATAR = "--agent.replay-ratio 0.0625 --agent.hidden 128 --agent.batch 32 --agent.capacity 100000"
 
 
 class Row(NamedTuple):
@@ -25,6 +28,7 @@ class Row(NamedTuple):
     task: str
     steps: int
     target: float | None
+    published: str = ""
     flags: str = ""
     seeds: int = 3
 
@@ -32,77 +36,96 @@ class Row(NamedTuple):
     def name(self) -> str:
         return f"{self.agent} {self.flags}".strip()
 
+    def folder(self, root: Path, launcher: str, seed: int) -> Path:
+        return root / "-".join([*self.name.replace("--agent.", "").split(), self.task, launcher, str(seed)])
+
 
 ROWS = [
-    Row("dqn", "CartPole-v1", 100_000, 475),
-    Row("dqn", "Acrobot-v1", 100_000, -90),
-    Row("sac", "Pendulum-v1", 20_000, -175),
-    Row("ppo", "CartPole-v1", 100_000, 475),
-    Row("ppo", "Pendulum-v1", 200_000, -220),
-    Row("ddpg", "Pendulum-v1", 20_000, -175),
-    Row("td3", "Pendulum-v1", 20_000, -175),
+    Row("dqn", "CartPole-v1", 100_000, 475, "500 at 50k (Zoo)"),
+    Row("dqn", "Acrobot-v1", 100_000, -90, "-76.6 (Zoo)"),
+    Row("sac", "Pendulum-v1", 20_000, -175, "-157 (Zoo)"),
+    Row("ppo", "CartPole-v1", 100_000, 475, "500 (Zoo)"),
+    Row("ppo", "Pendulum-v1", 200_000, -220, "-172 at 100k (Zoo)"),
+    Row("ddpg", "Pendulum-v1", 20_000, -175, "-152 (Zoo)"),
+    Row("td3", "Pendulum-v1", 20_000, -175, "-152 (Zoo)"),
     Row("mpo", "Pendulum-v1", 50_000, -200),
-    Row("a2c", "CartPole-v1", 500_000, 475),
+    Row("a2c", "CartPole-v1", 500_000, 475, "500 (Zoo)"),
     Row("impala", "CartPole-v1", 500_000, 475),
     Row("awr", "CartPole-v1", 500_000, 475),
     Row("reinforce", "CartPole-v1", 1_000_000, 475),
     Row("r2d2", BLIND, 500_000, 400),
-    Row("a2c", BLIND, 500_000, 400, "--agent.memory lstm"),
-    Row("ppo", BLIND, 500_000, 400, "--agent.memory lstm"),
-    Row("ppo", BLIND, 500_000, 400, "--agent.memory transformer"),
-    Row("ppo", BLIND, 500_000, None),
-    Row("bootstrapped-dqn", "deep_sea", 42_000, 0.9),
+    Row("a2c", BLIND, 500_000, 400, flags="--agent.memory lstm"),
+    Row("ppo", BLIND, 500_000, 400, "500 at 100k (Zoo)", "--agent.memory lstm --agent.epochs 4"),
+    Row(
+        "ppo", BLIND, 500_000, 400, flags="--agent.memory transformer --agent.epochs 4 --agent.memory-size 32"
+    ),
+    Row("ppo", BLIND, 500_000, None, flags="--agent.memory none --agent.epochs 4"),
+    Row("bootstrapped-dqn", "deep_sea", 42_000, 0.9, "solves sizes 10 to 50 (bsuite)"),
     Row("dqn+rnd", "deep_sea", 42_000, 0.9),
-    Row("dqn", "deep_sea", 42_000, None),
-    Row("ppo", "LunarLander-v3", 1_000_000, 200, seeds=1),
-    Row("ppo", "Hopper-v5", 1_000_000, 2000, seeds=1),
-    Row("sac", "HalfCheetah-v5", 100_000, 4000, seeds=1),
-    Row("dqn", "minatar_breakout", 1_000_000, 9, seeds=1),
+    Row("dqn", "deep_sea", 42_000, None, "solves none (bsuite)"),
+    Row("ppo", "LunarLander-v3", 1_000_000, 200, "242 on v2 (Zoo)", seeds=1),
+    Row("ppo", "Hopper-v5", 1_000_000, 2000, "2,383 on v4 (CleanRL)", seeds=1),
+    Row("sac", "HalfCheetah-v5", 100_000, 4000, "6,156 on v4 (SimbaV2)", seeds=1),
+    Row("dqn", "minatar_breakout", 1_000_000, 9, "about 9 (MinAtar)", MINATAR, seeds=1),
 ]
 
 
-def repertory(*words: object) -> str:
-    done = subprocess.run(
-        [sys.executable, "-m", "repertory", *map(str, words)], capture_output=True, text=True
-    )
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
+def draw(rows: list[Row], root: Path, launcher: str, file: Path) -> None:
+    """Training returns, exploration included: a line for each seed, and the target dashed."""
+    from matplotlib.figure import Figure
 
-
-def score(row: Row, seed: int, launcher: str, folder: Path) -> float:
-    out = folder / "-".join([*row.name.split(), row.task, launcher, str(seed)])
-    result = out / "result.json"
-    if not (result.exists() and json.loads(result.read_text())["status"] == "finished"):
-        flags = ["--steps", row.steps, "--seed", seed, "--launcher", launcher, "--actors", 2, "--out", out]
-        env = row.task if row.task[0].isupper() else f"{TASKS}:{row.task}"
-        # The evaluator has no say in these runs, and would only take a core from them.
-        repertory("train", row.agent, env, *flags, "--eval-episodes", 0, *row.flags.split())
-    # Each run is scored on episodes of its own, so that one lucky set of starts cannot carry a row.
-    return json.loads(repertory("eval", out, "--episodes", 100, "--seed", seed, "--json"))["mean_return"]
+    columns = min(4, len(rows))
+    lines = -(-len(rows) // columns)
+    figure = Figure(figsize=(3.2 * columns, 2.1 * lines), layout="constrained")
+    for place, row in enumerate(rows, 1):
+        axes = figure.add_subplot(lines, columns, place)
+        for seed in range(row.seeds):
+            with open(row.folder(root, launcher, seed) / "metrics.jsonl") as metrics:
+                logged = [each for each in map(json.loads, metrics) if "episode_return" in each]
+            points = np.array([(each["env_steps"] / 1000, each["episode_return"]) for each in logged])
+            axes.plot(
+                *np.transpose([part.mean(0) for part in np.array_split(points, min(50, len(points)))]), lw=1
+            )
+        if row.target is not None:
+            axes.axhline(row.target, color="grey", ls="--", lw=0.8)
+        memory = row.flags.partition("--agent.memory ")[2].partition(" ")[0]
+        axes.set_title(f"{row.agent}{f' (memory: {memory})' if memory else ''}\n{row.task}", fontsize=9)
+        axes.tick_params(labelsize=8)
+    figure.supxlabel("environment steps, in thousands")
+    figure.supylabel("return of training episodes")
+    figure.savefig(file, dpi=80)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "--only", nargs="+", default=[], help="rows that have all of these agents, tasks or flags"
+        "--only", nargs="+", default=[], help="rows that have all of these agents, tasks or values"
     )
     parser.add_argument("--launcher", default="launchpad")
     parser.add_argument("--out", type=Path)
+    parser.add_argument("--curves", type=Path, help="draw the learning curves into this image")
     options = parser.parse_args()
     rows = [row for row in ROWS if set(options.only) <= {row.task, *row.name.split()}]
     if not rows:
         parser.error(f"no row has {' and '.join(options.only)}")
-    print("| agent | task | steps | target | median | each seed |\n|---|---|---|---|---|---|", flush=True)
+    print_row("agent", "task", "steps", "target", "median", "each seed", "published")
+    print_row(*["---"] * 7)
     missed = False
     with tempfile.TemporaryDirectory() as scratch:
-        folder = options.out or Path(scratch)
+        root, launcher = options.out or Path(scratch), options.launcher
         for row in rows:
-            returns = [score(row, seed, options.launcher, folder) for seed in range(row.seeds)]
+            env = row.task if row.task[0].isupper() else f"{TASKS}:{row.task}"
+            flags = ["--launcher", launcher, "--actors", 2, *row.flags.split()]
+            returns = [
+                score(row.folder(root, launcher, seed), row.agent, env, row.steps, seed, *flags)
+                for seed in range(row.seeds)
+            ]
             median, each = statistics.median(returns), ", ".join(f"{value:.4g}" for value in returns)
             missed |= row.target is not None and median < row.target
-            cells = row.name, row.task, f"{row.steps // 1000:,}k", row.target or "", f"{median:.4g}", each
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            name, steps = row.name.replace("--agent.", ""), f"{row.steps // 1000:,}k"
+            print_row(name, row.task, steps, row.target or "", f"{median:.4g}", each, row.published)
+        if options.curves:
+            draw(rows, root, launcher, options.curves)
     return int(missed)
 
 

@@ -1,10 +1,10 @@
 """Distributed actor-learner reinforcement learning on JAX.
 
-`train` and `load_policy` are for running agents. `repertory.core` is for writing them.
+`train`, `resume` and `load_policy` are for running agents. `repertory.core` is for writing them.
 """
 
-from repertory.launch.api import load_policy, train
+from repertory.launch.api import load_policy, resume, train
 from repertory.launch.outcome import Result, RunFailed
 
 __version__ = "0.1.0"
-__all__ = ["Result", "RunFailed", "load_policy", "train"]
+__all__ = ["Result", "RunFailed", "load_policy", "resume", "train"]

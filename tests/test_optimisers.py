@@ -55,7 +55,7 @@ def test_the_step_size_follows_the_runs_progress(schedule, step):
 
 def test_a_plateau_halves_the_step_for_negative_returns_too_and_counts_each_evaluation_once():
     heard = [(0, 0), (1, -200), (2, -100), (3, -100.5), (3, -100.5), (4, -99.5), (5, -50), (6, -60), (7, -60)]
-    contexts = [Context(evaluations=count, eval_return=float(score)) for count, score in heard]
+    contexts = [Context(evaluations=count, score=float(score)) for count, score in heard]
     found = steps([-10.0] * 9, contexts, 0.0, optimiser="sgd", momentum=0.0, schedule="plateau", patience=2)
     assert np.diff(found, prepend=0) == pytest.approx([1, 1, 1, 1, 1, 0.5, 0.5, 0.5, 0.25])
 
@@ -65,7 +65,7 @@ def test_evaluations_reach_the_learner(launcher, tmp_path):
         sources={"replay": Replay(batch=1, warmup=0)},
         policy=Policy(lambda params, carry, obs, *rest: (jnp.zeros(len(obs), int), carry, ())),
         init=lambda key: jnp.zeros(()),
-        update=lambda state, batches, context, key: (state, Report({"heard": context.eval_return})),
+        update=lambda state, batches, context, key: (state, Report({"heard": context.score})),
         publish=lambda state: state,
     )
     options = {"steps": 40_000, "eval_every": 500, "env_kwargs": {"length": 3}, "actors": 1}

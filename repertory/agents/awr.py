@@ -16,7 +16,9 @@ from repertory.core.actor_critic import ActorCritic, ActorCriticConfig, FeedForw
 from repertory.core.agent import Agent, Report
 from repertory.core.chunk import Array, Chunk
 from repertory.core.config import about
+from repertory.core.errors import UsageError
 from repertory.core.returns import gae, standardise
+from repertory.core.sources import Dataset
 from repertory.core.task import Task
 from repertory.core.trainer import Loss, Objective
 
@@ -59,7 +61,7 @@ def make_agent(
     network: FeedForward | None = None,
     optimiser: optax.GradientTransformation | None = None,
 ) -> Agent:
-    """AWR for every action space.
+    """AWR for every action space. Given a dataset, it learns from that alone.
 
     Args:
         task: the environment's spaces.
@@ -68,6 +70,10 @@ def make_agent(
         network: a haiku function from N observations to a distrax distribution and [N] values.
         optimiser: replaces the one that the config describes.
     """
+    if task.has_dataset and config.prioritised:
+        raise UsageError("agent.prioritised is for replay. A dataset is read in epochs.")
     trains = {"actor_critic": optimiser or optimisers.from_config(config, eps=1e-5)}
     model = ActorCritic(task, config, network, {"awr": Objective(loss, trains)})
+    if task.has_dataset:
+        return model.agent(Dataset(length=config.n_step, batch=config.batch, rewards=True))
     return model.agent(config.replay(stride=config.n_step))

@@ -146,9 +146,14 @@ def make_agent(
         policy = trainer.bind(params, net_key).actor(obs)
         return policy.mode() if context.greedy else policy.sample(seed=key), carry, ()
 
+    def log_prob(params: Tree, chunk: Chunk) -> Array:
+        return networks.at_steps(
+            lambda obs, a: jnp.sum(trainer.bind(params).actor(obs).log_prob(a), 1), chunk
+        )
+
     return Agent(
         sources={"replay": config.replay()},
-        policy=Policy(act),
+        policy=Policy(act, log_prob=log_prob),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},

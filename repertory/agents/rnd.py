@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from repertory.core import networks
-from repertory.core.agent import Agent, Context, Report, experience_source
+from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import Hidden, LearningRate, about
 from repertory.core.nets import Network
@@ -70,7 +70,7 @@ def add_on(
         network: a haiku function from [N, F] inputs to [N, any] outputs, for both of the networks.
         optimiser: replaces the predictor's Adam.
     """
-    name, _ = experience_source(agent)
+    name, _ = main_source(agent)
 
     def flatten(obs: Tree) -> Array:
         return networks.features(task.observation_space, obs, "flat")

@@ -141,7 +141,7 @@ def make_agent(
         def of_steps(obs: Tree, action: Array) -> Array:
             return squashed(trainer.bind(params).actor(obs)).log_prob(jnp.clip(action, -0.999999, 0.999999))
 
-        return networks.over_time(of_steps, jax.tree.map(lambda leaf: leaf[:, :-1], chunk.obs), chunk.action)
+        return networks.at_steps(of_steps, chunk)
 
     return Agent(
         sources={"replay": config.replay()},

@@ -3,7 +3,7 @@
 import numpy as np
 
 from repertory.core import messages
-from repertory.core.experiment import Experiment
+from repertory.core.experiment import Experiment, Node
 from repertory.core.messages import Notice
 from repertory.core.replay import Client
 from repertory.core.rollout import Rollout
@@ -15,23 +15,30 @@ _FLUSH_SECONDS = 0.1
 class Actor:
     """Gathers experience with the latest parameters, as far as the limiter and the budget allow."""
 
-    def __init__(self, experiment: Experiment, client: Client, index: int) -> None:
-        self._experiment, self._plan, self._client, self._index = experiment, experiment.plan, client, index
-        self._rollout = Rollout(experiment, index)
-        self._learner = Subscriber(client, experiment.params)
-        self._items = 0
+    def __init__(self, experiment: Experiment, node: Node) -> None:
+        self._experiment, self._plan, self._node = experiment, experiment.plan, node
+        self._rollout = Rollout(experiment, node)
+        self.envs = self._rollout.envs
+        self.finished = False
+        self._steps_before = 0
+
+    def join(self, client: Client) -> None:
+        """Starts on a replay service, or on the one that has replaced it. Counts start afresh."""
+        self._steps_before, self._items = self.envs.steps, 0
+        self._client, self._learner = client, Subscriber(client, self._experiment.params)
         self._served: set[int] = set()
         self._round = -1
-        self.finished = False
 
     @property
-    def env_steps(self) -> int:
-        return self._rollout.envs.steps
+    def count(self) -> dict[str, int]:
+        """The steps taken for this service, under a name that no other actor has had."""
+        return {f"{self._node.number}/{self._node.life}": self.envs.steps - self._steps_before}
 
     def step(self) -> bool:
         """Writes one item for each environment if it may, and says whether it did."""
         flushed = self._client.flush(_FLUSH_SECONDS)
         if not flushed:
+            self._client.status()  # Tells a limiter that holds from a service that has gone.
             return False
         status = self._learner.refresh()
         notice = self._learner.notice
@@ -50,13 +57,13 @@ class Actor:
         return True
 
     def close(self) -> None:
-        self._rollout.envs.close()
+        self.envs.close()
 
     def _claim(self, notice: Notice) -> int | None:
         if notice.updates != self._round:
             self._round, self._served = notice.updates, set()
         for group, actor in enumerate(notice.leases):
-            if actor == self._index and group not in self._served:
+            if actor == self._node.number and group not in self._served:
                 self._served.add(group)
                 return group
         return None
@@ -66,10 +73,11 @@ class Actor:
         labels = self._experiment.items.labels(items)
         labels["version"], labels["slot"] = notice.updates, group * len(items) + np.arange(len(items))
         self._items += len(items)
-        episodes = self._rollout.envs.episodes
+        episodes = self.envs.episodes
+        ((name, steps),) = self.count.items()
         event = {
-            "actor": self._index,
-            "env_steps": self.env_steps,
+            "actor": name,
+            "env_steps": steps,
             "items": self._items,
             "version": notice.updates,
             "episodes": [[gained, length] for _, gained, length in episodes],

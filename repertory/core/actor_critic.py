@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from repertory.core import config as common
-from repertory.core import masks, memory, networks, normalise
+from repertory.core import memory, networks, normalise
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
 from repertory.core.errors import UsageError
-from repertory.core.maths import distrax
 from repertory.core.nets import Network, with_mode
 from repertory.core.returns import real_mean
-from repertory.core.sources import Queue, Replay
+from repertory.core.sources import Source
 from repertory.core.task import Task
 from repertory.core.trainer import Objective, Trainer
 
@@ -92,14 +91,12 @@ class ActorCritic:
                 policy, values, carry = self._default(obs, first, carry)
             else:
                 policy, values = with_mode(network, training)(_flat(obs))
-            if masks.is_masked(task.observation_space, task.action_space):
-                policy = distrax.Categorical(logits=networks.forbid(task, _flat(obs), policy.logits))
-            return Outputs(policy, values.reshape(first.shape), carry)
+            return Outputs(networks.within_mask(task, _flat(obs), policy), values.reshape(first.shape), carry)
 
         nets = {"actor_critic": Network(function, *memory.example(task, self._start))}
         self.trainer = Trainer(nets, objectives, config=config)
 
-    def agent(self, source: Queue | Replay, update: Callable[..., Any] | None = None) -> Agent:
+    def agent(self, source: Source, update: Callable[..., Any] | None = None) -> Agent:
         """`update(state, chunk, context, key)` is one step of the Trainer, unless another is given."""
         step = update or self.trainer.step
         agent = Agent(

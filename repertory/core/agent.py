@@ -7,7 +7,7 @@ import jax
 
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
-from repertory.core.sources import Dataset, Queue, Replay, Source
+from repertory.core.sources import Dataset, Source
 
 
 @jax.tree_util.register_dataclass
@@ -16,19 +16,20 @@ class Context:
     """Where the run stands. Schedules read it, so none needs a counter or a recompilation.
 
     Attributes:
-        steps: environment steps so far over all actors, as a float.
+        steps: environment steps so far over all actors, as a float. Offline, updates.
         progress: the share of the step budget that is spent, from 0 to 1.
         rank: while acting, [N]: each environment's place among all of the run's, from 0 to 1.
-        evaluations: while learning, how many evaluations the learner has heard of.
-        eval_return: the latest of them.
-        greedy: whether to act without exploration. A plain bool, fit for an `if`.
+        evaluations: while learning, how many evaluations, or offline validations, there have been.
+        score: the latest evaluation's return, or the latest validation loss negated.
+        greedy: whether to act without exploration, or in an update, whether it only validates.
+            A plain bool, fit for an `if`.
     """
 
     steps: Array = 0.0
     progress: Array = 0.0
     rank: Array = 0.0
     evaluations: Array = 0
-    eval_return: Array = 0.0
+    score: Array = 0.0
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
@@ -75,7 +76,7 @@ class Agent:
     An add-on takes an Agent and returns one, usually through `dataclasses.replace`.
 
     Attributes:
-        sources: by name, one Replay or Queue, which the actors fill, and any number of Datasets.
+        sources: by name, at most one Replay or Queue, which the actors fill, and any number of Datasets.
         policy: how to act with the published parameters.
         init: `key -> state`, all that the learner keeps.
         update: `(state, {name: Chunk}, context, key) -> (state, Report)`.
@@ -89,9 +90,13 @@ class Agent:
     publish: Callable[[Tree], Tree]
 
 
-def experience_source(agent: Agent) -> tuple[str, Replay | Queue]:
-    """The name and the description of the source that actors fill."""
-    found = [(name, source) for name, source in agent.sources.items() if not isinstance(source, Dataset)]
-    if len(found) != 1:
-        raise UsageError(f"An agent needs exactly one Replay or Queue among its sources, not {len(found)}.")
-    return found[0]
+def main_source(agent: Agent) -> tuple[str, Source]:
+    """The name and the description of the source that actors fill, or of an offline agent's first."""
+    filled = [(name, source) for name, source in agent.sources.items() if not isinstance(source, Dataset)]
+    if len(filled) > 1 or not agent.sources:
+        raise UsageError(f"An agent needs one Replay or Queue, or else a Dataset. It has {len(filled)}.")
+    return (filled or list(agent.sources.items()))[0]
+
+
+def datasets(agent: Agent) -> dict[str, Dataset]:
+    return {name: source for name, source in agent.sources.items() if isinstance(source, Dataset)}

@@ -1,19 +1,167 @@
-"""The learner's whole state on disk."""
+"""The learner's whole state, and replay, on disk. A checkpoint is whole, or it is not there."""
 
+import dataclasses
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from repertory.core import storage
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from repertory.core import saved_replay, storage
 from repertory.core.chunk import Tree
+from repertory.core.errors import UsageError
 from repertory.core.messages import named_leaves
 
 FORMAT = 1
+_STATE, _MANIFEST, _REPLAY = "state.safetensors", "manifest.json", "replay"
 
 
-def save(checkpoints: Path, state: Tree, *, env_steps: int, updates: int) -> None:
-    """Writes one checkpoint's folder. The manifest goes last: a folder without one is unfinished."""
-    folder = checkpoints / f"{env_steps:012d}"
-    folder.mkdir(parents=True, exist_ok=True)
-    storage.write_arrays(folder / "state.safetensors", named_leaves(state))
-    storage.write_json(
-        folder / "manifest.json", {"format": FORMAT, "env_steps": env_steps, "updates": updates}
-    )
+class Snapshot(NamedTuple):
+    """The learner's arrays, its counters as plain data, and the arrays that may hold infinity."""
+
+    state: Tree
+    progress: Mapping[str, Any]
+    unbounded: Collection[str] = ()
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was written."""
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _arrays(tree: Tree) -> dict[str, np.ndarray]:
+    leaves = named_leaves(tree).items()
+    return {name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf) for name, leaf in leaves}
+
+
+def not_finite(tree: Tree) -> list[str]:
+    """The names of those of its arrays that hold NaN or infinity."""
+    return [name for name, array in _arrays(tree).items() if not np.isfinite(array).all()]
+
+
+def _sha256(path: Path, sync: bool = False) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+        if sync:
+            os.fsync(file.fileno())
+    return digest.hexdigest()
+
+
+def folders(checkpoints: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in checkpoints.glob("*") if path.name.isdecimal()]
+    return sorted(found, key=lambda path: int(path.name))
+
+
+def clear_unfinished(checkpoints: Path) -> None:
+    for path in checkpoints.glob(".partial-*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def save(
+    checkpoints: Path,
+    snapshot: Snapshot,
+    about: Mapping[str, Any],
+    save_replay: Callable[[Path], None] | None,
+    keep: int,
+) -> None:
+    """Writes the next checkpoint under another name, renames it, and only then drops the oldest."""
+    if broken := [name for name in not_finite(snapshot.state) if name not in snapshot.unbounded]:
+        raise FloatingPointError(f"NaN or infinity in the learner's state, at {broken[0]}.")
+    earlier = folders(checkpoints)
+    name = f"{int(earlier[-1].name) + 1 if earlier else 1:06d}"
+    partial = checkpoints / f".partial-{name}"
+    try:
+        partial.mkdir(parents=True)
+        storage.write_arrays(partial / _STATE, _arrays(snapshot.state))
+        if save_replay is not None:
+            save_replay(partial / _REPLAY)
+        files = sorted(path for path in partial.rglob("*") if path.is_file())
+        sums = {path.relative_to(partial).as_posix(): _sha256(path, sync=True) for path in files}
+        storage.write_json(
+            partial / _MANIFEST, {"format": FORMAT, **snapshot.progress, **about, "files": sums}
+        )
+        storage.write(partial / f"{_MANIFEST}.sha256", _sha256(partial / _MANIFEST).encode())
+        partial.rename(checkpoints / name)
+        storage.sync_folder(checkpoints)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    for old in earlier[: max(0, len(earlier) + 1 - keep)]:
+        shutil.rmtree(old.rename(checkpoints / f".partial-{old.name}"))
+
+
+def verify(folder: Path) -> dict[str, Any]:
+    """Its manifest, once every checksum is right. One from a later release is refused, not passed over."""
+    try:
+        manifest = storage.read_json(folder / _MANIFEST, FORMAT)
+    except storage.TooNew:
+        raise
+    except UsageError as error:
+        raise Damaged(f"{_MANIFEST} cannot be read") from error
+    try:
+        if _sha256(folder / _MANIFEST) != (folder / f"{_MANIFEST}.sha256").read_text(errors="replace"):
+            raise Damaged(f"{_MANIFEST} does not match its checksum")
+        for name, expected in manifest["files"].items():
+            if _sha256(folder / name) != expected:
+                raise Damaged(f"{name} does not match its checksum")
+    except OSError as error:
+        raise Damaged(f"{Path(error.filename).name} cannot be read") from error
+    return manifest
+
+
+def saved_items(folder: Path) -> int | None:
+    """How many items of replay it holds, or None if replay was not saved."""
+    return saved_replay.count(folder / _REPLAY) if (folder / _REPLAY).is_dir() else None
+
+
+def read_state(folder: Path, like: Tree) -> Tree:
+    """The saved state, if it has the very names, shapes and dtypes of `like`."""
+    saved, leaves = storage.read_arrays(folder / _STATE), []
+    for name, leaf in named_leaves(like).items():
+        plain = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
+        array = saved.pop(name, None)
+        if array is None or (array.shape, array.dtype) != (plain.shape, plain.dtype):
+            has = "none" if array is None else f"{array.dtype}{list(array.shape)}"
+            needs = f"{plain.dtype}{list(plain.shape)}"
+            raise UsageError(f"{folder} does not fit the agent, which needs {name} as {needs}. It has {has}.")
+        leaves.append(jax.random.wrap_key_data(array) if _is_key(leaf) else array)
+    if saved:
+        raise UsageError(f"{folder} does not fit the agent, which has no {next(iter(saved))}.")
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """Where a learner and its replay begin.
+
+    Attributes:
+        checkpoint: a verified checkpoint's folder, or None for the beginning.
+        env_steps: the count to go on from. Actors may have taken steps that the checkpoint had not heard of.
+        items: how many of its newest replay items come along.
+    """
+
+    checkpoint: str | None = None
+    env_steps: int = 0
+    items: int = 0
+
+    def progress(self) -> dict[str, Any]:
+        if self.checkpoint is None:
+            return {}
+        return {**storage.read_json(Path(self.checkpoint, _MANIFEST), FORMAT), "env_steps": self.env_steps}
+
+    def state(self, like: Tree) -> Tree:
+        return read_state(Path(str(self.checkpoint)), like)
+
+    def replay(self, item_bytes: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        if self.items:
+            yield from saved_replay.blocks(Path(str(self.checkpoint), _REPLAY), self.items, item_bytes)

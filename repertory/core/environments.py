@@ -86,7 +86,7 @@ class EnvBatch:
         episodes: `(environment, return, length)` of finished episodes. The caller empties it.
     """
 
-    def __init__(self, make_env: EnvMaker, seeds: Sequence[int]) -> None:
+    def __init__(self, make_env: Callable[[int], gymnasium.Env], seeds: Sequence[int]) -> None:
         with contextlib.ExitStack() as stack:
             self._envs = [stack.enter_context(contextlib.closing(make_env(seed))) for seed in seeds]
             self.observations = Observations(self._envs[0].observation_space)

@@ -10,7 +10,7 @@ import numpy as np
 from repertory.core import acting, messages, seeds
 from repertory.core.chunk import Tree
 from repertory.core.environments import FIRST, EnvBatch
-from repertory.core.experiment import Experiment
+from repertory.core.experiment import Experiment, Node
 from repertory.core.replay import Client
 from repertory.core.subscriber import Subscriber
 
@@ -59,7 +59,7 @@ class Evaluator:
     def __init__(
         self,
         experiment: Experiment,
-        client: Client,
+        node: Node,
         report: Callable[[Mapping[str, Any], bytes], None],
         stopping: Callable[[], bool],
         *,
@@ -68,22 +68,28 @@ class Evaluator:
         max_steps: int | None,
     ) -> None:
         count = min(episodes, MAX_ENVS)
-        self._envs = EnvBatch(experiment.make_env, experiment.env_seeds("evaluator", 0, count))
-        self._client, self._learner = client, Subscriber(client, experiment.params)
-        self._policy, self._report, self._stopping = experiment.agent.policy, report, stopping
-        self._carry, self._key = experiment.blank_carry(count), seeds.random_key(experiment.seed, "evaluator")
+        self.envs = experiment.envs(node, count)
+        self._experiment, self._report, self._stopping = experiment, report, stopping
+        self._carry, self._key = experiment.blank_carry(count), seeds.random_key(experiment.seed, *node.words)
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
-        self._due, self._budget = every, experiment.plan.steps
         self.finished = False
+
+    def join(self, client: Client) -> None:
+        """Starts on a replay service, or goes on there."""
+        self._client, self._learner = client, Subscriber(client, self._experiment.params)
+        self._due = self._every
 
     def step(self) -> bool:
         """Evaluates if that is due, and says whether it did."""
         self._learner.refresh()
-        notice = self._learner.notice
-        if notice is None or not (notice.finished or self._due <= notice.env_steps < self._budget):
+        notice, plan = self._learner.notice, self._experiment.plan
+        if notice is None:
             return False
-        self._due = (notice.env_steps // self._every + 1) * self._every
-        scores = evaluate(self._envs, self._act, self._episodes, self._max_steps, self._stopping)
+        position = plan.position(notice.env_steps, notice.updates)
+        if not (notice.finished or self._due <= position < plan.steps):
+            return False
+        self._due = (position // self._every + 1) * self._every
+        scores = evaluate(self.envs, self._act, self._episodes, self._max_steps, self._stopping)
         if scores is None:
             return False
         if not all(map(math.isfinite, scores.returns)):
@@ -101,10 +107,11 @@ class Evaluator:
         return True
 
     def close(self) -> None:
-        self._envs.close()
+        self.envs.close()
 
     def _act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
         params, context = self._learner.params, acting.trained(greedy=True)
-        acted = acting.jitted_step(self._policy, params, self._carry, obs, first, context, self._key)
+        policy = self._experiment.agent.policy
+        acted = acting.jitted_step(policy, params, self._carry, obs, first, context, self._key)
         self._carry, self._key = acted.carry, acted.key
         return np.asarray(acted.action)

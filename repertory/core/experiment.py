@@ -1,30 +1,49 @@
 """An agent, an environment and a plan, with the shapes that follow from them."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from gymnasium import spaces
 
 from repertory.core import acting, seeds
-from repertory.core.agent import Agent, Context, experience_source
+from repertory.core.agent import Agent, Context, main_source
 from repertory.core.chunk import Tree
-from repertory.core.environments import EnvMaker
+from repertory.core.environments import EnvBatch, EnvMaker
 from repertory.core.errors import UsageError
 from repertory.core.messages import TreeLayout
 from repertory.core.packing import ItemLayout
 from repertory.core.plan import Plan
 from repertory.core.task import Task
+from repertory.core.windows import Windows
+
+
+class Node(NamedTuple):
+    """Who a node is. One that replaces another, or starts in a resumed run, has a `life` of its own."""
+
+    role: str
+    number: int = 0
+    life: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"actor {self.number}" if self.role == "actor" else self.role
+
+    @property
+    def words(self) -> tuple[str | int, ...]:
+        """What its seeds are derived from."""
+        return (self.role, self.number, self.life) if self.life else (self.role, self.number)
 
 
 class Experiment:
     """Every node builds the same one. Shapes come from tracing alone, so nothing here needs a device."""
 
     def __init__(
-        self, agent: Agent, task: Task, make_env: EnvMaker, plan: Plan, seed: int, stacked: bool
+        self, agent: Agent, task: Task, make_env: EnvMaker | None, plan: Plan, seed: int, stacked: bool
     ) -> None:
         self.agent, self.task, self.make_env, self.plan, self.seed = agent, task, make_env, plan, seed
-        self.source_name, _ = experience_source(agent)
+        self.source_name, _ = main_source(agent)
         key = seeds.random_key(0)
         self.state_shapes = jax.eval_shape(agent.init, key)
         self.params = TreeLayout(jax.eval_shape(agent.publish, self.state_shapes))
@@ -41,10 +60,13 @@ class Experiment:
             )
         self.items = ItemLayout(plan, task.observation, acted.action, acted.extras, self._carry, stacked)
         self.table = plan.table(self.items.item_bytes)
+        self.windows: Windows | None = None  # Only the learner's process loads the dataset.
 
     def blank_carry(self, count: int) -> Tree:
         """Room for the memory of `count` environments. The first step resets it."""
         return jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), self._carry)
 
-    def env_seeds(self, role: str, index: int, count: int) -> list[int]:
-        return [seeds.derive(self.seed, role, index, "env", env) for env in range(count)]
+    def envs(self, node: Node, count: int) -> EnvBatch:
+        """A node's environments, each with a seed of its own."""
+        assert self.make_env is not None
+        return EnvBatch(self.make_env, [seeds.derive(self.seed, *node.words, "env", i) for i in range(count)])

@@ -1,5 +1,6 @@
-"""`pack` updates in one scan: the learner's only compiled function."""
+"""`pack` updates in one scan: the learner's compiled function."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment
-from repertory.core.sources import Dataset
 
 _MAX_SHARE = 0.9  # An item's priority mixes its largest error with its mean, as in R2D2.
 
@@ -20,7 +20,7 @@ class Inputs(NamedTuple):
     """One call's worth of data. Update k takes window `(k + offsets[i]) % pack` of item i.
 
     Attributes:
-        items: [B, span] packed windows.
+        items: [B, span] packed windows, or None offline.
         offsets: [B] random, so that an item drawn twice gives different windows.
         importance: [B] importance weights.
         datasets: by name, [pack, batch, T] windows.
@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
         key: the call's random key.
     """
 
-    items: Chunk
+    items: Chunk | None
     offsets: Array
     importance: Array
     datasets: Mapping[str, Chunk]
@@ -44,40 +44,56 @@ class Outputs(NamedTuple):
     params: Tree
 
 
-def make_inputs(
-    experiment: Experiment,
-    items: np.ndarray,
-    importance: np.ndarray,
-    env_steps: float,
-    random: np.random.Generator,
-    evaluations: int = 0,
-    eval_return: float = 0.0,
-) -> Inputs:
-    """Draws all that a call needs beside its items."""
-    plan, datasets = experiment.plan, {}
-    for name, source in experiment.agent.sources.items():
-        if isinstance(source, Dataset):
-            picks = random.integers(len(source.windows.first), size=(plan.pack, source.batch))
-            datasets[name] = jax.tree.map(lambda leaf, picks=picks: leaf[picks], source.windows)
-    return Inputs(
-        items=experiment.items.chunk(items),
-        offsets=random.integers(plan.pack, size=len(items), dtype=np.int32),
-        importance=importance.astype(np.float32),
-        datasets=datasets,
-        context=Context(
-            steps=np.float32(env_steps),
-            progress=np.float32(min(1.0, env_steps / plan.steps)),
-            evaluations=np.int32(evaluations),
-            eval_return=np.float32(eval_return),
-        ),
-        key=random.integers(2**32, size=2, dtype=np.uint32),
+class Fetch(NamedTuple):
+    """What a feed has for one call.
+
+    Attributes:
+        updates: how many to run.
+        position: the place in the run that schedules should follow.
+        items: [B, item_bytes], or None offline.
+        importance: [B] importance weights.
+        keys: [B] the items' keys in replay.
+    """
+
+    updates: int
+    position: float
+    items: Array = None
+    importance: Array = None
+    keys: Array = None
+
+
+def make_context(experiment: Experiment, position: float, evaluations: int, score: float) -> Context:
+    return Context(
+        steps=np.float32(position),
+        progress=np.float32(min(1.0, position / experiment.plan.steps)),
+        evaluations=np.int32(evaluations),
+        score=np.float32(score),
     )
 
 
-def blank_inputs(experiment: Experiment) -> Inputs:
+def make_inputs(
+    experiment: Experiment,
+    fetch: Fetch,
+    datasets: Mapping[str, Chunk],
+    context: Context,
+    random: np.random.Generator,
+) -> Inputs:
+    key = random.integers(2**32, size=2, dtype=np.uint32)
+    if fetch.items is None:
+        return Inputs(None, None, None, datasets, context, key)
+    offsets = random.integers(experiment.plan.pack, size=len(fetch.items), dtype=np.int32)
+    items, importance = experiment.items.chunk(fetch.items), fetch.importance.astype(np.float32)
+    return Inputs(items, offsets, importance, datasets, context, key)
+
+
+def blank_inputs(experiment: Experiment, datasets: Mapping[str, Chunk]) -> Inputs:
     """Inputs of the right shapes, to trace and compile with."""
-    batch = experiment.plan.batch
-    return make_inputs(experiment, experiment.items.empty(batch), np.ones(batch), 0, np.random.default_rng(0))
+    plan, fetch = experiment.plan, Fetch(experiment.plan.pack, 0)
+    if not plan.offline:
+        fetch = fetch._replace(items=experiment.items.empty(plan.batch), importance=np.ones(plan.batch))
+    return make_inputs(
+        experiment, fetch, datasets, make_context(experiment, 0, 0, 0), np.random.default_rng(0)
+    )
 
 
 def strong(tree: Tree) -> Tree:
@@ -85,14 +101,38 @@ def strong(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
 
 
+def _with_memory(experiment: Experiment, datasets: Mapping[str, Chunk], key: Array) -> dict[str, Chunk]:
+    """A dataset has no record of the policy's memory, so each of its windows starts with none."""
+    reset = experiment.agent.policy.reset
+    return {name: chunk._replace(carry=reset(len(chunk.first), key)) for name, chunk in datasets.items()}
+
+
+def validate(experiment: Experiment, state: Tree, inputs: Inputs) -> dict[str, Array]:
+    """The mean metrics of an update on each of the batches. What it would have learned is dropped."""
+    context = dataclasses.replace(inputs.context, greedy=True)
+
+    def one(datasets: Mapping[str, Chunk]) -> dict[str, Array]:
+        batches = _with_memory(experiment, datasets, inputs.key)
+        metrics = experiment.agent.update(state, batches, context, inputs.key)[1].metrics
+        return {name: value for name, value in metrics.items() if not name.endswith("_norm")}
+
+    return jax.tree.map(jnp.mean, jax.lax.map(one, inputs.datasets))
+
+
 def updates(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, Outputs]:
     """Runs `pack` updates, each on a different window of every item."""
     agent, pack = experiment.agent, experiment.plan.pack
+    if inputs.items is None:
+        pack = len(inputs.datasets[experiment.source_name].first)  # A run's last call may be shorter.
 
     def one(state: Tree, step: Any) -> tuple[Tree, Any]:
         k, key, datasets = step
-        chunk = experiment.items.window(inputs.items, (k + inputs.offsets) % pack, inputs.importance)
-        state, report = agent.update(state, {experiment.source_name: chunk, **datasets}, inputs.context, key)
+        batches = _with_memory(experiment, datasets, key)
+        if inputs.items is not None:
+            index = (k + inputs.offsets) % pack
+            batches[experiment.source_name] = experiment.items.window(inputs.items, index, inputs.importance)
+        state, report = agent.update(state, batches, inputs.context, key)
+        chunk = batches[experiment.source_name]
         errors = None if experiment.table.exponent is None else _real_errors(report.error, chunk)
         return state, (dict(report.metrics), errors)
 

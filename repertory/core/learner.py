@@ -4,7 +4,6 @@ It needs no thread. JAX dispatches a call and returns, so the host settles the c
 (priorities, parameters, metrics) and fetches for the next while the device works.
 """
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -12,70 +11,94 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from repertory.core import fused, messages, seeds
-from repertory.core.chunk import Tree
+from repertory.core import checkpoint, feeds, fused, messages, seeds
+from repertory.core.checkpoint import Start
+from repertory.core.chunk import Array, Tree
 from repertory.core.experiment import Experiment
 from repertory.core.messages import Notice
-from repertory.core.priorities import PriorityScale, importance_weights
-from repertory.core.replay import Client, Sample, Status, Unavailable
-from repertory.core.sources import Replay
+from repertory.core.priorities import PriorityScale
+from repertory.core.replay import Client, Status
 from repertory.core.tally import Tally
 
 _PUBLISH_EVERY = 64  # Updates, while the learner is the bottleneck. An idle one publishes at once.
+_VALIDATIONS_A_RUN = 50
+_FLUSH_SECONDS = 0.1
 
 
 class _Call(NamedTuple):
     outputs: fused.Outputs
-    keys: np.ndarray
+    keys: Array
     updates: int
 
 
+def _finite(metrics: Mapping[str, Array], updates: int) -> dict[str, float]:
+    numbers = {name: float(np.asarray(value)) for name, value in metrics.items()}
+    if broken := [name for name, value in numbers.items() if not math.isfinite(value)]:
+        raise FloatingPointError(f"NaN or infinity in {', '.join(broken)} by update {updates}.")
+    return numbers
+
+
 class Learner:
-    """Learns from what the actors write, and ends the run when the budget is spent."""
+    """Learns from what the actors write, or from a dataset, and ends the run when the budget is spent.
+
+    Attributes:
+        started: all of a checkpoint is back in place, and the first parameters are out.
+    """
 
     def __init__(
-        self, experiment: Experiment, client: Client, log: Callable[[Mapping[str, Any]], None]
+        self,
+        experiment: Experiment,
+        log: Callable[[Mapping[str, Any]], None],
+        start: Start,
     ) -> None:
-        self._experiment, self._plan, self._client, self._log = experiment, experiment.plan, client, log
-        source = self._plan.source
-        self._ratio = source.ratio if isinstance(source, Replay) else None
-        self._warmup = source.warmup if isinstance(source, Replay) else 0
-        self._priority = source.priority if isinstance(source, Replay) else None
-        self._random = np.random.default_rng(seeds.derive(experiment.seed, "learner"))
-        self._scale = PriorityScale()
+        self._experiment, self._plan, self._log = experiment, experiment.plan, log
+        self._windows = windows = experiment.windows
         self.state, self._params = jax.jit(self._init)(seeds.random_key(experiment.seed, "init"))
-        # On the CPU, jax 0.6 runs a call with donated arguments before it returns, and nothing would overlap.
-        donated = () if jax.default_backend() == "cpu" else (0,)
-        self._updates: Any = jax.jit(functools.partial(fused.updates, experiment), donate_argnums=donated)
-        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            # Before the first parameters go out, or actors with no limit would spend the budget meanwhile.
-            self._updates = self._updates.lower(self.state, fused.blank_inputs(experiment)).compile()
-        self.tally = Tally(self._plan.steps)
-        self.finished = False
-        self._dispatched = self._inserted = self._steps_before = 0
+        # An optimiser may well start a "best so far" at infinity.
+        self._unbounded = set(checkpoint.not_finite(self.state))
+        self._random = np.random.default_rng(seeds.derive(experiment.seed, "learner"))
+        self._start, saved = start, start.progress()
+        if saved:
+            self.state = jax.device_put(start.state(self.state))
+            self._params = jax.jit(experiment.agent.publish)(self.state)
+            self._random.bit_generator.state = saved["random"]
+        self._scale = PriorityScale(**saved.get("priority_scale", {}))
+        self._validates = bool(windows and windows.validation)
+        self.tally = Tally(self._plan, saved, self._validates)
+        self._dispatched = self.tally.updates
+        self._compiled = functools.cache(self._compile)
+        # Before the first parameters go out, or actors with no limit would spend the budget meanwhile.
+        self._compiled(self._plan.pack)
+        self._validate = jax.jit(functools.partial(fused.validate, experiment))
+        self._returning = start.replay(experiment.items.item_bytes)
         self._running: _Call | None = None
-        self._publish()
+        self._status = Status(0, 0, 0, 0)
+        self.started = self.finished = False
+
+    def join(self, client: Client) -> None:
+        """Takes the replay service, which is the same one for as long as this learner lives."""
+        self._client = client
+        self._feed = feeds.choose(self._experiment)(self._experiment, client, self.tally, self._start.items)
 
     def step(self) -> bool:
-        """Starts a call if the limiter allows one, and otherwise catches up. Says whether anything moved."""
-        status = self._listen()
-        spent = self.tally.env_steps >= self._plan.steps
-        ready = self._experiment.table.can_sample(status, self._plan.batch)
-        if ready and not (spent and self._has_done_enough()):
-            sample = self._client.sample(self._plan.batch)
-            # The limiter counts rows, of which some lie between episodes. Letting a fetch go keeps the
-            # ratio one of updates to real steps.
-            if self._ratio is None or not self._has_done_enough():
-                self._dispatch(sample)
+        """Starts a call if one is due, and otherwise catches up. Says whether anything moved."""
+        if not self.started:
+            return self._restore()
+        self._listen()
+        if fetch := self._feed.take(self._status, self._dispatched):
+            self._dispatch(fetch)
             moved = True
-        elif spent and (ready or self._all_items_are_in(status)):
+        elif self._feed.is_exhausted(self._status, self._notice, self._dispatched):
             self.finish()
             return True
         else:
             moved = self._settle()
-            if self._notice.updates != self.tally.updates or self._actors_await_the_count():
+            if self._notice.updates != self.tally.updates or self._feed.actors_await(
+                self._status, self._notice
+            ):
                 self._publish()
                 moved = True
         if self.tally.row_is_due():
@@ -85,97 +108,118 @@ class Learner:
     def finish(self) -> None:
         """Publishes the last parameters, marked as such."""
         self._settle()
-        with contextlib.suppress(Unavailable):  # One slow answer must not cost the last parameters.
-            self._listen()
+        self._listen()
+        self._publish(finished=True)
         self.finished = True
-        self._publish()
         self._log(self.tally.row())
+
+    def snapshot(self) -> checkpoint.Snapshot:
+        """The state as it will be once the call in flight is done. Taking it waits for nothing."""
+        progress = {
+            **self.tally.to_save(),
+            "updates": self._dispatched,
+            "random": self._random.bit_generator.state,
+            "priority_scale": dataclasses.asdict(self._scale),
+        }
+        state = jax.tree.map(jnp.copy, self.state) if self._donates else self.state
+        return checkpoint.Snapshot(state, progress, self._unbounded)
 
     @property
     def payload(self) -> bytes:
         """The latest settled parameters, which are refused if they are not finite."""
-        for name, leaf in messages.named_leaves(jax.device_get(self._params)).items():
-            if not np.isfinite(leaf).all():
-                raise FloatingPointError(f"NaN or infinity in the parameter {name}.")
+        if broken := checkpoint.not_finite(self._params):
+            raise FloatingPointError(f"NaN or infinity in the parameter {broken[0]}.")
         return self._experiment.params.to_bytes(self._params)
+
+    @property
+    def _donates(self) -> bool:
+        """On the CPU, jax 0.6 runs a call with donated arguments before it returns, and nothing overlaps."""
+        return jax.default_backend() != "cpu"
 
     def _init(self, key: np.ndarray) -> tuple[Tree, Tree]:
         state = fused.strong(self._experiment.agent.init(key))
         return state, self._experiment.agent.publish(state)
 
-    def _listen(self) -> Status:
+    def _compile(self, updates: int) -> Any:
+        function = functools.partial(fused.updates, self._experiment)
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return function
+        inputs = fused.blank_inputs(self._experiment, self._windows.draw(0, updates) if self._windows else {})
+        return jax.jit(function, donate_argnums=(0,) * self._donates).lower(self.state, inputs).compile()
+
+    def _restore(self) -> bool:
+        """Puts one more block of saved replay back. After the last, lets the actors begin."""
+        if not self._client.flush(_FLUSH_SECONDS):
+            return False
+        if block := next(self._returning, None):
+            self._client.insert(*block)
+        else:
+            self._listen()
+            self._publish()
+            self.started = True
+            self._log(self.tally.row())
+        return True
+
+    def _listen(self) -> None:
         """Reads the table's count first and the events after, so that the events cover that count."""
         status = self._client.status()
-        if status.events or status.inserted != self._inserted:
+        if status.events or status.inserted != self._status.inserted:
             for event in self._client.drain():
                 self.tally.hear(messages.decode(event)[0])
-        self._inserted = status.inserted
-        return status
+        self._status = status
 
-    def _has_done_enough(self) -> bool:
-        """For the steps so far. A queue is always emptied, and replay with no ratio owes nothing."""
-        if self._ratio is None:
-            return isinstance(self._plan.source, Replay)
-        return self._dispatched >= self._ratio * (min(self.tally.env_steps, self._plan.steps) - self._warmup)
-
-    def _all_items_are_in(self, status: Status) -> bool:
-        if self._plan.synchronous:
-            return self._dispatched > self._notice.updates  # The round that spent the budget is complete.
-        return status.inserted >= self.tally.items
-
-    def _actors_await_the_count(self) -> bool:
-        if self._plan.synchronous or self._inserted == self._notice.inserted:
-            return False
-        return self._notice.steps_at_most(self._inserted, self._plan.advance) >= self._plan.steps
-
-    def _dispatch(self, sample: Sample) -> None:
-        items, labels = sample.items, self._experiment.items.labels(sample.items)
-        if self._plan.synchronous:
-            items = items[np.argsort(labels["slot"])]
-        # Schedules follow the learner's own place in the run, which actors are always somewhat ahead of.
-        position = self._warmup + self._dispatched / self._ratio if self._ratio else self._steps_before
-        self._steps_before = self.tally.env_steps
-        importance = np.ones(len(items))
-        if self._priority:
-            progress = min(1.0, position / self._plan.steps)
-            importance = importance_weights(sample.probabilities, self._priority.importance, progress)
-        evaluated = self.tally.evaluations, self.tally.eval_return
-        inputs = fused.make_inputs(self._experiment, items, importance, position, self._random, *evaluated)
-        self.state, outputs = self._updates(self.state, inputs)
-        versions = [actor["version"] for actor in self.tally.actors.values()]
-        lag = self._dispatched - np.mean(labels["version"] if self._experiment.table.queue else versions)
-        self.tally.note({"policy_lag": float(lag)})
-        self._dispatched += self._plan.pack
+    def _dispatch(self, fetch: fused.Fetch) -> None:
+        datasets = self._windows.draw(self._dispatched, fetch.updates) if self._windows else {}
+        context = fused.make_context(
+            self._experiment, fetch.position, self.tally.evaluations, self.tally.score
+        )
+        inputs = fused.make_inputs(self._experiment, fetch, datasets, context, self._random)
+        self.state, outputs = self._compiled(fetch.updates)(self.state, inputs)
+        self._dispatched += fetch.updates
         self._settle()
-        self._running = _Call(outputs, sample.keys, self._dispatched)
+        self._running = _Call(outputs, fetch.keys, self._dispatched)
+        before, after = (
+            _VALIDATIONS_A_RUN * n // self._plan.steps for n in (self.tally.updates, self._dispatched)
+        )
+        if self._validates and before != after:
+            self._run_validation(inputs)
         if self.tally.updates - self._notice.updates >= (
             1 if self._experiment.table.queue else _PUBLISH_EVERY
         ):
             self._publish()
+
+    def _run_validation(self, inputs: fused.Inputs) -> None:
+        assert self._windows is not None
+        self._settle()
+        found = self._validate(self.state, inputs._replace(datasets=self._windows.validation))
+        metrics = _finite({f"validation/{name}": value for name, value in found.items()}, self._dispatched)
+        loss = sum(value for name, value in metrics.items() if name.endswith("/loss"))
+        self.tally.scored(-loss)
+        epoch = self._dispatched / self._windows.updates_per_epoch(self._experiment.source_name)
+        self._log({**self.tally.row(), **metrics, "validation_loss": loss, "epoch": epoch})
 
     def _settle(self) -> bool:
         """Waits for the call in flight, if there is one, and passes on what it found."""
         if self._running is None:
             return False
         (outputs, keys, updates), self._running = self._running, None
-        metrics = {name: float(np.asarray(value)) for name, value in outputs.metrics.items()}
-        broken = [name for name, value in metrics.items() if not math.isfinite(value)]
-        if broken:
-            raise FloatingPointError(f"NaN or infinity in {', '.join(broken)} by update {updates}.")
-        if outputs.errors is not None:
-            self._client.update_priorities(keys, self._scale.priorities(np.asarray(outputs.errors)))
+        self.tally.note(_finite(outputs.metrics, updates))
         self._params = outputs.params
-        self.tally.note(metrics)
         self.tally.count_updates(updates)
+        if outputs.errors is not None:
+            _finite({"the Report's error": np.max(outputs.errors)}, updates)
+            self._client.update_priorities(keys, self._scale.priorities(np.asarray(outputs.errors)))
         return True
 
-    def _publish(self) -> None:
-        self._notice = Notice(
+    def _publish(self, finished: bool = False) -> None:
+        leased = self._plan.synchronous and self.tally.env_steps < self._plan.steps
+        notice = Notice(
             updates=self.tally.updates,
             env_steps=self.tally.env_steps,
-            inserted=self._inserted,
+            inserted=self._status.inserted,
             priority=self._scale.for_new_items,
-            leases=self._plan.leases(self.tally.updates) if self._plan.synchronous else [],
-            finished=self.finished,
+            leases=self._plan.leases(self.tally.updates) if leased else [],
+            finished=finished,
         )
-        self._client.publish(messages.encode(dataclasses.asdict(self._notice), self.payload))
+        self._client.publish(messages.encode(dataclasses.asdict(notice), self.payload))
+        self._notice = notice

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core import masks
-from repertory.core.chunk import Array, Tree
+from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import NetworkConfig
 from repertory.core.encoders import features
 from repertory.core.maths import distrax
@@ -91,6 +91,11 @@ def over_time(function: Any, *trees: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf.reshape(*leading, *leaf.shape[1:]), output)
 
 
+def at_steps(function: Any, chunk: Chunk) -> Tree:
+    """Applies a function of N observations and actions to a chunk's [B, T] steps."""
+    return over_time(function, jax.tree.map(lambda leaf: leaf[:, :-1], chunk.obs), chunk.action)
+
+
 def forbid(task: Task, obs: Tree, preferences: Array) -> Array:
     """[N, ..., actions] values or logits, with those that the observations' masks forbid made hopeless."""
     if not masks.is_masked(task.observation_space, task.action_space):
@@ -98,3 +103,9 @@ def forbid(task: Task, obs: Tree, preferences: Array) -> Array:
     allowed = obs[masks.KEY] != 0
     allowed |= ~jnp.any(allowed, axis=1, keepdims=True)  # As at the end of a game.
     return jnp.where(jnp.expand_dims(allowed, range(1, preferences.ndim - 1)), preferences, FORBIDDEN)
+
+
+def within_mask(task: Task, obs: Tree, policy: Any) -> Any:
+    """A distribution over N actions, with no chance of any that the observations' masks forbid."""
+    masked = masks.is_masked(task.observation_space, task.action_space)
+    return distrax.Categorical(logits=forbid(task, obs, policy.logits)) if masked else policy

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from gymnasium import spaces
 
-from repertory.core.agent import Agent, Context, Report, experience_source
+from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.spaces import leaves
 from repertory.core.task import Task
@@ -54,7 +54,7 @@ def normalise_observations(agent: Agent, task: Task) -> Agent:
     The statistics are published with the parameters, and move only after an update, so an on-policy
     learner sees its batch exactly as the actors did.
     """
-    name, _ = experience_source(agent)
+    name, _ = main_source(agent)
     shapes = {
         index: leaf.shape
         for index, (_, leaf) in enumerate(leaves(task.observation_space))
@@ -96,7 +96,7 @@ def normalise_observations(agent: Agent, task: Task) -> Agent:
 
 def normalise_returns(agent: Agent, discount: float) -> Agent:
     """Divides rewards by the running deviation of the discounted return."""
-    name, source = experience_source(agent)
+    name, source = main_source(agent)
 
     def accumulate(total: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         reward, first = step

@@ -44,11 +44,11 @@ def _scale_on_plateau(patience: int) -> optax.GradientTransformationExtraArgs:
 
     def update(updates: Tree, old: Any, params: Tree = None, *, context: Context, **_: Any) -> Any:
         # The margin is added. Multiplied, it would point the wrong way for negative returns.
-        gained = (old.evaluations == 0) | (context.eval_return > old.best + _GAIN * jnp.abs(old.best))
+        gained = (old.evaluations == 0) | (context.score > old.best + _GAIN * jnp.abs(old.best))
         stalled = jnp.where(gained, 0, old.stalled + 1)
         new = _Plateau(
             evaluations=jnp.int32(context.evaluations),
-            best=jnp.where(gained, context.eval_return, old.best),
+            best=jnp.where(gained, context.score, old.best),
             stalled=stalled % patience,
             factor=jnp.where(stalled == patience, old.factor / 2, old.factor),
         )

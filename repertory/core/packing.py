@@ -49,6 +49,12 @@ class ItemLayout:
         self._record = np.dtype([("version", np.int64), ("slot", np.int32), *fields], align=True)
         self.item_bytes = self._record.itemsize
 
+    @property
+    def signature(self) -> str:
+        """Saved items can be read by a layout with the same one."""
+        plan = self.plan
+        return f"{plan.pack} x {plan.source.length} by {plan.stride}: {self._record.descr}"
+
     def empty(self, count: int) -> np.ndarray:
         return np.zeros((count, self.item_bytes), np.uint8)
 

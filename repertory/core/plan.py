@@ -6,7 +6,9 @@ import sys
 
 from repertory.core.errors import UsageError
 from repertory.core.replay import Table
-from repertory.core.sources import Queue, Replay
+from repertory.core.sources import Dataset, Queue, Replay, Source
+
+_OFFLINE_PACK = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,7 +18,7 @@ class Plan:
     A row is a real step, or the step of weight zero between two episodes.
     """
 
-    source: Replay | Queue
+    source: Source
     steps: int
     actors: int
     envs_per_actor: int
@@ -30,8 +32,19 @@ class Plan:
             )
 
     @property
+    def offline(self) -> bool:
+        """Whether the agent learns from a dataset alone. `steps` then counts updates."""
+        return isinstance(self.source, Dataset)
+
+    def position(self, env_steps: int, updates: int) -> int:
+        """Whichever of the two the budget counts."""
+        return updates if self.offline else env_steps
+
+    @property
     def pack(self) -> int:
         """Windows in an item, and so updates in a fused call."""
+        if self.offline:
+            return _OFFLINE_PACK
         return self.source.pack if isinstance(self.source, Replay) else 1
 
     @property
@@ -61,7 +74,7 @@ class Plan:
     @property
     def limited(self) -> bool:
         """Whether the learner ever has to wait for the actors, once it has begun."""
-        return isinstance(self.source, Queue) or self.source.ratio is not None
+        return isinstance(self.source, Queue) or getattr(self.source, "ratio", None) is not None
 
     @property
     def batch(self) -> int:
@@ -82,6 +95,8 @@ class Plan:
     def table(self, item_bytes: int) -> Table:
         """The experience table, with a limiter that cannot hold both sides up at once."""
         source = self.source
+        if isinstance(source, Dataset):
+            return Table(item_bytes=1, size=1, min_diff=0, max_diff=1)  # Only the other tables are used.
         if isinstance(source, Queue):
             size = self.batch * max(1, source.max_lag)
             return Table(item_bytes=item_bytes, size=size, queue=True, min_diff=0, max_diff=size)

@@ -1,5 +1,7 @@
 """The host's side of prioritised replay."""
 
+import dataclasses
+
 import numpy as np
 
 _FLOOR = 1e-4
@@ -11,6 +13,7 @@ def importance_weights(probabilities: np.ndarray, exponent: float, progress: flo
     return (probabilities / probabilities.min()) ** -(exponent + (1 - exponent) * progress)
 
 
+@dataclasses.dataclass
 class PriorityScale:
     """Keeps new items on the scale of the rest, whatever the size of the task's errors.
 
@@ -18,12 +21,11 @@ class PriorityScale:
     first batch's largest. Later items enter at the largest recent priority.
     """
 
-    def __init__(self) -> None:
-        self._unit = 0.0
-        self.for_new_items = 1.0
+    unit: float = 0.0
+    for_new_items: float = 1.0
 
     def priorities(self, errors: np.ndarray) -> np.ndarray:
-        self._unit = self._unit or float(errors.max())
-        priorities = errors.astype(np.float64) / (self._unit or 1.0) + _FLOOR
+        self.unit = self.unit or float(errors.max())
+        priorities = errors.astype(np.float64) / (self.unit or 1.0) + _FLOOR
         self.for_new_items = max(_DECAY * self.for_new_items, float(priorities.max()))
         return priorities

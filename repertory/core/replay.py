@@ -1,10 +1,12 @@
 """The one service that nodes talk to. It moves opaque bytes: experience, parameters and events."""
 
 import dataclasses
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+EXPERIENCE = "experience"
 MAX_EVENTS = 4096
 
 
@@ -41,6 +43,11 @@ class Table:
     min_diff: float
     max_diff: float
 
+    def restoring(self, items: int) -> "Table":
+        """With room for items from a checkpoint. They count as a warm-up, and pay for no draws."""
+        paid = self.samples_per_insert * max(0, items - self.min_size)
+        return dataclasses.replace(self, min_diff=self.min_diff + paid, max_diff=self.max_diff + paid)
+
     def can_sample(self, status: Status, count: int) -> bool:
         diff = status.inserted * self.samples_per_insert - status.sampled - count
         return status.inserted >= self.min_size and diff >= self.min_diff
@@ -58,16 +65,23 @@ class Sample(NamedTuple):
 
 
 class Unavailable(ConnectionError):
-    """The service did not answer in time."""
+    """The service did not answer in time. Try again."""
+
+
+class Replaced(Unavailable):
+    """The service has started again, and has none of what it held. Connect afresh."""
 
 
 class Client(Protocol):
-    """One node's connection. Only the learner samples and drains, so what `status` promises it stays true."""
+    """One node's connection to one start of the service. Nothing that it sends reaches a later start.
+
+    Only the learner samples and drains, so what `status` promises it stays true.
+    """
 
     def status(self) -> Status:
         """Raises Unavailable rather than wait for long."""
 
-    def insert(self, items: np.ndarray, priority: float) -> None:
+    def insert(self, items: np.ndarray, priority: np.ndarray | float) -> None:
         """Starts writing [n, item_bytes] items, and never waits. Flush before inserting more."""
 
     def flush(self, timeout: float) -> bool:
@@ -90,6 +104,9 @@ class Client(Protocol):
 
     def drain(self) -> list[bytes]:
         """Takes the waiting events, oldest first."""
+
+    def save(self, folder: Path) -> None:
+        """Writes the experience into a new folder, for `saved_replay`. Any thread may call it."""
 
 
 def check_priorities(priorities: np.ndarray | float) -> None:

@@ -1,9 +1,12 @@
 """The replay service in this process's memory: seeded, and so reproducible."""
 
 import collections
+import threading
+from pathlib import Path
 
 import numpy as np
 
+from repertory.core import saved_replay
 from repertory.core.replay import MAX_EVENTS, Sample, Status, Table, check_priorities
 
 
@@ -38,6 +41,8 @@ class MemoryServer:
     def __init__(self, table: Table, seed: int) -> None:
         self._table = table
         self._items = np.empty((table.size, table.item_bytes), np.uint8)
+        self._priorities = np.ones(table.size)
+        self._writing = threading.Lock()
         self._tree = None if table.exponent is None else SumTree(table.size)
         self._random = np.random.default_rng(seed)
         self._inserted = self._sampled = self._published = 0
@@ -47,18 +52,17 @@ class MemoryServer:
     def status(self) -> Status:
         return Status(self._inserted, self._sampled, self._published, len(self._events))
 
-    def offer(self, items: np.ndarray, priority: float) -> int:
+    def offer(self, items: np.ndarray, priorities: np.ndarray) -> int:
         """Inserts as many of the items as the limiter allows, and says how many that was."""
         start = self._inserted
-        for item in items:
-            if not self._table.can_insert(self.status()):
-                break
-            self._items[self._inserted % self._table.size] = item
-            self._inserted += 1
-        if self._inserted > start:
-            self.update_priorities(
-                np.arange(start, self._inserted), np.full(self._inserted - start, priority)
-            )
+        with self._writing:
+            for item in items:
+                if not self._table.can_insert(self.status()):
+                    break
+                self._items[self._inserted % self._table.size] = item
+                self._inserted += 1
+            if self._inserted > start:
+                self.update_priorities(np.arange(start, self._inserted), priorities[: self._inserted - start])
         return self._inserted - start
 
     def sample(self, count: int) -> Sample:
@@ -82,6 +86,7 @@ class MemoryServer:
         if self._tree is not None:
             keys = keys.astype(np.int64)
             held = keys >= self._inserted - self._table.size
+            self._priorities[keys[held] % self._table.size] = priorities[held]
             self._tree.set(keys[held] % self._table.size, priorities[held] ** self._table.exponent)
 
     def publish(self, message: bytes) -> None:
@@ -97,13 +102,29 @@ class MemoryServer:
     def drain(self) -> list[bytes]:
         return [self._events.popleft() for _ in range(len(self._events))]
 
+    def save(self, folder: Path) -> None:
+        """Copies a block at a time. An item that gives way meanwhile is saved as its successor."""
+        table, inserted = self._table, self._inserted
+        places = np.arange(max(0, inserted - table.size), inserted) % table.size
+        priorities, size = np.empty(len(places)), saved_replay.block_size(table.item_bytes)
+        folder.mkdir()
+        with open(folder / saved_replay.ITEMS, "wb") as file:
+            header = {"descr": "|u1", "fortran_order": False, "shape": (len(places), table.item_bytes)}
+            np.lib.format.write_array_header_1_0(file, header)
+            for start in range(0, len(places), size):
+                block = places[start : start + size]
+                with self._writing:
+                    items, priorities[start : start + size] = self._items[block], self._priorities[block]
+                file.write(items.data)
+        np.save(folder / saved_replay.PRIORITIES, priorities)
+
 
 class MemoryClient:
     """A `replay.Client` that keeps what the limiter has not let in yet."""
 
     def __init__(self, server: MemoryServer) -> None:
-        self._offer = server.offer
-        self._pending: collections.deque[tuple[np.ndarray, float]] = collections.deque()
+        self._offer, self.save = server.offer, server.save
+        self._pending: collections.deque[tuple[np.ndarray, np.ndarray]] = collections.deque()
         self.status, self.sample, self.update_priorities = (
             server.status,
             server.sample,
@@ -116,16 +137,16 @@ class MemoryClient:
             server.drain,
         )
 
-    def insert(self, items: np.ndarray, priority: float) -> None:
+    def insert(self, items: np.ndarray, priority: np.ndarray | float) -> None:
         check_priorities(priority)
-        self._pending.append((items.copy(), priority))
+        self._pending.append((items.copy(), np.full(len(items), priority)))
         self.flush(0)
 
     def flush(self, timeout: float) -> bool:
         while self._pending:
-            items, priority = self._pending.popleft()
-            taken = self._offer(items, priority)
+            items, priorities = self._pending.popleft()
+            taken = self._offer(items, priorities)
             if taken < len(items):
-                self._pending.appendleft((items[taken:], priority))
+                self._pending.appendleft((items[taken:], priorities[taken:]))
                 return False
         return True

@@ -1,18 +1,37 @@
 """The replay service on Reverb."""
 
+import functools
+import secrets
+import shutil
 import socket
 import sys
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from repertory.core.replay import MAX_EVENTS, Sample, Status, Table, Unavailable, check_priorities
-from repertory.core.reverb_native import TableInfo, reverb
+from repertory.core.protos import TableInfo
+from repertory.core.replay import (
+    EXPERIENCE,
+    MAX_EVENTS,
+    Replaced,
+    Sample,
+    Status,
+    Table,
+    Unavailable,
+    check_priorities,
+)
+from repertory.core.reverb_native import reverb
 
-_EXPERIENCE, _PARAMETERS, _EVENTS = "experience", "parameters", "events"
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 _NO_LIMITS = 1.0, 1, -sys.float_info.max, sys.float_info.max
 _STATUS_SECONDS = 1
-_SEND_SECONDS = 60.0
+
+
+def _names(tag: str) -> list[str]:
+    """Each start of the server tags its tables, since Reverb's clients reconnect and resend by themselves."""
+    return [f"{name}@{tag}" for name in (EXPERIENCE, "parameters", "events")]
 
 
 def serve(table: Table, port: int, scratch: str) -> Any:
@@ -31,10 +50,11 @@ def serve(table: Table, port: int, scratch: str) -> Any:
     else:
         sampler = reverb.PrioritizedSelector(table.exponent)
     limits = table.samples_per_insert, table.min_size, table.min_diff, table.max_diff
+    experience, parameters, events = _names(secrets.token_hex(4))
     tables = [
-        _table(_EXPERIENCE, sampler, table.size, limits, once=table.queue),
-        _table(_PARAMETERS, reverb.LifoSelector(), 1, _NO_LIMITS, once=False),
-        _table(_EVENTS, reverb.FifoSelector(), MAX_EVENTS, _NO_LIMITS, once=True),
+        _table(experience, sampler, table.size, limits, once=table.queue),
+        _table(parameters, reverb.LifoSelector(), 1, _NO_LIMITS, once=False),
+        _table(events, reverb.FifoSelector(), MAX_EVENTS, _NO_LIMITS, once=True),
     ]
     return reverb.Server(tables, port, reverb.create_default_checkpointer(scratch, "", None))
 
@@ -66,63 +86,97 @@ def _flush(writer: Any, timeout: float) -> bool:
     return True
 
 
+def _connected(method: _Method) -> _Method:
+    """Reverb raises RuntimeError for everything, such as a table that the server no longer has."""
+
+    @functools.wraps(method)
+    def guarded(self: "ReverbClient", *args: Any) -> Any:
+        try:
+            return method(self, *args)
+        except RuntimeError:
+            self.status()  # Raises Unavailable if that is the cause.
+            raise
+
+    return cast(_Method, guarded)
+
+
 class ReverbClient:
     """A `replay.Client`. In the server's own process, sampling skips gRPC."""
 
     def __init__(self, address: str) -> None:
+        """Raises Unavailable unless the server answers."""
         self._address = address
         self._client = reverb.Client(address)
         self._writer: Any = None
+        tag = next(iter(self._tables())).partition("@")[2]
+        self._experience, self._parameters, self._events = _names(tag)
 
     def status(self) -> Status:
-        try:
-            answer = self._client.ServerInfo(_STATUS_SECONDS)
-        except RuntimeError as error:
-            raise Unavailable(f"Replay at {self._address} does not answer.") from error
-        tables = {info.name: info for info in map(TableInfo.FromString, answer)}
+        tables = self._tables()
+        if self._experience not in tables:
+            raise Replaced(f"Replay at {self._address} has started again.")
         return Status(
-            inserted=tables[_EXPERIENCE].limiter.inserts.completed,
-            sampled=tables[_EXPERIENCE].limiter.samples.completed,
-            published=tables[_PARAMETERS].limiter.inserts.completed,
-            events=tables[_EVENTS].size,
+            inserted=tables[self._experience].limiter.inserts.completed,
+            sampled=tables[self._experience].limiter.samples.completed,
+            published=tables[self._parameters].limiter.inserts.completed,
+            events=tables[self._events].size,
         )
 
-    def insert(self, items: np.ndarray, priority: float) -> None:
+    @_connected
+    def insert(self, items: np.ndarray, priority: np.ndarray | float) -> None:
         check_priorities(priority)
         self._writer = self._writer or self._new_writer()
-        for item in items:
-            _append(self._writer, _EXPERIENCE, item, priority)
+        for item, each in zip(items, np.full(len(items), priority).tolist(), strict=True):
+            _append(self._writer, self._experience, item, each)
 
+    @_connected
     def flush(self, timeout: float) -> bool:
         return self._writer is None or _flush(self._writer, timeout)
 
+    @_connected
     def sample(self, count: int) -> Sample:
-        keys, probabilities, _, _, _, items = zip(*self._take(_EXPERIENCE, count), strict=True)
+        keys, probabilities, _, _, _, items = zip(*self._take(self._experience, count), strict=True)
         return Sample(np.array(keys, np.uint64), np.array(items), np.array(probabilities))
 
+    @_connected
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         check_priorities(priorities)
         updates = list(zip(keys.tolist(), priorities.tolist(), strict=True))
-        self._client.MutatePriorities(_EXPERIENCE, updates, [])
+        self._client.MutatePriorities(self._experience, updates, [])
 
     def publish(self, message: bytes) -> None:
-        self._send(_PARAMETERS, message)
+        self._send(self._parameters, message)
 
+    @_connected
     def latest(self) -> bytes:
-        return self._take(_PARAMETERS, 1)[0][-1].tobytes()
+        return self._take(self._parameters, 1)[0][-1].tobytes()
 
     def post(self, event: bytes) -> None:
-        self._send(_EVENTS, event)
+        self._send(self._events, event)
 
+    @_connected
     def drain(self) -> list[bytes]:
         waiting = self.status().events
-        return [sample[-1].tobytes() for sample in self._take(_EVENTS, waiting)] if waiting else []
+        return [sample[-1].tobytes() for sample in self._take(self._events, waiting)] if waiting else []
+
+    def save(self, folder: Path) -> None:
+        try:
+            shutil.move(self._client.Checkpoint(), folder)
+        except RuntimeError as error:
+            raise OSError(f"Reverb could not save: {error}") from error
 
     def close(self) -> None:
         """Drops whatever has not been flushed."""
         if self._writer is not None:
             self._writer.Close()
             self._writer = None
+
+    def _tables(self) -> dict[str, Any]:
+        try:
+            answer = self._client.ServerInfo(_STATUS_SECONDS)
+        except RuntimeError as error:
+            raise Unavailable(f"Replay at {self._address} does not answer.") from error
+        return {info.name: info for info in map(TableInfo.FromString, answer)}
 
     def _new_writer(self) -> Any:
         # Validation would block for as long as the server is down.
@@ -132,12 +186,13 @@ class ReverbClient:
         sampler = self._client.NewSampler(table, count, count)
         return [sampler.GetNextTrajectory() for _ in range(count)]
 
+    @_connected
     def _send(self, table: str, message: bytes) -> None:
         # A writer takes one shape only, and Reverb strips trailing zeros from `bytes`.
         writer = self._new_writer()
         try:
             _append(writer, table, np.frombuffer(message, np.uint8), 1.0)
-            if not _flush(writer, _SEND_SECONDS):
-                raise Unavailable(f"Replay at {self._address} took nothing for {_SEND_SECONDS:.0f} s.")
+            while not _flush(writer, _STATUS_SECONDS):
+                pass  # A server that is slow will take it, and one that has started again will refuse it.
         finally:
             writer.Close()

@@ -11,8 +11,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
 from repertory.core import libpython
 
 
@@ -36,25 +34,4 @@ def _load_extension() -> Any:
     return sys.modules[name]
 
 
-def _table_info() -> Any:
-    """The few fields of Reverb's TableInfo that we read. Its own schema module imports TensorFlow."""
-    kinds: Any = descriptor_pb2.FieldDescriptorProto
-    schema: dict[str, dict[str, tuple[int, Any]]] = {
-        "Calls": {"completed": (2, kinds.TYPE_INT64)},
-        "Limiter": {"inserts": (5, "Calls"), "samples": (6, "Calls")},
-        "Table": {"limiter": (5, "Limiter"), "size": (7, kinds.TYPE_INT64), "name": (8, kinds.TYPE_STRING)},
-    }
-    file, pool = descriptor_pb2.FileDescriptorProto(name="status.proto"), descriptor_pool.DescriptorPool()
-    for message_name, fields in schema.items():
-        message = file.message_type.add(name=message_name)
-        for name, (number, kind) in fields.items():
-            typed = (
-                {"type": kinds.TYPE_MESSAGE, "type_name": f".{kind}"} if kind in schema else {"type": kind}
-            )
-            message.field.add(name=name, number=number, label=kinds.LABEL_OPTIONAL, **typed)
-    pool.Add(file)
-    return message_factory.MessageFactory(pool).GetPrototype(pool.FindMessageTypeByName("Table"))
-
-
 reverb = _load_extension()
-TableInfo = _table_info()

@@ -8,8 +8,8 @@ import numpy as np
 from repertory.core import acting, frames, seeds
 from repertory.core.agent import Context
 from repertory.core.chunk import Tree
-from repertory.core.environments import FIRST, LAST, EnvBatch
-from repertory.core.experiment import Experiment
+from repertory.core.environments import FIRST, LAST
+from repertory.core.experiment import Experiment, Node
 from repertory.core.messages import named_leaves
 
 
@@ -21,11 +21,11 @@ def _store(buffers: list[np.ndarray], row: int, tree: Tree) -> None:
 class Rollout:
     """Consecutive items overlap by just enough that every row starts exactly one window."""
 
-    def __init__(self, experiment: Experiment, index: int) -> None:
+    def __init__(self, experiment: Experiment, node: Node) -> None:
         self._policy, self._plan, self._layout = experiment.agent.policy, experiment.plan, experiment.items
         count = self._plan.envs_per_actor
-        self.envs = EnvBatch(experiment.make_env, experiment.env_seeds("actor", index, count))
-        self._key = seeds.random_key(experiment.seed, "actor", index)
+        self.envs = experiment.envs(node, count)
+        self._key = seeds.random_key(experiment.seed, *node.words)
         self._carry = experiment.blank_carry(count)
         # Time leads, so that a step writes one contiguous row of each array.
         self._rows = jax.tree.map(
@@ -36,12 +36,11 @@ class Rollout:
         self._acted = jax.tree.leaves((self._rows.action, self._rows.extras, self._rows.carry))
         self._filled = 0
         places = np.linspace(0, 1, self._plan.actors * count, dtype=np.float32)
-        self._rank = places[index :: self._plan.actors]
+        self._rank = places[node.number :: self._plan.actors]
         self._time_step = self.envs.reset()
         self._observe(0)
-        self._act(
-            jax.device_put(experiment.params.zeros()), self._context(0)
-        )  # Compiles while the learner does.
+        # So that it compiles while the learner does.
+        self._act(jax.device_put(experiment.params.zeros()), self._context(0))
 
     def gather(self, params: Tree, env_steps: int) -> np.ndarray:
         """Steps every environment until each has one more item, and returns those."""
@@ -84,12 +83,11 @@ class Rollout:
         starts = jax.tree.map(lambda leaf: leaf[:: plan.stride], rows.carry)
         obs = frames.squeeze(rows.obs) if self._layout.stacked else rows.obs
         filled = named_leaves(rows._replace(obs=obs, carry=starts))
-        for (name, source), field in zip(
-            filled.items(), jax.tree.leaves(self._layout.chunk(items)), strict=True
-        ):
+        fields = jax.tree.leaves(self._layout.chunk(items))
+        for (name, source), field in zip(filled.items(), fields, strict=True):
             field[...] = source[: field.shape[1]].swapaxes(0, 1)
             if field.dtype.kind == "f" and not np.isfinite(field).all():
-                raise FloatingPointError(f"NaN or infinity in {name.lstrip('.')}.")
+                raise FloatingPointError(f"NaN or infinity in {name[1:].replace('obs', 'observation', 1)}.")
         return items
 
     def _context(self, env_steps: int) -> Context:

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from repertory.core.chunk import Chunk
 from repertory.core.errors import UsageError
 
 
@@ -83,18 +82,24 @@ class Queue:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dataset:
-    """Windows drawn uniformly from fixed data, beside an agent's own experience.
+    """Windows from the run's `--dataset`, in a fresh order on each pass.
+
+    An agent with no other source is offline: no actors start. These Chunks have no extras.
 
     Attributes:
-        windows: all of the data, as one Chunk of NumPy arrays.
+        length: steps in a window.
         batch: windows in an update's batch.
+        stride: steps from the start of one window to the start of the next.
+        rewards: whether the data must have rewards. Where it has none, they are zero.
     """
 
-    windows: Chunk
+    length: int = 1
     batch: int = 256
+    stride: int = 1
+    rewards: bool = False
 
     def __post_init__(self) -> None:
-        _at_least(self, batch=1)
+        _at_least(self, length=1, batch=1, stride=1)
 
 
 Source = Replay | Queue | Dataset

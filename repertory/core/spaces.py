@@ -69,7 +69,7 @@ def _seen_observation(space: Any) -> spaces.Space:
         return spaces.Box(space.low.astype(dtype), space.high.astype(dtype), space.shape, dtype)
 
 
-def _pick(observation: Any, path: Path) -> Any:
+def pick(observation: Any, path: Path) -> Any:
     for key in path:
         observation = observation[key]
     return observation
@@ -101,7 +101,7 @@ class Observations:
     def write(self, arrays: Sequence[np.ndarray], row: int | slice, observation: Any) -> None:
         """Copies an observation into `arrays`, so an environment may reuse its own."""
         for array, (path, _, _, start) in zip(arrays, self._fields):  # noqa: B905 (strict is slower)
-            value = _pick(observation, path) if path else observation
+            value = pick(observation, path) if path else observation
             array[row] = value if start is None else value - start
 
     def nest(self, arrays: Sequence[np.ndarray]) -> Tree:
@@ -116,7 +116,7 @@ class Observations:
         found = set()
         for path, shape, _, _ in self._fields:
             try:
-                actual = np.shape(_pick(observation, path))
+                actual = np.shape(pick(observation, path))
             except (LookupError, TypeError):
                 raise ValueError(f"{field_name(path)} is missing.") from None
             if shape not in (actual, actual[1:]):
@@ -160,6 +160,15 @@ class Actions:
         if isinstance(space, spaces.MultiBinary):
             return actions.astype(space.dtype)
         return (actions + space.start).astype(space.dtype, copy=False)
+
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        """The inverse of `decode`."""
+        if isinstance(self.own, spaces.Box):
+            centred = actions.reshape(len(actions), -1) - self._centre
+            actions = centred / np.where(self._radius > 0, self._radius, 1.0)
+        elif not isinstance(self.own, spaces.MultiBinary):
+            actions = actions - self.own.start
+        return actions.astype(self.seen.dtype)
 
 
 def _bound(values: np.ndarray) -> Any:

@@ -1,10 +1,11 @@
 """Files that are whole or absent, hold no pickle, and say which format they are in."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
@@ -13,17 +14,44 @@ import safetensors.numpy
 from repertory.core.errors import UsageError, one_line
 
 
-def write(path: Path, data: bytes) -> None:
+class TooNew(UsageError):
+    """A file is in a format from a later release."""
+
+
+def check_format(where: object, found: int, known: int) -> None:
+    if found > known:
+        raise TooNew(
+            f"{where} is in format {found}, and this release reads up to {known}. Upgrade Repertory."
+        )
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes a rename inside it outlast a power cut, where the system has a way."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Replaces a file in one step, so that a reader or a crash never meets half of it."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with open(partial, "wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write(path: Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -34,13 +62,10 @@ def read_json(path: Path, known_format: int) -> dict[str, Any]:
     """Reads an object that has a `format`, and refuses one from a later release."""
     try:
         value = json.loads(path.read_bytes())
-        newer = value["format"] > known_format
+        found = int(value["format"])
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UsageError(f"Cannot read {path}. {one_line(error)}") from error
-    if newer:
-        raise UsageError(
-            f"{path} is in format {value['format']}, and this release reads up to {known_format}. Upgrade."
-        )
+    check_format(path, found, known_format)
     return value
 
 

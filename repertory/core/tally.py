@@ -5,29 +5,48 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from repertory.core.plan import Plan
+
 _ROW_SECONDS = 1.0
 _ROWS_A_RUN = 100
+_SAVED = ("env_steps", "episodes", "updates", "evaluations", "score")
 
 
 class Tally:
-    """Actors send running totals, so a lost event loses no steps."""
+    """Actors send running totals, so a lost event loses no steps.
 
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
-        self.actors: dict[int, Mapping[str, Any]] = {}
-        self.env_steps = self.items = self.episodes = self.updates = self.evaluations = 0
-        self.eval_return = 0.0
+    Attributes:
+        actors: the last event of every actor that has written to this start of replay.
+        items: how many those actors have announced.
+        version: of the parameters behind the last event.
+    """
+
+    def __init__(self, plan: Plan, saved: Mapping[str, Any], validates: bool) -> None:
+        self._plan, self._validates = plan, validates
+        self.actors: dict[str, Mapping[str, Any]] = {}
+        self.env_steps, self.episodes, self.updates, self.evaluations, self.score = (
+            saved.get(name, 0) for name in _SAVED
+        )
+        self.items, self.version = 0, self.updates
         self._values: dict[str, list[float]] = collections.defaultdict(list)
-        self._last = (time.monotonic(), 0, 0)
+        self._last = self._now()
         self._warm: tuple[float, int, int] | None = None
+
+    def to_save(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SAVED}
+
+    def scored(self, score: float) -> None:
+        self.evaluations, self.score = self.evaluations + 1, score
 
     def hear(self, event: Mapping[str, Any]) -> None:
         if "eval_return" in event:
-            self.evaluations, self.eval_return = self.evaluations + 1, event["eval_return"]
+            if not self._validates:
+                self.scored(event["eval_return"])
             return
-        self.actors[event["actor"]] = event
-        self.env_steps = sum(actor["env_steps"] for actor in self.actors.values())
-        self.items = sum(actor["items"] for actor in self.actors.values())
+        before = self.actors.get(event["actor"], {"env_steps": 0, "items": 0})
+        self.actors[event["actor"]], self.version = event, event["version"]
+        self.env_steps += event["env_steps"] - before["env_steps"]
+        self.items += event["items"] - before["items"]
         self.episodes += len(event["episodes"])
         for gained, length in event["episodes"]:
             self.note({"episode_return": gained, "episode_length": length})
@@ -44,8 +63,9 @@ class Tally:
         then, env_steps, updates = self._last
         if (self.env_steps, self.updates) == (env_steps, updates):
             return False
-        first_update = updates == 0 < self.updates
-        far = self.env_steps - env_steps >= self._budget / _ROWS_A_RUN
+        first_update = self._warm is not None and then < self._warm[0]
+        gone = self._plan.position(self.env_steps - env_steps, self.updates - updates)
+        far = gone >= self._plan.steps / _ROWS_A_RUN
         return first_update or far or time.monotonic() - then >= _ROW_SECONDS
 
     def row(self) -> dict[str, Any]:

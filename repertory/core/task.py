@@ -20,11 +20,13 @@ class Task:
         action_space: Discrete, MultiDiscrete, MultiBinary, or a flat Box whose bounded dimensions
             run from -1 to 1.
         time_limit: the most steps that an episode can have, where the environment says so.
+        has_dataset: whether the run was given a dataset, for an agent that can do with or without.
     """
 
     observation_space: Any
     action_space: Any
     time_limit: int | None = None
+    has_dataset: bool = False
 
     @property
     def observation(self) -> Tree:

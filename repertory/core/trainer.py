@@ -175,7 +175,12 @@ class Trainer:
 
         def total(params: dict[str, Tree]) -> Any:
             trained = {net: state.nets[net]._replace(params=params[net]) for net in params}
-            net = Bound(self._nets, {**state.nets, **trained}, net_key, training=objective.trains)
+            net = Bound(
+                self._nets,
+                {**state.nets, **trained},
+                net_key,
+                training=() if context.greedy else objective.trains,
+            )
             target = Bound(self._nets, state.targets, target_key)
             result = objective.loss(self._config, net, target, batch, loss_key)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Report)):

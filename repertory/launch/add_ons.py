@@ -8,7 +8,8 @@ from typing import Any
 
 from repertory.launch.fields import hints
 
-NAMES = ("rnd",)
+NAMES = ("airl", "gail", "rnd")
+_IMITATING = ("airl", "gail")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,20 +22,22 @@ class Extended:
 
     def default_config(self) -> Any:
         # Copied rather than inherited, since a user's dataclass need not be frozen as ours is.
-        fields = [
-            (name, hint, dataclasses.field(default_factory=functools.partial(getattr, defaults, name)))
-            for defaults in (self.inner_config, self._module().Config())
-            for name, hint in hints(defaults).items()
-        ]
-        return dataclasses.make_dataclass("Config", fields, frozen=True)()
+        fields: dict[str, Any] = {}
+        for defaults in (self.inner_config, self._module().Config()):  # A name in both is the agent's.
+            for name, hint in hints(defaults).items():
+                field = dataclasses.field(default_factory=functools.partial(getattr, defaults, name))
+                fields.setdefault(name, (name, hint, field))
+        return dataclasses.make_dataclass("Config", fields.values(), frozen=True)()
 
     def __call__(self, task: Any, config: Any) -> Any:
         def part(defaults: Any) -> Any:
             return dataclasses.replace(defaults, **{name: getattr(config, name) for name in hints(defaults)})
 
         module = self._module()
+        # The dataset is then the add-on's, so an agent that could learn offline does not.
+        seen = dataclasses.replace(task, has_dataset=False) if self.name in _IMITATING else task
         agent = (
-            self.inner(task, config=part(self.inner_config)) if hints(self.inner_config) else self.inner(task)
+            self.inner(seen, config=part(self.inner_config)) if hints(self.inner_config) else self.inner(seen)
         )
         return module.add_on(agent, task, part(module.Config()))
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def train(
     agent: str | Callable[..., Any],
-    env: str | Callable[..., Any],
+    env: str | Callable[..., Any] | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
@@ -28,21 +28,48 @@ def train(
     Args:
         agent: a built-in name, `file.py:factory`, `module:factory`, or a factory `(task) -> Agent`.
         env: a Gymnasium id, `module:Id`, `file.py:factory`, or a factory of one Gymnasium or dm_env
-            environment.
+            environment. An offline agent needs none, and then has no evaluator.
         out: the run folder. By default, a new one under `runs`.
         config: a TOML settings file, or a dict of the same shape.
         **settings: the command line's flags, such as `steps`, `seed`, `launcher`, `actors` and
-            `envs_per_actor`. They win over `config`.
+            `envs_per_actor`. They win over `config`. `dataset` may also be a dict of arrays or a
+            MinariDataset.
 
     Raises:
         ValueError: on bad input, before anything has started.
-        RunFailed: when a node fails.
+        RunFailed: when the learner raises, or a node keeps failing.
         KeyboardInterrupt: on Ctrl-C, once the run is saved. SIGTERM raises SystemExit likewise.
     """
     started = time.monotonic()
     from repertory.launch import training
 
-    return training.run(agent, env, out, config, settings, started)
+    return training.train(agent, env, out, config, settings, started)
+
+
+def resume(
+    out: str | os.PathLike[str],
+    agent: str | Callable[..., Any] | None = None,
+    env: str | Callable[..., Any] | None = None,
+    *,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Result:
+    """Goes on with a run from its last checkpoint. It returns and raises as `train` does.
+
+    Example:
+        resume("runs/a", steps=200_000)
+
+    Args:
+        out: the run folder.
+        agent: the factory again, where it cannot be imported by name, as a lambda cannot.
+        env: likewise.
+        config: settings to lay over the run's own.
+        **settings: as for `train`. `steps` is the new total.
+    """
+    started = time.monotonic()
+    from repertory.launch import resuming
+
+    return resuming.resume(Path(out).expanduser().absolute(), agent, env, config, settings, started)
 
 
 def load_policy(
@@ -55,7 +82,7 @@ def load_policy(
     """Loads a run's policy: `policy(observation)` gives an action, and `policy.reset()` starts an episode.
 
     Args:
-        path: a run folder, or the `policy` folder inside one.
+        path: a run folder, or the `policy` or `best` folder inside one.
         sample: explore as at the end of training, where the default is to act greedily.
         seed: for sampling.
         agent: a custom agent's factory. It is used only if JAX can no longer read the saved function.

@@ -12,8 +12,16 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
+from repertory.core.plan import Plan
+
 _LINE_SECONDS = 5.0
 _RATE_SECONDS = 10.0
+_SHOWN = {
+    "epoch": "epoch",
+    "validation": "validation_loss",
+    "return": "episode_return",
+    "eval": "eval_return",
+}
 
 
 def say(text: str) -> None:
@@ -27,9 +35,9 @@ def say(text: str) -> None:
 class Display:
     """Shows steps, returns, rates and the time left."""
 
-    def __init__(self, steps: int, live: bool) -> None:
-        self._steps = steps
-        self._latest: dict[str, Any] = {"env_steps": 0, "updates": 0}
+    def __init__(self, plan: Plan, live: bool) -> None:
+        self._plan = plan
+        self._latest: dict[str, Any] = {}
         self._history: collections.deque[tuple[float, int, int]] = collections.deque()
         self._printed = -math.inf
         self._bar: Progress | None = None
@@ -39,30 +47,34 @@ class Display:
             self._bar = Progress(
                 BarColumn(12), TaskProgressColumn(), text, console=console, refresh_per_second=4
             )
-            self._task = self._bar.add_task("starting", total=steps)
+            self._task = self._bar.add_task("starting", total=plan.steps)
             self._bar.start()
 
-    def update(self, row: Mapping[str, Any]) -> None:
-        now = time.monotonic()
-        self._latest.update(row)
-        if row["updates"]:  # The warm-up's rate says nothing of the time left.
-            self._history.append((now, row["env_steps"], row["updates"]))
+    def update(self, row: Mapping[str, Any], learning: bool) -> None:
+        now, position = time.monotonic(), self._plan.position(row["env_steps"], row["updates"])
+        self._latest.update(row, position=position)
+        if learning:  # The warm-up's rate says nothing of the time left.
+            self._history.append((now, position, row["updates"]))
             while len(self._history) > 2 and now - self._history[1][0] > _RATE_SECONDS:
                 self._history.popleft()
         if self._bar is not None:
-            self._bar.update(self._task, completed=row["env_steps"], description=self._line())
+            self._bar.update(self._task, completed=position, description=self._line())
         elif now - self._printed >= _LINE_SECONDS:
             self._printed = now
-            say(f"{min(1, row['env_steps'] / self._steps):4.0%}  {self._line()}")
+            say(f"{min(1, position / self._plan.steps):4.0%}  {self._line()}")
+
+    def forget(self) -> None:
+        """Rates mean nothing across a return to a checkpoint."""
+        self._history.clear()
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
 
     def _line(self) -> str:
-        latest = self._latest
-        parts = [f"{latest['env_steps']:,} steps"]
-        for label, name in (("return", "episode_return"), ("eval", "eval_return")):
+        latest, offline = self._latest, self._plan.offline
+        parts = [f"{latest['position']:,} {'updates' if offline else 'steps'}"]
+        for label, name in _SHOWN.items():
             if name in latest:
                 parts.append(f"{label} {latest[name]:.4g}")
         if len(self._history) > 1:
@@ -70,7 +82,8 @@ class Display:
                 b - a for a, b in zip(self._history[0], self._history[-1], strict=True)
             )
             if steps and seconds > 0:
-                left = max(0, self._steps - latest["env_steps"]) * seconds / steps
-                parts.append(f"{steps / seconds:,.0f} steps/s  {updates / seconds:,.0f} updates/s")
+                left = max(0, self._plan.steps - latest["position"]) * seconds / steps
+                parts += [] if offline else [f"{steps / seconds:,.0f} steps/s"]
+                parts.append(f"{updates / seconds:,.0f} updates/s")
                 parts.append(f"{datetime.timedelta(seconds=round(left))} left")
         return "  ".join(parts)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
@@ -17,13 +17,17 @@ class EventFile:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self._writer = RecordWriter(
-            str(folder / f"events.out.tfevents.{time.time():.0f}.{socket.gethostname()}")
+            str(folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}")
         )
         self._write(file_version="brain.Event:2")
 
     def add(self, step: int, scalars: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._write(step=step, summary=Summary(value=values))
+
+    def forget_after(self, step: int) -> None:
+        """TensorBoard then hides what an abandoned stretch of the run wrote."""
+        self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def close(self) -> None:
         self._writer.close()

@@ -25,9 +25,9 @@ def hints(settings: Any) -> dict[str, Any]:
     return {field.name: found[field.name] for field in dataclasses.fields(settings) if field.init}
 
 
-def help_line(hint: Any, default: Any) -> str:
+def help_line(hint: Any) -> str:
     notes = [getattr(note, "description", None) for note in getattr(hint, "__metadata__", ())]
-    return f"{' '.join(filter(None, notes))} (default: {spell(default)})".strip()
+    return " ".join(filter(None, notes))
 
 
 def spell(value: Any) -> str:

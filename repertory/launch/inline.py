@@ -4,75 +4,126 @@ import collections
 import contextlib
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
 from repertory.core import seeds
-from repertory.core.actor import Actor
-from repertory.core.experiment import Experiment
+from repertory.core.checkpoint import Start
+from repertory.core.experiment import Experiment, Node
 from repertory.core.replay_memory import MemoryClient, MemoryServer
-from repertory.launch import roles
+from repertory.launch import recovery, roles
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
 from repertory.launch.outcome import RunFailed
 from repertory.launch.recorder import Recorder
+from repertory.launch.watchdog import Stalled, Watchdog
 
 
-def run(job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interrupts) -> None:
-    """Returns when the run has finished or has been stopped, and raises RunFailed if a node fails."""
-    server = MemoryServer(experiment.table, seeds.derive(job.run.seed, "replay"))
-    indices, evaluates = range(experiment.plan.actors), job.run.eval_episodes > 0
-    listed = [
-        ("replay", 0),
-        ("learner", 0),
-        *(("actor", i) for i in indices),
-        *[("evaluator", 0)] * evaluates,
-    ]
-    recorder.nodes((role, index, os.getpid()) for role, index in listed)
+class _Turns:
+    """The run's workers. One that fails is replaced at its next turn, unless it is the learner."""
 
-    def stopping() -> bool:
-        return bool(interrupts.received) or recorder.goal_met
+    def __init__(
+        self, job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interrupts, start: Start
+    ) -> None:
+        self._job, self._experiment, self._recorder, self._start = job, experiment, recorder, start
+        self._interrupts, self._restarts = interrupts, recovery.Restarts(job, recorder)
+        seed = seeds.derive(job.run.seed, *filter(None, ["replay", recorder.life]))
+        self._server = MemoryServer(experiment.table.restoring(start.items), seed)
+        self._workers: dict[Node, roles.Worker] = {}
+        self.watchdog = Watchdog(
+            None if job.run.debug else job.run.stall_timeout, lambda: bool(interrupts.received)
+        )
+        self.failure: RunFailed | None = None
 
-    @contextlib.contextmanager
-    def node(role: str, index: int = 0) -> Iterator[None]:
+    def stopping(self) -> bool:
+        return bool(self._interrupts.received or self._recorder.goal_met or self.failure)
+
+    def finished(self, node: Node) -> bool:
+        return self.stopping() or (node in self._workers and self._workers[node].finished)
+
+    def step(self, node: Node) -> bool:
+        if self.finished(node):
+            return False
+        if node not in self._workers:
+            self._guard(node, lambda: self._create(node))
+        return node in self._workers and self._guard(node, self._workers[node].step)
+
+    def end(self, node: Node) -> None:
+        if node in self._workers:
+            self._guard(node, lambda: roles.end(self._workers[node], self._recorder.hear))
+
+    def close(self, node: Node) -> None:
+        """A save under way is waited for, unless a second signal says not to."""
+        worker = self._workers.pop(node, None)
+        if worker is not None and not self._interrupts.insisted:
+            self.watchdog.armed, self.watchdog.expendable = True, node.role != "learner"
+            with contextlib.suppress(Exception, Stalled):  # A broken environment may not close either.
+                worker.close()
+            self.watchdog.armed = False
+
+    def _create(self, node: Node) -> None:
+        born, tell = node._replace(life=self._recorder.life), self._recorder.hear
+        self._workers[node] = roles.start(born, self._job, self._experiment, self._start, tell, self.stopping)
+        self._workers[node].join(MemoryClient(self._server))
+
+    def _guard(self, node: Node, work: Callable[[], Any]) -> bool:
+        watchdog = self.watchdog
         try:
-            yield
-        except Exception as error:
-            report = traceback.format_exc()
-            (job.out / "logs" / f"{role}-{index}.log").write_text(report)
-            if job.run.debug:
+            watchdog.pulse.worker, watchdog.expendable = self._workers.get(node), node.role != "learner"
+            watchdog.armed = True
+            moved = bool(work())
+            watchdog.armed = False
+        except (Exception, Stalled, SystemExit) as error:
+            watchdog.armed = False
+            if self._job.run.debug or self._interrupts.insisted or isinstance(error, RunFailed):
                 raise  # A debugger's post-mortem should land where it happened.
-            raise RunFailed(f"{roles.node_name(role, index)} failed:\n{report.rstrip()}") from error
+            self._recover(node, error)
+            return False
+        watchdog.pulse.turn(moved)
+        return moved
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.disable_jit(job.run.debug))
-        actors, evaluator = [], None
-        for index in indices:
-            with node("actor", index):
-                actors.append(
-                    stack.enter_context(contextlib.closing(Actor(experiment, MemoryClient(server), index)))
-                )
-        if evaluates:
-            with node("evaluator"):
-                evaluator = roles.start_evaluator(
-                    job, experiment, MemoryClient(server), recorder.hear, stopping
-                )
-                stack.callback(evaluator.close)
-        with node("learner"):
-            learner = roles.start_learner(experiment, MemoryClient(server), recorder.hear)
-        order = collections.deque(indices)
-        while not (learner.finished or stopping()):
-            for index in order:
-                with node("actor", index):
-                    actors[index].step()
-            order.rotate(-1)  # Or the first few would take all the room that the limiter makes.
-            with node("learner"):
-                # With no replay ratio there is always more to learn, so the sides take equal turns.
-                while learner.step() and experiment.plan.limited and not (learner.finished or stopping()):
-                    pass
-            if evaluator:
-                with node("evaluator"):
-                    evaluator.step()
-        with node("learner"):
-            roles.end_learner(job, learner, recorder.hear)
+    def _recover(self, node: Node, error: BaseException) -> None:
+        report = traceback.format_exc()
+        fault = f"failed:\n{report.rstrip()}"
+        if isinstance(error, Stalled):
+            frames = traceback.format_tb(error.__traceback__)[:-1]
+            fault = f"{error}:\n{''.join(frames).rstrip()}"
+        with contextlib.suppress(OSError), open(recovery.log_file(self._job, node), "a") as log:
+            log.write(report)
+        if node.role == "learner":
+            raise RunFailed(f"learner {fault}") from error
+        self.close(node)
+        if not self.stopping():
+            try:
+                self._restarts.allow(node, fault)
+            except RunFailed as failure:
+                self.failure, failure.__cause__ = failure, error
+
+
+def run(job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interrupts, start: Start) -> None:
+    """Returns when the run has finished or has been stopped, and raises RunFailed if it cannot go on."""
+    nodes = roles.nodes(job, "")
+    recorder.nodes((node.role, node.number, os.getpid()) for node in nodes)
+    actors = collections.deque(node for node in nodes if node.role == "actor")
+    learner, evaluators = Node("learner"), [node for node in nodes if node.role == "evaluator"]
+    turns = _Turns(job, experiment, recorder, interrupts, start)
+    with jax.disable_jit(job.run.debug), turns.watchdog, contextlib.ExitStack() as stack:
+        for node in nodes:
+            stack.callback(turns.close, node)
+        while not turns.finished(learner):
+            # With no replay ratio there is always more to learn, so the sides take equal turns.
+            while turns.step(learner) and experiment.plan.limited:
+                pass
+            for node in evaluators:
+                turns.step(node)
+            for node in actors:
+                turns.step(node)
+            actors.rotate(-1)  # Or the first few would take all the room that the limiter makes.
+        turns.end(learner)
+        for node in evaluators:
+            while not turns.finished(node):
+                turns.step(node)
+    if turns.failure:
+        raise turns.failure

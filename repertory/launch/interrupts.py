@@ -10,10 +10,11 @@ class Interrupts:
 
     Attributes:
         received: the first signal's number, or zero.
+        insisted: whether there has been a second.
     """
 
     def __init__(self) -> None:
-        self.received = 0
+        self.received, self.insisted = 0, False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Interrupts":
@@ -34,5 +35,6 @@ class Interrupts:
 
     def _handle(self, number: int, _: object) -> None:
         if self.received:
+            self.insisted = True
             raise self.exception()
         self.received = number

@@ -4,11 +4,14 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from repertory.core.agent import Agent, experience_source
+from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment
 from repertory.core.plan import Plan
 from repertory.core.task import Task
+from repertory.core.windows import Windows
+from repertory.launch import dataset_files
+from repertory.launch.datasets import to_chunk
 from repertory.launch.lookup import Factory, NoSettings
 from repertory.launch.settings import RunSettings
 from repertory.launch.surveying import Survey
@@ -19,6 +22,14 @@ def build_agent(factory: Factory, task: Task, config: Any) -> Agent:
     if not isinstance(agent, Agent):
         raise UsageError(f"The agent's factory returned {type(agent).__name__}, not an Agent.")
     return agent
+
+
+def load_windows(agent: Agent, survey: Survey, run: RunSettings, dataset: Any) -> Windows:
+    """Only an offline agent holds any of the data out."""
+    sources = datasets(agent)
+    with dataset_files.opened(dataset) as columns:
+        data = to_chunk(columns, survey, needs_rewards=any(each.rewards for each in sources.values()))
+    return Windows(data, sources, run.seed, run.validation if sources == agent.sources else 0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,12 +48,12 @@ class Job:
     def title(self) -> str:
         """For people: "dqn on CartPole-v1"."""
         agent, env = (name.rpartition("/")[2] if name else None for name in (self.agent_name, self.env_name))
-        return f"{agent or 'agent'} on {env or 'env'}"
+        return f"{agent or 'agent'} on {env or ('env' if self.env.make_env else 'a dataset')}"
 
     def experiment(self) -> Experiment:
-        run, task = self.run, self.env.task()
-        assert run.actors is not None and run.envs_per_actor is not None
+        run, task = self.run, self.env.task(has_dataset=self.run.dataset is not None)
+        assert run.steps is not None and run.actors is not None and run.envs_per_actor is not None
         agent = build_agent(self.factory, task, self.config)
-        _, source = experience_source(agent)
+        _, source = main_source(agent)
         plan = Plan(source=source, steps=run.steps, actors=run.actors, envs_per_actor=run.envs_per_actor)
         return Experiment(agent, task, self.env.make_env, plan, run.seed, self.env.stacked)

@@ -19,7 +19,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from repertory.core.errors import UsageError, one_line, suggest
 from repertory.launch import add_ons
 
-_NAMES = "a2c awr bootstrapped-dqn ddpg dqn impala mpo ppo r2d2 reinforce sac td3"
+_NAMES = "a2c awr bc bootstrapped-dqn ddpg dqn impala mpo ppo r2d2 reinforce sac td3"
 AGENTS = {name: name.replace("-", "_") for name in _NAMES.split()}
 Factory = Callable[..., Any]
 

@@ -1,7 +1,10 @@
 """What a node's process does, from Launchpad's entry to its exit."""
 
 import contextlib
+import faulthandler
+import json
 import os
+import select
 import signal
 import socket
 import sys
@@ -9,108 +12,119 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping
-from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
 from repertory.core import messages
-from repertory.core.actor import Actor
-from repertory.core.replay import Client, Unavailable
-from repertory.launch import roles
+from repertory.core.checkpoint import Start
+from repertory.core.experiment import Experiment, Node
+from repertory.core.replay import Replaced, Unavailable
+from repertory.launch import health, roles
+from repertory.launch.child import LENGTH
 from repertory.launch.job import Job
+from repertory.launch.outcome import RunFailed
 
-_ABSENT_SECONDS = 120.0
+_LONGEST_NAP = {"learner": 0.02, "actor": 0.02, "evaluator": 0.4}
 
 
 class Line:
     """A node's end of its pipe to the supervisor, which can only ask it to stop."""
 
     def __init__(self) -> None:
-        descriptor = int(os.environ.pop("REPERTORY_PIPE"))
-        os.set_inheritable(descriptor, False)
-        self._pipe = Connection(descriptor)
+        self._pipe = socket.socket(fileno=int(os.environ.pop("REPERTORY_PIPE")))
+        self._pipe.set_inheritable(False)
+        self._sending = threading.Lock()
+        self.pulse = health.Pulse()
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def tell(self, kind: str, fields: Mapping[str, Any], payload: bytes = b"") -> None:
-        self._pipe.send_bytes(messages.encode({"kind": kind, "fields": fields}, payload))
+        message = messages.encode({"kind": kind, "fields": fields}, payload)
+        with self._sending:
+            self._pipe.sendall(LENGTH.pack(len(message)) + message)
 
     def stopping(self, wait: float = 0) -> bool:
         """The request is never read, so it stays true."""
-        return self._pipe.poll(wait)
+        return bool(select.select([self._pipe], [], [], wait)[0])
+
+    def _beat(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                time.sleep(health.BEAT_SECONDS)
+                self.tell("beat", {"state": self.pulse.read()})
 
 
-def _reach(client: Client, line: Line) -> None:
-    """Waits for replay, which may start later than this node."""
-    deadline = time.monotonic() + _ABSENT_SECONDS
-    while not line.stopping():
-        try:
-            client.status()
-            return
-        except Unavailable:
-            if time.monotonic() > deadline:
-                raise
+def _connect(address: str, line: Line) -> Any:
+    """A client, or None if told to stop first. The supervisor decides when replay has been away too long."""
+    from repertory.core.replay_reverb import ReverbClient
+
+    host, _, port = address.rpartition(":")
+    while True:
+        # gRPC backs off for seconds after a refusal, so its first attempt should wait for the server.
+        with contextlib.suppress(OSError), socket.create_connection((host, int(port)), timeout=1):
+            return ReverbClient(address)
+        line.pulse.turn(False)
+        if line.stopping(0.05):
+            return None
 
 
-def _drive(worker: Any, client: Client, line: Line, longest_nap: float) -> None:
-    """Steps a worker until it is done. The longer it has had nothing to do, the longer it naps."""
-    busy, nap = time.monotonic(), 0.0
+def _drive(worker: roles.Worker, role: str, line: Line) -> bool:
+    """Steps a worker until it is done, or returns False once replay has been replaced."""
+    busy, nap, longest = time.monotonic(), 0.0, _LONGEST_NAP[role]
     while not (worker.finished or line.stopping(nap)):
         try:
-            if worker.step():
-                busy, nap = time.monotonic(), 0.0
-            else:
-                nap = min(longest_nap, max(longest_nap / 20, (time.monotonic() - busy) / 20))
+            worked = worker.step()
+        except Replaced:
+            return False
         except Unavailable:
-            _reach(client, line)
+            worked = False
+        line.pulse.turn(worked)
+        if worked:
+            busy, nap = time.monotonic(), 0.0
+        else:  # The longer it has had nothing to do, the longer it naps.
+            nap = min(longest, max(longest / 20, (time.monotonic() - busy) / 20))
+    return True
 
 
-def _run(role: str, index: int, address: str, job: Job, line: Line) -> None:
+def _work(node: Node, address: str, job: Job, experiment: Experiment, start: Start, line: Line) -> None:
+    with contextlib.closing(roles.start(node, job, experiment, start, line.tell, line.stopping)) as worker:
+        line.pulse.worker = worker
+        while client := _connect(address, line):
+            worker.join(client)
+            if _drive(worker, node.role, line):
+                break
+            client.close()
+        roles.end(worker, line.tell)
+
+
+def _run(node: Node, address: str, job: Job, line: Line) -> None:
     from repertory.core import replay_reverb
 
-    experiment, server = job.experiment(), None
-    host, _, port = address.rpartition(":")
-    if role == ("replay" if job.run.replay_process else "learner"):
-        server = replay_reverb.serve(experiment.table, int(port), os.environ["REPERTORY_SCRATCH"])
-    client = replay_reverb.ReverbClient(address)
-    if role == "learner":
-        _await_port(host, int(port), line)
-        learner = roles.start_learner(experiment, client, line.tell)
-        _drive(learner, client, line, 0.02)
-        roles.end_learner(job, learner, line.tell)
-    elif role == "actor":
-        with contextlib.closing(Actor(experiment, client, index)) as actor:
-            _await_port(host, int(port), line)
-            _drive(actor, client, line, 0.02)
-            roles.end_actor(actor, index, line.tell)
-    elif role == "evaluator":
-        with contextlib.closing(
-            roles.start_evaluator(job, experiment, client, line.tell, line.stopping)
-        ) as judge:
-            _await_port(host, int(port), line)
-            _drive(judge, client, line, 0.4)
+    experiment, start = job.experiment(), Start(**json.loads(os.environ["REPERTORY_START"]))
+    servers = []
+    if node.role == ("replay" if job.run.replay_process else "learner"):
+        # Beside the checkpoints, so that what Reverb saves moves into one by a rename.
+        scratch = job.out / "checkpoints" / f".partial-reverb-{os.getpid()}"
+        table = experiment.table.restoring(start.items)
+        servers.append(replay_reverb.serve(table, int(address.rpartition(":")[2]), str(scratch)))
+    if node.role != "replay":
+        _work(node, address, job, experiment, start, line)
     _flush_output()
-    if server is None:
+    if node.role not in ("learner", "replay"):
         line.tell("done", {})
     # The supervisor ends every node, since Reverb's threads can block an interpreter's own teardown.
-    threading.Event().wait()
-
-
-def _await_port(host: str, port: int, line: Line) -> None:
-    """gRPC backs off for seconds after a refusal, so its first attempt should wait for the server."""
-    deadline = time.monotonic() + _ABSENT_SECONDS
-    while time.monotonic() < deadline:
-        with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=1):
-            return
-        if line.stopping(0.05):
-            return
+    while True:
+        line.pulse.turn(False)
+        time.sleep(health.BEAT_SECONDS / 2)
 
 
 def _flush_output() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
 
 
-def main(role: str, index: int, address: Any, job: bytes) -> None:
+def main(role: str, number: int, address: Any, job: bytes) -> None:
     """Every Launchpad node's function. The job comes as bytes, so that failing to load it is reported."""
     line = Line()
 
@@ -123,11 +137,15 @@ def main(role: str, index: int, address: Any, job: bytes) -> None:
     # In place of Launchpad's handlers, which would swallow these.
     signal.signal(signal.SIGINT, on_signal)
     signal.signal(signal.SIGTERM, on_signal)
+    faulthandler.register(signal.SIGUSR1)
     try:
-        _run(role, index, address.resolve().replace("localhost", "127.0.0.1"), cloudpickle.loads(job), line)
-    except BaseException:
-        traceback.print_exc()
+        node = Node(role, number, os.environ["REPERTORY_LIFE"])
+        _run(node, address.resolve().replace("localhost", "127.0.0.1"), cloudpickle.loads(job), line)
+    except BaseException as error:
+        report = str(error) if isinstance(error, RunFailed) else traceback.format_exc().rstrip()
+        with contextlib.suppress(OSError):
+            print(report, file=sys.stderr)
         _flush_output()
         with contextlib.suppress(OSError):
-            line.tell("failed", {"traceback": traceback.format_exc().rstrip()})
+            line.tell("failed", {"fault": f"failed:\n{report}"})
     os._exit(1)

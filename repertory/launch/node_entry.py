@@ -5,6 +5,7 @@ launcher's import path. Launchpad's own folder would otherwise shadow a user's `
 """
 
 import ctypes
+import faulthandler
 import json
 import os
 import runpy
@@ -17,6 +18,7 @@ if __name__ == "__main__":
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ["REPERTORY_LAUNCHER_PID"]):
         sys.exit("The launcher is gone.")
+    faulthandler.register(signal.SIGUSR1)  # How the supervisor asks where a stuck node is.
     sys.path[:] = json.loads(os.environ["REPERTORY_PATH"])
     from repertory.core import libpython
 

@@ -78,9 +78,8 @@ class LoadedPolicy:
 
         self._step = jax.jit(step)
         key = self._key
-        self._act(
-            self._observations.empty(1), np.ones(1, bool)
-        )  # An export may also fail only when it is run.
+        # An export may also fail only when it is run.
+        self._act(self._observations.empty(1), np.ones(1, bool))
         self._key = key
         self.reset()
 
@@ -95,7 +94,7 @@ class LoadedPolicy:
             raise UsageError(f"{why}. To rebuild the policy, pass its agent: {name}.")
         factory = lookup.find_agent(agent or description["agent"])
         config = fields.override(lookup.default_config(factory), description["config"], "agent.")
-        task = surveying.task_of(self.observation_space, self.action_space)
+        task = surveying.Survey(None, self.observation_space, self.action_space).task()
         built = job.build_agent(factory, task, config)
         params = jax.eval_shape(lambda key: built.publish(built.init(key)), self._key)
         saved = {name: array.shape for name, array in zip(description["params"], self._params, strict=True)}

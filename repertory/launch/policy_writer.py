@@ -1,52 +1,77 @@
-"""Writes a run's `policy` folder."""
+"""Writes a run's `policy` and `best` folders."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
+import math
 
 import jax
 
-from repertory.core import spaces, storage
+from repertory.core import storage
+from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment
 from repertory.core.export import export_policy
 from repertory.core.messages import named_leaves
+from repertory.launch.dataset_files import describe_spaces
 from repertory.launch.job import Job
 from repertory.launch.policy import FORMAT
 
 
 class PolicyWriter:
-    """Only the parameters' file changes during a run, so the folder is whole at every moment."""
+    """After the first save only the parameters' file changes, so a folder is whole at every moment.
+
+    Attributes:
+        sha256: of the parameters in `policy`, once they have been saved.
+    """
 
     def __init__(self, job: Job, experiment: Experiment) -> None:
-        self._job, self._experiment, self._folder = job, experiment, job.out / "policy"
+        self._job, self._experiment = job, experiment
+        self._described: set[str] = set()
         self.sha256: str | None = None
+        self._best = -math.inf
+        with contextlib.suppress(UsageError, KeyError):
+            self._best = storage.read_json(job.out / "best/score.json", FORMAT)["eval_return"]
 
     def save(self, payload: bytes) -> None:
-        digest = hashlib.sha256(payload).hexdigest()
-        if digest == self.sha256:
-            return
-        self._folder.mkdir(exist_ok=True)
-        params = named_leaves(self._experiment.params.from_bytes(payload))
-        storage.write_arrays(self._folder / "params.safetensors", params)
-        if self.sha256 is None:
-            self._describe(list(params))
-        self.sha256 = digest
+        if (digest := hashlib.sha256(payload).hexdigest()) != self.sha256:
+            self._write("policy", payload)
+            self.sha256 = digest
 
-    def _describe(self, names: list[str]) -> None:
-        job, experiment = self._job, self._experiment
+    def offer_best(self, payload: bytes, eval_return: float, env_steps: int, updates: int) -> None:
+        """Of equal scores the later wins, having trained for longer."""
+        if eval_return >= self._best:
+            self._write("best", payload)
+            score = {"format": FORMAT, "eval_return": eval_return, "env_steps": env_steps, "updates": updates}
+            storage.write_json(self._job.out / "best/score.json", score)
+            self._best = eval_return
+
+    def _write(self, name: str, payload: bytes) -> None:
+        folder = self._job.out / name
+        files = {} if name in self._described else self._files
+        folder.mkdir(exist_ok=True)
+        params = named_leaves(self._experiment.params.from_bytes(payload))
+        storage.write_arrays(folder / "params.safetensors", params)
+        for file, data in files.items():
+            storage.write(folder / file, data)
+        self._described.add(name)
+
+    @functools.cached_property
+    def _files(self) -> dict[str, bytes]:
+        """`policy.json` goes last, since it is what makes a folder a policy."""
+        job, experiment, files = self._job, self._experiment, {}
         carry = experiment.blank_carry(1)
         for mode in ("greedy", "sample"):
             shapes = experiment.params.shapes, carry, experiment.task.observation
             program = export_policy(experiment.agent.policy, *shapes, greedy=mode == "greedy")
-            storage.write(self._folder / f"{mode}.jaxexport", bytes(program.serialize()))
+            files[f"{mode}.jaxexport"] = bytes(program.serialize())
         description = {
             "format": FORMAT,
             "agent": job.agent_name,
-            "config": json.loads(json.dumps(dataclasses.asdict(job.config), default=str)),
-            "observation_space": spaces.to_json(job.env.observation_space),
-            "action_space": spaces.to_json(job.env.action_space),
-            "takes_mask": job.env.make_env.masked,
-            "params": names,
+            "config": dataclasses.asdict(job.config),
+            **describe_spaces(job.env.observation_space, job.env.action_space, job.env.masked),
+            "params": list(named_leaves(experiment.params.shapes)),
             "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],
         }
-        storage.write_json(self._folder / "policy.json", description)
+        return {**files, "policy.json": json.dumps(description, indent=2, default=str).encode() + b"\n"}

@@ -2,161 +2,122 @@
 
 import contextlib
 import dataclasses
-import importlib.util
-import os
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core import seeds
-from repertory.core.agent import experience_source
+from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.environments import EnvMaker
-from repertory.core.errors import SpaceError, UsageError, one_line
+from repertory.core.errors import SpaceError, UsageError
 from repertory.core.experiment import Experiment
-from repertory.core.sources import Queue, Replay
+from repertory.core.sources import Dataset, Queue, Replay
 from repertory.core.task import Task
-from repertory.launch import lookup, run_folder, settings, surveying
-from repertory.launch.job import Job, build_agent
+from repertory.launch import capacity, dataset_files, dataset_spaces, defaults, lookup, settings, surveying
+from repertory.launch.blame import blame
+from repertory.launch.defaults import Say
+from repertory.launch.job import Job, build_agent, load_windows
 from repertory.launch.settings import RunSettings
+from repertory.launch.surveying import Survey
 
-Say = Callable[[str], None]
-_ENVS_PER_ACTOR = 8
-_GOAL_CHECK_STEPS = 5_000
-_REVERB_BYTES_PER_ITEM = 1500
+Layers = Sequence[tuple[Mapping[str, Any], str]]
+OWN_DATASET = "dataset.npz"
 
 
 def prepare(
-    agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any], say: Say
+    agent: Any, env: Any, out: Path, layers: Layers, say: Say, arrays: Any = None
 ) -> tuple[Job, Experiment]:
-    """Resolves names and settings, and traces the agent. Nothing is started or written."""
-    factory, source = lookup.find_agent(agent), lookup.find_env(env)
-    run, agent_config = RunSettings(), lookup.default_config(factory)
-    if isinstance(source, EnvSpec) and (built_in := lookup.built_in_name(factory)):
-        run, agent_config = settings.apply(run, agent_config, settings.preset(built_in, source.id))
-    if isinstance(config, Mapping):
-        run, agent_config = settings.apply(run, agent_config, config)
-    elif isinstance(config, str | os.PathLike):
-        run, agent_config = settings.apply(run, agent_config, settings.read_file(config), f"{config}: ")
-    elif config is not None:
-        raise UsageError(f"config should be a settings file or a dict, not {type(config).__name__}.")
-    run, agent_config = settings.apply(run, agent_config, flags)
-    if run.stop_at_return is not None and not run.eval_episodes:
-        raise UsageError("stop_at_return needs an evaluator, and eval_episodes is 0.")
-    if getattr(agent_config, "schedule", None) == "plateau" and not run.eval_episodes:
-        raise UsageError("The plateau schedule needs an evaluator, and eval_episodes is 0.")
+    """Resolves names and settings, checks any dataset, and traces the agent. Nothing is started or written.
 
-    agent_name, env_name = lookup.name_of(agent), lookup.name_of(env)
-    with blame(f"Cannot make the environment {env_name or ''}".strip()):
-        survey = surveying.survey(EnvMaker(source, run.env_kwargs), seeds.derive(run.seed, "preflight"))
-        task = survey.task()
+    `layers` are settings, each with a name for messages. `arrays` is a dataset that is in no file yet.
+    """
+    factory, source = lookup.find_agent(agent), None if env is None else lookup.find_env(env)
+    agent_name, env_name = lookup.name_of(agent), None if env is None else lookup.name_of(env)
+    run, config = _settle(factory, source, layers)
+    if arrays is not None:
+        run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
+    elif run.dataset is not None:
+        run = dataclasses.replace(run, dataset=str(dataset_files.locate(run.dataset)))
+    dataset = run.dataset if arrays is None else arrays
+    survey = _survey(source, env_name, run, dataset)
+    task = survey.task(has_dataset=dataset is not None)
     try:
         with blame("Cannot build the agent"):
-            _, experience = experience_source(build_agent(factory, task, agent_config))
+            built = build_agent(factory, task, config)
     except SpaceError as error:
         space = " ".join(str(survey.action_space).split())
         raise UsageError(
             f"{agent_name or 'The agent'} cannot serve {env_name or 'this environment'}, whose action "
             f"space is {space}: {error}. Agents that can: {', '.join(_able(task))}."
         ) from error
+    _check_sources(built, agent_name or "The agent", dataset is not None, source is not None)
+    windows, (name, main) = (
+        None if dataset is None else load_windows(built, survey, run, dataset),
+        main_source(built),
+    )
+    if source is None:
+        run = dataclasses.replace(run, eval_episodes=0)
+    per_epoch = windows.updates_per_epoch(name) if windows and isinstance(main, Dataset) else None
+    run = defaults.complete(run, main, per_epoch, say)
     job = Job(
-        agent_name=agent_name,
-        env_name=env_name,
-        factory=factory,
-        config=agent_config,
-        env=survey,
-        run=_complete(run, experience, say),
-        out=run_folder.choose(out, agent_name, env_name),
+        agent_name=agent_name, env_name=env_name, factory=factory, config=config, env=survey, run=run, out=out
     )
     with blame("Cannot build the agent"):
         experiment = job.experiment()
-    _check_plan(experiment, say)
+    experiment.windows = windows
+    _check_plan(job, experiment, say)
     return job, experiment
 
 
-@contextlib.contextmanager
-def blame(what: str) -> Iterator[None]:
-    """Turns an exception from a user's code into a line that says where it arose."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:
-        package = str(Path(__file__).parents[1])
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if not f.filename.startswith((package, "<", os.path.dirname(os.__file__)))]
-        own = [f for f in own if "site-packages" not in f.filename]
-        where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-        raise UsageError(f"{what}. {one_line(error)}{where}") from error
+def _settle(factory: lookup.Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:
+    run, config = RunSettings(), lookup.default_config(factory)
+    if isinstance(source, EnvSpec) and (built_in := lookup.built_in_name(factory)):
+        run, config = settings.apply(run, config, settings.preset(built_in, source.id))
+    for layer, where in layers:
+        run, config = settings.apply(run, config, layer, where)
+    return run, config
+
+
+def _survey(source: Any, env_name: str | None, run: RunSettings, dataset: Any) -> Survey:
+    if source is not None:
+        with blame(f"Cannot make the environment {env_name or ''}".strip()):
+            return surveying.survey(EnvMaker(source, run.env_kwargs), seeds.derive(run.seed, "preflight"))
+    if dataset is None:
+        raise UsageError("Give an environment, or a dataset for an offline agent.")
+    with dataset_files.opened(dataset) as columns:
+        return dataset_spaces.survey(columns)
 
 
 def _able(task: Task) -> Iterator[str]:
     for name in lookup.AGENTS:
         with contextlib.suppress(SpaceError):
-            lookup.find_agent(name)(task)
-            yield name
+            if task.has_dataset >= bool(datasets(lookup.find_agent(name)(task))):
+                yield name
 
 
-def _launcher(run: RunSettings, say: Say) -> Any:
-    if run.debug:
-        if run.launcher == "launchpad":
-            raise UsageError("debug runs inline, and launcher is launchpad. Add --launcher inline.")
-        return "inline"
-    installed = all(importlib.util.find_spec(name) for name in ("launchpad", "reverb"))
-    needs = "needs Python 3.10 on Linux x86-64, where installing Repertory brings Launchpad and Reverb"
-    if run.launcher == "launchpad" and not installed:
-        raise UsageError(f"The launchpad launcher is not installed. It {needs}. Or use --launcher inline.")
-    if run.launcher is None and not installed:
-        say(f"Running inline, in one process. The launchpad launcher {needs}.")
-    return run.launcher or ("launchpad" if installed else "inline")
+def _check_sources(agent: Agent, name: str, has_dataset: bool, has_env: bool) -> None:
+    if datasets(agent) and not has_dataset:
+        raise UsageError(f"{name} learns from a dataset. Give one with --dataset.")
+    if has_dataset and not datasets(agent):
+        raise UsageError(
+            f"{name} has no use for a dataset. bc and awr do, and so do the add-ons +gail and +airl."
+        )
+    if not (has_env or isinstance(main_source(agent)[1], Dataset)):
+        raise UsageError(f"{name} gathers its own experience, so it needs an environment.")
 
 
-def _complete(run: RunSettings, source: Replay | Queue, say: Say) -> RunSettings:
-    launcher = _launcher(run, say)
-    if run.replay_process and launcher == "inline":
-        raise UsageError("replay_process needs the launchpad launcher: inline has one process.")
-    actors = run.actors or (1 if launcher == "inline" else 2)
-    envs = _ENVS_PER_ACTOR
-    if isinstance(source, Queue) and source.max_lag == 0:
-        envs = max(n for n in range(1, max(1, source.batch // actors) + 1) if source.batch % n == 0)
-    # With a goal, the budget is often only a generous upper bound.
-    longest = run.steps if run.stop_at_return is None else _GOAL_CHECK_STEPS
-    return dataclasses.replace(
-        run,
-        launcher=launcher,
-        actors=actors,
-        envs_per_actor=run.envs_per_actor or envs,
-        eval_every=run.eval_every or min(longest, max(1, run.steps // 20)),
-    )
-
-
-def _memory() -> int:
-    """Bytes that this process and its children can have."""
-    limits = [psutil.virtual_memory().total]
-    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
-
-
-def _check_plan(experiment: Experiment, say: Say) -> None:
-    plan, source, memory = experiment.plan, experiment.plan.source, _memory()
-    item_bytes = experiment.items.item_bytes + _REVERB_BYTES_PER_ITEM
-    limit = f"and this machine has {memory / 1e9:,.1f} GB of memory"
-    if plan.batch * item_bytes > memory / 4:
-        raise UsageError(f"One batch would take about {plan.batch * item_bytes / 1e9:,.1f} GB, {limit}.")
-    if isinstance(source, Queue):
-        if plan.batch != source.batch:
-            say(f"A round has {plan.batch} rollouts, not {source.batch}: a multiple of envs_per_actor.")
-        return
-    full = source.capacity // plan.advance * item_bytes
-    estimate = f"A replay of {source.capacity:,} steps would take about {full / 1e9:,.1f} GB, {limit}."
-    if experiment.table.size * item_bytes > memory:
-        raise UsageError(f"{estimate} Lower agent.capacity.")
-    if full > memory:
-        say(f"{estimate} This run is too short to fill it.")
-    if plan.steps <= source.warmup:
+def _check_plan(job: Job, experiment: Experiment, say: Say) -> None:
+    run, plan, source = job.run, experiment.plan, experiment.plan.source
+    lacks = "eval_episodes is 0" if job.env.make_env else "there is no environment"
+    if run.stop_at_return is not None and not run.eval_episodes:
+        raise UsageError(f"stop_at_return needs an evaluator, and {lacks}.")
+    scored = run.eval_episodes or (experiment.windows and experiment.windows.validation)
+    if getattr(job.config, "schedule", None) == "plateau" and not scored:
+        raise UsageError(f"The plateau schedule needs an evaluator, and {lacks}.")
+    capacity.check(experiment, say)
+    if isinstance(source, Queue) and plan.batch != source.batch:
+        say(f"A round has {plan.batch} rollouts, not {source.batch}: a multiple of envs_per_actor.")
+    if isinstance(source, Replay) and plan.steps <= source.warmup:
         say(f"Nothing will be learned: the run ends within its warm-up of {source.warmup:,} steps.")

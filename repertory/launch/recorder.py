@@ -1,16 +1,18 @@
 """Turns what the nodes say into the run folder and the display. Every launcher uses the same one."""
 
+import contextlib
 import dataclasses
 import hashlib
-import json
+import itertools
 import socket
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from repertory.core import storage
 from repertory.core.experiment import Experiment
-from repertory.launch.display import Display
+from repertory.launch import journal
+from repertory.launch.display import Display, say
 from repertory.launch.events import EventFile
 from repertory.launch.job import Job
 from repertory.launch.outcome import Result
@@ -24,56 +26,88 @@ class Recorder:
         goal_met: an evaluation has reached `stop_at_return`, and its parameters are the saved policy.
         learner_started: the learner has reported, so there is something to save.
         learner_done: the learner has saved its state and sent its last parameters.
+        unwritten: why the policy that was last sent is not on disk, if it is not.
     """
 
     def __init__(self, job: Job, experiment: Experiment, started: float) -> None:
-        self._job, self._started = job, started
+        self._job, self._plan = job, experiment.plan
         self._policy = PolicyWriter(job, experiment)
-        self._metrics = open(job.out / "metrics.jsonl", "a", buffering=1)  # noqa: SIM115 (see close)
+        self._metrics, self._history_file = job.out / "metrics.jsonl", job.out / "history.jsonl"
+        self._history = list(journal.read(self._history_file))
+        self._called = started
+        self._started = started - max((row["seconds"] for row in journal.read(self._metrics)), default=0)
         self._events = EventFile(job.out / "tensorboard")
-        self._display = Display(job.run.steps, live=not job.run.debug)
+        self._display = Display(self._plan, live=not job.run.debug)
         self._counts = {"env_steps": 0, "updates": 0}
-        self._actor_steps: dict[str, int] = {}
         self._rates: Mapping[str, float] = {}
         self._first_update: float | None = None
         self._scored: tuple[str, float] | None = None
-        self.goal_met = self.learner_started = self.learner_done = False
+        self._warned = self.goal_met = False
+        self.unwritten: str | None = None
+        self._begin()
+
+    @property
+    def life(self) -> str:
+        """A name for nodes that start now, which no earlier node of the run has had."""
+        return str(len(self._history) or "")
 
     def nodes(self, nodes: Iterable[tuple[str, int, int]]) -> None:
         """Lists each node's role, index and process."""
         host = socket.gethostname()
         listed = [{"role": role, "index": index, "host": host, "pid": pid} for role, index, pid in nodes]
-        storage.write_json(self._job.out / "nodes.json", listed)
+        with self._writing("nodes.json"):
+            storage.write_json(self._job.out / "nodes.json", listed)
+
+    def note(self, event: str, **fields: str) -> None:
+        """Adds a restart or a resume to the run's history."""
+        self._history.append({"event": event, "seconds": self._seconds(), **self._counts, **fields})
+        with self._writing("history.jsonl"):
+            journal.append(self._history_file, self._history[-1:])
+
+    def rewind(self, updates: int, env_steps: int) -> int:
+        """Goes back to a checkpoint's counts, or to zeros. Returns the count of steps to go on from.
+
+        Later rows move to a file of their own, so that the metrics are those of the run that survives.
+        """
+        kept, limit = 0, updates if env_steps or updates else -1
+        for row in itertools.takewhile(lambda row: row["updates"] <= limit, journal.read(self._metrics)):
+            kept, env_steps = kept + 1, max(env_steps, row["env_steps"])
+        with self._writing("metrics.jsonl"):
+            if abandoned := list(itertools.islice(journal.read(self._metrics), kept, None)):
+                journal.append(self._job.out / "logs/abandoned-metrics.jsonl", abandoned)
+            self._events.forget_after(self._plan.position(env_steps, updates))
+        journal.keep_first(self._metrics, kept)
+        self._counts = {"env_steps": env_steps, "updates": updates}
+        self._display.forget()
+        self._begin()
+        return env_steps
 
     def hear(self, kind: str, fields: Mapping[str, Any], payload: bytes = b"") -> None:
         """Takes one message from a node."""
         if kind == "metrics":
             self.learner_started = True
             self._write(fields)
+        elif kind == "notice":
+            say(fields["text"])
         elif kind == "evaluation" and not self.goal_met:
-            self._write(fields)
-            self._scored = hashlib.sha256(payload).hexdigest(), fields["eval_return"]
-            goal = self._job.run.stop_at_return
-            self.goal_met = goal is not None and fields["eval_return"] >= goal
-            if self.goal_met or not self.learner_done:
-                self._policy.save(payload)
+            self._hear_evaluation(fields, payload)
+        elif kind == "policy" and not self.goal_met:
+            self._last_sent = fields["last"]
+            self._save(payload)
         elif kind == "learned":
             self.learner_done, self._rates = True, fields["rates"]
-            if not self.goal_met:
-                self._policy.save(payload)
         # The learner cannot have heard of a round that an actor was still gathering at the end.
         for actor, steps in fields.get("actor_steps", {}).items():
             self._actor_steps[actor] = max(steps, self._actor_steps.get(actor, 0))
 
     def close(self, status: str) -> Result:
-        try:
-            if (total := sum(self._actor_steps.values())) > self._counts["env_steps"]:
-                self._write({"env_steps": total})
-        finally:
-            self._display.close()
+        total = self._begun["env_steps"] + sum(self._actor_steps.values())
+        if self.learner_done and total > self._counts["env_steps"]:
+            self._write({"env_steps": total})
+        self._display.close()
+        with contextlib.suppress(OSError):
             self._events.close()
-            self._metrics.close()
-        sha256, rates = self._policy.sha256, self._rates if self._counts["updates"] else {}
+        sha256, rates = self._policy.sha256, self._rates if self._first_update else {}
         result = Result(
             out=self._job.out,
             status=status,
@@ -84,12 +118,45 @@ class Recorder:
             first_update_seconds=self._first_update,
             steps_per_second=rates.get("steps_per_second"),
             updates_per_second=rates.get("updates_per_second"),
-            restarts=0,
+            restarts=sum(each["event"] == "restart" for each in self._history),
             params_sha256=sha256,
         )
         stored = {name: value for name, value in dataclasses.asdict(result).items() if name != "out"}
-        storage.write_json(self._job.out / "result.json", stored)
+        with self._writing("result.json"):
+            storage.write_json(self._job.out / "result.json", stored)
         return result
+
+    def _begin(self) -> None:
+        self._begun = dict(self._counts)
+        self._actor_steps: dict[str, int] = {}
+        self.learner_started = self.learner_done = self._last_sent = False
+
+    def _hear_evaluation(self, fields: Mapping[str, Any], payload: bytes) -> None:
+        self._write(fields)
+        score, goal = fields["eval_return"], self._job.run.stop_at_return
+        self._scored = hashlib.sha256(payload).hexdigest(), score
+        self.goal_met = goal is not None and score >= goal
+        if self.goal_met or not self._last_sent:
+            self._save(payload)
+        with self._writing("the best policy"):
+            self._policy.offer_best(payload, score, fields["eval_env_steps"], fields["eval_updates"])
+
+    def _save(self, payload: bytes) -> None:
+        try:
+            self._policy.save(payload)
+            self.unwritten = None
+        except OSError as error:
+            self.unwritten = f"Cannot write the policy: {error.strerror}."
+
+    @contextlib.contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        """A full disk is no reason to stop learning: there may be room again by the next checkpoint."""
+        try:
+            yield
+        except OSError as error:
+            if not self._warned:
+                say(f"Cannot write {what} in {self._job.out}: {error.strerror}.")
+            self._warned = True
 
     def _seconds(self) -> float:
         return round(time.monotonic() - self._started, 3)
@@ -98,9 +165,11 @@ class Recorder:
         # An evaluation arrives late. Its row takes the present counts, so that they never run backwards.
         self._counts = {name: fields.get(name, count) for name, count in self._counts.items()}
         row = {**self._counts, "seconds": self._seconds(), **fields}
-        if self._first_update is None and row["updates"]:
-            self._first_update = row["seconds"]
-        self._metrics.write(json.dumps(row) + "\n")
+        if self._first_update is None and row["updates"] > self._begun["updates"]:
+            self._first_update = round(time.monotonic() - self._called, 3)
         curves = {name: value for name, value in fields.items() if not name.endswith("env_steps")}
-        self._events.add(row.get("eval_env_steps", row["env_steps"]), curves)
-        self._display.update(row)
+        counts = (row.get(f"eval_{name}", row[name]) for name in self._counts)
+        with self._writing("the metrics"):
+            journal.append(self._metrics, [row])
+            self._events.add(self._plan.position(*counts), curves)
+        self._display.update(row, learning=row["updates"] > self._begun["updates"])

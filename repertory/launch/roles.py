@@ -1,54 +1,60 @@
-"""Each role's start and end, the same under every launcher."""
+"""The worker behind each role, the same under every launcher."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
-from repertory.core import checkpoint
 from repertory.core.actor import Actor
+from repertory.core.checkpoint import Start
 from repertory.core.evaluation import Evaluator
-from repertory.core.experiment import Experiment
-from repertory.core.learner import Learner
+from repertory.core.experiment import Experiment, Node
 from repertory.core.replay import Client
 from repertory.launch.job import Job
+from repertory.launch.saver import SavingLearner, Tell
 
 
-class Tell(Protocol):
-    """Sends a message to the run's Recorder."""
+class Worker(Protocol):
+    """Does a bounded piece of work at each step, and never waits for long."""
 
-    def __call__(self, kind: str, fields: Mapping[str, Any], payload: bytes = b"") -> None: ...
+    @property
+    def finished(self) -> bool: ...
 
+    def join(self, client: Client) -> None:
+        """Starts on a replay service."""
 
-def node_name(role: str, index: int) -> str:
-    return f"actor {index}" if role == "actor" else role
+    def step(self) -> bool:
+        """Says whether there was anything to do."""
 
-
-def start_learner(experiment: Experiment, client: Client, tell: Tell) -> Learner:
-    return Learner(experiment, client, lambda row: tell("metrics", row))
-
-
-def end_learner(job: Job, learner: Learner, tell: Tell) -> None:
-    if not learner.finished:
-        learner.finish()
-    tally, rates = learner.tally, learner.tally.warm_rates()
-    checkpoint.save(job.out / "checkpoints", learner.state, env_steps=tally.env_steps, updates=tally.updates)
-    actor_steps = {str(index): event["env_steps"] for index, event in tally.actors.items()}
-    tell("learned", {"rates": rates, "actor_steps": actor_steps}, learner.payload)
+    def close(self) -> None: ...
 
 
-def end_actor(actor: Actor, index: int, tell: Tell) -> None:
-    tell("acted", {"actor_steps": {str(index): actor.env_steps}})
+def nodes(job: Job, life: str) -> list[Node]:
+    """Every node of the run. Unless replay has a process of its own, the learner's hosts it."""
+    counts = {"replay": 1, "learner": 1, "actor": job.run.actors or 0, "evaluator": job.run.eval_episodes > 0}
+    return [Node(role, number, life) for role, count in counts.items() for number in range(count)]
 
 
-def start_evaluator(
-    job: Job, experiment: Experiment, client: Client, tell: Tell, stopping: Callable[[], bool]
-) -> Evaluator:
+def start(
+    node: Node, job: Job, experiment: Experiment, origin: Start, tell: Tell, stopping: Callable[[], bool]
+) -> Worker:
+    if node.role == "learner":
+        return SavingLearner(job, experiment, origin, tell)
+    if node.role == "actor":
+        return Actor(experiment, node)
     assert job.run.eval_every is not None
     return Evaluator(
         experiment,
-        client,
+        node,
         lambda row, payload: tell("evaluation", row, payload),
         stopping,
         episodes=job.run.eval_episodes,
         every=job.run.eval_every,
         max_steps=job.run.eval_max_steps,
     )
+
+
+def end(worker: Worker, tell: Tell) -> None:
+    """What a worker has to save or to say when it has finished or been stopped."""
+    if isinstance(worker, SavingLearner):
+        worker.end()
+    elif isinstance(worker, Actor):
+        tell("acted", {"actor_steps": worker.count})

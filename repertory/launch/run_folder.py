@@ -5,10 +5,15 @@ import dataclasses
 import importlib.metadata
 import platform
 import re
+import shlex
+import sys
 import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import filelock
+import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core import storage
@@ -19,37 +24,45 @@ if TYPE_CHECKING:
     from repertory.launch.job import Job
 
 FORMAT = 1
-_OURS = ("config.toml", "result.json", "metrics.jsonl", "nodes.json", "policy", "checkpoints")
+_OURS = (
+    "config.toml",
+    "result.json",
+    "metrics.jsonl",
+    "nodes.json",
+    "policy",
+    "best",
+    "checkpoints",
+    "history.jsonl",
+)
 
 
-def _held(out: Path) -> UsageError:
-    return UsageError(
-        f"{out} already holds a run. Choose another --out, or go on with `repertory resume {out}`."
-    )
-
-
-def choose(out: Any, agent: str | None, env: str | None) -> Path:
-    """The folder that was asked for, if it is free, or a new name under `runs`."""
-    if out is None:
-        names = (re.sub(r"[^\w.-]+", "-", (name or "custom").rpartition("/")[2]) for name in (agent, env))
-        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9 // 1000:06d}"
-        return Path("runs", "-".join([*names, stamp])).absolute()
-    out = Path(out).expanduser().absolute()
+def check_free(out: Path, also: str | None = None) -> None:
+    """Refuses a folder that has any of a run's files, or the one named by `also`."""
     if (out / "run.json").exists():
-        raise _held(out)
-    for name in _OURS:
+        command = f"repertory resume {shlex.quote(str(out))}"
+        raise UsageError(f"{out} already holds a run. Choose another --out, or go on with `{command}`.")
+    for name in filter(None, [*_OURS, also]):
         if (out / name).exists():
             raise UsageError(
                 f"{out} has a {name} of its own, which a run would overwrite. Choose another --out."
             )
-    return out
 
 
-def _env_whereabouts(job: "Job") -> dict[str, Any]:
-    """What `eval` needs in order to make the environment without the training script, from any folder."""
-    source, found = job.env.make_env.source, {}
-    spec = source if isinstance(source, EnvSpec) else job.env.make_env.registered
-    modules = [(job.env_name or "").rpartition(":")[0]]
+def choose(out: Any, agent: Any, env: Any) -> Path:
+    """The folder that was asked for, or a new name under `runs`."""
+    if out is None:
+        words = (lookup.name_of(each) or "custom" for each in (agent, env) if each is not None)
+        names = (re.sub(r"[^\w.-]+", "-", word.rpartition("/")[2]) for word in words)
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9 // 1000:06d}"
+        return Path("runs", "-".join([*names, stamp])).absolute()
+    return Path(out).expanduser().absolute()
+
+
+def _whereabouts(job: "Job") -> dict[str, Any]:
+    """What is needed to make the agent and the environment without the training script, from any folder."""
+    make_env, found = job.env.make_env, {}
+    spec = make_env and (make_env.source if isinstance(make_env.source, EnvSpec) else make_env.registered)
+    modules = [(name or "").rpartition(":")[0] for name in (job.env_name, job.agent_name)]
     if spec is not None:
         entry: Any = spec.entry_point
         if callable(entry):
@@ -58,32 +71,53 @@ def _env_whereabouts(job: "Job") -> dict[str, Any]:
             modules.append(entry.partition(":")[0])
             with contextlib.suppress(TypeError, ValueError):
                 found["env_spec"] = dataclasses.replace(spec, entry_point=entry).to_json()
-    return {
-        **found,
-        "env_path": sorted({folder for name in modules if (folder := lookup.import_folder(name))}),
-    }
+    folders = {lookup.import_folder(name) for name in modules if not name.startswith("repertory.")}
+    return {**found, "import_path": sorted(filter(None, folders))}
 
 
-def create(job: "Job") -> None:
-    """Claims the folder, against another run that starts at the same moment too, and writes the settings."""
-    out = job.out
+@contextlib.contextmanager
+def writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot write the run folder {out}: {error.strerror}.") from error
+
+
+@contextlib.contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """Keeps every other process out of the folder. The lock ends with this process, however that ends."""
+    lock = filelock.FileLock(out / ".lock", blocking=False)
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"{out} is in use by a run that is still going.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_description(job: "Job") -> None:
+    """`run.json` goes last, since it is what makes the folder a run."""
     description: dict[str, Any] = {"format": FORMAT, "agent": job.agent_name, "env": job.env_name}
-    config = settings.to_toml(job.run, job.config)
-    description.update(_env_whereabouts(job))
+    description.update(has_env=job.env.make_env is not None, **_whereabouts(job))
     description["versions"] = {"python": platform.python_version()}
     for package in ("repertory", "jax", "gymnasium"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             description["versions"][package] = importlib.metadata.version(package)
-    try:
-        (out / "logs").mkdir(parents=True, exist_ok=True)
-        try:
-            (out / "run.json").touch(exist_ok=False)
-        except FileExistsError:
-            raise _held(out) from None
-        storage.write_json(out / "run.json", description)
-        storage.write(out / "config.toml", config.encode())
-    except OSError as error:
-        raise UsageError(f"Cannot write the run folder {out}: {error.strerror}.") from error
+    with writing(job.out):
+        storage.write(job.out / "config.toml", settings.to_toml(job.run, job.config).encode())
+        storage.write_json(job.out / "run.json", description)
+
+
+def expose_code(description: Mapping[str, Any]) -> None:
+    """Lets the names in a `run.json` be found as the run found them."""
+    sys.path += [folder for folder in description["import_path"] if folder not in sys.path]
+    if "env_spec" in description:
+        spec = EnvSpec.from_json(description["env_spec"])
+        gymnasium.registry.setdefault(spec.id, spec)
 
 
 def describe(out: Path) -> dict[str, Any]:

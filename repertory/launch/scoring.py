@@ -1,33 +1,45 @@
-"""`repertory eval`: a saved policy's return in its environment."""
+"""`repertory eval` and `record`: a saved policy, played in its environment."""
 
 import contextlib
 import statistics
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
 
 from repertory.core import evaluation, seeds, spaces
 from repertory.core.environments import EnvBatch, EnvMaker
 from repertory.core.errors import UsageError
 from repertory.launch import fields, lookup, run_folder, settings
+from repertory.launch.blame import blame
 from repertory.launch.policy import LoadedPolicy
-from repertory.launch.preflight import blame
 
 
 def _find_env(description: dict[str, Any], out: Path) -> Any:
     if description["env"] is None:
-        raise UsageError(f"{out} was trained on an environment with no importable name. Give --env.")
-    sys.path += [folder for folder in description["env_path"] if folder not in sys.path]
-    if "env_spec" in description:
-        spec = EnvSpec.from_json(description["env_spec"])
-        gymnasium.registry.setdefault(spec.id, spec)
+        how = "on an environment with no importable name" if description["has_env"] else "with no environment"
+        raise UsageError(f"{out} was trained {how}. Give --env.")
+    run_folder.expose_code(description)
     try:
         return lookup.find_env(description["env"])
     except UsageError as error:
         raise UsageError(f"{error} Give --env to say where the environment is now.") from error
+
+
+def _check_spaces(envs: EnvBatch, policy: LoadedPolicy, exactly: bool) -> None:
+    """Spaces that were worked out from a dataset have bounds of their own, so only their shapes count."""
+
+    def shapes(space: Any) -> Any:
+        return [
+            (path, leaf.shape, isinstance(leaf, gymnasium.spaces.Box)) for path, leaf in spaces.leaves(space)
+        ]
+
+    pairs = (envs.observations.own, policy.observation_space), (envs.actions.own, policy.action_space)
+    for theirs, ours in pairs:
+        if spaces.from_json(spaces.to_json(theirs)) != ours if exactly else shapes(theirs) != shapes(ours):
+            raise UsageError(f"The policy was trained on {ours}, and the environment has {theirs}.")
+    envs.observations, envs.actions = policy._observations, policy._actions
 
 
 def score(
@@ -36,9 +48,11 @@ def score(
     episodes: int,
     seed: int,
     sample: bool,
+    best: bool,
     max_steps: int | None,
     env: str | None,
     agent: str | None,
+    wrap: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env,
 ) -> dict[str, Any]:
     description = run_folder.describe(out)
     stored = settings.read_file(out / "config.toml")
@@ -47,16 +61,15 @@ def score(
         {key: stored[key] for key in ("env_kwargs", "eval_max_steps") if key in stored},
     )
     source = lookup.find_env(env) if env else _find_env(description, out)
-    policy = LoadedPolicy(out, sample, seed, agent)
+    if best and not (out / "best").exists():
+        raise UsageError(f"{out} has no best policy, since nothing was evaluated.")
+    policy = LoadedPolicy(out / "best" if best else out, sample, seed, agent)
     make_env = EnvMaker(source, run.env_kwargs, masked=policy._takes_mask)
     env_seeds = [seeds.derive(seed, "eval", index) for index in range(min(episodes, evaluation.MAX_ENVS))]
     with blame("Cannot make the environment"):
-        envs = EnvBatch(make_env, env_seeds)
+        envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds)
     with contextlib.closing(envs):
-        pairs = (envs.observations.own, policy.observation_space), (envs.actions.own, policy.action_space)
-        for theirs, ours in pairs:
-            if spaces.from_json(spaces.to_json(theirs)) != ours:
-                raise UsageError(f"The policy was trained on {ours}, and the environment has {theirs}.")
+        _check_spaces(envs, policy, exactly=description["has_env"])
         scores = evaluation.evaluate(envs, policy._act, episodes, max_steps or run.eval_max_steps)
     assert scores is not None
     return {

@@ -19,12 +19,15 @@ from repertory.launch import fields
 class RunSettings:
     """Each field is a flag, a keyword of `train` and a key of a settings file. None is worked out."""
 
-    steps: Annotated[int, about("environment steps over all actors", ge=1)] = 100_000
+    steps: Annotated[
+        int | None,
+        about("environment steps over all actors, or offline, updates; none is 100000, or 10000", ge=1),
+    ] = None
     seed: Annotated[int, about("the source of every other seed", ge=0)] = 0
     launcher: Annotated[
         Literal["launchpad", "inline"] | None, about("launchpad or inline; none is launchpad where installed")
     ] = None
-    actors: Annotated[int | None, about("actors; none is 2, or 1 inline", ge=1)] = None
+    actors: Annotated[int | None, about("actors; none is 2, or 1 inline, or 0 offline", ge=0)] = None
     envs_per_actor: Annotated[
         int | None, about("environments that an actor steps; none is 8, or its share of a round", ge=1)
     ] = None
@@ -39,6 +42,18 @@ class RunSettings:
     eval_max_steps: Annotated[
         int | None, about("cut evaluation episodes here; none is the time limit, or 10000", ge=1)
     ] = None
+    dataset: Annotated[str | None, about("a .npz or HDF5 file, or a local Minari dataset")] = None
+    epochs: Annotated[float | None, about("offline: passes over the dataset, in place of steps", gt=0)] = None
+    validation: Annotated[float, about("offline: the share of the dataset that is held out", ge=0, lt=1)] = (
+        0.1
+    )
+    checkpoint_every: Annotated[float, about("seconds between checkpoints", gt=0)] = 120.0
+    checkpoint_replay: Annotated[bool, about("keep replay in each checkpoint")] = True
+    keep_checkpoints: Annotated[int, about("checkpoints kept", ge=1)] = 3
+    stall_timeout: Annotated[
+        float | None, about("seconds that a node may be stuck; none waits for ever", gt=0)
+    ] = 300.0
+    max_restarts: Annotated[int, about("restarts of one node in a row, before the run fails", ge=0)] = 5
     replay_process: Annotated[bool, about("give replay a process apart from the learner's")] = False
     debug: Annotated[bool, about("run inline and without jit, for a debugger")] = False
 
@@ -79,7 +94,25 @@ def apply(
     for key in table:
         if (name := key.replace("-", "_")) in run_names and name not in agent_names:
             raise UsageError(f"{where}{key!r} is a setting of the run, so it goes above [agent].")
-    return fields.override(run, own, "", where), fields.override(config, {**table, **dotted}, "agent.", where)
+    if isinstance(own.get("dataset"), os.PathLike):
+        own["dataset"] = os.fspath(own["dataset"])
+    changed = fields.override(run, own, "", where)
+    # They say the same thing in two ways, so a later layer's one replaces an earlier layer's other.
+    given = [name for name in ("steps", "epochs") if name in own and getattr(changed, name) is not None]
+    if len(given) == 2:
+        raise UsageError(f"{where}Give steps or epochs, not both.")
+    if given == ["steps"]:
+        changed = dataclasses.replace(changed, epochs=None)
+    return changed, fields.override(config, {**table, **dotted}, "agent.", where)
+
+
+def as_layer(config: Any) -> tuple[Mapping[str, Any], str]:
+    """`--config`, and how a message should name it."""
+    if isinstance(config, str | os.PathLike):
+        return read_file(config), f"{config}: "
+    if not (config is None or isinstance(config, Mapping)):
+        raise UsageError(f"config should be a settings file or a dict, not {type(config).__name__}.")
+    return config or {}, ""
 
 
 def _plain(value: Any) -> Any:

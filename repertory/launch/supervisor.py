@@ -1,138 +1,168 @@
-"""Starts nodes as processes, hears them through pipes, and leaves none behind."""
+"""Runs nodes as processes: hears them through pipes, replaces those that fail, and leaves none behind."""
 
-import contextlib
-import dataclasses
-import json
 import math
-import os
-import signal
-import subprocess
-import sys
 import time
-from collections.abc import Mapping, Sequence
-from multiprocessing import Pipe, connection
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing import connection
 
-from repertory.core import messages
+from repertory.core.checkpoint import Start
+from repertory.core.errors import UsageError
+from repertory.core.experiment import Experiment, Node
+from repertory.launch import health, recovery
+from repertory.launch.child import Child, Command
 from repertory.launch.interrupts import Interrupts
+from repertory.launch.job import Job
 from repertory.launch.outcome import RunFailed
 from repertory.launch.recorder import Recorder
-from repertory.launch.roles import node_name
 
-_STOP_SECONDS = 3.0
+_STOP_SECONDS = 2.5
 _LAST_ROUND_SECONDS = 20.0
-_SAVE_SECONDS = 60.0
+_DONE = "done"
 
 
-@dataclasses.dataclass(frozen=True)
-class Command:
-    """How to start one node. `roles` are what its process hosts, and the first one names it."""
-
-    roles: Sequence[str]
-    index: int
-    arguments: Sequence[str]
-    environment: Mapping[str, str]
+def _holds_state(child: Child) -> bool:
+    return child.node.role in ("learner", "replay")
 
 
-class _Child:
-    def __init__(self, command: Command, logs: Path) -> None:
-        self.roles, self.index = command.roles, command.index
-        self.name = node_name(self.roles[0], self.index)
-        self.log = logs / f"{self.roles[0]}-{self.index}.log"
-        self.deadline = math.inf
-        self.pipe, theirs = Pipe()
-        ours = {"REPERTORY_PIPE": str(theirs.fileno()), "REPERTORY_LAUNCHER_PID": str(os.getpid())}
-        with theirs, open(self.log, "ab") as log:
-            # A session of its own keeps the terminal's Ctrl-C away, and gathers whatever the node starts.
-            self.process = subprocess.Popen(
-                [sys.executable, str(Path(__file__).with_name("node_entry.py")), *command.arguments],
-                env={
-                    **os.environ,
-                    **command.environment,
-                    **ours,
-                    "REPERTORY_PATH": json.dumps(_import_path()),
-                },
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+class Supervisor:
+    """A child dies with the thread that started it, so one call of `run` starts and outlives them all."""
 
-    def stop(self, seconds: float) -> None:
-        """Asks the node to end, once, and gives it so long to do so."""
-        if self.deadline == math.inf:
-            with contextlib.suppress(OSError):
-                self.pipe.send_bytes(b"stop")
-        self.deadline = min(self.deadline, time.monotonic() + seconds)
+    def __init__(
+        self,
+        job: Job,
+        experiment: Experiment,
+        recorder: Recorder,
+        interrupts: Interrupts,
+        list_groups: Callable[[Iterable[int]], None],
+    ) -> None:
+        self._job, self._experiment, self._recorder = job, experiment, recorder
+        self._interrupts, self._list_groups = interrupts, list_groups
+        self._restarts = recovery.Restarts(job, recorder)
+        self._children: list[Child] = []
+        self._listed: dict[tuple[str, int], int] = {}
+        self._failure: RunFailed | None = None
+        self._idle = 0.0
 
-    def kill(self) -> None:
-        if self.pipe.closed:
-            return  # Its process id may be another's by now.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-        self.pipe.close()
-
-    def death(self) -> RunFailed:
-        status = self.process.returncode
-        how = (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        )
-        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-10:])
-        return RunFailed(f"{self.name} {how}. The end of {self.log}:\n{tail}")
-
-
-def _import_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path]
-
-
-def supervise(commands: Sequence[Command], logs: Path, recorder: Recorder, interrupts: Interrupts) -> None:
-    """Returns when the run has finished or has been stopped, and raises RunFailed if a node fails.
-
-    A child dies with the thread that started it, so this one call both starts and outlives them all.
-    """
-    with contextlib.ExitStack() as stack:
-        children = []
-        for command in commands:
-            children.append(_Child(command, logs))
-            stack.callback(children[-1].kill)
-        recorder.nodes((role, child.index, child.process.pid) for child in children for role in child.roles)
-        # Replay's host has to outlive the others, and has nothing to tidy: the stack ends it.
-        while not recorder.learner_done or any("replay" not in child.roles for child in children):
-            stopping = bool(interrupts.received) or recorder.goal_met
-            if stopping and not recorder.learner_started:
-                return
-            for child in children:
-                if stopping:
-                    child.stop(_SAVE_SECONDS if "learner" in child.roles else _STOP_SECONDS)
-                elif recorder.learner_done and "actor" in child.roles:
-                    child.stop(_LAST_ROUND_SECONDS)
-            connection.wait([child.pipe for child in children], timeout=0.1)
-            children = [child for child in children if _attend(child, recorder, stopping)]
-
-
-def _attend(child: _Child, recorder: Recorder, stopping: bool) -> bool:
-    """Passes on what a child has said, and tells whether it is still running."""
-    ended, done = child.process.poll() is not None, False
-    while not done and child.pipe.poll():
+    def run(self, commands: Sequence[Command], start: Start) -> None:
+        """Returns when the run has finished or has been stopped, and raises RunFailed if it cannot go on."""
+        self._commands, self._start = commands, start
         try:
-            header, payload = messages.decode(child.pipe.recv_bytes())
-        except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.process.wait(0.1)
-            break
-        if header["kind"] == "failed":
-            raise RunFailed(f"{child.name} failed:\n{header['fields']['traceback']}")
-        done = header["kind"] == "done"
-        recorder.hear(header["kind"], header["fields"], payload)
-    late = time.monotonic() > child.deadline
-    if child.roles[0] == "learner" and not recorder.learner_done:
-        if late:
-            raise RunFailed(f"learner did not stop within {_SAVE_SECONDS:.0f} s. See {child.log}.")
-    elif "replay" not in child.roles and (done or late or (ended and stopping)):
+            self._spawn(commands)
+            then = time.monotonic()
+            while not self._is_over():
+                self._ask_to_stop()
+                if connection.wait([child.pipe for child in self._children], timeout=0.1):
+                    time.sleep(0.005)  # A pipe whose node is dying is always ready.
+                passed, then = time.monotonic() - then, time.monotonic()
+                for child in list(self._children):
+                    if child in self._children and (fault := self._attend(child, passed)):
+                        self._replace(child, fault)
+                self._check_progress(passed)
+        finally:
+            for child in self._children:
+                child.kill()
+        if self._failure:
+            raise self._failure
+
+    @property
+    def _stopping(self) -> bool:
+        return bool(self._interrupts.received or self._recorder.goal_met or self._failure)
+
+    def _is_over(self) -> bool:
+        """Replay and the learner have to outlive the others, and have nothing to tidy."""
+        if self._stopping and not self._recorder.learner_started:
+            return True
+        return self._recorder.learner_done and all(map(_holds_state, self._children))
+
+    def _ask_to_stop(self) -> None:
+        for child in self._children:
+            if self._stopping and child.node.role != "replay":
+                child.stop(math.inf if child.node.role == "learner" else _STOP_SECONDS)
+            elif self._recorder.learner_done and child.node.role == "actor":
+                child.stop(_LAST_ROUND_SECONDS)
+
+    def _spawn(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            node = Node(command.roles[0], command.number, self._recorder.life)
+            log = recovery.log_file(self._job, node)
+            self._children.append(Child(command, node, self._start, log, self._job.run.stall_timeout))
+            self._listed.update(
+                {(role, node.number): self._children[-1].process.pid for role in command.roles}
+            )
+        self._list_groups(child.process.pid for child in self._children)
+        self._recorder.nodes((*node, pid) for node, pid in self._listed.items())
+
+    def _remove(self, child: Child) -> None:
         child.kill()
-        return False
-    if ended:
-        raise child.death()
-    return True
+        self._children.remove(child)
+        self._list_groups(each.process.pid for each in self._children)
+
+    def _attend(self, child: Child, passed: float) -> str | None:
+        """Passes on what a child has said. Returns what is wrong with it, or _DONE."""
+        ended = child.process.poll() is not None
+        for kind, fields, payload in child.receive():
+            if kind == "beat":
+                # Until a new learner is up, a wait for replay is a wait for its compiler.
+                excused = fields["state"] == health.CALLING and not self._recorder.learner_started
+                child.watch.hear(health.COMPILING if excused else fields["state"])
+            elif kind == "done":
+                return _DONE
+            elif kind == "failed":
+                if _holds_state(child):  # Its own error, such as a loss's, would only come again.
+                    raise RunFailed(f"{child.node.name} {fields['fault']}")
+                return fields["fault"]
+            else:
+                self._recorder.hear(kind, fields, payload)
+        if ended:
+            return child.death()
+        silent = time.monotonic() - child.heard
+        frozen = silent > 2 * health.BEAT_SECONDS and child.is_frozen()
+        if frozen:
+            child.watch.hear(health.STUCK)
+        if child.watch.is_overdue(passed) or (self._stopping and frozen and silent > _STOP_SECONDS):
+            return child.stall()
+        return _DONE if time.monotonic() > child.deadline else None
+
+    def _replace(self, child: Child, fault: str) -> None:
+        recorder, holds_state = self._recorder, _holds_state(child)
+        self._remove(child)
+        spare = self._stopping or (recorder.learner_done and child.node.role == "actor")
+        if fault == _DONE or (spare and not holds_state):
+            return
+        if self._stopping:
+            if recorder.learner_done or not recorder.learner_started:
+                return
+            raise self._failure or RunFailed(f"{child.node.name} {fault}\nSo there is no last checkpoint.")
+        try:
+            self._restarts.allow(child.node, fault)
+        except RunFailed as failure:
+            if holds_state:
+                raise
+            self._failure = failure  # The learner is sound, so it saves first.
+            return
+        if holds_state:
+            self._return_to_checkpoint()
+        else:
+            self._spawn([child.command])
+
+    def _return_to_checkpoint(self) -> None:
+        """The learner and replay go back together. The other nodes stay, and rejoin."""
+        for child in [child for child in self._children if _holds_state(child)]:
+            self._remove(child)
+        try:
+            saved = recovery.latest(self._job.out)
+        except UsageError as error:
+            raise RunFailed(str(error)) from error
+        self._start = recovery.rewind(saved, self._job, self._experiment, self._recorder)
+        running = [child.command for child in self._children]
+        self._spawn(command for command in self._commands if command not in running)
+
+    def _check_progress(self, passed: float) -> None:
+        """Every node may be well, and each waiting for another."""
+        timeout = self._job.run.stall_timeout
+        all_idle = all(child.watch.state == health.IDLE for child in self._children)
+        self._idle = self._idle + min(passed, 1.0) if all_idle else 0.0
+        if timeout is not None and self._idle > 2 * timeout + 10:
+            learner = next(child for child in self._children if child.node.role == "learner")
+            fault, self._idle = f"and every other node had nothing to do for {self._idle:.0f} s.", 0.0
+            self._replace(learner, fault)

@@ -13,23 +13,24 @@ from repertory.core.task import Task
 from repertory.launch import lookup
 
 
-def task_of(observation_space: spaces.Space, action_space: spaces.Space, limit: int | None = None) -> Task:
-    observations, actions = Observations(observation_space), Actions(action_space)
-    return Task(observation_space=observations.seen, action_space=actions.seen, time_limit=limit)
-
-
 @dataclasses.dataclass(frozen=True)
 class Survey:
     """How to make the environment in any process, and its own spaces, with any mask folded in."""
 
-    make_env: EnvMaker
+    make_env: EnvMaker | None
     observation_space: spaces.Space
     action_space: spaces.Space
-    time_limit: int | None
-    stacked: bool
+    time_limit: int | None = None
+    stacked: bool = False
+    masked: bool = False
 
-    def task(self) -> Task:
-        return task_of(self.observation_space, self.action_space, self.time_limit)
+    def task(self, has_dataset: bool = False) -> Task:
+        return Task(
+            observation_space=Observations(self.observation_space).seen,
+            action_space=Actions(self.action_space).seen,
+            time_limit=self.time_limit,
+            has_dataset=has_dataset,
+        )
 
 
 def _gives_masks(env: gymnasium.Env, seed: int) -> bool:
@@ -50,6 +51,5 @@ def survey(make_env: EnvMaker, seed: int) -> Survey:
             make_env = dataclasses.replace(make_env, registered=lookup.registered(spec.id))
         if _gives_masks(env, seed):
             make_env, env = dataclasses.replace(make_env, masked=True), masks.MaskInObservation(env)
-        return Survey(
-            make_env, env.observation_space, env.action_space, time_limit(env), frames.is_stacked(env)
-        )
+        both = env.observation_space, env.action_space
+        return Survey(make_env, *both, time_limit(env), frames.is_stacked(env), make_env.masked)

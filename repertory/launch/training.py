@@ -1,38 +1,90 @@
 """One run from start to end: check, claim the folder, launch, record."""
 
 import importlib
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from repertory.launch import preflight, run_folder
+from repertory.core import checkpoint
+from repertory.core.checkpoint import Start
+from repertory.core.experiment import Experiment
+from repertory.launch import dataset_files, datasets, preflight, run_folder, settings
 from repertory.launch.display import say
 from repertory.launch.interrupts import Interrupts
-from repertory.launch.outcome import Result
+from repertory.launch.job import Job
+from repertory.launch.outcome import Result, RunFailed
 from repertory.launch.recorder import Recorder
 
 _LAUNCHERS = {"inline": "repertory.launch.inline", "launchpad": "repertory.launch.program"}
 
 
-def run(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any], started: float) -> Result:
-    job, experiment = preflight.prepare(agent, env, out, config, flags, say)
+def split_dataset(flags: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
+    """The flags that a settings file could hold, and a dataset that it could not."""
+    if isinstance(flags.get("dataset"), str | os.PathLike | None):
+        return flags, None
+    return {name: value for name, value in flags.items() if name != "dataset"}, flags["dataset"]
+
+
+def check_launcher(job: Job) -> Any:
+    """The launcher's module, once it is known that the job can be stored and sent."""
     launcher = importlib.import_module(_LAUNCHERS[str(job.run.launcher)])
+    settings.to_toml(job.run, job.config)
     if job.run.launcher == "launchpad":
         launcher.serialise(job)
-    with Interrupts() as interrupts:
-        run_folder.create(job)
-        actors = f"{job.run.actors} x {job.run.envs_per_actor} envs"
-        say(f"Training {job.title} for {job.run.steps:,} steps ({job.run.launcher}, {actors}) into {job.out}")
-        recorder, status = Recorder(job, experiment, started), "failed"
-        try:
-            launcher.run(job, experiment, recorder, interrupts)
-            status = "finished"
-        finally:
-            result = recorder.close("stopped" if interrupts.received else status)
-    score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
-    say(
-        f"{result.status.capitalize()} after {result.env_steps:,} steps and {result.updates:,} updates, "
-        f"in {result.seconds:.1f} s.{score}"
+    return launcher
+
+
+def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any], started: float) -> Result:
+    (flags, arrays), out = split_dataset(flags), run_folder.choose(out, agent, env)
+    own_dataset = None if arrays is None else preflight.OWN_DATASET
+    run_folder.check_free(out, own_dataset)
+    job, experiment = preflight.prepare(
+        agent, env, out, [settings.as_layer(config), (flags, "")], say, arrays
     )
+    check_launcher(job)
+    with run_folder.locked(out):
+        run_folder.check_free(out, own_dataset)  # Another run may have come and gone meanwhile.
+        if arrays is not None:
+            _store(arrays, job)
+        return launch("Training", job, experiment, started, lambda recorder: Start())
+
+
+def _store(arrays: Any, job: Job) -> None:
+    """Other processes, and a later resume, need the dataset as a file."""
+    with dataset_files.opened(arrays) as columns, run_folder.writing(job.out):
+        used = {
+            name: each.read()
+            for name, each in columns.fields.items()
+            if name.partition("/")[0] in datasets.FIELDS
+        }
+        dataset_files.write(job.out / preflight.OWN_DATASET, used, columns.spaces, compress=False)
+
+
+def launch(
+    verb: str, job: Job, experiment: Experiment, started: float, begin: Callable[[Recorder], Start]
+) -> Result:
+    """Runs a job whose folder is locked."""
+    launcher, run, unit = check_launcher(job), job.run, "updates" if experiment.plan.offline else "steps"
+    with Interrupts() as interrupts:
+        run_folder.write_description(job)
+        with run_folder.writing(job.out):
+            (job.out / "logs").mkdir(exist_ok=True)
+            (job.out / "result.json").unlink(missing_ok=True)
+            actors = f"{run.actors} x {run.envs_per_actor} envs" if run.actors else "no actors"
+            say(f"{verb} {job.title} for {run.steps:,} {unit} ({run.launcher}, {actors}) into {job.out}")
+            recorder, status = Recorder(job, experiment, started), "failed"
+        try:
+            launcher.run(job, experiment, recorder, interrupts, begin(recorder))
+            if recorder.unwritten:
+                raise RunFailed(f"{recorder.unwritten} The checkpoint is whole, so `resume` can write it.")
+            status = "stopped" if interrupts.received else "finished"
+        finally:
+            result = recorder.close("stopped" if interrupts.insisted else status)
+            checkpoint.clear_unfinished(job.out / "checkpoints")
+    score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
+    steps = f"{result.env_steps:,} steps and " if run.actors else ""
+    done = f"{steps}{result.updates:,} updates"
+    say(f"{result.status.capitalize()} after {done}, in {result.seconds:.1f} s.{score}")
     if interrupts.received:
         raise interrupts.exception()
     return result

@@ -1,0 +1,229 @@
+"""What GAIL and AIRL share: a discriminator of demonstrations from experience, whose logit is the reward.
+
+The expert is labelled 1. The true reward is overwritten before the agent inside sees its batch.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from gymnasium import spaces
+
+from repertory.core import config as common
+from repertory.core import networks
+from repertory.core.agent import Agent, Context, Report, main_source
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.config import about
+from repertory.core.errors import UsageError
+from repertory.core.nets import Network
+from repertory.core.normalise import Moments
+from repertory.core.returns import real_mean
+from repertory.core.sources import Dataset, Queue
+from repertory.core.task import Task
+from repertory.core.trainer import Loss, Objective, Trainer
+
+REWARDS = {
+    "positive": jax.nn.softplus,
+    "negative": lambda logit: -jax.nn.softplus(-logit),
+    "logit": lambda logit: logit,
+    "fairl": lambda logit: -logit * jnp.exp(logit),
+}
+RewardForm = Annotated[
+    Literal["positive", "negative", "logit", "fairl"],
+    about("of the logit x: positive is softplus(x), negative -softplus(-x), logit x, fairl -x exp(x)"),
+]
+_LARGEST_LOGIT = 10.0
+_ENDINGS_MEMORY = 0.99
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdversarialConfig:
+    """They stand beside the agent's own settings. An agent that has a `discount` shares it."""
+
+    discount: common.Discount = 0.99
+    reward_form: RewardForm = "positive"
+    discriminator_hidden: common.Hidden = (64, 64)
+    discriminator_learning_rate: common.LearningRate = 1e-3
+    discriminator_batch: Annotated[
+        int, about("steps of the expert's, and of the agent's, in a step", ge=1)
+    ] = 128
+    discriminator_steps: Annotated[
+        int | None, about("for each update; none is 1, or one pass over a round", ge=1)
+    ] = None
+    gradient_penalty: Annotated[float, about("weight of (|d logit / d input| - 1)^2", ge=0)] = 0.1
+    spectral_norm: Annotated[bool, about("hold each hidden layer's largest singular value at 1")] = False
+    absorbing: Annotated[bool, about("value a termination by how often the expert has one")] = True
+
+
+class Steps(NamedTuple):
+    """What a discriminator sees: N steps, as flat and standardised float features.
+
+    `log_prob` is of the action under the agent's present policy, or zero for a policy with no density.
+    """
+
+    obs: Array
+    action: Array
+    next_obs: Array
+    terminal: Array
+    log_prob: Array
+
+
+class Pair(NamedTuple):
+    """What a discriminator's loss receives: as many steps of the expert's as of the agent's."""
+
+    expert: Steps
+    agent: Steps
+
+
+class _State(NamedTuple):
+    inner: Tree
+    discriminator: Tree
+    inputs: Moments
+    endings: Array
+
+
+class _Layer(hk.Module):
+    def __call__(self, x: Array, width: int, spectral: bool, training: bool) -> Array:
+        w = hk.get_parameter("w", (x.shape[1], width), init=hk.initializers.VarianceScaling())
+        if spectral:
+            w = hk.SpectralNorm()(w, update_stats=training)
+        return jax.nn.relu(x @ w + hk.get_parameter("b", (width,), init=jnp.zeros))
+
+
+def scalar(config: AdversarialConfig, x: Array, training: bool) -> Array:
+    """A haiku function from [N, F] features to [N] numbers."""
+    for width in config.discriminator_hidden:
+        x = _Layer()(x, width, config.spectral_norm, training)
+    return networks.head(x, 1)[:, 0]
+
+
+def discriminator_loss(config: Any, net: Any, target: Any, batch: Pair, key: Array) -> tuple[Array, Report]:
+    """softplus(-expert's logit) + softplus(agent's) + gradient_penalty (|gradient at a blend| - 1)^2."""
+    expert, agent = jnp.split(net.discriminator(jax.tree.map(lambda *both: jnp.concatenate(both), *batch)), 2)
+    loss = jax.nn.softplus(-expert) + jax.nn.softplus(agent)
+    if config.gradient_penalty:
+        share = jax.random.uniform(key, (len(loss), 1))
+        blend = [
+            share * ours + (1 - share) * theirs
+            for ours, theirs in zip(batch.agent[:3], batch.expert[:3], strict=True)
+        ]
+        slopes = jax.grad(lambda x: jnp.sum(net.discriminator(Steps(*x, *batch.agent[3:]), training=False)))(
+            blend
+        )
+        steepness = jnp.sqrt(sum(jnp.sum(slope**2, axis=1) for slope in slopes) + 1e-12)
+        loss += config.gradient_penalty * (steepness - 1) ** 2
+    return loss, Report({"accuracy": (1.0 * (expert > 0) + (agent < 0)) / 2})
+
+
+def _steps(task: Task, agent: Agent, params: Tree, chunk: Chunk) -> Steps:
+    """[B x T] steps. The expert's and the agent's are made alike, with actions as the env received them."""
+    space = task.action_space
+    if isinstance(space, spaces.Box):
+        chunk = chunk._replace(action=jnp.clip(chunk.action, space.low, space.high))
+    x = networks.over_time(lambda obs: networks.features(task.observation_space, obs, "flat"), chunk.obs)
+    action = networks.over_time(lambda action: networks.features(space, action, "flat"), chunk.action)
+    log_prob = agent.policy.log_prob(params, chunk) if agent.policy.log_prob else jnp.zeros_like(chunk.reward)
+    floor = -_LARGEST_LOGIT * max(1, task.action.size)
+    steps = Steps(x[:, :-1], action, x[:, 1:], 1.0 * chunk.terminal, jnp.maximum(log_prob, floor))
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), steps)
+
+
+def _rewards(config: AdversarialConfig, logits: Array, terminal: Array, endings: Array) -> Array:
+    """A termination enters a state that is never left, as in DAC (Kostrikov et al. 2019, arXiv 1809.02925).
+
+    The best logit for that state is known: the ratio of the two sides' rates of termination. Without
+    it, the sign of the reward would decide whether the agent ends its episodes, whatever the expert does.
+    """
+
+    def reward(logit: Array) -> Array:
+        return REWARDS[config.reward_form](jnp.clip(logit, -_LARGEST_LOGIT, _LARGEST_LOGIT))
+
+    horizon = config.absorbing * config.discount / max(1 - config.discount, 1e-3)
+    return reward(logits) + terminal * horizon * reward(jnp.log((endings[0] + 1e-6) / (endings[1] + 1e-6)))
+
+
+def imitate(
+    agent: Agent,
+    task: Task,
+    config: AdversarialConfig,
+    discriminator: Callable[..., Array],
+    loss: Loss,
+    optimiser: optax.GradientTransformation | None,
+) -> Agent:
+    """The agent, rewarded by `discriminator`, a haiku function from Steps to [N] logits."""
+    name, source = main_source(agent)
+    if isinstance(source, Dataset) or "demonstrations" in agent.sources:
+        raise UsageError("Adversarial imitation needs an agent that gathers its own experience for a reward.")
+    size = config.discriminator_batch
+    a_pass = max(1, source.batch * source.length // size) if isinstance(source, Queue) else 1
+    count = config.discriminator_steps or a_pass
+    obs, action = (
+        np.zeros(
+            jax.eval_shape(lambda x, space=space: networks.features(space, x, "flat"), blank).shape,
+            np.float32,
+        )
+        for space, blank in ((task.observation_space, task.observation), (task.action_space, task.action))
+    )
+    optimiser = optimiser or optax.adam(config.discriminator_learning_rate)
+    trainer = Trainer(
+        nets={"discriminator": Network(discriminator, Steps(obs, action, obs, obs[:, 0], obs[:, 0]))},
+        objectives={"discriminator": Objective(loss, {"discriminator": optimiser})},
+        config=config,
+    )
+
+    def init(key: Array) -> _State:
+        inner_key, key = jax.random.split(key)
+        return _State(agent.init(inner_key), trainer.init(key), Moments.start(obs.shape[1:]), jnp.zeros(2))
+
+    def update(
+        state: _State, batches: Mapping[str, Chunk], context: Context, key: Array
+    ) -> tuple[_State, Report]:
+        others, (inner_key, pick_key, key, reward_key) = dict(batches), jax.random.split(key, 4)
+        chunk, params = batches[name], agent.publish(state.inner)
+        expert, own = (_steps(task, agent, params, each) for each in (others.pop("demonstrations"), chunk))
+        real = 1.0 * (chunk.weight > 0).ravel()
+        picks = jax.random.choice(
+            pick_key, len(real), (count * size,), p=(real + 1e-9) / jnp.sum(real + 1e-9)
+        )
+        both = jnp.stack([expert.obs, own.obs[picks]])
+        inputs = state.inputs.add(both, jnp.ones(both.shape[:2], bool))
+        expert, own = (
+            each._replace(
+                obs=inputs.scale(each.obs - inputs.mean), next_obs=inputs.scale(each.next_obs - inputs.mean)
+            )
+            for each in (expert, own)
+        )
+        pair = Pair(expert, jax.tree.map(lambda leaf: leaf[picks], own))
+        rates = jnp.stack([jnp.mean(each.terminal) for each in pair])
+        endings = rates + _ENDINGS_MEMORY**count * (state.endings - rates)
+        learned, metrics = jax.lax.scan(
+            lambda state, step: trainer.step(state, step[0], context, step[1]),
+            state.discriminator,
+            (
+                jax.tree.map(lambda leaf: leaf.reshape(count, size, *leaf.shape[1:]), pair),
+                jax.random.split(key, count),
+            ),
+        )
+        logits = trainer.bind(learned.nets, reward_key).discriminator(own)
+        reward = (_rewards(config, logits, own.terminal, endings) * real).reshape(chunk.reward.shape)
+        inner, report = agent.update(
+            state.inner, {**others, name: chunk._replace(reward=reward)}, context, inner_key
+        )
+        logged = {
+            **jax.tree.map(jnp.mean, metrics.metrics),
+            "discriminator/reward": real_mean(reward, chunk.weight),
+        }
+        return _State(inner, learned, inputs, endings), Report({**report.metrics, **logged}, report.error)
+
+    return dataclasses.replace(
+        agent,
+        sources={**agent.sources, "demonstrations": Dataset(batch=count * size)},
+        init=init,
+        update=update,
+        publish=lambda state: agent.publish(state.inner),
+    )

@@ -1,0 +1,134 @@
+"""What the learner is fed, and when: replay as its limiter allows, whole rounds, or a dataset alone."""
+
+import time
+
+import numpy as np
+
+from repertory.core.experiment import Experiment
+from repertory.core.fused import Fetch
+from repertory.core.messages import Notice
+from repertory.core.priorities import importance_weights
+from repertory.core.replay import Client, Status
+from repertory.core.sources import Replay
+from repertory.core.tally import Tally
+
+_LAST_ITEMS_SECONDS = 2.0
+
+
+class Feed:
+    """A dataset alone, which is always ready. In every method, `done` counts the updates dispatched."""
+
+    def __init__(self, experiment: Experiment, client: Client, tally: Tally, restored: int) -> None:
+        self._experiment, self._plan, self._client, self._tally = experiment, experiment.plan, client, tally
+        self._table, self._restored = experiment.table.restoring(restored), restored
+        self._steps_before = tally.env_steps
+
+    def take(self, status: Status, done: int) -> Fetch | None:
+        """The next call's data, if a call is due."""
+        left = self._plan.steps - done
+        return Fetch(min(self._plan.pack, left), done) if left > 0 else None
+
+    def is_exhausted(self, status: Status, notice: Notice, done: int) -> bool:
+        """Whether the run is over, given that there was nothing to take."""
+        return True
+
+    def actors_await(self, status: Status, notice: Notice) -> bool:
+        """Whether actors have paused for a fresh count of the steps."""
+        return False
+
+    @property
+    def _spent(self) -> bool:
+        return self._tally.env_steps >= self._plan.steps
+
+    def _fresh_fetch(self, items: np.ndarray, keys: np.ndarray | None, done: int) -> Fetch:
+        """With no replay ratio to go by, schedules follow the steps as they were at the call before."""
+        position, self._steps_before = self._steps_before, self._tally.env_steps
+        versions = (
+            self._experiment.items.labels(items)["version"] if self._table.queue else self._tally.version
+        )
+        self._tally.note({"policy_lag": float(done - np.mean(versions))})
+        return Fetch(self._plan.pack, position, items, np.ones(len(items)), keys)
+
+
+class Rounds(Feed):
+    """Every slot filled once with the current parameters, and in the order of the slots."""
+
+    def __init__(self, experiment: Experiment, client: Client, tally: Tally, restored: int) -> None:
+        super().__init__(experiment, client, tally, restored)
+        self._slots: dict[int, np.ndarray] = {}
+
+    def take(self, status: Status, done: int) -> Fetch | None:
+        if waiting := status.inserted - status.sampled:
+            items = self._client.sample(waiting).items
+            # An actor that replaces another fills its slots again, and may find the round over.
+            for item, label in zip(items, self._experiment.items.labels(items), strict=True):
+                if label["version"] == done:
+                    self._slots.setdefault(int(label["slot"]), item)
+        if len(self._slots) < self._plan.batch:
+            return None
+        return self._fresh_fetch(
+            np.array([self._slots.pop(slot) for slot in range(self._plan.batch)]), None, done
+        )
+
+    def is_exhausted(self, status: Status, notice: Notice, done: int) -> bool:
+        return self._spent and (done > notice.updates or not notice.leases)
+
+
+class Stream(Feed):
+    """Replay, or a queue whose actors do not wait for parameters."""
+
+    def __init__(self, experiment: Experiment, client: Client, tally: Tally, restored: int) -> None:
+        super().__init__(experiment, client, tally, restored)
+        source = self._plan.source
+        self._replay = source if isinstance(source, Replay) else None
+        self._ratio = self._replay and self._replay.ratio
+        if self._replay and self._ratio:
+            # Steps that earn no update: all those before now that have not, and what the warm-up lacks.
+            lacking = max(0, self._replay.warmup - restored * self._plan.advance)
+            self._unpaid = tally.env_steps - tally.updates / self._ratio + lacking
+        self._last_item = -1, 0.0
+
+    def take(self, status: Status, done: int) -> Fetch | None:
+        while self._table.can_sample(status, self._plan.batch) and not (self._spent and self._is_even(done)):
+            sample = self._client.sample(self._plan.batch)
+            # The limiter counts rows, of which some lie between episodes. Letting a fetch go keeps the
+            # ratio one of updates to real steps.
+            if self._ratio and self._is_even(done):
+                status = status._replace(sampled=status.sampled + self._plan.batch)
+                continue
+            fetch = self._fresh_fetch(sample.items, sample.keys, done)
+            if self._ratio:  # The learner's own place in the run, which actors are always somewhat ahead of.
+                fetch = fetch._replace(position=self._unpaid + done / self._ratio)
+            if self._replay and self._replay.priority:
+                exponent, progress = (
+                    self._replay.priority.importance,
+                    min(1, fetch.position / self._plan.steps),
+                )
+                fetch = fetch._replace(
+                    importance=importance_weights(sample.probabilities, exponent, progress)
+                )
+            return fetch
+        return None
+
+    def is_exhausted(self, status: Status, notice: Notice, done: int) -> bool:
+        if not self._spent:
+            return False
+        if status.inserted != self._last_item[0]:
+            self._last_item = status.inserted, time.monotonic()
+        # An actor that died may have announced items that will never come.
+        waited = time.monotonic() - self._last_item[1] > _LAST_ITEMS_SECONDS
+        return self._is_even(done) or waited or status.inserted >= self._restored + self._tally.items
+
+    def actors_await(self, status: Status, notice: Notice) -> bool:
+        bound = notice.steps_at_most(status.inserted, self._plan.advance)
+        return status.inserted != notice.inserted and bound >= self._plan.steps
+
+    def _is_even(self, done: int) -> bool:
+        """With the steps so far. A queue is always emptied, and replay with no ratio owes nothing."""
+        if not self._ratio:
+            return self._replay is not None
+        return done >= self._ratio * (min(self._tally.env_steps, self._plan.steps) - self._unpaid) - 1e-6
+
+
+def choose(experiment: Experiment) -> type[Feed]:
+    return Feed if experiment.plan.offline else Rounds if experiment.plan.synchronous else Stream

@@ -1,0 +1,87 @@
+"""Reads the replay in a checkpoint, whichever service saved it, with no need of that service.
+
+Reverb's own restore is not used. It would bring back old events and parameters, and silently override
+a changed capacity or limiter.
+"""
+
+import io
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cramjam
+import numpy as np
+
+from repertory.core import protos
+from repertory.core.replay import EXPERIENCE
+
+ITEMS, PRIORITIES = "items.npy", "priorities.npy"
+_BLOCK_BYTES, _BLOCK_ITEMS = 2**24, 1024
+
+
+def block_size(item_bytes: int) -> int:
+    """How many items to move at a time."""
+    return max(1, min(_BLOCK_ITEMS, _BLOCK_BYTES // item_bytes))
+
+
+class _Inflating(io.RawIOBase):
+    def __init__(self, file: Any) -> None:
+        self._file, self._zlib = file, zlib.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = self._zlib.unconsumed_tail or self._file.read(2**16)
+            data = self._zlib.decompress(packed, len(buffer))
+            if data or not packed:
+                buffer[: len(data)] = data
+                return len(data)
+
+
+def _records(path: Path, kind: Any) -> Iterator[Any]:
+    """A TFRecord is a length, a checksum, the bytes and a checksum. The manifest's SHA-256 covers those."""
+    with open(path, "rb") as file:
+        stream = io.BufferedReader(_Inflating(file), 2**20)
+        while header := stream.read(12):
+            yield kind.FromString(stream.read(struct.unpack_from("<Q", header)[0] + 4)[:-4])
+
+
+def _reverb_items(folder: Path) -> list[tuple[int, float]]:
+    """Each item's chunk and priority, oldest first."""
+    found = [
+        (
+            item.inserted_at.seconds,
+            item.inserted_at.nanos,
+            item.trajectory.column.slice.chunk_key,
+            item.priority,
+        )
+        for item in _records(folder / "items.tfrecord", protos.Item)
+        if item.table.startswith(EXPERIENCE)
+    ]
+    return [(key, priority) for _, _, key, priority in sorted(found)]
+
+
+def count(folder: Path) -> int:
+    return len(np.load(folder / PRIORITIES) if (folder / ITEMS).exists() else _reverb_items(folder))
+
+
+def blocks(folder: Path, newest: int, item_bytes: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The `newest` items and their priorities, oldest first, a few at a time."""
+    size = block_size(item_bytes)
+    if (folder / ITEMS).exists():
+        items, priorities = np.load(folder / ITEMS, mmap_mode="r"), np.load(folder / PRIORITIES)
+        for start in range(len(items) - newest, len(items), size):
+            yield np.array(items[start : start + size]), priorities[start : start + size]
+        return
+    listed = _reverb_items(folder)[-newest:]
+    packed = {
+        chunk.key: chunk.data.tensor.content for chunk in _records(folder / "chunks.tfrecord", protos.Chunk)
+    }
+    for start in range(0, newest, size):
+        keys, priorities = zip(*listed[start : start + size], strict=True)
+        rows = [np.frombuffer(cramjam.snappy.decompress_raw(packed.pop(key)), np.uint8) for key in keys]
+        yield np.array(rows), np.array(priorities)

@@ -1,0 +1,97 @@
+"""A dataset as the learner reads it: windows, in epochs, with a share held out."""
+
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from repertory.core import seeds
+from repertory.core.chunk import Chunk
+from repertory.core.errors import UsageError
+from repertory.core.sources import Dataset
+
+_PARTS = 20
+_MOST_VALIDATED = 20_000  # Steps in one validation.
+
+
+def _held_out(data: Chunk, share: float, seed: int) -> np.ndarray:
+    """[rows] flags for whole episodes, since steps of one resemble each other. Of few episodes, stretches."""
+    part = np.cumsum(data.first[:-1]) - 1
+    if part[-1] + 1 < _PARTS / 2:
+        part = np.arange(len(part)) * min(_PARTS, len(part)) // len(part)
+    count = part[-1] + 1
+    chosen = np.random.default_rng(seed).permutation(count) < min(count - 1, max(1, round(share * count)))
+    return chosen[part] & (share > 0)
+
+
+class Windows:
+    """What is drawn depends on the count of updates alone, so a resumed run goes on where it was.
+
+    Attributes:
+        validation: by source, [batches, batch, ...] held-out windows. Empty where none are held out.
+    """
+
+    def __init__(self, data: Chunk, sources: Mapping[str, Dataset], seed: int, validation: float) -> None:
+        """`data` is one long stretch, with no batch dimension."""
+        self._data, self._sources, self._seed = data, sources, seed
+        self._held = _held_out(data, validation, seeds.derive(seed, "validation"))
+        self._starts = {name: self._find_starts(source, held=False) for name, source in sources.items()}
+        self._orders: dict[str, tuple[int, np.ndarray]] = {}
+        if not all(map(len, self._starts.values())):
+            raise UsageError("The dataset is too small to hold any of it out. Set validation to 0.")
+        self.validation = self._validation_batches()
+
+    def updates_per_epoch(self, name: str) -> float:
+        return len(self._starts[name]) / self._sources[name].batch
+
+    def draw(self, done: int, updates: int) -> dict[str, Chunk]:
+        """By source, [updates, batch, ...] windows for the updates that follow the first `done`."""
+        drawn = {}
+        for name, source in self._sources.items():
+            places = np.arange(done * source.batch, (done + updates) * source.batch)
+            epochs, places = np.divmod(places, len(self._starts[name]))
+            starts = [self._order(name, int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)]
+            drawn[name] = self._cut(np.concatenate(starts).reshape(updates, -1), source.length, held=False)
+        return drawn
+
+    def _find_starts(self, source: Dataset, held: bool) -> np.ndarray:
+        real = np.flatnonzero(~self._data.first[1:] & (self._held == held))
+        return real[:: source.stride]
+
+    def _order(self, name: str, epoch: int) -> np.ndarray:
+        if self._orders.get(name, (None,))[0] != epoch:
+            random = np.random.default_rng(seeds.derive(self._seed, "epoch", name, epoch))
+            self._orders[name] = epoch, random.permutation(self._starts[name])
+        return self._orders[name][1]
+
+    def _validation_batches(self) -> dict[str, Chunk]:
+        starts = {name: self._find_starts(source, held=True) for name, source in self._sources.items()}
+        if not all(map(len, starts.values())):
+            return {}
+        name, main = next(iter(self._sources.items()))
+        batches = -(-min(len(starts[name]), max(1, _MOST_VALIDATED // main.length)) // main.batch)
+        random = np.random.default_rng(seeds.derive(self._seed, "validation", "order"))
+        return {
+            name: self._cut(
+                np.resize(random.permutation(starts[name]), (batches, each.batch)), each.length, True
+            )
+            for name, each in self._sources.items()
+        }
+
+    def _cut(self, starts: np.ndarray, length: int, held: bool) -> Chunk:
+        data, rows = self._data, starts[..., None] + np.arange(length + 1)
+        last = len(data.reward)
+        seen, steps = np.minimum(rows, last), np.minimum(rows[..., :-1], last - 1)
+        # Past the data's end, or across the split, a window goes on as steps that are not real.
+        first = data.first[seen] | (rows > last)
+        first[..., 1:] |= self._held[steps] != held
+        return Chunk(
+            obs=jax.tree.map(lambda leaf: leaf[seen], data.obs),
+            first=first,
+            action=data.action[steps],
+            reward=data.reward[steps],
+            terminal=data.terminal[steps],
+            extras=(),
+            weight=(~first[..., 1:]).astype(np.float32),
+            carry=None,
+        )

@@ -1,0 +1,70 @@
+"""Works out the run settings that were left at none, and refuses those that contradict each other."""
+
+import dataclasses
+import importlib.util
+import math
+from collections.abc import Callable
+from typing import Any
+
+from repertory.core.errors import UsageError
+from repertory.core.sources import Dataset, Queue, Source
+from repertory.launch.settings import RunSettings
+
+Say = Callable[[str], None]
+_STEPS, _OFFLINE_UPDATES = 100_000, 10_000
+_ENVS_PER_ACTOR = 8
+_GOAL_CHECK_STEPS = 5_000
+
+
+def has_launchpad() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("launchpad", "reverb"))
+
+
+def _launcher(run: RunSettings, say: Say) -> Any:
+    if run.debug:
+        if run.launcher == "launchpad":
+            raise UsageError("debug runs inline, and launcher is launchpad. Add --launcher inline.")
+        return "inline"
+    installed = has_launchpad()
+    needs = "needs Python 3.10 on Linux x86-64, where installing Repertory brings Launchpad and Reverb"
+    if run.launcher == "launchpad" and not installed:
+        raise UsageError(f"The launchpad launcher is not installed. It {needs}. Or use --launcher inline.")
+    if run.launcher is None and not installed:
+        say(f"Running inline, in one process. The launchpad launcher {needs}.")
+    return run.launcher or ("launchpad" if installed else "inline")
+
+
+def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
+    if isinstance(source, Dataset):
+        if run.actors:
+            say("No actors start: the agent learns from the dataset alone.")
+        return 0
+    if run.actors == 0:
+        raise UsageError("actors should be at least 1, not 0: this agent gathers its own experience.")
+    return run.actors or (1 if launcher == "inline" else 2)
+
+
+def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, say: Say) -> RunSettings:
+    """`updates_per_epoch` is None unless the agent is offline."""
+    launcher = _launcher(run, say)
+    if run.replay_process and launcher == "inline":
+        raise UsageError("replay_process needs the launchpad launcher: inline has one process.")
+    steps = run.steps or (_OFFLINE_UPDATES if updates_per_epoch else _STEPS)
+    if run.epochs is not None:
+        if updates_per_epoch is None:
+            raise UsageError("epochs is for an offline agent. Did you mean steps, or agent.epochs?")
+        steps = math.ceil(run.epochs * updates_per_epoch)
+    actors, envs = _actors(run, source, launcher, say), _ENVS_PER_ACTOR
+    if isinstance(source, Queue) and source.max_lag == 0:
+        envs = max(n for n in range(1, max(1, source.batch // actors) + 1) if source.batch % n == 0)
+    # With a goal, the budget is often only a generous upper bound.
+    longest = steps if run.stop_at_return is None else _GOAL_CHECK_STEPS
+    return dataclasses.replace(
+        run,
+        steps=steps,
+        epochs=None,
+        launcher=launcher,
+        actors=actors,
+        envs_per_actor=run.envs_per_actor or envs,
+        eval_every=run.eval_every or min(longest, max(1, steps // 20)),
+    )
