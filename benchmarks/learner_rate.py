@@ -20,21 +20,25 @@ import numpy as np
 
 import repertory
 from repertory.core import fused, seeds
+from repertory.core.experiment import Experiment, Node
 from repertory.core.rollout import Rollout
-from repertory.launch import preflight, threads
+from repertory.launch import preflight, settings, threads
 
 WORKLOAD = Path(__file__).parent / "workloads" / "dqn.toml"
 AGENT, ENV = "dqn", "CartPole-v1"
 
 
+def workload() -> Experiment:
+    return preflight.prepare(AGENT, ENV, Path(), [settings.as_layer(WORKLOAD)], lambda notice: None)[1]
+
+
 def bare_rate(seconds: float = 8.0) -> float:
     """Updates a second of the learner's own compiled call, on one batch of real items left on the device."""
-    _, experiment = preflight.prepare(AGENT, ENV, None, WORKLOAD, {}, lambda notice: None)
+    experiment = workload()
     plan, state = experiment.plan, fused.strong(experiment.agent.init(seeds.random_key(0)))
-    rollout, params = Rollout(experiment, 0), experiment.agent.publish(state)
+    rollout, params = Rollout(experiment, Node("actor")), experiment.agent.publish(state)
     items = np.concatenate([rollout.gather(params, 0) for _ in range(plan.batch)])[: plan.batch]
-    inputs = fused.make_inputs(experiment, items, np.ones(plan.batch), 0, np.random.default_rng(0))
-    inputs = jax.device_put(inputs)
+    inputs = jax.device_put(fused.blank_inputs(experiment, {})._replace(items=experiment.items.chunk(items)))
     update = jax.jit(functools.partial(fused.updates, experiment), donate_argnums=0)
     state, _ = jax.block_until_ready(update(state, inputs))
     calls, start = 0, time.perf_counter()
@@ -46,10 +50,9 @@ def bare_rate(seconds: float = 8.0) -> float:
 
 def best_bare_rate() -> float:
     """The faster of JAX's defaults and the learner's own XLA settings, each in a process of its own."""
-    _, experiment = preflight.prepare(AGENT, ENV, None, WORKLOAD, {}, lambda notice: None)
     command = [sys.executable, __file__, "--bare"]
-    settings = {}, threads.environment("learner", experiment)
-    return max(float(subprocess.check_output(command, env={**os.environ, **each})) for each in settings)
+    choices = {}, threads.environment("learner", workload())
+    return max(float(subprocess.check_output(command, env={**os.environ, **each})) for each in choices)
 
 
 def run_rate(launcher: str | None, seed: int) -> float:

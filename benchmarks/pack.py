@@ -16,8 +16,9 @@ from typing import Any
 import repertory
 
 PACKS = [1, 4, 16, 64]
+FULL_SIZE = {"hidden": [256, 256], "batch": 256, "learning_rate": 1e-3}  # SAC's defaults, not the preset.
 CASES: dict[str, dict[str, Any]] = {
-    "Pendulum-v1": {"agent": "sac", "steps": 7_000, "seeds": 4, "timed_steps": 2_000},
+    "Pendulum-v1": {"agent": "sac", "steps": 7_000, "seeds": 4, "timed_steps": 2_000, "config": FULL_SIZE},
     # The only reward is 1 at the goal, and the ice is slippery.
     "FrozenLake-v1": {"agent": "dqn", "steps": 20_000, "seeds": 10, "timed_steps": 16_000},
     # Every step costs 1, so nothing tells good from bad until the car has reached the flag by chance.
@@ -27,7 +28,7 @@ CASES: dict[str, dict[str, Any]] = {
 
 def train(env: str, pack: int, **settings: Any) -> tuple[repertory.Result, list[float]]:
     with tempfile.TemporaryDirectory() as out:
-        config = {"agent": {"pack": pack}}
+        config = {"agent": {"pack": pack, **CASES[env].get("config", {})}}
         result = repertory.train(CASES[env]["agent"], env, actors=2, config=config, out=out, **settings)
         rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     # Large packs move in strides longer than an evaluation's period: take the latest score at each mark.

@@ -23,3 +23,8 @@ def minatar_breakout() -> gymnasium.Env:
     from minatar.gym import BaseEnv
 
     return BaseEnv("breakout")
+
+
+def pendulum_reversed() -> gymnasium.Env:
+    """Pays for what Pendulum punishes, so that its expert is a deliberately bad teacher."""
+    return gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1"), lambda reward: -float(reward))

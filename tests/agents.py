@@ -1,9 +1,12 @@
 """Agents that learn nothing, and keep what they were given."""
 
+import dataclasses
+import time
+
 import jax
 import jax.numpy as jnp
 
-from repertory.core import Agent, Policy, Report
+from repertory.core import Agent, Policy, Priority, Queue, Replay, Report
 
 
 def scribe(source, room, error=None):
@@ -44,3 +47,51 @@ def scribe(source, room, error=None):
         )
 
     return make_agent
+
+
+@dataclasses.dataclass(frozen=True)
+class Ticker:
+    source: str = "replay"
+    pack: int = 4
+    start: float = 0.0
+    gain: float = 1.0
+    nan_at: int = -1
+    compile_seconds: float = 0.0
+    update_seconds: float = 0.0
+
+
+def ticker(task, config=Ticker()):
+    """Counts its updates, and reports what it was given. It is quick to compile, for tests of processes."""
+    source = {
+        "replay": Replay(
+            batch=4, warmup=200, ratio=0.25, pack=config.pack, capacity=2000, priority=Priority()
+        ),
+        "rounds": Queue(length=20, batch=4),
+        "queue": Queue(length=20, batch=4, max_lag=2),
+    }[config.source]
+
+    def act(params, carry, obs, context, key):
+        return jnp.zeros(len(obs), int), carry, jnp.full(len(obs), params)
+
+    def update(state, batches, context, key):
+        time.sleep(config.compile_seconds)
+        if config.update_seconds:
+            jax.debug.callback(lambda _: time.sleep(config.update_seconds), state["count"])
+        chunk = batches["experience"]
+        lag = state["count"] - chunk.extras
+        metrics = {"progress": context.progress, "most_lag": jnp.max(lag), "least_lag": jnp.min(lag)}
+        hidden = jnp.where(state["count"] == config.nan_at, jnp.nan, state["hidden"] + config.gain)
+        new = {"count": state["count"] + 1, "hidden": hidden, "key": jax.random.fold_in(state["key"], 1)}
+        return new, Report(metrics, error=chunk.reward[:, 0])
+
+    return Agent(
+        sources={"experience": source},
+        policy=Policy(act),
+        init=lambda key: {
+            "count": jnp.int32(0),
+            "hidden": jnp.float32(config.start),
+            "key": jax.random.key(1),
+        },
+        update=update,
+        publish=lambda state: state["count"],
+    )

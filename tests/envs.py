@@ -2,6 +2,9 @@
 
 import json
 import os
+import random
+import subprocess
+import time
 from pathlib import Path
 
 import dm_env
@@ -135,17 +138,28 @@ class Random(gymnasium.Env):
 
 
 class Faulty(Constant):
-    def __init__(self, fault="raise", **kwargs):
+    """Fails on its 30th step. Given a file name as `once`, only the first copy to get there does."""
+
+    def __init__(self, fault="raise", once=None, **kwargs):
         super().__init__(length=5, **kwargs)
-        self.fault, self.steps = fault, 0
+        self.fault, self.once, self.steps = fault, once, 0
 
     def step(self, action):
         self.steps += 1
         observation, reward, *rest = super().step(action)
+        if self.steps == 30 and self.once:
+            try:
+                Path(self.once).touch(exist_ok=False)
+            except FileExistsError:
+                return observation, reward, *rest
         if self.steps == 30 and self.fault == "exit":
             os._exit(7)
         if self.steps == 30 and self.fault == "raise":
             raise KeyError("the simulator broke")
+        if self.steps == 30 and self.fault == "hang":
+            time.sleep(1000)  # The simulator hangs here.
+        if self.steps == 30 and self.fault == "infinity":
+            return observation * np.inf, reward, *rest
         return observation, np.nan if self.steps == 30 else reward, *rest
 
 
@@ -227,3 +241,39 @@ class Chain(gymnasium.Env):
         right = action == self.t * self.t % 3
         self.t += bool(right)
         return self.t, float(self.t == 10), self.t == 10 or not right, False, {}
+
+
+class Paced(Constant):
+    """Sleeps in every step, lists its seeds in a file, and may own a process, as a simulator's client does."""
+
+    def __init__(self, seconds=0.001, seeds=None, helper=False):
+        super().__init__(length=10)
+        self.seconds, self.seeds = seconds, seeds
+        self.helper = helper and subprocess.Popen(["sleep", "1000"])
+
+    def reset(self, *, seed=None, options=None):
+        if self.seeds and seed is not None:
+            with open(self.seeds, "a") as file:
+                print(seed, file=file)
+        return super().reset()
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        return super().step(action)
+
+    def close(self):
+        if self.helper:
+            self.helper.kill()
+            self.helper.wait()
+
+
+class Jittery(gymnasium.Wrapper):
+    """CartPole, with pauses that differ from run to run."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1"))
+
+    def step(self, action):
+        if random.SystemRandom().random() < 0.005:
+            time.sleep(0.05)
+        return self.env.step(action)

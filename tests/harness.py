@@ -10,13 +10,15 @@ from pathlib import Path
 
 import psutil
 
-from repertory.core import storage
+from repertory.core import checkpoint, storage
 from repertory.core.actor import Actor
+from repertory.core.experiment import Node
 from repertory.core.learner import Learner
 from repertory.core.replay_memory import MemoryClient, MemoryServer
 from repertory.launch import preflight
 
 TESTS = Path(__file__).parent
+TICKER = f"{TESTS / 'agents.py'}:ticker"
 SMALL = {"agent.hidden": [16]}
 
 
@@ -41,16 +43,17 @@ class Services:
 
 
 def experiment(agent, env, **settings):
-    return preflight.prepare(agent, env, None, None, {"launcher": "inline", **settings}, lambda notice: None)[
-        1
-    ]
+    layers = [({"launcher": "inline", **settings}, "")]
+    return preflight.prepare(agent, env, Path("unused"), layers, lambda notice: None)[1]
 
 
 def run_loops(experiment, service):
     """Steps actors and a learner in turn to the end, on either service. Returns them and the logged rows."""
     connect, rows = service(experiment.table), []
-    actors = [Actor(experiment, connect(), index) for index in range(experiment.plan.actors)]
-    learner = Learner(experiment, connect(), rows.append)
+    actors = [Actor(experiment, Node("actor", number)) for number in range(experiment.plan.actors)]
+    learner = Learner(experiment, rows.append, checkpoint.Start())
+    for worker in (*actors, learner):
+        worker.join(connect())
     deadline = time.monotonic() + 60
     while not learner.finished:
         assert time.monotonic() < deadline, "the loops are stuck"
@@ -73,9 +76,22 @@ def last(out, name):
     return [row[name] for row in metrics(out) if name in row][-1]
 
 
+def checkpoints(out):
+    return checkpoint.folders(out / "checkpoints")
+
+
+def result(out):
+    return json.loads((out / "result.json").read_text())
+
+
+def assert_never_backwards(out):
+    for name in ("env_steps", "updates", "seconds"):
+        values = [row[name] for row in metrics(out)]
+        assert values == sorted(values), name
+
+
 def final_state(out):
-    (folder,) = (out / "checkpoints").iterdir()
-    return storage.read_arrays(folder / "state.safetensors")
+    return storage.read_arrays(checkpoints(out)[-1] / "state.safetensors")
 
 
 def python(*words, **options):
@@ -110,11 +126,16 @@ def nodes(out):
     return json.loads((out / "nodes.json").read_text())
 
 
+def is_alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def pid(out, role, index=0):
+    return next(node["pid"] for node in nodes(out) if (node["role"], node["index"]) == (role, index))
+
+
 def survivors(out):
     """The run's processes that are still there, this one aside."""
-    alive = []
-    for node in nodes(out):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if node["pid"] != os.getpid() and psutil.Process(node["pid"]).status() != psutil.STATUS_ZOMBIE:
-                alive.append(node)
-    return alive
+    return [node for node in nodes(out) if node["pid"] != os.getpid() and is_alive(node["pid"])]

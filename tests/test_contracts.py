@@ -15,7 +15,6 @@ import repertory
 from repertory.agents import dqn
 from repertory.core import (
     Agent,
-    Chunk,
     Dataset,
     Network,
     Objective,
@@ -64,6 +63,7 @@ def recurrent_agent(task):
     )
 
 
+@pytest.mark.slow
 def test_a_recurrent_agent_remembers_in_training_in_evaluation_and_once_loaded(launcher, tmp_path):
     result = repertory.train(recurrent_agent, envs.Memory, steps=6000, launcher=launcher, out=tmp_path)
     assert result.eval_return == 1
@@ -87,13 +87,11 @@ def imitate(agent, demonstrations):
     return dataclasses.replace(agent, sources={**agent.sources, "shown": demonstrations}, update=update)
 
 
+@pytest.mark.slow
 def test_an_add_on_relabels_rewards_from_a_dataset_with_a_larger_batch(launcher, tmp_path):
-    ones = np.ones((2, 1), np.float32)
-    wrong = Chunk(
-        np.int32([[0, 2], [1, 2]]), np.zeros((2, 2), bool), np.int32([[1], [0]]), ones, ones < 0, (), ones, ()
-    )
+    wrong = {"observations": [10, 11], "actions": [0, -1], "terminals": [True, True]}
     config = dqn.Config(hidden=(16,), batch=16, warmup=100, learning_rate=0.01)
-    agent = lambda task: imitate(dqn.make_agent(task, config), Dataset(windows=wrong, batch=40))  # noqa: E731
-    result = repertory.train(agent, envs.Delayed, steps=2000, launcher=launcher, out=tmp_path)
+    agent = lambda task: imitate(dqn.make_agent(task, config), Dataset(batch=40))  # noqa: E731
+    result = repertory.train(agent, envs.Delayed, dataset=wrong, steps=2000, launcher=launcher, out=tmp_path)
     assert repertory.load_policy(tmp_path)([10, 11]).tolist() == [0, -1]
     assert result.eval_return == 0

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import repertory
 from repertory.core import Priority, Queue, Replay, fused
 from repertory.core.errors import UsageError
+from repertory.core.experiment import Node
 from repertory.core.plan import Plan
 from repertory.core.replay import Status
 from repertory.core.rollout import Rollout
@@ -95,7 +96,7 @@ def test_replay_delivers_unaltered_windows_at_the_ratio_with_fresh_parameters(la
 def test_every_row_starts_exactly_one_stored_window(service, pack, stride):
     source = Replay(length=3, batch=1, warmup=0, ratio=None, pack=pack, stride=stride)
     experiment = harness.experiment(agents.scribe(source, 1), envs.Counting, envs_per_actor=2)
-    client, rollout = service(experiment.table)(), Rollout(experiment, 0)
+    client, rollout = service(experiment.table)(), Rollout(experiment, Node("actor"))
     for _ in range(15):
         client.insert(rollout.gather(jnp.int32(0), 0), 1.0)
     assert client.flush(10) and client.status().inserted == 30
@@ -129,8 +130,12 @@ def test_k_fused_updates_equal_k_single_ones():
     experiment = harness.experiment("dqn", "CartPole-v1", **config)
     agent = experiment.agent
     state = start = fused.strong(agent.init(jax.random.PRNGKey(0)))
-    items, random = Rollout(experiment, 0).gather(agent.publish(state), 0), np.random.default_rng(0)
-    inputs = fused.make_inputs(experiment, items, random.random(8), 10, random)
+    items, random = (
+        Rollout(experiment, Node("actor")).gather(agent.publish(state), 0),
+        np.random.default_rng(0),
+    )
+    fetch = fused.Fetch(4, 10, items, random.random(8))
+    inputs = fused.make_inputs(experiment, fetch, {}, fused.make_context(experiment, 10, 0, 0), random)
     fused_state, outputs = jax.jit(functools.partial(fused.updates, experiment))(start, inputs)
 
     errors, packed = [], inputs.items
@@ -195,11 +200,12 @@ def test_awkward_mixes_finish_within_one_round_of_the_budget(service, source, ac
     options = {"actors": actors, "envs_per_actor": envs_per_actor, "steps": steps}
     experiment = harness.experiment(agents.scribe(source, 1), envs.Counting, **options)
     workers, learner, rows = harness.run_loops(experiment, service)
-    stepped = sum(actor.env_steps for actor in workers)
+    stepped = sum(actor.envs.steps for actor in workers)
     assert steps <= stepped == rows[-1]["env_steps"] <= steps + actors * envs_per_actor * experiment.plan.span
     assert (learner.tally.updates > 0) == (steps > getattr(source, "warmup", 0))
 
 
+@pytest.mark.slow
 def test_many_actors_share_the_work_and_all_get_fresh_parameters(launcher, tmp_path):
     source = Replay(batch=16, warmup=100, ratio=1.0, pack=4, capacity=500)
     options = {"actors": 5, "envs_per_actor": 8, "eval_episodes": 0, "launcher": launcher, "out": tmp_path}

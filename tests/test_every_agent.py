@@ -34,7 +34,7 @@ def train(agent, env, out, steps=None, launcher="inline", **config):
 
 
 def test_none_is_left_out():
-    assert set(STEPS) == set(lookup.AGENTS)
+    assert {*STEPS, "bc"} == set(lookup.AGENTS)  # bc is in test_offline.
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,9 @@ def test_it_credits_a_delayed_reward(agent, tmp_path):
     "agent", ["ddpg", "mpo", "td3", *map(slow, ["a2c", "awr", "impala", "ppo", "reinforce", "sac"])]
 )
 def test_it_finds_the_best_action_in_several_dimensions(agent, tmp_path):
-    train(agent, functools.partial(envs.Aim, 0.0), tmp_path)
+    # A clipped Gaussian's best mean is too far out until its scale has shrunk, which takes many updates.
+    steps = {"a2c": 60_000, "impala": 60_000, "mpo": 8_000}.get(agent)
+    train(agent, functools.partial(envs.Aim, 0.0), tmp_path, steps)
     policy = repertory.load_policy(tmp_path)
     for side in (0, 1):
         assert np.abs(envs.Aim.miss(policy([2 * side - 1]), side)).max() < 0.2
@@ -70,7 +72,7 @@ def test_its_values_bootstrap_at_a_time_limit(agent, tmp_path):
     ("agent", "memory"),
     [
         ("r2d2", "lstm"),
-        ("ppo", "transformer"),
+        slow("ppo", "transformer"),
         *(slow(a, "lstm") for a in ("a2c", "impala", "ppo")),
         slow("a2c", "transformer"),
     ],
@@ -92,7 +94,7 @@ def test_it_honours_an_action_mask(agent, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("agent", "solved"), [("dqn+rnd", True), slow("bootstrapped-dqn", True), slow("dqn", False)]
+    ("agent", "solved"), [slow("dqn+rnd", True), slow("bootstrapped-dqn", True), slow("dqn", False)]
 )
 def test_directed_exploration_finds_what_dithering_does_not(agent, solved, tmp_path):
     assert train(agent, envs.Chain, tmp_path, steps=8_000).eval_return == solved
@@ -122,6 +124,6 @@ def test_the_online_q_learning_settings_learn(tmp_path):
 
 
 @pytest.mark.reverb
-@pytest.mark.parametrize("agent", ["reinforce", slow("impala"), slow("r2d2"), slow("dqn+rnd")])
+@pytest.mark.parametrize("agent", [slow("reinforce"), slow("impala"), slow("r2d2"), slow("dqn+rnd")])
 def test_each_kind_of_source_learns_across_processes(agent, tmp_path):
     assert train(agent, envs.Delayed, tmp_path, STEPS[agent.partition("+")[0]], "launchpad").eval_return == 1

@@ -158,6 +158,7 @@ def test_ppo_stops_early_on_kl_and_anneals_its_clip(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["lstm", "transformer"])
 def test_a_recurrent_ppos_first_minibatch_has_a_ratio_of_one_too(memory, tmp_path):
     config = {"agent": {"epochs": 1, "minibatch": 10**6, "sequence": 4, "length": 12, "learning_rate": 0.05}}

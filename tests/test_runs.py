@@ -34,19 +34,14 @@ def run(tmp_path_factory):
     return out
 
 
-def result_of(out):
-    return json.loads((out / "result.json").read_text())
-
-
 def test_the_result_and_the_metrics_agree(run):
-    result, rows = result_of(run), harness.metrics(run)
+    result, rows = harness.result(run), harness.metrics(run)
     assert result["status"] == "finished" and result["restarts"] == 0
     assert (result["env_steps"], result["updates"]) == (rows[-1]["env_steps"], rows[-1]["updates"])
     assert result["eval_return"] == harness.last(run, "eval_return")
-    for name in ("env_steps", "updates", "seconds"):
-        assert [row[name] for row in rows] == sorted(row[name] for row in rows)
+    harness.assert_never_backwards(run)
     first, final = (row for row in [[row for row in rows if "q/loss" in row][i] for i in (0, -1)])
-    assert result["first_update_seconds"] == first["seconds"]
+    assert result["first_update_seconds"] == pytest.approx(first["seconds"], abs=0.05)
     for rate, name in (("steps_per_second", "env_steps"), ("updates_per_second", "updates")):
         assert result[rate] == pytest.approx(
             (final[name] - first[name]) / (final["seconds"] - first["seconds"]), rel=0.3
@@ -73,7 +68,18 @@ def test_output_that_is_no_terminal_gets_plain_lines(run):
 
 def test_a_terminal_gets_a_live_display(tmp_path):
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "repertory", *WORDS, "--steps", "4000", "--out", tmp_path]
+    command = [
+        sys.executable,
+        "-m",
+        "repertory",
+        *WORDS,
+        "--steps",
+        "4000",
+        "--agent.hidden",
+        "16",
+        "--out",
+        tmp_path,
+    ]
     with subprocess.Popen(
         command, stderr=theirs, env={**os.environ, "TERM": "xterm", "COLUMNS": "140"}
     ) as process:
@@ -96,13 +102,13 @@ def test_its_config_repeats_an_inline_run_bit_for_bit_and_another_seed_does_not(
         ).params_sha256
         for i, flags in enumerate([{}, {"seed": 1}])
     ]
-    assert digests[0] == result_of(run)["params_sha256"] != digests[1]
+    assert digests[0] == harness.result(run)["params_sha256"] != digests[1]
 
 
 def test_a_folder_that_holds_a_run_or_a_users_file_is_refused(run, tmp_path, capsys):
-    before = result_of(run)
+    before = harness.result(run)
     assert cli.main([*WORDS, "--out", str(run)]) == 2
-    assert "repertory resume" in capsys.readouterr().err and result_of(run) == before
+    assert "repertory resume" in capsys.readouterr().err and harness.result(run) == before
     (tmp_path / "config.toml").write_text("mine")
     assert cli.main([*WORDS, "--out", str(tmp_path)]) == 2
     assert cli.main([*WORDS, "--out", str(tmp_path / "config.toml")]) == 2

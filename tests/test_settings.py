@@ -5,6 +5,7 @@ import importlib.util
 import re
 
 import envs
+import gymnasium
 import harness
 import psutil
 import pytest
@@ -13,15 +14,16 @@ from gymnasium.spaces import Box
 
 import repertory
 from repertory.agents import dqn
-from repertory.launch import cli, preflight, settings
+from repertory.launch import cli, lookup, preflight, settings
 
 FILE = str(harness.TESTS / "envs.py")
 
 
 def resolve(config=None, agent="sac", env="Pendulum-v1", notices=None, **flags):
-    return preflight.prepare(
-        agent, env, None, config, flags, (notices if notices is not None else []).append
-    )[0]
+    layers = [settings.as_layer(config), (flags, "")]
+    return preflight.prepare(agent, env, harness.TESTS, layers, ([] if notices is None else notices).append)[
+        0
+    ]
 
 
 def test_defaults_give_way_to_the_preset_then_the_file_then_flags(tmp_path):
@@ -43,7 +45,8 @@ def test_every_preset_is_valid():
     presets = tomlkit.parse((harness.TESTS.parent / "repertory/agents/presets.toml").read_text())
     for agent, tasks in presets.items():
         for env, preset in tasks.items():
-            assert resolve(agent=agent, env=env).run.steps == preset["steps"]
+            run, config = settings.RunSettings(), lookup.default_config(lookup.find_agent(agent))
+            assert gymnasium.spec(env) and settings.apply(run, config, preset.unwrap()) != (run, config)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +113,7 @@ def test_written_settings_read_back_the_same(kwargs, tmp_path):
         ("train dqn CartPole-v1 --steps many", "steps should be a valid integer"),
         ("train dqn CartPole-v1 --steps 1.5", "steps should be a valid integer"),
         ("train dqn CartPole-v1 --steps true", "steps should be a number"),
-        ("train dqn CartPole-v1 --actors 0", "actors should be greater"),
+        ("train dqn CartPole-v1 --actors 0", "actors should be at least 1"),
         ("train dqn CartPole-v1 --launcher lanchpad", "launcher should be 'launchpad' or 'inline'"),
         ("train dqn CartPole-v1 --agent.discount 1.5", "agent.discount should be less than or equal to 1"),
         ("train dqn CartPole-v1 --agent.learning_rate inf", "agent.learning_rate should be a finite number"),
@@ -130,6 +133,19 @@ def test_written_settings_read_back_the_same(kwargs, tmp_path):
             "train sac CartPole-v1",
             "sac cannot serve CartPole-v1.*Discrete.*needs Box.*can: a2c, awr, bootstrapped-dqn, dqn",
         ),
+        ("train bc CartPole-v1", "bc learns from a dataset. Give one with --dataset"),
+        ("train sac+gail Pendulum-v1", "learns from a dataset"),
+        ("train bc CartPole-v1 --dataset missing.npz", "no dataset missing.npz"),
+        (f"train bc CartPole-v1 --dataset {FILE}", "neither a .npz nor an HDF5 file"),
+        (f"train dqn CartPole-v1 --dataset {FILE}", "dqn has no use for a dataset"),
+        (f"train dqn+airl CartPole-v1 --dataset {FILE}", "needs the log-probabilities"),
+        (f"train bc+gail CartPole-v1 --dataset {FILE}", "gathers its own experience"),
+        ("train ppo CartPole-v1 --epochs 3", "for an offline agent.*agent.epochs"),
+        ("train bc CartPole-v1 --epochs 3 --steps 4", "not both"),
+        ("train dqn CartPole-v1 --checkpoint-every 0", "checkpoint_every should be greater than 0"),
+        ("resume nowhere", "nowhere is not a run folder"),
+        ("record nowhere", "required: --out"),
+        ("record nowhere --out a.npz", "nowhere is not a run folder"),
         ("eval nowhere", "nowhere is not a run folder"),
         ("eval nowhere --episodes 0", "at least 1"),
     ],

@@ -94,7 +94,7 @@ def vtrace(
     # A ratio of zero at a step that is not real both silences it and cuts the trace there.
     ratio = jnp.where(chunk.first[:, 1:], 0.0, jnp.exp(jnp.minimum(log_ratio, 0.0)))
     discount_t = discount * (1.0 - chunk.terminal)
-    errors = jax.vmap(functools.partial(rlax.vtrace, lambda_=lambda_))(
+    errors = jax.vmap(functools.partial(rlax.vtrace, lambda_=1.0 * lambda_))(
         values[:, :-1], values[:, 1:], chunk.reward, discount_t, ratio
     )
     targets = values[:, :-1] + errors

@@ -1,0 +1,133 @@
+"""GAIL and AIRL copy the expert, a bad one too, and never see the true reward."""
+
+import functools
+from types import SimpleNamespace
+
+import envs
+import gymnasium
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import repertory
+from repertory.agents import airl, gail
+from repertory.core import Agent, Chunk, Context, Policy, Replay, Report, Task, adversarial
+
+KEY = jax.random.PRNGKey(0)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+# The wrong first action on Delayed, for either sign. It earns 0, where the right one earns 1.
+BAD = {"observations": [10, 12, 14, 11, 12, 14], "actions": [0, 0, 0, -1, 0, 0], "terminals": [0, 0, 1] * 2}
+
+
+def steps(obs):
+    obs = jnp.float32(obs)[:, None]
+    return gail.Steps(obs, 0 * obs, obs, 0 * obs[:, 0], 0 * obs[:, 0])
+
+
+def test_the_discriminators_loss_and_its_gradient_penalty():
+    net = SimpleNamespace(
+        discriminator=lambda steps, training=True: 3 * steps.obs[:, 0] + 4 * steps.action[:, 0]
+    )
+    pair = gail.Pair(expert=steps([1, 0]), agent=steps([0.5, -1]))
+    loss, report = gail.discriminator_loss(gail.Config(gradient_penalty=0.5), net, None, pair, KEY)
+    expected = np.log1p(np.exp([-3, 0])) + np.log1p(np.exp([1.5, -3])) + 0.5 * (5 - 1) ** 2
+    np.testing.assert_allclose(loss, expected, rtol=1e-5)
+    assert np.mean(report.metrics["accuracy"]) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("form", "reward"),
+    [("positive", np.log(3)), ("negative", np.log(2 / 3)), ("logit", np.log(2)), ("fairl", -2 * np.log(2))],
+)
+def test_each_reward_form_where_the_odds_are_two_to_one(form, reward):
+    assert adversarial.REWARDS[form](jnp.log(2.0)) == pytest.approx(reward, rel=1e-5)
+
+
+def relabelled(add_on, config, **options):
+    """The rewards that an agent inside receives for one step that goes on and one that terminates."""
+    inner = Agent(
+        sources={"replay": Replay(batch=2)},
+        policy=Policy(None, log_prob=lambda params, chunk: jnp.full_like(chunk.reward, -0.7)),
+        init=lambda key: jnp.zeros(2),
+        update=lambda state, batches, *rest: (batches["replay"].reward[:, 0], Report()),
+        publish=lambda state: (),
+    )
+    task = Task(observation_space=gymnasium.spaces.Box(0, 9, (1,)), action_space=gymnasium.spaces.Discrete(2))
+    agent, ones = add_on(inner, task, config, **options), np.ones((2, 1), np.float32)
+    own = Chunk(
+        np.float32([[[1], [2]], [[3], [9]]]),
+        np.zeros((2, 2), bool),
+        np.int32(ones),
+        5 * ones,
+        np.array([[False], [True]]),
+        (),
+        ones,
+        (),
+    )
+    shown = jax.tree.map(lambda leaf: leaf[np.arange(config.discriminator_batch) % 4 // 3], own)
+    before = agent.init(KEY)
+    return before, jax.jit(agent.update)(before, {"replay": own, "demonstrations": shown}, Context(), KEY)[0]
+
+
+def test_airl_subtracts_the_policys_log_probability_and_a_termination_is_valued_by_the_experts_rate():
+    config = airl.Config(discount=0.5, discriminator_batch=4000)
+    _, state = relabelled(airl.add_on, config, network=lambda steps: jnp.full(len(steps.obs), 2.0))
+    assert state.inner.tolist() == pytest.approx([2.7, 2.7 + np.log(0.25 / 0.5)], abs=0.05)
+
+
+def test_spectral_norm_is_state_that_moves_and_a_loss_can_be_replaced():
+    def loss(config, net, target, batch, key):
+        return 0 * net.discriminator(batch.expert), Report()
+
+    before, after = relabelled(gail.add_on, gail.Config(spectral_norm=True, discriminator_batch=4), loss=loss)
+    old, new = (state.discriminator.nets["discriminator"] for state in (before, after))
+    same = jax.tree.map(np.array_equal, old, new)
+    assert all(jax.tree.leaves(same.params)) and len(new.state) == 2 and not all(jax.tree.leaves(same.state))
+
+
+@pytest.mark.parametrize(
+    ("agent", "steps", "config"),
+    [
+        ("dqn+gail", 2000, {"batch": 16, "warmup": 100}),
+        slow("a2c+airl", 10_000, {"discriminator_batch": 512}),
+    ],
+)
+def test_a_bad_teacher_is_copied_by_a_discriminator_with_the_larger_batch(
+    launcher, agent, steps, config, tmp_path
+):
+    options = {
+        "dataset": BAD,
+        "steps": steps,
+        "launcher": launcher,
+        "config": {"agent": config},
+        **harness.SMALL,
+    }
+    assert repertory.train(agent, envs.Delayed, out=tmp_path, eval_every=steps, **options).eval_return == 0
+    assert repertory.load_policy(tmp_path)([10, 11, 12, 14]).tolist() == [0, -1, 0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["dqn+gail", "ppo+airl"])
+def test_zeroing_the_true_reward_changes_nothing(agent, tmp_path):
+    def silent():
+        return gymnasium.wrappers.TransformReward(envs.Delayed(), lambda reward: 0.0)
+
+    options = {"dataset": BAD, "steps": 2000, "launcher": "inline", **harness.SMALL}
+    one, two = (
+        repertory.train(agent, env, out=tmp_path / env.__name__, **options) for env in (envs.Delayed, silent)
+    )
+    assert one.updates > 0 and one.params_sha256 == two.params_sha256
+
+
+@pytest.mark.slow
+def test_a_teacher_who_ends_episodes_at_once_is_copied_although_every_reward_is_positive(tmp_path):
+    class Quitting(envs.Constant):
+        def step(self, action):
+            self.t += 1
+            return np.ones(1, np.float32), 1.0, action == 1, self.t == 20, {}
+
+    data = {"observations": [[1.0]], "actions": [1], "terminals": [1]}
+    options = {"dataset": data, "steps": 3000, "launcher": "inline", "agent.warmup": 100, **harness.SMALL}
+    assert repertory.train("dqn+gail", Quitting, out=tmp_path, **options).eval_return == 1
