@@ -69,7 +69,9 @@ def main() -> int:
         root = options.out or Path(scratch)
         teachers, chance = prepare(root), random_play(300)["rewards"].sum() / 300
         print(
-            f"Returns: random {chance:.0f}, teacher {teachers['expert']:.0f}, bad teacher {teachers['bad']:.0f}\n"
+            "Returns: random {0:.0f}, teacher {expert:.0f}, bad teacher {bad:.0f}\n".format(
+                chance, **teachers
+            )
         )
         print_row("agent", "data", "steps", "target", "median", "each seed")
         print_row(*["---"] * 6)

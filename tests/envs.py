@@ -244,7 +244,7 @@ class Chain(gymnasium.Env):
 
 
 class Paced(Constant):
-    """Sleeps in every step, lists its seeds in a file, and may own a process, as a simulator's client does."""
+    """Sleeps in every step, lists its seeds in a file, and may own a process, as a simulator may."""
 
     def __init__(self, seconds=0.001, seeds=None, helper=False):
         super().__init__(length=10)

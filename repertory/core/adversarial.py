@@ -108,13 +108,14 @@ def discriminator_loss(config: Any, net: Any, target: Any, batch: Pair, key: Arr
     loss = jax.nn.softplus(-expert) + jax.nn.softplus(agent)
     if config.gradient_penalty:
         share = jax.random.uniform(key, (len(loss), 1))
-        blend = [
-            share * ours + (1 - share) * theirs
-            for ours, theirs in zip(batch.agent[:3], batch.expert[:3], strict=True)
-        ]
-        slopes = jax.grad(lambda x: jnp.sum(net.discriminator(Steps(*x, *batch.agent[3:]), training=False)))(
-            blend
+        blend = jax.tree.map(
+            lambda ours, theirs: ours + share * (theirs - ours), batch.agent[:3], batch.expert[:3]
         )
+
+        def total(inputs: Tree) -> Array:
+            return jnp.sum(net.discriminator(Steps._make([*inputs, *batch.agent[3:]]), training=False))
+
+        slopes = jax.grad(total)(blend)
         steepness = jnp.sqrt(sum(jnp.sum(slope**2, axis=1) for slope in slopes) + 1e-12)
         loss += config.gradient_penalty * (steepness - 1) ** 2
     return loss, Report({"accuracy": (1.0 * (expert > 0) + (agent < 0)) / 2})

@@ -92,6 +92,7 @@ class Agent:
 
 def main_source(agent: Agent) -> tuple[str, Source]:
     """The name and the description of the source that actors fill, or of an offline agent's first."""
+    filled: list[tuple[str, Source]]
     filled = [(name, source) for name, source in agent.sources.items() if not isinstance(source, Dataset)]
     if len(filled) > 1 or not agent.sources:
         raise UsageError(f"An agent needs one Replay or Queue, or else a Dataset. It has {len(filled)}.")

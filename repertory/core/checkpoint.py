@@ -134,7 +134,7 @@ def read_state(folder: Path, like: Tree) -> Tree:
             has = "none" if array is None else f"{array.dtype}{list(array.shape)}"
             needs = f"{plain.dtype}{list(plain.shape)}"
             raise UsageError(f"{folder} does not fit the agent, which needs {name} as {needs}. It has {has}.")
-        leaves.append(jax.random.wrap_key_data(array) if _is_key(leaf) else array)
+        leaves.append(jax.random.wrap_key_data(jnp.asarray(array)) if _is_key(leaf) else array)
     if saved:
         raise UsageError(f"{folder} does not fit the agent, which has no {next(iter(saved))}.")
     return jax.tree.unflatten(jax.tree.structure(like), leaves)

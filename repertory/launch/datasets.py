@@ -85,6 +85,15 @@ def read(columns: Columns, name: str, shape: tuple[int, ...] = ()) -> np.ndarray
     return values
 
 
+def _range(space: Any) -> tuple[Any, Any]:
+    """The least and the most of a space of whole numbers."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return 0, 1
+    return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+
+
 def _check_inside(name: str, values: np.ndarray, space: Any, bounded: bool) -> None:
     """Floats are held to their bounds only if `bounded`, since observations often stray from theirs."""
     outside = f"is outside {' '.join(str(space).split())}"
@@ -94,13 +103,7 @@ def _check_inside(name: str, values: np.ndarray, space: Any, bounded: bool) -> N
             low, high = low - _SLACK * np.abs(low), high + _SLACK * np.abs(high)
             _refuse(name, (values < low) | (values > high), values, outside)
         return
-    if isinstance(space, spaces.Box):
-        low, high = space.low, space.high
-    else:
-        low = getattr(space, "start", 0)
-        high = low + (
-            1 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", getattr(space, "n", 0)) - 1
-        )
+    low, high = _range(space)
     whole = values == np.rint(values) if values.dtype.kind == "f" else np.True_
     _refuse(name, (values < low) | (values > high) | ~whole, values, outside)
 

@@ -28,7 +28,8 @@ class _Recording(gymnasium.Wrapper):
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(**options)
-        self._last, self._episode = self._copy(observation), collections.defaultdict(list)
+        self._last = self._copy(observation)
+        self._episode: _Episode = collections.defaultdict(list)
         self._episodes.append(self._episode)
         return observation, info
 

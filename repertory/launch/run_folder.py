@@ -61,7 +61,9 @@ def choose(out: Any, agent: Any, env: Any) -> Path:
 def _whereabouts(job: "Job") -> dict[str, Any]:
     """What is needed to make the agent and the environment without the training script, from any folder."""
     make_env, found = job.env.make_env, {}
-    spec = make_env and (make_env.source if isinstance(make_env.source, EnvSpec) else make_env.registered)
+    spec: Any = make_env and (
+        make_env.source if isinstance(make_env.source, EnvSpec) else make_env.registered
+    )
     modules = [(name or "").rpartition(":")[0] for name in (job.env_name, job.agent_name)]
     if spec is not None:
         entry: Any = spec.entry_point
