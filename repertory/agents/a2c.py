@@ -30,7 +30,7 @@ class Config(ActorCriticConfig):
     length: common.Length = 16
     gae_lambda: common.GaeLambda = 0.95
     value_weight: common.ValueWeight = 0.5
-    entropy_weight: common.EntropyWeight = 0.001
+    entropy_weight: common.EntropyWeight = None
     learning_rate: common.LearningRate = 2e-3
 
 

@@ -31,7 +31,7 @@ class Config(ActorCriticConfig):
     max_lag: Annotated[int, about("batches that may wait for the learner", ge=1)] = 2
     vtrace_lambda: common.GaeLambda = 0.95
     value_weight: common.ValueWeight = 0.5
-    entropy_weight: common.EntropyWeight = 0.001
+    entropy_weight: common.EntropyWeight = None
     learning_rate: common.LearningRate = 2e-3
 
 

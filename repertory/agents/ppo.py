@@ -41,7 +41,7 @@ class Config(ActorCriticConfig):
     anneal_clip: Annotated[bool, about("let the clip fall to zero over the run")] = False
     target_kl: Annotated[float | None, about("end a round's epochs at 1.5 times this KL", gt=0)] = None
     value_weight: common.ValueWeight = 0.5
-    entropy_weight: common.EntropyWeight = 0.0
+    entropy_weight: common.EntropyWeight = None
     normalise_advantages: Annotated[bool, about("standardise each round's advantages")] = True
 
 
@@ -79,7 +79,8 @@ def clipped_loss(config: Config, net: Any, target: Any, batch: Steps, key: Array
         "value_loss": value_loss,
     }
     means = {name: real_mean(values, batch.weight) for name, values in metrics.items()}
-    return surrogate + config.value_weight * value_loss - config.entropy_weight * entropy, Report(means)
+    bonus = (config.entropy_weight or 0) * entropy
+    return surrogate + config.value_weight * value_loss - bonus, Report(means)
 
 
 def _freeze(config: Config, net: Any, chunk: Chunk, context: Context, length: int) -> Steps:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+from gymnasium import spaces
 
 from repertory.core import config as common
 from repertory.core import memory, networks, normalise
@@ -57,13 +58,18 @@ class Outputs(NamedTuple):
         return jnp.broadcast_to(self.policy.entropy(), self.values.size).reshape(self.values.shape)
 
     def loss(
-        self, chunk: Chunk, advantage: Array, targets: Array, value_weight: float, entropy_weight: float
+        self,
+        chunk: Chunk,
+        advantage: Array,
+        targets: Array,
+        value_weight: float,
+        entropy_weight: float | None,
     ) -> tuple[Array, Report]:
         """-advantage log pi(a|s) + value_weight (V - targets)^2 - entropy_weight H, for each step."""
         values, entropy = self.values[:, :-1], self.entropy()[:, :-1]
         chex.assert_equal_shape([values, advantage, targets])
-        error = targets - values
-        loss = value_weight * error**2 - advantage * self.log_prob(chunk.action) - entropy_weight * entropy
+        error, bonus = targets - values, (entropy_weight or 0) * entropy
+        loss = value_weight * error**2 - advantage * self.log_prob(chunk.action) - bonus
         metrics = {"value": values, "value_loss": error**2, "entropy": entropy}
         return loss, Report({name: real_mean(each, chunk.weight) for name, each in metrics.items()}, error)
 
@@ -84,6 +90,10 @@ class ActorCritic:
     ) -> None:
         if network is not None and config.memory is not None:
             raise UsageError("A replacement network has no memory, so agent.memory must be none.")
+        if getattr(config, "entropy_weight", 0) is None:
+            # With no bonus, choices become certain too early. A Gaussian's scale would grow without bound.
+            weight: Any = {"entropy_weight": 0.0 if isinstance(task.action_space, spaces.Box) else 0.01}
+            config = dataclasses.replace(config, **weight)
         self._task, self._config, self._memory = task, config, memory.from_config(config)
 
         def function(obs: Tree, first: Array, carry: Tree, training: bool) -> Outputs:

@@ -36,7 +36,7 @@ MemoryKind = Annotated[Literal["lstm", "transformer"] | None, about("none, lstm 
 Rollouts = Annotated[int, about("rollouts in an update", ge=1)]
 Length = Annotated[int, about("steps in a rollout", ge=1)]
 GaeLambda = Annotated[float, about("trace decay of the returns", ge=0, le=1)]
-EntropyWeight = Annotated[float, about("weight of the entropy bonus", ge=0)]
+EntropyWeight = Annotated[float | None, about("of the entropy bonus; none is 0.01, or 0 for a Box", ge=0)]
 ValueWeight = Annotated[float, about("weight of the value's squared error", ge=0)]
 Batch = Annotated[int, about("windows in each update", ge=1)]
 Capacity = Annotated[int, about("steps kept in replay", ge=1)]
