@@ -30,7 +30,9 @@ def main() -> None:
             tracemalloc.start()
             start = time.perf_counter()
             with dataset_files.opened(file) as columns:
-                Windows(datasets.to_chunk(columns, survey, True), {"data": Dataset()}, 0, 0.1).draw(0, 1)
+                Windows(datasets.to_chunk(columns, survey, ["rewards"]), {"data": Dataset()}, 0, 0.1).draw(
+                    0, 1
+                )
             seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             print_row(

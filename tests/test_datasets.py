@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import tracemalloc
 import zipfile
 
 import h5py
@@ -35,7 +36,7 @@ def clean(**changes):
 
 def load(source, survey=SURVEY, rewards=True):
     with dataset_files.opened(source) as columns:
-        return datasets.to_chunk(columns, survey, rewards)
+        return datasets.to_chunk(columns, survey, ["rewards"] * rewards)
 
 
 def assert_same(one, other):
@@ -84,6 +85,7 @@ def test_next_observations_keep_every_step_and_show_where_transitions_do_not_joi
         lambda array: array.astype(">f4"),
         lambda array: array.reshape(7, -1),
         np.squeeze,
+        lambda array: tuple(array.tolist()),
         np.asfortranarray,
         np.ndarray.tolist,
     ],
@@ -96,6 +98,8 @@ def test_npz_and_hdf5_load_the_same_and_fields_of_no_use_are_not_read(tmp_path):
     np.savez(tmp_path / "a.npz", **clean(), infos=np.array([{}] * 7))
     with h5py.File(tmp_path / "a.hdf5", "w") as file:
         file.update({**clean(), "infos/qpos": np.zeros(3), "metadata/algorithm": "sac"})
+    with np.load(tmp_path / "a.npz") as opened:
+        assert_same(load(opened), load(clean()))
     for name in ("a.npz", "a.hdf5"):
         assert_same(load(tmp_path / name), load(clean()))
 
@@ -131,6 +135,7 @@ def spoiled(name, row, value):
         (spoiled("actions", 5, 4.01), "'actions' is outside Box.* at row 5"),
         (spoiled("terminals", 2, 0.5), "'terminals' is neither 0 nor 1 at row 2"),
         ({name: array[:0] for name, array in clean().items()}, "is empty"),
+        (clean(timeouts=None, dones=np.zeros(7)), "has 'dones', which is not read"),
         ([1, 2], "should be a path"),
     ],
 )
@@ -145,6 +150,28 @@ def test_a_choice_must_be_one_of_the_spaces(action):
     assert load(clean(actions=np.full(7, 3.0)), survey).action[0] == 2
     with pytest.raises(ValueError, match=r"'actions' is outside Discrete.* at row 2"):
         load(clean(actions=[1, 1, action, 1, 1, 1, 1]), survey)
+
+
+def test_masks_join_the_observation_and_a_forbidden_action_is_refused():
+    data = clean(actions=np.zeros(7, int), action_masks=np.tile([1, 0], (7, 1)))
+    data["next_observations"] = data["observations"] + 2
+    with dataset_files.opened(data) as columns:
+        survey = dataset_spaces.survey(columns)
+    chunk = load(data, survey)
+    assert chunk.first.sum() == 3 and chunk.obs["action_mask"][0].tolist() == [1, 0]
+    with pytest.raises(ValueError, match="forbidden by 'action_masks' at row 6"):
+        load({**data, "actions": np.arange(7) // 6}, survey)
+
+
+def test_the_memory_estimate_covers_the_peak(monkeypatch):
+    data = {"observations": np.zeros((10**5, 30), np.uint8), "actions": np.zeros((10**5, 30), np.float32)}
+    estimates, box = [], spaces.Box(-1, 1, (30,))
+    monkeypatch.setattr(datasets.capacity, "require", lambda size, *rest, **more: estimates.append(size))
+    tracemalloc.start()
+    load(data, Survey(None, box, box), rewards=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < estimates[0] < 2 * peak
 
 
 def test_nothing_is_unpickled(tmp_path):

@@ -3,11 +3,14 @@
 import functools
 
 import envs
+import gymnasium
 import harness
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import repertory
+from repertory.core import masks
 from repertory.launch import lookup
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -38,7 +41,7 @@ def test_none_is_left_out():
 
 
 @pytest.mark.parametrize(
-    "agent", ["a2c", "awr", "bootstrapped-dqn", "impala", "reinforce", slow("dqn"), slow("ppo"), slow("r2d2")]
+    "agent", ["a2c", "awr", "bootstrapped-dqn", "impala", "reinforce", slow("dqn"), "ppo", slow("r2d2")]
 )
 def test_it_credits_a_delayed_reward(agent, tmp_path):
     assert train(agent, envs.Delayed, tmp_path).eval_return == 1
@@ -83,7 +86,7 @@ def test_it_remembers(agent, memory, tmp_path):
 
 @pytest.mark.parametrize("agent", ["dqn", *map(slow, ["a2c", "bootstrapped-dqn", "r2d2", "reinforce"])])
 def test_it_honours_an_action_mask(agent, tmp_path):
-    train(agent, envs.Masked, tmp_path)
+    train(agent, envs.Masked, tmp_path, **{"n_step": 1} if agent == "dqn" else {})
     policy = repertory.load_policy(tmp_path)
     assert policy([0, 0, 1], mask=[[1, 1, 0], [1, 0, 1], [1, 0, 0]]).tolist() == [1, 2, 0]
     with pytest.raises(ValueError, match="needs mask="):
@@ -127,3 +130,31 @@ def test_the_online_q_learning_settings_learn(tmp_path):
 @pytest.mark.parametrize("agent", [slow("reinforce"), slow("impala"), slow("r2d2"), slow("dqn+rnd")])
 def test_each_kind_of_source_learns_across_processes(agent, tmp_path):
     assert train(agent, envs.Delayed, tmp_path, STEPS[agent.partition("+")[0]], "launchpad").eval_return == 1
+
+
+@pytest.mark.slow
+def test_a_mask_of_floats_in_the_envs_own_observation_is_not_normalised(tmp_path):
+    def env():
+        inner = masks.MaskInObservation(envs.Masked())
+        parts = {"action_mask": spaces.Box(0, 1, (3,)), "place": spaces.Discrete(2)}
+        rename = lambda obs: {"action_mask": obs["action_mask"], "place": obs["observation"]}  # noqa: E731
+        return gymnasium.wrappers.TransformObservation(inner, rename, spaces.Dict(parts))
+
+    result = train("ppo", env, tmp_path, steps=5000)
+    assert result.restarts == 0 and result.eval_return > 2.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("space", "best"),
+    [(spaces.MultiDiscrete([2, 4], start=[1, 0]), [1, 3]), (spaces.MultiBinary(3), [1, 0, 1])],
+)
+def test_it_learns_several_choices_at_once(space, best, tmp_path):
+    class Choices(envs.Constant):
+        def __init__(self):
+            self.action_space = space
+
+        def step(self, action):
+            return np.ones(1, np.float32), np.mean(action == best), True, False, {}
+
+    assert train("a2c", Choices, tmp_path).eval_return == 1

@@ -74,7 +74,17 @@ def relabelled(add_on, config, **options):
 def test_airl_subtracts_the_policys_log_probability_and_a_termination_is_valued_by_the_experts_rate():
     config = airl.Config(discount=0.5, discriminator_batch=4000)
     _, state = relabelled(airl.add_on, config, network=lambda steps: jnp.full(len(steps.obs), 2.0))
-    assert state.inner.tolist() == pytest.approx([2.7, 2.7 + np.log(0.25 / 0.5)], abs=0.05)
+    assert state.inner.tolist() == pytest.approx([2.7 - np.log(0.25 / 0.5)] * 2, abs=0.05)
+
+
+def test_airls_reward_is_shaped_by_a_potential_that_a_termination_zeroes(monkeypatch):
+    monkeypatch.setattr(adversarial, "scalar", lambda config, x, training: x[:, 0] * x.shape[1])
+    _, state = relabelled(airl.add_on, airl.Config(discount=0.5, absorbing=False, discriminator_batch=4))
+    (one, two, three), stats = np.float32([1, 2, 3]), state.inputs
+    one, two, three = ((x - stats.mean[0]) / np.sqrt(stats.variance[0]) for x in (one, two, three))
+    # g has three inputs, so here it is 3 s, and h is s.
+    expected = [3 * one + 0.5 * two - one + 0.7, 3 * three - three + 0.7]
+    np.testing.assert_allclose(state.inner, expected, rtol=1e-4)
 
 
 def test_spectral_norm_is_state_that_moves_and_a_loss_can_be_replaced():
@@ -84,6 +94,9 @@ def test_spectral_norm_is_state_that_moves_and_a_loss_can_be_replaced():
     before, after = relabelled(gail.add_on, gail.Config(spectral_norm=True, discriminator_batch=4), loss=loss)
     old, new = (state.discriminator.nets["discriminator"] for state in (before, after))
     same = jax.tree.map(np.array_equal, old, new)
+    for name, kept in new.state.items():
+        largest = np.linalg.norm(new.params[name.partition("/")[0]]["w"], 2)
+        assert 0.5 * largest < kept["sigma"] <= 1.001 * largest
     assert all(jax.tree.leaves(same.params)) and len(new.state) == 2 and not all(jax.tree.leaves(same.state))
 
 

@@ -4,6 +4,8 @@ import math
 from types import SimpleNamespace
 
 import envs
+import gymnasium
+import haiku as hk
 import harness
 import jax
 import jax.numpy as jnp
@@ -22,10 +24,11 @@ from repertory.agents import (
     ppo,
     r2d2,
     reinforce,
+    rnd,
     sac,
     td3,
 )
-from repertory.core import Chunk, distrax
+from repertory.core import Agent, Chunk, Context, Policy, Replay, Report, Task, distrax
 from repertory.core.actor_critic import Outputs
 
 KEY = jax.random.PRNGKey(0)
@@ -155,9 +158,10 @@ def test_ppo_stops_early_on_kl_and_anneals_its_clip(tmp_path):
     rows = [row for row in harness.metrics(tmp_path) if "ppo/kl" in row]
     assert [row["ppo/clip"] for row in rows] == pytest.approx([0.2, 0.15, 0.1, 0.05])
     assert 1 <= rows[0]["gradient_steps"] < 10
+    counts = [array for name, array in harness.final_state(tmp_path).items() if name.endswith(".count")]
+    assert counts == [sum(row["gradient_steps"] for row in rows)] * 2, "Adam's goes on across rounds too"
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 @pytest.mark.parametrize("memory", ["lstm", "transformer"])
 def test_a_recurrent_ppos_first_minibatch_has_a_ratio_of_one_too(memory, tmp_path):
@@ -220,6 +224,20 @@ def test_r2d2_skips_the_burn_in_and_rescales_its_targets(rescale):
     config = r2d2.Config(discount=0.5, burn_in=1, n_step=2, rescale=rescale)
     _, report = r2d2.sequence_loss(config, net, target, three_steps(), KEY)
     np.testing.assert_allclose(report.error, [[0, h(2 + 1.5 + 2) - h(1), h(3 + 4) - h(2)]], atol=2e-3)
+
+
+def test_r2d2_starts_from_the_stored_memory_and_its_burn_in_passes_no_gradient():
+    def error(stored):
+        def q(obs, first, carry):  # It remembers the stored number, and adds one for each step.
+            seen = carry[:, None] + 1 + jnp.arange(obs.shape[1])
+            return seen[..., None], seen[:, -1]
+
+        net, config = SimpleNamespace(q=q), r2d2.Config(discount=0, burn_in=2, rescale=False)
+        return r2d2.sequence_loss(config, net, net, three_steps()._replace(carry=stored[None]), KEY)[1].error[
+            0, 2
+        ]
+
+    assert jax.value_and_grad(error)(jnp.float32(10)) == (3 - 13, 0)
 
 
 COIN = fixed_outputs(distrax.Categorical(probs=np.full((4, 2), 0.5)), [[1, 1, 1, 4]])
@@ -303,4 +321,44 @@ def test_mpo_weighs_samples_and_measures_its_kl_in_deviations():
     bounds = 3 * (2 * config.epsilon_mean + 3 * config.epsilon_scale)
     np.testing.assert_allclose(
         loss, 0.5 * (config.epsilon + np.log(boltzmann.mean(0))) - fit + bounds, rtol=1e-4
+    )
+
+    def total(mean, dual):
+        moved = SimpleNamespace(actor=normal(mean, 0.2), duals=lambda: (0.5, jnp.full(3, dual), jnp.ones(3)))
+        return mpo.actor_loss(config, moved, target, SAC_BATCH, KEY)[0][0]
+
+    by_mean, by_dual = jax.grad(total, (0, 1))(0.1, 2.0)
+    pull = ((boltzmann / boltzmann.sum(0))[:, 0] * (actions[:, 0] - 0.1).sum(1)).sum() / 0.01
+    assert (by_mean, by_dual) == pytest.approx(
+        (3 * 2 * 0.1 / 0.01 - pull, 3 * (config.epsilon_mean - 0.5)), rel=1e-3
+    )
+
+
+def test_a_slack_dual_of_mpos_stops_at_its_floor():
+    optimiser, log = mpo._dual_optimiser(mpo.Config(dual_learning_rate=1.0)), jnp.float32([-9.5, 0])
+    assert log + optimiser.update(jnp.ones(2), optimiser.init(log), log)[0] == pytest.approx(
+        np.array([-10, -1]), rel=1e-4
+    )
+
+
+def test_rnd_adds_a_normalised_bonus_for_the_next_observation_to_the_whole_reward():
+    def network(x):
+        return x * hk.get_parameter("w", (), init=hk.initializers.RandomNormal())
+
+    inner = Agent(
+        sources={"replay": Replay()},
+        policy=Policy(None),
+        init=lambda key: jnp.zeros((1, 3)),
+        update=lambda state, batches, *rest: (batches["replay"].reward, Report()),
+        publish=None,
+    )
+    task = Task(
+        observation_space=gymnasium.spaces.Box(0, 99, (1,)), action_space=gymnasium.spaces.Discrete(2)
+    )
+    agent = rnd.add_on(inner, task, rnd.Config(rnd_weight=0.5), network=network)
+    chunk = three_steps()._replace(obs=np.float32([[[99], [10], [10], [40]]]))
+    state, _ = jax.jit(agent.update)(agent.init(KEY), {"replay": chunk}, Context(), KEY)
+    # Standardised, the next observations' squares are 0.5, 0.5 and 2, and the errors are in proportion.
+    np.testing.assert_allclose(
+        state.inner[0], [1, 2, 3] + 0.5 * np.array([0.5, 0.5, 2]) / 1.5**0.5, rtol=1e-4
     )

@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import repertory
-from repertory.agents import dqn
+from repertory.agents import bootstrapped_dqn, dqn
 from repertory.core import Context, memory, networks, q_learning
 from repertory.core.deterministic import DeterministicConfig, noisy_policy
 from repertory.core.experiment import Node
@@ -47,6 +47,8 @@ def test_step_by_step_equals_the_whole_sequence_and_an_episodes_start_forgets(co
         ((4, 84, 84), "auto", 7 * 7 * 64),
         ((10, 10, 4), "auto", 8 * 8 * 16),
         ((84, 84), "resnet", 11 * 11 * 32),
+        ((4, 84, 84, 3), "auto", 7 * 7 * 64),
+        ((7, 7, 3), "small", 5 * 5 * 16),
         ((10, 10, 4), "flat", 400),
         ((3, 3, 2), "auto", 18),
     ],
@@ -72,12 +74,14 @@ def test_gaussian_heads_give_the_density_of_the_whole_action(full):
         assert net.apply(params, KEY, x).log_prob(np.float32([[3, 3]])) == pytest.approx(expected, abs=1e-4)
 
 
-def test_dropout_and_batch_norm_work_in_a_built_in_agent(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("module", [dqn, bootstrapped_dqn])
+def test_dropout_and_batch_norm_work_in_a_built_in_agent(module, tmp_path):
     def network(obs, training):
         x = hk.BatchNorm(True, True, 0.9)(hk.Linear(32)(jax.nn.one_hot(obs, 6)), training)
         return hk.Linear(2)(jax.nn.relu(hk.dropout(hk.next_rng_key(), 0.1 * training, x)))
 
-    agent = functools.partial(dqn.make_agent, network=network)
+    agent = functools.partial(module.make_agent, network=network)
     assert repertory.train(agent, envs.Delayed, steps=4000, launcher="inline", out=tmp_path).eval_return == 1
 
 

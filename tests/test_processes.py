@@ -59,7 +59,9 @@ def test_ctrl_c_with_a_frozen_learner_ends_and_a_second_ends_at_once(again, stat
 @pytest.mark.slow
 @pytest.mark.reverb
 def test_sigterm_to_every_process_at_once_still_saves_the_run(tmp_path):
-    with harness.background(*LONG, "--replay-process", "--out", tmp_path) as run:
+    with harness.background(
+        *LONG, "--replay-process", "--agent.update-seconds", 0.7, "--out", tmp_path
+    ) as run:
         harness.wait_until(lambda: harness.is_learning(tmp_path))
         for pid in [*(node["pid"] for node in harness.nodes(tmp_path)), run.pid]:
             os.kill(pid, signal.SIGTERM)

@@ -21,9 +21,19 @@ def test_inline_one_seed_gives_one_result(agent, tmp_path):
     if agent in ("bc", "td3+gail"):
         data = np.random.default_rng(0).random((50, 4))
         options["dataset"] = {"observations": data[:, : 4 - continuous], "actions": data[:, 0].round()}
+        options["dataset"]["terminals"] = data[:, 1] < 0.1
     env = "Pendulum-v1" if continuous else "CartPole-v1"
     one, two = (repertory.train(agent, env, out=tmp_path / name, **options) for name in "ab")
     assert one.updates > 0 and one.params_sha256 == two.params_sha256
+
+
+def test_inline_the_result_is_the_same_in_another_interpreter(tmp_path):
+    words = ["train", "dqn", "Blackjack-v1", "--steps", 1300, "--launcher", "inline", "--agent.hidden", 8]
+    for name in "12":
+        harness.python(
+            "-m", "repertory", *words, "--out", tmp_path / name, env={**os.environ, "PYTHONHASHSEED": name}
+        )
+    assert harness.result(tmp_path / "1")["params_sha256"] == harness.result(tmp_path / "2")["params_sha256"]
 
 
 @pytest.mark.reverb

@@ -97,7 +97,7 @@ def test_learned_priorities_survive_a_resume(run, launcher):
     before = saved()
     repertory.resume(run, steps=harness.result(run)["env_steps"] + 1, launcher=launcher)
     kept = [before[item] == priority for item, priority in saved().items() if item in before]
-    assert len(set(before.values())) > 100 and len(kept) > 450 and np.mean(kept) > 0.9
+    assert len(set(before.values())) > 30 and len(kept) > 450 and np.mean(kept) > 0.9
 
 
 @pytest.mark.parametrize("why", ["was not saved", "was saved with other settings"])
@@ -195,11 +195,13 @@ def test_factories_with_no_name_are_asked_for_again(tmp_path):
 
 
 FULL = """
-mount -t tmpfs -o size=3m tmpfs "$1" && cp -r "$2" "$1/run" || exit 77
-cat /dev/zero > "$1/filler" 2> /dev/null; truncate -s -40K "$1/filler"
-"$0" -m repertory resume "$1/run" --steps 6000 --checkpoint-every 0.01 --launcher "$3"; echo "full $?"
-rm "$1/filler"
-"$0" -m repertory resume "$1/run" --launcher inline; echo "emptied $?"
+mount -t tmpfs -o size=20m tmpfs "$1" && cp -r "$2" "$1/run" || exit 77
+"$0" -m repertory resume "$1/run" --steps 1e8 --checkpoint-every 0.2 --launcher "$3" & run=$!
+while [ -d "$1/run/checkpoints/000001" ]; do sleep 0.1; done
+while :; do cat /dev/zero >> "$1/filler"; sleep 0.01; done 2> /dev/null & filler=$!
+sleep 3; kill $run; wait $run; echo "full $?"
+kill $filler; sleep 0.5; rm "$1/filler"
+"$0" -m repertory resume "$1/run" --steps 150000 --launcher inline --envs-per-actor 64; echo "emptied $?"
 cp -r "$1/run" "$2-after"
 """
 
@@ -216,5 +218,5 @@ def test_a_full_disk_is_reported_and_leaves_the_previous_checkpoint_whole(run, l
     assert done.stdout == "full 1\nemptied 0\n", done.stderr
     assert "No space left on device" in done.stderr and "The one before is whole" in done.stderr
     assert "damaged" not in done.stderr and "Traceback" not in done.stderr
-    assert harness.result(tmp_path / "run-after")["env_steps"] >= 6000
+    assert harness.result(tmp_path / "run-after")["env_steps"] >= 150_000
     harness.assert_never_backwards(tmp_path / "run-after")

@@ -1,10 +1,12 @@
 """Nodes that fail, die, freeze or hang, and slow ones that must be left alone."""
 
 import functools
+import itertools
 import json
 import os
 import re
 import signal
+import time
 
 import agents
 import envs
@@ -15,6 +17,7 @@ import pytest
 
 import repertory
 from repertory.agents import dqn
+from repertory.core.actor import Actor
 from repertory.launch import health
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -174,3 +177,44 @@ def test_every_state_has_its_bound(state, seconds):
     watch = health.Watch(10)
     overdue = [watch.hear(state) or watch.is_overdue(1.0) for _ in range(seconds)]
     assert overdue == [False] * (seconds - 1) + [True]
+
+
+def test_the_first_of_a_row_of_faults_is_the_one_reported(tmp_path):
+    class Failing(envs.Constant):
+        faults = itertools.count(1)
+
+        def step(self, action):
+            raise KeyError(next(self.faults))
+
+    with pytest.raises(repertory.RunFailed, match=r"KeyError: 1\nactor 0 failed 6 times"):
+        repertory.train(agents.ticker, Failing, launcher="inline", out=tmp_path, **ALONE)
+
+
+@pytest.mark.slow
+@pytest.mark.reverb
+def test_a_learner_killed_as_the_run_ends_gets_its_actors_back(tmp_path):
+    class Lingering(envs.Constant):
+        def close(self):
+            if (
+                getattr(self, "t", None) and not (tmp_path / "killed").exists()
+            ):  # Only an actor's has stepped.
+                (tmp_path / "killed").touch()
+                os.kill(json.loads((tmp_path / "run/nodes.json").read_text())[0]["pid"], signal.SIGKILL)
+                time.sleep(3)
+
+    options = {**ALONE, "agent.source": "rounds", "steps": 400, "out": tmp_path / "run"}
+    result = repertory.train(agents.ticker, Lingering, **options)
+    assert (result.status, result.restarts) == ("finished", 1) and 400 <= result.env_steps < 480
+    assert harness.final_state(tmp_path / "run")["['count']"] == result.updates > 4
+
+
+@pytest.mark.slow
+@pytest.mark.reverb
+def test_nodes_that_all_wait_for_each_other_do_not_wait_in_silence(tmp_path):
+    def agent(task):
+        Actor.step = Actor.step if os.getpid() == launcher else lambda self: False
+        return agents.ticker(task)
+
+    launcher = os.getpid()
+    with pytest.raises(repertory.RunFailed, match="every other node had nothing to do"):
+        repertory.train(agent, envs.Constant, actors=1, stall_timeout=2, max_restarts=0, out=tmp_path)

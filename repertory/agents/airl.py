@@ -13,6 +13,7 @@ from repertory.core import adversarial
 from repertory.core.adversarial import Pair, Steps, discriminator_loss
 from repertory.core.agent import Agent
 from repertory.core.chunk import Array
+from repertory.core.config import Discount
 from repertory.core.errors import UsageError
 from repertory.core.nets import with_mode
 from repertory.core.task import Task
@@ -23,8 +24,9 @@ __all__ = ["Config", "Pair", "Steps", "add_on", "discriminator_loss"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(adversarial.AdversarialConfig):
-    """AIRL's settings."""
+    """AIRL's settings. An agent that has a `discount` shares it."""
 
+    discount: Discount = 0.99
     reward_form: adversarial.RewardForm = "logit"
 
 

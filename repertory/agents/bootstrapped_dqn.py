@@ -19,7 +19,7 @@ from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
 from repertory.core.maths import rlax
-from repertory.core.nets import Network
+from repertory.core.nets import Network, with_mode
 from repertory.core.returns import n_step
 from repertory.core.task import Task
 from repertory.core.trainer import Loss, Objective, Target, Trainer
@@ -42,6 +42,16 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     warmup: common.Warmup = 200
     replay_ratio: common.ReplayRatio = 0.5
     pack: common.Pack = 4
+
+
+def _ensemble(function: Callable[[Tree], Array], count: int, obs: Tree) -> Array:
+    """[N, count, actions] from so many copies of a haiku function, run as one batched product."""
+    member, key = hk.transform_with_state(function), hk.maybe_next_rng_key()
+    keys = None if key is None else jax.random.split(key, count)
+    init, updater = hk.lift_with_state(jax.vmap(member.init, in_axes=(0, None)), name="members")
+    q, state = jax.vmap(member.apply, in_axes=(0, 0, 0, None))(*init(keys, obs), keys, obs)
+    updater.update(state)
+    return q.swapaxes(0, 1)
 
 
 def _values(config: Config, learned: Any, net: Any, obs: Tree) -> Array:
@@ -74,7 +84,8 @@ def make_agent(
         task: the environment's spaces.
         config: the settings.
         loss: replaces `ensemble_loss`. It may call `net.q`, `target.q` and `net.prior`.
-        network: a haiku function from N observations to [N, actions] values, for one member or prior.
+        network: a haiku function from N observations to [N, actions] values, for one member. The priors
+            keep the default shape.
         optimiser: replaces the one that the config describes. The priors never meet it.
     """
     task.require_actions(spaces.Discrete)
@@ -82,17 +93,14 @@ def make_agent(
     def default(obs: Tree) -> Array:
         return networks.head(networks.body(config, task.observation_space, obs), int(task.action_space.n))
 
-    member: Any = hk.without_apply_rng(hk.transform(network or default))
-
-    def ensemble(obs: Tree) -> Array:
-        keys = jax.random.split(hk.next_rng_key(), config.members) if hk.running_init() else None
-        params = hk.lift(jax.vmap(member.init, in_axes=(0, None)), name="members")(keys, obs)
-        return jax.vmap(member.apply, in_axes=(0, None), out_axes=1)(params, obs)
+    def q_network(obs: Tree, training: bool) -> Array:
+        member = with_mode(network or default, training)
+        return networks.forbid(task, obs, _ensemble(member, config.members, obs))
 
     trainer = Trainer(
         nets={
-            "q": Network(lambda obs: networks.forbid(task, obs, ensemble(obs)), task.observation),
-            "prior": Network(ensemble, task.observation),
+            "q": Network(q_network, task.observation),
+            "prior": Network(lambda obs: _ensemble(default, config.members, obs), task.observation),
         },
         objectives={"q": Objective(loss, trains={"q": optimiser or optimisers.from_config(config)})},
         targets={"q": Target(every=config.target_every)},
@@ -100,7 +108,8 @@ def make_agent(
     )
 
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
-        net, (keep_key, noise_key) = trainer.bind(params), jax.random.split(key)
+        net_key, keep_key, noise_key = jax.random.split(key, 3)
+        net = trainer.bind(params, net_key)
         q = _values(config, net, net, obs)
         chosen = jnp.mean(q, axis=1) if context.greedy else q[jnp.arange(len(q)), carry]
         # Drawn once and stored with the step, so that each member keeps a dataset of its own.

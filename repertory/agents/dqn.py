@@ -19,6 +19,7 @@ from repertory.core import nets, networks, optimisers, q_learning
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
+from repertory.core.errors import UsageError
 from repertory.core.maths import rlax
 from repertory.core.returns import n_step
 from repertory.core.sources import Queue
@@ -40,7 +41,7 @@ class Config(q_learning.EpsilonConfig, common.ReplayConfig, common.OptimiserConf
     quantiles: Annotated[int | None, about("learn so many quantiles of the return, as in QR-DQN", ge=1)] = (
         None
     )
-    online: Annotated[bool, about("no replay: learn once from one fresh step of each of `batch` envs")] = (
+    online: Annotated[bool, about("no replay or target: learn once from a step of each of `batch` envs")] = (
         False
     )
     huber: Annotated[float | None, about("errors above this count linearly; none squares all", gt=0)] = None
@@ -104,13 +105,17 @@ def make_agent(
 
     def q_network(obs: Tree, training: bool, quantiles: bool = False) -> Array:
         q = networks.forbid(task, obs, nets.with_mode(network or default, training)(obs))
+        if quantiles and q.ndim != 3:
+            raise UsageError(f"With quantiles, the network must give [N, quantiles, actions], not {q.shape}.")
         return q if quantiles or q.ndim == 2 else jnp.mean(q, axis=1)
 
     loss = loss or (quantile_loss if config.quantiles else q_loss)
     trainer = Trainer(
         nets={"q": nets.Network(q_network, task.observation)},
         objectives={"q": Objective(loss, trains={"q": optimiser or optimisers.from_config(config)})},
-        targets={"q": Target(rate=config.target_rate, every=config.target_every)},
+        targets={
+            "q": Target(rate=config.target_rate, every=config.target_every) if not config.online else Target()
+        },
         config=config,
     )
 

@@ -27,6 +27,8 @@ from repertory.core.trainer import Loss, Objective, Target, Trainer
 
 __all__ = ["Config", "actor_loss", "critic_loss", "make_agent"]
 
+_LEAST_LOG_DUAL = -10.0
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
@@ -86,6 +88,12 @@ def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) 
     return loss + config.bound_weight * excess, Report(metrics)
 
 
+def _dual_optimiser(config: Config) -> optax.GradientTransformation:
+    """With a floor, or the logarithm of a slack dual would sink too far to come back in time."""
+    floor = optax.stateless_with_tree_map(lambda update, log: jnp.maximum(update, _LEAST_LOG_DUAL - log))  # type: ignore[operator]
+    return optax.chain(optax.adam(config.dual_learning_rate), floor)
+
+
 def make_agent(
     task: Task,
     config: Config = Config(),
@@ -117,11 +125,10 @@ def make_agent(
 
     def duals() -> list[Array]:
         starts = {"temperature": ((), 0.0), "mean": ((size,), 0.0), "scale": ((size,), 3.0)}
-        logs = [
-            hk.get_parameter(name, s, init=hk.initializers.Constant(x)) for name, (s, x) in starts.items()
+        return [
+            jnp.exp(hk.get_parameter(name, shape, init=hk.initializers.Constant(log)))
+            for name, (shape, log) in starts.items()
         ]
-        # Below the floor the gradient still flows, so that a dual that has been slack can come back.
-        return [jnp.exp(log + jax.lax.stop_gradient(jnp.maximum(log, -12) - log)) for log in logs]
 
     optimiser = optimiser or optimisers.from_config(config)
     critic = critic or functools.partial(networks.critics, config, space, 1)
@@ -133,9 +140,7 @@ def make_agent(
         },
         objectives={
             "critic": Objective(critic_loss, trains={"critic": optimiser}),
-            "actor": Objective(
-                actor_loss, {"actor": optimiser, "duals": optax.adam(config.dual_learning_rate)}
-            ),
+            "actor": Objective(actor_loss, {"actor": optimiser, "duals": _dual_optimiser(config)}),
         },
         targets=dict.fromkeys(["actor", "critic"], Target(every=config.target_every)),
         config=config,

@@ -13,9 +13,10 @@ import numpy as np
 import optax
 
 from repertory.core import networks
-from repertory.core.agent import Agent, Context, Report, main_source
+from repertory.core.agent import Agent, Context, Report, datasets, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import Hidden, LearningRate, about
+from repertory.core.errors import UsageError
 from repertory.core.nets import Network
 from repertory.core.normalise import Moments
 from repertory.core.returns import real_mean
@@ -63,7 +64,7 @@ def add_on(
     """Adds a bonus to every reward in the learner, so that replayed steps get a fresh one.
 
     Args:
-        agent: any agent. It acts and is evaluated as before.
+        agent: any agent that explores. It acts and is evaluated as before.
         task: the environment's spaces.
         config: the settings.
         loss: replaces `prediction_loss`.
@@ -71,6 +72,10 @@ def add_on(
         optimiser: replaces the predictor's Adam.
     """
     name, _ = main_source(agent)
+    if datasets(agent):
+        raise UsageError(
+            "+rnd is for an agent that learns from its own rewards. Put it before +gail or +airl."
+        )
 
     def flatten(obs: Tree) -> Array:
         return networks.features(task.observation_space, obs, "flat")

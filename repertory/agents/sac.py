@@ -110,13 +110,15 @@ def make_agent(
     def log_alpha() -> Array:
         return hk.get_parameter("log_alpha", (), init=hk.initializers.Constant(math.log(config.alpha)))
 
+    # Weight decay, or a step in proportion to the parameter, would hold log alpha at zero.
+    alpha_optimiser = optimiser or optimisers.from_config(dataclasses.replace(config, optimiser="adam"))
     optimiser = optimiser or optimisers.from_config(config)
     objectives = {
         "critic": Objective(critic_loss, trains={"critic": optimiser}),
         "actor": Objective(actor_loss, trains={"actor": optimiser}),
     }
     if config.learn_alpha:
-        objectives["alpha"] = Objective(alpha_loss, trains={"log_alpha": optimiser})
+        objectives["alpha"] = Objective(alpha_loss, trains={"log_alpha": alpha_optimiser})
     trainer = Trainer(
         nets={
             "actor": Network(actor or default_actor, task.observation),

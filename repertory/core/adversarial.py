@@ -43,9 +43,8 @@ _ENDINGS_MEMORY = 0.99
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdversarialConfig:
-    """They stand beside the agent's own settings. An agent that has a `discount` shares it."""
+    """They stand beside the agent's own settings."""
 
-    discount: common.Discount = 0.99
     reward_form: RewardForm = "positive"
     discriminator_hidden: common.Hidden = (64, 64)
     discriminator_learning_rate: common.LearningRate = 1e-3
@@ -134,18 +133,18 @@ def _steps(task: Task, agent: Agent, params: Tree, chunk: Chunk) -> Steps:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), steps)
 
 
-def _rewards(config: AdversarialConfig, logits: Array, terminal: Array, endings: Array) -> Array:
+def _rewards(config: AdversarialConfig, logits: Array, endings: Array) -> Array:
     """A termination enters a state that is never left, as in DAC (Kostrikov et al. 2019, arXiv 1809.02925).
 
-    The best logit for that state is known: the ratio of the two sides' rates of termination. Without
-    it, the sign of the reward would decide whether the agent ends its episodes, whatever the expert does.
+    Its logit is taken from the two sides' rates of termination. Agents value a termination at zero, so
+    every reward is measured from that state's. Otherwise the sign of the reward would decide whether
+    the agent ends its episodes, whatever the expert does.
     """
 
     def reward(logit: Array) -> Array:
         return REWARDS[config.reward_form](jnp.clip(logit, -_LARGEST_LOGIT, _LARGEST_LOGIT))
 
-    horizon = config.absorbing * config.discount / max(1 - config.discount, 1e-3)
-    return reward(logits) + terminal * horizon * reward(jnp.log((endings[0] + 1e-6) / (endings[1] + 1e-6)))
+    return reward(logits) - config.absorbing * reward(jnp.log((endings[0] + 1e-6) / (endings[1] + 1e-6)))
 
 
 def imitate(
@@ -211,7 +210,7 @@ def imitate(
             ),
         )
         logits = trainer.bind(learned.nets, reward_key).discriminator(own)
-        reward = (_rewards(config, logits, own.terminal, endings) * real).reshape(chunk.reward.shape)
+        reward = (_rewards(config, logits, endings) * real).reshape(chunk.reward.shape)
         inner, report = agent.update(
             state.inner, {**others, name: chunk._replace(reward=reward)}, context, inner_key
         )
@@ -223,7 +222,7 @@ def imitate(
 
     return dataclasses.replace(
         agent,
-        sources={**agent.sources, "demonstrations": Dataset(batch=count * size)},
+        sources={**agent.sources, "demonstrations": Dataset(batch=count * size, terminals=config.absorbing)},
         init=init,
         update=update,
         publish=lambda state: agent.publish(state.inner),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from repertory.core import masks
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.spaces import leaves
@@ -45,15 +46,18 @@ def _resnet(x: Array) -> Array:
     return jax.nn.relu(x)
 
 
-def _as_image(space: Any, x: Array) -> Array | None:
+def _as_image(space: Any, x: Array, asked: bool) -> Array | None:
     """[N, height, width, channels], or None for what is no image. Channels are the shorter end."""
-    if x.ndim == 3 and space.dtype == np.uint8:
+    if x.ndim == 3 and (asked or space.dtype == np.uint8):
         x = x[..., None]
+    elif x.ndim == 5:  # A stack of colour frames.
+        x = jnp.moveaxis(x, 2, 4) if x.shape[2] < x.shape[4] else x
+        x = jnp.moveaxis(x, 1, 3).reshape(len(x), *x.shape[2:4], -1)
     elif x.ndim != 4:
         return None
     elif x.shape[1] < x.shape[3]:
         x = jnp.moveaxis(x, 1, 3)
-    return x if min(x.shape[1:3]) >= _SMALLEST_IMAGE else None
+    return x if min(x.shape[1:3]) >= (3 if asked else _SMALLEST_IMAGE) else None
 
 
 def _encode(space: Any, value: Array, encoder: str) -> Array:
@@ -64,7 +68,7 @@ def _encode(space: Any, value: Array, encoder: str) -> Array:
     x = value.astype(jnp.float32)
     if space.dtype == np.uint8:
         x = x / np.maximum(space.high, 1).astype(np.float32)
-    if encoder != "flat" and (image := _as_image(space, x)) is not None:
+    if encoder != "flat" and (image := _as_image(space, x, asked=encoder != "auto")) is not None:
         if encoder == "auto":
             encoder = "nature" if min(image.shape[1:3]) >= 64 else "small"
         x = {"small": _small, "nature": _nature, "resnet": _resnet}[encoder](image)
@@ -73,5 +77,9 @@ def _encode(space: Any, value: Array, encoder: str) -> Array:
 
 def features(space: spaces.Space, obs: Tree, encoder: str) -> Array:
     """[N, F] floats: choices one-hot, bytes scaled to [0, 1], images convolved, and parts side by side."""
+    if masks.is_folded(space):
+        return features(space["observation"], obs["observation"], encoder)  # type: ignore[index]
+    if encoder not in ("auto", "flat") and not any(len(leaf.shape) > 1 for _, leaf in leaves(space)):
+        raise UsageError(f"The {encoder} encoder needs an image, and the observations have none.")
     parts = zip(leaves(space), jax.tree.leaves(obs), strict=True)
     return jnp.concatenate([_encode(leaf, value, encoder) for (_, leaf), value in parts], axis=1)

@@ -12,7 +12,7 @@ from repertory.core.replay import Client, Status
 from repertory.core.sources import Replay
 from repertory.core.tally import Tally
 
-_LAST_ITEMS_SECONDS = 2.0
+_LAST_ITEMS_SECONDS, _LAST_ITEMS_POLLS = 2.0, 10
 
 
 class Feed:
@@ -86,7 +86,7 @@ class Stream(Feed):
             # Steps that earn no update: all those before now that have not, and what the warm-up lacks.
             lacking = max(0, self._replay.warmup - restored * self._plan.advance)
             self._unpaid = tally.env_steps - tally.updates / self._ratio + lacking
-        self._last_item = -1, 0.0
+        self._last_item, self._polls = (-1, 0.0), 0
 
     def take(self, status: Status, done: int) -> Fetch | None:
         while self._table.can_sample(status, self._plan.batch) and not (self._spent and self._is_even(done)):
@@ -114,9 +114,13 @@ class Stream(Feed):
         if not self._spent:
             return False
         if status.inserted != self._last_item[0]:
-            self._last_item = status.inserted, time.monotonic()
-        # An actor that died may have announced items that will never come.
-        waited = time.monotonic() - self._last_item[1] > _LAST_ITEMS_SECONDS
+            self._last_item, self._polls = (status.inserted, time.monotonic()), 0
+        self._polls += 1
+        # An actor that died may have announced items that will never come. Inline, every living one has
+        # had a turn within a few polls, so the clock decides nothing there.
+        waited = (
+            self._polls > _LAST_ITEMS_POLLS and time.monotonic() - self._last_item[1] > _LAST_ITEMS_SECONDS
+        )
         return self._is_even(done) or waited or status.inserted >= self._restored + self._tally.items
 
     def actors_await(self, status: Status, notice: Notice) -> bool:

@@ -13,6 +13,11 @@ def fold(observation: Any, mask: Any) -> dict[str, Any]:
     return {KEY: np.asarray(mask) != 0, "observation": observation}
 
 
+def is_folded(space: spaces.Space) -> bool:
+    """Such a mask only forbids actions. It is no input to a network, so data without masks looks the same."""
+    return isinstance(space, spaces.Dict) and set(space.keys()) == {KEY, "observation"}
+
+
 def is_masked(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
     """Whether observations hold a mask: one that was folded in, or the environment's own."""
     if not (isinstance(observation_space, spaces.Dict) and isinstance(action_space, spaces.Discrete)):

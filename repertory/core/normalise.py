@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from gymnasium import spaces
 
+from repertory.core import masks
 from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.spaces import leaves
@@ -57,8 +58,8 @@ def normalise_observations(agent: Agent, task: Task) -> Agent:
     name, _ = main_source(agent)
     shapes = {
         index: leaf.shape
-        for index, (_, leaf) in enumerate(leaves(task.observation_space))
-        if isinstance(leaf, spaces.Box) and leaf.low.dtype.kind == "f"
+        for index, (path, leaf) in enumerate(leaves(task.observation_space))
+        if isinstance(leaf, spaces.Box) and leaf.low.dtype.kind == "f" and path != (masks.KEY,)
     }
 
     def standardise(statistics: Mapping[int, Moments], obs: Tree) -> Tree:

@@ -91,12 +91,14 @@ class Dataset:
         batch: windows in an update's batch.
         stride: steps from the start of one window to the start of the next.
         rewards: whether the data must have rewards. Where it has none, they are zero.
+        terminals: whether it must say where episodes terminate. With rewards, it always must.
     """
 
     length: int = 1
     batch: int = 256
     stride: int = 1
     rewards: bool = False
+    terminals: bool = False
 
     def __post_init__(self) -> None:
         _at_least(self, length=1, batch=1, stride=1)

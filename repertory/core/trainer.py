@@ -144,7 +144,8 @@ class Trainer:
         """Steps through `batch` in shuffled minibatches, `epochs` times over.
 
         Examples left over after the last whole minibatch sit that epoch out. Once `stop(metrics)` is
-        true, that minibatch and all later ones are not applied. Metrics are averaged up to there.
+        true, that minibatch and all later ones are not applied, though the very first always is.
+        Metrics are averaged up to there.
         """
         batch = jax.tree.map(jnp.asarray, batch)
         size = len(jax.tree.leaves(batch)[0])
@@ -154,15 +155,15 @@ class Trainer:
         picks = orders[:, : size - size % minibatch].reshape(-1, minibatch)
 
         def one(carry: Any, inputs: Any) -> Any:
-            (old, was_going), (pick, key) = carry, inputs
+            (old, was_going), (pick, key, first) = carry, inputs
             new, report = self.step(old, jax.tree.map(lambda leaf: leaf[pick], batch), context, key)
             going = was_going
             if stop is not None:
-                going = was_going & ~stop(report.metrics)
+                going = was_going & (first | ~stop(report.metrics))
                 new = jax.tree.map(lambda a, b: jnp.where(going, a, b), new, old)
             return (new, going), (report.metrics, was_going, going)
 
-        inputs = picks, jax.random.split(step_key, len(picks))
+        inputs = picks, jax.random.split(step_key, len(picks)), jnp.arange(len(picks)) == 0
         (state, _), (metrics, seen, applied) = jax.lax.scan(one, (state, jnp.array(True)), inputs)
         means = {name: jnp.mean(values, where=seen) for name, values in metrics.items()}
         return state, Report({**means, "gradient_steps": jnp.sum(applied)})

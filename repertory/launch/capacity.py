@@ -27,9 +27,12 @@ def _estimate(size: float, what: str) -> str:
     return f"{what} would take about {size / 1e9:,.1f} GB, and {has}."
 
 
-def require(size: float, what: str, share: float = 1.0) -> None:
+def require(size: float, what: str, share: float = 1.0, free: bool = False) -> None:
+    """Refuses more than that share of the memory, or if so asked, more than is free now."""
     if size > share * memory():
         raise UsageError(_estimate(size, what))
+    if free and size > (available := psutil.virtual_memory().available):
+        raise UsageError(f"{_estimate(size, what)} Only {available / 1e9:,.1f} GB of that is free.")
 
 
 def check(experiment: Experiment, say: Callable[[str], None]) -> None:

@@ -46,6 +46,7 @@ class Child:
         self.pipe, theirs = socket.socketpair()
         self.pipe.setblocking(False)
         self._received = bytearray()
+        self.outlived_a_learner = False
         ours = {
             "REPERTORY_PIPE": str(theirs.fileno()),
             "REPERTORY_LAUNCHER_PID": str(os.getpid()),

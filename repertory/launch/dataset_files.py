@@ -17,7 +17,12 @@ from repertory.core import spaces, storage
 from repertory.core.errors import UsageError, one_line
 
 FORMAT = 1
-_OTHER_NAMES = {"terminations": "terminals", "truncations": "timeouts"}
+_MOST_PARTS = 16
+_OTHER_NAMES = {
+    **dict.fromkeys(["terminations", "terminated"], "terminals"),
+    **dict.fromkeys(["truncations", "truncated"], "timeouts"),
+    "next_obs": "next_observations",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +72,9 @@ def _extra(module: str, what: str) -> Any:
 
 
 def _is_nest(value: Any) -> bool:
-    return isinstance(value, tuple) and all(isinstance(part, np.ndarray | Mapping | tuple) for part in value)
+    """Whether it is the parts of a Tuple. A long tuple is rows, as from `zip(*pairs)`."""
+    short = isinstance(value, tuple) and len(value) <= _MOST_PARTS
+    return short and all(isinstance(part, np.ndarray | Mapping | tuple) for part in value)
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -149,6 +156,8 @@ def locate(name: str | os.PathLike[str]) -> Path:
 
 
 def _open(source: Any, stack: contextlib.ExitStack) -> Columns:
+    if isinstance(source, np.lib.npyio.NpzFile) and source.zip is not None:
+        return Columns(_from_npz(source.zip))
     if isinstance(source, Mapping):
         return Columns(_from_arrays(source))
     if hasattr(source, "iterate_episodes"):

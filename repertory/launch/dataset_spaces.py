@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from repertory.core import masks
 from repertory.core.spaces import from_json
 from repertory.launch import datasets
 from repertory.launch.dataset_files import Columns
 from repertory.launch.surveying import Survey
+
+_MOST_CHOICES = 1000  # Beyond that, a column of integers is taken for a quantity.
 
 
 def _leaf(columns: Columns, name: str) -> spaces.Space:
@@ -20,13 +23,15 @@ def _leaf(columns: Columns, name: str) -> spaces.Space:
             if found.dtype == np.uint8
             else spaces.Box(-np.inf, np.inf, shape)
         )
-    values = datasets.read(columns, name, shape)
+    values = datasets.read(columns, name, (shape or (1,)) if found.dtype.kind == "f" else shape)
     if found.dtype.kind == "f":
-        return spaces.Box(values.min(axis=0).astype(np.float32), values.max(axis=0).astype(np.float32), shape)
+        return spaces.Box(values.min(axis=0).astype(np.float32), values.max(axis=0).astype(np.float32))
     low, high = np.minimum(values.min(axis=0).astype(int), 0), values.max(axis=0).astype(int)
-    if choices:
-        return spaces.Discrete((high - low).item() + 1, start=low.item())
-    return spaces.MultiDiscrete(high - low + 1, start=low)
+    if not choices:
+        return spaces.MultiDiscrete(high - low + 1, start=low)
+    if name != "actions" and high - low > _MOST_CHOICES:
+        return spaces.Box(-np.inf, np.inf, shape)
+    return spaces.Discrete((high - low).item() + 1, start=low.item())
 
 
 def _nested(columns: Columns, name: str) -> spaces.Space:
@@ -45,4 +50,9 @@ def survey(columns: Columns) -> Survey:
         both = from_json(stated["observation_space"]), from_json(stated["action_space"])
         return Survey(None, *both, masked=stated["takes_mask"])
     datasets.check_size(columns)
-    return Survey(None, _nested(columns, "observations"), _leaf(columns, "actions"))
+    observations, actions = _nested(columns, "observations"), _leaf(columns, "actions")
+    if "action_masks" not in columns.fields or not isinstance(actions, spaces.Discrete):
+        return Survey(None, observations, actions)
+    count = datasets.column(columns, "action_masks").shape[-1]
+    folded = spaces.Dict({masks.KEY: spaces.MultiBinary(count), "observation": observations})
+    return Survey(None, folded, spaces.Discrete(count, start=actions.start), masked=True)

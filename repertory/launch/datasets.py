@@ -2,6 +2,7 @@
 
 import difflib
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ FIELDS = (
     "terminals",
     "timeouts",
 )
+_AMBIGUOUS = {"done", "dones", "terminal", "is_terminal", "is_last", "timeout", "episode_starts"}
 _SLACK = 1e-5  # Of a bound's size, for actions that were rounded on their way to the file.
 
 
@@ -37,7 +39,7 @@ def observation_column(path: Path, masked: bool) -> str:
 def column(columns: Columns, name: str) -> Column:
     """It exists, holds numbers, and has a row for each action."""
     if name not in columns.fields:
-        near = difflib.get_close_matches(name, set(columns.fields) - set(FIELDS), n=1, cutoff=0.5)
+        near = difflib.get_close_matches(name, set(columns.fields) - set(FIELDS), n=1, cutoff=0.4)
         hint = (
             f"Is it {near[0]!r}?"
             if near
@@ -100,7 +102,9 @@ def _check_inside(name: str, values: np.ndarray, space: Any, bounded: bool) -> N
     if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
         if bounded:
             low, high = space.low.astype(float), space.high.astype(float)
-            low, high = low - _SLACK * np.abs(low), high + _SLACK * np.abs(high)
+            size = np.maximum(*(np.abs(np.nan_to_num(bound, posinf=0, neginf=0)) for bound in (low, high)))
+            slack = size * (1e-3 if values.dtype == np.float16 else _SLACK)
+            low, high = low - slack, high + slack
             _refuse(name, (values < low) | (values > high), values, outside)
         return
     low, high = _range(space)
@@ -129,30 +133,60 @@ def _observations(columns: Columns, survey: Survey, prefix: str, count: int) -> 
     return arrays
 
 
-def check_size(columns: Columns) -> None:
+def check_size(columns: Columns, survey: Survey | None = None) -> None:
     """As read, as converted and as laid out, with some sixty bytes a step of flags and indices."""
-    used = [each for name, each in columns.fields.items() if name.partition("/")[0] in FIELDS]
     steps = column(columns, "actions").shape[0]
-    needed = sum(math.prod(each.shape) * (each.dtype.itemsize + min(4, each.dtype.itemsize)) for each in used)
-    capacity.require(needed + 60 * steps, f"Loading the dataset's {steps:,} steps")
+    spaces_ = leaves(survey.observation_space) if survey else ()
+    bytes_ = {
+        observation_column(path, bool(survey and survey.masked))
+        for path, leaf in spaces_
+        if leaf.dtype.itemsize == 1
+    }
+    needed = 60 * steps
+    for name, each in columns.fields.items():
+        if name.partition("/")[0] in FIELDS:
+            small = name.removeprefix("next_") in bytes_ or survey is None
+            needed += math.prod(each.shape) * (
+                each.dtype.itemsize + (20 if name == "actions" else 2 if small else 8)
+            )
+    capacity.require(needed, f"Loading the dataset's {steps:,} steps", free=True)
 
 
-def to_chunk(columns: Columns, survey: Survey, needs_rewards: bool) -> Chunk:
-    """All of the data as one stretch, with no batch dimension. Each episode's last observation has a row."""
-    check_size(columns)
+def _ends(columns: Columns, needs: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Flags for the steps that terminate an episode, and for all that end one."""
+    has, never = columns.fields.keys(), np.zeros(column(columns, "actions").shape[0], bool)
+    unread = sorted(has & _AMBIGUOUS)
+    if unread and not has >= {"terminals", "timeouts"}:
+        raise UsageError(
+            f"The dataset has {unread[0]!r}, which is not read. Give 'terminals' for episodes that "
+            "terminate, and 'timeouts' for those that are cut short."
+        )
+    bare = not (needs or has & {"rewards", "timeouts", "terminals"})
+    terminal = never if bare else _flags(columns, "terminals")
+    ends = terminal | (_flags(columns, "timeouts") if "timeouts" in has else never)
+    ends[-1] = True
+    return terminal, ends
+
+
+def to_chunk(columns: Columns, survey: Survey, needs: Collection[str]) -> Chunk:
+    """All of the data as one stretch, with no batch dimension. Each episode's last observation has a row.
+
+    `needs` may name "rewards" and "terminals".
+    """
+    check_size(columns, survey)
     has, space = columns.fields.keys(), survey.action_space
     actions = read(columns, "actions", space.shape or ())
     _check_inside("actions", actions, space, bounded=True)
-    count, never = len(actions), np.zeros(len(actions), bool)
+    count, encoded = len(actions), Actions(space).encode(actions)
     obs = _observations(columns, survey, "", count)
-    rewards = read(columns, "rewards") if needs_rewards or "rewards" in has else never
-    bare = not has & {"rewards", "timeouts", "dones"}  # Pairs of observations and actions, and no more.
-    terminal = never if bare and "terminals" not in has else _flags(columns, "terminals")
-    ends = terminal | (_flags(columns, "timeouts") if "timeouts" in has else never)
-    ends[-1] = True
+    if survey.masked:  # The mask is the first leaf.
+        _refuse("actions", obs[0][np.arange(count), encoded] == 0, actions, "is forbidden by 'action_masks'")
+    rewards = read(columns, "rewards") if "rewards" in {*needs, *has} else np.zeros(count, np.float32)
+    terminal, ends = _ends(columns, needs)
     if any(name.partition("/")[0] == "next_observations" for name in has):
         following = _observations(columns, survey, "next_", count)
-        for now, after in zip(obs, following, strict=True):  # As where transitions were shuffled.
+        # As where transitions were shuffled.
+        for now, after in list(zip(obs, following, strict=True))[survey.masked :]:
             ends[:-1] |= (after[:-1] != now[1:]).any(axis=tuple(range(1, now.ndim)))
         extended = ends
     else:
@@ -178,7 +212,7 @@ def to_chunk(columns: Columns, survey: Survey, needs_rewards: bool) -> Chunk:
             [spread(*pair) for pair in zip(obs, following, strict=True)]
         ),
         first=first,
-        action=spread(Actions(space).encode(actions))[:-1],
+        action=spread(encoded)[:-1],
         reward=spread(rewards.astype(np.float32))[:-1] * real,
         terminal=spread(terminal)[:-1],
         extras=(),

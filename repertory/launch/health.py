@@ -6,14 +6,8 @@ import traceback
 from typing import Any
 
 BEAT_SECONDS = 0.25
-WORKING, IDLE, STUCK, COMPILING, SAVING, CALLING = (
-    "working",
-    "idle",
-    "stuck",
-    "compiling",
-    "saving",
-    "waiting for replay",
-)
+WORKING, IDLE, STUCK, CALLING = "working", "idle", "stuck", "waiting for replay"
+COMPILING, LOADING, SAVING = "compiling", "loading", "saving"
 _LONGEST_EXCUSE = 600.0
 _PLACES = {
     COMPILING: (
@@ -22,6 +16,7 @@ _PLACES = {
         "jax/_src/interpreters/partial_eval.py",
         "jax/_src/interpreters/mlir.py",
     ),
+    LOADING: ("repertory/core/saved_replay.py", "repertory/launch/datasets.py", "repertory/core/windows.py"),
     CALLING: ("repertory/core/replay_reverb.py",),
 }
 
@@ -77,7 +72,7 @@ class Watch:
         # Whoever waits for replay outwaits it, so that the blame falls in the right place.
         limits = {
             CALLING: 2 * self._timeout + 5,
-            **dict.fromkeys([COMPILING, SAVING], max(self._timeout, _LONGEST_EXCUSE)),
+            **dict.fromkeys([COMPILING, LOADING, SAVING], max(self._timeout, _LONGEST_EXCUSE)),
         }
         return self.seconds > limits.get(self.state, max(self._timeout, 4 * BEAT_SECONDS))
 

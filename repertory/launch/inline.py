@@ -59,6 +59,7 @@ class _Turns:
         worker = self._workers.pop(node, None)
         if worker is not None and not self._interrupts.insisted:
             self.watchdog.armed, self.watchdog.expendable = True, node.role != "learner"
+            self.watchdog.stopping_for = 0.0
             with contextlib.suppress(Exception, Stalled):  # A broken environment may not close either.
                 worker.close()
             self.watchdog.armed = False
@@ -97,7 +98,7 @@ class _Turns:
         self.close(node)
         if not self.stopping():
             try:
-                self._restarts.allow(node, fault)
+                self._restarts.allow(node, fault, error.seconds if isinstance(error, Stalled) else 0)
             except RunFailed as failure:
                 self.failure, failure.__cause__ = failure, error
 

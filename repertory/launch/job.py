@@ -27,8 +27,9 @@ def build_agent(factory: Factory, task: Task, config: Any) -> Agent:
 def load_windows(agent: Agent, survey: Survey, run: RunSettings, dataset: Any) -> Windows:
     """Only an offline agent holds any of the data out."""
     sources = datasets(agent)
+    needs = {name for name in ("rewards", "terminals") for each in sources.values() if getattr(each, name)}
     with dataset_files.opened(dataset) as columns:
-        data = to_chunk(columns, survey, needs_rewards=any(each.rewards for each in sources.values()))
+        data = to_chunk(columns, survey, needs)
     return Windows(data, sources, run.seed, run.validation if sources == agent.sources else 0)
 
 

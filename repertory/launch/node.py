@@ -24,8 +24,9 @@ from repertory.launch import health, roles
 from repertory.launch.child import LENGTH
 from repertory.launch.job import Job
 from repertory.launch.outcome import RunFailed
+from repertory.launch.saver import REVERB_SCRATCH
 
-_LONGEST_NAP = {"learner": 0.02, "actor": 0.02, "evaluator": 0.4}
+_LONGEST_NAP = {"learner": 0.02, "actor": 0.02, "evaluator": health.BEAT_SECONDS / 2}
 
 
 class Line:
@@ -34,6 +35,8 @@ class Line:
     def __init__(self) -> None:
         self._pipe = socket.socket(fileno=int(os.environ.pop("REPERTORY_PIPE")))
         self._pipe.set_inheritable(False)
+        self._requests = select.poll()
+        self._requests.register(self._pipe, select.POLLIN)
         self._sending = threading.Lock()
         self.pulse = health.Pulse()
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
@@ -45,7 +48,7 @@ class Line:
 
     def stopping(self, wait: float = 0) -> bool:
         """The request is never read, so it stays true."""
-        return bool(select.select([self._pipe], [], [], wait)[0])
+        return bool(self._requests.poll(1000 * wait))
 
     def _beat(self) -> None:
         with contextlib.suppress(OSError):
@@ -104,7 +107,7 @@ def _run(node: Node, address: str, job: Job, line: Line) -> None:
     servers = []
     if node.role == ("replay" if job.run.replay_process else "learner"):
         # Beside the checkpoints, so that what Reverb saves moves into one by a rename.
-        scratch = job.out / "checkpoints" / f".partial-reverb-{os.getpid()}"
+        scratch = job.out / "checkpoints" / f"{REVERB_SCRATCH}{os.getpid()}"
         table = experiment.table.restoring(start.items)
         servers.append(replay_reverb.serve(table, int(address.rpartition(":")[2]), str(scratch)))
     if node.role != "replay":

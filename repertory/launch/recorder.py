@@ -25,7 +25,8 @@ class Recorder:
     Attributes:
         goal_met: an evaluation has reached `stop_at_return`, and its parameters are the saved policy.
         learner_started: the learner has reported, so there is something to save.
-        learner_done: the learner has saved its state and sent its last parameters.
+        learner_ending: the learner has sent its last parameters.
+        learner_done: the learner has saved its state too.
         unwritten: why the policy that was last sent is not on disk, if it is not.
     """
 
@@ -92,7 +93,7 @@ class Recorder:
         elif kind == "evaluation" and not self.goal_met:
             self._hear_evaluation(fields, payload)
         elif kind == "policy" and not self.goal_met:
-            self._last_sent = fields["last"]
+            self.learner_ending = fields["last"]
             self._save(payload)
         elif kind == "learned":
             self.learner_done, self._rates = True, fields["rates"]
@@ -129,14 +130,14 @@ class Recorder:
     def _begin(self) -> None:
         self._begun = dict(self._counts)
         self._actor_steps: dict[str, int] = {}
-        self.learner_started = self.learner_done = self._last_sent = False
+        self.learner_started = self.learner_done = self.learner_ending = False
 
     def _hear_evaluation(self, fields: Mapping[str, Any], payload: bytes) -> None:
         self._write(fields)
         score, goal = fields["eval_return"], self._job.run.stop_at_return
         self._scored = hashlib.sha256(payload).hexdigest(), score
         self.goal_met = goal is not None and score >= goal
-        if self.goal_met or not self._last_sent:
+        if self.goal_met or not self.learner_ending:
             self._save(payload)
         with self._writing("the best policy"):
             self._policy.offer_best(payload, score, fields["eval_env_steps"], fields["eval_updates"])

@@ -63,7 +63,7 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
         envs.append(_Recording(env, episodes))
         return envs[-1]
 
-    scores = scoring.score(**how, wrap=wrap)
+    scores = scoring.score(**how, purpose="record", wrap=wrap)
     for episode in episodes:  # One that was cut short has met no time limit of its own.
         episode["timeouts"][-1] |= not episode["terminals"][-1]
     arrays = {name: np.array([row for episode in episodes for row in episode[name]]) for name in episodes[0]}

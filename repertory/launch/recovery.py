@@ -69,11 +69,11 @@ class Restarts:
         self._faults: dict[str, list[str]] = {}
         self._last: dict[str, tuple[float, list[Path]]] = {}
 
-    def allow(self, node: Node, fault: str) -> None:
+    def allow(self, node: Node, fault: str, stalled: float) -> None:
         """Reports a restart, or raises RunFailed with the first fault of the row."""
         now, saved = time.monotonic(), checkpoint.folders(self._job.out / "checkpoints")
         then, saved_then = self._last.get(node.name, (now, saved))
-        if now - then > _HEALTHY_SECONDS and saved != saved_then:
+        if now - then - stalled > _HEALTHY_SECONDS and saved != saved_then:
             del self._faults[node.name]
         self._last[node.name] = now, saved
         faults, most = self._faults.setdefault(node.name, []), self._job.run.max_restarts

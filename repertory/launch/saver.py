@@ -1,6 +1,9 @@
 """Takes the learner's checkpoints. A thread writes them while learning goes on."""
 
 import contextlib
+import functools
+import math
+import shutil
 import threading
 import time
 from collections.abc import Mapping
@@ -15,6 +18,9 @@ from repertory.launch import settings
 from repertory.launch.dataset_files import describe_spaces
 from repertory.launch.job import Job, load_windows
 from repertory.launch.outcome import RunFailed
+
+REVERB_SCRATCH = ".partial-reverb-"
+_SLOW_SAVE_SECONDS = 600.0
 
 
 class Tell(Protocol):
@@ -44,6 +50,7 @@ class SavingLearner:
         self._saved = self._counts
         self._due = time.monotonic() + job.run.checkpoint_every
         self._thread: threading.Thread | None = None
+        self._notices: list[str] = []
         self._error: BaseException | None = None
 
     @property
@@ -58,6 +65,9 @@ class SavingLearner:
         moved = self._learner.step()
         if self._thread is not None and not self._thread.is_alive() and (problem := self._collect()):
             self._tell("notice", {"text": f"{problem} The run goes on."})
+        if self._thread is not None and time.monotonic() > self._overdue:
+            self._overdue = math.inf
+            self._tell("notice", {"text": "A checkpoint has taken ten minutes so far. No other can start."})
         idle = self._thread is None and not self.finished
         if idle and time.monotonic() >= self._due and self._counts != self._saved:
             self._start_saving(self._with_replay, last=False)
@@ -101,21 +111,34 @@ class SavingLearner:
         self._tell("policy", {"last": last}, self._learner.payload)
         self._saved, self._due = self._counts, time.monotonic() + run.checkpoint_every
 
+        folder = self._job.out / "checkpoints"
+        write = functools.partial(
+            checkpoint.save, folder, snapshot, self._identity, keep=run.keep_checkpoints
+        )
+
         def save() -> None:
             try:
-                replay = self._client.save if with_replay else None
-                checkpoint.save(
-                    self._job.out / "checkpoints", snapshot, self._identity, replay, run.keep_checkpoints
-                )
+                try:
+                    write(self._client.save if with_replay else None)
+                except OSError as error:
+                    if not with_replay:
+                        raise
+                    for remains in folder.glob(f"{REVERB_SCRATCH}*/*"):
+                        shutil.rmtree(remains, ignore_errors=True)
+                    write(None)  # The learner's state is small beside replay, and matters more.
+                    self._notices.append(f"The checkpoint is without replay: {error.strerror or error}.")
             except BaseException as error:
                 self._error = error
 
+        self._overdue = time.monotonic() + _SLOW_SAVE_SECONDS
         self._thread = threading.Thread(target=save, name="checkpoint", daemon=True)
         self._thread.start()
 
     def _collect(self) -> str | None:
         """Waits for the save under way. Returns what the disk had against it, and raises anything else."""
         self.close()
+        while self._notices:
+            self._tell("notice", {"text": self._notices.pop()})
         error, self._error, self._thread = self._error, None, None
         if isinstance(error, OSError):
             self._saved = -1, -1

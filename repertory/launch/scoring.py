@@ -39,6 +39,9 @@ def _check_spaces(envs: EnvBatch, policy: LoadedPolicy, exactly: bool) -> None:
     for theirs, ours in pairs:
         if spaces.from_json(spaces.to_json(theirs)) != ours if exactly else shapes(theirs) != shapes(ours):
             raise UsageError(f"The policy was trained on {ours}, and the environment has {theirs}.")
+    own = policy.action_space
+    if isinstance(own, gymnasium.spaces.Discrete) and own.start + own.n - 1 not in envs.actions.own:
+        raise UsageError(f"The policy was trained on {own}, and the environment has {envs.actions.own}.")
     envs.observations, envs.actions = policy._observations, policy._actions
 
 
@@ -52,8 +55,10 @@ def score(
     max_steps: int | None,
     env: str | None,
     agent: str | None,
+    purpose: str = "eval",
     wrap: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env,
 ) -> dict[str, Any]:
+    """Each `purpose` has episodes of its own, so that no student is scored on its demonstrations' starts."""
     description = run_folder.describe(out)
     stored = settings.read_file(out / "config.toml")
     run = fields.override(
@@ -65,7 +70,7 @@ def score(
         raise UsageError(f"{out} has no best policy, since nothing was evaluated.")
     policy = LoadedPolicy(out / "best" if best else out, sample, seed, agent)
     make_env = EnvMaker(source, run.env_kwargs, masked=policy._takes_mask)
-    env_seeds = [seeds.derive(seed, "eval", index) for index in range(min(episodes, evaluation.MAX_ENVS))]
+    env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluation.MAX_ENVS))]
     with blame("Cannot make the environment"):
         envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds)
     with contextlib.closing(envs):

@@ -17,6 +17,7 @@ from repertory.launch.recorder import Recorder
 
 _STOP_SECONDS = 2.5
 _LAST_ROUND_SECONDS = 20.0
+_WITHOUT_REPLAY_SECONDS = 10.0
 _DONE = "done"
 
 
@@ -61,6 +62,7 @@ class Supervisor:
         finally:
             for child in self._children:
                 child.kill()
+            self._list_groups([])
         if self._failure:
             raise self._failure
 
@@ -76,8 +78,8 @@ class Supervisor:
 
     def _ask_to_stop(self) -> None:
         for child in self._children:
-            if self._stopping and child.node.role != "replay":
-                child.stop(math.inf if child.node.role == "learner" else _STOP_SECONDS)
+            if self._stopping:  # Replay goes on regardless, but then knows that a signal was for all.
+                child.stop(math.inf if _holds_state(child) else _STOP_SECONDS)
             elif self._recorder.learner_done and child.node.role == "actor":
                 child.stop(_LAST_ROUND_SECONDS)
 
@@ -111,7 +113,7 @@ class Supervisor:
                 if _holds_state(child):  # Its own error, such as a loss's, would only come again.
                     raise RunFailed(f"{child.node.name} {fields['fault']}")
                 return fields["fault"]
-            else:
+            elif not (kind == "acted" and child.outlived_a_learner):  # It may count steps that were undone.
                 self._recorder.hear(kind, fields, payload)
         if ended:
             return child.death()
@@ -121,20 +123,28 @@ class Supervisor:
             child.watch.hear(health.STUCK)
         if child.watch.is_overdue(passed) or (self._stopping and frozen and silent > _STOP_SECONDS):
             return child.stall()
-        return _DONE if time.monotonic() > child.deadline else None
+        if time.monotonic() < child.deadline:
+            return None
+        return "could not save, since replay was gone." if _holds_state(child) else _DONE
 
     def _replace(self, child: Child, fault: str) -> None:
         recorder, holds_state = self._recorder, _holds_state(child)
         self._remove(child)
         spare = self._stopping or (recorder.learner_done and child.node.role == "actor")
+        if fault == _DONE and child.outlived_a_learner and not (spare or recorder.learner_ending):
+            self._spawn([child.command])  # It heard of an end that was then undone.
         if fault == _DONE or (spare and not holds_state):
             return
         if self._stopping:
             if recorder.learner_done or not recorder.learner_started:
                 return
+            if child.node.role == "replay":  # The learner may yet save its own state.
+                for each in self._children:
+                    each.stop(_WITHOUT_REPLAY_SECONDS)
+                return
             raise self._failure or RunFailed(f"{child.node.name} {fault}\nSo there is no last checkpoint.")
         try:
-            self._restarts.allow(child.node, fault)
+            self._restarts.allow(child.node, fault, child.watch.seconds)
         except RunFailed as failure:
             if holds_state:
                 raise
@@ -154,13 +164,18 @@ class Supervisor:
         except UsageError as error:
             raise RunFailed(str(error)) from error
         self._start = recovery.rewind(saved, self._job, self._experiment, self._recorder)
+        for child in self._children:
+            child.outlived_a_learner = True
         running = [child.command for child in self._children]
         self._spawn(command for command in self._commands if command not in running)
 
     def _check_progress(self, passed: float) -> None:
         """Every node may be well, and each waiting for another."""
         timeout = self._job.run.stall_timeout
-        all_idle = all(child.watch.state == health.IDLE for child in self._children)
+        all_idle = all(
+            child.watch.state in (health.IDLE, health.STUCK) and child.watch.seconds < 1
+            for child in self._children
+        )
         self._idle = self._idle + min(passed, 1.0) if all_idle else 0.0
         if timeout is not None and self._idle > 2 * timeout + 10:
             learner = next(child for child in self._children if child.node.role == "learner")

@@ -29,7 +29,6 @@ def sweeping(folders: Sequence[str]) -> Iterator[Callable[[Iterable[int]], None]
         try:
             yield watch
         finally:
-            watch([])
             with contextlib.suppress(subprocess.TimeoutExpired):
                 shell.communicate(timeout=2)
             shell.kill()  # A fork of the caller's may be holding its input open.

@@ -14,6 +14,10 @@ _STOP_SECONDS = 2.0
 class Stalled(BaseException):
     """Not an Exception, so that an environment's own handlers let it through."""
 
+    def __init__(self, complaint: str, seconds: float) -> None:
+        super().__init__(complaint)
+        self.seconds = seconds
+
 
 class Watchdog:
     """Works only in the main thread, and only where the stuck code lets Python's signal handlers run.
@@ -22,12 +26,14 @@ class Watchdog:
         pulse: to be turned by the launcher's loop.
         armed: whether a worker has the thread now.
         expendable: whether that worker may be cut short in order to stop in time.
+        stopping_for: the seconds that it has had to stop in.
     """
 
     def __init__(self, timeout: float | None, stopping: Callable[[], bool]) -> None:
         self.pulse, self._watch, self._stopping = health.Pulse(), health.Watch(timeout), stopping
         self.armed = self.expendable = False
-        self._complaint = ""
+        self.stopping_for = 0.0
+        self._stalled: Stalled | None = None
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
 
@@ -45,18 +51,19 @@ class Watchdog:
             signal.signal(_SIGNAL, self._previous)
 
     def _run(self) -> None:
-        stopping = 0.0
         while not self._done.wait(health.BEAT_SECONDS):
             self._watch.hear(self.pulse.read())
-            stopping += health.BEAT_SECONDS * self._stopping()
-            if self._watch.is_overdue(health.BEAT_SECONDS) or (self.expendable and stopping >= _STOP_SECONDS):
-                self._complaint = self._watch.complaint
+            self.stopping_for += health.BEAT_SECONDS * self._stopping()
+            if self._watch.is_overdue(health.BEAT_SECONDS) or (
+                self.expendable and self.stopping_for >= _STOP_SECONDS
+            ):
+                self._stalled = Stalled(self._watch.complaint, self._watch.seconds)
                 self._watch.hear(health.IDLE)
                 signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL or 0)
 
     def _handle(self, number: int, frame: Any) -> None:
-        complaint, self._complaint = self._complaint, ""
-        if complaint and self.armed:
-            raise Stalled(complaint)
-        if not complaint and callable(self._previous):
+        stalled, self._stalled = self._stalled, None
+        if stalled and self.armed:
+            raise stalled
+        if not stalled and callable(self._previous):
             self._previous(number, frame)
