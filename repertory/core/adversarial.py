@@ -209,7 +209,8 @@ def imitate(
                 jax.random.split(key, count),
             ),
         )
-        logits = trainer.bind(learned.nets, reward_key).discriminator(own)
+        # From before this update, so that no step is scored by a discriminator that has just fitted it.
+        logits = trainer.bind(state.discriminator.nets, reward_key).discriminator(own)
         reward = (_rewards(config, logits, endings) * real).reshape(chunk.reward.shape)
         inner, report = agent.update(
             state.inner, {**others, name: chunk._replace(reward=reward)}, context, inner_key

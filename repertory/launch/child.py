@@ -11,7 +11,7 @@ import struct
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ class Command:
     roles: Sequence[str]
     number: int
     arguments: Sequence[str]
-    environment: Mapping[str, str]
+    environment: dict[str, str]
 
 
 class Child:

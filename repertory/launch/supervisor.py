@@ -1,6 +1,7 @@
 """Runs nodes as processes: hears them through pipes, replaces those that fail, and leaves none behind."""
 
 import math
+import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing import connection
@@ -8,7 +9,7 @@ from multiprocessing import connection
 from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment, Node
-from repertory.launch import health, recovery
+from repertory.launch import health, recovery, threads
 from repertory.launch.child import Child, Command
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
@@ -150,6 +151,8 @@ class Supervisor:
                 raise
             self._failure = failure  # The learner is sound, so it saves first.
             return
+        if child.process.returncode == -signal.SIGABRT and child.watch.state == health.COMPILING:
+            child.command.environment.update(threads.cautious(child.command.environment))
         if holds_state:
             self._return_to_checkpoint()
         else:

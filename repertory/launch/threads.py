@@ -1,6 +1,7 @@
 """How XLA should use the CPU in each role's process."""
 
 import os
+from collections.abc import Mapping
 
 import jax
 
@@ -8,6 +9,7 @@ from repertory.core.experiment import Experiment
 
 # Numbers in the learner's state, times steps in its batch. Default DQN is below this, and SAC far above.
 _SMALL_UPDATE = 64e6
+_OLD_RUNTIME = "--xla_cpu_use_thunk_runtime=false"
 
 
 def _one_thread() -> dict[str, str]:
@@ -15,7 +17,7 @@ def _one_thread() -> dict[str, str]:
     flags = ["--xla_cpu_multi_thread_eigen=false"]
     if jax.__version_info__[:2] == (0, 6):  # XLA aborts on a flag that it does not know.
         # The lower level of optimisation compiles in half the time, and runs such arrays as fast.
-        flags += ["--xla_cpu_use_thunk_runtime=false", "--xla_backend_optimization_level=1"]
+        flags += [_OLD_RUNTIME, "--xla_backend_optimization_level=1"]
     # The user's own flags come last, and so win.
     xla_flags = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
     return {"XLA_FLAGS": xla_flags, "NPROC": os.environ.get("NPROC", "1")}
@@ -33,3 +35,8 @@ def environment(role: str, experiment: Experiment) -> dict[str, str]:
         "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false",
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
     }
+
+
+def cautious(variables: Mapping[str, str]) -> dict[str, str]:
+    """Without XLA's older runtime, whose compiler aborts on some products with weights that left a loop."""
+    return {name: value.replace(_OLD_RUNTIME, "").strip() for name, value in variables.items()}
