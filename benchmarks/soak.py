@@ -19,7 +19,7 @@ from runs import print_row
 
 from repertory.launch import journal
 
-CAPACITY = 20_000
+ENV, CAPACITY = f"{Path(__file__).with_name('tasks.py')}:paced_cartpole", 20_000
 SLACK = {"MB": 0.03, "threads": 0.1, "descriptors": 0.1, "disk MB": 0.1}  # gRPC's threads come and go.
 
 
@@ -43,8 +43,8 @@ def main() -> int:
     seconds, samples = 60 * parser.parse_args().minutes, []
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "run")
-        words = ["dqn", "CartPole-v1", "--steps", 10**9, "--agent.capacity", CAPACITY, "--out", out]
-        words += ["--checkpoint-every", 15, "--eval-every", 50_000]
+        words = ["dqn", ENV, "--steps", 10**9, "--agent.capacity", CAPACITY, "--out", out]
+        words += ["--checkpoint-every", 15, "--eval-every", 50_000, "--agent.hidden", "64,64"]
         command = [sys.executable, "-m", "repertory", "train", *map(str, words)]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run:
             try:

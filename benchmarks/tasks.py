@@ -1,5 +1,6 @@
 """Benchmark tasks that have no Gymnasium id of their own."""
 
+import time
 from typing import Any
 
 import gymnasium
@@ -28,3 +29,8 @@ def minatar_breakout() -> gymnasium.Env:
 def pendulum_reversed() -> gymnasium.Env:
     """Pays for what Pendulum punishes, so that its expert is a deliberately bad teacher."""
     return gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1"), lambda reward: -float(reward))
+
+
+def paced_cartpole() -> gymnasium.Env:
+    """Sleeps 2 ms a step, as if it waited for a simulator."""
+    return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda r: time.sleep(0.002) or r)

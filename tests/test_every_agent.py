@@ -91,8 +91,9 @@ def test_it_honours_an_action_mask(agent, tmp_path):
     assert policy([0, 0, 1], mask=[[1, 1, 0], [1, 0, 1], [1, 0, 0]]).tolist() == [1, 2, 0]
     with pytest.raises(ValueError, match="needs mask="):
         policy(0)
-    if agent == "dqn":  # The second step is worth 1.5 on average. With the mask ignored in targets, 2.
-        assert harness.last(tmp_path, "q/value") < 2.35
+    if agent == "dqn":
+        # The second step is worth 1.5, and the first and last rows 3. With no mask in targets, 3.5.
+        assert harness.last(tmp_path, "q/value") == pytest.approx((3 + 1.5 + 3) / 3, abs=0.15)
         assert "Return" in harness.python("-m", "repertory", "eval", tmp_path).stdout
 
 

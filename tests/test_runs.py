@@ -135,6 +135,12 @@ def test_loading_a_policy_imports_none_of_the_training_stack(run):
     assert harness.python("-c", code, run).stdout == "True set()\n"
 
 
+def test_a_policy_names_no_path_of_this_machine(run):
+    assert not any(
+        os.fsencode(harness.TESTS.parent) in file.read_bytes() for file in (run / "policy").iterdir()
+    )
+
+
 def test_help_is_light_and_lists_an_agents_settings():
     code = (
         "import sys; from repertory.launch import cli\n"

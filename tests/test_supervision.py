@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import time
 
@@ -193,13 +194,16 @@ def test_the_first_of_a_row_of_faults_is_the_one_reported(tmp_path):
 @pytest.mark.slow
 @pytest.mark.reverb
 def test_a_learner_killed_as_the_run_ends_gets_its_actors_back(tmp_path):
+    launcher = os.getpid()
+
     class Lingering(envs.Constant):
         def close(self):
-            if (
-                getattr(self, "t", None) and not (tmp_path / "killed").exists()
-            ):  # Only an actor's has stepped.
+            if hasattr(self, "t") and os.getpid() != launcher and not (tmp_path / "killed").exists():
                 (tmp_path / "killed").touch()
-                os.kill(json.loads((tmp_path / "run/nodes.json").read_text())[0]["pid"], signal.SIGKILL)
+                learner = json.loads((tmp_path / "run/nodes.json").read_text())[0]["pid"]
+                os.kill(learner, signal.SIGSTOP)
+                shutil.rmtree(tmp_path / "run/checkpoints", ignore_errors=True)  # As if it had not saved yet.
+                os.kill(learner, signal.SIGKILL)
                 time.sleep(3)
 
     options = {**ALONE, "agent.source": "rounds", "steps": 400, "out": tmp_path / "run"}

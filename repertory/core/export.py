@@ -1,5 +1,7 @@
 """A policy's acting function as a `jax.export` program, which runs without the code that defined it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,6 +11,18 @@ from jax import export
 from repertory.core import acting
 from repertory.core.agent import Policy
 from repertory.core.chunk import Array, Tree
+
+
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """A policy is handed to others, so it should not name the files of the machine that trained it."""
+    option = "jax_hlo_source_file_canonicalization_regex"
+    before = getattr(jax.config, option)
+    jax.config.update(option, r".*[/\\]")
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: bool) -> Any:
@@ -34,6 +48,6 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
         return [jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype) for leaf in jax.tree.leaves(tree)]
 
     first, key = jax.ShapeDtypeStruct((size,), bool), jax.ShapeDtypeStruct((2,), np.uint32)
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), _without_source_paths():
         exporter = export.export(jax.jit(many), platforms=("cpu", "cuda", "rocm", "tpu"))
         return exporter(jax.tree.leaves(params), batched(carry), batched(obs), first, key)
