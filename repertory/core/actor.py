@@ -81,8 +81,10 @@ class Actor:
             "items": self._items,
             "version": notice.updates,
             "episodes": [[gained, length] for _, gained, length in episodes],
+            "seconds": dict(self._rollout.seconds),
         }
         episodes.clear()
+        self._rollout.seconds.clear()
         # The event goes first, so that the learner has heard of the steps in every item that it can see.
         self._client.post(messages.encode(event))
         self._client.insert(items, notice.priority)

@@ -4,10 +4,12 @@ It needs no thread. JAX dispatches a call and returns, so the host settles the c
 (priorities, parameters, metrics) and fetches for the next while the device works.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -53,6 +55,7 @@ class Learner:
         experiment: Experiment,
         log: Callable[[Mapping[str, Any]], None],
         start: Start,
+        in_turn: bool = False,
     ) -> None:
         self._experiment, self._plan, self._log = experiment, experiment.plan, log
         self._windows = windows = experiment.windows
@@ -67,7 +70,7 @@ class Learner:
             self._random.bit_generator.state = saved["random"]
         self._scale = PriorityScale(**saved.get("priority_scale", {}))
         self._validates = bool(windows and windows.validation)
-        self.tally = Tally(self._plan, saved, self._validates)
+        self.tally = Tally(self._plan, saved, self._validates, in_turn)
         self._dispatched = self.tally.updates
         self._compiled = functools.cache(self._compile)
         # Before the first parameters go out, or actors with no limit would spend the budget meanwhile.
@@ -76,6 +79,7 @@ class Learner:
         self._returning = start.replay(experiment.items.item_bytes)
         self._running: _Call | None = None
         self._status = Status(0, 0, 0, 0)
+        self._updating = 0.0
         self.started = self.finished = False
 
     def join(self, client: Client) -> None:
@@ -87,6 +91,7 @@ class Learner:
         """Starts a call if one is due, and otherwise catches up. Says whether anything moved."""
         if not self.started:
             return self._restore()
+        began, self._updating = time.perf_counter(), 0.0
         self._listen()
         if fetch := self._feed.take(self._status, self._dispatched):
             self._dispatch(fetch)
@@ -101,6 +106,9 @@ class Learner:
             ):
                 self._publish()
                 moved = True
+        if moved:
+            self.tally.spend("update", self._updating)
+            self.tally.spend("replay", time.perf_counter() - began - self._updating)
         if self.tally.row_is_due():
             self._log(self.tally.row())
         return moved
@@ -135,6 +143,12 @@ class Learner:
     def _donates(self) -> bool:
         """On the CPU, jax 0.6 runs a call with donated arguments before it returns, and nothing overlaps."""
         return jax.default_backend() != "cpu"
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._updating += time.perf_counter() - began
 
     def _init(self, key: np.ndarray) -> tuple[Tree, Tree]:
         state = fused.strong(self._experiment.agent.init(key))
@@ -174,7 +188,8 @@ class Learner:
             self._experiment, fetch.position, self.tally.evaluations, self.tally.score
         )
         inputs = fused.make_inputs(self._experiment, fetch, datasets, context, self._random)
-        self.state, outputs = self._compiled(fetch.updates)(self.state, inputs)
+        with self._on_device():
+            self.state, outputs = self._compiled(fetch.updates)(self.state, inputs)
         self._dispatched += fetch.updates
         self._settle()
         self._running = _Call(outputs, fetch.keys, self._dispatched)
@@ -191,7 +206,10 @@ class Learner:
     def _run_validation(self, inputs: fused.Inputs) -> None:
         assert self._windows is not None
         self._settle()
-        found = self._validate(self.state, inputs._replace(datasets=self._windows.validation))
+        with self._on_device():
+            found = jax.device_get(
+                self._validate(self.state, inputs._replace(datasets=self._windows.validation))
+            )
         metrics = _finite({f"validation/{name}": value for name, value in found.items()}, self._dispatched)
         loss = sum(value for name, value in metrics.items() if name.endswith("/loss"))
         self.tally.scored(-loss)
@@ -203,6 +221,8 @@ class Learner:
         if self._running is None:
             return False
         (outputs, keys, updates), self._running = self._running, None
+        with self._on_device():
+            jax.block_until_ready(outputs.params)
         self.tally.note(_finite(outputs.metrics, updates))
         self._params = outputs.params
         self.tally.count_updates(updates)

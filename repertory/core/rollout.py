@@ -1,5 +1,7 @@
 """Steps a batch of environments into preallocated arrays, and cuts the stream into items."""
 
+import collections
+import time
 from typing import Any
 
 import jax
@@ -35,6 +37,7 @@ class Rollout:
         self._obs = jax.tree.leaves(self._rows.obs)
         self._acted = jax.tree.leaves((self._rows.action, self._rows.extras, self._rows.carry))
         self._filled = 0
+        self.seconds: dict[str, float] = collections.defaultdict(float)  # The caller empties it.
         places = np.linspace(0, 1, self._plan.actors * count, dtype=np.float32)
         self._rank = places[node.number :: self._plan.actors]
         self._time_step = self.envs.reset()
@@ -57,10 +60,14 @@ class Rollout:
         return items
 
     def _step(self, row: int, params: Tree, context: Context, **how: Any) -> None:
+        began = time.perf_counter()
         rows, acted = self._rows, self._act(params, context)
         self._carry, self._key = acted.carry, acted.key
         _store(self._acted, row, (acted.action, acted.extras, acted.before))
+        chosen = time.perf_counter()
         self._time_step = self.envs.step(rows.action[row], **how)
+        self.seconds["acting"] += chosen - began
+        self.seconds["env"] += time.perf_counter() - chosen
         rows.reward[row], rows.terminal[row] = self._time_step.reward, self._time_step.discount == 0
         self._observe(row + 1)
 

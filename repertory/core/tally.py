@@ -7,6 +7,7 @@ from typing import Any
 
 from repertory.core.plan import Plan
 
+PARTS = ("env", "acting", "replay", "update")
 _ROW_SECONDS = 1.0
 _ROWS_A_RUN = 100
 _SAVED = ("env_steps", "episodes", "updates", "evaluations", "score")
@@ -21,8 +22,11 @@ class Tally:
         version: of the parameters behind the last event.
     """
 
-    def __init__(self, plan: Plan, saved: Mapping[str, Any], validates: bool) -> None:
+    def __init__(self, plan: Plan, saved: Mapping[str, Any], validates: bool, in_turn: bool) -> None:
+        """Actors that run `in_turn` share one clock, so their times add up. Otherwise they are averaged."""
         self._plan, self._validates = plan, validates
+        self._clocks = 1 if in_turn else plan.actors
+        self._seconds = dict.fromkeys(PARTS, 0.0)
         self.actors: dict[str, Mapping[str, Any]] = {}
         self.env_steps, self.episodes, self.updates, self.evaluations, self.score = (
             saved.get(name, 0) for name in _SAVED
@@ -47,6 +51,8 @@ class Tally:
         self.actors[event["actor"]], self.version = event, event["version"]
         self.env_steps += event["env_steps"] - before["env_steps"]
         self.items += event["items"] - before["items"]
+        for part, seconds in event["seconds"].items():
+            self.spend(part, seconds / self._clocks)
         self.episodes += len(event["episodes"])
         for gained, length in event["episodes"]:
             self.note({"episode_return": gained, "episode_length": length})
@@ -54,6 +60,10 @@ class Tally:
     def note(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
             self._values[name].append(value)
+
+    def spend(self, part: str, seconds: float) -> None:
+        if self._warm is not None:
+            self._seconds[part] += seconds
 
     def count_updates(self, updates: int) -> None:
         self.updates = updates
@@ -75,11 +85,22 @@ class Tally:
         rates = self._rates(self._last)
         self._values.clear()
         self._last = self._now()
-        return {**totals, **rates, **means}
+        return {**totals, **rates, **self._shares(), **means}
 
     def warm_rates(self) -> dict[str, float]:
         """Rates since the first update."""
         return self._rates(self._warm or self._now())
+
+    def _shares(self) -> dict[str, float]:
+        """Of the time since the first update. What is left of each side's is spent waiting on replay."""
+        if self._warm is None or self.updates == self._warm[2]:
+            return {}
+        elapsed = time.monotonic() - self._warm[0]
+        shares = {f"time/{part}": min(1.0, seconds / elapsed) for part, seconds in self._seconds.items()}
+        shares["time/learner_waiting"] = max(0.0, 1 - shares["time/update"] - shares["time/replay"])
+        if self._plan.actors:
+            shares["time/actors_waiting"] = max(0.0, 1 - shares["time/env"] - shares["time/acting"])
+        return shares
 
     def _now(self) -> tuple[float, int, int]:
         return time.monotonic(), self.env_steps, self.updates

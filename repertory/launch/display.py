@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
 from repertory.core.plan import Plan
+from repertory.launch import bottleneck
 
 _LINE_SECONDS = 5.0
 _RATE_SECONDS = 10.0
@@ -77,6 +78,8 @@ class Display:
         for label, name in _SHOWN.items():
             if name in latest:
                 parts.append(f"{label} {latest[name]:.4g}")
+        if part := bottleneck.name(latest):
+            parts.append(f"{part}-bound")
         if len(self._history) > 1:
             seconds, steps, updates = (
                 b - a for a, b in zip(self._history[0], self._history[-1], strict=True)

@@ -16,7 +16,12 @@ _PLACES = {
         "jax/_src/interpreters/partial_eval.py",
         "jax/_src/interpreters/mlir.py",
     ),
-    LOADING: ("repertory/core/saved_replay.py", "repertory/launch/datasets.py", "repertory/core/windows.py"),
+    LOADING: (
+        "repertory/core/saved_replay.py",
+        "repertory/launch/datasets.py",
+        "repertory/core/windows.py",
+        "repertory/launch/profiler.py",
+    ),
     CALLING: ("repertory/core/replay_reverb.py",),
 }
 
@@ -41,7 +46,7 @@ class Pulse:
             return IDLE if self._seen[1] == before[1] else WORKING
         for frame, _ in traceback.walk_stack(sys._current_frames()[self._thread]):
             file = frame.f_code.co_filename
-            if file.endswith("repertory/launch/saver.py") and frame.f_code.co_name == "close":
+            if file.endswith("repertory/launch/saver.py") and frame.f_code.co_name == "_await_save":
                 return SAVING
             for state, places in _PLACES.items():
                 if any(place in file for place in places):

@@ -11,7 +11,7 @@ from typing import Any
 
 from repertory.core import storage
 from repertory.core.experiment import Experiment
-from repertory.launch import journal
+from repertory.launch import bottleneck, journal
 from repertory.launch.display import Display, say
 from repertory.launch.events import EventFile
 from repertory.launch.job import Job
@@ -27,6 +27,7 @@ class Recorder:
         learner_started: the learner has reported, so there is something to save.
         learner_ending: the learner has sent its last parameters.
         learner_done: the learner has saved its state too.
+        timed: the last row that says where the time goes.
         unwritten: why the policy that was last sent is not on disk, if it is not.
     """
 
@@ -44,6 +45,7 @@ class Recorder:
         self._first_update: float | None = None
         self._scored: tuple[str, float] | None = None
         self._warned = self.goal_met = False
+        self.timed: Mapping[str, Any] = {}
         self.unwritten: str | None = None
         self._begin()
 
@@ -87,6 +89,7 @@ class Recorder:
         """Takes one message from a node."""
         if kind == "metrics":
             self.learner_started = True
+            self.timed = fields if bottleneck.name(fields) else self.timed
             self._write(fields)
         elif kind == "notice":
             say(fields["text"])

@@ -18,6 +18,7 @@ from repertory.launch import settings
 from repertory.launch.dataset_files import describe_spaces
 from repertory.launch.job import Job, load_windows
 from repertory.launch.outcome import RunFailed
+from repertory.launch.profiler import Profiler
 
 REVERB_SCRATCH = ".partial-reverb-"
 _SLOW_SAVE_SECONDS = 600.0
@@ -44,7 +45,10 @@ class SavingLearner:
     def __init__(self, job: Job, experiment: Experiment, start: checkpoint.Start, tell: Tell) -> None:
         if job.run.dataset is not None and experiment.windows is None:
             experiment.windows = load_windows(experiment.agent, job.env, job.run, job.run.dataset)
-        self._learner = Learner(experiment, lambda row: tell("metrics", row), start)
+        self._learner = Learner(
+            experiment, lambda row: tell("metrics", row), start, job.run.launcher == "inline"
+        )
+        self._profiler = Profiler(job.out / "profile" if job.run.profile else None)
         self._job, self._tell, self._identity = job, tell, identity(job, experiment)
         self._with_replay = job.run.checkpoint_replay and isinstance(experiment.plan.source, Replay)
         self._saved = self._counts
@@ -63,6 +67,7 @@ class SavingLearner:
 
     def step(self) -> bool:
         moved = self._learner.step()
+        self._profiler.follow(self._learner.tally.updates)
         if self._thread is not None and not self._thread.is_alive() and (problem := self._collect()):
             self._tell("notice", {"text": f"{problem} The run goes on."})
         if self._thread is not None and time.monotonic() > self._overdue:
@@ -76,6 +81,7 @@ class SavingLearner:
     def end(self) -> None:
         """Saves for the last time. A learner that is still restoring has nothing new."""
         learner, with_replay = self._learner, self._with_replay
+        self._profiler.stop()
         if not learner.started:
             return
         if not self._wind_up() and with_replay:
@@ -89,6 +95,10 @@ class SavingLearner:
         self._tell("learned", {"rates": self._rates, "actor_steps": actor_steps})
 
     def close(self) -> None:
+        self._profiler.stop()
+        self._await_save()
+
+    def _await_save(self) -> None:
         if self._thread is not None:
             self._thread.join()
 
@@ -136,7 +146,7 @@ class SavingLearner:
 
     def _collect(self) -> str | None:
         """Waits for the save under way. Returns what the disk had against it, and raises anything else."""
-        self.close()
+        self._await_save()
         while self._notices:
             self._tell("notice", {"text": self._notices.pop()})
         error, self._error, self._thread = self._error, None, None

@@ -55,6 +55,7 @@ class RunSettings:
     ] = 300.0
     max_restarts: Annotated[int, about("restarts of one node in a row, before the run fails", ge=0)] = 5
     replay_process: Annotated[bool, about("give replay a process apart from the learner's")] = False
+    profile: Annotated[bool, about("write a JAX profiler trace of ten of the learner's calls")] = False
     debug: Annotated[bool, about("run inline and without jit, for a debugger")] = False
 
 

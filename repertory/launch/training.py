@@ -8,7 +8,7 @@ from typing import Any
 from repertory.core import checkpoint
 from repertory.core.checkpoint import Start
 from repertory.core.experiment import Experiment
-from repertory.launch import dataset_files, datasets, preflight, run_folder, settings
+from repertory.launch import bottleneck, dataset_files, datasets, preflight, run_folder, settings
 from repertory.launch.display import say
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
@@ -81,6 +81,8 @@ def launch(
         finally:
             result = recorder.close("stopped" if interrupts.insisted else status)
             checkpoint.clear_unfinished(job.out / "checkpoints")
+    if recorder.timed:
+        say(bottleneck.advice(recorder.timed, job.config))
     score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
     steps = f"{result.env_steps:,} steps and " if run.actors else ""
     done = f"{steps}{result.updates:,} updates"

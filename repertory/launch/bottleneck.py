@@ -1,0 +1,27 @@
+"""What holds a run back, and which setting to change."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from repertory.core.tally import PARTS
+
+_SETTINGS = {"replay": ("pack", "length"), "update": ("replay_ratio", "epochs", "batch", "hidden")}
+
+
+def name(row: Mapping[str, Any]) -> str | None:
+    """The part that takes the largest share of its own side's time, if a row of metrics has the shares."""
+    return max(PARTS, key=lambda part: row[f"time/{part}"]) if "time/update" in row else None
+
+
+def advice(row: Mapping[str, Any], config: Any) -> str:
+    part = str(name(row))
+    settings = [each.replace("_", "-") for each in _SETTINGS.get(part, ()) if hasattr(config, each)]
+    own = " or ".join(f"--agent.{each}" for each in settings[:2])
+    change = {
+        "env": "Raise --actors, under launchpad, if cores are spare or the environment mostly waits.",
+        "acting": "Raise --envs-per-actor, so that each call of the policy serves more of them.",
+        "replay": f"Raise {own or 'the size of an item'}.",
+        "update": f"Lower {own or 'the work in an update'}.",
+    }[part]
+    shares = ", ".join(f"{each} {row[f'time/{each}']:.0%}" for each in PARTS)
+    return f"Time: {shares}. The bottleneck is {part}. {change}"

@@ -1,0 +1,33 @@
+"""A run says where its time goes."""
+
+import agents
+import envs
+import harness
+import pytest
+
+import repertory
+
+SLOW_LOSS = {"env_kwargs": {"seconds": 0}, "agent.update_seconds": 0.015}
+
+
+@pytest.mark.parametrize(
+    ("part", "settings", "advice"),
+    [
+        ("env", {"env_kwargs": {"seconds": 0.006}}, "Raise --actors"),
+        pytest.param("update", SLOW_LOSS, "Lower", marks=pytest.mark.slow),
+    ],
+)
+def test_a_slow_env_and_a_slow_loss_are_each_named(launcher, part, settings, advice, tmp_path, capfd):
+    options = {"steps": 1000, "actors": 2, "eval_episodes": 0, "launcher": launcher, "out": tmp_path}
+    repertory.train(agents.ticker, envs.Paced, **options, **settings)
+    assert f"The bottleneck is {part}. {advice}" in capfd.readouterr().err
+    waiting = "learner_waiting" if part == "env" else "actors_waiting"
+    assert min(harness.last(tmp_path, f"time/{each}") for each in (part, waiting)) > 0.5
+
+
+@pytest.mark.slow
+def test_the_profile_switch_writes_a_trace_of_the_learner(launcher, tmp_path):
+    options = {"steps": 600, "eval_episodes": 0, "profile": True, "launcher": launcher, "out": tmp_path}
+    repertory.train(agents.ticker, envs.Constant, **options)
+    (trace,) = (tmp_path / "profile").rglob("*.xplane.pb")
+    assert b"_dispatch" in trace.read_bytes()
