@@ -92,6 +92,7 @@ def test_images_stay_bytes_in_replay():
         pytest.param("ppo", spaces.MultiBinary(3), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_agents_train_on_nested_observations_and_act_inside_the_space(agent, action_space, tmp_path):
     env = lambda: envs.Random(NESTED, action_space)  # noqa: E731
     result = repertory.train(agent, env, steps=1300, launcher="inline", out=tmp_path, **harness.SMALL)
@@ -100,6 +101,7 @@ def test_agents_train_on_nested_observations_and_act_inside_the_space(agent, act
 
 
 @pytest.mark.parametrize(("env", "floor"), [("FrozenLake-v1", 1.0), ("Blackjack-v1", -0.15)])
+@pytest.mark.slow
 def test_toy_text_trains_with_no_wrapper(env, floor, tmp_path):
     kwargs = {"is_slippery": False} if env == "FrozenLake-v1" else {}
     config = {"agent": {"hidden": [32], "epsilon_fraction": 0.6, "discount": 0.9}}
@@ -116,6 +118,7 @@ def test_a_dm_env_factory_trains(launcher, tmp_path):
     assert result.eval_return == 2
 
 
+@pytest.mark.slow
 def test_every_env_has_its_own_seed_and_none_repeats_under_the_next_run_seed(launcher, tmp_path):
     options = {"actors": 2, "envs_per_actor": 3, "eval_episodes": 4, "env_kwargs": {"diary": str(tmp_path)}}
     for seed in (0, 1):

@@ -41,15 +41,20 @@ def test_none_is_left_out():
 
 
 @pytest.mark.parametrize(
-    "agent", ["a2c", "awr", "bootstrapped-dqn", "impala", "reinforce", slow("dqn"), "ppo", slow("r2d2")]
+    "agent", ["a2c", "awr", "bootstrapped-dqn", "impala", "reinforce", "dqn", "ppo", slow("r2d2")]
 )
 def test_it_credits_a_delayed_reward(agent, tmp_path):
     assert train(agent, envs.Delayed, tmp_path).eval_return == 1
 
 
-@pytest.mark.parametrize(
-    "agent", ["ddpg", "mpo", "td3", *map(slow, ["a2c", "awr", "impala", "ppo", "reinforce", "sac"])]
-)
+@pytest.mark.parametrize(("agent", "steps"), [("ddpg", 1400), ("mpo", 2400), ("sac", 1400), ("td3", 1400)])
+def test_it_soon_moves_towards_the_best_action(agent, steps, tmp_path):
+    # The middle of the action space, where a policy starts, earns -0.625.
+    assert train(agent, functools.partial(envs.Aim, 0.0), tmp_path, steps).eval_return > -0.35
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["a2c", "awr", "ddpg", "impala", "mpo", "ppo", "reinforce", "sac", "td3"])
 def test_it_finds_the_best_action_in_several_dimensions(agent, tmp_path):
     # A clipped Gaussian's best mean is too far out until its scale has shrunk, which takes many updates.
     steps = {"a2c": 60_000, "impala": 60_000, "mpo": 8_000}.get(agent)

@@ -60,6 +60,7 @@ def test_a_plateau_halves_the_step_for_negative_returns_too_and_counts_each_eval
     assert np.diff(found, prepend=0) == pytest.approx([1, 1, 1, 1, 1, 0.5, 0.5, 0.5, 0.25])
 
 
+@pytest.mark.slow
 def test_evaluations_reach_the_learner(launcher, tmp_path):
     agent = Agent(
         sources={"replay": Replay(batch=1, warmup=0)},

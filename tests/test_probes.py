@@ -43,6 +43,7 @@ def test_values_bootstrap_at_a_time_limit_and_not_at_a_termination(agent, ending
     assert harness.last(tmp_path, VALUE[agent]) == pytest.approx(value, rel=0.03)
 
 
+@pytest.mark.slow
 def test_sacs_n_step_prioritised_values_are_right_through_either_launcher(launcher, tmp_path):
     env = functools.partial(envs.Constant, length=4, terminated=False, truncated=True, continuous=True)
     config = {"discount": 0.75, "n_step": 3, "prioritised": True, "reward_scale": 0.5, **PLAIN["sac"]}
@@ -60,12 +61,14 @@ def test_dqn_discounts_a_delayed_reward_to_the_action_that_earned_it(n_step, tmp
     assert result.eval_return == 1
 
 
+@pytest.mark.slow
 def test_ppo_credits_a_delayed_reward(launcher, tmp_path):
     train("ppo", envs.Delayed, tmp_path, 2000, launcher)
     assert repertory.load_policy(tmp_path)(np.array([10, 11])).tolist() == [-1, 0]
 
 
 @pytest.mark.parametrize(("agent", "offset", "steps"), [("sac", 0.0, 2500), ("ppo", 100.0, 8000)])
+@pytest.mark.slow
 def test_a_loaded_policy_finds_the_best_action_in_several_dimensions(agent, offset, steps, tmp_path):
     train(agent, functools.partial(envs.Aim, offset), tmp_path, steps)
     policy = repertory.load_policy(tmp_path)
@@ -73,6 +76,7 @@ def test_a_loaded_policy_finds_the_best_action_in_several_dimensions(agent, offs
         assert np.abs(envs.Aim.miss(policy([offset + 2 * side - 1]), side)).max() < 0.15
 
 
+@pytest.mark.slow
 def test_ppo_tells_rewards_apart_that_differ_little_beside_their_size(tmp_path):
     class Choice(envs.Constant):
         def step(self, action):

@@ -180,6 +180,7 @@ def test_a_policy_whose_export_cannot_be_read_is_rebuilt_from_its_factory(run, t
         repertory.load_policy(folder)
 
 
+@pytest.mark.slow
 def test_stop_at_return_saves_the_very_parameters_that_met_it(launcher, tmp_path):
     def act(params, carry, obs, context, key):  # The return is the count of updates.
         return jnp.full((len(obs), 1), params), carry, ()
@@ -212,6 +213,7 @@ def test_stop_at_return_saves_the_very_parameters_that_met_it(launcher, tmp_path
     assert [result.eval_return] == met == repertory.load_policy(tmp_path)([1]).tolist()
 
 
+@pytest.mark.slow
 def test_debug_runs_a_loss_on_plain_numbers(tmp_path):
     seen = []
 
