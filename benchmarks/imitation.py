@@ -20,12 +20,12 @@ TEACHER_SEED = 100
 # The agent, its data, its steps, and its target.
 ROWS = [
     ("bc", "expert", 10_000, 0.85),
-    ("sac+gail", "expert", 20_000, 0.85),
+    ("sac+gail", "expert", 10_000, 0.85),
     ("ppo+airl", "expert", 200_000, 0.85),
     ("bc", "mixed", 10_000, None),
     ("awr", "mixed", 10_000, None),
-    ("sac+gail", "bad", 20_000, 0.85),
-    ("ppo+airl", "bad", 200_000, 0.85),
+    ("sac+gail", "bad", 5_000, 0.85),
+    ("ppo+airl", "bad", 100_000, 0.85),
 ]
 
 
