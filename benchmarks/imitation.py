@@ -62,7 +62,7 @@ def main() -> int:
     parser.add_argument(
         "--only", nargs="+", default=[], help="rows that have all of these agents or datasets"
     )
-    parser.add_argument("--launcher", default="launchpad")
+    parser.add_argument("--launcher", default="inline")
     parser.add_argument("--out", type=Path)
     options, medians, missed = parser.parse_args(), {}, False
     with tempfile.TemporaryDirectory() as scratch:

@@ -12,6 +12,7 @@ from repertory.core.environments import FIRST, LAST, MID, EnvBatch, EnvMaker
 from repertory.core.evaluation import STEP_CAP, Scores, evaluate
 from repertory.core.experiment import Node
 from repertory.core.rollout import Rollout
+from repertory.launch import cli
 
 NESTED = spaces.Dict(
     picture=spaces.Box(0, 255, (4, 4, 3), np.uint8),
@@ -115,6 +116,7 @@ def test_toy_text_trains_with_no_wrapper(env, floor, tmp_path):
 def test_a_dm_env_factory_trains(launcher, tmp_path):
     env = f"{harness.TESTS / 'envs.py'}:DmGuess"
     result = repertory.train("dqn", env, steps=4000, launcher=launcher, out=tmp_path, **harness.SMALL)
+    assert cli.main(["eval", str(tmp_path), "--episodes", "2"]) == 0
     assert result.eval_return == 2
 
 

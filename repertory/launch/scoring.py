@@ -40,7 +40,7 @@ def _check_spaces(envs: EnvBatch, policy: LoadedPolicy, exactly: bool) -> None:
         if spaces.from_json(spaces.to_json(theirs)) != ours if exactly else shapes(theirs) != shapes(ours):
             raise UsageError(f"The policy was trained on {ours}, and the environment has {theirs}.")
     own = policy.action_space
-    if isinstance(own, gymnasium.spaces.Discrete) and own.start + own.n - 1 not in envs.actions.own:
+    if isinstance(own, gymnasium.spaces.Discrete) and int(own.start + own.n - 1) not in envs.actions.own:
         raise UsageError(f"The policy was trained on {own}, and the environment has {envs.actions.own}.")
     envs.observations, envs.actions = policy._observations, policy._actions
 
