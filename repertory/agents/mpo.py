@@ -27,7 +27,7 @@ from repertory.core.trainer import Loss, Objective, Target, Trainer
 
 __all__ = ["Config", "actor_loss", "critic_loss", "make_agent"]
 
-_LEAST_LOG_DUAL = -10.0
+_LEAST_LOG_DUAL, _LARGEST_DUAL_GRADIENT = -10.0, 10.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +51,8 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     n_step: common.NStep = 3
     replay_ratio: common.ReplayRatio = 0.5
     schedule: common.Schedule = "linear"
+    # Where a scale nears zero, the KL's gradient is vast. One such step would stall Adam for good.
+    max_grad_norm: common.MaxGradNorm = 40.0
 
 
 def _values(critic: Any, obs: Tree, actions: Array) -> Array:
@@ -91,7 +93,7 @@ def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) 
 def _dual_optimiser(config: Config) -> optax.GradientTransformation:
     """With a floor, or the logarithm of a slack dual would sink too far to come back in time."""
     floor = optax.stateless_with_tree_map(lambda update, log: jnp.maximum(update, _LEAST_LOG_DUAL - log))  # type: ignore[operator]
-    return optax.chain(optax.adam(config.dual_learning_rate), floor)
+    return optax.chain(optax.clip(_LARGEST_DUAL_GRADIENT), optax.adam(config.dual_learning_rate), floor)
 
 
 def make_agent(
