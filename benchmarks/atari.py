@@ -16,7 +16,7 @@ from runs import print_row
 
 RUNS = {
     "dqn": "--steps 2200 --agent.batch 32 --agent.replay-ratio 0.25 --agent.capacity 100000",
-    "impala": "--steps 3000",
+    "impala": "--steps 1000",
 }
 
 
