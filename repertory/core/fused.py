@@ -137,7 +137,7 @@ def updates(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, 
         return state, (dict(report.metrics), errors)
 
     steps = jnp.arange(pack), jax.random.split(inputs.key, pack), inputs.datasets
-    state, (metrics, errors) = jax.lax.scan(one, state, steps, unroll=pack == 1)
+    state, (metrics, errors) = jax.lax.scan(one, state, steps)
     if errors is not None:
         error, real = errors
         mean = jnp.sum(error, (0, 2)) / jnp.maximum(jnp.sum(real, (0, 2)), 1)
