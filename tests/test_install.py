@@ -53,7 +53,7 @@ def test_it_installs_and_trains(source, version, launcher, tmp_path):
     run("sh", ROOT / "scripts/make-venv", version, "venv", cwd=tmp_path)
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
-        run(UV, "build", "--wheel", "--out-dir", "dist", ROOT, cwd=tmp_path)
+        run(UV, "build", "--python", "venv/bin/python", "--wheel", "--out-dir", "dist", ROOT, cwd=tmp_path)
         (requirement,) = (tmp_path / "dist").glob("*.whl")
     assert install_and_train(requirement, tmp_path / "venv/bin/python", tmp_path) == launcher
     # What one Python and JAX saved, this one opens.

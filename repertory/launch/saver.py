@@ -54,6 +54,7 @@ class SavingLearner:
         self._saved = self._counts
         self._due = time.monotonic() + job.run.checkpoint_every
         self._thread: threading.Thread | None = None
+        self._overdue = math.inf
         self._notices: list[str] = []
         self._error: BaseException | None = None
 
