@@ -28,7 +28,13 @@ def environment(role: str, experiment: Experiment) -> dict[str, str]:
     if role == "learner":
         state = sum(leaf.size for leaf in jax.tree.leaves(experiment.state_shapes))
         small = state * experiment.plan.batch * experiment.plan.source.length < _SMALL_UPDATE
-        return _one_thread() if small else {}
+        if small:
+            return _one_thread()
+        # Inside a loop, the newer runtime takes ten times as long over a convolution's gradient.
+        convolves = any(leaf.ndim >= 4 for leaf in jax.tree.leaves(experiment.state_shapes))
+        if convolves and jax.__version_info__[:2] == (0, 6):
+            return {"XLA_FLAGS": f"{_OLD_RUNTIME} {os.environ.get('XLA_FLAGS', '')}".strip()}
+        return {}
     return {
         **_one_thread(),
         "JAX_PLATFORMS": "cpu",
