@@ -36,7 +36,7 @@ class Run:
 
     def __init__(self, agent: str, seed: int, out: Path) -> None:
         words = ["train", agent, "CartPole-v1", "--steps", STEPS[agent], "--seed", seed, "--out", out]
-        words += ["--replay-process", "--checkpoint-every", INTERVAL, "--stall-timeout", STALL]
+        words += ["--actors", 2, "--replay-process", "--checkpoint-every", INTERVAL, "--stall-timeout", STALL]
         command = [sys.executable, "-m", "repertory", *map(str, words), "--max-restarts", "1000"]
         with open(out.with_name("stderr"), "w") as log:
             self.launcher = psutil.Popen(command, stderr=log)

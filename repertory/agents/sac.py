@@ -113,12 +113,10 @@ def make_agent(
     # Weight decay, or a step in proportion to the parameter, would hold log alpha at zero.
     alpha_optimiser = optimiser or optimisers.from_config(dataclasses.replace(config, optimiser="adam"))
     optimiser = optimiser or optimisers.from_config(config)
-    objectives = {
-        "critic": Objective(critic_loss, trains={"critic": optimiser}),
-        "actor": Objective(actor_loss, trains={"actor": optimiser}),
-    }
-    if config.learn_alpha:
+    objectives = {"critic": Objective(critic_loss, trains={"critic": optimiser})}
+    if config.learn_alpha:  # Before the actor moves, so that XLA shares one pass of it between the two.
         objectives["alpha"] = Objective(alpha_loss, trains={"log_alpha": alpha_optimiser})
+    objectives["actor"] = Objective(actor_loss, trains={"actor": optimiser})
     trainer = Trainer(
         nets={
             "actor": Network(actor or default_actor, task.observation),

@@ -8,11 +8,12 @@ from typing import Any
 
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Queue, Source
+from repertory.launch import cores
 from repertory.launch.settings import RunSettings
 
 Say = Callable[[str], None]
 _STEPS, _OFFLINE_UPDATES = 100_000, 10_000
-_ENVS_PER_ACTOR = 8
+_MOST_ACTORS, _ENVS_PER_ACTOR, _ENVS_IN_ALL = 8, 8, 32
 _GOAL_CHECK_STEPS = 5_000
 
 
@@ -41,7 +42,26 @@ def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
         return 0
     if run.actors == 0:
         raise UsageError("actors should be at least 1, not 0: this agent gathers its own experience.")
-    return run.actors or (1 if launcher == "inline" else 2)
+    if run.actors or launcher == "inline":
+        return run.actors or 1
+    # The learner and the evaluator get a core each, where there are more than two.
+    most = min(_MOST_ACTORS, max(min(cores.usable(), 2), cores.usable() - 2))
+    return _largest_divisor(source.batch, most) if _has_rounds(source) else most
+
+
+def _has_rounds(source: Source) -> bool:
+    return isinstance(source, Queue) and source.max_lag == 0
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, max(1, most) + 1) if number % n == 0)
+
+
+def _envs_per_actor(source: Source, actors: int) -> int:
+    """Many environments at once make for long bursts of steps that no update comes between."""
+    if _has_rounds(source):
+        return _largest_divisor(source.batch, source.batch // actors)
+    return max(2, min(_ENVS_PER_ACTOR, _ENVS_IN_ALL // max(1, actors)))
 
 
 def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, say: Say) -> RunSettings:
@@ -54,9 +74,7 @@ def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, 
         if updates_per_epoch is None:
             raise UsageError("epochs is for an offline agent. Did you mean steps, or agent.epochs?")
         steps = math.ceil(run.epochs * updates_per_epoch)
-    actors, envs = _actors(run, source, launcher, say), _ENVS_PER_ACTOR
-    if isinstance(source, Queue) and source.max_lag == 0:
-        envs = max(n for n in range(1, max(1, source.batch // actors) + 1) if source.batch % n == 0)
+    actors = _actors(run, source, launcher, say)
     # With a goal, the budget is often only a generous upper bound.
     longest = steps if run.stop_at_return is None else _GOAL_CHECK_STEPS
     return dataclasses.replace(
@@ -65,6 +83,6 @@ def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, 
         epochs=None,
         launcher=launcher,
         actors=actors,
-        envs_per_actor=run.envs_per_actor or envs,
+        envs_per_actor=run.envs_per_actor or _envs_per_actor(source, actors),
         eval_every=run.eval_every or min(longest, max(1, steps // 20)),
     )

@@ -27,9 +27,11 @@ class RunSettings:
     launcher: Annotated[
         Literal["launchpad", "inline"] | None, about("launchpad or inline; none is launchpad where installed")
     ] = None
-    actors: Annotated[int | None, about("actors; none is 2, or 1 inline, or 0 offline", ge=0)] = None
+    actors: Annotated[
+        int | None, about("actors; none follows the cores, or is 1 inline, or 0 offline", ge=0)
+    ] = None
     envs_per_actor: Annotated[
-        int | None, about("environments that an actor steps; none is 8, or its share of a round", ge=1)
+        int | None, about("environments that an actor steps; none is up to 8, or its share of a round", ge=1)
     ] = None
     env_kwargs: Annotated[dict[str, Any], about("arguments for the environment, as JSON")] = (
         dataclasses.field(default_factory=dict)

@@ -1,0 +1,85 @@
+"""What a workload's parts can do with nothing around them: the jitted update, and the environment.
+
+python benchmarks/bare.py sac|dqn|ppo|impala
+"""
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+
+from repertory.core import fused, seeds
+from repertory.core.experiment import Experiment, Node
+from repertory.core.rollout import Rollout
+from repertory.launch import preflight, settings, threads
+
+WORKLOADS = Path(__file__).with_name("workloads")
+ENVS = {"sac": "Pendulum-v1", "dqn": "CartPole-v1", "ppo": "CartPole-v1", "impala": "CartPole-v1"}
+
+
+def workload(name: str) -> Experiment:
+    layers = [settings.as_layer(WORKLOADS / f"{name}.toml")]
+    return preflight.prepare(name, ENVS[name], Path(), layers, lambda notice: None)[1]
+
+
+def calls_a_second(call: Callable[[], Any], seconds: float) -> float:
+    call()
+    calls, start = 0, time.perf_counter()
+    while time.perf_counter() - start < seconds:
+        call()
+        calls += 1
+    return calls / (time.perf_counter() - start)
+
+
+def update_rate(experiment: Experiment, seconds: float = 4.0) -> float:
+    """Updates a second of the learner's fused call, on one batch of real items left on the device."""
+    plan, state = experiment.plan, fused.strong(experiment.agent.init(seeds.random_key(0)))
+    rollout, params = Rollout(experiment, Node("actor")), experiment.agent.publish(state)
+    rounds = -(-plan.batch // plan.envs_per_actor)
+    items = np.concatenate([rollout.gather(params, 0) for _ in range(rounds)])[: plan.batch]
+    inputs = jax.device_put(fused.blank_inputs(experiment, {})._replace(items=experiment.items.chunk(items)))
+    update = jax.jit(functools.partial(fused.updates, experiment), donate_argnums=0)
+
+    def call() -> None:
+        nonlocal state
+        state, _ = jax.block_until_ready(update(state, inputs))
+
+    return plan.pack * calls_a_second(call, seconds)
+
+
+def best_update_rate(name: str) -> float:
+    """The faster of JAX's defaults and the learner's own XLA settings, each in a process of its own."""
+    command = [sys.executable, __file__, name, "--update"]
+    choices = {}, threads.environment("learner", workload(name))
+    return max(float(subprocess.check_output(command, env={**os.environ, **each})) for each in choices)
+
+
+def env_rate(name: str) -> float:
+    with contextlib.closing(gymnasium.make(ENVS[name], disable_env_checker=True)) as env:
+        env.reset(seed=0)
+        actions = [env.action_space.sample() for _ in range(1000)]
+
+        def call() -> None:
+            for action in actions:
+                if any(env.step(action)[2:4]):
+                    env.reset()
+
+        return len(actions) * calls_a_second(call, 1.0)
+
+
+if __name__ == "__main__":
+    name = sys.argv[1]
+    if sys.argv[2:] == ["--update"]:
+        print(update_rate(workload(name)))
+    else:
+        print(json.dumps({"updates_per_second": best_update_rate(name), "steps_per_second": env_rate(name)}))
