@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-TIMED_SECONDS = 15
+TIMED_SECONDS = 10
 
 
 def build(name: str, runners: int) -> Any:
