@@ -36,7 +36,7 @@ class Services:
         from repertory.core import replay_reverb
 
         port = portpicker.pick_unused_port()
-        self._stack.callback(replay_reverb.serve(table, port, str(self._folder / f"reverb{port}")).Stop)
+        self._stack.callback(replay_reverb.serve(table, port, str(self._folder / f"reverb{port}")).stop)
         return lambda: self._stack.enter_context(
             contextlib.closing(replay_reverb.ReverbClient(f"127.0.0.1:{port}"))
         )

@@ -83,6 +83,7 @@ class EnvBatch:
 
     Attributes:
         steps: real steps taken, which leaves resets out.
+        fields: the last observation's arrays, as a flat list.
         episodes: `(environment, return, length)` of finished episodes. The caller empties it.
     """
 
@@ -99,6 +100,8 @@ class EnvBatch:
         self._over = [True] * len(seeds)
         self._returns = [0.0] * len(seeds)
         self._lengths = [0] * len(seeds)
+        blanks = (MID, np.int8), (0, np.float32), (1, np.float32)
+        self._blank = [np.full(len(seeds), value, dtype) for value, dtype in blanks]
 
     def __len__(self) -> int:
         return len(self._envs)
@@ -115,10 +118,8 @@ class EnvBatch:
         return self._advance(self.actions.decode(actions), range(len(self)) if only is None else only, cap)
 
     def _advance(self, actions: Any, which: Sequence[int], cap: int | None) -> dm_env.TimeStep:
-        count = len(self._envs)
-        arrays, write = self.observations.empty(count), self.observations.write
-        kind = np.full(count, MID, np.int8)
-        reward, discount = np.zeros(count, np.float32), np.ones(count, np.float32)
+        self.fields = arrays = self.observations.empty(len(self._envs))
+        write, (kind, reward, discount) = self.observations.write, (each.copy() for each in self._blank)
         for i in which:
             if self._over[i]:
                 write(arrays, i, self._start(i))

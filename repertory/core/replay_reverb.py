@@ -4,7 +4,9 @@ import functools
 import secrets
 import shutil
 import socket
+import struct
 import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -27,6 +29,9 @@ from repertory.core.reverb_native import reverb
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _NO_LIMITS = 1.0, 1, -sys.float_info.max, sys.float_info.max
 _STATUS_SECONDS = 1
+_LENGTH = struct.Struct("<Q")
+# The tables that this process serves. Their counts can be read without gRPC.
+_SERVED: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def _names(tag: str) -> list[str]:
@@ -34,8 +39,22 @@ def _names(tag: str) -> list[str]:
     return [f"{name}@{tag}" for name in (EXPERIENCE, "parameters", "events")]
 
 
-def serve(table: Table, port: int, scratch: str) -> Any:
-    """Starts a server, which lives until its `Stop()`. `scratch` is an empty folder for Reverb alone."""
+class Server:
+    """A Reverb server, which lives until it is stopped."""
+
+    def __init__(self, tables: list[Any], port: int, scratch: str) -> None:
+        self._tables = tables
+        self._server = reverb.Server(tables, port, reverb.create_default_checkpointer(scratch, "", None))
+        _SERVED.update({table.name(): table for table in tables})
+
+    def stop(self) -> None:
+        for table in self._tables:
+            _SERVED.pop(table.name(), None)
+        self._server.Stop()
+
+
+def serve(table: Table, port: int, scratch: str) -> Server:
+    """Starts a server. `scratch` is an empty folder for Reverb alone."""
     with socket.socket() as probe:
         # Reverb would share a busy port without a word, and clients would split between the two servers.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -56,7 +75,7 @@ def serve(table: Table, port: int, scratch: str) -> Any:
         _table(parameters, reverb.LifoSelector(), 1, _NO_LIMITS, once=False),
         _table(events, reverb.FifoSelector(), MAX_EVENTS, _NO_LIMITS, once=True),
     ]
-    return reverb.Server(tables, port, reverb.create_default_checkpointer(scratch, "", None))
+    return Server(tables, port, scratch)
 
 
 def _table(name: str, sampler: Any, size: int, limits: tuple[float, ...], once: bool) -> Any:
@@ -74,6 +93,17 @@ def _table(name: str, sampler: Any, size: int, limits: tuple[float, ...], once: 
 
 def _append(writer: Any, table: str, item: np.ndarray, priority: float) -> None:
     writer.CreateItem(table, priority, [writer.Append([item])], [True])
+
+
+def _padded(message: bytes) -> np.ndarray:
+    """A writer takes one shape only, and a new one is slow. So sizes are rounded up to a few steps."""
+    size = _LENGTH.size + len(message)
+    step = max(1024, 1 << size.bit_length() >> 4)
+    return np.frombuffer(b"".join([_LENGTH.pack(len(message)), message, bytes(-size % step)]), np.uint8)
+
+
+def _unpadded(array: np.ndarray) -> bytes:
+    return array[_LENGTH.size :][: _LENGTH.unpack_from(array.data)[0]].tobytes()
 
 
 def _flush(writer: Any, timeout: float) -> bool:
@@ -107,9 +137,10 @@ class ReverbClient:
         """Raises Unavailable unless the server answers."""
         self._address = address
         self._client = reverb.Client(address)
-        self._writer: Any = None
-        tag = next(iter(self._tables())).partition("@")[2]
-        self._experience, self._parameters, self._events = _names(tag)
+        self._writers: dict[tuple[str, int], Any] = {}
+        self._own: list[str] = []
+        self._own = _names(next(iter(self._tables())).partition("@")[2])
+        self._experience, self._parameters, self._events = self._own
 
     def status(self) -> Status:
         tables = self._tables()
@@ -125,13 +156,13 @@ class ReverbClient:
     @_connected
     def insert(self, items: np.ndarray, priority: np.ndarray | float) -> None:
         check_priorities(priority)
-        self._writer = self._writer or self._new_writer()
+        writer = self._writer(self._experience)
         for item, each in zip(items, np.full(len(items), priority).tolist(), strict=True):
-            _append(self._writer, self._experience, item, each)
+            _append(writer, self._experience, item, each)
 
     @_connected
     def flush(self, timeout: float) -> bool:
-        return self._writer is None or _flush(self._writer, timeout)
+        return (self._experience, 0) not in self._writers or _flush(self._writer(self._experience), timeout)
 
     @_connected
     def sample(self, count: int) -> Sample:
@@ -149,7 +180,7 @@ class ReverbClient:
 
     @_connected
     def latest(self) -> bytes:
-        return self._take(self._parameters, 1)[0][-1].tobytes()
+        return _unpadded(self._take(self._parameters, 1)[0][-1])
 
     def post(self, event: bytes) -> None:
         self._send(self._events, event)
@@ -157,7 +188,7 @@ class ReverbClient:
     @_connected
     def drain(self) -> list[bytes]:
         waiting = self.status().events
-        return [sample[-1].tobytes() for sample in self._take(self._events, waiting)] if waiting else []
+        return [_unpadded(sample[-1]) for sample in self._take(self._events, waiting)] if waiting else []
 
     def save(self, folder: Path) -> None:
         try:
@@ -167,20 +198,23 @@ class ReverbClient:
 
     def close(self) -> None:
         """Drops whatever has not been flushed."""
-        if self._writer is not None:
-            self._writer.Close()
-            self._writer = None
+        while self._writers:
+            self._writers.popitem()[1].Close()
 
     def _tables(self) -> dict[str, Any]:
         try:
-            answer = self._client.ServerInfo(_STATUS_SECONDS)
+            answer = [_SERVED[name].info() for name in self._own if name in _SERVED]
+            answer = answer or self._client.ServerInfo(_STATUS_SECONDS)
         except RuntimeError as error:
             raise Unavailable(f"Replay at {self._address} does not answer.") from error
         return {info.name: info for info in map(TableInfo.FromString, answer)}
 
-    def _new_writer(self) -> Any:
-        # Validation would block for as long as the server is down.
-        return self._client.NewTrajectoryWriter(reverb.ConstantChunkerOptions(1, 1), False)
+    def _writer(self, table: str, size: int = 0) -> Any:
+        if (table, size) not in self._writers:
+            options = reverb.ConstantChunkerOptions(1, 1)
+            # Validation would block for as long as the server is down.
+            self._writers[table, size] = self._client.NewTrajectoryWriter(options, False)
+        return self._writers[table, size]
 
     def _take(self, table: str, count: int) -> list[Any]:
         sampler = self._client.NewSampler(table, count, count)
@@ -188,11 +222,8 @@ class ReverbClient:
 
     @_connected
     def _send(self, table: str, message: bytes) -> None:
-        # A writer takes one shape only, and Reverb strips trailing zeros from `bytes`.
-        writer = self._new_writer()
-        try:
-            _append(writer, table, np.frombuffer(message, np.uint8), 1.0)
-            while not _flush(writer, _STATUS_SECONDS):
-                pass  # A server that is slow will take it, and one that has started again will refuse it.
-        finally:
-            writer.Close()
+        padded = _padded(message)
+        writer = self._writer(table, len(padded))
+        _append(writer, table, padded, 1.0)
+        while not _flush(writer, _STATUS_SECONDS):
+            pass  # A server that is slow will take it, and one that has started again will refuse it.

@@ -1,6 +1,7 @@
 """Steps a batch of environments into preallocated arrays, and cuts the stream into items."""
 
 import collections
+import functools
 import time
 from typing import Any
 
@@ -8,23 +9,25 @@ import jax
 import numpy as np
 
 from repertory.core import acting, frames, seeds
-from repertory.core.agent import Context
-from repertory.core.chunk import Tree
+from repertory.core.agent import Context, Policy
+from repertory.core.chunk import Array, Tree
 from repertory.core.environments import FIRST, LAST
 from repertory.core.experiment import Experiment, Node
 from repertory.core.messages import named_leaves
 
 
-def _store(buffers: list[np.ndarray], row: int, tree: Tree) -> None:
-    for buffer, leaf in zip(buffers, jax.tree.leaves(tree), strict=True):
-        buffer[row] = leaf
+def _act(policy: Policy, *arguments: Tree) -> tuple[list[Array], Tree, Array]:
+    """What to store, as a flat list, then the next carry and key."""
+    acted = acting.step(policy, *arguments)
+    return jax.tree.leaves((acted.action, acted.extras, acted.before)), acted.carry, acted.key
 
 
 class Rollout:
     """Consecutive items overlap by just enough that every row starts exactly one window."""
 
     def __init__(self, experiment: Experiment, node: Node) -> None:
-        self._policy, self._plan, self._layout = experiment.agent.policy, experiment.plan, experiment.items
+        self._plan, self._layout = experiment.plan, experiment.items
+        self._act = jax.jit(functools.partial(_act, experiment.agent.policy))
         count = self._plan.envs_per_actor
         self.envs = experiment.envs(node, count)
         self._key = seeds.random_key(experiment.seed, *node.words)
@@ -43,7 +46,9 @@ class Rollout:
         self._time_step = self.envs.reset()
         self._observe(0)
         # So that it compiles while the learner does.
-        self._act(jax.device_put(experiment.params.zeros()), self._context(0))
+        self._carry, self._key = jax.device_put((self._carry, self._key))
+        params = jax.device_put(experiment.params.zeros())
+        self._act(params, self._carry, self._time_step.observation, self._first, self._context(0), self._key)
 
     def gather(self, params: Tree, env_steps: int) -> np.ndarray:
         """Steps every environment until each has one more item, and returns those."""
@@ -61,9 +66,10 @@ class Rollout:
 
     def _step(self, row: int, params: Tree, context: Context, **how: Any) -> None:
         began = time.perf_counter()
-        rows, acted = self._rows, self._act(params, context)
-        self._carry, self._key = acted.carry, acted.key
-        _store(self._acted, row, (acted.action, acted.extras, acted.before))
+        rows, obs = self._rows, self._time_step.observation
+        acted, self._carry, self._key = self._act(params, self._carry, obs, self._first, context, self._key)
+        for buffer, leaf in zip(self._acted, acted):  # noqa: B905 (strict is slower)
+            buffer[row] = leaf
         chosen = time.perf_counter()
         self._time_step = self.envs.step(rows.action[row], **how)
         self.seconds["acting"] += chosen - began
@@ -103,10 +109,7 @@ class Rollout:
             Context(steps=np.float32(env_steps), progress=np.float32(progress), rank=self._rank)
         )
 
-    def _act(self, params: Tree, context: Context) -> acting.Acted:
-        obs, first = self._time_step.observation, self._time_step.step_type == FIRST
-        return acting.jitted_step(self._policy, params, self._carry, obs, first, context, self._key)
-
     def _observe(self, row: int) -> None:
-        _store(self._obs, row, self._time_step.observation)
-        self._rows.first[row] = self._time_step.step_type == FIRST
+        for buffer, leaf in zip(self._obs, self.envs.fields):  # noqa: B905
+            buffer[row] = leaf
+        self._rows.first[row] = self._first = self._time_step.step_type == FIRST

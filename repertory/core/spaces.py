@@ -91,6 +91,7 @@ class Observations:
             for (path, own), (_, seen) in zip(leaves(space), leaves(self.seen), strict=True)
         ]
         self._nested = not isinstance(space, _LEAVES)
+        self._plain = not self._nested and self._fields[0][3] is None
         if not self._fields:
             raise UsageError(f"The observation space is an empty {type(space).__name__}.")
 
@@ -100,6 +101,9 @@ class Observations:
 
     def write(self, arrays: Sequence[np.ndarray], row: int | slice, observation: Any) -> None:
         """Copies an observation into `arrays`, so an environment may reuse its own."""
+        if self._plain:
+            arrays[0][row] = observation
+            return
         for array, (path, _, _, start) in zip(arrays, self._fields):  # noqa: B905 (strict is slower)
             value = pick(observation, path) if path else observation
             array[row] = value if start is None else value - start
@@ -138,6 +142,7 @@ class Actions:
             )
         self.own: Any = space
         self.seen: spaces.Space
+        self._from_zero = not np.any(getattr(space, "start", 0))
         if not isinstance(space, spaces.Box):
             self.seen = _from_zero(space)
             return
@@ -157,7 +162,7 @@ class Actions:
             if space.low.dtype.kind != "f":
                 scaled = np.rint(scaled)
             return np.minimum(np.maximum(scaled, space.low), space.high).astype(space.dtype)
-        if isinstance(space, spaces.MultiBinary):
+        if self._from_zero:
             return actions.astype(space.dtype)
         return (actions + space.start).astype(space.dtype, copy=False)
 

@@ -13,6 +13,7 @@ from repertory.core.agent import Context, Report
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, suggest
 from repertory.core.nets import Bound, Network, Variables
+from repertory.core.optimisers import norm
 
 Loss = Callable[[Any, Any, Any, Any, Array], tuple[Array, Report]]
 
@@ -66,10 +67,6 @@ def _weighted_mean(name: str, loss: Array, batch: Tree) -> Array:
             f"{weight.shape[:1]}" + (f" or {weight.shape}." if weight.ndim == 2 else ".")
         )
     return jnp.sum(weight * loss) / jnp.maximum(jnp.sum(weight > 0), 1)
-
-
-def _norm(tree: Tree) -> Array:
-    return jnp.sqrt(sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(tree)))
 
 
 class Trainer:
@@ -198,8 +195,8 @@ class Trainer:
             )
             nets[net] = Variables(optax.apply_updates(params[net], updates), net_states[net])
         metrics = {f"{name}/{key}": jnp.mean(value) for key, value in report.metrics.items()}
-        metrics.update({f"{name}/loss": loss, f"{name}/grad_norm": _norm(grads)})
-        metrics[f"{name}/weight_norm"] = _norm(params)
+        metrics.update({f"{name}/loss": loss, f"{name}/grad_norm": norm(grads)})
+        metrics[f"{name}/weight_norm"] = norm(params)
         state = state._replace(nets=nets, optimisers={**state.optimisers, name: optimisers})
         return state, Report(metrics, report.error)
 

@@ -23,6 +23,7 @@ from repertory.core.replay import Replaced, Unavailable
 from repertory.launch import health, roles
 from repertory.launch.child import LENGTH
 from repertory.launch.job import Job
+from repertory.launch.naps import Naps
 from repertory.launch.outcome import RunFailed
 from repertory.launch.saver import REVERB_SCRATCH
 
@@ -48,6 +49,9 @@ class Line:
 
     def stopping(self, wait: float = 0) -> bool:
         """The request is never read, so it stays true."""
+        if 0 < wait < 0.01:  # poll() would round up to a whole millisecond.
+            time.sleep(wait)
+            wait = 0
         return bool(self._requests.poll(1000 * wait))
 
     def _beat(self) -> None:
@@ -73,7 +77,7 @@ def _connect(address: str, line: Line) -> Any:
 
 def _drive(worker: roles.Worker, role: str, line: Line) -> bool:
     """Steps a worker until it is done, or returns False once replay has been replaced."""
-    busy, nap, longest = time.monotonic(), 0.0, _LONGEST_NAP[role]
+    naps, nap = Naps(_LONGEST_NAP[role]), 0.0
     while not (worker.finished or line.stopping(nap)):
         try:
             worked = worker.step()
@@ -82,10 +86,7 @@ def _drive(worker: roles.Worker, role: str, line: Line) -> bool:
         except Unavailable:
             worked = False
         line.pulse.turn(worked)
-        if worked:
-            busy, nap = time.monotonic(), 0.0
-        else:  # The longer it has had nothing to do, the longer it naps.
-            nap = min(longest, max(longest / 20, (time.monotonic() - busy) / 20))
+        nap = naps.after(worked)
     return True
 
 
