@@ -41,7 +41,7 @@ def calls_a_second(call: Callable[[], Any], seconds: float) -> float:
     return calls / (time.perf_counter() - start)
 
 
-def update_rate(experiment: Experiment, seconds: float = 4.0) -> float:
+def update_rate(experiment: Experiment, seconds: float = 3.0) -> float:
     """Updates a second of the learner's fused call, on one batch of real items left on the device."""
     plan, state = experiment.plan, fused.strong(experiment.agent.init(seeds.random_key(0)))
     rollout, params = Rollout(experiment, Node("actor")), experiment.agent.publish(state)

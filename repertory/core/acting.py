@@ -1,5 +1,6 @@
 """One step of a policy, shared by actors, the evaluator and the exported policy."""
 
+import os
 from typing import Any, NamedTuple
 
 import jax
@@ -38,4 +39,14 @@ def trained(greedy: bool) -> Context:
     return Context(steps=1e18, progress=1.0, rank=1.0, greedy=greedy)
 
 
-jitted_step: Any = jax.jit(step, static_argnums=0)
+def jitted(policy: Policy) -> Any:
+    """`step`, which gives a flat list of what to store, with the action first, then the carry and the key."""
+
+    def act(*arguments: Tree) -> tuple[list[Array], Tree, Array]:
+        acted = step(policy, *arguments)
+        return jax.tree.leaves((acted.action, acted.extras, acted.before)), acted.carry, acted.key
+
+    # jax 0.6's older CPU runtime starts a small call sooner. A choice in XLA_FLAGS wins.
+    older = jax.__version_info__[:2] == (0, 6) and "thunk_runtime" not in os.environ.get("XLA_FLAGS", "")
+    options = {"xla_cpu_use_thunk_runtime": False, "xla_backend_optimization_level": 1}
+    return jax.jit(act, compiler_options=options if older else None)

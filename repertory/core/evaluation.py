@@ -111,7 +111,7 @@ class Evaluator:
 
     def _act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
         params, context = self._learner.params, acting.trained(greedy=True)
-        policy = self._experiment.agent.policy
-        acted = acting.jitted_step(policy, params, self._carry, obs, first, context, self._key)
-        self._carry, self._key = acted.carry, acted.key
-        return np.asarray(acted.action)
+        acted, self._carry, self._key = self._experiment.act(
+            params, self._carry, obs, first, context, self._key
+        )
+        return np.asarray(acted[0])

@@ -60,6 +60,7 @@ class Experiment:
             )
         self.items = ItemLayout(plan, task.observation, acted.action, acted.extras, self._carry, stacked)
         self.table = plan.table(self.items.item_bytes)
+        self.act = acting.jitted(agent.policy)
         self.windows: Windows | None = None  # Only the learner's process loads the dataset.
 
     def blank_carry(self, count: int) -> Tree:

@@ -1,25 +1,18 @@
 """Steps a batch of environments into preallocated arrays, and cuts the stream into items."""
 
 import collections
-import functools
 import time
 from typing import Any
 
 import jax
 import numpy as np
 
-from repertory.core import acting, frames, seeds
-from repertory.core.agent import Context, Policy
-from repertory.core.chunk import Array, Tree
+from repertory.core import frames, seeds
+from repertory.core.agent import Context
+from repertory.core.chunk import Tree
 from repertory.core.environments import FIRST, LAST
 from repertory.core.experiment import Experiment, Node
 from repertory.core.messages import named_leaves
-
-
-def _act(policy: Policy, *arguments: Tree) -> tuple[list[Array], Tree, Array]:
-    """What to store, as a flat list, then the next carry and key."""
-    acted = acting.step(policy, *arguments)
-    return jax.tree.leaves((acted.action, acted.extras, acted.before)), acted.carry, acted.key
 
 
 class Rollout:
@@ -27,7 +20,7 @@ class Rollout:
 
     def __init__(self, experiment: Experiment, node: Node) -> None:
         self._plan, self._layout = experiment.plan, experiment.items
-        self._act = jax.jit(functools.partial(_act, experiment.agent.policy))
+        self._act = experiment.act
         count = self._plan.envs_per_actor
         self.envs = experiment.envs(node, count)
         self._key = seeds.random_key(experiment.seed, *node.words)

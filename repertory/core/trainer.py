@@ -196,7 +196,7 @@ class Trainer:
             nets[net] = Variables(optax.apply_updates(params[net], updates), net_states[net])
         metrics = {f"{name}/{key}": jnp.mean(value) for key, value in report.metrics.items()}
         metrics.update({f"{name}/loss": loss, f"{name}/grad_norm": norm(grads)})
-        metrics[f"{name}/weight_norm"] = norm(params)
+        metrics[f"{name}/weight_norm"] = norm([nets[net].params for net in params])
         state = state._replace(nets=nets, optimisers={**state.optimisers, name: optimisers})
         return state, Report(metrics, report.error)
 

@@ -6,16 +6,19 @@ from collections.abc import Mapping
 import jax
 
 from repertory.core.experiment import Experiment
+from repertory.launch import cores
 
 # Numbers in the learner's state, times steps in its batch. Default DQN is below this, and SAC far above.
 _SMALL_UPDATE = 64e6
-_OLD_RUNTIME = "--xla_cpu_use_thunk_runtime=false"
+# Numbers in the state alone. Above this, the older runtime is the slower at the optimiser's arithmetic.
+_SMALL_STATE = 100_000
+_OLD_RUNTIME, _NEW_RUNTIME = "--xla_cpu_use_thunk_runtime=false", "--xla_cpu_use_thunk_runtime=true"
 
 
-def _one_thread() -> dict[str, str]:
+def _one_thread(old_runtime: bool = True) -> dict[str, str]:
     """For small arrays, on which handing work to other threads costs more than the arithmetic."""
     flags = ["--xla_cpu_multi_thread_eigen=false"]
-    if jax.__version_info__[:2] == (0, 6):  # XLA aborts on a flag that it does not know.
+    if old_runtime and jax.__version_info__[:2] == (0, 6):  # XLA aborts on a flag that it does not know.
         # The lower level of optimisation compiles in half the time, and runs such arrays as fast.
         flags += [_OLD_RUNTIME, "--xla_backend_optimization_level=1"]
     # The user's own flags come last, and so win.
@@ -28,13 +31,14 @@ def environment(role: str, experiment: Experiment) -> dict[str, str]:
     if role == "learner":
         state = sum(leaf.size for leaf in jax.tree.leaves(experiment.state_shapes))
         small = state * experiment.plan.batch * experiment.plan.source.length < _SMALL_UPDATE
-        if small:
-            return _one_thread()
         # Inside a loop, the newer runtime takes ten times as long over a convolution's gradient.
         convolves = any(leaf.ndim >= 4 for leaf in jax.tree.leaves(experiment.state_shapes))
+        if small:
+            return _one_thread(old_runtime=convolves or state < _SMALL_STATE)
+        threads = {"NPROC": os.environ.get("NPROC", str(cores.usable()))}  # XLA is blind to a quota.
         if convolves and jax.__version_info__[:2] == (0, 6):
-            return {"XLA_FLAGS": f"{_OLD_RUNTIME} {os.environ.get('XLA_FLAGS', '')}".strip()}
-        return {}
+            return {**threads, "XLA_FLAGS": f"{_OLD_RUNTIME} {os.environ.get('XLA_FLAGS', '')}".strip()}
+        return threads
     return {
         **_one_thread(),
         "JAX_PLATFORMS": "cpu",
@@ -45,4 +49,4 @@ def environment(role: str, experiment: Experiment) -> dict[str, str]:
 
 def cautious(variables: Mapping[str, str]) -> dict[str, str]:
     """Without XLA's older runtime, whose compiler aborts on some products with weights that left a loop."""
-    return {name: value.replace(_OLD_RUNTIME, "").strip() for name, value in variables.items()}
+    return {name: value.replace(_OLD_RUNTIME, _NEW_RUNTIME) for name, value in variables.items()}
