@@ -27,8 +27,8 @@ WORKLOADS = Path(__file__).with_name("workloads")
 ENVS = {"sac": "Pendulum-v1", "dqn": "CartPole-v1", "ppo": "CartPole-v1", "impala": "CartPole-v1"}
 
 
-def workload(name: str) -> Experiment:
-    layers = [settings.as_layer(WORKLOADS / f"{name}.toml")]
+def workload(name: str, **flags: Any) -> Experiment:
+    layers = [settings.as_layer(WORKLOADS / f"{name}.toml"), (flags, "")]
     return preflight.prepare(name, ENVS[name], Path(), layers, lambda notice: None)[1]
 
 
@@ -41,8 +41,8 @@ def calls_a_second(call: Callable[[], Any], seconds: float) -> float:
     return calls / (time.perf_counter() - start)
 
 
-def update_rate(experiment: Experiment, seconds: float = 3.0) -> float:
-    """Updates a second of the learner's fused call, on one batch of real items left on the device."""
+def update_call(experiment: Experiment) -> Callable[[], None]:
+    """The learner's fused call, on one batch of real items left on the device."""
     plan, state = experiment.plan, fused.strong(experiment.agent.init(seeds.random_key(0)))
     rollout, params = Rollout(experiment, Node("actor")), experiment.agent.publish(state)
     rounds = -(-plan.batch // plan.envs_per_actor)
@@ -54,7 +54,11 @@ def update_rate(experiment: Experiment, seconds: float = 3.0) -> float:
         nonlocal state
         state, _ = jax.block_until_ready(update(state, inputs))
 
-    return plan.pack * calls_a_second(call, seconds)
+    return call
+
+
+def update_rate(experiment: Experiment) -> float:
+    return experiment.plan.pack * calls_a_second(update_call(experiment), 3.0)
 
 
 def best_update_rate(name: str) -> float:

@@ -1,7 +1,7 @@
 """A policy's acting function as a `jax.export` program, which runs without the code that defined it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -48,6 +48,15 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
         return [jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype) for leaf in jax.tree.leaves(tree)]
 
     first, key = jax.ShapeDtypeStruct((size,), bool), jax.ShapeDtypeStruct((2,), np.uint32)
+    shapes = jax.tree.leaves(params), batched(carry), batched(obs), first, key
+    return portable(many, *shapes)
+
+
+def portable(function: Callable[..., Any], *shapes: Any) -> Any:
+    """An export that runs on every platform. One lowering serves all, unless it calls the CPU's libraries."""
     with jax.disable_jit(False), _without_source_paths():
-        exporter = export.export(jax.jit(many), platforms=("cpu", "cuda", "rocm", "tpu"))
-        return exporter(jax.tree.leaves(params), batched(carry), batched(obs), first, key)
+        jitted, anywhere = jax.jit(function), [export.DisabledSafetyCheck.platform()]
+        program = export.export(jitted, platforms=["cpu"], disabled_checks=anywhere)(*shapes)
+        if "custom_call @lapack" in program.mlir_module():
+            return export.export(jitted, platforms=("cpu", "cuda", "rocm", "tpu"))(*shapes)
+        return program

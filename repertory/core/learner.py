@@ -59,7 +59,9 @@ class Learner:
     ) -> None:
         self._experiment, self._plan, self._log = experiment, experiment.plan, log
         self._windows = windows = experiment.windows
-        self.state, self._params = jax.jit(self._init)(seeds.random_key(experiment.seed, "init"))
+        # It runs once, so optimising it would take longer than it saves.
+        init = jax.jit(self._init, compiler_options={"xla_backend_optimization_level": 0})
+        self.state, self._params = init(seeds.random_key(experiment.seed, "init"))
         # An optimiser may well start a "best so far" at infinity.
         self._unbounded = set(checkpoint.not_finite(self.state))
         self._random = np.random.default_rng(seeds.derive(experiment.seed, "learner"))

@@ -1,6 +1,8 @@
 """The `repertory` command."""
 
+import atexit
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -127,6 +129,9 @@ def main(words: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit status."""
     if words is None:  # The process is ours, and JAX has not read its environment yet.
         os.environ.update(compile_cache.environment())
+        # Importing and tracing make many lasting objects, which the collector would visit again and again.
+        gc.set_threshold(20_000)
+        atexit.register(gc.freeze)
     try:
         _dispatch(sys.argv[1:] if words is None else words)
     except (UsageError, RunFailed) as error:

@@ -6,6 +6,7 @@ launcher's import path. Launchpad's own folder would otherwise shadow a user's `
 
 import ctypes
 import faulthandler
+import gc
 import json
 import os
 import runpy
@@ -20,6 +21,7 @@ if __name__ == "__main__":
         sys.exit("The launcher is gone.")
     faulthandler.register(signal.SIGUSR1)  # How the supervisor asks where a stuck node is.
     sys.path[:] = json.loads(os.environ["REPERTORY_PATH"])
+    gc.set_threshold(20_000)  # As the command line does.
     from repertory.core import libpython
 
     libpython.preload()

@@ -1,0 +1,158 @@
+"""How a run scales past a small machine: with actors, with replay's size, and on one replay server.
+
+python benchmarks/scaling.py [actors] [size] [server]
+"""
+
+import contextlib
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import portpicker
+import psutil
+from runs import print_row, repertory
+
+from repertory.core import replay_reverb
+from repertory.core.checkpoint import Start
+from repertory.core.experiment import Experiment
+from repertory.core.learner import Learner
+from repertory.core.replay import Table
+from repertory.core.replay_memory import MemoryClient, MemoryServer
+from repertory.launch import journal, preflight, settings
+
+HERE = Path(__file__).parent
+
+
+def actors() -> None:
+    """The rate is that of the run's last two fifths, by when every actor has started."""
+    print_row("actors", "steps/s", "share of linear")
+    one = None
+    for count in 1, 2, 4, 8, 16:
+        with tempfile.TemporaryDirectory() as out:
+            flags = ["--actors", count, "--envs-per-actor", 2, "--steps", 3_000 * count, "--eval-episodes", 0]
+            repertory("train", "impala", f"{HERE / 'tasks.py'}:sleepy", "--out", out, *flags)
+            rows = [
+                row
+                for row in journal.read(Path(out, "metrics.jsonl"))
+                if 1_800 <= row["env_steps"] / count < 3_000
+            ]
+        rate = np.polyfit(*([row[name] for row in rows] for name in ("seconds", "env_steps")), 1)[0]
+        one = one or rate
+        print_row(count, f"{rate:,.0f}", f"{rate / one / count:.0%}")
+
+
+def _experiment(agent: str, env: str, capacity: int, **flags: Any) -> Experiment:
+    flags = {"steps": 10**9, "agent.capacity": capacity, "agent.replay_ratio": None, **flags}
+    layers = [settings.as_layer(HERE / f"workloads/{agent}.toml"), (flags, "")]
+    return preflight.prepare(agent, env, Path(), layers, lambda notice: None)[1]
+
+
+def _fill(client: Any, experiment: Experiment, count: int, rounds_of: int = 1_000) -> None:
+    """With random numbers, which Reverb cannot compress."""
+    random = np.random.default_rng(0)
+    for start in range(0, count, rounds_of):
+        items = experiment.items.empty(min(rounds_of, count - start))
+        for field in experiment.items.chunk(items)[:4]:
+            if field.dtype.kind == "f":
+                field[...] = random.normal(size=field.shape)
+        client.insert(items, 1.0)
+        assert client.flush(60)
+
+
+def _serve(table: Table, port: int, scratch: str) -> None:
+    with contextlib.ExitStack() as stack:
+        stack.callback(replay_reverb.serve(table, port, scratch).stop)
+        time.sleep(3600)
+
+
+@contextlib.contextmanager
+def _apart(table: Table) -> Iterator[tuple[Any, psutil.Process]]:
+    """A client, and the process that serves it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        port = portpicker.pick_unused_port()
+        process = multiprocessing.get_context("spawn").Process(target=_serve, args=(table, port, scratch))
+        process.start()
+        try:
+            while not psutil.Process(process.pid).net_connections():
+                time.sleep(0.1)
+            with contextlib.closing(replay_reverb.ReverbClient(f"127.0.0.1:{port}")) as client:
+                yield client, psutil.Process(process.pid)
+        finally:
+            process.kill()
+
+
+def size() -> None:
+    """The prioritised DQN workload's learner, on a full replay. The sizes take turns, a second at a time."""
+    print_row("replay", "updates/s at 100,000 steps", "at 1,000,000", "ratio")
+    for kind in "Reverb", "memory":
+        with contextlib.ExitStack() as stack:
+            learners = []
+            for capacity in 100_000, 1_000_000:
+                experiment = _experiment("dqn", "CartPole-v1", capacity, **{"agent.prioritised": True})
+                client: Any = MemoryClient(MemoryServer(experiment.table, 0))
+                if kind == "Reverb":
+                    port, scratch = (
+                        portpicker.pick_unused_port(),
+                        stack.enter_context(tempfile.TemporaryDirectory()),
+                    )
+                    stack.callback(replay_reverb.serve(experiment.table, port, scratch).stop)
+                    client = stack.enter_context(
+                        contextlib.closing(replay_reverb.ReverbClient(f"127.0.0.1:{port}"))
+                    )
+                _fill(client, experiment, experiment.table.size)
+                learners.append(Learner(experiment, lambda row: None, Start()))
+                learners[-1].join(client)
+            turns = [[_update_rate(learner) for learner in learners] for _ in range(7)]
+        small, large = map(statistics.median, zip(*turns, strict=True))
+        print_row(kind, f"{small:,.0f}", f"{large:,.0f}", f"{statistics.median(b / a for a, b in turns):.2f}")
+
+
+def _update_rate(learner: Learner) -> float:
+    for _ in range(3):
+        learner.step()
+    began, before = time.perf_counter(), learner.tally.updates
+    while time.perf_counter() - began < 1:
+        learner.step()
+    return (learner.tally.updates - before) / (time.perf_counter() - began)
+
+
+def server() -> None:
+    """What the server's process spends on HalfCheetah's transitions of 168 bytes, at the default pack."""
+    experiment = _experiment("sac", "HalfCheetah-v5", 500_000)
+    steps, items = experiment.plan.advance, experiment.table.size
+    with _apart(experiment.table) as (client, process):
+
+        def cost(work: Callable[[], Any], times: int) -> float:
+            before = sum(process.cpu_times()[:2])
+            for _ in range(times):
+                work()
+            return (sum(process.cpu_times()[:2]) - before) / times
+
+        def actors_round() -> None:
+            client.status()
+            client.post(bytes(200))
+            _fill(client, experiment, 8)
+
+        empty = process.memory_info().rss
+        _fill(client, experiment, items)
+        print(f"Memory: {(process.memory_info().rss - empty) / items / steps:.0f} bytes a transition.")
+        write, read = cost(actors_round, 1_000) / 8, cost(lambda: client.sample(256), 50) / 256
+        client.publish(experiment.params.to_bytes(experiment.params.zeros()))
+        fetch = cost(client.latest, 500)
+    print(f"CPU: {1e6 * write:.0f} us to write an item, its share of the actor's other calls included;")
+    print(f"{1e6 * read:.0f} us to read one over gRPC; {1e6 * fetch:.0f} us to send the parameters.")
+    for rate in 200, 10_000:
+        # At worst, an actor finds new parameters before each of its rounds.
+        actors = 1 / (rate / steps * (write + fetch / 8))
+        print(f"One core feeds {actors:,.0f} actors of 8 environments at {rate:,} steps/s each.")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["actors", "size", "server"]:
+        {"actors": actors, "size": size, "server": server}[name]()
