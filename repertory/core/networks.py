@@ -19,26 +19,17 @@ from repertory.core.task import Task
 FORBIDDEN = -1e9  # Finite, so that a probability of zero times its logarithm is zero.
 
 
-class Linear(hk.Module):
-    """As haiku's, with the bias as a product with ones: XLA then finds its gradient far faster on the CPU."""
-
-    def __call__(self, x: Array, width: int, scale: float, b_init: Any = jnp.zeros) -> Array:
-        w_init = hk.initializers.VarianceScaling(scale, "fan_in", "uniform")
-        w, b = (
-            hk.get_parameter("w", (x.shape[-1], width), init=w_init),
-            hk.get_parameter("b", (width,), init=b_init),
-        )
-        return x @ w + jnp.ones((*x.shape[:-1], 1), x.dtype) @ b[None]
-
-
 def mlp(x: Array, hidden: Sequence[int], activation: str = "relu", layer_norm: bool = False) -> Array:
     """Hidden layers alone, each ending in its activation."""
     # tanh saturates, so it needs weights that keep the signal's scale; the others start well from small ones.
     scale = 2.0 if activation == "tanh" else 1 / 3
     for width in hidden:
         bound = x.shape[-1] ** -0.5
-        b_init = jnp.zeros if activation == "tanh" else hk.initializers.RandomUniform(-bound, bound)
-        x = Linear()(x, width, scale, b_init)
+        x = hk.Linear(
+            width,
+            w_init=hk.initializers.VarianceScaling(scale, "fan_in", "uniform"),
+            b_init=None if activation == "tanh" else hk.initializers.RandomUniform(-bound, bound),
+        )(x)
         if layer_norm:
             x = hk.LayerNorm(-1, create_scale=True, create_offset=True)(x)
         x = getattr(jax.nn, activation)(x)
@@ -71,7 +62,7 @@ def critics(config: NetworkConfig, space: spaces.Space, count: int, obs: Tree, a
 
 def head(x: Array, size: int, gain: float = 1.0) -> Array:
     """An output layer. A small gain starts its outputs near zero."""
-    return Linear()(x, size, gain**2)
+    return hk.Linear(size, w_init=hk.initializers.VarianceScaling(gain**2, "fan_in", "uniform"))(x)
 
 
 def action_distribution(space: Any, x: Array, log_std: float = 0.0, full_covariance: bool = False) -> Any:

@@ -23,10 +23,10 @@ def _scaled(updates: Tree, factor: Array) -> Tree:
 
 
 def norm(tree: Tree) -> Array:
-    """The global norm. On the CPU, XLA sums a matrix ten times faster as a product with ones."""
+    """The global norm. On the CPU, XLA sums a matrix far faster as a product with ones on its right."""
 
     def squares(leaf: Array) -> Array:
-        return jnp.sum(jnp.ones(len(leaf)) @ leaf**2 if leaf.ndim == 2 else leaf**2)
+        return jnp.sum(leaf**2 @ jnp.ones(leaf.shape[-1]) if leaf.ndim > 1 else leaf**2)
 
     return jnp.sqrt(sum(map(squares, jax.tree.leaves(tree))))
 
