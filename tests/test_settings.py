@@ -114,7 +114,7 @@ def test_written_settings_read_back_the_same(kwargs, tmp_path):
         ("train dqn CartPole-v1 --steps 1.5", "steps should be a valid integer"),
         ("train dqn CartPole-v1 --steps true", "steps should be a number"),
         ("train dqn CartPole-v1 --actors 0", "actors should be at least 1"),
-        ("train dqn CartPole-v1 --launcher lanchpad", "launcher should be 'launchpad' or 'inline'"),
+        ("train dqn CartPole-v1 --launcher lanchpad", "launcher should be 'launchpad', 'inline' or 'ray'"),
         ("train dqn CartPole-v1 --agent.discount 1.5", "agent.discount should be less than or equal to 1"),
         ("train dqn CartPole-v1 --agent.learning_rate inf", "agent.learning_rate should be a finite number"),
         ("train dqn CartPole-v1 --agent.hidden 64,0", "agent.hidden should be greater than 0"),

@@ -1,12 +1,15 @@
 """The actor's loop, one round of writes at a time."""
 
+import time
+
 import numpy as np
 
 from repertory.core import messages
-from repertory.core.experiment import Experiment, Node
+from repertory.core.experiment import GUEST, Experiment, Node
 from repertory.core.messages import Notice
 from repertory.core.replay import Client
 from repertory.core.rollout import Rollout
+from repertory.core.roster import HELLO_SECONDS
 from repertory.core.subscriber import Subscriber
 
 _FLUSH_SECONDS = 0.1
@@ -20,19 +23,20 @@ class Actor:
         self._rollout = Rollout(experiment, node)
         self.envs = self._rollout.envs
         self.finished = False
-        self._steps_before = 0
+        self._steps_before = self._joins = 0
+        self._is_guest, self._greeted = node.life.startswith(GUEST), 0.0
 
     def join(self, client: Client) -> None:
         """Starts on a replay service, or on the one that has replaced it. Counts start afresh."""
         self._steps_before, self._items = self.envs.steps, 0
         self._client, self._learner = client, Subscriber(client, self._experiment.params)
         self._served: set[int] = set()
-        self._round = -1
+        self._round, self._joins = -1, self._joins + 1
 
     @property
     def count(self) -> dict[str, int]:
         """The steps taken for this service, under a name that no other actor has had."""
-        return {f"{self._node.number}/{self._node.life}": self.envs.steps - self._steps_before}
+        return {f"{self._node.number}/{self._node.life}/{self._joins}": self.envs.steps - self._steps_before}
 
     def step(self) -> bool:
         """Writes one item for each environment if it may, and says whether it did."""
@@ -43,12 +47,16 @@ class Actor:
         status = self._learner.refresh()
         notice = self._learner.notice
         if notice is None or notice.finished:
-            self.finished = notice is not None
+            # A guest's own supervisor tells an end from a pause.
+            self.finished = notice is not None and not self._is_guest
             return False
         if self._plan.synchronous:
             group = self._claim(notice)
             if group is not None:
                 self._write(notice, notice.env_steps, group)
+            elif self._is_guest and time.monotonic() - self._greeted > HELLO_SECONDS:
+                self._greeted = time.monotonic()
+                self._client.post(messages.encode({"from": self._node.lease_name}))
             return group is not None
         env_steps = notice.steps_at_most(status.inserted, self._plan.advance)
         if env_steps >= self._plan.steps:
@@ -63,7 +71,7 @@ class Actor:
         if notice.updates != self._round:
             self._round, self._served = notice.updates, set()
         for group, actor in enumerate(notice.leases):
-            if actor == self._node.number and group not in self._served:
+            if actor == self._node.lease_name and group not in self._served:
                 self._served.add(group)
                 return group
         return None
@@ -76,6 +84,7 @@ class Actor:
         episodes = self.envs.episodes
         ((name, steps),) = self.count.items()
         event = {
+            "from": self._node.lease_name,
             "actor": name,
             "env_steps": steps,
             "items": self._items,

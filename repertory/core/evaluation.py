@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from repertory.core import acting, messages, seeds
+from repertory.core import acting, devices, messages, seeds
 from repertory.core.chunk import Tree
 from repertory.core.environments import FIRST, EnvBatch
 from repertory.core.experiment import Experiment, Node
@@ -70,7 +70,8 @@ class Evaluator:
         count = min(episodes, MAX_ENVS)
         self.envs = experiment.envs(node, count)
         self._experiment, self._report, self._stopping = experiment, report, stopping
-        self._carry, self._key = experiment.blank_carry(count), seeds.random_key(experiment.seed, *node.words)
+        key = seeds.random_key(experiment.seed, *node.words)
+        self._carry, self._key = devices.on_host((experiment.blank_carry(count), key))
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
         self.finished = False
 

@@ -18,6 +18,8 @@ from repertory.core.plan import Plan
 from repertory.core.task import Task
 from repertory.core.windows import Windows
 
+GUEST = "guest-"
+
 
 class Node(NamedTuple):
     """Who a node is. One that replaces another, or starts in a resumed run, has a `life` of its own."""
@@ -25,6 +27,11 @@ class Node(NamedTuple):
     role: str
     number: int = 0
     life: str = ""
+
+    @property
+    def lease_name(self) -> str:
+        """A guest, which has joined from another host, goes by its life. Others go by their place."""
+        return self.life if self.life.startswith(GUEST) else str(self.number)
 
     @property
     def name(self) -> str:
@@ -40,10 +47,21 @@ class Experiment:
     """Every node builds the same one. Shapes come from tracing alone, so nothing here needs a device."""
 
     def __init__(
-        self, agent: Agent, task: Task, make_env: EnvMaker | None, plan: Plan, seed: int, stacked: bool
+        self,
+        agent: Agent,
+        task: Task,
+        make_env: EnvMaker | None,
+        plan: Plan,
+        seed: int,
+        stacked: bool,
+        devices: int | None,
+        precision: str,
     ) -> None:
+        self.devices, self.precision = devices, precision
         self.agent, self.task, self.make_env, self.plan, self.seed = agent, task, make_env, plan, seed
         self.source_name, _ = main_source(agent)
+        self.batches = {name: source.batch for name, source in agent.sources.items()}
+        self.batches[self.source_name] = plan.batch
         key = seeds.random_key(0)
         self.state_shapes = jax.eval_shape(agent.init, key)
         self.params = TreeLayout(jax.eval_shape(agent.publish, self.state_shapes))

@@ -33,8 +33,12 @@ class Feed:
         return True
 
     def actors_await(self, status: Status, notice: Notice) -> bool:
-        """Whether actors have paused for a fresh count of the steps."""
+        """Whether actors have paused for a fresh count of the steps, or for fresh leases."""
         return False
+
+    def leases(self) -> list[str]:
+        """To be published: who fills each group of a round's slots."""
+        return []
 
     @property
     def _spent(self) -> bool:
@@ -56,6 +60,23 @@ class Rounds(Feed):
     def __init__(self, experiment: Experiment, client: Client, tally: Tally, restored: int) -> None:
         super().__init__(experiment, client, tally, restored)
         self._slots: dict[int, np.ndarray] = {}
+        self._round, self._holders = -1, [""]
+
+    def leases(self) -> list[str]:
+        """Groups are dealt in turn. One whose holder has gone before filling it is dealt again."""
+        tally, size = self._tally, self._plan.envs_per_actor
+        if self._round != tally.updates:
+            self._round = tally.updates
+            self._holders = [] if self._spent else [""] * (self._plan.batch // size)
+        present = [*map(str, range(self._plan.actors)), *tally.roster.guests()]
+        for group, holder in enumerate(self._holders):
+            filled = all(slot in self._slots for slot in range(group * size, (group + 1) * size))
+            if present and holder not in present and not filled:
+                self._holders[group] = present[(self._round * len(self._holders) + group) % len(present)]
+        return list(self._holders)
+
+    def actors_await(self, status: Status, notice: Notice) -> bool:
+        return self.leases() != notice.leases
 
     def take(self, status: Status, done: int) -> Fetch | None:
         if waiting := status.inserted - status.sampled:

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from repertory.core import precision
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.devices import Devices
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment
 
@@ -34,6 +36,10 @@ class Inputs(NamedTuple):
     datasets: Mapping[str, Chunk]
     context: Context
     key: Array
+
+    def on(self, devices: Devices) -> "Inputs":
+        split, whole = devices.put(self[:3], axis=0), devices.put(self[4:])
+        return Inputs._make([*split, devices.put(self.datasets, axis=1), *whole])
 
 
 class Outputs(NamedTuple):
@@ -131,7 +137,8 @@ def updates(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, 
         if inputs.items is not None:
             index = (k + inputs.offsets) % pack
             batches[experiment.source_name] = experiment.items.window(inputs.items, index, inputs.importance)
-        state, report = agent.update(state, batches, inputs.context, key)
+        with precision.computing_in(experiment.precision):
+            state, report = agent.update(state, batches, inputs.context, key)
         chunk = batches[experiment.source_name]
         errors = None if experiment.table.exponent is None else _real_errors(report.error, chunk)
         return state, (dict(report.metrics), errors)

@@ -19,6 +19,7 @@ import numpy as np
 from repertory.core import checkpoint, feeds, fused, messages, seeds
 from repertory.core.checkpoint import Start
 from repertory.core.chunk import Array, Tree
+from repertory.core.devices import Devices
 from repertory.core.experiment import Experiment
 from repertory.core.messages import Notice
 from repertory.core.priorities import PriorityScale
@@ -59,6 +60,7 @@ class Learner:
     ) -> None:
         self._experiment, self._plan, self._log = experiment, experiment.plan, log
         self._windows = windows = experiment.windows
+        self._devices = Devices(experiment.devices, experiment.batches)
         # It runs once, so optimising it would take longer than it saves.
         init = jax.jit(self._init, compiler_options={"xla_backend_optimization_level": 0})
         self.state, self._params = init(seeds.random_key(experiment.seed, "init"))
@@ -70,6 +72,7 @@ class Learner:
             self.state = jax.device_put(start.state(self.state))
             self._params = jax.jit(experiment.agent.publish)(self.state)
             self._random.bit_generator.state = saved["random"]
+        self.state = self._devices.put(self.state)
         self._scale = PriorityScale(**saved.get("priority_scale", {}))
         self._validates = bool(windows and windows.validation)
         self.tally = Tally(self._plan, saved, self._validates, in_turn)
@@ -77,7 +80,7 @@ class Learner:
         self._compiled = functools.cache(self._compile)
         # Before the first parameters go out, or actors with no limit would spend the budget meanwhile.
         self._compiled(self._plan.pack)
-        self._validate = jax.jit(functools.partial(fused.validate, experiment))
+        self._validate = self._devices.jit(functools.partial(fused.validate, experiment))
         self._returning = start.replay(experiment.items.item_bytes)
         self._running: _Call | None = None
         self._status = Status(0, 0, 0, 0)
@@ -137,9 +140,14 @@ class Learner:
     @property
     def payload(self) -> bytes:
         """The latest settled parameters, which are refused if they are not finite."""
+        self._params = jax.device_get(self._params)
         if broken := checkpoint.not_finite(self._params):
             raise FloatingPointError(f"NaN or infinity in the parameter {broken[0]}.")
         return self._experiment.params.to_bytes(self._params)
+
+    @property
+    def hardware(self) -> str:
+        return f"{len(self._devices.used)} x {self._devices.used[0].device_kind}"
 
     @property
     def _donates(self) -> bool:
@@ -161,7 +169,8 @@ class Learner:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return function
         inputs = fused.blank_inputs(self._experiment, self._windows.draw(0, updates) if self._windows else {})
-        return jax.jit(function, donate_argnums=(0,) * self._donates).lower(self.state, inputs).compile()
+        jitted = self._devices.jit(function, donate_argnums=(0,) * self._donates)
+        return jitted.lower(self.state, inputs.on(self._devices)).compile()
 
     def _restore(self) -> bool:
         """Puts one more block of saved replay back. After the last, lets the actors begin."""
@@ -190,6 +199,7 @@ class Learner:
             self._experiment, fetch.position, self.tally.evaluations, self.tally.score
         )
         inputs = fused.make_inputs(self._experiment, fetch, datasets, context, self._random)
+        inputs = inputs.on(self._devices)  # While the call before is still running.
         with self._on_device():
             self.state, outputs = self._compiled(fetch.updates)(self.state, inputs)
         self._dispatched += fetch.updates
@@ -225,6 +235,7 @@ class Learner:
         (outputs, keys, updates), self._running = self._running, None
         with self._on_device():
             jax.block_until_ready(outputs.params)
+        outputs = outputs._replace(metrics=jax.device_get(outputs.metrics))  # All of them in one transfer.
         self.tally.note(_finite(outputs.metrics, updates))
         self._params = outputs.params
         self.tally.count_updates(updates)
@@ -234,13 +245,12 @@ class Learner:
         return True
 
     def _publish(self, finished: bool = False) -> None:
-        leased = self._plan.synchronous and self.tally.env_steps < self._plan.steps
         notice = Notice(
             updates=self.tally.updates,
             env_steps=self.tally.env_steps,
             inserted=self._status.inserted,
             priority=self._scale.for_new_items,
-            leases=self._plan.leases(self.tally.updates) if leased else [],
+            leases=self._feed.leases(),
             finished=finished,
         )
         self._client.publish(messages.encode(dataclasses.asdict(notice), self.payload))

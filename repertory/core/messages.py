@@ -38,7 +38,7 @@ class Notice:
     env_steps: int
     inserted: int
     priority: float
-    leases: list[int]
+    leases: list[str]
     finished: bool
 
     def steps_at_most(self, inserted: int, rows_per_item: int) -> int:

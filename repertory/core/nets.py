@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import haiku as hk
 import jax
 
+from repertory.core import precision
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import suggest
 
@@ -36,7 +37,8 @@ class Network:
 
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
         def told(training: bool, /, *args: Any, **kwargs: Any) -> Any:
-            return with_mode(function, training)(*args, **kwargs)
+            with precision.layers():
+                return with_mode(function, training)(*args, **kwargs)
 
         self._pure, self._example = hk.transform_with_state(told), example
 

@@ -87,11 +87,6 @@ class Plan:
     def warmup_items(self) -> int:
         return max(1, math.ceil(self.source.warmup / self.advance)) if isinstance(self.source, Replay) else 1
 
-    def leases(self, round_: int) -> list[int]:
-        """The actor that fills each group of `envs_per_actor` slots. Groups are dealt in turn."""
-        groups = self.batch // self.envs_per_actor
-        return [(round_ * groups + group) % self.actors for group in range(groups)]
-
     def table(self, item_bytes: int) -> Table:
         """The experience table, with a limiter that cannot hold both sides up at once."""
         source = self.source

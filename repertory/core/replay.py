@@ -108,6 +108,9 @@ class Client(Protocol):
     def save(self, folder: Path) -> None:
         """Writes the experience into a new folder, for `saved_replay`. Any thread may call it."""
 
+    def close(self) -> None:
+        """Drops whatever has not been flushed."""
+
 
 def check_priorities(priorities: np.ndarray | float) -> None:
     """One NaN would hang a prioritised Reverb table for good, and an item of priority zero is never drawn."""

@@ -36,13 +36,13 @@ class SumTree:
 
 
 class MemoryServer:
-    """A ring of items, whose keys count up from zero."""
+    """A ring of items, whose keys count up from zero. A writer that the limiter holds waits `patience`."""
 
-    def __init__(self, table: Table, seed: int) -> None:
-        self._table = table
+    def __init__(self, table: Table, seed: int, patience: float = 0.0) -> None:
+        self._table, self._patience = table, patience
         self._items = np.empty((table.size, table.item_bytes), np.uint8)
         self._priorities = np.ones(table.size)
-        self._writing = threading.Lock()
+        self._writing = threading.Condition()
         self._tree = None if table.exponent is None else SumTree(table.size)
         self._random = np.random.default_rng(seed)
         self._inserted = self._sampled = self._published = 0
@@ -54,8 +54,9 @@ class MemoryServer:
 
     def offer(self, items: np.ndarray, priorities: np.ndarray) -> int:
         """Inserts as many of the items as the limiter allows, and says how many that was."""
-        start = self._inserted
         with self._writing:
+            self._writing.wait_for(lambda: self._table.can_insert(self.status()), self._patience)
+            start = self._inserted
             for item in items:
                 if not self._table.can_insert(self.status()):
                     break
@@ -63,9 +64,14 @@ class MemoryServer:
                 self._inserted += 1
             if self._inserted > start:
                 self.update_priorities(np.arange(start, self._inserted), priorities[: self._inserted - start])
-        return self._inserted - start
+            return self._inserted - start
 
     def sample(self, count: int) -> Sample:
+        with self._writing:
+            self._writing.notify_all()
+            return self._sample(count)
+
+    def _sample(self, count: int) -> Sample:
         table = self._table
         if not table.can_sample(self.status(), count):
             raise RuntimeError(f"The limiter does not allow {count} samples now.")
@@ -84,10 +90,11 @@ class MemoryServer:
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         check_priorities(priorities)
         if self._tree is not None:
-            keys = keys.astype(np.int64)
-            held = keys >= self._inserted - self._table.size
-            self._priorities[keys[held] % self._table.size] = priorities[held]
-            self._tree.set(keys[held] % self._table.size, priorities[held] ** self._table.exponent)
+            with self._writing:
+                keys = keys.astype(np.int64)
+                held = keys >= self._inserted - self._table.size
+                self._priorities[keys[held] % self._table.size] = priorities[held]
+                self._tree.set(keys[held] % self._table.size, priorities[held] ** self._table.exponent)
 
     def publish(self, message: bytes) -> None:
         self._message = message
@@ -141,6 +148,9 @@ class MemoryClient:
         check_priorities(priority)
         self._pending.append((items.copy(), np.full(len(items), priority)))
         self.flush(0)
+
+    def close(self) -> None:
+        self._pending.clear()
 
     def flush(self, timeout: float) -> bool:
         while self._pending:

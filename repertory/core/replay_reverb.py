@@ -7,9 +7,9 @@ import socket
 import struct
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -29,14 +29,31 @@ from repertory.core.reverb_native import reverb
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _NO_LIMITS = 1.0, 1, -sys.float_info.max, sys.float_info.max
 _STATUS_SECONDS = 1
+_PARAMETERS, _EVENTS = "parameters", "events"
 _LENGTH = struct.Struct("<Q")
 # The tables that this process serves. Their counts can be read without gRPC.
 _SERVED: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-def _names(tag: str) -> list[str]:
-    """Each start of the server tags its tables, since Reverb's clients reconnect and resend by themselves."""
-    return [f"{name}@{tag}" for name in (EXPERIENCE, "parameters", "events")]
+class Tag(NamedTuple):
+    """Each start of a server has one in its tables' names, since Reverb's clients reconnect by themselves.
+
+    Attributes:
+        version: of Repertory.
+        layout: a digest of the shapes of the items and the parameters.
+        start: a random word.
+    """
+
+    version: str = ""
+    layout: str = ""
+    start: str = ""
+
+    def name(self, table: str) -> str:
+        return f"{table}@{'/'.join(self)}"
+
+
+class Foreign(Unavailable):
+    """A Reverb server, and not one of ours."""
 
 
 class Server:
@@ -53,15 +70,23 @@ class Server:
         self._server.Stop()
 
 
-def serve(table: Table, port: int, scratch: str) -> Server:
-    """Starts a server. `scratch` is an empty folder for Reverb alone."""
+def is_free(port: int) -> bool:
+    """Reverb would share a busy port without a word, and clients would split between the two servers."""
     with socket.socket() as probe:
-        # Reverb would share a busy port without a word, and clients would split between the two servers.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind(("", port))
-        except OSError as error:
-            raise OSError(f"Port {port} is in use, so replay cannot listen on it.") from error
+        except OSError:
+            return False
+    return True
+
+
+def serve(
+    table: Table, port: int, scratch: str, tag: Tag | None = None, boards: Sequence[str] = ()
+) -> Server:
+    """Starts a server. `scratch` is a folder for Reverb alone, and a board holds one message."""
+    if not is_free(port):
+        raise OSError(f"Port {port} is in use, so replay cannot listen on it.")
     if table.queue:
         sampler = reverb.FifoSelector()
     elif table.exponent is None:
@@ -69,12 +94,13 @@ def serve(table: Table, port: int, scratch: str) -> Server:
     else:
         sampler = reverb.PrioritizedSelector(table.exponent)
     limits = table.samples_per_insert, table.min_size, table.min_diff, table.max_diff
-    experience, parameters, events = _names(secrets.token_hex(4))
+    tag = tag or Tag(start=secrets.token_hex(4))
     tables = [
-        _table(experience, sampler, table.size, limits, once=table.queue),
-        _table(parameters, reverb.LifoSelector(), 1, _NO_LIMITS, once=False),
-        _table(events, reverb.FifoSelector(), MAX_EVENTS, _NO_LIMITS, once=True),
+        _table(tag.name(EXPERIENCE), sampler, table.size, limits, once=table.queue),
+        _table(tag.name(_EVENTS), reverb.FifoSelector(), MAX_EVENTS, _NO_LIMITS, once=True),
     ]
+    for board in (_PARAMETERS, *boards):
+        tables.append(_table(tag.name(board), reverb.LifoSelector(), 1, _NO_LIMITS, once=False))
     return Server(tables, port, scratch)
 
 
@@ -139,8 +165,26 @@ class ReverbClient:
         self._client = reverb.Client(address)
         self._writers: dict[tuple[str, int], Any] = {}
         self._own: list[str] = []
-        self._own = _names(next(iter(self._tables())).partition("@")[2])
-        self._experience, self._parameters, self._events = self._own
+        names = list(self._tables())
+        words = names[0].partition("@")[2].split("/") if names else []
+        if len(words) != len(Tag._fields):
+            raise Foreign(f"{address} is a Reverb server, and not Repertory's.")
+        self.tag, self._own = Tag(*words), names
+        self._experience, self._parameters, self._events = map(
+            self.tag.name, (EXPERIENCE, _PARAMETERS, _EVENTS)
+        )
+
+    def has_board(self, board: str) -> bool:
+        return self.tag.name(board) in self._own
+
+    def pin(self, board: str, message: bytes) -> None:
+        self._send(self.tag.name(board), message)
+
+    @_connected
+    def read(self, board: str) -> bytes | None:
+        """What is on a board, if anything is."""
+        info = self._tables().get(self.tag.name(board))
+        return _unpadded(self._take(info.name, 1)[0][-1]) if info and info.size else None
 
     def status(self) -> Status:
         tables = self._tables()
@@ -197,7 +241,6 @@ class ReverbClient:
             raise OSError(f"Reverb could not save: {error}") from error
 
     def close(self) -> None:
-        """Drops whatever has not been flushed."""
         while self._writers:
             self._writers.popitem()[1].Close()
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from repertory.core import frames, seeds
+from repertory.core import devices, frames, seeds
 from repertory.core.agent import Context
 from repertory.core.chunk import Tree
 from repertory.core.environments import FIRST, LAST
@@ -39,8 +39,8 @@ class Rollout:
         self._time_step = self.envs.reset()
         self._observe(0)
         # So that it compiles while the learner does.
-        self._carry, self._key = jax.device_put((self._carry, self._key))
-        params = jax.device_put(experiment.params.zeros())
+        self._carry, self._key = devices.on_host((self._carry, self._key))
+        params = devices.on_host(experiment.params.zeros())
         self._act(params, self._carry, self._time_step.observation, self._first, self._context(0), self._key)
 
     def gather(self, params: Tree, env_steps: int) -> np.ndarray:
@@ -98,7 +98,7 @@ class Rollout:
 
     def _context(self, env_steps: int) -> Context:
         progress = min(1.0, env_steps / self._plan.steps)
-        return jax.device_put(
+        return devices.on_host(
             Context(steps=np.float32(env_steps), progress=np.float32(progress), rank=self._rank)
         )
 

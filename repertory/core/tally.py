@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from repertory.core.plan import Plan
+from repertory.core.roster import Roster
 
 PARTS = ("env", "acting", "replay", "update")
 _ROW_SECONDS = 1.0
@@ -25,7 +26,7 @@ class Tally:
     def __init__(self, plan: Plan, saved: Mapping[str, Any], validates: bool, in_turn: bool) -> None:
         """Actors that run `in_turn` share one clock, so their times add up. Otherwise they are averaged."""
         self._plan, self._validates = plan, validates
-        self._clocks = 1 if in_turn else plan.actors
+        self._in_turn, self.roster = in_turn, Roster()
         self._seconds = dict.fromkeys(PARTS, 0.0)
         self.actors: dict[str, Mapping[str, Any]] = {}
         self.env_steps, self.episodes, self.updates, self.evaluations, self.score = (
@@ -47,12 +48,16 @@ class Tally:
             if not self._validates:
                 self.scored(event["eval_return"])
             return
+        self.roster.hear(event)
+        if "actor" not in event:  # A guest that only says that it is there.
+            return
         before = self.actors.get(event["actor"], {"env_steps": 0, "items": 0})
         self.actors[event["actor"]], self.version = event, event["version"]
         self.env_steps += event["env_steps"] - before["env_steps"]
         self.items += event["items"] - before["items"]
+        clocks = 1 if self._in_turn else self._plan.actors + len(self.roster.guests())
         for part, seconds in event["seconds"].items():
-            self.spend(part, seconds / self._clocks)
+            self.spend(part, seconds / max(1, clocks))
         self.episodes += len(event["episodes"])
         for gained, length in event["episodes"]:
             self.note({"episode_return": gained, "episode_length": length})
@@ -82,6 +87,8 @@ class Tally:
         """The totals, and the means and rates since the row before."""
         means = {name: sum(values) / len(values) for name, values in self._values.items()}
         totals = {"env_steps": self.env_steps, "updates": self.updates, "episodes": self.episodes}
+        if guests := self.roster.guests():
+            totals["joined_actors"] = len(guests)
         rates = self._rates(self._last)
         self._values.clear()
         self._last = self._now()
@@ -98,7 +105,7 @@ class Tally:
         elapsed = time.monotonic() - self._warm[0]
         shares = {f"time/{part}": min(1.0, seconds / elapsed) for part, seconds in self._seconds.items()}
         shares["time/learner_waiting"] = max(0.0, 1 - shares["time/update"] - shares["time/replay"])
-        if self._plan.actors:
+        if not self._plan.offline:
             shares["time/actors_waiting"] = max(0.0, 1 - shares["time/env"] - shares["time/acting"])
         return shares
 

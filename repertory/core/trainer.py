@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from repertory.core import devices
 from repertory.core.agent import Context, Report
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, suggest
@@ -153,7 +154,8 @@ class Trainer:
 
         def one(carry: Any, inputs: Any) -> Any:
             (old, was_going), (pick, key, first) = carry, inputs
-            new, report = self.step(old, jax.tree.map(lambda leaf: leaf[pick], batch), context, key)
+            picked = devices.split(jax.tree.map(lambda leaf: leaf[pick], batch))
+            new, report = self.step(old, picked, context, key)
             going = was_going
             if stop is not None:
                 going = was_going & (first | ~stop(report.metrics))

@@ -41,9 +41,10 @@ def train(
         KeyboardInterrupt: on Ctrl-C, once the run is saved. SIGTERM raises SystemExit likewise.
     """
     started = time.monotonic()
-    from repertory.launch import training
+    from repertory.launch import accelerators, training
 
-    return training.train(agent, env, out, config, settings, started)
+    with accelerators.kept_away():
+        return training.train(agent, env, out, config, settings, started)
 
 
 def resume(
@@ -67,9 +68,10 @@ def resume(
         **settings: as for `train`. `steps` is the new total.
     """
     started = time.monotonic()
-    from repertory.launch import resuming
+    from repertory.launch import accelerators, resuming
 
-    return resuming.resume(Path(out).expanduser().absolute(), agent, env, config, settings, started)
+    with accelerators.kept_away():
+        return resuming.resume(Path(out).expanduser().absolute(), agent, env, config, settings, started)
 
 
 def load_policy(

@@ -1,5 +1,6 @@
 """The `repertory` command."""
 
+import argparse
 import atexit
 import contextlib
 import gc
@@ -12,7 +13,7 @@ from typing import Any
 
 import repertory
 from repertory.core.errors import UsageError, suggest
-from repertory.launch import compile_cache, flags
+from repertory.launch import accelerators, compile_cache, fields, flags, settings
 from repertory.launch.flags import Parser
 from repertory.launch.outcome import RunFailed
 from repertory.launch.settings import RunSettings
@@ -21,23 +22,73 @@ _AGENT = "a built-in agent's name, file.py:factory or module:factory"
 _ENV = "a Gymnasium id, module:Id or file.py:factory"
 
 
-def _train(words: Sequence[str]) -> None:
-    """Train an agent."""
-    parser = Parser(prog="repertory train", usage="%(prog)s AGENT ENV [flags]", description=_train.__doc__)
+def _training(command: Any, words: Sequence[str], usage: str = "") -> dict[str, Any]:
+    """The arguments of `repertory.train`."""
+    prog = f"repertory {command.__name__[1:]}"
+    parser = Parser(prog=prog, usage=f"%(prog)s AGENT ENV {usage}[flags]", description=command.__doc__)
     parser.add_argument("agent", metavar="AGENT", help=_AGENT)
     parser.add_argument("env", metavar="ENV", help=_ENV)
     parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs)")
     parser.add_argument("--config", metavar="FILE", help="a TOML settings file, which flags override")
     flags.add_settings(parser, RunSettings())
-    words = flags.spell_out_switches(words)
-    if agent := flags.first_positional(words):
-        from repertory.launch import lookup
+    return flags.parse_with_agent(parser, words)
 
-        group = parser.add_argument_group("the agent's settings, before any preset for ENV")
-        flags.add_settings(group, lookup.default_config(lookup.find_agent(agent)), "agent.")
-    else:
-        parser.epilog = "`repertory train AGENT --help` also lists that agent's --agent.FIELD flags."
-    repertory.train(**flags.parse(parser, words))
+
+def _train(words: Sequence[str]) -> None:
+    """Train an agent."""
+    repertory.train(**_training(_train, words))
+
+
+def _serve(words: Sequence[str]) -> None:
+    """Train with a port open for actors to join. If --out holds this run already, go on with it."""
+    options = _training(_serve, words, "--port P ")
+    if "port" not in options and "port" not in settings.as_layer(options["config"])[0]:
+        raise UsageError("Give the port that actors will join, with --port.")
+    from repertory.launch import run_folder
+
+    again = options["out"] and run_folder.holds(
+        Path(options["out"]).expanduser(), options["agent"], options["env"]
+    )
+    (repertory.resume if again else repertory.train)(**options)
+
+
+def _join(words: Sequence[str]) -> None:
+    """Run actors for a `repertory serve` on another host."""
+    parser = Parser(prog="repertory join", description=_join.__doc__)
+    unset: dict[str, Any] = {"default": argparse.SUPPRESS}
+    parser.add_argument("address", metavar="HOST:PORT")
+    parser.add_argument(
+        "--actors", metavar="N", type=flags.count(1), help="(default: one for each core)", **unset
+    )
+    parser.add_argument("--agent", help="the run's agent, if it is not built in")
+    parser.add_argument("--env", help="the run's environment, if it is not one of Gymnasium's")
+    parser.add_argument("--env-kwargs", metavar="JSON", help="in place of the run's", **unset)
+    parser.add_argument(
+        "--patience",
+        metavar="SECONDS",
+        type=flags.seconds,
+        default=900.0,
+        help="how long to wait for a server that does not answer; none waits for ever (default: 900)",
+    )
+    parser.add_argument("--out", metavar="DIR", type=Path, help="keep the actors' logs in DIR/logs")
+    options = flags.parse(parser, words)
+    from repertory.launch import joining
+
+    joining.join(**options)
+
+
+def _replay(words: Sequence[str]) -> None:
+    """Run replay alone, for a `repertory serve --replay-host`."""
+    parser = Parser(prog="repertory replay", description=_replay.__doc__)
+    parser.add_argument("--port", metavar="P", required=True)
+    port = fields.override(RunSettings(), flags.parse(parser, words)).port
+    from repertory.launch import defaults
+
+    if port is None or not defaults.has_launchpad():
+        raise UsageError("Give a port." if port is None else f"`replay` {defaults.LAUNCHPAD_NEEDS}.")
+    from repertory.launch import replay_host
+
+    replay_host.serve(port)
 
 
 def _resume(words: Sequence[str]) -> None:
@@ -109,12 +160,21 @@ def _record(words: Sequence[str]) -> None:
     print(f"Wrote {scores['steps']:,} steps to {options['file']}. {_summary(scores)}")
 
 
-_COMMANDS = {"train": _train, "resume": _resume, "eval": _eval, "record": _record}
+_COMMANDS = {
+    "train": _train,
+    "resume": _resume,
+    "eval": _eval,
+    "record": _record,
+    "serve": _serve,
+    "join": _join,
+    "replay": _replay,
+}
 
 
 def _dispatch(words: Sequence[str]) -> None:
     if words and words[0] in _COMMANDS:
-        return _COMMANDS[words[0]](words[1:])
+        with accelerators.kept_away():
+            return _COMMANDS[words[0]](words[1:])
     if words and not words[0].startswith("-"):
         raise UsageError(f"Unknown command {words[0]!r}. {suggest(words[0], _COMMANDS)}")
     parser = Parser(prog="repertory", description="Distributed actor-learner reinforcement learning on JAX.")

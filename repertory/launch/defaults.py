@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from repertory.core.errors import UsageError
-from repertory.core.sources import Dataset, Queue, Source
+from repertory.core.sources import Dataset, Queue, Replay, Source
 from repertory.launch import cores
 from repertory.launch.settings import RunSettings
 
@@ -15,30 +15,53 @@ Say = Callable[[str], None]
 _STEPS, _OFFLINE_UPDATES = 100_000, 10_000
 _MOST_ACTORS, _ENVS_PER_ACTOR, _ENVS_IN_ALL = 8, 8, 32
 _GOAL_CHECK_STEPS = 5_000
+_EXPECTED_GUESTS = 4
+LAUNCHPAD_NEEDS = "needs Python 3.10 on Linux x86-64, where installing Repertory brings Launchpad and Reverb"
+RAY_NEEDS = "needs the extra `ray`: pip install '.[ray]' in a clone"
+ONLY_FOR = {**dict.fromkeys(["replay_process", "port", "replay_host"], "launchpad"), "ray_address": "ray"}
 
 
 def has_launchpad() -> bool:
     return all(importlib.util.find_spec(name) for name in ("launchpad", "reverb"))
 
 
+def has_ray() -> bool:
+    return importlib.util.find_spec("ray") is not None
+
+
 def _launcher(run: RunSettings, say: Say) -> Any:
     if run.debug:
-        if run.launcher == "launchpad":
-            raise UsageError("debug runs inline, and launcher is launchpad. Add --launcher inline.")
+        if run.launcher not in (None, "inline"):
+            raise UsageError(f"debug runs inline, and launcher is {run.launcher}. Add --launcher inline.")
         return "inline"
-    installed = has_launchpad()
-    needs = "needs Python 3.10 on Linux x86-64, where installing Repertory brings Launchpad and Reverb"
-    if run.launcher == "launchpad" and not installed:
-        raise UsageError(f"The launchpad launcher is not installed. It {needs}. Or use --launcher inline.")
-    if run.launcher is None and not installed:
-        say(f"Running inline, in one process. The launchpad launcher {needs}.")
-    return run.launcher or ("launchpad" if installed else "inline")
+    asked = run.launcher or ("launchpad" if run.port else "ray" if run.ray_address else None)
+    if asked == "launchpad" and not has_launchpad():
+        raise UsageError(
+            f"The launchpad launcher is not installed. It {LAUNCHPAD_NEEDS}. Or use inline or ray."
+        )
+    if asked == "ray" and not has_ray():
+        raise UsageError(f"The ray launcher is not installed. It {RAY_NEEDS}.")
+    if asked is None and not has_launchpad():
+        say(f"Running inline, in one process. The launchpad launcher {LAUNCHPAD_NEEDS}.")
+    return asked or ("launchpad" if has_launchpad() else "inline")
+
+
+def _check_deployment(run: RunSettings, source: Source, launcher: str) -> None:
+    for name, needed in ONLY_FOR.items():
+        if getattr(run, name) and launcher != needed:
+            raise UsageError(f"{name} needs the {needed} launcher, and launcher is {launcher}.")
+    if run.replay_host and (run.replay_process or not run.port):
+        raise UsageError("replay_host needs a port, and no replay_process.")
+    if run.port and isinstance(source, Dataset):
+        raise UsageError("port is for actors to join, and this agent learns from a dataset alone.")
 
 
 def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
     if isinstance(source, Dataset):
         if run.actors:
             say("No actors start: the agent learns from the dataset alone.")
+        return 0
+    if run.actors == 0 and run.port:
         return 0
     if run.actors == 0:
         raise UsageError("actors should be at least 1, not 0: this agent gathers its own experience.")
@@ -67,8 +90,9 @@ def _envs_per_actor(source: Source, actors: int) -> int:
 def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, say: Say) -> RunSettings:
     """`updates_per_epoch` is None unless the agent is offline."""
     launcher = _launcher(run, say)
-    if run.replay_process and launcher == "inline":
-        raise UsageError("replay_process needs the launchpad launcher: inline has one process.")
+    _check_deployment(run, source, launcher)
+    if run.replay_host and run.checkpoint_replay and isinstance(source, Replay):
+        say("Checkpoints are without replay, which is on another host.")
     steps = run.steps or (_OFFLINE_UPDATES if updates_per_epoch else _STEPS)
     if run.epochs is not None:
         if updates_per_epoch is None:
@@ -83,6 +107,8 @@ def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, 
         epochs=None,
         launcher=launcher,
         actors=actors,
-        envs_per_actor=run.envs_per_actor or _envs_per_actor(source, actors),
+        envs_per_actor=run.envs_per_actor
+        or _envs_per_actor(source, actors + _EXPECTED_GUESTS * bool(run.port)),
+        checkpoint_replay=run.checkpoint_replay and not run.replay_host,
         eval_every=run.eval_every or min(longest, max(1, steps // 20)),
     )

@@ -1,9 +1,12 @@
 """Parsing a command's flags, with errors that name the nearest right one."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
+
+import pydantic
 
 from repertory.core.errors import UsageError, suggest
 from repertory.launch import fields
@@ -45,6 +48,25 @@ def count(minimum: int) -> Callable[[str], int]:
         raise argparse.ArgumentTypeError(f"should be a whole number of at least {minimum}, not {text!r}")
 
     return convert
+
+
+def seconds(text: str) -> float | None:
+    with contextlib.suppress(UsageError):
+        return fields.convert("", pydantic.PositiveFloat | None, text)
+    raise argparse.ArgumentTypeError(f"should be a number above 0, or none, not {text!r}")
+
+
+def parse_with_agent(parser: Parser, words: Sequence[str]) -> dict[str, Any]:
+    """For a command whose first word is an agent, whose settings are flags too."""
+    words = spell_out_switches(words)
+    if agent := first_positional(words):
+        from repertory.launch import lookup
+
+        group = parser.add_argument_group("the agent's settings, before any preset for ENV")
+        add_settings(group, lookup.default_config(lookup.find_agent(agent)), "agent.")
+    else:
+        parser.epilog = f"`{parser.prog} AGENT --help` also lists that agent's --agent.FIELD flags."
+    return parse(parser, words)
 
 
 def parse(parser: Parser, words: Sequence[str]) -> dict[str, Any]:

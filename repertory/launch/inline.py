@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import socket
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,10 @@ import jax
 
 from repertory.core import seeds
 from repertory.core.checkpoint import Start
+from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment, Node
 from repertory.core.replay_memory import MemoryClient, MemoryServer
-from repertory.launch import recovery, roles
+from repertory.launch import accelerators, recovery, roles
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
 from repertory.launch.outcome import RunFailed
@@ -38,7 +40,7 @@ class _Turns:
         self.failure: RunFailed | None = None
 
     def stopping(self) -> bool:
-        return bool(self._interrupts.received or self._recorder.goal_met or self.failure)
+        return bool(self._interrupts.received or self._recorder.satisfied or self.failure)
 
     def finished(self, node: Node) -> bool:
         return self.stopping() or (node in self._workers and self._workers[node].finished)
@@ -78,6 +80,8 @@ class _Turns:
             watchdog.armed = False
         except (Exception, Stalled, SystemExit) as error:
             watchdog.armed = False
+            if isinstance(error, UsageError) and node.role == "learner" and node not in self._workers:
+                raise
             if self._job.run.debug or self._interrupts.insisted or isinstance(error, RunFailed):
                 raise  # A debugger's post-mortem should land where it happened.
             self._recover(node, error)
@@ -105,8 +109,9 @@ class _Turns:
 
 def run(job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interrupts, start: Start) -> None:
     """Returns when the run has finished or has been stopped, and raises RunFailed if it cannot go on."""
+    accelerators.allow()
     nodes = roles.nodes(job, "")
-    recorder.nodes((node.role, node.number, os.getpid()) for node in nodes)
+    recorder.nodes((node.role, node.number, socket.gethostname(), os.getpid()) for node in nodes)
     actors = collections.deque(node for node in nodes if node.role == "actor")
     learner, evaluators = Node("learner"), [node for node in nodes if node.role == "evaluator"]
     turns = _Turns(job, experiment, recorder, interrupts, start)

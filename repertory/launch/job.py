@@ -4,8 +4,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from repertory.core.agent import Agent, datasets, main_source
-from repertory.core.errors import UsageError
+from repertory.core.errors import UsageError, one_line
 from repertory.core.experiment import Experiment
 from repertory.core.plan import Plan
 from repertory.core.task import Task
@@ -45,6 +47,16 @@ class Job:
     run: RunSettings
     out: Path
 
+    def serialise(self) -> bytes:
+        """How a node gets its code, from its own launcher. None of it crosses Reverb or is kept."""
+        try:
+            return cloudpickle.dumps(self)
+        except Exception as error:
+            raise UsageError(
+                f"The agent or the environment cannot be sent to other processes. {one_line(error)}. "
+                "Create such objects inside the factory, or use the inline launcher."
+            ) from error
+
     @property
     def title(self) -> str:
         """For people: "dqn on CartPole-v1"."""
@@ -57,4 +69,6 @@ class Job:
         agent = build_agent(self.factory, task, self.config)
         _, source = main_source(agent)
         plan = Plan(source=source, steps=run.steps, actors=run.actors, envs_per_actor=run.envs_per_actor)
-        return Experiment(agent, task, self.env.make_env, plan, run.seed, self.env.stacked)
+        return Experiment(
+            agent, task, self.env.make_env, plan, run.seed, self.env.stacked, run.devices, run.precision
+        )

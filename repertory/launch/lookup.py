@@ -1,6 +1,7 @@
 """From the names that users type to agents and environments, and back."""
 
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -100,6 +101,12 @@ def find_agent(agent: str | Factory) -> Factory:
     return _attribute(_import(where), where, name)
 
 
+def is_built_in(name: Any) -> bool:
+    """Whether it is a name that finds none but our own code."""
+    base, *extras = str(name).split("+")
+    return base in AGENTS and set(extras) <= set(add_ons.NAMES)
+
+
 def default_config(factory: Factory) -> Any:
     """A factory's settings are the dataclass that is the default of its `config` argument."""
     if isinstance(factory, add_ons.Extended):
@@ -177,6 +184,13 @@ def name_of(thing: str | EnvSpec | Factory) -> str | None:
         return None
     file = getattr(module, "__file__", None)
     return f"{file}:{name}" if file and not module.__package__ else f"{module.__name__}:{name}"
+
+
+def defining_module(thing: Any) -> str | None:
+    """The module of a factory's own code, under any add-on or `functools.partial`."""
+    while isinstance(thing, add_ons.Extended | functools.partial):
+        thing = thing.inner if isinstance(thing, add_ons.Extended) else thing.func
+    return getattr(thing, "__module__", None)
 
 
 def import_folder(module_name: str) -> str | None:

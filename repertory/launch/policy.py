@@ -89,7 +89,7 @@ class LoadedPolicy:
         from repertory.core.messages import named_leaves
         from repertory.launch import fields, job, lookup, surveying
 
-        if agent is None and str(description["agent"]).partition("+")[0] not in lookup.AGENTS:
+        if agent is None and not lookup.is_built_in(description["agent"]):
             name = description["agent"] or "the factory that it was trained with"
             raise UsageError(f"{why}. To rebuild the policy, pass its agent: {name}.")
         factory = lookup.find_agent(agent or description["agent"])

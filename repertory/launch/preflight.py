@@ -8,7 +8,7 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from repertory.core import seeds
+from repertory.core import devices, seeds
 from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.environments import EnvMaker
 from repertory.core.errors import SpaceError, UsageError
@@ -117,6 +117,7 @@ def _check_plan(job: Job, experiment: Experiment, say: Say) -> None:
     if getattr(job.config, "schedule", None) == "plateau" and not scored:
         raise UsageError(f"The plateau schedule needs an evaluator, and {lacks}.")
     capacity.check(experiment, say)
+    devices.check_batches(experiment.batches, run.devices or 1)
     if isinstance(source, Queue) and plan.batch != source.batch:
         say(f"A round has {plan.batch} rollouts, not {source.batch}: a multiple of envs_per_actor.")
     if isinstance(source, Replay) and plan.steps <= source.warmup:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
-import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -54,10 +53,13 @@ class Recorder:
         """A name for nodes that start now, which no earlier node of the run has had."""
         return str(len(self._history) or "")
 
-    def nodes(self, nodes: Iterable[tuple[str, int, int]]) -> None:
-        """Lists each node's role, index and process."""
-        host = socket.gethostname()
-        listed = [{"role": role, "index": index, "host": host, "pid": pid} for role, index, pid in nodes]
+    @property
+    def satisfied(self) -> bool:
+        """Whether the run should save and end before its budget is spent."""
+        return self.goal_met
+
+    def nodes(self, nodes: Iterable[tuple[str, int, str, int]]) -> None:
+        listed = [dict(zip(("role", "index", "host", "pid"), node, strict=True)) for node in nodes]
         with self._writing("nodes.json"):
             storage.write_json(self._job.out / "nodes.json", listed)
 

@@ -64,7 +64,8 @@ def rewind(saved: Saved | None, job: Job, experiment: Experiment, recorder: Reco
 class Restarts:
     """Allows each node `max_restarts` in a row. Ten minutes of health, and a checkpoint, clear its record."""
 
-    def __init__(self, job: Job, recorder: Recorder) -> None:
+    def __init__(self, job: Job, recorder: Recorder | None) -> None:
+        """A host that has joined a run has neither its recorder nor its checkpoints."""
         self._job, self._recorder = job, recorder
         self._faults: dict[str, list[str]] = {}
         self._last: dict[str, tuple[float, list[Path]]] = {}
@@ -73,7 +74,7 @@ class Restarts:
         """Reports a restart, or raises RunFailed with the first fault of the row."""
         now, saved = time.monotonic(), checkpoint.folders(self._job.out / "checkpoints")
         then, saved_then = self._last.get(node.name, (now, saved))
-        if now - then - stalled > _HEALTHY_SECONDS and saved != saved_then:
+        if now - then - stalled > _HEALTHY_SECONDS and (saved != saved_then or self._recorder is None):
             del self._faults[node.name]
         self._last[node.name] = now, saved
         faults, most = self._faults.setdefault(node.name, []), self._job.run.max_restarts
@@ -86,7 +87,8 @@ class Restarts:
         lines = faults[-1].splitlines()
         summary = lines[0] if len(lines) == 1 else f"{lines[0]} {lines[-1].strip()}"
         say(f"{summary}\nRestarting {node.name} ({len(faults)} of {most}). See {log_file(self._job, node)}")
-        self._recorder.note("restart", node=node.name, cause=faults[-1])
+        if self._recorder is not None:
+            self._recorder.note("restart", node=node.name, cause=faults[-1])
 
 
 def log_file(job: Job, node: Node) -> Path:

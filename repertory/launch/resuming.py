@@ -36,11 +36,14 @@ def _names(out: Path, description: Mapping[str, Any], agent: Any, env: Any) -> t
 def _adapted(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
     """The stored settings, less those that were worked out for a launcher or a place that has changed."""
     kept = dict(stored)
-    gone = kept.get("launcher") == "launchpad" and not defaults.has_launchpad()
-    if gone or str(asked.get("debug")).lower() == "true":
+    installed = {"launchpad": defaults.has_launchpad(), "ray": defaults.has_ray()}
+    if not installed.get(kept.get("launcher", ""), True) or str(asked.get("debug")).lower() == "true":
         del kept["launcher"]
-    if "launcher" not in kept or asked.get("launcher") == "inline":
-        kept.pop("replay_process", None)
+    for name, needed in defaults.ONLY_FOR.items():
+        if asked.get("launcher", kept.get("launcher")) != needed:
+            kept.pop(name, None)
+    if kept.get("actors") == 0 and "port" not in kept:
+        del kept["actors"]
     if (
         str(kept.get("dataset")).endswith(f"/{preflight.OWN_DATASET}")
         and (out / preflight.OWN_DATASET).exists()

@@ -28,8 +28,14 @@ class Worker(Protocol):
 
 
 def nodes(job: Job, life: str) -> list[Node]:
-    """Every node of the run. Unless replay has a process of its own, the learner's hosts it."""
-    counts = {"replay": 1, "learner": 1, "actor": job.run.actors or 0, "evaluator": job.run.eval_episodes > 0}
+    """Every node of the run. Unless replay has a process or a host of its own, the learner's hosts it."""
+    run = job.run
+    counts = {
+        "replay": not run.replay_host,
+        "learner": 1,
+        "actor": run.actors or 0,
+        "evaluator": run.eval_episodes > 0,
+    }
     return [Node(role, number, life) for role, count in counts.items() for number in range(count)]
 
 

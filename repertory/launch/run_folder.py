@@ -6,6 +6,7 @@ import importlib.metadata
 import platform
 import re
 import shlex
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -46,6 +47,22 @@ def check_free(out: Path, also: str | None = None) -> None:
             raise UsageError(
                 f"{out} has a {name} of its own, which a run would overwrite. Choose another --out."
             )
+
+
+def holds(out: Path, agent: str, env: str) -> bool:
+    """Whether it has a run of that agent on that environment."""
+    found = describe(out) if (out / "run.json").exists() else {}
+    return (found.get("agent"), found.get("env")) == (lookup.name_of(agent), lookup.name_of(env))
+
+
+def discard(out: Path) -> None:
+    """Takes back what a run wrote, if it never began. `check_free` saw none of this there before."""
+    if not any((out / name).exists() for name in ("policy", "checkpoints/000001")):
+        for name in ("run.json", *_OURS):
+            if (out / name).is_dir():
+                shutil.rmtree(out / name, ignore_errors=True)
+            else:
+                (out / name).unlink(missing_ok=True)
 
 
 def choose(out: Any, agent: Any, env: Any) -> Path:

@@ -48,6 +48,8 @@ class SavingLearner:
         self._learner = Learner(
             experiment, lambda row: tell("metrics", row), start, job.run.launcher == "inline"
         )
+        if self._learner.hardware != "1 x cpu":
+            tell("notice", {"text": f"The learner runs on {self._learner.hardware}."})
         self._profiler = Profiler(job.out / "profile" if job.run.profile else None)
         self._job, self._tell, self._identity = job, tell, identity(job, experiment)
         self._with_replay = job.run.checkpoint_replay and isinstance(experiment.plan.source, Replay)

@@ -25,7 +25,8 @@ class RunSettings:
     ] = None
     seed: Annotated[int, about("the source of every other seed", ge=0)] = 0
     launcher: Annotated[
-        Literal["launchpad", "inline"] | None, about("launchpad or inline; none is launchpad where installed")
+        Literal["launchpad", "inline", "ray"] | None,
+        about("launchpad, inline or ray; none is launchpad where installed"),
     ] = None
     actors: Annotated[
         int | None, about("actors; none follows the cores, or is 1 inline, or 0 offline", ge=0)
@@ -57,6 +58,15 @@ class RunSettings:
     ] = 300.0
     max_restarts: Annotated[int, about("restarts of one node in a row, before the run fails", ge=0)] = 5
     replay_process: Annotated[bool, about("give replay a process apart from the learner's")] = False
+    devices: Annotated[int | None, about("the learner's devices; none is all that it has", ge=1)] = None
+    precision: Annotated[
+        Literal["float32", "bfloat16"], about("of the learner's wide layers: float32 or bfloat16")
+    ] = "float32"
+    port: Annotated[int | None, about("replay's port, which actors can then join", ge=1, le=65535)] = None
+    replay_host: Annotated[str | None, about("with a port: a host that runs `repertory replay`")] = None
+    ray_address: Annotated[
+        str | None, about("a Ray cluster's HOST:PORT, or auto; none starts a local Ray")
+    ] = None
     profile: Annotated[bool, about("write a JAX profiler trace of ten of the learner's calls")] = False
     debug: Annotated[bool, about("run inline and without jit, for a debugger")] = False
 

@@ -1,16 +1,15 @@
-"""Runs nodes as processes: hears them through pipes, replaces those that fail, and leaves none behind."""
+"""Hears nodes directly, not through replay, replaces those that fail, and leaves none behind."""
 
 import math
-import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
-from multiprocessing import connection
 
 from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment, Node
 from repertory.launch import health, recovery, threads
-from repertory.launch.child import Child, Command
+from repertory.launch.child import Child, Command, Spawner
+from repertory.launch.display import say
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
 from repertory.launch.outcome import RunFailed
@@ -27,7 +26,7 @@ def _holds_state(child: Child) -> bool:
 
 
 class Supervisor:
-    """A child dies with the thread that started it, so one call of `run` starts and outlives them all."""
+    """One call of `run` starts and outlives every child."""
 
     def __init__(
         self,
@@ -35,41 +34,47 @@ class Supervisor:
         experiment: Experiment,
         recorder: Recorder,
         interrupts: Interrupts,
-        list_groups: Callable[[Iterable[int]], None],
+        spawner: Spawner,
     ) -> None:
         self._job, self._experiment, self._recorder = job, experiment, recorder
-        self._interrupts, self._list_groups = interrupts, list_groups
+        self._interrupts, self._spawner = interrupts, spawner
         self._restarts = recovery.Restarts(job, recorder)
         self._children: list[Child] = []
-        self._listed: dict[tuple[str, int], int] = {}
+        self._listed: dict[tuple[str, int], tuple[str, int]] = {}
         self._failure: RunFailed | None = None
         self._idle = 0.0
 
-    def run(self, commands: Sequence[Command], start: Start) -> None:
-        """Returns when the run has finished or has been stopped, and raises RunFailed if it cannot go on."""
+    def run(
+        self, commands: Sequence[Command], start: Start, farewell: Callable[[], None] = lambda: None
+    ) -> None:
+        """Returns when the run has finished or has been stopped, and raises RunFailed if it cannot go on.
+
+        `farewell` is called at an orderly end, while replay is still there.
+        """
         self._commands, self._start = commands, start
         try:
             self._spawn(commands)
             then = time.monotonic()
             while not self._is_over():
                 self._ask_to_stop()
-                if connection.wait([child.pipe for child in self._children], timeout=0.1):
-                    time.sleep(0.005)  # A pipe whose node is dying is always ready.
+                self._spawner.wait()
                 passed, then = time.monotonic() - then, time.monotonic()
                 for child in list(self._children):
                     if child in self._children and (fault := self._attend(child, passed)):
                         self._replace(child, fault)
                 self._check_progress(passed)
+                self._list()
+            if not self._failure:
+                farewell()
         finally:
             for child in self._children:
                 child.kill()
-            self._list_groups([])
         if self._failure:
             raise self._failure
 
     @property
     def _stopping(self) -> bool:
-        return bool(self._interrupts.received or self._recorder.goal_met or self._failure)
+        return bool(self._interrupts.received or self._recorder.satisfied or self._failure)
 
     def _is_over(self) -> bool:
         """Replay and the learner have to outlive the others, and have nothing to tidy."""
@@ -88,21 +93,29 @@ class Supervisor:
         for command in commands:
             node = Node(command.roles[0], command.number, self._recorder.life)
             log = recovery.log_file(self._job, node)
-            self._children.append(Child(command, node, self._start, log, self._job.run.stall_timeout))
-            self._listed.update(
-                {(role, node.number): self._children[-1].process.pid for role in command.roles}
+            self._children.append(
+                self._spawner.spawn(command, node, self._start, log, self._job.run.stall_timeout)
             )
-        self._list_groups(child.process.pid for child in self._children)
-        self._recorder.nodes((*node, pid) for node, pid in self._listed.items())
+        self._list()
+
+    def _list(self) -> None:
+        placed = {
+            (role, child.node.number): child.place
+            for child in self._children
+            for role in child.command.roles
+            if child.place
+        }
+        if not placed.items() <= self._listed.items():
+            self._listed.update(placed)
+            self._recorder.nodes((*node, *place) for node, place in self._listed.items())
 
     def _remove(self, child: Child) -> None:
         child.kill()
         self._children.remove(child)
-        self._list_groups(each.process.pid for each in self._children)
 
     def _attend(self, child: Child, passed: float) -> str | None:
         """Passes on what a child has said. Returns what is wrong with it, or _DONE."""
-        ended = child.process.poll() is not None
+        ended = child.has_ended()
         for kind, fields, payload in child.receive():
             if kind == "beat":
                 # Until a new learner is up, a wait for replay is a wait for its compiler.
@@ -110,6 +123,10 @@ class Supervisor:
                 child.watch.hear(health.COMPILING if excused else fields["state"])
             elif kind == "done":
                 return _DONE
+            elif kind == "refused":
+                raise UsageError(fields["fault"])
+            elif kind == "lost":
+                return fields["fault"]
             elif kind == "failed":
                 if _holds_state(child):  # Its own error, such as a loss's, would only come again.
                     raise RunFailed(f"{child.node.name} {fields['fault']}")
@@ -151,7 +168,7 @@ class Supervisor:
                 raise
             self._failure = failure  # The learner is sound, so it saves first.
             return
-        if child.process.returncode == -signal.SIGABRT and child.watch.state == health.COMPILING:
+        if child.has_aborted() and child.watch.state == health.COMPILING:
             child.command.environment.update(threads.cautious(child.command.environment))
         if holds_state:
             self._return_to_checkpoint()
@@ -179,8 +196,13 @@ class Supervisor:
             child.watch.state in (health.IDLE, health.STUCK) and child.watch.seconds < 1
             for child in self._children
         )
-        self._idle = self._idle + min(passed, 1.0) if all_idle else 0.0
-        if timeout is not None and self._idle > 2 * timeout + 10:
+        before, self._idle = self._idle, self._idle + min(passed, 1.0) if all_idle else 0.0
+        if port := self._job.run.port:  # Other hosts come and go as they please.
+            if (before + 50) // 60 < (self._idle + 50) // 60:
+                away = self._job.run.replay_host and not self._recorder.learner_started
+                whom = f"replay at {self._job.run.replay_host}" if away else "actors to join"
+                say(f"Waiting for {whom}, on port {port}.")
+        elif timeout is not None and self._idle > 2 * timeout + 10:
             learner = next(child for child in self._children if child.node.role == "learner")
             fault, self._idle = f"and every other node had nothing to do for {self._idle:.0f} s.", 0.0
             self._replace(learner, fault)

@@ -26,8 +26,8 @@ def _one_thread(old_runtime: bool = True) -> dict[str, str]:
     return {"XLA_FLAGS": xla_flags, "NPROC": os.environ.get("NPROC", "1")}
 
 
-def environment(role: str, experiment: Experiment) -> dict[str, str]:
-    """Environment variables for a node. Only the learner may see an accelerator."""
+def environment(role: str, experiment: Experiment, here: bool = True) -> dict[str, str]:
+    """Variables for a node, here or on another machine. Only the learner may see an accelerator."""
     if role == "learner":
         state = sum(leaf.size for leaf in jax.tree.leaves(experiment.state_shapes))
         small = state * experiment.plan.batch * experiment.plan.source.length < _SMALL_UPDATE
@@ -35,7 +35,8 @@ def environment(role: str, experiment: Experiment) -> dict[str, str]:
         convolves = any(leaf.ndim >= 4 for leaf in jax.tree.leaves(experiment.state_shapes))
         if small:
             return _one_thread(old_runtime=convolves or state < _SMALL_STATE)
-        threads = {"NPROC": os.environ.get("NPROC", str(cores.usable()))}  # XLA is blind to a quota.
+        # XLA is blind to a quota.
+        threads = {"NPROC": os.environ.get("NPROC", str(cores.usable()))} if here else {}
         if convolves and jax.__version_info__[:2] == (0, 6):
             return {**threads, "XLA_FLAGS": f"{_OLD_RUNTIME} {os.environ.get('XLA_FLAGS', '')}".strip()}
         return threads

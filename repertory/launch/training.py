@@ -7,15 +7,16 @@ from typing import Any
 
 from repertory.core import checkpoint
 from repertory.core.checkpoint import Start
+from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment
-from repertory.launch import bottleneck, dataset_files, datasets, preflight, run_folder, settings
+from repertory.launch import bottleneck, dataset_files, datasets, preflight, run_folder, settings, wire
 from repertory.launch.display import say
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
 from repertory.launch.outcome import Result, RunFailed
 from repertory.launch.recorder import Recorder
 
-_LAUNCHERS = {"inline": "repertory.launch.inline", "launchpad": "repertory.launch.program"}
+_LAUNCHERS = {"inline": "inline", "launchpad": "program", "ray": "ray_launcher"}
 
 
 def split_dataset(flags: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
@@ -27,10 +28,16 @@ def split_dataset(flags: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
 
 def check_launcher(job: Job) -> Any:
     """The launcher's module, once it is known that the job can be stored and sent."""
-    launcher = importlib.import_module(_LAUNCHERS[str(job.run.launcher)])
+    launcher = importlib.import_module(f"repertory.launch.{_LAUNCHERS[str(job.run.launcher)]}")
     settings.to_toml(job.run, job.config)
-    if job.run.launcher == "launchpad":
-        launcher.serialise(job)
+    if job.run.launcher != "inline":
+        job.serialise()
+    if job.run.launcher == "ray":
+        launcher.check(job)
+    if job.run.port and job.run.replay_host:
+        wire.split(f"{job.run.replay_host}:{job.run.port}")
+    elif job.run.port:
+        wire.check_port(job.run.port)
     return launcher
 
 
@@ -46,7 +53,11 @@ def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any],
         run_folder.check_free(out, own_dataset)  # Another run may have come and gone meanwhile.
         if arrays is not None:
             _store(arrays, job)
-        return launch("Training", job, experiment, started, lambda recorder: Start())
+        try:
+            return launch("Training", job, experiment, started, lambda recorder: Start())
+        except UsageError:  # From the learner, as it started. The mended command should find the folder free.
+            run_folder.discard(out)
+            raise
 
 
 def _store(arrays: Any, job: Job) -> None:
@@ -71,6 +82,7 @@ def launch(
             (job.out / "logs").mkdir(exist_ok=True)
             (job.out / "result.json").unlink(missing_ok=True)
             actors = f"{run.actors} x {run.envs_per_actor} envs" if run.actors else "no actors"
+            actors += f", open on port {run.port}" if run.port else ""
             say(f"{verb} {job.title} for {run.steps:,} {unit} ({run.launcher}, {actors}) into {job.out}")
             recorder, status = Recorder(job, experiment, started), "failed"
         try:
@@ -84,7 +96,7 @@ def launch(
     if recorder.timed:
         say(bottleneck.advice(recorder.timed, job.config))
     score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
-    steps = f"{result.env_steps:,} steps and " if run.actors else ""
+    steps = f"{result.env_steps:,} steps and " if unit == "steps" else ""
     done = f"{steps}{result.updates:,} updates"
     say(f"{result.status.capitalize()} after {done}, in {result.seconds:.1f} s.{score}")
     if interrupts.received:

@@ -1,0 +1,86 @@
+"""The learner's devices: batches are split among them, and the state is copied to each.
+
+The update is one program on whole arrays, which XLA divides. So no agent mentions a device, and a mean or
+a normaliser is that of the whole batch.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from repertory.core.chunk import Tree
+from repertory.core.errors import UsageError
+
+_MESH: contextvars.ContextVar[Any] = contextvars.ContextVar("mesh", default=None)
+
+
+def check_batches(batches: Mapping[str, int], count: int) -> None:
+    for name, batch in batches.items():
+        if batch % count:
+            raise UsageError(
+                f"The batch of {batch} from {name!r} does not divide among {count} devices. "
+                f"Make it a multiple of {count}, or use fewer with --devices."
+            )
+
+
+@functools.lru_cache(maxsize=1)
+def _mover(device: Any) -> Any:
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
+        device = jax.local_devices(backend="cpu")[0]
+    return jax.jit(lambda tree: jax.tree.map(jnp.asarray, tree), out_shardings=SingleDeviceSharding(device))
+
+
+def on_host(tree: Tree) -> Tree:
+    """On the CPU, where a policy then acts, even in a process whose learner has an accelerator.
+
+    A compiled call takes small arrays in many times faster than `device_put` does.
+    """
+    return _mover(jax.local_devices()[0])(tree)
+
+
+def split(batch: Tree) -> Tree:
+    """Inside an update, shares out a batch that was gathered there, such as a minibatch, if it divides."""
+    mesh = _MESH.get()
+    if mesh is None or len(jax.tree.leaves(batch)[0]) % mesh.size:
+        return batch
+    return jax.lax.with_sharding_constraint(batch, NamedSharding(mesh, PartitionSpec("batch")))
+
+
+class Devices:
+    """The first `count` local devices, or all of them."""
+
+    def __init__(self, count: int | None, batches: Mapping[str, int]) -> None:
+        found = jax.local_devices()
+        if count is not None and count > len(found):
+            raise UsageError(f"devices is {count}, and the learner has {len(found)} ({found[0].platform}).")
+        self.used = found[:count]
+        check_batches(batches, len(self.used))
+        self._mesh = Mesh(np.array(self.used), ("batch",)) if len(self.used) > 1 else None
+
+    def put(self, tree: Tree, axis: int | None = None) -> Tree:
+        """Starts a transfer, split along that axis or else whole, and does not wait for it."""
+        if self._mesh is None:
+            return tree if self.used[0].platform == "cpu" else jax.device_put(tree)
+        spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "batch")
+        return jax.device_put(tree, NamedSharding(self._mesh, spec))
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """Every device gets the whole of the result."""
+        if self._mesh is None:
+            return jax.jit(function, **options)
+
+        def sharded(*arguments: Any) -> Any:
+            token = _MESH.set(self._mesh)
+            try:
+                return function(*arguments)
+            finally:
+                _MESH.reset(token)
+
+        return jax.jit(sharded, out_shardings=NamedSharding(self._mesh, PartitionSpec()), **options)

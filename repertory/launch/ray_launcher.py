@@ -1,0 +1,306 @@
+"""The ray launcher. Ray places the nodes, restarts their processes and carries their calls.
+
+The supervisor is the launchpad launcher's: it says where a restarted node goes on from, and when to give
+up. Replay is in the learner's memory, and that Ray actor serves it. No other module imports Ray.
+"""
+
+import contextlib
+import dataclasses
+import faulthandler
+import functools
+import logging
+import math
+import os
+import secrets
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+import repertory
+from repertory.core import seeds
+from repertory.core.checkpoint import Start
+from repertory.core.errors import UsageError, one_line
+from repertory.core.experiment import Experiment, Node
+from repertory.core.replay import Client, Replaced, Unavailable
+from repertory.core.replay_memory import MemoryClient, MemoryServer
+from repertory.launch import local_ray, lookup, node, roles, threads, wire
+from repertory.launch.child import Child, Command, Message
+from repertory.launch.interrupts import Interrupts
+from repertory.launch.job import Job
+from repertory.launch.ray_host import Host, Order
+from repertory.launch.recorder import Recorder
+from repertory.launch.supervisor import Supervisor
+
+_FROZEN_SECONDS = 10.0
+_KILL_SECONDS = 5.0
+
+
+class _Line(node.Line):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        super().__init__()
+
+    def tell(self, *message: Any) -> None:  # type: ignore[override]
+        self._host.tell(*message)
+
+    def stopping(self, wait: float = 0) -> bool:
+        return self._host.stop.wait(wait)
+
+
+class _Remote:
+    """One life of the learner's MemoryServer, from another process."""
+
+    def __init__(self, learner: Any) -> None:
+        self._learner, self._life = learner, None
+        self._life, _ = self._ask("status")
+        if self._life is None:
+            raise Unavailable("The learner has no replay yet.")
+
+    def __getattr__(self, method: str) -> Any:
+        return functools.partial(self._call, method)
+
+    def _ask(self, *request: Any) -> Any:
+        try:
+            return ray.get(self._learner.replay.remote(self._life, *request))
+        except ray.exceptions.RayActorError as error:
+            raise Replaced("The learner's process has gone.") from error
+
+    def _call(self, *request: Any) -> Any:
+        life, answer = self._ask(*request)
+        if life != self._life:
+            raise Replaced("The learner has started again.")
+        return answer
+
+
+class _Memory:
+    def __init__(self, host: Host, learner: Any) -> None:
+        self._host, self._learner = host, learner
+
+    def open(self, node: Node, job: Job, experiment: Experiment, start: Start) -> None:
+        if node.role != "learner":
+            return
+        if not (job.out / "run.json").exists():
+            where = f"Ray placed the learner on {socket.gethostname()}, which cannot see {job.out}"
+            raise UsageError(f"{where}. Put --out on a shared disk, or start the run on that node.")
+        seed = seeds.derive(job.run.seed, "replay", node.life)
+        self._host.server = MemoryServer(experiment.table.restoring(start.items), seed, patience=0.1)
+
+    def connect(self) -> Client:
+        server: Any = self._host.server or _Remote(self._learner)
+        return MemoryClient(server)
+
+
+def live(host: Host, order: Order) -> None:
+    """A node's thread, inside its Ray actor."""
+    node.live(Node(*order.node), order.code, Start(**order.start), _Memory(host, order.learner), _Line(host))
+
+
+class _Actor(Child):
+    """One life of a Ray actor. One call to it is always under way."""
+
+    def begin(self, handle: Any, order: Order) -> None:
+        self.handle, self._order, self._life = handle, order, secrets.token_hex(8)
+        self._stopping, self._died, self._killed = False, "", -math.inf
+        self.call: Any = None
+        self._due, self._refusals = 0.0, 0
+
+    def receive(self) -> Iterator[Message]:
+        if self.call is not None and ray.wait([self.call], timeout=0)[0]:
+            call, self.call = self.call, None
+            yield from self._take(call)
+        if self.call is None and not self._died and time.monotonic() >= self._due:
+            self.call = self.handle.exchange.remote(
+                self._life, None if self.place else self._order, self._stopping
+            )
+
+    def _take(self, call: Any) -> Iterator[Message]:
+        try:
+            answer, cause = ray.get(call), "lost its process, which Ray has started again"
+        except ray.exceptions.RayError as error:
+            answer, cause = error, f"lost its process or its Ray node ({one_line(error).rstrip('.')})"
+        if isinstance(answer, tuple):
+            host, pid, said, output = answer
+            self.place, self.heard = (host, pid), time.monotonic()
+            with contextlib.suppress(OSError), open(self._log, "ab") as log:
+                log.write(output)
+            yield from said
+            return
+        # Before its first answer, Ray is still starting the process, or the life before still has it.
+        self._due, self._refusals = (
+            time.monotonic() + 0.1,
+            self._refusals + isinstance(answer, ray.exceptions.ActorDiedError),
+        )
+        if self.place or self._refusals > 50:
+            self._died = cause if self.place else f"could not be started by Ray: {answer}"
+        elif answer is None:
+            self._restart()
+
+    def _restart(self) -> None:
+        if time.monotonic() - self._killed > _KILL_SECONDS:
+            self._killed = time.monotonic()
+            ray.kill(self.handle, no_restart=False)
+
+    def stop(self, seconds: float = math.inf) -> None:
+        self._stopping = True
+        super().stop(seconds)
+
+    def has_ended(self) -> bool:
+        return bool(self._died)
+
+    def has_aborted(self) -> bool:
+        return self.has_ended()  # Ray does not say how.
+
+    def is_frozen(self) -> bool:
+        return self.place is not None and time.monotonic() - self.heard > (
+            2 if self._stopping else _FROZEN_SECONDS
+        )
+
+    def kill(self) -> None:
+        """The next life clears the process, and the end of the run does. A stuck one could not tell it to."""
+        self.call = None
+
+    def death(self) -> str:
+        return self._with_last_words(self._died)
+
+    def stall(self) -> str:
+        fault = (
+            super().stall() if self.place else "was not started by Ray in ten minutes. Has the cluster room?"
+        )
+        self._restart()
+        return fault
+
+    def _stack(self) -> list[str]:
+        with contextlib.suppress(ray.exceptions.RayError):
+            return ray.get(self.handle.stack.remote(), timeout=1)
+        return []
+
+
+class _Cluster:
+    """A Spawner. The nodes reserve next to no CPU, so that they still fit once a machine is lost."""
+
+    def __init__(self, job: Job, code: bytes, commands: list[Command]) -> None:
+        self._code, host = code, ray.remote(max_restarts=-1)(Host)
+        most = int(max(each["Resources"].get("GPU", 0) for each in ray.nodes() if each["Alive"]))
+        # Here, where the run folder is, unless the GPUs are elsewhere.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        learner = {"num_cpus": 0, "num_gpus": min(most, job.run.devices or most), "scheduling_strategy": here}
+        others = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}
+        self._handles: dict[tuple[str, int], Any] = {}
+        for each in commands:
+            options = (
+                {**learner, "max_concurrency": len(commands) + 3}
+                if "learner" in each.roles
+                else {**others, "max_concurrency": 3}
+            )
+            self._handles[each.roles[0], each.number] = host.options(**options).remote()
+        self._children: dict[tuple[str, int], _Actor] = {}
+
+    def spawn(self, command: Command, node: Node, start: Start, log: Path, timeout: float | None) -> Child:
+        path, learner = [os.path.abspath(entry) for entry in sys.path], self._handles["learner", 0]
+        order = Order(
+            node[:],
+            self._code,
+            dataclasses.asdict(start),
+            command.environment,
+            path,
+            repertory.__version__,
+            learner,
+        )
+        child = self._children[node[:2]] = _Actor(command, node, log, timeout)
+        child.begin(self._handles[node[:2]], order)
+        return child
+
+    def wait(self) -> None:
+        if calls := [child.call for child in self._children.values() if child.call is not None]:
+            ray.wait(calls, timeout=0.1)
+        time.sleep(0.005)
+
+    def close(self) -> None:
+        for handle in self._handles.values():
+            ray.kill(handle)
+
+
+@contextlib.contextmanager
+def _connected(address: str, loopback: bool) -> Iterator[None]:
+    """Leaves this process's signal handlers as they were."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    constants, dumps = ray._private.ray_constants, faulthandler.is_enabled()
+    outward = constants.ENABLE_RAY_CLUSTER
+    # Otherwise Ray looks for the address by which it would reach the internet.
+    constants.ENABLE_RAY_CLUSTER = outward and not loopback
+    try:
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise UsageError(f"Cannot join the Ray cluster at {address}. {one_line(error)}") from error
+        _restore(handlers)
+        yield
+    finally:
+        ray.shutdown()
+        constants.ENABLE_RAY_CLUSTER = outward
+        _restore(handlers)
+        if not dumps:
+            faulthandler.disable()
+
+
+def _restore(handlers: dict[signal.Signals, Any]) -> None:
+    with contextlib.suppress(ValueError, TypeError):  # Outside the main thread, Ray has set none.
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def check(job: Job) -> None:
+    """Ray itself would try for minutes."""
+    if job.run.ray_address not in (None, "auto") and not ray.is_initialized():
+        try:
+            socket.create_connection(wire.split(str(job.run.ray_address)), timeout=5).close()
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"No Ray cluster answers at {job.run.ray_address}. {one_line(error)}") from error
+
+
+def _with_own_modules(job: Job) -> bytes:
+    """Another machine may lack the files of a user's agent and environment, so those go along."""
+    makers = job.factory, job.env.make_env and job.env.make_env.source
+    modules = {
+        name for each in makers if (name := lookup.defining_module(each)) and lookup.import_folder(name)
+    }
+    modules -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    with contextlib.ExitStack() as stack:
+        for name in modules:
+            if not name.startswith("repertory."):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        return job.serialise()
+
+
+def run(job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interrupts, start: Start) -> None:
+    """Returns when the run has finished or has been stopped, and raises RunFailed if it cannot go on."""
+    experiment.windows, address = None, job.run.ray_address  # The learner loads its own.
+    local = address is None and not ray.is_initialized()
+    ours = {"HOME": str(Path.home())} if local else {}
+    commands = [
+        Command(
+            [role, "replay"] if role == "learner" else [role],
+            number,
+            [],
+            {**ours, **threads.environment(role, experiment, local)},
+        )
+        for role, number, _ in roles.nodes(job, "")
+        if role != "replay"
+    ]
+    with contextlib.ExitStack() as stack:
+        if local:
+            address = stack.enter_context(local_ray.started(1, job.out / "logs/ray.log"))
+        if not ray.is_initialized():
+            stack.enter_context(_connected(str(address), local))
+        cluster = _Cluster(job, job.serialise() if local else _with_own_modules(job), commands)
+        stack.callback(cluster.close)
+        Supervisor(job, experiment, recorder, interrupts, cluster).run(commands, start)
