@@ -19,14 +19,15 @@ lint: setup
 	.venv/bin/mypy
 
 test: setup
-	$(REVERB) .venv/bin/python $(PYTEST) -m "not slow"
+	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m "not slow"
 
 # The tests that need no Reverb, on a Python for which there is none.
 test-current: .venv-current/.ready
-	.venv-current/bin/python $(PYTEST) -m "not slow and not reverb"
+	sh scripts/isolated .venv-current/bin/python $(PYTEST) -m "not slow and not reverb"
 
 test-all: lint test-current
-	$(REVERB) .venv/bin/python $(PYTEST)
+	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m "not installs"
+	$(REVERB) .venv/bin/python $(PYTEST) -m installs
 
 # Two sets, since one resolution for all Pythons would hold every one of them to 3.10's JAX.
 PINS = "$(UV)" pip compile pyproject.toml --python-platform x86_64-manylinux_2_28 --no-header --no-annotate --quiet

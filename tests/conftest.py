@@ -25,12 +25,27 @@ def pytest_collection_modifyitems(items):
     if os.environ.get("REPERTORY_REQUIRE_REVERB") and not HAS_REVERB:
         raise pytest.UsageError("Reverb and Launchpad should be installed here, and are not.")
     for item in items:
+        if item.get_closest_marker("ray") and not os.environ.get("REPERTORY_ISOLATED"):
+            item.add_marker(
+                pytest.mark.skip(reason="Ray's tests run under scripts/isolated, as in `make test`")
+            )
         if item.get_closest_marker("reverb") and not HAS_REVERB:
             item.add_marker(pytest.mark.skip(reason="Reverb and Launchpad need Python 3.10 on Linux x86-64"))
 
 
 @pytest.fixture(params=["inline", pytest.param("launchpad", marks=pytest.mark.reverb)])
 def launcher(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        "inline",
+        pytest.param("launchpad", marks=pytest.mark.reverb),
+        pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.slow]),
+    ]
+)
+def any_launcher(request):
     return request.param
 
 

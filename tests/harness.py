@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -31,11 +32,9 @@ class Services:
         if self._kind == "memory":
             server = MemoryServer(table, seed=0)
             return lambda: MemoryClient(server)
-        import portpicker
-
         from repertory.core import replay_reverb
 
-        port = portpicker.pick_unused_port()
+        port = free_port()
         self._stack.callback(replay_reverb.serve(table, port, str(self._folder / f"reverb{port}")).stop)
         return lambda: self._stack.enter_context(
             contextlib.closing(replay_reverb.ReverbClient(f"127.0.0.1:{port}"))
@@ -100,10 +99,10 @@ def python(*words, **options):
 
 
 @contextlib.contextmanager
-def background(*words):
+def background(*words, inside=(), **options):
     """`repertory WORDS` in a session of its own, as a shell would start it."""
-    command = [sys.executable, "-m", "repertory", *map(str, words)]
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    command = [*inside, sys.executable, "-m", "repertory", *map(str, words)]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options)
     try:
         yield process
     finally:
@@ -130,6 +129,20 @@ def is_alive(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def strike(out, role, number):
+    """Signals a node, and waits until another has its place and the run is further on than it was."""
+    old, updates = pid(out, role), last(out, "updates")
+    os.kill(old, number)
+    wait_until(lambda: pid(out, role) != old)
+    wait_until(lambda: is_learning(out) and last(out, "updates") > updates + 20)
+    assert not is_alive(old)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def pid(out, role, index=0):

@@ -10,7 +10,12 @@ import pytest
 
 ROOT = harness.TESTS.parent
 UV = os.environ.get("UV") or shutil.which("uv")
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.skipif(not UV, reason="needs uv")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.installs,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(not UV, reason="needs uv"),
+]
 
 
 def run(*words, cwd):

@@ -35,9 +35,9 @@ def run(original, tmp_path):
     return shutil.copytree(original, tmp_path / "run")
 
 
-def test_a_resume_goes_on_where_the_run_was_under_any_launcher_and_actor_count(run, launcher, capfd):
+def test_a_resume_goes_on_where_the_run_was_under_any_launcher_and_actor_count(run, any_launcher, capfd):
     before, rows = harness.result(run), harness.metrics(run)
-    assert cli.main(["resume", str(run), "--steps", "4000", "--launcher", launcher, "--actors", "3"]) == 0
+    assert cli.main(["resume", str(run), "--steps", "4000", "--launcher", any_launcher, "--actors", "3"]) == 0
     assert "refilled" not in capfd.readouterr().err
     after, new = harness.result(run), harness.metrics(run)[len(rows) :]
     assert harness.metrics(run)[: len(rows)] == rows and after["seconds"] > before["seconds"]

@@ -27,15 +27,6 @@ LONG = ["train", harness.TICKER, f"{FILE}:Paced", "--steps", "1e8", "--checkpoin
 ALONE = {"actors": 1, "eval_episodes": 0, "steps": 3000}
 
 
-def strike(out, role, number):
-    """Signals a node, and waits until another has its place and the run is further on than it was."""
-    old, updates = harness.pid(out, role), harness.last(out, "updates")
-    os.kill(old, number)
-    harness.wait_until(lambda: harness.pid(out, role) != old)
-    harness.wait_until(lambda: harness.is_learning(out) and harness.last(out, "updates") > updates + 20)
-    assert not harness.is_alive(old)
-
-
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -114,7 +105,7 @@ def test_killed_nodes_are_replaced_with_fresh_seeds_and_actors_rejoin(source, fl
         harness.wait_until(lambda: harness.is_learning(out) and harness.checkpoints(out))
         survivor = harness.pid(out, "actor", 1)
         for role in ("actor", "evaluator", "learner", "replay"):
-            strike(out, role, signal.SIGKILL)
+            harness.strike(out, role, signal.SIGKILL)
         assert harness.pid(out, "actor", 1) == survivor
         run.send_signal(signal.SIGINT)
         assert run.wait(30) == 130
@@ -138,7 +129,7 @@ def test_frozen_nodes_are_named_located_and_replaced_and_no_other_is_blamed(tmp_
     with harness.background(*LONG, *words) as run:
         harness.wait_until(lambda: harness.is_learning(tmp_path) and harness.checkpoints(tmp_path))
         for role in ("actor", "learner", "replay"):
-            strike(tmp_path, role, signal.SIGSTOP)
+            harness.strike(tmp_path, role, signal.SIGSTOP)
         run.send_signal(signal.SIGINT)
         assert run.wait(30) == 130
         blamed = re.findall(r"(?m)^(.*) was frozen for \d+ s.* File .* line \d+", run.stderr.read())

@@ -166,6 +166,18 @@ class Actions:
             return actions.astype(space.dtype)
         return (actions + space.start).astype(space.dtype, copy=False)
 
+    def decode_traced(self, actions: Any) -> Any:
+        """`decode` for a JAX array under jit, to the nearest dtype that JAX has."""
+        space, xp = self.own, actions.__array_namespace__()
+        if isinstance(space, spaces.Box):
+            scaled = (self._centre + self._radius * actions).reshape(-1, *space.shape)
+            actions = xp.clip(
+                scaled if space.low.dtype.kind == "f" else xp.rint(scaled), space.low, space.high
+            )
+        elif not self._from_zero:
+            actions = actions + space.start
+        return actions.astype(xp.asarray(np.zeros((), space.dtype)).dtype)
+
     def encode(self, actions: np.ndarray) -> np.ndarray:
         """The inverse of `decode`."""
         if isinstance(self.own, spaces.Box):

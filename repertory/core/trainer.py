@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from repertory.core import devices
+from repertory.core import devices, gradient_check
 from repertory.core.agent import Context, Report
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, suggest
@@ -54,6 +54,9 @@ class TrainerState(NamedTuple):
 
 def _weighted_mean(name: str, loss: Array, batch: Tree) -> Array:
     """The mean over real steps, so that rows of weight zero do not dilute it."""
+    if not (hasattr(loss, "dtype") and jnp.issubdtype(loss.dtype, jnp.floating)):
+        kind = getattr(loss, "dtype", type(loss).__name__)
+        raise UsageError(f"The loss {name!r} gives {kind}, where an array of floats is needed.")
     weight = getattr(batch, "weight", None)
     shape = jnp.shape(loss)
     if weight is None:
@@ -68,6 +71,14 @@ def _weighted_mean(name: str, loss: Array, batch: Tree) -> Array:
             f"{weight.shape[:1]}" + (f" or {weight.shape}." if weight.ndim == 2 else ".")
         )
     return jnp.sum(weight * loss) / jnp.maximum(jnp.sum(weight > 0), 1)
+
+
+def _check_metrics(name: str, metrics: Any) -> None:
+    if not isinstance(metrics, Mapping):
+        raise UsageError(f"The loss {name!r} gives a Report whose metrics are no dict. Did you mean error=?")
+    for key, value in metrics.items():
+        if not (hasattr(value, "dtype") or isinstance(value, int | float)):
+            raise UsageError(f"The loss {name!r} reports {key!r} as {type(value).__name__}, not as an array.")
 
 
 class Trainer:
@@ -185,11 +196,12 @@ class Trainer:
             result = objective.loss(self._config, net, target, batch, loss_key)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Report)):
                 raise UsageError(f"The loss {name!r} must return (loss for each example, Report).")
+            _check_metrics(name, result[1].metrics)
             net_states = {each: net._variables[each].state for each in params}
             return _weighted_mean(name, result[0], batch), (result[1], net_states)
 
         params = {net: state.nets[net].params for net in objective.trains}
-        (loss, (report, net_states)), grads = jax.value_and_grad(total, has_aux=True)(params)
+        (loss, (report, net_states)), grads = gradient_check.value_and_grad(name, total, params)
         nets, optimisers = dict(state.nets), {}
         for net, optimiser in objective.trains.items():
             updates, optimisers[net] = optax.with_extra_args_support(optimiser).update(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from repertory.launch.outcome import Result
+from repertory.launch.outcome import Caller, Result
 
 if TYPE_CHECKING:
     from repertory.launch.policy import LoadedPolicy
@@ -18,6 +18,7 @@ def train(
     *,
     out: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
     **settings: Any,
 ) -> Result:
     """Trains an agent, and returns when the run has ended.
@@ -31,6 +32,8 @@ def train(
             environment. An offline agent needs none, and then has no evaluator.
         out: the run folder. By default, a new one under `runs`.
         config: a TOML settings file, or a dict of the same shape.
+        callback: is called in this process with each line of `metrics.jsonl`. If it returns True, the
+            run saves and stops. If it raises, the run saves and stops, and `train` raises the same.
         **settings: the command line's flags, such as `steps`, `seed`, `launcher`, `actors` and
             `envs_per_actor`. They win over `config`. `dataset` may also be a dict of arrays or a
             MinariDataset.
@@ -44,7 +47,7 @@ def train(
     from repertory.launch import accelerators, training
 
     with accelerators.kept_away():
-        return training.train(agent, env, out, config, settings, started)
+        return training.train(agent, env, out, config, settings, Caller(started, callback))
 
 
 def resume(
@@ -53,6 +56,7 @@ def resume(
     env: str | Callable[..., Any] | None = None,
     *,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
     **settings: Any,
 ) -> Result:
     """Goes on with a run from its last checkpoint. It returns and raises as `train` does.
@@ -65,13 +69,16 @@ def resume(
         agent: the factory again, where it cannot be imported by name, as a lambda cannot.
         env: likewise.
         config: settings to lay over the run's own.
+        callback: as for `train`.
         **settings: as for `train`. `steps` is the new total.
     """
     started = time.monotonic()
     from repertory.launch import accelerators, resuming
 
     with accelerators.kept_away():
-        return resuming.resume(Path(out).expanduser().absolute(), agent, env, config, settings, started)
+        return resuming.resume(
+            Path(out).expanduser().absolute(), agent, env, config, settings, Caller(started, callback)
+        )
 
 
 def load_policy(

@@ -1,6 +1,6 @@
 """What holds a run back, and which setting to change."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from repertory.core.tally import PARTS
@@ -13,12 +13,13 @@ def name(row: Mapping[str, Any]) -> str | None:
     return max(PARTS, key=lambda part: row[f"time/{part}"]) if "time/update" in row else None
 
 
-def advice(row: Mapping[str, Any], config: Any) -> str:
+def advice(row: Mapping[str, Any], settings: Collection[str]) -> str:
+    """`settings` are the names of the agent's."""
     part = str(name(row))
-    settings = [each.replace("_", "-") for each in _SETTINGS.get(part, ()) if hasattr(config, each)]
-    own = " or ".join(f"--agent.{each}" for each in settings[:2])
+    known = [each.replace("_", "-") for each in _SETTINGS.get(part, ()) if each in settings]
+    own = " or ".join(f"--agent.{each}" for each in known[:2])
     change = {
-        "env": "Raise --actors, under launchpad, if cores are spare or the environment mostly waits.",
+        "env": "Raise --actors, under launchpad or ray, if cores are spare or the environment mostly waits.",
         "acting": "Raise --envs-per-actor, so that each call of the policy serves more of them.",
         "replay": f"Raise {own or 'the size of an item'}.",
         "update": f"Lower {own or 'the work in an update'}.",

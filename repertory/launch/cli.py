@@ -106,25 +106,30 @@ def _resume(words: Sequence[str]) -> None:
     repertory.resume(**flags.parse(parser, flags.spell_out_switches(words)))
 
 
+def _choosing(parser: Parser) -> None:
+    """The arguments that choose a saved policy."""
+    parser.add_argument("out", metavar="DIR", type=Path, help="a run folder")
+    parser.add_argument(
+        "--best", action="store_true", help="take the policy that evaluated best, not the last"
+    )
+    parser.add_argument(
+        "--agent", help="a custom agent's factory, if JAX can no longer read the saved function"
+    )
+
+
 def _playing(command: Any, episodes: int) -> Parser:
     """The flags of a command that plays a run's policy."""
     parser = Parser(prog=f"repertory {command.__name__[1:]}", description=command.__doc__)
-    parser.add_argument("out", metavar="DIR", type=Path, help="a run folder")
+    _choosing(parser)
     parser.add_argument(
         "--episodes", metavar="N", type=flags.count(1), default=episodes, help="(default: %(default)s)"
     )
     parser.add_argument("--seed", metavar="S", type=flags.count(0), default=0, help="(default: 0)")
     parser.add_argument("--sample", action="store_true", help="explore, where the default is to act greedily")
     parser.add_argument(
-        "--best", action="store_true", help="take the policy that evaluated best, not the last"
-    )
-    parser.add_argument(
         "--max-steps", metavar="N", type=flags.count(1), help="cut episodes here (default: as the run)"
     )
     parser.add_argument("--env", help=f"{_ENV}, if the run's cannot be found by name")
-    parser.add_argument(
-        "--agent", help="a custom agent's factory, if JAX can no longer read the saved function"
-    )
     return parser
 
 
@@ -137,12 +142,13 @@ def _eval(words: Sequence[str]) -> None:
     """Score a run's policy."""
     parser = _playing(_eval, episodes=100)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--video", metavar="FILE", type=Path, help="film the first episode, as .gif or .mp4")
     options = flags.parse(parser, words)
-    as_json = options.pop("json")
-    from repertory.launch import scoring
+    as_json, file = options.pop("json"), options.pop("video")
+    from repertory.launch import scoring, video
 
     with contextlib.redirect_stdout(sys.stderr):  # Whatever the environment prints must not spoil the JSON.
-        scores = scoring.score(**options)
+        scores = video.film(file, **options) if file else scoring.score(**options)
     print(json.dumps(scores) if as_json else _summary(scores))
 
 
@@ -160,14 +166,80 @@ def _record(words: Sequence[str]) -> None:
     print(f"Wrote {scores['steps']:,} steps to {options['file']}. {_summary(scores)}")
 
 
+def _report(words: Sequence[str]) -> None:
+    """Write a page on one run, or one that compares several."""
+    parser = Parser(prog="repertory report", description=_report.__doc__)
+    parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="run folders, ended or not")
+    parser.add_argument(
+        "--out",
+        dest="file",
+        metavar="FILE.html",
+        type=Path,
+        help="(default: report.html, in DIR if there is one)",
+    )
+    options = flags.parse(parser, words)
+    from repertory.launch import report
+
+    print(f"Wrote {report.write(**options)}")
+
+
+def _export(words: Sequence[str]) -> None:
+    """Write a run's greedy policy as one file that runs with JAX alone."""
+    parser = Parser(prog="repertory export", description=_export.__doc__)
+    _choosing(parser)
+    parser.add_argument(
+        "--out", dest="file", metavar="FILE", type=Path, required=True, help="the file to write"
+    )
+    options = flags.parse(parser, words)
+    from repertory.launch import exporting
+
+    call = exporting.write(**options)
+    print(f"Wrote {options['file']}. Load it with jax.export.deserialize, and then: {call}.")
+
+
+def _check(words: Sequence[str]) -> None:
+    """Train an agent on tiny tasks with known answers, and say which abilities it lacks."""
+    parser = Parser(prog="repertory check", usage="%(prog)s AGENT [flags]", description=_check.__doc__)
+    parser.add_argument("agent", metavar="AGENT", help=_AGENT)
+    parser.add_argument("--seed", metavar="S", type=flags.count(0), default=0, help="(default: 0)")
+    parser.add_argument(
+        "--steps",
+        metavar="N",
+        type=flags.count(1),
+        default=argparse.SUPPRESS,
+        help="for each probe, if it learns slowly",
+    )
+    options = flags.parse_with_agent(parser, words)
+    from repertory.launch import checking
+
+    if failed := checking.check(**options):
+        raise RunFailed(f"The agent fails: {', '.join(failed)}. If it only learns slowly, raise --steps.")
+
+
+def _doctor(words: Sequence[str]) -> None:
+    """Say which launchers and devices work here, and how to get the rest."""
+    flags.parse(Parser(prog="repertory doctor", description=_doctor.__doc__), words)
+    from repertory.launch import doctor
+
+    if not doctor.diagnose():
+        raise RunFailed("JAX does not work here, so nothing can be trained.")
+
+
 _COMMANDS = {
-    "train": _train,
-    "resume": _resume,
-    "eval": _eval,
-    "record": _record,
-    "serve": _serve,
-    "join": _join,
-    "replay": _replay,
+    command.__name__[1:]: command
+    for command in (
+        _train,
+        _resume,
+        _eval,
+        _record,
+        _report,
+        _export,
+        _check,
+        _serve,
+        _join,
+        _replay,
+        _doctor,
+    )
 }
 
 

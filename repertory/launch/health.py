@@ -22,7 +22,7 @@ _PLACES = {
         "repertory/core/windows.py",
         "repertory/launch/profiler.py",
     ),
-    CALLING: ("repertory/core/replay_reverb.py", "repertory/launch/ray_launcher.py"),
+    CALLING: ("repertory/core/replay_reverb.py", "repertory/launch/ray_node.py"),
 }
 
 

@@ -14,6 +14,12 @@ from repertory.core.errors import UsageError, one_line
 FORMAT = 1
 
 
+def choose(out: Path, best: bool) -> Path:
+    if best and out.is_dir() and not (out / "best").exists():
+        raise UsageError(f"{out} has no best policy, since nothing was evaluated.")
+    return out / "best" if best else out
+
+
 class LoadedPolicy:
     """Call it with an observation as the environment gives it, or with several stacked."""
 
@@ -76,7 +82,7 @@ class LoadedPolicy:
             key, step_key = jax.random.split(key)
             return *program.call(params, carry, obs, first, step_key), key
 
-        self._step = jax.jit(step)
+        self._program, self._step = program, jax.jit(step)
         key = self._key
         # An export may also fail only when it is run.
         self._act(self._observations.empty(1), np.ones(1, bool))

@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from gymnasium.envs.registration import EnvSpec
 
-from repertory.core import devices, seeds
+from repertory.core import devices, fused, gradient_check, seeds
 from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.environments import EnvMaker
 from repertory.core.errors import SpaceError, UsageError
@@ -68,7 +70,23 @@ def prepare(
         experiment = job.experiment()
     experiment.windows = windows
     _check_plan(job, experiment, say)
+    if not (run.debug or lookup.is_built_in(agent)):
+        _check_update(experiment)
     return job, experiment
+
+
+def _check_update(experiment: Experiment) -> None:
+    """Refuses a loss that breaks the contract. Any other error is for the learner, and its traceback."""
+    windows = experiment.windows
+    inputs = fused.blank_inputs(experiment, windows.draw(0, experiment.plan.pack) if windows else {})
+    try:
+        with gradient_check.strictly():
+            state = jax.eval_shape(fused.strong, experiment.state_shapes)
+            jax.eval_shape(functools.partial(fused.updates, experiment), state, inputs)
+    except UsageError:
+        raise
+    except Exception:
+        return
 
 
 def _settle(factory: lookup.Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:

@@ -89,7 +89,7 @@ class Host:
             has = f"{socket.gethostname()} has Repertory {repertory.__version__}"
             return self.tell("refused", {"fault": f"Ray's node {has}, and this host has {order.version}."})
         try:
-            from repertory.launch import ray_launcher
+            from repertory.launch import ray_node
         except Exception:
             return self.tell("failed", {"fault": f"failed:\n{traceback.format_exc().rstrip()}"})
-        ray_launcher.live(self, order)
+        ray_node.live(self, order)

@@ -1,19 +1,14 @@
 """The ray launcher. Ray places the nodes, restarts their processes and carries their calls.
 
 The supervisor is the launchpad launcher's: it says where a restarted node goes on from, and when to give
-up. Replay is in the learner's memory, and that Ray actor serves it. No other module imports Ray.
+up. Only the modules whose names start with `ray_` import Ray.
 """
 
 import contextlib
 import dataclasses
-import faulthandler
-import functools
-import logging
 import math
 import os
 import secrets
-import signal
-import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -25,13 +20,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import repertory
-from repertory.core import seeds
 from repertory.core.checkpoint import Start
-from repertory.core.errors import UsageError, one_line
+from repertory.core.errors import one_line
 from repertory.core.experiment import Experiment, Node
-from repertory.core.replay import Client, Replaced, Unavailable
-from repertory.core.replay_memory import MemoryClient, MemoryServer
-from repertory.launch import local_ray, lookup, node, roles, threads, wire
+from repertory.launch import lookup, ray_session, roles, threads
 from repertory.launch.child import Child, Command, Message
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
@@ -41,66 +33,6 @@ from repertory.launch.supervisor import Supervisor
 
 _FROZEN_SECONDS = 10.0
 _KILL_SECONDS = 5.0
-
-
-class _Line(node.Line):
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        super().__init__()
-
-    def tell(self, *message: Any) -> None:  # type: ignore[override]
-        self._host.tell(*message)
-
-    def stopping(self, wait: float = 0) -> bool:
-        return self._host.stop.wait(wait)
-
-
-class _Remote:
-    """One life of the learner's MemoryServer, from another process."""
-
-    def __init__(self, learner: Any) -> None:
-        self._learner, self._life = learner, None
-        self._life, _ = self._ask("status")
-        if self._life is None:
-            raise Unavailable("The learner has no replay yet.")
-
-    def __getattr__(self, method: str) -> Any:
-        return functools.partial(self._call, method)
-
-    def _ask(self, *request: Any) -> Any:
-        try:
-            return ray.get(self._learner.replay.remote(self._life, *request))
-        except ray.exceptions.RayActorError as error:
-            raise Replaced("The learner's process has gone.") from error
-
-    def _call(self, *request: Any) -> Any:
-        life, answer = self._ask(*request)
-        if life != self._life:
-            raise Replaced("The learner has started again.")
-        return answer
-
-
-class _Memory:
-    def __init__(self, host: Host, learner: Any) -> None:
-        self._host, self._learner = host, learner
-
-    def open(self, node: Node, job: Job, experiment: Experiment, start: Start) -> None:
-        if node.role != "learner":
-            return
-        if not (job.out / "run.json").exists():
-            where = f"Ray placed the learner on {socket.gethostname()}, which cannot see {job.out}"
-            raise UsageError(f"{where}. Put --out on a shared disk, or start the run on that node.")
-        seed = seeds.derive(job.run.seed, "replay", node.life)
-        self._host.server = MemoryServer(experiment.table.restoring(start.items), seed, patience=0.1)
-
-    def connect(self) -> Client:
-        server: Any = self._host.server or _Remote(self._learner)
-        return MemoryClient(server)
-
-
-def live(host: Host, order: Order) -> None:
-    """A node's thread, inside its Ray actor."""
-    node.live(Node(*order.node), order.code, Start(**order.start), _Memory(host, order.learner), _Line(host))
 
 
 class _Actor(Child):
@@ -228,44 +160,6 @@ class _Cluster:
             ray.kill(handle)
 
 
-@contextlib.contextmanager
-def _connected(address: str, loopback: bool) -> Iterator[None]:
-    """Leaves this process's signal handlers as they were."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    constants, dumps = ray._private.ray_constants, faulthandler.is_enabled()
-    outward = constants.ENABLE_RAY_CLUSTER
-    # Otherwise Ray looks for the address by which it would reach the internet.
-    constants.ENABLE_RAY_CLUSTER = outward and not loopback
-    try:
-        try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (OSError, RuntimeError, ValueError) as error:
-            raise UsageError(f"Cannot join the Ray cluster at {address}. {one_line(error)}") from error
-        _restore(handlers)
-        yield
-    finally:
-        ray.shutdown()
-        constants.ENABLE_RAY_CLUSTER = outward
-        _restore(handlers)
-        if not dumps:
-            faulthandler.disable()
-
-
-def _restore(handlers: dict[signal.Signals, Any]) -> None:
-    with contextlib.suppress(ValueError, TypeError):  # Outside the main thread, Ray has set none.
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
-def check(job: Job) -> None:
-    """Ray itself would try for minutes."""
-    if job.run.ray_address not in (None, "auto") and not ray.is_initialized():
-        try:
-            socket.create_connection(wire.split(str(job.run.ray_address)), timeout=5).close()
-        except (OSError, UnicodeError) as error:
-            raise UsageError(f"No Ray cluster answers at {job.run.ray_address}. {one_line(error)}") from error
-
-
 def _with_own_modules(job: Job) -> bytes:
     """Another machine may lack the files of a user's agent and environment, so those go along."""
     makers = job.factory, job.env.make_env and job.env.make_env.source
@@ -297,10 +191,10 @@ def run(job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interr
         if role != "replay"
     ]
     with contextlib.ExitStack() as stack:
-        if local:
-            address = stack.enter_context(local_ray.started(1, job.out / "logs/ray.log"))
         if not ray.is_initialized():
-            stack.enter_context(_connected(str(address), local))
+            stack.enter_context(
+                ray_session.joined(address) if address else ray_session.local(job.out / "logs/ray.log")
+            )
         cluster = _Cluster(job, job.serialise() if local else _with_own_modules(job), commands)
         stack.callback(cluster.close)
         Supervisor(job, experiment, recorder, interrupts, cluster).run(commands, start)

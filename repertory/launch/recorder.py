@@ -14,7 +14,7 @@ from repertory.launch import bottleneck, journal
 from repertory.launch.display import Display, say
 from repertory.launch.events import EventFile
 from repertory.launch.job import Job
-from repertory.launch.outcome import Result
+from repertory.launch.outcome import Caller, Result
 from repertory.launch.policy_writer import PolicyWriter
 
 
@@ -22,6 +22,7 @@ class Recorder:
     """The only writer of the run folder, apart from the nodes' logs and the learner's checkpoints.
 
     Attributes:
+        counts: the steps and the updates so far.
         goal_met: an evaluation has reached `stop_at_return`, and its parameters are the saved policy.
         learner_started: the learner has reported, so there is something to save.
         learner_ending: the learner has sent its last parameters.
@@ -30,16 +31,18 @@ class Recorder:
         unwritten: why the policy that was last sent is not on disk, if it is not.
     """
 
-    def __init__(self, job: Job, experiment: Experiment, started: float) -> None:
+    def __init__(self, job: Job, experiment: Experiment, caller: Caller) -> None:
         self._job, self._plan = job, experiment.plan
         self._policy = PolicyWriter(job, experiment)
         self._metrics, self._history_file = job.out / "metrics.jsonl", job.out / "history.jsonl"
         self._history = list(journal.read(self._history_file))
-        self._called = started
-        self._started = started - max((row["seconds"] for row in journal.read(self._metrics)), default=0)
+        self._caller = caller
+        self._started = caller.started - max(
+            (row["seconds"] for row in journal.read(self._metrics)), default=0
+        )
         self._events = EventFile(job.out / "tensorboard")
         self._display = Display(self._plan, live=not job.run.debug)
-        self._counts = {"env_steps": 0, "updates": 0}
+        self.counts = {"env_steps": 0, "updates": 0}
         self._rates: Mapping[str, float] = {}
         self._first_update: float | None = None
         self._scored: tuple[str, float] | None = None
@@ -56,7 +59,7 @@ class Recorder:
     @property
     def satisfied(self) -> bool:
         """Whether the run should save and end before its budget is spent."""
-        return self.goal_met
+        return self.goal_met or self._caller.has_had_enough
 
     def nodes(self, nodes: Iterable[tuple[str, int, str, int]]) -> None:
         listed = [dict(zip(("role", "index", "host", "pid"), node, strict=True)) for node in nodes]
@@ -65,7 +68,7 @@ class Recorder:
 
     def note(self, event: str, **fields: str) -> None:
         """Adds a restart or a resume to the run's history."""
-        self._history.append({"event": event, "seconds": self._seconds(), **self._counts, **fields})
+        self._history.append({"event": event, "seconds": self._seconds(), **self.counts, **fields})
         with self._writing("history.jsonl"):
             journal.append(self._history_file, self._history[-1:])
 
@@ -82,7 +85,7 @@ class Recorder:
                 journal.append(self._job.out / "logs/abandoned-metrics.jsonl", abandoned)
             self._events.forget_after(self._plan.position(env_steps, updates))
         journal.keep_first(self._metrics, kept)
-        self._counts = {"env_steps": env_steps, "updates": updates}
+        self.counts = {"env_steps": env_steps, "updates": updates}
         self._display.forget()
         self._begin()
         return env_steps
@@ -108,7 +111,7 @@ class Recorder:
 
     def close(self, status: str) -> Result:
         total = self._begun["env_steps"] + sum(self._actor_steps.values())
-        if self.learner_done and total > self._counts["env_steps"]:
+        if self.learner_done and total > self.counts["env_steps"]:
             self._write({"env_steps": total})
         self._display.close()
         with contextlib.suppress(OSError):
@@ -117,8 +120,8 @@ class Recorder:
         result = Result(
             out=self._job.out,
             status=status,
-            env_steps=self._counts["env_steps"],
-            updates=self._counts["updates"],
+            env_steps=self.counts["env_steps"],
+            updates=self.counts["updates"],
             eval_return=self._scored[1] if self._scored and self._scored[0] == sha256 else None,
             seconds=self._seconds(),
             first_update_seconds=self._first_update,
@@ -133,7 +136,7 @@ class Recorder:
         return result
 
     def _begin(self) -> None:
-        self._begun = dict(self._counts)
+        self._begun = dict(self.counts)
         self._actor_steps: dict[str, int] = {}
         self.learner_started = self.learner_done = self.learner_ending = False
 
@@ -169,13 +172,14 @@ class Recorder:
 
     def _write(self, fields: Mapping[str, Any]) -> None:
         # An evaluation arrives late. Its row takes the present counts, so that they never run backwards.
-        self._counts = {name: fields.get(name, count) for name, count in self._counts.items()}
-        row = {**self._counts, "seconds": self._seconds(), **fields}
+        self.counts = {name: fields.get(name, count) for name, count in self.counts.items()}
+        row = {**self.counts, "seconds": self._seconds(), **fields}
         if self._first_update is None and row["updates"] > self._begun["updates"]:
-            self._first_update = round(time.monotonic() - self._called, 3)
+            self._first_update = round(time.monotonic() - self._caller.started, 3)
         curves = {name: value for name, value in fields.items() if not name.endswith("env_steps")}
-        counts = (row.get(f"eval_{name}", row[name]) for name in self._counts)
+        counts = (row.get(f"eval_{name}", row[name]) for name in self.counts)
         with self._writing("the metrics"):
             journal.append(self._metrics, [row])
             self._events.add(self._plan.position(*counts), curves)
         self._display.update(row, learning=row["updates"] > self._begun["updates"])
+        self._caller.hear(row)

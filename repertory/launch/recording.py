@@ -1,7 +1,6 @@
 """`repertory record`: a saved policy's episodes as a dataset."""
 
 import collections
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,7 @@ import gymnasium
 import numpy as np
 
 from repertory.core import masks, spaces
-from repertory.core.errors import UsageError
-from repertory.launch import dataset_files, datasets, scoring
+from repertory.launch import dataset_files, datasets, outputs, scoring
 
 _Episode = dict[str, list[Any]]
 
@@ -49,13 +47,7 @@ class _Recording(gymnasium.Wrapper):
 
 def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
     """Writes the episodes that `scoring.score` plays, and returns their scores."""
-    if file.is_dir() or (file.exists() and not overwrite):
-        raise UsageError(
-            f"{file} is a folder." if file.is_dir() else f"{file} exists. Add --overwrite to replace it."
-        )
-    nearest = next(folder for folder in file.absolute().parents if folder.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UsageError(f"Cannot write {file}: {nearest} is not a folder that can be written to.")
+    outputs.check(file, overwrite)
     episodes: list[_Episode] = []
     envs: list[_Recording] = []
 
@@ -68,9 +60,6 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
         episode["timeouts"][-1] |= not episode["terminals"][-1]
     arrays = {name: np.array([row for episode in episodes for row in episode[name]]) for name in episodes[0]}
     described = dataset_files.describe_spaces(envs[0].observation_space, envs[0].action_space, envs[0].masked)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
+    with outputs.writing(file):
         dataset_files.write(file, arrays, described, compress=True)
-    except OSError as error:
-        raise UsageError(f"Cannot write {file}: {error.strerror}.") from error
     return {**scores, "steps": len(arrays["actions"])}

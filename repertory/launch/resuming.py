@@ -17,7 +17,7 @@ from repertory.core.sources import Queue
 from repertory.launch import defaults, fields, preflight, recovery, run_folder, saver, settings, training
 from repertory.launch.display import say
 from repertory.launch.job import Job, build_agent
-from repertory.launch.outcome import Result
+from repertory.launch.outcome import Caller, Result
 from repertory.launch.recorder import Recorder
 
 
@@ -107,7 +107,7 @@ def _finished(job: Job, experiment: Experiment, saved: recovery.Saved | None) ->
     return result
 
 
-def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any], started: float) -> Result:
+def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any], caller: Caller) -> Result:
     description = run_folder.describe(out)
     flags, arrays = training.split_dataset(flags)
     if arrays is not None:
@@ -137,4 +137,4 @@ def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any
             recorder.note("resume")
             return start
 
-        return training.launch("Resuming", job, experiment, started, begin)
+        return training.launch("Resuming", job, experiment, caller, begin)

@@ -34,6 +34,7 @@ _OURS = (
     "best",
     "checkpoints",
     "history.jsonl",
+    "report.html",
 )
 
 

@@ -13,7 +13,7 @@ from repertory.core.environments import EnvBatch, EnvMaker
 from repertory.core.errors import UsageError
 from repertory.launch import fields, lookup, run_folder, settings
 from repertory.launch.blame import blame
-from repertory.launch.policy import LoadedPolicy
+from repertory.launch.policy import LoadedPolicy, choose
 
 
 def _find_env(description: dict[str, Any], out: Path) -> Any:
@@ -57,6 +57,7 @@ def score(
     agent: str | None,
     purpose: str = "eval",
     wrap: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env,
+    adapt: Callable[[EnvMaker], EnvMaker] = lambda make_env: make_env,
 ) -> dict[str, Any]:
     """Each `purpose` has episodes of its own, so that no student is scored on its demonstrations' starts."""
     description = run_folder.describe(out)
@@ -66,10 +67,8 @@ def score(
         {key: stored[key] for key in ("env_kwargs", "eval_max_steps") if key in stored},
     )
     source = lookup.find_env(env) if env else _find_env(description, out)
-    if best and not (out / "best").exists():
-        raise UsageError(f"{out} has no best policy, since nothing was evaluated.")
-    policy = LoadedPolicy(out / "best" if best else out, sample, seed, agent)
-    make_env = EnvMaker(source, run.env_kwargs, masked=policy._takes_mask)
+    policy = LoadedPolicy(choose(out, best), sample, seed, agent)
+    make_env = adapt(EnvMaker(source, run.env_kwargs, masked=policy._takes_mask))
     env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluation.MAX_ENVS))]
     with blame("Cannot make the environment"):
         envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds)

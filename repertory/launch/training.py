@@ -3,17 +3,28 @@
 import importlib
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from repertory.core import checkpoint
 from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment
-from repertory.launch import bottleneck, dataset_files, datasets, preflight, run_folder, settings, wire
+from repertory.launch import (
+    bottleneck,
+    dataset_files,
+    datasets,
+    fields,
+    preflight,
+    report,
+    run_folder,
+    settings,
+    wire,
+)
 from repertory.launch.display import say
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
-from repertory.launch.outcome import Result, RunFailed
+from repertory.launch.outcome import Caller, Result, RunFailed
 from repertory.launch.recorder import Recorder
 
 _LAUNCHERS = {"inline": "inline", "launchpad": "program", "ray": "ray_launcher"}
@@ -32,8 +43,8 @@ def check_launcher(job: Job) -> Any:
     settings.to_toml(job.run, job.config)
     if job.run.launcher != "inline":
         job.serialise()
-    if job.run.launcher == "ray":
-        launcher.check(job)
+    if job.run.ray_address:
+        launcher.ray_session.check(job.run.ray_address)
     if job.run.port and job.run.replay_host:
         wire.split(f"{job.run.replay_host}:{job.run.port}")
     elif job.run.port:
@@ -41,7 +52,7 @@ def check_launcher(job: Job) -> Any:
     return launcher
 
 
-def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any], started: float) -> Result:
+def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any], caller: Caller) -> Result:
     (flags, arrays), out = split_dataset(flags), run_folder.choose(out, agent, env)
     own_dataset = None if arrays is None else preflight.OWN_DATASET
     run_folder.check_free(out, own_dataset)
@@ -54,7 +65,7 @@ def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any],
         if arrays is not None:
             _store(arrays, job)
         try:
-            return launch("Training", job, experiment, started, lambda recorder: Start())
+            return launch("Training", job, experiment, caller, lambda recorder: Start())
         except UsageError:  # From the learner, as it started. The mended command should find the folder free.
             run_folder.discard(out)
             raise
@@ -71,8 +82,15 @@ def _store(arrays: Any, job: Job) -> None:
         dataset_files.write(job.out / preflight.OWN_DATASET, used, columns.spaces, compress=False)
 
 
+def _report(out: Path) -> None:
+    try:
+        report.write([out], None)
+    except UsageError as error:  # It can be made later, so it is no reason to fail a run.
+        say(str(error))
+
+
 def launch(
-    verb: str, job: Job, experiment: Experiment, started: float, begin: Callable[[Recorder], Start]
+    verb: str, job: Job, experiment: Experiment, caller: Caller, begin: Callable[[Recorder], Start]
 ) -> Result:
     """Runs a job whose folder is locked."""
     launcher, run, unit = check_launcher(job), job.run, "updates" if experiment.plan.offline else "steps"
@@ -84,21 +102,29 @@ def launch(
             actors = f"{run.actors} x {run.envs_per_actor} envs" if run.actors else "no actors"
             actors += f", open on port {run.port}" if run.port else ""
             say(f"{verb} {job.title} for {run.steps:,} {unit} ({run.launcher}, {actors}) into {job.out}")
-            recorder, status = Recorder(job, experiment, started), "failed"
+            recorder, status = Recorder(job, experiment, caller), "failed"
         try:
             launcher.run(job, experiment, recorder, interrupts, begin(recorder))
             if recorder.unwritten:
                 raise RunFailed(f"{recorder.unwritten} The checkpoint is whole, so `resume` can write it.")
-            status = "stopped" if interrupts.received else "finished"
+            plan, counts = experiment.plan, recorder.counts
+            short = (
+                plan.position(counts["env_steps"], counts["updates"]) < plan.steps and not recorder.goal_met
+            )
+            status = "stopped" if interrupts.received or (caller.has_had_enough and short) else "finished"
         finally:
             result = recorder.close("stopped" if interrupts.insisted else status)
             checkpoint.clear_unfinished(job.out / "checkpoints")
+            if not interrupts.insisted:
+                _report(job.out)
     if recorder.timed:
-        say(bottleneck.advice(recorder.timed, job.config))
+        say(bottleneck.advice(recorder.timed, fields.hints(job.config)))
     score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
     steps = f"{result.env_steps:,} steps and " if unit == "steps" else ""
     done = f"{steps}{result.updates:,} updates"
     say(f"{result.status.capitalize()} after {done}, in {result.seconds:.1f} s.{score}")
     if interrupts.received:
         raise interrupts.exception()
+    if caller.error is not None:
+        raise caller.error
     return result

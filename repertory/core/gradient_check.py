@@ -1,0 +1,45 @@
+"""Finding, while an update is traced, an objective whose loss has no gradient in any of its parameters."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from repertory.core.chunk import Tree
+from repertory.core.errors import UsageError
+
+_STRICT = contextvars.ContextVar("strict", default=False)
+
+
+@contextlib.contextmanager
+def strictly() -> Iterator[None]:
+    token = _STRICT.set(True)
+    try:
+        yield
+    finally:
+        _STRICT.reset(token)
+
+
+def value_and_grad(name: str, total: Callable[[Tree], Any], params: Tree) -> Any:
+    """JAX's own, with an auxiliary result. `params` are by network."""
+    if not _STRICT.get():
+        return jax.value_and_grad(total, has_aux=True)(params)
+    reached = []
+
+    def backward(_: None, gradient: Any) -> Any:
+        reached.append(not isinstance(gradient, SymbolicZero))
+        return (gradient,)
+
+    tap = jax.custom_vjp(lambda leaf: leaf)
+    tap.defvjp(lambda leaf: (leaf.value, None), backward, symbolic_zeros=True)
+    result = jax.value_and_grad(lambda params: total(jax.tree.map(tap, params)), has_aux=True)(params)
+    if not any(reached):
+        nets = " or ".join(map(repr, params)) or "any network"
+        raise UsageError(
+            f"The loss {name!r} reaches no parameter of {nets}, which it should train. "
+            "Does it call `target` in place of `net`, or pass a stop_gradient or an argmax?"
+        )
+    return result

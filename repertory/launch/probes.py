@@ -1,0 +1,154 @@
+"""Tiny environments in which the best action is known, and takes one ability to find."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+Policy = Any
+ABILITIES = ("immediate reward", "credit over steps", "terminations", "time limits")
+_CASES = 4  # Of each question, with both answers, so that few pass by luck.
+
+
+def _choices(continuous: bool) -> spaces.Space:
+    """With a Box, the choice is the action's sign."""
+    return spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+
+
+def _is_right(action: Any, case: int) -> bool:
+    return bool(np.ravel(action)[0] > 0) == bool(case % 2)
+
+
+def _answer(space: spaces.Space, case: int) -> Any:
+    return np.array([case % 2 - 0.5], np.float32) if isinstance(space, spaces.Box) else case % 2
+
+
+class Questions(gymnasium.Env):
+    """An episode starts at one of the questions, so that one run answers them all."""
+
+    # By question: where the right and the wrong choice lead, their rewards, and how the episode ends.
+    # `rich` and `poor` are starts too, so their values are known: 2 and 0.
+    MOVES: ClassVar[dict[str, Any]] = {
+        "immediate reward": [("poor", 1, "terminated"), ("poor", 0, "terminated")],
+        "credit over steps": [("far", 0, None), ("lost", 0.25, None)],
+        "terminations": [("poor", 1, "terminated"), ("rich", 0, "terminated")],
+        "time limits": [("rich", 0, "truncated"), ("poor", 1, "truncated")],
+        "far": [("near", 0, None)] * 2,
+        "near": [("poor", 2, "terminated")] * 2,
+        "lost": [("astray", 0, None)] * 2,
+        "astray": [("poor", 0, "terminated")] * 2,
+        "rich": [("poor", 2, "terminated")] * 2,
+        "poor": [("poor", 0, "terminated")] * 2,
+    }
+    STATES: ClassVar[list[Any]] = [
+        (name, n) for name in MOVES for n in range(_CASES if name in ABILITIES else 1)
+    ]
+    observation_space = spaces.Box(0, 1, (len(STATES),))
+
+    def __init__(self, continuous: bool) -> None:
+        self.action_space = _choices(continuous)
+        self._starts = [state for state in self.STATES if state[0] in ABILITIES] + [
+            ("rich", 0),
+            ("poor", 0),
+        ] * 2
+
+    def show(self, state: tuple[str, int]) -> np.ndarray:
+        return np.array([each == state for each in self.STATES], np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self._state = self._starts[self.np_random.integers(len(self._starts))]
+        return self.show(self._state), {}
+
+    def step(self, action: Any) -> Any:
+        name, reward, end = self.MOVES[self._state[0]][not _is_right(action, self._state[1])]
+        self._state = name, 0
+        return self.show(self._state), reward, end == "terminated", end == "truncated", {}
+
+    def best(self) -> Any:
+        return _answer(self.action_space, self._state[1])
+
+    def examine(self, policy: Policy) -> dict[str, bool]:
+        def is_right(state: tuple[str, int]) -> bool:
+            policy.reset()
+            return _is_right(policy(self.show(state)), state[1])
+
+        return {name: all(is_right((name, case)) for case in range(_CASES)) for name in ABILITIES}
+
+
+class Aim(gymnasium.Env):
+    """One step. The best action depends on the observation, and its bounds differ by dimension."""
+
+    observation_space = spaces.Box(0, 1, (2,))
+    action_space = spaces.Box(np.array([0, -10, 1], np.float32), np.array([1, 10, 5], np.float32))
+    _BEST, _RADIUS = np.array([[0.25, 5, 2], [0.75, -5, 4]]), np.array([0.5, 10, 2])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self._case = int(self.np_random.integers(2))
+        return np.eye(2, dtype=np.float32)[self._case], {}
+
+    def step(self, action: Any) -> Any:
+        miss = (action - self._BEST[self._case]) / self._RADIUS
+        return np.zeros(2, np.float32), -float(np.sum(miss**2)), True, False, {}
+
+    def best(self) -> Any:
+        return self._BEST[self._case].astype(np.float32)
+
+    def examine(self, policy: Policy) -> dict[str, bool]:
+        miss = (policy(np.eye(2, dtype=np.float32)) - self._BEST) / self._RADIUS
+        return {"several action dimensions": bool(np.abs(miss).max() < 0.3)}
+
+
+class Recall(gymnasium.Env):
+    """Shows a case on the first step alone, and pays for its answer on the third."""
+
+    observation_space = spaces.Box(0, 1, (_CASES + 2,))
+
+    def __init__(self, continuous: bool) -> None:
+        self.action_space = _choices(continuous)
+
+    def _show(self, case: int, step: int) -> np.ndarray:
+        return np.eye(_CASES + 2, dtype=np.float32)[_CASES + min(step, 2) - 1 if step else case]
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self._case, self._step = int(self.np_random.integers(_CASES)), 0
+        return self._show(self._case, 0), {}
+
+    def step(self, action: Any) -> Any:
+        self._step += 1
+        ended = self._step == 3
+        return (
+            self._show(self._case, self._step),
+            float(ended and _is_right(action, self._case)),
+            ended,
+            False,
+            {},
+        )
+
+    def best(self) -> Any:
+        return _answer(self.action_space, self._case)
+
+    def examine(self, policy: Policy) -> dict[str, bool]:
+        def is_right(case: int) -> bool:
+            policy.reset()
+            return _is_right([policy(self._show(case, step)) for step in range(3)][-1], case)
+
+        return {"memory": all(map(is_right, range(_CASES)))}
+
+
+def demonstrations(make_env: Callable[[], Any], at_random: bool, steps: int = 3000) -> dict[str, np.ndarray]:
+    """A dataset of the best actions, or of random ones."""
+    env, rows = make_env(), []
+    env.action_space.seed(0)
+    obs, _ = env.reset(seed=0)
+    for _ in range(steps):
+        action = env.action_space.sample() if at_random else env.best()
+        following, reward, terminated, truncated, _ = env.step(action)
+        rows.append((obs, action, reward, terminated, truncated, following))
+        obs = env.reset()[0] if terminated or truncated else following
+    names = "observations", "actions", "rewards", "terminals", "timeouts", "next_observations"
+    return {name: np.array(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)}
