@@ -140,5 +140,5 @@ def test_a_run_on_a_two_node_cluster_survives_the_loss_of_the_worker_node(tmp_pa
                 with contextlib.suppress(psutil.NoSuchProcess):
                     each.kill()
             assert run.wait(200) == 0, run.stderr.read()
-    assert "actor" in [node["role"] for node in lost]
+    assert {node["role"] for node in lost} - {"evaluator"} == {"actor"}
     assert harness.result(out)["restarts"] == len(lost) and harness.result(out)["eval_return"] >= 475

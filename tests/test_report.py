@@ -66,7 +66,7 @@ def test_a_crashed_runs_page_is_self_contained_and_names_stay_text(tmp_path):
     assert {MARKUP, f"{MARKUP}/loss", "<i> on <u onclick=x>", "live, or crashed"} <= set(text)
 
 
-@given(st.lists(st.floats(-1e30, 1e30, width=32), min_size=1, max_size=12))
+@given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=12))
 def test_any_values_have_scipys_trimmed_mean_and_a_chart_that_holds_them(values):
     mean = aggregate.interquartile_mean(np.array(values))
     assert mean == pytest.approx(scipy.stats.trim_mean(values, 0.25), abs=1e-9 * max(map(abs, values)))

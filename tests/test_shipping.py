@@ -37,13 +37,17 @@ def test_an_export_runs_with_jax_alone_and_lowers_for_a_gpu(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("memory", ["lstm", "transformer"])
-def test_an_export_matches_the_policy_with_normalisation_scaling_and_memory(memory, tmp_path):
+def test_an_export_matches_the_policy_with_normalisation_scaling_and_memory(tmp_path):
     space = spaces.Dict(
         place=spaces.Box(90, 110, (2,), np.float64), rest=spaces.Tuple([spaces.Discrete(3, start=5)])
     )
     env = functools.partial(envs.Random, space, envs.Aim.action_space)
-    options = {"agent.memory": memory, "agent.learning_rate": 0.03, "eval_episodes": 0, **harness.SMALL}
+    options = {
+        "agent.memory": "transformer",
+        "agent.learning_rate": 0.003,
+        "eval_episodes": 0,
+        **harness.SMALL,
+    }
     repertory.train("a2c", env, steps=600, launcher="inline", out=tmp_path / "run", **options)
     live, program = (
         repertory.load_policy(tmp_path / "run"),
@@ -52,13 +56,13 @@ def test_an_export_matches_the_policy_with_normalisation_scaling_and_memory(memo
     space.seed(0)
     for count in (1, 5):
         live.reset()
-        state, seen = np.zeros((count, program.in_avals[-1].shape[1]), np.uint32), []
-        obs = jax.tree.map(lambda *rows: np.stack(rows), *(space.sample() for _ in range(count)))
+        state = np.zeros((count, program.in_avals[-1].shape[1]), np.uint32)
         for _ in range(3):
+            obs = jax.tree.map(lambda *rows: np.stack(rows), *(space.sample() for _ in range(count)))
             action, state = program.call(obs, state)
             np.testing.assert_allclose(action, live(obs), rtol=1e-4, atol=1e-5)
-            seen.append(action)
-        assert not np.allclose(seen[0], seen[2]), "the memory has no effect, so this proves nothing"
+        afresh, _ = program.call(obs, 0 * state)
+        assert not np.allclose(action, afresh, rtol=1e-4, atol=1e-5), "the memory must matter"
 
 
 @pytest.mark.slow

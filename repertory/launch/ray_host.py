@@ -89,7 +89,10 @@ class Host:
             has = f"{socket.gethostname()} has Repertory {repertory.__version__}"
             return self.tell("refused", {"fault": f"Ray's node {has}, and this host has {order.version}."})
         try:
-            from repertory.launch import ray_node
+            from repertory.core.checkpoint import Start
+            from repertory.core.experiment import Node
+            from repertory.launch import node, ray_node
         except Exception:
             return self.tell("failed", {"fault": f"failed:\n{traceback.format_exc().rstrip()}"})
-        ray_node.live(self, order)
+        service, line = ray_node.MemoryService(self, order.learner), ray_node.HostLine(self)
+        node.live(Node(*order.node), order.code, Start(**order.start), service, line)

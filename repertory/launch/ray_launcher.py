@@ -120,10 +120,12 @@ class _Cluster:
 
     def __init__(self, job: Job, code: bytes, commands: list[Command]) -> None:
         self._code, host = code, ray.remote(max_restarts=-1)(Host)
-        most = int(max(each["Resources"].get("GPU", 0) for each in ray.nodes() if each["Alive"]))
-        # Here, where the run folder is, unless the GPUs are elsewhere.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        learner = {"num_cpus": 0, "num_gpus": min(most, job.run.devices or most), "scheduling_strategy": here}
+        gpus = {each["NodeID"]: int(each["Resources"].get("GPU", 0)) for each in ray.nodes() if each["Alive"]}
+        most, here = max(gpus.values()), ray.get_runtime_context().get_node_id()
+        learner: dict[str, Any] = {"num_cpus": 0, "num_gpus": min(most, job.run.devices or most)}
+        if gpus[here] or not most:  # Where the run folder is, unless the GPUs are elsewhere.
+            learner["num_gpus"] = min(gpus[here], learner["num_gpus"])
+            learner["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
         others = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}
         self._handles: dict[tuple[str, int], Any] = {}
         for each in commands:

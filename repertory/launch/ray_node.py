@@ -14,10 +14,10 @@ from repertory.core.replay import Client, Replaced, Unavailable
 from repertory.core.replay_memory import MemoryClient, MemoryServer
 from repertory.launch import node
 from repertory.launch.job import Job
-from repertory.launch.ray_host import Host, Order
+from repertory.launch.ray_host import Host
 
 
-class _Line(node.Line):
+class HostLine(node.Line):
     def __init__(self, host: Host) -> None:
         self._host = host
         super().__init__()
@@ -54,7 +54,7 @@ class _Remote:
         return answer
 
 
-class _Memory:
+class MemoryService:
     def __init__(self, host: Host, learner: Any) -> None:
         self._host, self._learner = host, learner
 
@@ -70,8 +70,3 @@ class _Memory:
     def connect(self) -> Client:
         server: Any = self._host.server or _Remote(self._learner)
         return MemoryClient(server)
-
-
-def live(host: Host, order: Order) -> None:
-    """A node's thread, inside its Ray actor."""
-    node.live(Node(*order.node), order.code, Start(**order.start), _Memory(host, order.learner), _Line(host))

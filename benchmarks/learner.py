@@ -1,0 +1,120 @@
+"""The learner end to end against its bare update, on whatever devices JAX finds. It needs no Reverb.
+
+    python benchmarks/learner.py [--precision bfloat16] [--devices N] [--seconds 5]
+
+End to end is the real learner's loop on a full prioritised replay in memory: it samples, transfers, updates,
+returns priorities and publishes. The bare update is the same compiled call on a batch that stays on the device.
+"""
+
+import argparse
+import functools
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+from runs import print_row
+
+from repertory.core import fused
+from repertory.core.checkpoint import Start
+from repertory.core.devices import Devices
+from repertory.core.experiment import Experiment, Node
+from repertory.core.learner import Learner
+from repertory.core.replay_memory import MemoryClient, MemoryServer
+from repertory.core.rollout import Rollout
+from repertory.launch import preflight
+
+
+class Noise(gymnasium.Env):
+    """Atari's frames and actions, with no emulator."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (84, 84), np.uint8)
+    action_space = gymnasium.spaces.Discrete(6)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.observation_space.sample(), {}
+
+    def step(self, action: int) -> Any:
+        return self.observation_space.sample(), float(action == 0), False, False, {}
+
+
+def frames() -> gymnasium.Env:
+    return gymnasium.wrappers.FrameStackObservation(Noise(), 4)
+
+
+CASES = {
+    "MLP: sac, 2x256, batch 256": ("sac", "Pendulum-v1", {"hidden": [256, 256], "batch": 256}),
+    "CNN: dqn, Nature, 4x84x84, batch 32": ("dqn", frames, {"hidden": [512], "batch": 32, "pack": 8}),
+}
+
+
+def learner_on_full_replay(experiment: Experiment) -> Learner:
+    client, learner = (
+        MemoryClient(MemoryServer(experiment.table, 0)),
+        Learner(experiment, lambda row: None, Start()),
+    )
+    rollout, params = Rollout(experiment, Node("actor")), experiment.params.zeros()
+    while client.status().inserted < experiment.table.size:
+        client.insert(rollout.gather(params, 0), 1.0)
+    learner.join(client)
+    return learner
+
+
+def rates(experiment: Experiment, seconds: float) -> tuple[float, float]:
+    """Medians of three turns each."""
+    learner, devices = learner_on_full_replay(experiment), Devices(experiment.devices, experiment.batches)
+    update = devices.jit(functools.partial(fused.updates, experiment), donate_argnums=0)
+    state = jax.tree.map(jax.numpy.copy, learner.state)
+    inputs = jax.device_put(fused.blank_inputs(experiment, {}).on(devices))
+
+    def bare() -> Any:
+        nonlocal state
+        state, outputs = update(state, inputs)
+        return outputs
+
+    def whole() -> Any:
+        learner.step()
+        return learner.state
+
+    def rate(call: Any) -> float:
+        jax.block_until_ready([call(), call()][-1])
+        calls, began, results = 0, time.perf_counter(), [None]
+        while time.perf_counter() - began < seconds:
+            calls, results = calls + 1, [results[-1], call()]
+            if call is bare:  # As in the learner, one call waits behind the one that runs.
+                jax.block_until_ready(results[0])
+        jax.block_until_ready(results[-1])
+        return calls * experiment.plan.pack / (time.perf_counter() - began)
+
+    turns = [(rate(whole), rate(bare)) for _ in range(3)]
+    return statistics.median(each[0] for each in turns), statistics.median(each[1] for each in turns)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--devices", type=int)
+    parser.add_argument("--seconds", type=float, default=5.0)
+    options = parser.parse_args()
+    used = jax.local_devices()[: options.devices]
+    print(f"jax {jax.__version__}, {len(used)} x {used[0].device_kind}, {options.precision}\n")
+    print_row("network", "end to end, updates/s", "bare", "share")
+    print_row(*["---"] * 4)
+    for name, (agent, env, own) in CASES.items():
+        config = {"prioritised": True, "replay_ratio": None, "capacity": 4_096, **own}
+        flags = {
+            "launcher": "inline",
+            "steps": 10**9,
+            "precision": options.precision,
+            "devices": options.devices,
+        }
+        _, experiment = preflight.prepare(agent, env, Path(), [({**flags, "agent": config}, "")], print)
+        whole, bare = rates(experiment, options.seconds)
+        print_row(name, f"{whole:,.1f}", f"{bare:,.1f}", f"{whole / bare:.0%}")
+
+
+if __name__ == "__main__":
+    main()
