@@ -3,7 +3,7 @@
     python benchmarks/learner.py [--precision bfloat16] [--devices N] [--seconds 5]
 
 End to end is the real learner's loop on a full prioritised replay in memory: it samples, transfers, updates,
-returns priorities and publishes. The bare update is the same compiled call on a batch that stays on the device.
+returns priorities and publishes. The bare update is the same call on a batch that stays on the device.
 """
 
 import argparse

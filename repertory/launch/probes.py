@@ -13,12 +13,21 @@ _CASES = 4  # Of each question, with both answers, so that few pass by luck.
 
 
 def _choices(continuous: bool) -> spaces.Space:
-    """With a Box, the choice is the action's sign."""
     return spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
 
 
 def _is_right(action: Any, case: int) -> bool:
     return bool(np.ravel(action)[0] > 0) == bool(case % 2)
+
+
+def _outcome(space: spaces.Space, action: Any, case: int) -> tuple[float, float]:
+    """How right the choice was, from 0 to 1, and its cost.
+
+    An action of a Box blends the two choices, at a price, so that its value is a smooth hill.
+    """
+    if isinstance(space, spaces.Box):
+        return (1 + float(action[0]) * (2 * (case % 2) - 1)) / 2, float(action[0]) ** 2 / 2
+    return float(_is_right(action, case)), 0.0
 
 
 def _answer(space: spaces.Space, case: int) -> Any:
@@ -59,16 +68,24 @@ class Questions(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
-        self._state = self._starts[self.np_random.integers(len(self._starts))]
-        return self.show(self._state), {}
+        name, self._case = self._starts[self.np_random.integers(len(self._starts))]
+        self._shares = self.show((name, self._case))
+        if name == "rich" and isinstance(self.action_space, spaces.Box):
+            self._shares += self.np_random.random() * (self.show(("poor", 0)) - self._shares)
+        return self._shares, {}
 
     def step(self, action: Any) -> Any:
-        name, reward, end = self.MOVES[self._state[0]][not _is_right(action, self._state[1])]
-        self._state = name, 0
-        return self.show(self._state), reward, end == "terminated", end == "truncated", {}
+        right, cost = _outcome(self.action_space, action, self._case)
+        before, self._shares, reward = self._shares, np.zeros_like(self._shares), -cost
+        for index in np.flatnonzero(before):
+            moves = self.MOVES[self.STATES[index][0]]
+            for (name, pay, _), share in zip(moves, (right, 1 - right), strict=True):
+                self._shares += before[index] * share * self.show((name, 0))
+                reward += before[index] * share * pay
+        return self._shares, reward, moves[0][2] == "terminated", moves[0][2] == "truncated", {}
 
     def best(self) -> Any:
-        return _answer(self.action_space, self._state[1])
+        return _answer(self.action_space, self._case)
 
     def examine(self, policy: Policy) -> dict[str, bool]:
         def is_right(state: tuple[str, int]) -> bool:
@@ -120,14 +137,8 @@ class Recall(gymnasium.Env):
 
     def step(self, action: Any) -> Any:
         self._step += 1
-        ended = self._step == 3
-        return (
-            self._show(self._case, self._step),
-            float(ended and _is_right(action, self._case)),
-            ended,
-            False,
-            {},
-        )
+        ended, (right, cost) = self._step == 3, _outcome(self.action_space, action, self._case)
+        return self._show(self._case, self._step), ended * right - cost, ended, False, {}
 
     def best(self) -> Any:
         return _answer(self.action_space, self._case)
