@@ -1,6 +1,6 @@
 """Our speed beside SBX's, Stable-Baselines3's and RLlib's, on the workloads in workloads/.
 
-    python benchmarks/speed.py [--only sac dqn ppo impala solve-ppo solve-sac] [--rounds 3] [--out FILE.json]
+    python benchmarks/speed.py [--only sac dqn ppo impala solve-ppo solve-sac ray] [--rounds 3] [--out FILE.json]
 
 It installs the peers into .venv-peers, runs every case once in each round, and prints medians and ratios.
 With --out, runs that are in that file are not repeated. Exits 1 if a target is missed.
@@ -8,6 +8,7 @@ With --out, runs that are in that file are not repeated. Exits 1 if a target is 
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -61,6 +62,10 @@ def install_peers() -> None:
 
 def cases(group: str, seed: int) -> Iterator[tuple[str, list[object]]]:
     """A case whose name ends in "cached" finds what the case before it compiled."""
+    if group == "ray":
+        for name, launcher in itertools.product(["ppo", "dqn"], ["launchpad", "ray"]):
+            yield f"{name} on {launcher}", [*dict(cases(name, seed))[name], "--launcher", launcher]
+        return
     name = group.removeprefix("solve-")
     ours = [sys.executable, "-m", "repertory", "train", name, ENVS[name], "--seed", seed, "--out", "run"]
     baselines, rllib = ([PEERS / "bin/python", HERE / f"peers_{each}.py"] for each in ("baselines", "rllib"))
@@ -147,7 +152,7 @@ def report(results: dict[str, list[dict[str, float]]]) -> bool:
 
 
 def main() -> int:
-    groups = [*ENVS, *(f"solve-{name}" for name in GOALS)]
+    groups = [*ENVS, *(f"solve-{name}" for name in GOALS), "ray"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=groups, default=groups)
     parser.add_argument("--rounds", type=int, default=3)

@@ -89,6 +89,20 @@ def test_replay_on_a_host_of_its_own_outlasts_the_learner_and_can_be_lost_itself
     assert harness.result(tmp_path)["restarts"] == 2
 
 
+@pytest.mark.slow
+def test_a_preempted_learners_own_nodes_are_not_misled_by_what_replays_host_still_holds(tmp_path):
+    port = harness.free_port()
+    flags = ["--replay-host", "127.0.0.1", "--steps", "1e8", "--actors", 1, "--agent.source", "rounds"]
+    with harness.background("replay", "--port", port):
+        for _ in range(2):
+            with serving(port, tmp_path, *flags, "--agent.compile-seconds", 2) as server:
+                advance(tmp_path, 5)
+                server.send_signal(signal.SIGTERM)
+                assert server.wait(30) == 143
+        with harness.background("join", f"127.0.0.1:{port}", *OWN, "--patience", 4) as actor:
+            assert actor.wait(40) == 1 and "is silent" in actor.stderr.read()
+
+
 def test_a_port_in_use_is_refused_before_anything_is_written(tmp_path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         words = [

@@ -105,7 +105,8 @@ class Learner:
             self.finish()
             return True
         else:
-            moved = self._settle()
+            if (moved := self._settle()) and self._plan.synchronous:
+                self._listen()  # For who is there to take the next round's leases.
             if self._notice.updates != self.tally.updates or self._feed.actors_await(
                 self._status, self._notice
             ):

@@ -178,7 +178,7 @@ class ReverbClient:
         return self.tag.name(board) in self._own
 
     def pin(self, board: str, message: bytes) -> None:
-        self._send(self.tag.name(board), message)
+        self._send(self.tag.name(board), message, self.status)
 
     @_connected
     def read(self, board: str) -> bytes | None:
@@ -220,14 +220,15 @@ class ReverbClient:
         self._client.MutatePriorities(self._experience, updates, [])
 
     def publish(self, message: bytes) -> None:
-        self._send(self._parameters, message)
+        """A learner must be free to save and stop, so this raises Unavailable rather than wait for long."""
+        self._send(self._parameters, message, self.status)
 
     @_connected
     def latest(self) -> bytes:
         return _unpadded(self._take(self._parameters, 1)[0][-1])
 
     def post(self, event: bytes) -> None:
-        self._send(self._events, event)
+        self._send(self._events, event, lambda: None)
 
     @_connected
     def drain(self) -> list[bytes]:
@@ -264,9 +265,9 @@ class ReverbClient:
         return [sampler.GetNextTrajectory() for _ in range(count)]
 
     @_connected
-    def _send(self, table: str, message: bytes) -> None:
+    def _send(self, table: str, message: bytes, meanwhile: Callable[[], Any]) -> None:
         padded = _padded(message)
         writer = self._writer(table, len(padded))
         _append(writer, table, padded, 1.0)
         while not _flush(writer, _STATUS_SECONDS):
-            pass  # A server that is slow will take it, and one that has started again will refuse it.
+            meanwhile()  # A slow server will take it, and one that has started again will refuse it.

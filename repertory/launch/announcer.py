@@ -1,6 +1,7 @@
 """A served run's description, kept on replay's board for `repertory join` to read."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -50,22 +51,23 @@ class Announcer:
         """SIGTERM is how a learner is preempted, so after it the actors stay for its return."""
         if self._address and self._interrupts.received != signal.SIGTERM:
             self._description = {**self._description, "ended": True}
-            if self._ended.wait(2 * wire.POLL_SECONDS):
+            if self._ended.wait(3 * wire.POLL_SECONDS):
                 time.sleep(wire.LINGER_SECONDS)
 
     def close(self) -> None:
         self._closed.set()
 
     def _run(self, address: str) -> None:
-        pinned = None
-        while not self._closed.wait(wire.POLL_SECONDS / 2):
-            description = self._description
+        """The count tells a living launcher's description from one that a replay host has been left with."""
+        for count in itertools.count():
+            if self._closed.wait(wire.POLL_SECONDS):
+                return
+            description = {**self._description, "count": count}
             with (
                 contextlib.suppress(OSError, RuntimeError),
                 contextlib.closing(wire.connect(address)) as client,
             ):
-                if client.tag[:2] == self._layout and pinned != (client.tag, description):
+                if client.tag[:2] == self._layout:
                     client.pin(wire.DESCRIPTION, json.dumps(description).encode())
-                    pinned = client.tag, description
                     if description["ended"]:
                         self._ended.set()

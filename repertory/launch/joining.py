@@ -1,5 +1,6 @@
 """`repertory join`: the program's group of actors, alone, at a server's address."""
 
+import contextlib
 import math
 import os
 import secrets
@@ -27,17 +28,16 @@ _DEAD_CALL_SECONDS = 30.0
 class _Server:
     """Says when the server goes and comes, and gives up on it after `patience`."""
 
-    def __init__(self, address: str, patience: float, interrupts: Interrupts) -> None:
-        self._lookout, self._patience, self._interrupts = Lookout(address), patience, interrupts
+    def __init__(self, lookout: Lookout, address: str, patience: float, interrupts: Interrupts) -> None:
+        self._lookout, self._patience, self._interrupts = lookout, patience, interrupts
         self.address, self.away = address, False
 
     def describe(self) -> dict[str, Any] | None:
         lookout = self._lookout
-        lookout.poll()
         if lookout.refusal:
             raise UsageError(lookout.refusal)
         silent = time.monotonic() - lookout.seen
-        if silent > self._patience:
+        if silent > self._patience and not lookout.has_ended:
             raise RunFailed(f"{lookout.problem} Gave up after {silent:.0f} s (see --patience).")
         if self.away != (silent > _AWAY_SECONDS):
             self.away = not self.away
@@ -45,7 +45,7 @@ class _Server:
         return lookout.description
 
     def is_over(self) -> bool:
-        return bool(self._interrupts.received or (self._lookout.description or {}).get("ended"))
+        return bool(self._interrupts.received or self._lookout.has_ended)
 
 
 class _Actors:
@@ -118,8 +118,12 @@ def join(
     own.setdefault("actors", cores.usable())
     from repertory.launch import program
 
-    with Interrupts() as interrupts, tempfile.TemporaryDirectory(prefix="repertory-") as scratch:
-        server, out = _Server(address, patience or math.inf, interrupts), out or Path(scratch)
+    with (
+        Interrupts() as interrupts,
+        tempfile.TemporaryDirectory(prefix="repertory-") as scratch,
+        contextlib.closing(Lookout(address)) as lookout,
+    ):
+        server, out = _Server(lookout, address, patience or math.inf, interrupts), out or Path(scratch)
         with run_folder.writing(out):
             (out / "logs").mkdir(parents=True, exist_ok=True)
         while not server.is_over():

@@ -16,7 +16,7 @@ class Lookout:
 
     Attributes:
         description: the last that was read.
-        seen: when that was.
+        seen: when its learner last showed life.
         problem: why the last attempt failed.
         refusal: why no attempt can succeed.
     """
@@ -24,16 +24,25 @@ class Lookout:
     def __init__(self, address: str) -> None:
         self._address = address
         self.description: dict[str, Any] | None = None
-        self.seen = self._tried = time.monotonic()
+        self.seen, self._count = time.monotonic(), None
         self.problem, self.refusal = f"Nothing answers at {address}.", ""
-        self._thread: threading.Thread | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="lookout", daemon=True).start()
 
-    def poll(self) -> None:
-        """Starts an attempt if one is due. One that hangs is left behind."""
-        busy = self._thread is not None and self._thread.is_alive()
-        if self._thread is None or time.monotonic() - self._tried > (30 if busy else wire.POLL_SECONDS):
-            self._tried, self._thread = time.monotonic(), threading.Thread(target=self._read, daemon=True)
-            self._thread.start()
+    def close(self) -> None:
+        self._closed.set()
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.description and self.description.get("ended"))
+
+    def _watch(self) -> None:
+        while not self.has_ended:
+            attempt = threading.Thread(target=self._read, daemon=True)
+            attempt.start()
+            attempt.join(30)  # One that hangs is left behind.
+            if self._closed.wait(wire.POLL_SECONDS):
+                return
 
     def _read(self) -> None:
         from repertory.core.replay_reverb import Foreign
@@ -48,7 +57,11 @@ class Lookout:
                 raise Unavailable(f"{self._address} has no learner yet.")
             if not isinstance(description := json.loads(message), dict):
                 raise ValueError("It is no JSON object.")
-            self.description, self.seen = description, time.monotonic()
+            before, self._count = self._count, description.pop("count", None)
+            self.description = description
+            if self._count == before:
+                raise Unavailable(f"The learner behind {self._address} is silent.")
+            self.seen = time.monotonic()
         except (UsageError, Foreign) as error:
             self.refusal = str(error)
         except ValueError as error:

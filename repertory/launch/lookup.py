@@ -196,7 +196,7 @@ def defining_module(thing: Any) -> str | None:
 def import_folder(module_name: str) -> str | None:
     """Where a loaded module of the user's own was imported from. An installed one needs no such note."""
     file = getattr(sys.modules.get(module_name.partition(".")[0]), "__file__", None)
-    if file is None or "site-packages" in file:
+    if file is None or "site-packages" in file or "dist-packages" in file:
         return None
     path = Path(file).resolve()
     return str(path.parents[1] if path.stem == "__init__" else path.parent)

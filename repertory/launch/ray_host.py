@@ -4,6 +4,7 @@ It imports little, since JAX must not load before the node's environment is set.
 """
 
 import collections
+import contextlib
 import dataclasses
 import os
 import socket
@@ -23,6 +24,7 @@ class Order:
     """What a node needs in order to start, as plain data, the job's code and the learner's handle."""
 
     node: tuple[str, int, str]
+    log: str
     code: bytes
     start: Mapping[str, Any]
     environment: Mapping[str, str]
@@ -75,10 +77,15 @@ class Host:
 
     def _begin(self, order: Order) -> None:
         self._output, self._sent = tempfile.TemporaryFile(), 0  # noqa: SIM115 (as long as the process)
+        output = self._output.fileno()
+        with contextlib.suppress(
+            OSError
+        ):  # Where it can write its log itself, a crash's last words get there.
+            output = os.open(order.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         for descriptor in (1, 2):
-            os.dup2(self._output.fileno(), descriptor)
+            os.dup2(output, descriptor)
         os.environ.update({**compile_cache.environment(), **order.environment})
         sys.path += [folder for folder in order.path if folder not in sys.path]
         self._thread = threading.Thread(target=self._live, args=(order,), name="node", daemon=True)

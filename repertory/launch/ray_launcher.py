@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 import ray
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import repertory
@@ -64,6 +65,7 @@ class _Actor(Child):
             with contextlib.suppress(OSError), open(self._log, "ab") as log:
                 log.write(output)
             yield from said
+            self.heard = time.monotonic()  # The time that we took over those was no silence of its.
             return
         # Before its first answer, Ray is still starting the process, or the life before still has it.
         self._due, self._refusals = (
@@ -141,6 +143,7 @@ class _Cluster:
         path, learner = [os.path.abspath(entry) for entry in sys.path], self._handles["learner", 0]
         order = Order(
             node[:],
+            str(log),
             self._code,
             dataclasses.asdict(start),
             command.environment,
@@ -164,10 +167,16 @@ class _Cluster:
 
 def _with_own_modules(job: Job) -> bytes:
     """Another machine may lack the files of a user's agent and environment, so those go along."""
-    makers = job.factory, job.env.make_env and job.env.make_env.source
-    modules = {
-        name for each in makers if (name := lookup.defining_module(each)) and lookup.import_folder(name)
-    }
+    make_env = job.env.make_env
+    source: Any = make_env and make_env.source
+    if make_env and isinstance(source, EnvSpec):
+        spec, entry = source, source.entry_point
+        source = load_env_creator(entry) if isinstance(entry, str) else entry
+        if lookup.import_folder(lookup.defining_module(source) or ""):
+            make_env = dataclasses.replace(make_env, source=dataclasses.replace(spec, entry_point=source))
+            job = dataclasses.replace(job, env=dataclasses.replace(job.env, make_env=make_env))
+    modules = {name for each in (job.factory, source) if (name := lookup.defining_module(each))}
+    modules = set(filter(lookup.import_folder, modules))
     modules -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
     with contextlib.ExitStack() as stack:
         for name in modules:

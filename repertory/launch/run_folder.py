@@ -56,10 +56,10 @@ def holds(out: Path, agent: str, env: str) -> bool:
     return (found.get("agent"), found.get("env")) == (lookup.name_of(agent), lookup.name_of(env))
 
 
-def discard(out: Path) -> None:
+def discard(out: Path, also: str | None) -> None:
     """Takes back what a run wrote, if it never began. `check_free` saw none of this there before."""
     if not any((out / name).exists() for name in ("policy", "checkpoints/000001")):
-        for name in ("run.json", *_OURS):
+        for name in filter(None, ["run.json", *_OURS, also]):
             if (out / name).is_dir():
                 shutil.rmtree(out / name, ignore_errors=True)
             else:

@@ -43,6 +43,7 @@ class Supervisor:
         self._listed: dict[tuple[str, int], tuple[str, int]] = {}
         self._failure: RunFailed | None = None
         self._idle = 0.0
+        self._held: list[Command] = []
 
     def run(
         self, commands: Sequence[Command], start: Start, farewell: Callable[[], None] = lambda: None
@@ -63,6 +64,9 @@ class Supervisor:
                     if child in self._children and (fault := self._attend(child, passed)):
                         self._replace(child, fault)
                 self._check_progress(passed)
+                if self._held and self._recorder.learner_started:
+                    held, self._held = self._held, []
+                    self._spawn(held)
                 self._list()
             if not self._failure:
                 farewell()
@@ -91,6 +95,12 @@ class Supervisor:
 
     def _spawn(self, commands: Iterable[Command]) -> None:
         for command in commands:
+            # Until its new learner has started, a replay host holds what the one before it published.
+            if self._job.run.replay_host and not (
+                self._recorder.learner_started or "learner" in command.roles
+            ):
+                self._held.append(command)
+                continue
             node = Node(command.roles[0], command.number, self._recorder.life)
             log = recovery.log_file(self._job, node)
             self._children.append(
@@ -141,6 +151,8 @@ class Supervisor:
             child.watch.hear(health.STUCK)
         if child.watch.is_overdue(passed) or (self._stopping and frozen and silent > _STOP_SECONDS):
             return child.stall()
+        if self._stopping and child.watch.state == health.CALLING and self._job.run.replay_host:
+            child.stop(_WITHOUT_REPLAY_SECONDS if child.watch.seconds > _WITHOUT_REPLAY_SECONDS else math.inf)
         if time.monotonic() < child.deadline:
             return None
         return "could not save, since replay was gone." if _holds_state(child) else _DONE
@@ -186,7 +198,7 @@ class Supervisor:
         self._start = recovery.rewind(saved, self._job, self._experiment, self._recorder)
         for child in self._children:
             child.outlived_a_learner = True
-        running = [child.command for child in self._children]
+        running = [*self._held, *(child.command for child in self._children)]
         self._spawn(command for command in self._commands if command not in running)
 
     def _check_progress(self, passed: float) -> None:

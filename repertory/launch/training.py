@@ -67,7 +67,7 @@ def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any],
         try:
             return launch("Training", job, experiment, caller, lambda recorder: Start())
         except UsageError:  # From the learner, as it started. The mended command should find the folder free.
-            run_folder.discard(out)
+            run_folder.discard(out, own_dataset)
             raise
 
 
