@@ -17,6 +17,7 @@ from typing import Any
 import gymnasium
 import jax
 import numpy as np
+from speed import ENVS
 
 from repertory.core import fused, seeds
 from repertory.core.experiment import Experiment, Node
@@ -24,7 +25,6 @@ from repertory.core.rollout import Rollout
 from repertory.launch import preflight, settings, threads
 
 WORKLOADS = Path(__file__).with_name("workloads")
-ENVS = {"sac": "Pendulum-v1", "dqn": "CartPole-v1", "ppo": "CartPole-v1", "impala": "CartPole-v1"}
 
 
 def workload(name: str, **flags: Any) -> Experiment:

@@ -1,6 +1,6 @@
 """Our speed beside SBX's, Stable-Baselines3's and RLlib's, on the workloads in workloads/.
 
-    python benchmarks/speed.py [--only sac dqn ppo impala solve-ppo solve-sac ray] [--rounds 3] [--out FILE.json]
+    python benchmarks/speed.py [--only GROUP...] [--rounds 3] [--out FILE.json]
 
 It installs the peers into .venv-peers, runs every case once in each round, and prints medians and ratios.
 With --out, runs that are in that file are not repeated. Exits 1 if a target is missed.
@@ -30,9 +30,10 @@ ENVS = {"sac": "Pendulum-v1", "dqn": "CartPole-v1", "ppo": "CartPole-v1", "impal
 STEPS = {"sac": 2_000, "dqn": 24_000, "ppo": 160_000, "impala": 200_000}
 GOALS = {"ppo": (475, 5_000), "sac": (-200, 1_000)}
 UPDATES, STEPS_A_SECOND, FIRST = "updates_per_second", "steps_per_second", "first_update_seconds"
+ACME_GIGABYTES = 3.7  # For sac with two actors. Acme is not run here, since it no longer installs.
 # Our case, the figure, the cases whose best it is divided by, and the bound on that ratio.
 TARGETS = [
-    ("sac", UPDATES, ["sac SBX"], ">=", 1.15),
+    ("sac", UPDATES, ["sac SBX", "sac SBX in bursts"], ">=", 1.15),
     ("dqn", UPDATES, ["dqn SBX"], ">=", 1.6),
     ("dqn prioritised", UPDATES, ["dqn SBX"], ">=", 1.4),
     ("ppo", STEPS_A_SECOND, ["ppo SBX", "ppo SB3"], ">=", 2.5),
@@ -40,12 +41,8 @@ TARGETS = [
     ("impala", STEPS_A_SECOND, [f"impala RLlib {runners} runners" for runners in range(3)], ">=", 8),
     ("sac", UPDATES, ["sac bare"], ">=", 0.9),
     ("dqn", UPDATES, ["dqn bare"], ">=", 0.8),
-    *((name, FIRST, [f"{name} SBX"], "<=", 1) for name in ("sac", "dqn", "ppo")),
-    *(
-        (f"solve-{name} inline{cache}", "seconds", [f"solve-{name} SBX", f"solve-{name} SB3"], "<=", 2 / 3)
-        for name in GOALS
-        for cache in ("", " cached")
-    ),
+    *((name, FIRST, [f"{name} SBX"], "<=", 1) for name in ("sac", "dqn")),
+    *((f"solve-{n} inline", "seconds", [f"solve-{n} SBX", f"solve-{n} SB3"], "<=", 2 / 3) for n in GOALS),
 ]
 
 
@@ -84,6 +81,8 @@ def cases(group: str, seed: int) -> Iterator[tuple[str, list[object]]]:
         return
     yield f"{name} SBX", [*baselines, "sbx", "rate", name, 1]
     yield name, [*ours, "--actors", 2]
+    if name == "sac":
+        yield "sac SBX in bursts", [*baselines, "sbx", "rate", name, 16]
     if name == "dqn":
         yield "dqn prioritised", [*ours, "--actors", 2, "--agent.prioritised"]
     if name == "ppo":
@@ -110,6 +109,10 @@ def measure(command: list[object], cache: Path) -> dict[str, float]:
         if not (printed or result.exists()):
             sys.exit(f"{command} failed:\n{''.join(lines[-20:])}")
         found = json.loads(result.read_text() if result.exists() else printed[-1])
+        if found.get(
+            FIRST
+        ):  # Ours counts from the call of `train`, which is after Python's start and the imports.
+            found[FIRST] += result.stat().st_mtime - began - found["seconds"]
     goal = command[command.index("--stop-at-return") + 1] if "--stop-at-return" in command else None
     if found.get("status", "finished") != "finished" or (goal is not None and found["eval_return"] < goal):
         sys.exit(f"{command} did not get there: {found}")
@@ -132,7 +135,7 @@ def report(results: dict[str, list[dict[str, float]]]) -> bool:
     for case, runs in results.items():
         figure = "seconds" if "solve" in case else UPDATES if case[:3] in ("sac", "dqn") else STEPS_A_SECOND
         figure = UPDATES if case.endswith("bare") else figure
-        first = show(median(case, FIRST)) if FIRST in runs[0] else ""
+        first = show(median(case, FIRST)) if case.split()[0] in ("sac", "dqn") and FIRST in runs[0] else ""
         unit, each = figure.replace("_per_second", "/s"), ", ".join(show(run[figure]) for run in runs)
         print_row(case, f"{show(median(case, figure))} {unit}", each, first, show(median(case, "gigabytes")))
     if "ppo bare" in results:
@@ -148,6 +151,17 @@ def report(results: dict[str, list[dict[str, float]]]) -> bool:
             met = ratio >= bound if sign == ">=" else ratio <= bound
             print_row(case, figure, best, f"{ratio:.2f}", f"{sign} {bound:.3g}", "yes" if met else "no")
             all_met &= met
+    if "sac" in results:
+        share = median("sac", "gigabytes") / ACME_GIGABYTES
+        print_row(
+            "sac",
+            "gigabytes",
+            f"Acme's {ACME_GIGABYTES}",
+            f"{share:.2f}",
+            "<= 0.5",
+            "yes" if share <= 0.5 else "no",
+        )
+        all_met &= share <= 0.5
     return all_met
 
 

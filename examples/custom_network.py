@@ -2,6 +2,7 @@
 
 import haiku as hk
 import jax
+from gymnasium.spaces import Discrete
 
 import repertory
 from repertory.agents import ppo
@@ -9,6 +10,8 @@ from repertory.core import distrax
 
 
 def make_agent(task, config=ppo.Config()):
+    task.require_actions(Discrete)
+
     def network(obs):
         x = hk.Linear(32)(obs)
         for _ in range(2):

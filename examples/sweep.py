@@ -1,4 +1,4 @@
-"""A sweep over seeds and a setting, which drops hopeless runs early, and a page that compares the rest."""
+"""A sweep over seeds and a setting, which stops hopeless runs early, and a page that compares them all."""
 
 import itertools
 import subprocess

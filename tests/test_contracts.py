@@ -67,7 +67,7 @@ def recurrent_agent(task):
 def test_a_recurrent_agent_remembers_in_training_in_evaluation_and_once_loaded(launcher, tmp_path):
     result = repertory.train(recurrent_agent, envs.Memory, steps=6000, launcher=launcher, out=tmp_path)
     assert result.eval_return == 1
-    assert max(row.get("a2c/drift", 0) for row in harness.metrics(tmp_path)) < 1e-4
+    assert max(row.get("actor_critic/drift", 0) for row in harness.metrics(tmp_path)) < 1e-4
     policy = repertory.load_policy(tmp_path)
     for side in (0, 1, 0):
         policy.reset()
@@ -80,9 +80,9 @@ def imitate(agent, demonstrations):
     """An add-on that pays for the actions that a dataset shows, in place of the true reward."""
 
     def update(state, batches, context, key):
-        own, shown = batches["replay"], batches["shown"]
+        own, shown = batches["experience"], batches["shown"]
         same = (own.obs[:, :-1, None] == shown.obs[:, 0]) & (own.action[:, :, None] == shown.action[:, 0])
-        return agent.update(state, {"replay": own._replace(reward=1.0 * same.any(2))}, context, key)
+        return agent.update(state, {"experience": own._replace(reward=1.0 * same.any(2))}, context, key)
 
     return dataclasses.replace(agent, sources={**agent.sources, "shown": demonstrations}, update=update)
 

@@ -145,7 +145,7 @@ def test_k_fused_updates_equal_k_single_ones():
         weight = ~packed.first[wide][:, 1:] * inputs.importance[:, None]
         steps = packed.action[narrow], packed.reward[narrow], packed.terminal[narrow]
         chunk = type(packed)(packed.obs[wide], packed.first[wide], *steps, (), weight, ())
-        state, report = jax.jit(agent.update)(state, {"replay": chunk}, inputs.context, key)
+        state, report = jax.jit(agent.update)(state, {"experience": chunk}, inputs.context, key)
         errors.append(np.abs(report.error))
     for ours, theirs in zip(jax.tree.leaves(fused_state), jax.tree.leaves(state), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)

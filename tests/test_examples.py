@@ -1,4 +1,4 @@
-"""The examples, run as their docstrings say. Those that learn from data are in test_offline.py."""
+"""The examples, as scripts and from the command line. Those that learn from data are in test_offline.py."""
 
 import ast
 import importlib

@@ -141,7 +141,7 @@ def test_ppos_first_minibatch_has_a_ratio_of_one_under_normalisation(tmp_path):
     repertory.train(
         "ppo", envs.Aim, steps=300, launcher="inline", out=tmp_path, config=config, eval_episodes=0
     )
-    divergences = [row["ppo/kl"] for row in harness.metrics(tmp_path) if "ppo/kl" in row]
+    divergences = [row["actor_critic/kl"] for row in harness.metrics(tmp_path) if "actor_critic/kl" in row]
     assert len(divergences) > 2 and max(divergences) < 1e-6
 
 
@@ -155,8 +155,8 @@ def test_ppo_stops_early_on_kl_and_anneals_its_clip(tmp_path):
     )
     agent = lambda task: ppo.make_agent(task, config, loss=loss)  # noqa: E731
     repertory.train(agent, envs.Aim, steps=256, launcher="inline", out=tmp_path, eval_episodes=0)
-    rows = [row for row in harness.metrics(tmp_path) if "ppo/kl" in row]
-    assert [row["ppo/clip"] for row in rows] == pytest.approx([0.2, 0.15, 0.1, 0.05])
+    rows = [row for row in harness.metrics(tmp_path) if "actor_critic/kl" in row]
+    assert [row["actor_critic/clip"] for row in rows] == pytest.approx([0.2, 0.15, 0.1, 0.05])
     assert 1 <= rows[0]["gradient_steps"] < 10
     counts = [array for name, array in harness.final_state(tmp_path).items() if name.endswith(".count")]
     assert counts == [sum(row["gradient_steps"] for row in rows)] * 2, "Adam's goes on across rounds too"
@@ -168,7 +168,7 @@ def test_a_recurrent_ppos_first_minibatch_has_a_ratio_of_one_too(memory, tmp_pat
     config = {"agent": {"epochs": 1, "minibatch": 10**6, "sequence": 4, "length": 12, "learning_rate": 0.05}}
     options = {"config": config, "eval_episodes": 0, "agent.memory": memory, "agent.shared": True}
     repertory.train("ppo", "CartPole-v1", steps=400, launcher="inline", out=tmp_path, **options)
-    divergences = [row["ppo/kl"] for row in harness.metrics(tmp_path) if "ppo/kl" in row]
+    divergences = [row["actor_critic/kl"] for row in harness.metrics(tmp_path) if "actor_critic/kl" in row]
     assert len(divergences) > 2 and max(divergences) < 1e-6
 
 
@@ -266,7 +266,7 @@ def test_impala_clips_its_ratios_and_bootstraps_the_advantage_from_the_next_targ
     # The ratios are 2, 0.5 and 1, and the one-step errors 0.5, 1.5 and 4.
     targets = np.array([1 + 0.5 + 0.5 * 1.75, 1 + 0.5 * 1.5 + 0.5 * 0.5 * 4, 5])
     advantage = np.array([1 + 0.5 * targets[1] - 1, 0.5 * (2 + 0.5 * 5 - 1), 4])
-    config = impala.Config(vtrace_lambda=1, entropy_weight=0, **WEIGHTS)
+    config = impala.Config(gae_lambda=1, entropy_weight=0, **WEIGHTS)
     loss, _ = impala.vtrace_loss(config, COIN, None, three_steps(), KEY)
     np.testing.assert_allclose(loss[0], -HALF * advantage + 2 * (targets - 1) ** 2, rtol=1e-5)
 
@@ -274,7 +274,7 @@ def test_impala_clips_its_ratios_and_bootstraps_the_advantage_from_the_next_targ
 def test_awr_caps_its_weights():
     advantage = np.array([0.5, 1.5, 4])
     weights = np.minimum(np.exp((advantage - 2) / advantage.std() / 0.5), 3)
-    config = awr.Config(td_lambda=0, temperature=0.5, max_weight=3, **WEIGHTS)
+    config = awr.Config(gae_lambda=0, temperature=0.5, max_weight=3, **WEIGHTS)
     loss, _ = awr.awr_loss(config, COIN, None, three_steps(), KEY)
     np.testing.assert_allclose(loss[0], -HALF * weights + 2 * advantage**2, rtol=1e-5)
 
@@ -318,9 +318,9 @@ def test_mpo_weighs_samples_and_measures_its_kl_in_deviations():
     fit = (
         boltzmann / boltzmann.sum(0) * (log_density(actions, 0.1, 0.1) + log_density(actions, 0, 0.2))
     ).sum(0)
-    bounds = 3 * (2 * config.epsilon_mean + 3 * config.epsilon_scale)
+    bounds = 3 * (2 * config.kl_mean + 3 * config.kl_scale)
     np.testing.assert_allclose(
-        loss, 0.5 * (config.epsilon + np.log(boltzmann.mean(0))) - fit + bounds, rtol=1e-4
+        loss, 0.5 * (config.kl_weights + np.log(boltzmann.mean(0))) - fit + bounds, rtol=1e-4
     )
 
     def total(mean, dual):
@@ -330,7 +330,7 @@ def test_mpo_weighs_samples_and_measures_its_kl_in_deviations():
     by_mean, by_dual = jax.grad(total, (0, 1))(0.1, 2.0)
     pull = ((boltzmann / boltzmann.sum(0))[:, 0] * (actions[:, 0] - 0.1).sum(1)).sum() / 0.01
     assert (by_mean, by_dual) == pytest.approx(
-        (3 * 2 * 0.1 / 0.01 - pull, 3 * (config.epsilon_mean - 0.5)), rel=1e-3
+        (3 * 2 * 0.1 / 0.01 - pull, 3 * (config.kl_mean - 0.5)), rel=1e-3
     )
 
 

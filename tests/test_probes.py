@@ -17,7 +17,7 @@ QUICK = {
     "sac": {"hidden": [32], "warmup": 100, "learning_rate": 0.005, "batch": 64, "target_rate": 0.05},
     "ppo": {"hidden": [16], "length": 16, "learning_rate": 0.01, "minibatch": 64},
 }
-VALUE = {"dqn": "q/value", "sac": "critic/value", "ppo": "ppo/value"}
+VALUE = {"dqn": "q/value", "sac": "critic/value", "ppo": "actor_critic/value"}
 PLAIN = {"dqn": {}, "sac": {"alpha": 1e-6, "learn_alpha": False}, "ppo": {"normalise_returns": False}}
 
 

@@ -1,6 +1,7 @@
 """Following a run: the report, the metrics callback and TensorBoard."""
 
 import contextlib
+import functools
 import html.parser
 import json
 import re
@@ -20,7 +21,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import repertory
-from repertory.launch import aggregate, charts, cli
+from repertory.agents import dqn
+from repertory.launch import aggregate, charts, cli, lookup
 
 FIXTURE = harness.TESTS / "fixtures/launchpad-dqn-1"
 MARKUP = '<script>alert("x")</script><img src=x>'
@@ -48,6 +50,24 @@ def test_seeds_are_grouped_and_scored_by_their_interquartile_mean(tmp_path):
     assert [row[1:] for row in rows] == [("4", "15", "0 to 1,000"), ("1", "7", "")] and "<polygon" in page
 
 
+def test_an_unfinished_seed_a_repeated_seed_and_what_is_no_run_stay_out_of_a_score(tmp_path, capsys):
+    runs = [
+        copy(tmp_path / name, score, seed=seed)
+        for name, seed, score in [("a", 0, 9), ("b", 1, 1), ("c", 0, 5)]
+    ]
+    (tmp_path / "b/result.json").unlink()
+    assert cli.main(["report", *runs, str(tmp_path), "--out", str(tmp_path / "page.html")]) == 0
+    rows = re.findall(
+        r'(\(2\))?</td><td class="n">([\w ]+)</td><td class="n">(\d)</td>\n',
+        (tmp_path / "page.html").read_text(),
+    )
+    assert rows == [("", "1 of 2", "9"), ("(2)", "1", "5")] and "left out" in capsys.readouterr().err
+
+
+def test_a_factory_with_no_name_is_titled_by_its_parts():
+    assert lookup.label(functools.partial(dqn.make_agent, loss=copy)) == "dqn with test_report.copy"
+
+
 def test_a_crashed_runs_page_is_self_contained_and_names_stay_text(tmp_path):
     out = Path(copy(tmp_path / "<b>", 1))
     (out / "result.json").unlink()
@@ -71,7 +91,9 @@ def test_any_values_have_scipys_trimmed_mean_and_a_chart_that_holds_them(values)
     mean = aggregate.interquartile_mean(np.array(values))
     assert mean == pytest.approx(scipy.stats.trim_mean(values, 0.25), abs=1e-9 * max(map(abs, values)))
     chart = charts.chart("", "", {0: aggregate.thinned(list(enumerate(values)))})
+    ticks = charts._ticks(min(values), max(values))
     assert 2 <= len(chart["y_ticks"]) <= 8 and "nan" not in str(chart)
+    assert ticks[0] - 1e-6 * np.ptp(ticks) <= min(values) <= max(values) <= ticks[-1] + 1e-6 * np.ptp(ticks)
 
 
 def test_a_callback_hears_every_row_and_can_stop_the_run_which_has_its_report(any_launcher, tmp_path):

@@ -60,5 +60,5 @@ def make_agent(
         optimiser: replaces the one that the config describes.
     """
     trains = {"actor_critic": optimiser or optimisers.from_config(config, eps=1e-5)}
-    model = ActorCritic(task, config, network, {"a2c": Objective(loss, trains)})
+    model = ActorCritic(task, config, network, {"actor_critic": Objective(loss, trains)})
     return model.agent(Queue(length=config.length, batch=config.rollouts))

@@ -30,7 +30,7 @@ class Config(ActorCriticConfig, common.ReplayConfig):
     """AWR's settings."""
 
     n_step: Annotated[int, about("steps in a window, and so the most rewards in a return", ge=1)] = 32
-    td_lambda: common.GaeLambda = 0.95
+    gae_lambda: common.GaeLambda = 0.95
     temperature: Annotated[float, about("softness of the weights, in deviations of the advantage", gt=0)] = (
         1.0
     )
@@ -45,7 +45,7 @@ class Config(ActorCriticConfig, common.ReplayConfig):
 def awr_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """-log pi(a|s) min(exp(A / temperature), max_weight) + value_weight (V - R)^2, R from TD(lambda)."""
     outputs = net.actor_critic(batch.obs, batch.first, batch.carry)
-    advantage = gae(batch, outputs.values, config.discount, config.td_lambda)
+    advantage = gae(batch, outputs.values, config.discount, config.gae_lambda)
     returns = advantage + jax.lax.stop_gradient(outputs.values[:, :-1])
     exponent = jnp.minimum(
         standardise(advantage, batch.weight) / config.temperature, jnp.log(config.max_weight)
@@ -73,7 +73,7 @@ def make_agent(
     if task.has_dataset and config.prioritised:
         raise UsageError("agent.prioritised is for replay. A dataset is read in epochs.")
     trains = {"actor_critic": optimiser or optimisers.from_config(config, eps=1e-5)}
-    model = ActorCritic(task, config, network, {"awr": Objective(loss, trains)})
+    model = ActorCritic(task, config, network, {"actor_critic": Objective(loss, trains)})
     if task.has_dataset:
         return model.agent(Dataset(length=config.n_step, batch=config.batch, rewards=True))
     return model.agent(config.replay(stride=config.n_step))

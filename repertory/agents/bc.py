@@ -70,7 +70,7 @@ def make_agent(
 
     trainer = Trainer(
         nets={"actor": Network(actor, task.observation)},
-        objectives={"bc": Objective(loss, trains={"actor": optimiser or optimisers.from_config(config)})},
+        objectives={"actor": Objective(loss, trains={"actor": optimiser or optimisers.from_config(config)})},
         config=config,
     )
 

@@ -121,9 +121,9 @@ def make_agent(
         )
 
     return Agent(
-        sources={"replay": config.replay()},
+        sources={"experience": config.replay()},
         policy=Policy(act, reset=lambda count, key: jax.random.randint(key, (count,), 0, config.members)),
         init=trainer.init,
-        update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),
+        update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: state.nets,
     )

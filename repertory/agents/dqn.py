@@ -128,9 +128,9 @@ def make_agent(
         )
 
     return Agent(
-        sources={"replay": Queue(length=1, batch=config.batch) if config.online else config.replay()},
+        sources={"experience": Queue(length=1, batch=config.batch) if config.online else config.replay()},
         policy=Policy(act),
         init=trainer.init,
-        update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),
+        update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: state.nets,
     )

@@ -29,7 +29,7 @@ class Config(ActorCriticConfig):
     rollouts: common.Rollouts = 16
     length: common.Length = 16
     max_lag: Annotated[int, about("batches that may wait for the learner", ge=1)] = 2
-    vtrace_lambda: common.GaeLambda = 0.95
+    gae_lambda: common.GaeLambda = 0.95
     value_weight: common.ValueWeight = 0.5
     entropy_weight: common.EntropyWeight = None
     learning_rate: common.LearningRate = 2e-3
@@ -39,7 +39,7 @@ def vtrace_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array)
     """-log pi(a|s) rho (r + discount v' - V) + value_weight (V - v)^2 - entropy_weight H, v from V-trace."""
     outputs = net.actor_critic(batch.obs, batch.first, batch.carry)
     log_ratio = outputs.log_prob(batch.action) - batch.extras["log_prob"]
-    targets, advantage = vtrace(batch, outputs.values, log_ratio, config.discount, config.vtrace_lambda)
+    targets, advantage = vtrace(batch, outputs.values, log_ratio, config.discount, config.gae_lambda)
     return outputs.loss(batch, advantage, targets, config.value_weight, config.entropy_weight)
 
 
@@ -61,5 +61,5 @@ def make_agent(
         optimiser: replaces the one that the config describes.
     """
     trains = {"actor_critic": optimiser or optimisers.from_config(config, eps=1e-5)}
-    model = ActorCritic(task, config, network, {"impala": Objective(loss, trains)})
+    model = ActorCritic(task, config, network, {"actor_critic": Objective(loss, trains)})
     return model.agent(Queue(length=config.length, batch=config.rollouts, max_lag=config.max_lag))

@@ -37,9 +37,9 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     discount: common.Discount = 0.99
     samples: Annotated[int, about("actions weighed in each state", ge=2)] = 16
     target_samples: Annotated[int, about("actions averaged in the critic's target", ge=1)] = 4
-    epsilon: Annotated[float, about("KL that the E-step's weights may have from uniform", gt=0)] = 0.1
-    epsilon_mean: Annotated[float, about("KL for each dimension's mean from the target's", gt=0)] = 0.01
-    epsilon_scale: Annotated[float, about("KL for each dimension's scale from the target's", gt=0)] = 1e-4
+    kl_weights: Annotated[float, about("KL that the E-step's weights may have from uniform", gt=0)] = 0.1
+    kl_mean: Annotated[float, about("KL for each dimension's mean from the target's", gt=0)] = 0.01
+    kl_scale: Annotated[float, about("KL for each dimension's scale from the target's", gt=0)] = 1e-4
     bound_weight: Annotated[float, about("weight of the mean's squared excess over [-1, 1]", ge=0)] = 1.0
     dual_learning_rate: Annotated[float, about("step size of the temperature and the multipliers", gt=0)] = (
         0.01
@@ -76,12 +76,12 @@ def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) 
     q = _values(target.critic, obs, actions)
     weights = fixed(jax.nn.softmax(q / temperature, axis=0))
     loss = temperature * (
-        config.epsilon + jax.nn.logsumexp(q / temperature, axis=0) - jnp.log(config.samples)
+        config.kl_weights + jax.nn.logsumexp(q / temperature, axis=0) - jnp.log(config.samples)
     )
     metrics = {"temperature": temperature, "scale": new.scale}
     for name, moved, dual, bound in (
-        ("mean", distrax.Normal(new.loc, old.scale), mean_dual, config.epsilon_mean),
-        ("scale", distrax.Normal(old.loc, new.scale), scale_dual, config.epsilon_scale),
+        ("mean", distrax.Normal(new.loc, old.scale), mean_dual, config.kl_mean),
+        ("scale", distrax.Normal(old.loc, new.scale), scale_dual, config.kl_scale),
     ):
         metrics[f"{name}_kl"] = kl = old.kl_divergence(moved)
         loss -= jnp.sum(weights * jnp.sum(moved.log_prob(actions), axis=2), axis=0)
@@ -159,9 +159,9 @@ def make_agent(
         )
 
     return Agent(
-        sources={"replay": config.replay()},
+        sources={"experience": config.replay()},
         policy=Policy(act, log_prob=log_prob),
         init=trainer.init,
-        update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),
+        update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},
     )

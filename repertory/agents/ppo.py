@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from repertory.core import config as common
-from repertory.core import optimisers
+from repertory.core import networks, optimisers
 from repertory.core.actor_critic import ActorCritic, ActorCriticConfig, FeedForward
 from repertory.core.agent import Agent, Context, Report
 from repertory.core.chunk import Array, Chunk, Tree
@@ -109,7 +109,7 @@ def _freeze(config: Config, net: Any, chunk: Chunk, context: Context, length: in
             chunk.carry,
             steps,
         )
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), steps._replace(carry=carries))
+    return networks.flat(steps._replace(carry=carries))
 
 
 def make_agent(
@@ -134,7 +134,7 @@ def make_agent(
     if config.length % length:
         raise UsageError(f"agent.length ({config.length}) must be a multiple of agent.sequence ({length}).")
     trains = {"actor_critic": optimiser or optimisers.from_config(config, eps=1e-5)}
-    model = ActorCritic(task, config, network, {"ppo": Objective(loss, trains)})
+    model = ActorCritic(task, config, network, {"actor_critic": Objective(loss, trains)})
 
     def update(state: Any, chunk: Chunk, context: Context, key: Array) -> tuple[Any, Report]:
         net_key, key = jax.random.split(key)
@@ -145,7 +145,7 @@ def make_agent(
             key,
             epochs=config.epochs,
             minibatch=max(1, config.minibatch // length),
-            stop=None if limit is None else lambda metrics: metrics["ppo/kl"] > 1.5 * limit,
+            stop=None if limit is None else lambda metrics: metrics["actor_critic/kl"] > 1.5 * limit,
         )
 
     return model.agent(Queue(length=config.length, batch=config.rollouts), update)

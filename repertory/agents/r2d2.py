@@ -118,9 +118,11 @@ def make_agent(
         return q_learning.epsilon_greedy(config, q[:, 0], context, key), carry, ()
 
     return Agent(
-        sources={"replay": config.replay(length=config.burn_in + config.sequence, stride=config.sequence)},
+        sources={
+            "experience": config.replay(length=config.burn_in + config.sequence, stride=config.sequence)
+        },
         policy=Policy(act, reset=lambda count, key: core.start(count)),
         init=trainer.init,
-        update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),
+        update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: state.nets,
     )

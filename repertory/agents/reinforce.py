@@ -66,6 +66,6 @@ def make_agent(
         optimiser: replaces the one that the config describes.
     """
     trains = {"actor_critic": optimiser or optimisers.from_config(config, eps=1e-5)}
-    model = ActorCritic(task, config, network, {"reinforce": Objective(loss, trains)})
+    model = ActorCritic(task, config, network, {"actor_critic": Objective(loss, trains)})
     length = config.max_length or task.time_limit or _LONGEST
     return model.agent(Queue(length=length, batch=config.episodes, episodes=True))

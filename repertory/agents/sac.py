@@ -144,9 +144,9 @@ def make_agent(
         return networks.at_steps(of_steps, chunk)
 
     return Agent(
-        sources={"replay": config.replay()},
+        sources={"experience": config.replay()},
         policy=Policy(act, log_prob=log_prob),
         init=trainer.init,
-        update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),
+        update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},
     )

@@ -74,10 +74,6 @@ class Outputs(NamedTuple):
         return loss, Report({name: real_mean(each, chunk.weight) for name, each in metrics.items()}, error)
 
 
-def _flat(tree: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
-
-
 class ActorCritic:
     """Builds the network, its Trainer and the Agent. Losses call `net.actor_critic(obs, first, carry)`."""
 
@@ -100,8 +96,10 @@ class ActorCritic:
             if network is None:
                 policy, values, carry = self._default(obs, first, carry)
             else:
-                policy, values = with_mode(network, training)(_flat(obs))
-            return Outputs(networks.within_mask(task, _flat(obs), policy), values.reshape(first.shape), carry)
+                policy, values = with_mode(network, training)(networks.flat(obs))
+            return Outputs(
+                networks.within_mask(task, networks.flat(obs), policy), values.reshape(first.shape), carry
+            )
 
         nets = {"actor_critic": Network(function, *memory.example(task, self._start))}
         self.trainer = Trainer(nets, objectives, config=config)
@@ -129,9 +127,9 @@ class ActorCritic:
         config, space = self._config, self._task.observation_space
 
         def body(carry: Tree) -> tuple[Array, Tree]:
-            x = networks.body(config, space, _flat(obs))
+            x = networks.body(config, space, networks.flat(obs))
             x, carry = self._memory.unroll(x.reshape(*first.shape, -1), first, carry)
-            return _flat(x), carry
+            return networks.flat(x), carry
 
         features, carry = zip(*map(body, carry), strict=True)
         policy = networks.action_distribution(

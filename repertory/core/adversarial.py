@@ -130,7 +130,7 @@ def _steps(task: Task, agent: Agent, params: Tree, chunk: Chunk) -> Steps:
     log_prob = agent.policy.log_prob(params, chunk) if agent.policy.log_prob else jnp.zeros_like(chunk.reward)
     floor = -_LARGEST_LOGIT * max(1, task.action.size)
     steps = Steps(x[:, :-1], action, x[:, 1:], 1.0 * chunk.terminal, jnp.maximum(log_prob, floor))
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), steps)
+    return networks.flat(steps)
 
 
 def _rewards(config: AdversarialConfig, logits: Array, endings: Array) -> Array:

@@ -92,9 +92,9 @@ def assemble(
         config=config,
     )
     return Agent(
-        sources={"replay": config.replay()},
+        sources={"experience": config.replay()},
         policy=noisy_policy(config, size, lambda params, obs, key: trainer.bind(params, key).actor(obs)),
         init=trainer.init,
-        update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),
+        update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},
     )

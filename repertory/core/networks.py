@@ -84,10 +84,15 @@ def action_distribution(space: Any, x: Array, log_std: float = 0.0, full_covaria
     return distrax.Independent(distrax.Categorical(logits=logits), sizes.ndim)
 
 
+def flat(tree: Tree) -> Tree:
+    """From [B, T, ...] arrays to [B x T, ...] ones."""
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
+
+
 def over_time(function: Any, *trees: Tree) -> Tree:
     """Applies a function of [N, ...] arrays to [B, T, ...] ones."""
     leading = jax.tree.leaves(trees)[0].shape[:2]
-    output = function(*jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), trees))
+    output = function(*flat(trees))
     return jax.tree.map(lambda leaf: leaf.reshape(*leading, *leaf.shape[1:]), output)
 
 

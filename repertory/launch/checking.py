@@ -72,7 +72,11 @@ class _Subject:
     def sit(self, make_env: Callable[[], Any]) -> dict[str, bool]:
         built = self.build(make_env())
         assert built is not None
-        options = {"steps": _budget(built[0]), "launcher": "inline", "eval_episodes": 0, **self._flags}
+        options: dict[str, Any] = {"steps": _budget(built[0]), "launcher": "inline", **self._flags}
+        self.steps, source = options["steps"], main_source(built[0])[1]
+        if isinstance(source, Replay) and self.steps <= source.warmup:
+            raise UsageError(f"--steps should be well above the agent's warm-up of {source.warmup:,}.")
+        options["eval_episodes"] = 10 * (getattr(self._config, "schedule", None) == "plateau")
         if sources := datasets(built[0]).values():
             options["dataset"] = probes.demonstrations(make_env, any(source.rewards for source in sources))
         with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
@@ -100,11 +104,12 @@ def _verdicts(subject: _Subject) -> Iterator[tuple[str, bool | str]]:
 
 def check(agent: str, **flags: Any) -> list[str]:
     """Prints a line for each ability, and returns those that fail."""
-    failed = []
-    for ability, verdict in _verdicts(_Subject(agent, flags)):
+    failed, subject = [], _Subject(agent, flags)
+    for ability, verdict in _verdicts(subject):
         if isinstance(verdict, str):
             print(f"skip  {ability}: {verdict}", flush=True)
         else:
-            print(f"ok    {ability}" if verdict else f"FAIL  {ability}. {_HINTS[ability]}", flush=True)
+            fault = f"FAIL  {ability}, after {subject.steps:,} steps. {_HINTS[ability]}"
+            print(f"ok    {ability}" if verdict else fault, flush=True)
             failed += [] if verdict else [ability]
     return failed

@@ -245,7 +245,8 @@ _COMMANDS = {
 
 def _dispatch(words: Sequence[str]) -> None:
     if words and words[0] in _COMMANDS:
-        with accelerators.kept_away():
+        # The doctor has to work where JAX cannot even be imported.
+        with contextlib.nullcontext() if words[0] == "doctor" else accelerators.kept_away():
             return _COMMANDS[words[0]](words[1:])
     if words and not words[0].startswith("-"):
         raise UsageError(f"Unknown command {words[0]!r}. {suggest(words[0], _COMMANDS)}")

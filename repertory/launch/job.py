@@ -14,7 +14,7 @@ from repertory.core.task import Task
 from repertory.core.windows import Windows
 from repertory.launch import dataset_files
 from repertory.launch.datasets import to_chunk
-from repertory.launch.lookup import Factory, NoSettings
+from repertory.launch.lookup import Factory, NoSettings, label
 from repertory.launch.settings import RunSettings
 from repertory.launch.surveying import Survey
 
@@ -60,8 +60,11 @@ class Job:
     @property
     def title(self) -> str:
         """For people: "dqn on CartPole-v1"."""
-        agent, env = (name.rpartition("/")[2] if name else None for name in (self.agent_name, self.env_name))
-        return f"{agent or 'agent'} on {env or ('env' if self.env.make_env else 'a dataset')}"
+        agent = self.agent_name.rpartition("/")[2] if self.agent_name else label(self.factory)
+        if self.env.make_env is None:
+            return f"{agent} on a dataset"
+        env = self.env_name.rpartition("/")[2] if self.env_name else label(self.env.make_env.source)
+        return f"{agent} on {env}"
 
     def experiment(self) -> Experiment:
         run, task = self.run, self.env.task(has_dataset=self.run.dataset is not None)

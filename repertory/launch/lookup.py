@@ -186,6 +186,21 @@ def name_of(thing: str | EnvSpec | Factory) -> str | None:
     return f"{file}:{name}" if file and not module.__package__ else f"{module.__name__}:{name}"
 
 
+def label(thing: Any) -> str:
+    """For people, where there is no name: the functions that it is made of, each with its file."""
+    if isinstance(thing, functools.partial):
+        given = [*thing.args, *thing.keywords.values()]
+        return " with ".join(
+            [label(thing.func), *(label(each) if callable(each) else str(each)[:40] for each in given)]
+        )
+    module = sys.modules.get(getattr(thing, "__module__", ""))
+    file, name = (
+        Path(getattr(module, "__file__", None) or "").stem,
+        getattr(thing, "__name__", type(thing).__name__),
+    )
+    return file if name == "make_agent" and file else f"{file}.{name}".lstrip(".")
+
+
 def defining_module(thing: Any) -> str | None:
     """The module of a factory's own code, under any add-on or `functools.partial`."""
     while isinstance(thing, add_ons.Extended | functools.partial):

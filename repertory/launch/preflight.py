@@ -17,7 +17,16 @@ from repertory.core.errors import SpaceError, UsageError
 from repertory.core.experiment import Experiment
 from repertory.core.sources import Dataset, Queue, Replay
 from repertory.core.task import Task
-from repertory.launch import capacity, dataset_files, dataset_spaces, defaults, lookup, settings, surveying
+from repertory.launch import (
+    capacity,
+    dataset_files,
+    dataset_spaces,
+    defaults,
+    lookup,
+    run_folder,
+    settings,
+    surveying,
+)
 from repertory.launch.blame import blame
 from repertory.launch.defaults import Say
 from repertory.launch.job import Job, build_agent, load_windows
@@ -25,7 +34,6 @@ from repertory.launch.settings import RunSettings
 from repertory.launch.surveying import Survey
 
 Layers = Sequence[tuple[Mapping[str, Any], str]]
-OWN_DATASET = "dataset.npz"
 
 
 def prepare(
@@ -39,7 +47,7 @@ def prepare(
     agent_name, env_name = lookup.name_of(agent), None if env is None else lookup.name_of(env)
     run, config = _settle(factory, source, layers)
     if arrays is not None:
-        run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
+        run = dataclasses.replace(run, dataset=str(out / run_folder.OWN_DATASET))
     elif run.dataset is not None:
         run = dataclasses.replace(run, dataset=str(dataset_files.locate(run.dataset)))
     dataset = run.dataset if arrays is None else arrays

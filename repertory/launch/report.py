@@ -1,8 +1,10 @@
 """`report.html`: one run, or several side by side. It reads files alone, so any run will do, live or dead."""
 
+import collections
 import contextlib
 import json
 import math
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,13 @@ import numpy as np
 
 from repertory.core import storage
 from repertory.launch import aggregate, bottleneck, charts, journal, outputs, run_folder, settings
+from repertory.launch.display import say
 
 # Runs that differ in nothing else are seeds of one experiment.
 _INCIDENTAL = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
 _INCIDENTAL |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
 _RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
+_COUNTS = ("env_steps", "updates", "seconds", "episodes", "epoch", "eval_env_steps", "eval_updates")
 _RATES = {"steps_per_second": "Steps a second", "updates_per_second": "Updates a second"}
 
 
@@ -25,10 +29,14 @@ class _Run:
         description, stored = run_folder.describe(out), dict(settings.read_file(out / "config.toml"))
         agent = stored.pop("agent", {})
         self.folder, self.rows = str(out), list(journal.read(out / "metrics.jsonl"))
-        self.agent, self.env = description["agent"] or "agent", description["env"] or "env"
+        self.title = description.get("title") or f"{description['agent']} on {description['env']}"
+        self.kind = self.title, description["agent"], description["env"]
         self.settings = {**stored, **{f"agent.{name}": value for name, value in agent.items()}}
-        if str(stored.get("dataset")).endswith(f"/{out.absolute().name}/dataset.npz"):
-            self.settings["dataset"] = "its own copy"
+        with (
+            contextlib.suppress(OSError, zipfile.BadZipFile),
+            zipfile.ZipFile(out / run_folder.OWN_DATASET) as own,
+        ):
+            self.settings["dataset"] = f"arrays {sum(each.CRC for each in own.infolist()):x}"
         self.offline = stored.get("actors") == 0 and stored.get("port", "none") == "none"
         self.history, self.last = list(journal.read(out / "history.jsonl")), (self.rows or [{}])[-1]
         self.restarts = sum(row.get("event") == "restart" for row in self.history)
@@ -55,14 +63,17 @@ class _Run:
 
 
 class _Group:
-    def __init__(self, runs: list[_Run], differing: Sequence[str]) -> None:
+    def __init__(self, runs: list[_Run], differing: Sequence[str], repeat: int) -> None:
         self.runs, first = runs, runs[0]
-        title = " on ".join(name.rpartition("/")[2] for name in (first.agent, first.env))
+        # A seed that ended early would pass its early score off as a final one, and cut every curve short.
+        self.counted = [run for run in runs if run.result.get("status") == "finished"] or runs
         own = [f"{name} = {first.settings[name]}" for name in differing if name in first.settings]
-        self.label = ", ".join([title, *own[:4], *["..."] * (len(own) > 4)])
+        self.label = ", ".join(
+            [first.title, *own[:4], *["..."] * (len(own) > 4)]
+        ) + f" ({repeat + 1})" * bool(repeat)
         self.measure, self.score, self.interval = "", None, None
         for name, words in _RETURNS.items():
-            if scores := [score for run in runs if (score := run.score(name)) is not None]:
+            if scores := [score for run in self.counted if (score := run.score(name)) is not None]:
                 self.measure, self.score = (
                     words.lower(),
                     float(aggregate.interquartile_mean(np.array(scores))),
@@ -72,21 +83,23 @@ class _Group:
 
 
 def _groups(runs: Sequence[_Run]) -> list[_Group]:
-    found: dict[str, list[_Run]] = {}
+    found: dict[tuple[str, int], list[_Run]] = {}
+    seen: collections.Counter[Any] = collections.Counter()
     for run in runs:
         essential = {name: value for name, value in run.settings.items() if name not in _INCIDENTAL}
-        found.setdefault(json.dumps([run.agent, run.env, essential], sort_keys=True, default=str), []).append(
-            run
-        )
+        key = json.dumps([run.kind, essential], sort_keys=True, default=str)
+        # The same seed again is another experiment, as after an edit to the loss.
+        found.setdefault((key, seen[key, run.settings.get("seed")]), []).append(run)
+        seen[key, run.settings.get("seed")] += 1
 
     def differing(run: _Run) -> list[str]:
-        alike = [each for each in runs if (each.agent, each.env) == (run.agent, run.env)]
+        alike = [each for each in runs if each.kind == run.kind]
         names = [name for name in run.settings if name not in _INCIDENTAL]
         return [
             name for name in names if any(each.settings.get(name) != run.settings[name] for each in alike)
         ]
 
-    return [_Group(members, differing(members[0])) for members in found.values()]
+    return [_Group(members, differing(members[0]), repeat) for (_, repeat), members in found.items()]
 
 
 def _charts(
@@ -97,7 +110,9 @@ def _charts(
         for by_time in times:
             curves = {}
             for colour, group in enumerate(groups):
-                if seeds := [curve for run in group.runs if (curve := run.curve(name, by_time)) is not None]:
+                if seeds := [
+                    curve for run in group.counted if (curve := run.curve(name, by_time)) is not None
+                ]:
                     curves[colour] = aggregate.combined(seeds)
             if curves:
                 yield charts.chart(title, "seconds" if by_time else ", or ".join(sorted(units)), curves)
@@ -111,13 +126,17 @@ def _number(value: Any) -> str:
 
 def write(folders: Sequence[Path], file: Path | None) -> Path:
     """By default into the run's own folder, or for several runs, into the current one."""
-    runs = [_Run(out) for out in {out.resolve(): out for out in folders}.values()]
-    groups, file = _groups(runs), file or (folders[0] if len(runs) == 1 else Path()) / "report.html"
+    found = {out.resolve(): out for out in folders if (out / "run.json").is_file()}
+    for out in folders if found else ():  # As `runs/*` may well give.
+        if out.resolve() not in found:
+            say(f"{out} is not a run folder, so it is left out.")
+    runs = [_Run(out) for out in found.values() or folders]
+    groups, file = _groups(runs), file or (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    outputs.check(file)
     names = sorted({name for run in runs for row in run.rows for name in row})
     losses = {name: name for name in names if name.endswith("loss")}
-    others = {
-        name: name for name in names if "/" in name and name not in losses and not name.startswith("time/")
-    }
+    shown = {*losses, *_RETURNS, *_RATES, *_COUNTS}
+    others = {name: name for name in names if name not in shown and not name.startswith("time/")}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("repertory.launch", ""),
         autoescape=True,

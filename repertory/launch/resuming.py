@@ -45,11 +45,11 @@ def _adapted(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> 
     if kept.get("actors") == 0 and "port" not in kept:
         del kept["actors"]
     if (
-        str(kept.get("dataset")).endswith(f"/{preflight.OWN_DATASET}")
-        and (out / preflight.OWN_DATASET).exists()
+        str(kept.get("dataset")).endswith(f"/{run_folder.OWN_DATASET}")
+        and (out / run_folder.OWN_DATASET).exists()
     ):
         kept["dataset"] = (
-            str(out / preflight.OWN_DATASET) if not Path(kept["dataset"]).exists() else kept["dataset"]
+            str(out / run_folder.OWN_DATASET) if not Path(kept["dataset"]).exists() else kept["dataset"]
         )
     return kept
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from repertory.launch.job import Job
 
 FORMAT = 1
+OWN_DATASET = "dataset.npz"
 _OURS = (
     "config.toml",
     "result.json",
@@ -122,7 +123,7 @@ def locked(out: Path) -> Iterator[None]:
 def write_description(job: "Job") -> None:
     """`run.json` goes last, since it is what makes the folder a run."""
     description: dict[str, Any] = {"format": FORMAT, "agent": job.agent_name, "env": job.env_name}
-    description.update(has_env=job.env.make_env is not None, **_whereabouts(job))
+    description.update(title=job.title, has_env=job.env.make_env is not None, **_whereabouts(job))
     description["versions"] = {"python": platform.python_version()}
     for package in ("repertory", "jax", "gymnasium"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

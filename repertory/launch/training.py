@@ -54,7 +54,7 @@ def check_launcher(job: Job) -> Any:
 
 def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any], caller: Caller) -> Result:
     (flags, arrays), out = split_dataset(flags), run_folder.choose(out, agent, env)
-    own_dataset = None if arrays is None else preflight.OWN_DATASET
+    own_dataset = None if arrays is None else run_folder.OWN_DATASET
     run_folder.check_free(out, own_dataset)
     job, experiment = preflight.prepare(
         agent, env, out, [settings.as_layer(config), (flags, "")], say, arrays
@@ -79,7 +79,7 @@ def _store(arrays: Any, job: Job) -> None:
             for name, each in columns.fields.items()
             if name.partition("/")[0] in datasets.FIELDS
         }
-        dataset_files.write(job.out / preflight.OWN_DATASET, used, columns.spaces, compress=False)
+        dataset_files.write(job.out / run_folder.OWN_DATASET, used, columns.spaces, compress=False)
 
 
 def _report(out: Path) -> None:
