@@ -15,7 +15,7 @@ def _ticks(low: float, high: float) -> np.ndarray:
     """Round numbers, of which the first and the last enclose the range."""
     if high - low <= 1e-6 * max(abs(low), abs(high), 1e-6):
         low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
-    unit = 10 ** math.floor(math.log10((high - low) / 6))
+    unit = 10.0 ** math.floor(math.log10((high - low) / 6))
     step = next(unit * each for each in (1, 2, 5, 10) if unit * each * 6 >= (high - low) * (1 - 1e-9))
     return step * np.arange(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)
 
