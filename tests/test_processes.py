@@ -173,7 +173,11 @@ for out in "{outs}":
     result = repertory.train("{agent}", "CartPole-v1", out=out, **options)
     assert result.updates > 0 and surroundings() == before, (surroundings(), before)
     held.append((threading.active_count(), psutil.Process().num_threads(), psutil.Process().num_fds()))
-assert set(held) == {{(1, *held[0][1:])}} or ("{launcher}" == "ray" and held[-1] <= held[0]), held
+if "{launcher}" == "ray":  # Its client keeps a pool of threads, and a socket or two of each cluster.
+    (_, threads, files), last = held[0], held[-1]
+    assert last[0] == 1 and last[1] <= threads + 2 and last[2] <= files + 2 * len(held), held
+else:
+    assert set(held) == {{(1, *held[0][1:])}}, held
 print("tensorflow" in sys.modules)
 """
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
@@ -34,7 +34,9 @@ def check_batches(batches: Mapping[str, int], count: int) -> None:
 def _mover(device: Any) -> Any:
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
         device = jax.local_devices(backend="cpu")[0]
-    return jax.jit(lambda tree: jax.tree.map(jnp.asarray, tree), out_shardings=SingleDeviceSharding(device))
+    return jax.jit(
+        lambda tree: jax.tree.map(jnp.asarray, tree), out_shardings=jax.device_put(0, device).sharding
+    )
 
 
 def on_host(tree: Tree) -> Tree:
@@ -75,6 +77,9 @@ class Devices:
         """Every device gets the whole of the result."""
         if self._mesh is None:
             return jax.jit(function, **options)
+
+        if jax.__version_info__[:2] == (0, 6):  # Its older CPU runtime aborts on a sum over devices.
+            options["compiler_options"] = {"xla_cpu_use_thunk_runtime": True}
 
         def sharded(*arguments: Any) -> Any:
             token = _MESH.set(self._mesh)

@@ -51,8 +51,8 @@ class _Mp4:
 
     def add(self, frame: np.ndarray) -> None:
         frame = np.pad(frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")  # H.264's rule.
-        if not self._stream.codec_context.is_open:
-            self._stream.height, self._stream.width = frame.shape[:2]
+        if not (codec := self._stream.codec_context).is_open:
+            codec.height, codec.width = frame.shape[:2]
         self._container.mux(self._stream.encode(self._convert(frame, format="rgb24")))
 
     def finish(self) -> bytes:
