@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -125,7 +126,8 @@ def test_a_run_on_a_two_node_cluster_survives_the_loss_of_the_worker_node(tmp_pa
     quiet = {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_AUTH_MODE": "disabled",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
     env, out = {**os.environ, **quiet, "HOME": str(tmp_path)}, tmp_path / "run"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
