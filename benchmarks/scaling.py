@@ -36,7 +36,8 @@ def actors() -> None:
     for count in 1, 2, 4, 8, 16:
         with tempfile.TemporaryDirectory() as out:
             flags = ["--actors", count, "--envs-per-actor", 2, "--steps", 3_000 * count, "--eval-episodes", 0]
-            repertory("train", "impala", f"{HERE / 'tasks.py'}:sleepy", "--out", out, *flags)
+            flags += ["--env-kwargs", '{"seconds": 0.005}']
+            repertory("train", "impala", f"{HERE / 'tasks.py'}:paced_cartpole", "--out", out, *flags)
             rows = [
                 row
                 for row in journal.read(Path(out, "metrics.jsonl"))

@@ -31,12 +31,8 @@ def pendulum_reversed() -> gymnasium.Env:
     return gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1"), lambda reward: -float(reward))
 
 
-def paced_cartpole() -> gymnasium.Env:
-    """Sleeps 2 ms a step, as if it waited for a simulator."""
-    return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda r: time.sleep(0.002) or r)
-
-
-def sleepy() -> gymnasium.Env:
-    """CartPole, with a sleep of 5 ms in every step."""
-    env = gymnasium.make("CartPole-v1")
-    return gymnasium.wrappers.TransformReward(env, lambda reward: time.sleep(0.005) or reward)
+def paced_cartpole(seconds: float = 0.002) -> gymnasium.Env:
+    """CartPole, with a sleep in every step."""
+    return gymnasium.wrappers.TransformReward(
+        gymnasium.make("CartPole-v1"), lambda r: time.sleep(seconds) or r
+    )

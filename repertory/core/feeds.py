@@ -60,7 +60,8 @@ class Rounds(Feed):
     def __init__(self, experiment: Experiment, client: Client, tally: Tally, restored: int) -> None:
         super().__init__(experiment, client, tally, restored)
         self._slots: dict[int, np.ndarray] = {}
-        self._round, self._holders = -1, [""]
+        self._round = -1
+        self._holders: list[str] = []
 
     def leases(self) -> list[str]:
         """Groups are dealt in turn. One whose holder has gone before filling it is dealt again."""

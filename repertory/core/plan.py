@@ -6,7 +6,7 @@ import sys
 
 from repertory.core.errors import UsageError
 from repertory.core.replay import Table
-from repertory.core.sources import Dataset, Queue, Replay, Source
+from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
 
 _OFFLINE_PACK = 16
 
@@ -64,8 +64,7 @@ class Plan:
 
     @property
     def synchronous(self) -> bool:
-        """Whether actors fill leased slots, round by round."""
-        return isinstance(self.source, Queue) and self.source.max_lag == 0
+        return has_rounds(self.source)
 
     @property
     def whole_episodes(self) -> bool:

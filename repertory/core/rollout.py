@@ -38,8 +38,8 @@ class Rollout:
         self._rank = places[node.number :: self._plan.actors]
         self._time_step = self.envs.reset()
         self._observe(0)
-        # So that it compiles while the learner does.
         self._carry, self._key = devices.on_host((self._carry, self._key))
+        # So that it compiles while the learner does.
         params = devices.on_host(experiment.params.zeros())
         self._act(params, self._carry, self._time_step.observation, self._first, self._context(0), self._key)
 

@@ -105,3 +105,8 @@ class Dataset:
 
 
 Source = Replay | Queue | Dataset
+
+
+def has_rounds(source: Source) -> bool:
+    """Whether actors fill leased slots, round by round."""
+    return isinstance(source, Queue) and source.max_lag == 0

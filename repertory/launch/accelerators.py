@@ -1,6 +1,7 @@
 """Keeps the launcher's own process off the accelerator, where JAX would take memory from the learner."""
 
 import contextlib
+import functools
 import importlib.metadata
 import importlib.util
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 _AWAY = contextlib.ExitStack()
 
 
+@functools.cache  # It reads every installed package's metadata, and a command asks twice.
 def has_plugin() -> bool:
     """Whether JAX could find an accelerator at all."""
     named = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))

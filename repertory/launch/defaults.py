@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from repertory.core.errors import UsageError
-from repertory.core.sources import Dataset, Queue, Replay, Source
+from repertory.core.sources import Dataset, Replay, Source, has_rounds
 from repertory.launch import cores
 from repertory.launch.settings import RunSettings
 
@@ -69,11 +69,7 @@ def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
         return run.actors or 1
     # The learner and the evaluator get a core each, where there are more than two.
     most = min(_MOST_ACTORS, max(min(cores.usable(), 2), cores.usable() - 2))
-    return _largest_divisor(source.batch, most) if _has_rounds(source) else most
-
-
-def _has_rounds(source: Source) -> bool:
-    return isinstance(source, Queue) and source.max_lag == 0
+    return _largest_divisor(source.batch, most) if has_rounds(source) else most
 
 
 def _largest_divisor(number: int, most: int) -> int:
@@ -82,7 +78,7 @@ def _largest_divisor(number: int, most: int) -> int:
 
 def _envs_per_actor(source: Source, actors: int) -> int:
     """Many environments at once make for long bursts of steps that no update comes between."""
-    if _has_rounds(source):
+    if has_rounds(source):
         return _largest_divisor(source.batch, source.batch // actors)
     return max(2, min(_ENVS_PER_ACTOR, _ENVS_IN_ALL // max(1, actors)))
 
