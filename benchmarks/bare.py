@@ -4,7 +4,6 @@ python benchmarks/bare.py sac|dqn|ppo|impala
 """
 
 import contextlib
-import functools
 import json
 import os
 import subprocess
@@ -20,6 +19,7 @@ import numpy as np
 from speed import ENVS
 
 from repertory.core import fused, seeds
+from repertory.core.devices import Devices
 from repertory.core.experiment import Experiment, Node
 from repertory.core.rollout import Rollout
 from repertory.launch import preflight, settings, threads
@@ -48,7 +48,7 @@ def update_call(experiment: Experiment) -> Callable[[], None]:
     rounds = -(-plan.batch // plan.envs_per_actor)
     items = np.concatenate([rollout.gather(params, 0) for _ in range(rounds)])[: plan.batch]
     inputs = jax.device_put(fused.blank_inputs(experiment, {})._replace(items=experiment.items.chunk(items)))
-    update = jax.jit(functools.partial(fused.updates, experiment), donate_argnums=0)
+    update = fused.jit(fused.updates, experiment, Devices(1, experiment.batches), donate_argnums=0)
 
     def call() -> None:
         nonlocal state
@@ -62,7 +62,7 @@ def update_rate(experiment: Experiment) -> float:
 
 
 def best_update_rate(name: str) -> float:
-    """The faster of JAX's defaults and the learner's own XLA settings, each in a process of its own."""
+    """The faster of JAX's defaults and the learner's own count of threads, each in a process of its own."""
     command = [sys.executable, __file__, name, "--update"]
     choices = {}, threads.environment("learner", workload(name))
     return max(float(subprocess.check_output(command, env={**os.environ, **each})) for each in choices)

@@ -7,7 +7,6 @@ returns priorities and publishes. The bare update is the same call on a batch th
 """
 
 import argparse
-import functools
 import statistics
 import time
 from pathlib import Path
@@ -66,7 +65,7 @@ def learner_on_full_replay(experiment: Experiment) -> Learner:
 def rates(experiment: Experiment, seconds: float) -> tuple[float, float]:
     """Medians of three turns each."""
     learner, devices = learner_on_full_replay(experiment), Devices(experiment.devices, experiment.batches)
-    update = devices.jit(functools.partial(fused.updates, experiment), donate_argnums=0)
+    update = fused.jit(fused.updates, experiment, devices, donate_argnums=0)
     state = jax.tree.map(jax.numpy.copy, learner.state)
     inputs = jax.device_put(fused.blank_inputs(experiment, {}).on(devices))
 

@@ -16,7 +16,7 @@ from repertory.launch import cli, cores
 
 FOUR = {**os.environ, "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"}
 COMPARE = """
-import functools, json, sys
+import json, sys
 import harness, jax, numpy as np
 from repertory.core import fused, seeds
 from repertory.core.devices import Devices
@@ -37,7 +37,7 @@ def update(count, inputs):
     devices = Devices(count, experiment.batches)
     arguments = devices.put(state), inputs.on(devices)
     assert count == 1 or len(arguments[1].importance.addressable_data(0)) == len(items) // count
-    compiled = devices.jit(functools.partial(fused.updates, experiment)).lower(*arguments).compile()
+    compiled = fused.jit(fused.updates, experiment, devices).lower(*arguments).compile()
     assert ("all-reduce" in compiled.as_text()) == (count > 1)
     return jax.tree.leaves(compiled(*arguments))
 

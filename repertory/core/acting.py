@@ -1,7 +1,6 @@
 """One step of a policy, shared by actors, the evaluator and the exported policy."""
 
-import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,16 +36,3 @@ def step(
 def trained(greedy: bool) -> Context:
     """The context in which a finished policy acts: past every warm-up and schedule."""
     return Context(steps=1e18, progress=1.0, rank=1.0, greedy=greedy)
-
-
-def jitted(policy: Policy) -> Any:
-    """`step`, which gives a flat list of what to store, with the action first, then the carry and the key."""
-
-    def act(*arguments: Tree) -> tuple[list[Array], Tree, Array]:
-        acted = step(policy, *arguments)
-        return jax.tree.leaves((acted.action, acted.extras, acted.before)), acted.carry, acted.key
-
-    # jax 0.6's older CPU runtime starts a small call sooner. A choice in XLA_FLAGS wins.
-    older = jax.__version_info__[:2] == (0, 6) and "thunk_runtime" not in os.environ.get("XLA_FLAGS", "")
-    options = {"xla_cpu_use_thunk_runtime": False, "xla_backend_optimization_level": 1}
-    return jax.jit(act, compiler_options=options if older else None)

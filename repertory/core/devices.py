@@ -78,9 +78,6 @@ class Devices:
         if self._mesh is None:
             return jax.jit(function, **options)
 
-        if jax.__version_info__[:2] == (0, 6):  # Its older CPU runtime aborts on a sum over devices.
-            options["compiler_options"] = {"xla_cpu_use_thunk_runtime": True}
-
         def sharded(*arguments: Any) -> Any:
             token = _MESH.set(self._mesh)
             try:

@@ -119,21 +119,24 @@ class EnvBatch:
 
     def _advance(self, actions: Any, which: Sequence[int], cap: int | None) -> dm_env.TimeStep:
         self.fields = arrays = self.observations.empty(len(self._envs))
-        write, (kind, reward, discount) = self.observations.write, (each.copy() for each in self._blank)
+        write, over, returns, lengths = self.observations.write, self._over, self._returns, self._lengths
+        kind, reward, discount = self._blank[0].copy(), self._blank[1].copy(), self._blank[2].copy()
         for i in which:
-            if self._over[i]:
+            if over[i]:
                 write(arrays, i, self._start(i))
                 kind[i] = FIRST
                 continue
             observation, gained, terminated, truncated, _ = self._envs[i].step(actions[i])
             write(arrays, i, observation)
-            reward[i] = gained = gained.item() if isinstance(gained, np.ndarray) else float(gained)
+            if type(gained) is not float:
+                gained = gained.item() if isinstance(gained, np.ndarray) else float(gained)
+            reward[i] = gained
             self.steps += 1
-            self._returns[i] += gained
-            self._lengths[i] += 1
-            if terminated or truncated or self._lengths[i] == cap:
-                kind[i], discount[i], self._over[i] = LAST, not terminated, True
-                self.episodes.append((i, self._returns[i], self._lengths[i]))
+            returns[i] += gained
+            lengths[i] += 1
+            if terminated or truncated or lengths[i] == cap:
+                kind[i], discount[i], over[i] = LAST, not terminated, True
+                self.episodes.append((i, returns[i], lengths[i]))
         return dm_env.TimeStep(kind, reward, discount, self.observations.nest(arrays))
 
     def _start(self, i: int) -> Any:

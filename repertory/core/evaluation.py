@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
-from repertory.core import acting, devices, messages, seeds
+from repertory.core import acting, messages
 from repertory.core.chunk import Tree
 from repertory.core.environments import FIRST, EnvBatch
 from repertory.core.experiment import Experiment, Node
@@ -70,8 +71,8 @@ class Evaluator:
         count = min(episodes, MAX_ENVS)
         self.envs = experiment.envs(node, count)
         self._experiment, self._report, self._stopping = experiment, report, stopping
-        key = seeds.random_key(experiment.seed, *node.words)
-        self._carry, self._key = devices.on_host((experiment.blank_carry(count), key))
+        self._player = experiment.player(node, count, rows=1, greedy=True)
+        self._obs = jax.tree.leaves(self._player.seen.obs)
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
         self.finished = False
 
@@ -90,6 +91,7 @@ class Evaluator:
         if not (notice.finished or self._due <= position < plan.steps):
             return False
         self._due = (position // self._every + 1) * self._every
+        self._player.follow(self._learner.params, acting.trained(greedy=True))
         scores = evaluate(self.envs, self._act, self._episodes, self._max_steps, self._stopping)
         if scores is None:
             return False
@@ -111,8 +113,10 @@ class Evaluator:
         self.envs.close()
 
     def _act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
-        params, context = self._learner.params, acting.trained(greedy=True)
-        acted, self._carry, self._key = self._experiment.act(
-            params, self._carry, obs, first, context, self._key
-        )
-        return np.asarray(acted[0])
+        player = self._player
+        for buffer, leaf in zip(self._obs, self.envs.fields, strict=True):
+            buffer[0] = leaf
+        player.seen.first[0] = first
+        player.draw_keys()
+        player.act(0)
+        return player.chosen.action[0]

@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import acting, seeds
+from repertory.core import acting, seeds, xla
 from repertory.core.agent import Agent, Context, main_source
-from repertory.core.chunk import Tree
 from repertory.core.environments import EnvBatch, EnvMaker
 from repertory.core.errors import UsageError
 from repertory.core.messages import TreeLayout
 from repertory.core.packing import ItemLayout
 from repertory.core.plan import Plan
+from repertory.core.player import Call, Player
 from repertory.core.task import Task
 from repertory.core.windows import Windows
 
@@ -65,10 +65,10 @@ class Experiment:
         key = seeds.random_key(0)
         self.state_shapes = jax.eval_shape(agent.init, key)
         self.params = TreeLayout(jax.eval_shape(agent.publish, self.state_shapes))
-        self._carry = jax.eval_shape(lambda key: agent.policy.reset(1, key), key)
+        carry = jax.eval_shape(lambda key: agent.policy.reset(1, key), key)
         acted = jax.eval_shape(
             functools.partial(acting.step, agent.policy),
-            *(self.params.shapes, self._carry, task.observation, np.ones(1, bool), Context(), key),
+            *(self.params.shapes, carry, task.observation, np.ones(1, bool), Context(), key),
         )
         whole = not isinstance(task.action_space, spaces.Box)
         if acted.action.shape != task.action.shape or (whole and acted.action.dtype.kind not in "biu"):
@@ -76,14 +76,23 @@ class Experiment:
                 f"For one observation the policy gives actions of shape {acted.action.shape} and dtype "
                 f"{acted.action.dtype}. {task.action_space} needs {task.action.shape}, {task.action.dtype}."
             )
-        self.items = ItemLayout(plan, task.observation, acted.action, acted.extras, self._carry, stacked)
+        self.items = ItemLayout(plan, task.observation, acted.action, acted.extras, carry, stacked)
         self.table = plan.table(self.items.item_bytes)
-        self.act = acting.jitted(agent.policy)
+        self._call = functools.cache(
+            functools.partial(Call, agent.policy, self.params.shapes, self.items.shapes)
+        )
         self.windows: Windows | None = None  # Only the learner's process loads the dataset.
 
-    def blank_carry(self, count: int) -> Tree:
-        """Room for the memory of `count` environments. The first step resets it."""
-        return jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), self._carry)
+    @property
+    def is_small(self) -> bool:
+        """Whether an update is too little work to share among threads."""
+        leaves = jax.tree.leaves(self.state_shapes)
+        work = sum(leaf.size for leaf in leaves) * self.plan.batch * self.plan.source.length
+        return work < xla.SMALL_UPDATE
+
+    def player(self, node: Node, count: int, rows: int, greedy: bool) -> Player:
+        """For `count` environments, with room for so many steps."""
+        return Player(self._call(count, greedy), rows, seeds.derive(self.seed, *node.words))
 
     def envs(self, node: Node, count: int) -> EnvBatch:
         """A node's environments, each with a seed of its own."""

@@ -1,14 +1,15 @@
 """`pack` updates in one scan: the learner's compiled function."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core import precision
+from repertory.core import convolutions, precision, xla
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.devices import Devices
@@ -105,6 +106,19 @@ def blank_inputs(experiment: Experiment, datasets: Mapping[str, Chunk]) -> Input
 def strong(tree: Tree) -> Tree:
     """Drops JAX's weak types, so that a state has the same type before and after an update."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+
+
+def jit(function: Callable[..., Any], experiment: Experiment, devices: Devices, **options: Any) -> Any:
+    """`updates` or `validate` for this experiment, compiled in the way that suits it and the devices."""
+    function = functools.partial(function, experiment)
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        return function
+    if devices.used[0].platform == "cpu":
+        if any(leaf.ndim >= 3 for leaf in jax.tree.leaves(experiment.state_shapes)):  # It may be a kernel.
+            function = convolutions.channels_last(function)
+        if experiment.is_small and len(devices.used) == 1:
+            options["compiler_options"] = xla.for_small_arrays()
+    return devices.jit(function, **options)
 
 
 def _with_memory(experiment: Experiment, datasets: Mapping[str, Chunk], key: Array) -> dict[str, Chunk]:

@@ -80,7 +80,7 @@ class Learner:
         self._compiled = functools.cache(self._compile)
         # Before the first parameters go out, or actors with no limit would spend the budget meanwhile.
         self._compiled(self._plan.pack)
-        self._validate = self._devices.jit(functools.partial(fused.validate, experiment))
+        self._validate = fused.jit(fused.validate, experiment, self._devices)
         self._returning = start.replay(experiment.items.item_bytes)
         self._running: _Call | None = None
         self._status = Status(0, 0, 0, 0)
@@ -166,12 +166,13 @@ class Learner:
         return state, self._experiment.agent.publish(state)
 
     def _compile(self, updates: int) -> Any:
-        function = functools.partial(fused.updates, self._experiment)
+        function = fused.jit(
+            fused.updates, self._experiment, self._devices, donate_argnums=(0,) * self._donates
+        )
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return function
         inputs = fused.blank_inputs(self._experiment, self._windows.draw(0, updates) if self._windows else {})
-        jitted = self._devices.jit(function, donate_argnums=(0,) * self._donates)
-        return jitted.lower(self.state, inputs.on(self._devices)).compile()
+        return function.lower(self.state, inputs.on(self._devices)).compile()
 
     def _restore(self) -> bool:
         """Puts one more block of saved replay back. After the last, lets the actors begin."""

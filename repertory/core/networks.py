@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import masks
+from repertory.core import masks, narrow
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import NetworkConfig
 from repertory.core.encoders import features
@@ -62,7 +62,8 @@ def critics(config: NetworkConfig, space: spaces.Space, count: int, obs: Tree, a
 
 def head(x: Array, size: int, gain: float = 1.0) -> Array:
     """An output layer. A small gain starts its outputs near zero."""
-    return hk.Linear(size, w_init=hk.initializers.VarianceScaling(gain**2, "fan_in", "uniform"))(x)
+    layer = narrow.Linear if size <= narrow.WIDEST else hk.Linear
+    return layer(size, w_init=hk.initializers.VarianceScaling(gain**2, "fan_in", "uniform"))(x)
 
 
 def action_distribution(space: Any, x: Array, log_std: float = 0.0, full_covariance: bool = False) -> Any:

@@ -1,6 +1,6 @@
 """Following what the learner publishes."""
 
-from repertory.core import devices, messages
+from repertory.core import messages
 from repertory.core.chunk import Tree
 from repertory.core.messages import Notice, TreeLayout
 from repertory.core.replay import Client, Status
@@ -27,5 +27,5 @@ class Subscriber:
     @property
     def params(self) -> Tree:
         if self._params is None:
-            self._params = devices.on_host(self._layout.from_bytes(self.payload))
+            self._params = self._layout.from_bytes(self.payload)
         return self._params

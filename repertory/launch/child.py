@@ -6,7 +6,7 @@ import dataclasses
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,7 +24,7 @@ class Command:
     roles: Sequence[str]
     number: int
     arguments: Sequence[str]
-    environment: dict[str, str]
+    environment: Mapping[str, str]
 
 
 class Child(abc.ABC):
@@ -51,9 +51,6 @@ class Child(abc.ABC):
 
     @abc.abstractmethod
     def has_ended(self) -> bool: ...
-
-    @abc.abstractmethod
-    def has_aborted(self) -> bool: ...
 
     @abc.abstractmethod
     def is_frozen(self) -> bool: ...

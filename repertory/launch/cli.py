@@ -265,6 +265,16 @@ def main(words: Sequence[str] | None = None) -> int:
         # Importing and tracing make many lasting objects, which the collector would visit again and again.
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)
+        if sys.argv[1:2] in (
+            ["train"],
+            ["resume"],
+            ["eval"],
+            ["record"],
+            ["check"],
+        ):  # A policy may act here.
+            from repertory.launch import threads
+
+            threads.call_directly()
     try:
         _dispatch(sys.argv[1:] if words is None else words)
     except (UsageError, RunFailed) as error:

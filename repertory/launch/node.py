@@ -15,7 +15,7 @@ from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment, Node
 from repertory.core.replay import Client, Replaced, Unavailable
-from repertory.launch import health, roles
+from repertory.launch import health, roles, threads
 from repertory.launch.job import Job
 from repertory.launch.naps import Naps
 from repertory.launch.outcome import RunFailed
@@ -99,6 +99,8 @@ def _flush_output() -> None:
 
 def live(node: Node, code: bytes, start: Start, service: Service, line: Line) -> None:
     """Returns only once it has reported a failure. The job comes as bytes, so that loading it can be one."""
+    if node.role != "learner":  # Which fetches while its call runs.
+        threads.call_directly()
     try:
         job = cloudpickle.loads(code)
         experiment = job.experiment()

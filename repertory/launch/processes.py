@@ -95,9 +95,6 @@ class _Process(Child):
     def has_ended(self) -> bool:
         return self.process.poll() is not None
 
-    def has_aborted(self) -> bool:
-        return self.process.returncode == -signal.SIGABRT
-
     def is_frozen(self) -> bool:
         with contextlib.suppress(psutil.Error):
             status = psutil.Process(self.process.pid).status()

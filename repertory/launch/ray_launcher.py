@@ -89,9 +89,6 @@ class _Actor(Child):
     def has_ended(self) -> bool:
         return bool(self._died)
 
-    def has_aborted(self) -> bool:
-        return self.has_ended()  # Ray does not say how.
-
     def is_frozen(self) -> bool:
         return self.place is not None and time.monotonic() - self.heard > (
             2 if self._stopping else _FROZEN_SECONDS

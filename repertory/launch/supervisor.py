@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment, Node
-from repertory.launch import health, recovery, threads
+from repertory.launch import health, recovery
 from repertory.launch.child import Child, Command, Spawner
 from repertory.launch.display import say
 from repertory.launch.interrupts import Interrupts
@@ -180,8 +180,6 @@ class Supervisor:
                 raise
             self._failure = failure  # The learner is sound, so it saves first.
             return
-        if child.has_aborted() and child.watch.state == health.COMPILING:
-            child.command.environment.update(threads.cautious(child.command.environment))
         if holds_state:
             self._return_to_checkpoint()
         else:

@@ -1,0 +1,138 @@
+"""What is done for speed alone must leave every number as it was."""
+
+import subprocess
+import sys
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from repertory.core import convolutions, narrow, xla
+from repertory.core.bundle import Bundle
+
+
+def normal(seed, *shapes):
+    random = np.random.default_rng(seed)
+    return [random.normal(size=shape).astype(np.float32) for shape in shapes]
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, tolerance, tolerance), found, expected)
+
+
+@pytest.mark.parametrize("size", range(1, narrow.WIDEST + 1))
+@pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
+def test_a_narrow_product_has_the_usual_derivatives(leading, size):
+    x, dx, w, dw, dy = normal(size, *[(*leading, 7)] * 2, *[(7, size)] * 2, (*leading, size))
+
+    @jax.jit
+    def found():
+        return jax.jvp(narrow.product, (x, w), (dx, dw)), jax.vjp(narrow.product, x, w)[1](dy)
+
+    backwards = dy @ w.T, x.reshape(-1, 7).T @ dy.reshape(-1, size)
+    assert_close(found(), ((x @ w, dx @ w + x @ dw), backwards))
+
+
+def test_a_narrow_product_can_be_differentiated_twice_as_a_gradient_penalty_does():
+    def penalty(product, x, w):
+        return jnp.sum(jax.grad(lambda x: jnp.sum(jnp.tanh(product(x, w))))(x) ** 2)
+
+    gradient = jax.jit(jax.grad(penalty, argnums=(1, 2)), static_argnums=0)
+    arguments = normal(0, (5, 7), (7, 1))
+    assert_close(gradient(narrow.product, *arguments), gradient(jnp.matmul, *arguments), 1e-4)
+
+
+def test_a_narrow_layer_has_haikus_parameters_so_either_opens_the_others():
+    (x,), key = normal(0, (5, 7)), jax.random.key(0)
+    init = hk.initializers.RandomNormal()
+    ours = hk.transform(lambda x: narrow.Linear(2, w_init=init, b_init=init)(x))
+    theirs = hk.transform(lambda x: hk.Linear(2, w_init=init, b_init=init)(x))
+    params = theirs.init(key, x)
+    assert_close(ours.init(key, x), params)
+    assert_close(ours.apply(params, key, x), theirs.apply(params, key, x))
+
+
+leaves = st.tuples(
+    st.lists(st.integers(0, 3), max_size=3).map(tuple),
+    st.sampled_from([np.float32, np.int32, np.uint32, np.uint8, np.int16, bool]),
+)
+
+
+@settings(max_examples=15)
+@given(st.lists(leaves, max_size=5))
+def test_a_bundle_gives_back_what_went_in_on_either_side_of_a_compiled_call(described):
+    random = np.random.default_rng(0)
+    tree = [np.asarray(100 * random.random(shape)).astype(dtype) for shape, dtype in described]
+    bundle = Bundle(tree)
+    buffers = bundle.buffers(rows=2)
+    for view, leaf in zip(bundle.split(buffers), tree, strict=True):
+        view[1] = leaf
+    results = jax.jit(lambda row: bundle.join(bundle.split(row)))([buffer[1] for buffer in buffers])
+    for buffer, result in zip(buffers, results, strict=True):
+        buffer[0], buffer[1] = result, 0
+    for view, leaf in zip(bundle.split(buffers), tree, strict=True):
+        np.testing.assert_array_equal(view[0, ...], leaf, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "layouts", "more"),
+    [
+        ((2, 9, 8, 3), (3, 2, 3, 4), ("NHWC", "HWIO", "NHWC"), {"window_strides": (2, 1)}),
+        ((2, 4, 7, 6), (6, 2, 3, 3), ("NCHW", "OIHW", "NCHW"), {"feature_group_count": 2}),
+        ((2, 3, 9), (4, 3, 2), ("NCH", "OIH", "NHC"), {"window_strides": (1,), "rhs_dilation": (2,)}),
+    ],
+)
+def test_convolutions_in_a_loop_are_laid_out_channels_last_with_the_same_results(
+    image, kernel, layouts, more
+):
+    def loss(x, w):
+        settings = {"window_strides": (1, 1), "padding": "SAME", "dimension_numbers": layouts, **more}
+        return jnp.mean(jnp.tanh(jax.lax.conv_general_dilated(x, w, **settings)))
+
+    def descend(x, w):
+        def step(pair, due):
+            return jax.lax.cond(due, lambda: jax.grad(loss, (0, 1))(*pair), lambda: pair), loss(*pair)
+
+        return jax.lax.scan(step, (x, w), np.array([False, True]))
+
+    def layouts_in(function):
+        lines = jax.jit(function).lower(*arguments).as_text().splitlines()
+        return {
+            line.split("dim_numbers = ")[1].split(", window")[0] for line in lines if "dim_numbers" in line
+        }
+
+    arguments, rewritten = normal(0, image, kernel), convolutions.channels_last(descend)
+    assert_close(jax.jit(rewritten)(*arguments), jax.jit(descend)(*arguments))
+    space = ", ".join(map(str, range(len(image) - 2)))
+    assert layouts_in(rewritten) == {f"[b, {space}, f]x[{space}, i, o]->[b, {space}, f]"}
+    assert len(layouts_in(descend)) > 1
+
+
+AFTER_A_LOOP = """
+import jax, jax.numpy as jnp
+from repertory.core import xla
+
+def function(x, w):
+    w, x = jax.lax.fori_loop(0, 3, lambda _, pair: (jnp.tanh(pair[0]), pair[1] + 1), (w, x))
+    return x @ w
+
+compiled = jax.jit(function, compiler_options=xla.for_small_arrays())
+print(compiled(jnp.zeros((512, 256)), jnp.ones((256, 256)))[0, 0])
+"""
+
+
+def test_a_product_with_weights_that_left_a_loop_does_not_abort_the_compiler(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    printed = subprocess.check_output([sys.executable, "-c", AFTER_A_LOOP], timeout=60)
+    assert float(printed) == pytest.approx(256 * 3 * np.tanh(np.tanh(np.tanh(1))), rel=1e-4)
+
+
+def test_the_users_own_xla_flags_win(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 6, 2))
+    assert xla.for_small_arrays()["xla_cpu_use_thunk_runtime"] is False
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_use_thunk_runtime=true")
+    assert "xla_cpu_use_thunk_runtime" not in xla.for_small_arrays()
