@@ -65,7 +65,7 @@ class Experiment:
         key = seeds.random_key(0)
         self.state_shapes = jax.eval_shape(agent.init, key)
         self.params = TreeLayout(jax.eval_shape(agent.publish, self.state_shapes))
-        carry = jax.eval_shape(lambda key: agent.policy.reset(1, key), key)
+        self.carry_shapes = carry = jax.eval_shape(lambda key: agent.policy.reset(1, key), key)
         acted = jax.eval_shape(
             functools.partial(acting.step, agent.policy),
             *(self.params.shapes, carry, task.observation, np.ones(1, bool), Context(), key),

@@ -32,6 +32,6 @@ def _derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
 class Linear(hk.Linear):
     """haiku's, with the same parameters and values. It needs a `w_init`."""
 
-    def __call__(self, inputs: Array, *, precision: None = None) -> Array:
+    def __call__(self, inputs: Array) -> Array:  # type: ignore[override]
         w = hk.get_parameter("w", (inputs.shape[-1], self.output_size), inputs.dtype, init=self.w_init)
         return product(inputs, w) + hk.get_parameter("b", w.shape[1:], inputs.dtype, init=self.b_init)

@@ -43,8 +43,8 @@ class Call:
         constants = jax.tree.structure((params, Context(greedy=greedy)))
 
         def act(fixed: list[Array], carry: list[Array], *buffers: Array) -> tuple[list[Array], list[Array]]:
-            (params, context), seen = constants.unflatten(fixed), self.seen.split(buffers)
-            before = memory.unflatten(carry)
+            (params, context), seen = jax.tree.unflatten(constants, fixed), self.seen.split(buffers)
+            before = jax.tree.unflatten(memory, carry)
             acted = acting.step(policy, params, before, seen.obs, seen.first != 0, context, seen.key)
             return self.chosen.join(acted[:3]), [jnp.array(leaf) for leaf in jax.tree.leaves(acted.carry)]
 

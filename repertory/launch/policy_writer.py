@@ -61,7 +61,7 @@ class PolicyWriter:
     def _files(self) -> dict[str, bytes]:
         """`policy.json` goes last, since it is what makes a folder a policy."""
         job, experiment, files = self._job, self._experiment, {}
-        carry = experiment.blank_carry(1)
+        carry = experiment.carry_shapes
         for mode in ("greedy", "sample"):
             shapes = experiment.params.shapes, carry, experiment.task.observation
             program = export_policy(experiment.agent.policy, *shapes, greedy=mode == "greedy")
