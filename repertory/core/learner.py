@@ -237,13 +237,14 @@ class Learner:
         (outputs, keys, updates), self._running = self._running, None
         with self._on_device():
             jax.block_until_ready(outputs.params)
-        outputs = outputs._replace(metrics=jax.device_get(outputs.metrics))  # All of them in one transfer.
-        self.tally.note(_finite(outputs.metrics, updates))
+        # In one transfer, and before any arithmetic, which JAX would queue behind the next call.
+        metrics, errors = jax.device_get((outputs.metrics, outputs.errors))
+        self.tally.note(_finite(metrics, updates))
         self._params = outputs.params
         self.tally.count_updates(updates)
-        if outputs.errors is not None:
-            _finite({"the Report's error": np.max(outputs.errors)}, updates)
-            self._client.update_priorities(keys, self._scale.priorities(np.asarray(outputs.errors)))
+        if errors is not None:
+            _finite({"the Report's error": np.max(errors)}, updates)
+            self._client.update_priorities(keys, self._scale.priorities(errors))
         return True
 
     def _publish(self, finished: bool = False) -> None:
