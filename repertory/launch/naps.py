@@ -12,14 +12,17 @@ class Naps:
     def __init__(self, longest: float) -> None:
         self._longest, self._waits = longest, collections.deque([0.0], maxlen=8)
         self._since: float | None = None
+        self._waited = 0.0
 
     def after(self, worked: bool) -> float:
-        now = time.monotonic()
         if worked:
             if self._since is not None:
-                self._waits.append(now - self._since)
+                self._waits.append(self._waited)  # Up to the start of the work, and not its end.
             self._since = None
             return 0.0
+        now = time.monotonic()
         self._since = self._since or now
         idle = now - self._since
-        return min(self._longest, max(_SHORTEST, idle / 32, 0.7 * min(self._waits) - idle))
+        nap = min(self._longest, max(_SHORTEST, idle / 32, 0.7 * min(self._waits) - idle))
+        self._waited = idle + nap
+        return nap
