@@ -1,11 +1,14 @@
 """A run says where its time goes."""
 
+import types
+
 import agents
 import envs
 import harness
 import pytest
 
 import repertory
+from repertory.launch import naps
 
 SLOW_LOSS = {"env_kwargs": {"seconds": 0}, "agent.update_seconds": 0.015}
 
@@ -31,3 +34,20 @@ def test_the_profile_switch_writes_a_trace_of_the_learner(launcher, tmp_path):
     repertory.train(agents.ticker, envs.Constant, **options)
     (trace,) = (tmp_path / "profile").rglob("*.xplane.pb")
     assert b"_dispatch" in trace.read_bytes()
+
+
+def test_a_node_that_works_for_longer_than_it_waits_does_not_oversleep(monkeypatch):
+    now, late = 1.0, []
+    monkeypatch.setattr(naps, "time", types.SimpleNamespace(monotonic=lambda: now))
+    node, polls = naps.Naps(longest=0.02), []
+    for _ in range(30):
+        due = now + 0.01
+        polls.append(0)
+        while now < due:
+            now += node.after(worked=False)
+            polls[-1] += 1
+        late.append(now - due)
+        now += 0.05
+        node.after(worked=True)
+    assert max(late) < 0.001
+    assert polls[-1] < polls[0] / 2

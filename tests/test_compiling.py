@@ -136,3 +136,27 @@ def test_the_users_own_xla_flags_win(monkeypatch):
     assert xla.for_small_arrays()["xla_cpu_use_thunk_runtime"] is False
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_use_thunk_runtime=true")
     assert "xla_cpu_use_thunk_runtime" not in xla.for_small_arrays()
+
+
+ENV_THAT_CALLS_JAX = """
+import gymnasium, jax, numpy as np
+
+class Calling(gymnasium.Wrapper):
+    def step(self, action):
+        if not hasattr(self, "said"):
+            self.said = jax.jit(lambda x: x @ x @ x)(np.ones((1000, 1000), np.float32)).is_ready()
+            with open("said", "a") as file:
+                print(self.said, file=file)
+        return super().step(action)
+
+def make():
+    return Calling(gymnasium.make("CartPole-v1"))
+"""
+
+
+@pytest.mark.slow
+def test_the_command_lines_actors_run_their_calls_in_their_own_thread(launcher, tmp_path):
+    (tmp_path / "calling.py").write_text(ENV_THAT_CALLS_JAX)
+    words = f"train a2c calling.py:make --steps 100 --actors 1 --eval-episodes 0 --launcher {launcher}"
+    subprocess.run([sys.executable, "-m", "repertory", *words.split()], cwd=tmp_path, timeout=100, check=True)
+    assert set((tmp_path / "said").read_text().split()) == {"True"}

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import dm_env
 import gymnasium
@@ -78,12 +78,20 @@ class EnvMaker:
         )
 
 
+class Row(NamedTuple):
+    """Room for one time step of N environments. `fields` are the observation's arrays, as a flat list."""
+
+    step_type: Any
+    reward: Any
+    discount: Any
+    fields: Sequence[np.ndarray]
+
+
 class EnvBatch:
     """N environments stepped together. The step after an episode's last one resets that environment.
 
     Attributes:
         steps: real steps taken, which leaves resets out.
-        fields: the last observation's arrays, as a flat list.
         episodes: `(environment, return, length)` of finished episodes. The caller empties it.
     """
 
@@ -100,50 +108,60 @@ class EnvBatch:
         self._over = [True] * len(seeds)
         self._returns = [0.0] * len(seeds)
         self._lengths = [0] * len(seeds)
-        blanks = (MID, np.int8), (0, np.float32), (1, np.float32)
-        self._blank = [np.full(len(seeds), value, dtype) for value, dtype in blanks]
 
     def __len__(self) -> int:
         return len(self._envs)
 
     def reset(self) -> dm_env.TimeStep:
         """Starts a new episode everywhere."""
-        self._over = [True] * len(self)
-        return self._advance([None] * len(self), range(len(self)), None)
+        self.reset_into(row := self._new_row())
+        return dm_env.TimeStep(*row[:3], self.observations.nest(row.fields))
 
     def step(
         self, actions: np.ndarray, only: Sequence[int] | None = None, cap: int | None = None
     ) -> dm_env.TimeStep:
         """Steps all environments, or `only` some, and cuts any episode short at `cap` steps."""
-        return self._advance(self.actions.decode(actions), range(len(self)) if only is None else only, cap)
+        self.step_into(row := self._new_row(), actions, only, cap)
+        return dm_env.TimeStep(*row[:3], self.observations.nest(row.fields))
 
-    def _advance(self, actions: Any, which: Sequence[int], cap: int | None) -> dm_env.TimeStep:
-        self.fields = arrays = self.observations.empty(len(self._envs))
+    def reset_into(self, row: Row) -> None:
+        """As `reset`, into arrays that the caller has made."""
+        for i in range(len(self)):
+            self._start(row, i)
+
+    def step_into(
+        self, row: Row, actions: np.ndarray, only: Sequence[int] | None = None, cap: int | None = None
+    ) -> None:
+        """As `step`, into arrays that the caller has made. Environments left out keep what is there."""
+        (kind, reward, discount, fields), actions = row, self.actions.decode(actions)
         write, over, returns, lengths = self.observations.write, self._over, self._returns, self._lengths
-        kind, reward, discount = self._blank[0].copy(), self._blank[1].copy(), self._blank[2].copy()
-        for i in which:
+        for i in range(len(over)) if only is None else only:
             if over[i]:
-                write(arrays, i, self._start(i))
-                kind[i] = FIRST
+                self._start(row, i)
                 continue
             observation, gained, terminated, truncated, _ = self._envs[i].step(actions[i])
-            write(arrays, i, observation)
+            write(fields, i, observation)
             if type(gained) is not float:
                 gained = gained.item() if isinstance(gained, np.ndarray) else float(gained)
-            reward[i] = gained
+            kind[i], reward[i], discount[i] = MID, gained, 1
             self.steps += 1
             returns[i] += gained
             lengths[i] += 1
             if terminated or truncated or lengths[i] == cap:
                 kind[i], discount[i], over[i] = LAST, not terminated, True
                 self.episodes.append((i, returns[i], lengths[i]))
-        return dm_env.TimeStep(kind, reward, discount, self.observations.nest(arrays))
 
-    def _start(self, i: int) -> Any:
+    def _new_row(self) -> Row:
+        blanks = (MID, np.int8), (0, np.float32), (1, np.float32)
+        kind, reward, discount = (np.full(len(self), value, dtype) for value, dtype in blanks)
+        return Row(kind, reward, discount, self.observations.empty(len(self)))
+
+    def _start(self, row: Row, i: int) -> None:
         seed, self._seeds[i] = self._seeds[i], None
         observation, _ = self._envs[i].reset(seed=seed)
         # Checked once: afterwards NumPy would broadcast some wrong shapes without a word.
         if seed is not None and self.observations.batch_shape(observation) != ():
             raise ValueError("The observation has one more leading dimension than its space.")
         self._over[i], self._returns[i], self._lengths[i] = False, 0.0, 0
-        return observation
+        row.step_type[i], row.reward[i], row.discount[i] = FIRST, 0, 1
+        self.observations.write(row.fields, i, observation)

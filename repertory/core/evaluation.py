@@ -10,7 +10,7 @@ import numpy as np
 
 from repertory.core import acting, messages
 from repertory.core.chunk import Tree
-from repertory.core.environments import FIRST, EnvBatch
+from repertory.core.environments import FIRST, MID, EnvBatch
 from repertory.core.experiment import Experiment, Node
 from repertory.core.replay import Client
 from repertory.core.subscriber import Subscriber
@@ -114,9 +114,9 @@ class Evaluator:
 
     def _act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
         player = self._player
-        for buffer, leaf in zip(self._obs, self.envs.fields, strict=True):
+        for buffer, leaf in zip(self._obs, jax.tree.leaves(obs), strict=True):
             buffer[0] = leaf
-        player.seen.first[0] = first
+        player.seen.step_type[0] = np.where(first, FIRST, MID)
         player.draw_keys()
         player.act(0)
         return player.chosen.action[0]

@@ -84,7 +84,7 @@ class Learner:
         self._returning = start.replay(experiment.items.item_bytes)
         self._running: _Call | None = None
         self._status = Status(0, 0, 0, 0)
-        self._updating = 0.0
+        self._began = self._updating = 0.0
         self.started = self.finished = False
 
     def join(self, client: Client) -> None:
@@ -96,7 +96,7 @@ class Learner:
         """Starts a call if one is due, and otherwise catches up. Says whether anything moved."""
         if not self.started:
             return self._restore()
-        began, self._updating = time.perf_counter(), 0.0
+        self._began, self._updating = time.perf_counter(), 0.0
         self._listen()
         if fetch := self._feed.take(self._status, self._dispatched):
             self._dispatch(fetch)
@@ -114,7 +114,7 @@ class Learner:
                 moved = True
         if moved:
             self.tally.spend("update", self._updating)
-            self.tally.spend("replay", time.perf_counter() - began - self._updating)
+            self.tally.spend("replay", time.perf_counter() - self._began - self._updating)
         if self.tally.row_is_due():
             self._log(self.tally.row())
         return moved
@@ -235,8 +235,9 @@ class Learner:
         if self._running is None:
             return False
         (outputs, keys, updates), self._running = self._running, None
-        with self._on_device():
-            jax.block_until_ready(outputs.params)
+        if not all(each.is_ready() for each in jax.tree.leaves(outputs) if isinstance(each, jax.Array)):
+            jax.block_until_ready(outputs)
+            self._updating = time.perf_counter() - self._began  # It has hidden the host's work in this step.
         # In one transfer, and before any arithmetic, which JAX would queue behind the next call.
         metrics, errors = jax.device_get((outputs.metrics, outputs.errors))
         self.tally.note(_finite(metrics, updates))

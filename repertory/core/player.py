@@ -10,13 +10,14 @@ from repertory.core import acting, devices, xla
 from repertory.core.agent import Context, Policy
 from repertory.core.bundle import Bundle
 from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.environments import FIRST
 
 
 class Seen(NamedTuple):
-    """What a step takes. `first` is of integers, so that it shares the others' buffer."""
+    """What a step takes."""
 
     obs: Tree
-    first: Array
+    step_type: Array
     key: Array
 
 
@@ -44,11 +45,11 @@ class Call:
 
         def act(fixed: list[Array], carry: list[Array], *buffers: Array) -> tuple[list[Array], list[Array]]:
             (params, context), seen = jax.tree.unflatten(constants, fixed), self.seen.split(buffers)
-            before = jax.tree.unflatten(memory, carry)
-            acted = acting.step(policy, params, before, seen.obs, seen.first != 0, context, seen.key)
+            before, first = jax.tree.unflatten(memory, carry), seen.step_type == FIRST
+            acted = acting.step(policy, params, before, seen.obs, first, context, seen.key)
             return self.chosen.join(acted[:3]), [jnp.array(leaf) for leaf in jax.tree.leaves(acted.carry)]
 
-        self.act: Any = jax.jit(act, compiler_options=xla.for_small_arrays(xla_backend_optimization_level=1))
+        self.act: Any = jax.jit(act, compiler_options=xla.for_small_arrays(xla_backend_optimization_level=2))
 
 
 class Player:

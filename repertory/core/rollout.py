@@ -10,7 +10,7 @@ import numpy as np
 from repertory.core import frames
 from repertory.core.agent import Context
 from repertory.core.chunk import Chunk, Tree
-from repertory.core.environments import FIRST, LAST
+from repertory.core.environments import FIRST, LAST, Row
 from repertory.core.experiment import Experiment, Node
 from repertory.core.messages import named_leaves
 
@@ -24,21 +24,22 @@ class Rollout:
         self.envs = experiment.envs(node, count)
         self._player = player = experiment.player(node, count, rows, greedy=False)
         # Time leads, so that a step writes one contiguous row of each array.
-        self._rows = Chunk(
-            obs=player.seen.obs,
-            first=player.seen.first,
-            reward=np.zeros((rows, count), np.float32),
-            terminal=np.zeros((rows, count), bool),
-            weight=None,
-            **player.chosen._asdict(),
+        self._reward, self._discount = np.zeros((2, rows, count), np.float32)
+        numbers, fields = (
+            (player.seen.step_type, self._reward, self._discount),
+            jax.tree.leaves(player.seen.obs),
         )
-        self._obs = jax.tree.leaves(self._rows.obs)
+        self._buffers = [*numbers, *fields, *jax.tree.leaves(player.chosen)]
+        # A memoryview takes one number in half the time that an array does.
+        self._rows = [
+            Row._make([*(each[row].data for each in numbers), [each[row] for each in fields]])
+            for row in range(rows)
+        ]
         self._filled = 0
         self.seconds: dict[str, float] = collections.defaultdict(float)  # The caller empties it.
         places = np.linspace(0, 1, self._plan.actors * count, dtype=np.float32)
         self._rank = places[node.number :: self._plan.actors]
-        self._time_step = self.envs.reset()
-        self._observe(0)
+        self.envs.reset_into(self._rows[0])
         # So that it compiles while the learner does. The first step resets the memory again.
         player.follow(experiment.params.zeros(), self._context(0))
         player.act(0)
@@ -49,42 +50,48 @@ class Rollout:
         self._player.follow(params, self._context(env_steps))
         self._player.draw_keys()
         if plan.whole_episodes:
-            self._run_episodes()
-            return self._pack()
+            return self._gather_episodes()
         for row in range(self._filled, plan.span):
             self._step(row)
         items = self._pack()
         self._filled = plan.span - plan.advance
-        for buffer in jax.tree.leaves(self._rows):
+        for buffer in self._buffers:
             buffer[: self._filled + 1] = buffer[plan.advance :]
         return items
 
     def _step(self, row: int, only: Sequence[int] | None = None, cap: int | None = None) -> None:
-        rows, began = self._rows, time.perf_counter()
+        began = time.perf_counter()
         self._player.act(row)
         chosen = time.perf_counter()
-        self._time_step = self.envs.step(rows.action[row], only, cap)
+        self.envs.step_into(self._rows[row + 1], self._player.chosen.action[row], only, cap)
         self.seconds["acting"] += chosen - began
         self.seconds["env"] += time.perf_counter() - chosen
-        rows.reward[row], rows.terminal[row] = self._time_step.reward, self._time_step.discount == 0
-        self._observe(row + 1)
 
-    def _run_episodes(self) -> None:
+    def _gather_episodes(self) -> np.ndarray:
         """One episode in each environment. All are waited for, since the first to end are the short ones."""
-        for buffer in jax.tree.leaves(self._rows):
-            buffer[...] = 0
-        self._observe(0)
-        running, lengths = np.arange(len(self.envs)), np.zeros(len(self.envs), int)
-        while len(running):
-            self._step(lengths.max(), running.tolist(), cap=self._plan.span)
-            lengths[running] += 1
-            running = running[self._time_step.step_type[running] != LAST]
-        self._rows.first[1:] = np.arange(self._plan.span)[:, None] >= lengths  # Padding has weight zero.
-        self._time_step = self.envs.reset()
+        step_type = self._player.seen.step_type
+        for buffer in self._buffers:
+            buffer[1:] = 0
+        step_type[1:], self._discount[1:] = FIRST, 1  # Which gives padding a weight of zero.
+        running, row = list(range(len(self.envs))), 0
+        while running:
+            self._step(row, running, cap=self._plan.span)
+            row += 1
+            running = [i for i in running if step_type[row, i] != LAST]
+        items = self._pack()
+        self.envs.reset_into(self._rows[0])
+        return items
 
     def _pack(self) -> np.ndarray:
-        plan, rows = self._plan, self._rows
-        items = self._layout.empty(len(self.envs))
+        plan, seen, items = self._plan, self._player.seen, self._layout.empty(len(self.envs))
+        rows = Chunk(
+            obs=seen.obs,
+            first=seen.step_type == FIRST,
+            reward=self._reward[1:],
+            terminal=self._discount[1:] == 0,
+            weight=None,
+            **self._player.chosen._asdict(),
+        )
         starts = jax.tree.map(lambda leaf: leaf[:: plan.stride], rows.carry)
         obs = frames.squeeze(rows.obs) if self._layout.stacked else rows.obs
         filled = named_leaves(rows._replace(obs=obs, carry=starts))
@@ -98,8 +105,3 @@ class Rollout:
     def _context(self, env_steps: int) -> Context:
         progress = min(1.0, env_steps / self._plan.steps)
         return Context(steps=np.float32(env_steps), progress=np.float32(progress), rank=self._rank)
-
-    def _observe(self, row: int) -> None:
-        for buffer, leaf in zip(self._obs, self.envs.fields):  # noqa: B905
-            buffer[row] = leaf
-        self._rows.first[row] = self._time_step.step_type == FIRST

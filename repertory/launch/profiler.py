@@ -20,7 +20,9 @@ class Profiler:
             return
         self._calls, self._updates = self._calls + 1, updates
         if self._calls == _FIRST_CALL:
-            jax.profiler.start_trace(self._folder)
+            options = jax.profiler.ProfileOptions()
+            options.host_tracer_level = 3  # Below this, the CPU's operations have no names.
+            jax.profiler.start_trace(self._folder, profiler_options=options)
             self._tracing = True
         elif self._calls == _LAST_CALL:
             self.stop()
