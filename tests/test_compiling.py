@@ -120,7 +120,7 @@ def function(x, w):
     w, x = jax.lax.fori_loop(0, 3, lambda _, pair: (jnp.tanh(pair[0]), pair[1] + 1), (w, x))
     return x @ w
 
-compiled = jax.jit(function, compiler_options=xla.for_small_arrays())
+compiled = jax.jit(function, compiler_options=xla.for_small_arrays(3))
 print(compiled(jnp.zeros((512, 256)), jnp.ones((256, 256)))[0, 0])
 """
 
@@ -133,9 +133,9 @@ def test_a_product_with_weights_that_left_a_loop_does_not_abort_the_compiler(mon
 
 def test_the_users_own_xla_flags_win(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 6, 2))
-    assert xla.for_small_arrays()["xla_cpu_use_thunk_runtime"] is False
+    assert xla.for_small_arrays(3)["xla_cpu_use_thunk_runtime"] is False
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_use_thunk_runtime=true")
-    assert "xla_cpu_use_thunk_runtime" not in xla.for_small_arrays()
+    assert "xla_cpu_use_thunk_runtime" not in xla.for_small_arrays(3)
 
 
 ENV_THAT_CALLS_JAX = """

@@ -73,6 +73,11 @@ class Devices:
         spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "batch")
         return jax.device_put(tree, NamedSharding(self._mesh, spec))
 
+    def shapes(self, tree: Tree) -> Tree:
+        """What `put` would make of a whole tree, with no weak types and no data."""
+        whole = None if self._mesh is None else NamedSharding(self._mesh, PartitionSpec())
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole), tree)
+
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """Every device gets the whole of the result."""
         if self._mesh is None:

@@ -15,6 +15,7 @@ from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.devices import Devices
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment
+from repertory.core.sources import Queue
 
 _MAX_SHARE = 0.9  # An item's priority mixes its largest error with its mean, as in R2D2.
 
@@ -117,7 +118,9 @@ def jit(function: Callable[..., Any], experiment: Experiment, devices: Devices, 
         if any(leaf.ndim >= 3 for leaf in jax.tree.leaves(experiment.state_shapes)):  # It may be a kernel.
             function = convolutions.channels_last(function)
         if experiment.is_small and len(devices.used) == 1:
-            options["compiler_options"] = xla.for_small_arrays()
+            # Without replay, little of the time goes on updates, and they are slow to compile in full.
+            quickly = isinstance(experiment.plan.source, Queue)
+            options["compiler_options"] = xla.for_small_arrays(optimisation=1 if quickly else 3)
     return devices.jit(function, **options)
 
 

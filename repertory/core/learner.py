@@ -19,6 +19,7 @@ import numpy as np
 from repertory.core import checkpoint, feeds, fused, messages, seeds
 from repertory.core.checkpoint import Start
 from repertory.core.chunk import Array, Tree
+from repertory.core.compiling import Meanwhile
 from repertory.core.devices import Devices
 from repertory.core.experiment import Experiment
 from repertory.core.messages import Notice
@@ -61,6 +62,8 @@ class Learner:
         self._experiment, self._plan, self._log = experiment, experiment.plan, log
         self._windows = windows = experiment.windows
         self._devices = Devices(experiment.devices, experiment.batches)
+        self._compiled = functools.cache(self._compile)
+        self._compiled(self._plan.pack)
         # It runs once, so optimising it would take longer than it saves.
         init = jax.jit(self._init, compiler_options={"xla_backend_optimization_level": 0})
         self.state, self._params = init(seeds.random_key(experiment.seed, "init"))
@@ -77,9 +80,6 @@ class Learner:
         self._validates = bool(windows and windows.validation)
         self.tally = Tally(self._plan, saved, self._validates, in_turn)
         self._dispatched = self.tally.updates
-        self._compiled = functools.cache(self._compile)
-        # Before the first parameters go out, or actors with no limit would spend the budget meanwhile.
-        self._compiled(self._plan.pack)
         self._validate = fused.jit(fused.validate, experiment, self._devices)
         self._returning = start.replay(experiment.items.item_bytes)
         self._running: _Call | None = None
@@ -165,14 +165,11 @@ class Learner:
         state = fused.strong(self._experiment.agent.init(key))
         return state, self._experiment.agent.publish(state)
 
-    def _compile(self, updates: int) -> Any:
-        function = fused.jit(
-            fused.updates, self._experiment, self._devices, donate_argnums=(0,) * self._donates
-        )
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return function
-        inputs = fused.blank_inputs(self._experiment, self._windows.draw(0, updates) if self._windows else {})
-        return function.lower(self.state, inputs.on(self._devices)).compile()
+    def _compile(self, updates: int) -> Meanwhile:
+        experiment, devices = self._experiment, self._devices
+        function = fused.jit(fused.updates, experiment, devices, donate_argnums=(0,) * self._donates)
+        inputs = fused.blank_inputs(experiment, self._windows.draw(0, updates) if self._windows else {})
+        return Meanwhile(function, devices.shapes(experiment.state_shapes), inputs.on(devices))
 
     def _restore(self) -> bool:
         """Puts one more block of saved replay back. After the last, lets the actors begin."""
@@ -181,6 +178,8 @@ class Learner:
         if block := next(self._returning, None):
             self._client.insert(*block)
         else:
+            # Before the first parameters go out, or actors with no limit would spend the budget meanwhile.
+            self._compiled(self._plan.pack).ready()
             self._listen()
             self._publish()
             self.started = True
@@ -203,7 +202,7 @@ class Learner:
         inputs = fused.make_inputs(self._experiment, fetch, datasets, context, self._random)
         inputs = inputs.on(self._devices)  # While the call before is still running.
         with self._on_device():
-            self.state, outputs = self._compiled(fetch.updates)(self.state, inputs)
+            self.state, outputs = self._compiled(fetch.updates).ready()(self.state, inputs)
         self._dispatched += fetch.updates
         self._settle()
         self._running = _Call(outputs, fetch.keys, self._dispatched)

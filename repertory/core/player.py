@@ -49,7 +49,7 @@ class Call:
             acted = acting.step(policy, params, before, seen.obs, first, context, seen.key)
             return self.chosen.join(acted[:3]), [jnp.array(leaf) for leaf in jax.tree.leaves(acted.carry)]
 
-        self.act: Any = jax.jit(act, compiler_options=xla.for_small_arrays(xla_backend_optimization_level=2))
+        self.act: Any = jax.jit(act, compiler_options=xla.for_small_arrays(optimisation=2))
 
 
 class Player:

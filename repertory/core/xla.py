@@ -9,7 +9,7 @@ import jax
 SMALL_UPDATE = 64e6
 
 
-def for_small_arrays(**more: Any) -> dict[str, Any]:
+def for_small_arrays(optimisation: int) -> dict[str, Any]:
     """Compiler options for one device, where handing work to threads costs more than the arithmetic.
 
     jax 0.6's older runtime starts a call sooner, and unlike its newer one, vectorises arithmetic in place.
@@ -21,6 +21,6 @@ def for_small_arrays(**more: Any) -> dict[str, Any]:
     options = {
         "xla_cpu_use_thunk_runtime": False,
         "xla_disable_hlo_passes": "onednn-contraction-rewriter,cpu-parallel-task-assigner",
-        **more,
+        "xla_backend_optimization_level": optimisation,
     }
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}

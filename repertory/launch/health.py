@@ -12,6 +12,7 @@ _LONGEST_EXCUSE = 600.0
 _PLACES = {
     COMPILING: (
         "<frozen importlib",
+        "repertory/core/compiling.py",
         "jax/_src/compiler.py",
         "jax/_src/interpreters/partial_eval.py",
         "jax/_src/interpreters/mlir.py",

@@ -45,11 +45,14 @@ class _Turns:
     def finished(self, node: Node) -> bool:
         return self.stopping() or (node in self._workers and self._workers[node].finished)
 
+    def start(self, node: Node) -> None:
+        if node not in self._workers and not self.stopping():
+            self._guard(node, lambda: self._create(node))
+
     def step(self, node: Node) -> bool:
         if self.finished(node):
             return False
-        if node not in self._workers:
-            self._guard(node, lambda: self._create(node))
+        self.start(node)
         return node in self._workers and self._guard(node, self._workers[node].step)
 
     def end(self, node: Node) -> None:
@@ -118,6 +121,10 @@ def run(job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interr
     with jax.disable_jit(job.run.debug), turns.watchdog, contextlib.ExitStack() as stack:
         for node in nodes:
             stack.callback(turns.close, node)
+        for node in (learner, *evaluators, *actors):
+            turns.start(node)
+        if not turns.stopping():
+            recorder.policy.prepare()  # The learner is still compiling, on another core.
         while not turns.finished(learner):
             # With no replay ratio there is always more to learn, so the sides take equal turns.
             while turns.step(learner) and experiment.plan.limited:

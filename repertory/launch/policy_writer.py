@@ -34,6 +34,11 @@ class PolicyWriter:
         with contextlib.suppress(UsageError, KeyError):
             self._best = storage.read_json(job.out / "best/score.json", FORMAT)["eval_return"]
 
+    def prepare(self) -> None:
+        """Does the slow part of the first save. If that fails, the save will say why."""
+        with contextlib.suppress(Exception):
+            _ = self._files
+
     def save(self, payload: bytes) -> None:
         if (digest := hashlib.sha256(payload).hexdigest()) != self.sha256:
             self._write("policy", payload)

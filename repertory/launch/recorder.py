@@ -33,7 +33,7 @@ class Recorder:
 
     def __init__(self, job: Job, experiment: Experiment, caller: Caller) -> None:
         self._job, self._plan = job, experiment.plan
-        self._policy = PolicyWriter(job, experiment)
+        self.policy = PolicyWriter(job, experiment)
         self._metrics, self._history_file = job.out / "metrics.jsonl", job.out / "history.jsonl"
         self._history = list(journal.read(self._history_file))
         self._caller = caller
@@ -116,7 +116,7 @@ class Recorder:
         self._display.close()
         with contextlib.suppress(OSError):
             self._events.close()
-        sha256, rates = self._policy.sha256, self._rates if self._first_update else {}
+        sha256, rates = self.policy.sha256, self._rates if self._first_update else {}
         result = Result(
             out=self._job.out,
             status=status,
@@ -148,11 +148,11 @@ class Recorder:
         if self.goal_met or not self.learner_ending:
             self._save(payload)
         with self._writing("the best policy"):
-            self._policy.offer_best(payload, score, fields["eval_env_steps"], fields["eval_updates"])
+            self.policy.offer_best(payload, score, fields["eval_env_steps"], fields["eval_updates"])
 
     def _save(self, payload: bytes) -> None:
         try:
-            self._policy.save(payload)
+            self.policy.save(payload)
             self.unwritten = None
         except OSError as error:
             self.unwritten = f"Cannot write the policy: {error.strerror}."
