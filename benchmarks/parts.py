@@ -1,6 +1,6 @@
-"""Where a DQN update's time and a PPO step's go. Each figure is the least of many turns, in microseconds.
+"""Where the time goes in an update, and in a PPO step. Figures are medians of many turns, in microseconds.
 
-NPROC=1 python benchmarks/parts.py
+python benchmarks/parts.py
 """
 
 import time
@@ -12,38 +12,48 @@ import gymnasium
 import jax
 import numpy as np
 
-from repertory.core import seeds
+from repertory.core import seeds, xla
 from repertory.core.experiment import Node
 from repertory.core.rollout import Rollout
+from repertory.launch import threads
 
 
 def race(parts: dict[str, tuple[Callable[[], Any], int]]) -> None:
     """Each part is a call, and how many updates or steps that makes."""
-    least = dict.fromkeys(parts, np.inf)
-    for _ in range(40):
+    seconds: dict[str, list[float]] = {name: [] for name in parts}
+    for _ in range(60):
         for name, (call, count) in parts.items():
             began = time.perf_counter()
             jax.block_until_ready(call())
-            least[name] = min(least[name], 1e6 * (time.perf_counter() - began) / count)
-    for name, micros in least.items():
-        print(f"{micros:7.1f}  {name}")
+            seconds[name].append((time.perf_counter() - began) / count)
+    for name, turns in seconds.items():
+        print(f"{1e6 * np.median(turns):7.1f}  {name}")
 
 
-def dqn() -> None:
-    def products(carry: Any, _: None) -> Any:
+def products(batch: int, forward: int, to_inputs: int, to_weights: int, **options: Any) -> Callable[[], Any]:
+    """Sixteen updates' worth of a 256x256 layer's products: so many forward, and for each gradient."""
+
+    def update(carry: Any, _: None) -> Any:
         x, w = carry
-        y = x @ w @ w
-        return (jax.lax.dot_general(y, w, (([1], [1]), ([], []))), x.T @ y), None
+        chain = [x]
+        for weights in [w] * forward + [w.T] * to_inputs:
+            chain.append(chain[-1] @ weights)
+        y, w = chain[-1], sum(each.T @ chain[-1] for each in chain[:to_weights])
+        return (y, w), None
 
-    scanned = jax.jit(lambda *carry: jax.lax.scan(products, carry, length=16)[0])
-    x, w = jax.device_put((np.zeros((64, 256), np.float32), np.zeros((256, 256), np.float32)))
+    scanned = jax.jit(lambda *carry: jax.lax.scan(update, carry, length=16)[0], **options)
+    arrays = jax.device_put((np.zeros((batch, 256), np.float32), np.zeros((256, 256), np.float32)))
+    return lambda: scanned(*arrays)
+
+
+def updates(name: str, alone: Callable[[], Any]) -> None:
     plain = {"agent.optimiser": "sgd", "agent.momentum": 0, "agent.max_grad_norm": None}
     parts = {
-        "dqn: its four large matrix products alone": lambda: scanned(x, w),
-        "dqn: an update with plain SGD": bare.update_call(bare.workload("dqn", **plain)),
-        "dqn: an update": bare.update_call(bare.workload("dqn")),
+        f"{name}: its large matrix products alone": alone,
+        f"{name}: an update with plain SGD": bare.update_call(bare.workload(name, **plain)),
+        f"{name}: an update": bare.update_call(bare.workload(name)),
     }
-    race({name: (call, 16) for name, call in parts.items()})
+    race({part: (call, 16) for part, call in parts.items()})
 
 
 def ppo() -> None:
@@ -51,16 +61,22 @@ def ppo() -> None:
     params = experiment.agent.publish(jax.jit(experiment.agent.init)(seeds.random_key(0)))
     rollout, env = Rollout(experiment, Node("actor")), gymnasium.make("CartPole-v1", disable_env_checker=True)
     actions = np.random.default_rng(0).integers(2, size=(128, 8))
+    native = gymnasium.make_vec("CartPole-v1", 8, "vector_entry_point")
     env.reset(seed=0)
+    native.reset(seed=0)
     parts = {
         "ppo: CartPole-v1 alone": lambda: sum(bool(env.step(a)[2] and env.reset()) for a in actions.ravel()),
-        "ppo: our batch of eight": lambda: [rollout.envs.step(row) for row in actions][-1],
-        "ppo: that, acting and packing": lambda: rollout.gather(params, 0),
+        "ppo: Gymnasium's native vector of eight": lambda: [native.step(row) for row in actions][-1][0],
+        "ppo: our batch of eight, acting and packing": lambda: rollout.gather(params, 0),
         "ppo: a step's share of the update": bare.update_call(experiment),
     }
     race({name: (call, 1024) for name, call in parts.items()})
 
 
 if __name__ == "__main__":
-    dqn()
+    threads.call_directly()
+    updates("sac", products(256, forward=8, to_inputs=5, to_weights=3))
+    updates(
+        "dqn", products(64, forward=2, to_inputs=1, to_weights=1, compiler_options=xla.for_small_arrays(3))
+    )
     ppo()

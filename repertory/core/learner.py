@@ -234,7 +234,7 @@ class Learner:
         if self._running is None:
             return False
         (outputs, keys, updates), self._running = self._running, None
-        if not all(each.is_ready() for each in jax.tree.leaves(outputs) if isinstance(each, jax.Array)):
+        if not all(each.is_ready() for each in jax.tree.leaves(outputs) if hasattr(each, "is_ready")):
             jax.block_until_ready(outputs)
             self._updating = time.perf_counter() - self._began  # It has hidden the host's work in this step.
         # In one transfer, and before any arithmetic, which JAX would queue behind the next call.
