@@ -48,7 +48,8 @@ def update_call(experiment: Experiment) -> Callable[[], None]:
     rounds = -(-plan.batch // plan.envs_per_actor)
     items = np.concatenate([rollout.gather(params, 0) for _ in range(rounds)])[: plan.batch]
     inputs = jax.device_put(fused.blank_inputs(experiment, {})._replace(items=experiment.items.chunk(items)))
-    update = fused.jit(fused.updates, experiment, Devices(1, experiment.batches), donate_argnums=0)
+    devices = Devices(1, experiment.batches)
+    update = fused.compile_updates(experiment, devices, state, inputs, donate=True).ready()
 
     def call() -> None:
         nonlocal state

@@ -65,9 +65,9 @@ def learner_on_full_replay(experiment: Experiment) -> Learner:
 def rates(experiment: Experiment, seconds: float) -> tuple[float, float]:
     """Medians of three turns each."""
     learner, devices = learner_on_full_replay(experiment), Devices(experiment.devices, experiment.batches)
-    update = fused.jit(fused.updates, experiment, devices, donate_argnums=0)
     state = jax.tree.map(jax.numpy.copy, learner.state)
     inputs = jax.device_put(fused.blank_inputs(experiment, {}).on(devices))
+    update = fused.compile_updates(experiment, devices, state, inputs, donate=True).ready()
 
     def bare() -> Any:
         nonlocal state

@@ -12,7 +12,8 @@ import gymnasium
 import jax
 import numpy as np
 
-from repertory.core import seeds, xla
+from repertory.core import seeds
+from repertory.core.compiling import Meanwhile
 from repertory.core.experiment import Node
 from repertory.core.rollout import Rollout
 from repertory.launch import threads
@@ -30,7 +31,9 @@ def race(parts: dict[str, tuple[Callable[[], Any], int]]) -> None:
         print(f"{1e6 * np.median(turns):7.1f}  {name}")
 
 
-def products(batch: int, forward: int, to_inputs: int, to_weights: int, **options: Any) -> Callable[[], Any]:
+def products(
+    batch: int, forward: int, to_inputs: int, to_weights: int, small: int | None
+) -> Callable[[], Any]:
     """Sixteen updates' worth of a 256x256 layer's products: so many forward, and for each gradient."""
 
     def update(carry: Any, _: None) -> Any:
@@ -41,8 +44,9 @@ def products(batch: int, forward: int, to_inputs: int, to_weights: int, **option
         y, w = chain[-1], sum(each.T @ chain[-1] for each in chain[:to_weights])
         return (y, w), None
 
-    scanned = jax.jit(lambda *carry: jax.lax.scan(update, carry, length=16)[0], **options)
     arrays = jax.device_put((np.zeros((batch, 256), np.float32), np.zeros((256, 256), np.float32)))
+    function = jax.jit(lambda *carry: jax.lax.scan(update, carry, length=16)[0])
+    scanned = Meanwhile(function, *arrays, small=small).ready()
     return lambda: scanned(*arrays)
 
 
@@ -75,8 +79,6 @@ def ppo() -> None:
 
 if __name__ == "__main__":
     threads.call_directly()
-    updates("sac", products(256, forward=8, to_inputs=5, to_weights=3))
-    updates(
-        "dqn", products(64, forward=2, to_inputs=1, to_weights=1, compiler_options=xla.for_small_arrays(3))
-    )
+    updates("sac", products(256, forward=8, to_inputs=5, to_weights=3, small=None))
+    updates("dqn", products(64, forward=2, to_inputs=1, to_weights=1, small=3))
     ppo()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import haiku as hk
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from repertory.core import convolutions, narrow, xla
+import repertory
+from repertory.core import Agent, Policy, Queue, Report, convolutions, narrow, xla
 from repertory.core.bundle import Bundle
+from repertory.core.compiling import Meanwhile
 
 
 def normal(seed, *shapes):
@@ -114,14 +117,14 @@ def test_convolutions_in_a_loop_are_laid_out_channels_last_with_the_same_results
 
 AFTER_A_LOOP = """
 import jax, jax.numpy as jnp
-from repertory.core import xla
+from repertory.core.compiling import Meanwhile
 
 def function(x, w):
     w, x = jax.lax.fori_loop(0, 3, lambda _, pair: (jnp.tanh(pair[0]), pair[1] + 1), (w, x))
     return x @ w
 
-compiled = jax.jit(function, compiler_options=xla.for_small_arrays(3))
-print(compiled(jnp.zeros((512, 256)), jnp.ones((256, 256)))[0, 0])
+arguments = jnp.zeros((512, 256)), jnp.ones((256, 256))
+print(Meanwhile(jax.jit(function), *arguments, small=3).ready()(*arguments)[0, 0])
 """
 
 
@@ -133,9 +136,46 @@ def test_a_product_with_weights_that_left_a_loop_does_not_abort_the_compiler(mon
 
 def test_the_users_own_xla_flags_win(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 6, 2))
-    assert xla.for_small_arrays(3)["xla_cpu_use_thunk_runtime"] is False
+    lowered = jax.jit(jnp.sin).lower(1.0)
+    assert xla.for_small_arrays(lowered, 3)["xla_cpu_use_thunk_runtime"] is False
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_use_thunk_runtime=true")
-    assert "xla_cpu_use_thunk_runtime" not in xla.for_small_arrays(3)
+    assert "xla_cpu_use_thunk_runtime" not in xla.for_small_arrays(lowered, 3)
+
+
+def test_small_arrays_of_16_bits_are_convolved_and_summed_as_usual():
+    def function(x, w):
+        return jax.lax.conv(x, w, (1, 1), "SAME"), x.reshape(4, -1) @ x.reshape(-1, 4)
+
+    arguments = [jnp.asarray(each, jnp.bfloat16) for each in normal(0, (4, 32, 8, 8), (32, 32, 3, 3))]
+    found = Meanwhile(jax.jit(function), *arguments, small=3).ready()(*arguments)
+    assert_close(*jax.tree.map(np.float32, (found, jax.jit(function)(*arguments))))
+
+
+@jax.tree_util.register_static
+class MadeByInit:
+    pass
+
+
+def test_a_state_may_hold_what_init_made_and_a_greedy_policy_may_drop_its_extras(tmp_path):
+    def act(params, carry, obs, context, key):
+        return jnp.zeros(len(obs), int), carry, {} if context.greedy else {"ones": jnp.ones(len(obs))}
+
+    def update(state, batches, context, key):
+        return state, Report({"ones": jnp.mean(batches["experience"].extras["ones"])})
+
+    def make_agent(task):
+        return Agent(
+            sources={"experience": Queue(length=4, batch=2)},
+            policy=Policy(act),
+            init=lambda key: (jnp.zeros(1), MadeByInit()),
+            update=update,
+            publish=lambda state: state[0],
+        )
+
+    options = {"steps": 32, "eval_episodes": 1, "launcher": "inline", "out": tmp_path}
+    result = repertory.train(make_agent, "CartPole-v1", **options)
+    assert result.restarts == 0 and 5 < result.eval_return < 15
+    assert harness.last(tmp_path, "ones") == 1
 
 
 ENV_THAT_CALLS_JAX = """

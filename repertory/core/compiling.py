@@ -5,18 +5,21 @@ from typing import Any
 
 import jax
 
+from repertory.core import xla
 from repertory.core.chunk import Tree
 
 
 class Meanwhile:
     """A jitted function for arguments of these shapes. It is traced at once, so its own errors come here."""
 
-    def __init__(self, jitted: Any, *shapes: Tree) -> None:
-        lowered = None if jax.config.jax_disable_jit else jitted.lower(*shapes)  # type: ignore[attr-defined]
-        pool = ThreadPoolExecutor(1, "compiler")
-        self._future = pool.submit(lambda: jitted if lowered is None else lowered.compile())
-        pool.shutdown(wait=False)
+    def __init__(self, jitted: Any, *shapes: Tree, small: int | None = None) -> None:
+        """`small` is for a function of small arrays on one CPU device: how much to optimise, from 1 to 3."""
+        self._jitted, self._future = jitted, None
+        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            lowered, pool = jitted.lower(*shapes), ThreadPoolExecutor(1, "compiler")
+            self._future = pool.submit(lowered.compile, xla.for_small_arrays(lowered, small) if small else {})
+            pool.shutdown(wait=False)
 
     def ready(self) -> Any:
         """The compiled function, once there is one."""
-        return self._future.result()
+        return self._future.result() if self._future else self._jitted

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core import convolutions, precision, xla
+from repertory.core import convolutions, precision
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.compiling import Meanwhile
 from repertory.core.devices import Devices
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment
@@ -110,18 +111,26 @@ def strong(tree: Tree) -> Tree:
 
 
 def jit(function: Callable[..., Any], experiment: Experiment, devices: Devices, **options: Any) -> Any:
-    """`updates` or `validate` for this experiment, compiled in the way that suits it and the devices."""
+    """`updates` or `validate` for this experiment."""
     function = functools.partial(function, experiment)
     if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         return function
-    if devices.used[0].platform == "cpu":
-        if any(leaf.ndim >= 3 for leaf in jax.tree.leaves(experiment.state_shapes)):  # It may be a kernel.
-            function = convolutions.channels_last(function)
-        if experiment.is_small and len(devices.used) == 1:
-            # Without replay, little of the time goes on updates, and they are slow to compile in full.
-            quickly = isinstance(experiment.plan.source, Queue)
-            options["compiler_options"] = xla.for_small_arrays(optimisation=1 if quickly else 3)
+    may_convolve = any(leaf.ndim >= 3 for leaf in jax.tree.leaves(experiment.state_shapes))
+    if may_convolve and devices.used[0].platform == "cpu":
+        function = convolutions.channels_last(function)
     return devices.jit(function, **options)
+
+
+def compile_updates(
+    experiment: Experiment, devices: Devices, state: Tree, inputs: Inputs, donate: bool
+) -> Meanwhile:
+    """`state` need only have the shapes."""
+    small = None
+    if experiment.is_small and [each.platform for each in devices.used] == ["cpu"]:
+        # Without replay, little of the time goes on updates, and they are slow to compile in full.
+        small = 1 if isinstance(experiment.plan.source, Queue) else 3
+    function = jit(updates, experiment, devices, donate_argnums=(0,) * donate)
+    return Meanwhile(function, devices.shapes(state), inputs.on(devices), small=small)
 
 
 def _with_memory(experiment: Experiment, datasets: Mapping[str, Chunk], key: Array) -> dict[str, Chunk]:

@@ -1,6 +1,6 @@
 """The learner's loop, one fused call at a time.
 
-It needs no thread. JAX dispatches a call and returns, so the host settles the call before it
+The loop needs no thread. JAX dispatches a call and returns, so the host settles the call before it
 (priorities, parameters, metrics) and fetches for the next while the device works.
 """
 
@@ -62,11 +62,13 @@ class Learner:
         self._experiment, self._plan, self._log = experiment, experiment.plan, log
         self._windows = windows = experiment.windows
         self._devices = Devices(experiment.devices, experiment.batches)
-        self._compiled = functools.cache(self._compile)
-        self._compiled(self._plan.pack)
         # It runs once, so optimising it would take longer than it saves.
         init = jax.jit(self._init, compiler_options={"xla_backend_optimization_level": 0})
-        self.state, self._params = init(seeds.random_key(experiment.seed, "init"))
+        key = seeds.random_key(experiment.seed, "init")
+        # From the same trace as the state, whose structure may hold objects that `init` made.
+        self._compiled = functools.cache(functools.partial(self._compile, init.eval_shape(key)[0]))
+        self._compiled(self._plan.pack)
+        self.state, self._params = init(key)
         # An optimiser may well start a "best so far" at infinity.
         self._unbounded = set(checkpoint.not_finite(self.state))
         self._random = np.random.default_rng(seeds.derive(experiment.seed, "learner"))
@@ -165,11 +167,9 @@ class Learner:
         state = fused.strong(self._experiment.agent.init(key))
         return state, self._experiment.agent.publish(state)
 
-    def _compile(self, updates: int) -> Meanwhile:
-        experiment, devices = self._experiment, self._devices
-        function = fused.jit(fused.updates, experiment, devices, donate_argnums=(0,) * self._donates)
-        inputs = fused.blank_inputs(experiment, self._windows.draw(0, updates) if self._windows else {})
-        return Meanwhile(function, devices.shapes(experiment.state_shapes), inputs.on(devices))
+    def _compile(self, shapes: Tree, updates: int) -> Meanwhile:
+        inputs = fused.blank_inputs(self._experiment, self._windows.draw(0, updates) if self._windows else {})
+        return fused.compile_updates(self._experiment, self._devices, shapes, inputs, self._donates)
 
     def _restore(self) -> bool:
         """Puts one more block of saved replay back. After the last, lets the actors begin."""

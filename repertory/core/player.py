@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core import acting, devices, xla
+from repertory.core import acting, devices
 from repertory.core.agent import Context, Policy
 from repertory.core.bundle import Bundle
 from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.compiling import Meanwhile
 from repertory.core.environments import FIRST
 
 
@@ -39,7 +40,12 @@ class Call:
             return jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), tree)
 
         self.seen = Bundle(Seen(batch(shapes.obs), np.zeros(count, np.int32), np.zeros(2, np.uint32)))
-        self.chosen = Bundle(batch(Chosen(shapes.action, shapes.extras, shapes.carry)))
+
+        def kept(action: Array, extras: Tree, carry: Tree) -> Chosen:
+            """A greedy policy's steps are not stored, so it may give other extras."""
+            return Chosen(action, (), ()) if greedy else Chosen(action, extras, carry)
+
+        self.chosen = Bundle(batch(kept(shapes.action, shapes.extras, shapes.carry)))
         self.blank_carry, memory = jax.tree.flatten(batch(shapes.carry))
         constants = jax.tree.structure((params, Context(greedy=greedy)))
 
@@ -47,9 +53,13 @@ class Call:
             (params, context), seen = jax.tree.unflatten(constants, fixed), self.seen.split(buffers)
             before, first = jax.tree.unflatten(memory, carry), seen.step_type == FIRST
             acted = acting.step(policy, params, before, seen.obs, first, context, seen.key)
-            return self.chosen.join(acted[:3]), [jnp.array(leaf) for leaf in jax.tree.leaves(acted.carry)]
+            return self.chosen.join(kept(*acted[:3])), list(map(jnp.array, jax.tree.leaves(acted.carry)))
 
-        self.act: Any = jax.jit(act, compiler_options=xla.for_small_arrays(optimisation=2))
+        def compile_first(*arguments: Tree) -> Any:
+            self.act = Meanwhile(jax.jit(act), *arguments, small=2).ready()
+            return self.act(*arguments)
+
+        self.act = compile_first
 
 
 class Player:
@@ -60,7 +70,7 @@ class Player:
         self.seen: Seen = call.seen.split(inputs)
         self.chosen: Chosen = call.chosen.split(outputs)
         self._rows = list(zip(zip(*inputs, strict=True), zip(*outputs, strict=True), strict=True))
-        self._act, self._carry = call.act, devices.on_host(call.blank_carry)
+        self._call, self._carry = call, devices.on_host(call.blank_carry)
         self._source: Tree = object()
         self._random = np.random.default_rng(seed)
 
@@ -76,6 +86,6 @@ class Player:
 
     def act(self, row: int) -> None:
         inputs, outputs = self._rows[row]
-        results, self._carry = self._act(self._fixed, self._carry, *inputs)
+        results, self._carry = self._call.act(self._fixed, self._carry, *inputs)
         for output, result in zip(outputs, results):  # noqa: B905 (strict is slower)
             output[...] = result

@@ -265,13 +265,8 @@ def main(words: Sequence[str] | None = None) -> int:
         # Importing and tracing make many lasting objects, which the collector would visit again and again.
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)
-        if sys.argv[1:2] in (
-            ["train"],
-            ["resume"],
-            ["eval"],
-            ["record"],
-            ["check"],
-        ):  # A policy may act here.
+        # With these, a policy may act in this process.
+        if sys.argv[1:2] in (["train"], ["resume"], ["eval"], ["record"], ["check"]):
             from repertory.launch import threads
 
             threads.call_directly()
