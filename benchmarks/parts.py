@@ -1,8 +1,9 @@
 """Where the time goes in an update, and in a PPO step. Figures are medians of many turns, in microseconds.
 
-python benchmarks/parts.py
+python benchmarks/parts.py sac|dqn|ppo
 """
 
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -79,6 +80,9 @@ def ppo() -> None:
 
 if __name__ == "__main__":
     threads.call_directly()
-    updates("sac", products(256, forward=8, to_inputs=5, to_weights=3, small=None))
-    updates("dqn", products(64, forward=2, to_inputs=1, to_weights=1, small=3))
-    ppo()
+    threads.fit_inline(bare.workload(sys.argv[1]))
+    {
+        "sac": lambda: updates("sac", products(256, forward=8, to_inputs=5, to_weights=3, small=None)),
+        "dqn": lambda: updates("dqn", products(64, forward=2, to_inputs=1, to_weights=1, small=3)),
+        "ppo": ppo,
+    }[sys.argv[1]]()

@@ -179,14 +179,14 @@ def test_a_state_may_hold_what_init_made_and_a_greedy_policy_may_drop_its_extras
 
 
 ENV_THAT_CALLS_JAX = """
-import gymnasium, jax, numpy as np
+import os, gymnasium, jax, numpy as np
 
 class Calling(gymnasium.Wrapper):
     def step(self, action):
         if not hasattr(self, "said"):
             self.said = jax.jit(lambda x: x @ x @ x)(np.ones((1000, 1000), np.float32)).is_ready()
             with open("said", "a") as file:
-                print(self.said, file=file)
+                print(self.said, os.environ["NPROC"], file=file)
         return super().step(action)
 
 def make():
@@ -195,8 +195,8 @@ def make():
 
 
 @pytest.mark.slow
-def test_the_command_lines_actors_run_their_calls_in_their_own_thread(launcher, tmp_path):
+def test_the_command_lines_actors_run_their_calls_in_their_own_thread_alone(launcher, tmp_path):
     (tmp_path / "calling.py").write_text(ENV_THAT_CALLS_JAX)
     words = f"train a2c calling.py:make --steps 100 --actors 1 --eval-episodes 0 --launcher {launcher}"
     subprocess.run([sys.executable, "-m", "repertory", *words.split()], cwd=tmp_path, timeout=100, check=True)
-    assert set((tmp_path / "said").read_text().split()) == {"True"}
+    assert set((tmp_path / "said").read_text().split()) == {"True", "1"}

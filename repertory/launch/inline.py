@@ -15,7 +15,7 @@ from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
 from repertory.core.experiment import Experiment, Node
 from repertory.core.replay_memory import MemoryClient, MemoryServer
-from repertory.launch import accelerators, recovery, roles
+from repertory.launch import accelerators, recovery, roles, threads
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job
 from repertory.launch.outcome import RunFailed
@@ -113,6 +113,7 @@ class _Turns:
 def run(job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interrupts, start: Start) -> None:
     """Returns when the run has finished or has been stopped, and raises RunFailed if it cannot go on."""
     accelerators.allow()
+    threads.fit_inline(experiment)
     nodes = roles.nodes(job, "")
     recorder.nodes((node.role, node.number, socket.gethostname(), os.getpid()) for node in nodes)
     actors = collections.deque(node for node in nodes if node.role == "actor")

@@ -7,6 +7,8 @@ import jax
 from repertory.core.experiment import Experiment
 from repertory.launch import cores
 
+_DISPATCH = "jax_cpu_enable_async_dispatch"
+
 
 def environment(role: str, experiment: Experiment, here: bool = True) -> dict[str, str]:
     """Variables for a node, here or on another machine. Only the learner may see an accelerator."""
@@ -22,7 +24,13 @@ def call_directly() -> None:
 
     It must come before JAX opens its devices, and no environment variable sets it.
     """
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    jax.config.update(_DISPATCH, False)
+
+
+def fit_inline(experiment: Experiment) -> None:
+    """Gives this process a learner's threads, for good, if its owner has asked for direct calls."""
+    if not jax.config.read(_DISPATCH):
+        os.environ.update(environment("learner", experiment))
 
 
 def _threads(count: int, *names: str) -> dict[str, str]:
