@@ -180,11 +180,13 @@ def test_a_state_may_hold_what_init_made_and_a_greedy_policy_may_drop_its_extras
 
 ENV_THAT_CALLS_JAX = """
 import os, gymnasium, jax, numpy as np
+from repertory.core.compiling import Meanwhile
 
 class Calling(gymnasium.Wrapper):
     def step(self, action):
         if not hasattr(self, "said"):
-            self.said = jax.jit(lambda x: x @ x @ x)(np.ones((1000, 1000), np.float32)).is_ready()
+            x = jax.block_until_ready(jax.device_put(np.ones((500, 500), np.float32)))
+            self.said = Meanwhile(jax.jit(lambda x: x @ x @ x), x, small=1).ready()(x).is_ready()
             with open("said", "a") as file:
                 print(self.said, os.environ["NPROC"], file=file)
         return super().step(action)
