@@ -18,7 +18,7 @@ import portpicker
 import psutil
 from runs import print_row, repertory
 
-from repertory.core import replay_reverb
+from repertory.core import replay_reverb, saved_replay
 from repertory.core.checkpoint import Start
 from repertory.core.experiment import Experiment
 from repertory.core.learner import Learner
@@ -54,9 +54,9 @@ def _experiment(agent: str, env: str, capacity: int, **flags: Any) -> Experiment
     return preflight.prepare(agent, env, Path(), layers, lambda notice: None)[1]
 
 
-def _fill(client: Any, experiment: Experiment, count: int, rounds_of: int = 1_000) -> None:
+def _fill(client: Any, experiment: Experiment, count: int) -> None:
     """With random numbers, which Reverb cannot compress."""
-    random = np.random.default_rng(0)
+    random, rounds_of = np.random.default_rng(0), saved_replay.block_size(experiment.items.item_bytes)
     for start in range(0, count, rounds_of):
         items = experiment.items.empty(min(rounds_of, count - start))
         for field in experiment.items.chunk(items)[:4]:

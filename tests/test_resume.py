@@ -90,14 +90,15 @@ def test_replay_comes_back_with_its_priorities_also_when_saved_behind_a_blocked_
 def test_learned_priorities_survive_a_resume(run, launcher):
     def saved():
         folder = harness.checkpoints(run)[-1]
-        ((items, priorities),) = saved_replay.blocks(folder / "replay", checkpoint.saved_items(folder), size)
-        return dict(zip(map(bytes, items), priorities, strict=True))
+        blocks = saved_replay.blocks(folder / "replay", checkpoint.saved_items(folder), size)
+        return {bytes(item): priority for block in blocks for item, priority in zip(*block, strict=True)}
 
     size = np.load(harness.checkpoints(run)[-1] / "replay/items.npy").shape[1]
     before = saved()
     repertory.resume(run, steps=harness.result(run)["env_steps"] + 1, launcher=launcher)
     kept = [before[item] == priority for item, priority in saved().items() if item in before]
     assert len(set(before.values())) > 30 and len(kept) > 450 and np.mean(kept) > 0.9
+    assert not any("pending items" in log.read_text() for log in (run / "logs").iterdir())
 
 
 @pytest.mark.parametrize("why", ["was not saved", "was saved with other settings"])

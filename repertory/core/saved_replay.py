@@ -18,7 +18,8 @@ from repertory.core import protos
 from repertory.core.replay import EXPERIENCE
 
 ITEMS, PRIORITIES = "items.npy", "priorities.npy"
-_BLOCK_BYTES, _BLOCK_ITEMS = 2**24, 1024
+_BLOCK_BYTES = 2**24
+_BLOCK_ITEMS = 48  # With 50 or more unconfirmed, a Reverb writer logs a warning for every tenth.
 
 
 def block_size(item_bytes: int) -> int:
