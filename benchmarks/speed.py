@@ -149,7 +149,7 @@ def report(results: dict[str, list[dict[str, float]]]) -> bool:
             best = (max if sign == ">=" else min)(peers, key=lambda peer, figure=figure: median(peer, figure))
             ratio = median(case, figure) / median(best, figure)
             met = ratio >= bound if sign == ">=" else ratio <= bound
-            print_row(case, figure, best, f"{ratio:.2f}", f"{sign} {bound:.3g}", "yes" if met else "no")
+            print_row(case, figure, best, f"{ratio:.3f}", f"{sign} {bound:.3g}", "yes" if met else "no")
             all_met &= met
     if "sac" in results:
         share = median("sac", "gigabytes") / ACME_GIGABYTES
