@@ -26,7 +26,7 @@ from runs import print_row
 HERE = Path(__file__).parent
 PEERS = HERE.parent / ".venv-peers"
 ENVS = {"sac": "Pendulum-v1", "dqn": "CartPole-v1", "ppo": "CartPole-v1", "impala": "CartPole-v1"}
-# Each side is timed for ten to twenty seconds, after its compilation.
+# Each side is timed for up to about ten seconds, after its compilation.
 STEPS = {"sac": 2_000, "dqn": 24_000, "ppo": 160_000, "impala": 200_000}
 GOALS = {"ppo": (475, 5_000), "sac": (-200, 1_000)}
 UPDATES, STEPS_A_SECOND, FIRST = "updates_per_second", "steps_per_second", "first_update_seconds"
