@@ -1,0 +1,37 @@
+"""A tiny run of every agent and add-on, as a release stored it. Its arrays are keyed by names in the code."""
+
+import json
+import shutil
+
+import harness
+import numpy as np
+import pin
+import pytest
+
+import repertory
+
+RELEASE = harness.TESTS / "fixtures/release-0.1.0"
+
+
+@pytest.mark.parametrize("name", pin.RUNS)
+def test_a_stored_run_goes_on_from_its_own_state_and_replay(name, tmp_path, capsys):
+    out = shutil.copytree(RELEASE / "runs" / name, tmp_path / "run")
+    before, stored = harness.result(out), harness.final_state(out)
+    result = repertory.resume(out, steps=400)
+    said = capsys.readouterr().err
+    assert "Going on from checkpoint 000001" in said and "refilled" not in said
+    assert result.status == "finished" and result.updates > before["updates"] > 0
+    resumed = harness.final_state(out)
+    assert resumed.keys() == stored.keys()
+    counts = [key for key in stored if key.endswith(".count") and ".optimisers" not in key]
+    gained = result.updates / before["updates"]
+    assert counts and all(resumed[key] == pytest.approx(gained * stored[key]) for key in counts)
+
+
+@pytest.mark.parametrize("name", pin.RUNS)
+def test_a_stored_policy_takes_the_actions_that_it_took(name):
+    stored = json.loads((RELEASE / "actions.json").read_text())[name]
+    policy = repertory.load_policy(RELEASE / "runs" / name)
+    np.testing.assert_allclose(
+        [policy(each) for each in stored["observations"]], stored["actions"], atol=1e-4
+    )
