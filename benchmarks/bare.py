@@ -18,10 +18,11 @@ import jax
 import numpy as np
 from speed import ENVS
 
-from repertory.core import fused, seeds
-from repertory.core.devices import Devices
-from repertory.core.experiment import Experiment, Node
-from repertory.core.rollout import Rollout
+from repertory.core.compute import seeds
+from repertory.core.compute.devices import Devices
+from repertory.core.loops import fused_update as fused
+from repertory.core.loops.rollout import Rollout
+from repertory.core.run.experiment import Experiment, Node
 from repertory.launch import preflight, settings, threads
 
 WORKLOADS = Path(__file__).with_name("workloads")

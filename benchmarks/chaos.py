@@ -24,7 +24,7 @@ from typing import Any
 import psutil
 from runs import repertory
 
-from repertory.core import checkpoint
+from repertory.core.storage import checkpoint
 from repertory.launch import journal
 
 STEPS = {"dqn": 100_000, "ppo": 300_000}

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box
 from runs import print_row
 
 from repertory.core import Dataset
-from repertory.core.windows import Windows
+from repertory.core.run.dataset_sampler import Windows
 from repertory.launch import dataset_files, datasets
 from repertory.launch.surveying import Survey
 

@@ -17,13 +17,13 @@ import jax
 import numpy as np
 from runs import print_row
 
-from repertory.core import fused
-from repertory.core.checkpoint import Start
-from repertory.core.devices import Devices
-from repertory.core.experiment import Experiment, Node
-from repertory.core.learner import Learner
-from repertory.core.replay_memory import MemoryClient, MemoryServer
-from repertory.core.rollout import Rollout
+from repertory.core.compute.devices import Devices
+from repertory.core.loops import fused_update as fused
+from repertory.core.loops.learner import Learner
+from repertory.core.loops.rollout import Rollout
+from repertory.core.replay.in_memory import MemoryClient, MemoryServer
+from repertory.core.run.experiment import Experiment, Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import preflight
 
 

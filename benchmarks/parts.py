@@ -13,10 +13,10 @@ import gymnasium
 import jax
 import numpy as np
 
-from repertory.core import seeds
-from repertory.core.compiling import Meanwhile
-from repertory.core.experiment import Node
-from repertory.core.rollout import Rollout
+from repertory.core.compute import seeds
+from repertory.core.compute.background_compile import Meanwhile
+from repertory.core.loops.rollout import Rollout
+from repertory.core.run.experiment import Node
 from repertory.launch import threads
 
 

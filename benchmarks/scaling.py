@@ -18,12 +18,13 @@ import portpicker
 import psutil
 from runs import print_row, repertory
 
-from repertory.core import replay_reverb, saved_replay
-from repertory.core.checkpoint import Start
-from repertory.core.experiment import Experiment
-from repertory.core.learner import Learner
-from repertory.core.replay import Table
-from repertory.core.replay_memory import MemoryClient, MemoryServer
+from repertory.core.loops.learner import Learner
+from repertory.core.replay import reverb_service as replay_reverb
+from repertory.core.replay.in_memory import MemoryClient, MemoryServer
+from repertory.core.replay.service import Table
+from repertory.core.run.experiment import Experiment
+from repertory.core.storage import saved_replay
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import journal, preflight, settings
 
 HERE = Path(__file__).parent

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from repertory.core import checkpoint, storage
-from repertory.core.actor import Actor
-from repertory.core.experiment import Node
-from repertory.core.learner import Learner
-from repertory.core.replay_memory import MemoryClient, MemoryServer
+from repertory.core.loops.actor import Actor
+from repertory.core.loops.learner import Learner
+from repertory.core.replay.in_memory import MemoryClient, MemoryServer
+from repertory.core.run.experiment import Node
+from repertory.core.storage import checkpoint
+from repertory.core.storage import files as storage
 from repertory.launch import preflight
 
 TESTS = Path(__file__).parent
@@ -32,7 +33,7 @@ class Services:
         if self._kind == "memory":
             server = MemoryServer(table, seed=0)
             return lambda: MemoryClient(server)
-        from repertory.core import replay_reverb
+        from repertory.core.replay import reverb_service as replay_reverb
 
         port = free_port()
         self._stack.callback(replay_reverb.serve(table, port, str(self._folder / f"reverb{port}")).stop)

@@ -13,9 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import repertory
-from repertory.core import Agent, Policy, Queue, Report, convolutions, narrow, xla
-from repertory.core.bundle import Bundle
-from repertory.core.compiling import Meanwhile
+from repertory.core import Agent, Policy, Queue, Report
+from repertory.core.acting.flat_buffers import Bundle
+from repertory.core.compute import convolutions, xla
+from repertory.core.compute import narrow_linear as narrow
+from repertory.core.compute.background_compile import Meanwhile
 
 
 def normal(seed, *shapes):
@@ -117,7 +119,7 @@ def test_convolutions_in_a_loop_are_laid_out_channels_last_with_the_same_results
 
 AFTER_A_LOOP = """
 import jax, jax.numpy as jnp
-from repertory.core.compiling import Meanwhile
+from repertory.core.compute.background_compile import Meanwhile
 
 def function(x, w):
     w, x = jax.lax.fori_loop(0, 3, lambda _, pair: (jnp.tanh(pair[0]), pair[1] + 1), (w, x))
@@ -180,7 +182,7 @@ def test_a_state_may_hold_what_init_made_and_a_greedy_policy_may_drop_its_extras
 
 ENV_THAT_CALLS_JAX = """
 import os, gymnasium, jax, numpy as np
-from repertory.core.compiling import Meanwhile
+from repertory.core.compute.background_compile import Meanwhile
 
 class Calling(gymnasium.Wrapper):
     def step(self, action):

@@ -14,12 +14,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import repertory
-from repertory.core import Priority, Queue, Replay, fused
+from repertory.core import Priority, Queue, Replay
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Node
-from repertory.core.plan import Plan
-from repertory.core.replay import Status
-from repertory.core.rollout import Rollout
+from repertory.core.loops import fused_update as fused
+from repertory.core.loops.rollout import Rollout
+from repertory.core.replay.service import Status
+from repertory.core.run.experiment import Node
+from repertory.core.run.plan import Plan
 
 LENGTHS = (1, 2, 3, 4, 7)  # With a window of 3: one, one less, as many, one more, and many more.
 FIRST, TERMINAL, REWARD = map(np.array, zip(*envs.counting_rows(LENGTHS, 5000), strict=True))

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repertory.core import Dataset
-from repertory.core.windows import Windows
+from repertory.core.run.dataset_sampler import Windows
 from repertory.launch import dataset_files, dataset_spaces, datasets
 from repertory.launch.surveying import Survey
 

@@ -11,17 +11,19 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.core import fused, seeds
+from repertory.core.compute import seeds
+from repertory.core.loops import fused_update as fused
 from repertory.launch import cli, cores
 
 FOUR = {**os.environ, "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"}
 COMPARE = """
 import json, sys
 import harness, jax, numpy as np
-from repertory.core import fused, seeds
-from repertory.core.devices import Devices
-from repertory.core.experiment import Node
-from repertory.core.rollout import Rollout
+from repertory.core.loops import fused_update as fused
+from repertory.core.compute import seeds
+from repertory.core.compute.devices import Devices
+from repertory.core.run.experiment import Node
+from repertory.core.loops.rollout import Rollout
 
 agent, env, settings = json.loads(sys.argv[1])
 experiment = harness.experiment(agent, env, **settings)

@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 import repertory
-from repertory.core import masks
+from repertory.core.envs import masks
 from repertory.launch import lookup
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.core import Chunk, saved_replay
+from repertory.core import Chunk
+from repertory.core.storage import saved_replay
 from repertory.launch import cli, lookup
 
 EXAMPLES = harness.TESTS.parent / "examples"

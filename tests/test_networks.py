@@ -14,8 +14,8 @@ import repertory
 from repertory.agents import bootstrapped_dqn, dqn
 from repertory.core import Context, memory, networks, q_learning
 from repertory.core.deterministic import DeterministicConfig, noisy_policy
-from repertory.core.experiment import Node
-from repertory.core.rollout import Rollout
+from repertory.core.loops.rollout import Rollout
+from repertory.core.run.experiment import Node
 
 KEY = jax.random.PRNGKey(0)
 

@@ -5,9 +5,9 @@ import socket
 import numpy as np
 import pytest
 
-from repertory.core.plan import Plan
-from repertory.core.priorities import PriorityScale, importance_weights
-from repertory.core.replay import MAX_EVENTS, Table, Unavailable
+from repertory.core.replay.priorities import PriorityScale, importance_weights
+from repertory.core.replay.service import MAX_EVENTS, Table, Unavailable
+from repertory.core.run.plan import Plan
 from repertory.core.sources import Queue, Replay
 
 
@@ -137,7 +137,7 @@ def test_importance_weights_undo_the_bias_more_as_the_run_goes_on():
 
 @pytest.mark.reverb
 def test_reverb_refuses_a_busy_port_and_a_client_does_not_wait_for_an_absent_server(tmp_path):
-    from repertory.core import replay_reverb
+    from repertory.core.replay import reverb_service as replay_reverb
 
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]

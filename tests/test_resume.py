@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.core import checkpoint, saved_replay
-from repertory.core.replay import Table
+from repertory.core.replay.service import Table
+from repertory.core.storage import checkpoint, saved_replay
 from repertory.launch import cli
 
 COUNTING = f"{harness.TESTS / 'envs.py'}:Counting"

@@ -8,7 +8,7 @@ import harness
 import pytest
 
 import repertory
-from repertory.core.replay import Table
+from repertory.core.replay.service import Table
 from repertory.launch import announcer, cli, guest_job, preflight, wire
 
 pytestmark = pytest.mark.reverb
@@ -119,7 +119,7 @@ def test_a_port_in_use_is_refused_before_anything_is_written(tmp_path, capsys):
 
 
 def test_another_version_is_refused_and_a_server_that_never_comes_is_given_up(tmp_path, capsys):
-    from repertory.core import replay_reverb
+    from repertory.core.replay import reverb_service as replay_reverb
 
     port, table = harness.free_port(), Table(item_bytes=1, size=1, min_diff=0, max_diff=1)
     assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "0.5"]) == 1

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repertory.core import networks
+from repertory.core.envs.spaces import Actions, Observations, from_json, to_json
 from repertory.core.errors import UsageError
-from repertory.core.spaces import Actions, Observations, from_json, to_json
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 dtypes = st.sampled_from([np.float16, np.float32, np.float64, np.uint8, np.int16, np.int64, np.uint32])

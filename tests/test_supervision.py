@@ -18,7 +18,7 @@ import pytest
 
 import repertory
 from repertory.agents import dqn
-from repertory.core.actor import Actor
+from repertory.core.loops.actor import Actor
 from repertory.launch import health
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import masks
 from repertory.core.chunk import Array, Tree
+from repertory.core.envs import masks
+from repertory.core.envs.spaces import leaves
 from repertory.core.errors import UsageError
-from repertory.core.spaces import leaves
 
 _SMALLEST_IMAGE = 8
 _SMALLEST_FOR_NATURE = 36  # Its three unpadded layers leave nothing of a smaller image.

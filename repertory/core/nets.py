@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import haiku as hk
 import jax
 
-from repertory.core import precision
 from repertory.core.chunk import Array, Tree
+from repertory.core.compute import precision
 from repertory.core.errors import suggest
 
 

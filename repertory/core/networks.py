@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import masks, narrow
 from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.compute import narrow_linear as narrow
 from repertory.core.config import NetworkConfig
 from repertory.core.encoders import features
+from repertory.core.envs import masks
 from repertory.core.maths import distrax
 from repertory.core.task import Task
 

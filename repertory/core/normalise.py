@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from gymnasium import spaces
 
-from repertory.core import masks
 from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.spaces import leaves
+from repertory.core.envs import masks
+from repertory.core.envs.spaces import leaves
 from repertory.core.task import Task
 
 _LIMIT = 10.0

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Tree
+from repertory.core.envs.spaces import map_space
 from repertory.core.errors import SpaceError
-from repertory.core.spaces import map_space
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

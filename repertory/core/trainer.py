@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from repertory.core import devices, gradient_check
+from repertory.core import gradient_check
 from repertory.core.agent import Context, Report
 from repertory.core.chunk import Array, Tree
+from repertory.core.compute import devices
 from repertory.core.errors import UsageError, suggest
 from repertory.core.nets import Bound, Network, Variables
 from repertory.core.optimisers import norm

@@ -12,7 +12,7 @@ from typing import Any
 import tomlkit
 from gymnasium.envs.registration import EnvSpec
 
-from repertory.core.experiment import Experiment
+from repertory.core.run.experiment import Experiment
 from repertory.launch import lookup, settings, wire
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Experiment
+from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Replay
 
 _REVERB_BYTES_PER_ITEM = 1500

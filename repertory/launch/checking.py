@@ -12,8 +12,9 @@ import jax
 import numpy as np
 
 import repertory
-from repertory.core import acting, seeds
+from repertory.core.acting import policy_step as acting
 from repertory.core.agent import Agent, datasets, main_source
+from repertory.core.compute import seeds
 from repertory.core.errors import SpaceError, UsageError
 from repertory.core.sources import Dataset, Replay
 from repertory.core.task import Task

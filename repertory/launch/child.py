@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from repertory.core.checkpoint import Start
-from repertory.core.experiment import Node
+from repertory.core.run.experiment import Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import health
 
 Message = tuple[str, dict[str, Any], bytes]

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from repertory.core import spaces, storage
+from repertory.core.envs import spaces
 from repertory.core.errors import UsageError, one_line
+from repertory.core.storage import files as storage
 
 FORMAT = 1
 _MOST_PARTS = 16

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import masks
-from repertory.core.spaces import from_json
+from repertory.core.envs import masks
+from repertory.core.envs.spaces import from_json
 from repertory.launch import datasets
 from repertory.launch.dataset_files import Columns
 from repertory.launch.surveying import Survey

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import masks
 from repertory.core.chunk import Chunk
+from repertory.core.envs import masks
+from repertory.core.envs.spaces import Actions, Observations, Path, leaves
 from repertory.core.errors import UsageError
-from repertory.core.spaces import Actions, Observations, Path, leaves
 from repertory.launch import capacity
 from repertory.launch.dataset_files import Column, Columns, column_name
 from repertory.launch.surveying import Survey

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
-from repertory.core.plan import Plan
+from repertory.core.run.plan import Plan
 from repertory.launch import bottleneck
 
 _LINE_SECONDS = 5.0

@@ -16,7 +16,7 @@ assert (jax.numpy.ones(2) + 1).sum() == 4
 kinds = collections.Counter(device.device_kind for device in jax.devices())
 print(", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
 """
-_REVERB = "import repertory.core.replay_reverb, repertory.launch.program"
+_REVERB = "import repertory.core.replay.reverb_service, repertory.launch.program"
 _EXTRAS = {"atari": ("ale_py", "cv2"), "datasets": ("h5py", "minari"), "video": ("av", "PIL", "pygame")}
 
 

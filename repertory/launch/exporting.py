@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from repertory.core import masks, seeds, spaces, storage
+from repertory.core.acting.export import portable
 from repertory.core.chunk import Array
-from repertory.core.export import portable
+from repertory.core.compute import seeds
+from repertory.core.envs import masks, spaces
+from repertory.core.storage import files as storage
 from repertory.launch import outputs
 from repertory.launch.policy import LoadedPolicy, choose
 

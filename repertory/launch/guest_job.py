@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from repertory.core import seeds
-from repertory.core.environments import EnvMaker
+from repertory.core.compute import seeds
+from repertory.core.envs.batch import EnvMaker
 from repertory.core.errors import UsageError, one_line
-from repertory.core.experiment import Experiment
+from repertory.core.run.experiment import Experiment
 from repertory.launch import announcer, lookup, settings, surveying, wire
 from repertory.launch.blame import blame
 from repertory.launch.job import Job

@@ -12,18 +12,18 @@ _LONGEST_EXCUSE = 600.0
 _PLACES = {
     COMPILING: (
         "<frozen importlib",
-        "repertory/core/compiling.py",
+        "repertory/core/compute/background_compile.py",
         "jax/_src/compiler.py",
         "jax/_src/interpreters/partial_eval.py",
         "jax/_src/interpreters/mlir.py",
     ),
     LOADING: (
-        "repertory/core/saved_replay.py",
+        "repertory/core/storage/saved_replay.py",
         "repertory/launch/datasets.py",
-        "repertory/core/windows.py",
+        "repertory/core/run/dataset_sampler.py",
         "repertory/launch/profiler.py",
     ),
-    CALLING: ("repertory/core/replay_reverb.py", "repertory/launch/ray_node.py"),
+    CALLING: ("repertory/core/replay/reverb_service.py", "repertory/launch/ray_node.py"),
 }
 
 

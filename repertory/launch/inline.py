@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
-from repertory.core import seeds
-from repertory.core.checkpoint import Start
+from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Experiment, Node
-from repertory.core.replay_memory import MemoryClient, MemoryServer
+from repertory.core.replay.in_memory import MemoryClient, MemoryServer
+from repertory.core.run.experiment import Experiment, Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import accelerators, recovery, roles, threads
 from repertory.launch.interrupts import Interrupts
 from repertory.launch.job import Job

@@ -8,10 +8,10 @@ import cloudpickle
 
 from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.errors import UsageError, one_line
-from repertory.core.experiment import Experiment
-from repertory.core.plan import Plan
+from repertory.core.run.dataset_sampler import Windows
+from repertory.core.run.experiment import Experiment
+from repertory.core.run.plan import Plan
 from repertory.core.task import Task
-from repertory.core.windows import Windows
 from repertory.launch import dataset_files
 from repertory.launch.datasets import to_chunk
 from repertory.launch.lookup import Factory, NoSettings, label

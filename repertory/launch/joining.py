@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
-from repertory.core.experiment import GUEST, Node
+from repertory.core.run.experiment import GUEST, Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import cores, defaults, guest_job, health, lookup, recovery, run_folder, wire
 from repertory.launch.child import Child, Command, Spawner
 from repertory.launch.display import say

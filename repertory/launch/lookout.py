@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from repertory.core.errors import UsageError
-from repertory.core.replay import Unavailable
+from repertory.core.replay.service import Unavailable
 from repertory.launch import wire
 
 
@@ -45,7 +45,7 @@ class Lookout:
                 return
 
     def _read(self) -> None:
-        from repertory.core.replay_reverb import Foreign
+        from repertory.core.replay.reverb_service import Foreign
 
         try:
             with contextlib.closing(wire.connect(self._address)) as client:

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Experiment, Node
-from repertory.core.replay import Client, Replaced, Unavailable
+from repertory.core.replay.service import Client, Replaced, Unavailable
+from repertory.core.run.experiment import Experiment, Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import health, roles, threads
 from repertory.launch.job import Job
 from repertory.launch.naps import Naps

@@ -22,7 +22,7 @@ if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)  # How the supervisor asks where a stuck node is.
     sys.path[:] = json.loads(os.environ["REPERTORY_PATH"])
     gc.set_threshold(20_000)  # As the command line does.
-    from repertory.core import libpython
+    from repertory.core.replay import libpython
 
     libpython.preload()
     del sys.argv[0]

@@ -7,9 +7,11 @@ import jax
 import numpy as np
 from jax import export
 
-from repertory.core import masks, seeds, spaces, storage
 from repertory.core.chunk import Tree
+from repertory.core.compute import seeds
+from repertory.core.envs import masks, spaces
 from repertory.core.errors import UsageError, one_line
+from repertory.core.storage import files as storage
 
 FORMAT = 1
 
@@ -91,8 +93,8 @@ class LoadedPolicy:
 
     def _rebuild(self, description: dict[str, Any], agent: Any, sample: bool, why: str) -> Any:
         """Exports afresh from the factory. Code that the folder names runs only if the caller names it."""
-        from repertory.core.export import export_policy
-        from repertory.core.messages import named_leaves
+        from repertory.core.acting.export import export_policy
+        from repertory.core.replay.messages import named_leaves
         from repertory.launch import fields, job, lookup, surveying
 
         if agent is None and not lookup.is_built_in(description["agent"]):

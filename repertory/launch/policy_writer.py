@@ -9,11 +9,11 @@ import math
 
 import jax
 
-from repertory.core import storage
+from repertory.core.acting.export import export_policy
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Experiment
-from repertory.core.export import export_policy
-from repertory.core.messages import named_leaves
+from repertory.core.replay.messages import named_leaves
+from repertory.core.run.experiment import Experiment
+from repertory.core.storage import files as storage
 from repertory.launch.dataset_files import describe_spaces
 from repertory.launch.job import Job
 from repertory.launch.policy import FORMAT

@@ -10,11 +10,13 @@ from typing import Any
 import jax
 from gymnasium.envs.registration import EnvSpec
 
-from repertory.core import devices, fused, gradient_check, seeds
+from repertory.core import gradient_check
 from repertory.core.agent import Agent, datasets, main_source
-from repertory.core.environments import EnvMaker
+from repertory.core.compute import devices, seeds
+from repertory.core.envs.batch import EnvMaker
 from repertory.core.errors import SpaceError, UsageError
-from repertory.core.experiment import Experiment
+from repertory.core.loops import fused_update as fused
+from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Dataset, Queue, Replay
 from repertory.core.task import Task
 from repertory.launch import (

@@ -11,10 +11,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from repertory.core import messages
-from repertory.core.checkpoint import Start
-from repertory.core.experiment import Experiment, Node
-from repertory.core.replay import Client, Unavailable
+from repertory.core.replay import messages
+from repertory.core.replay.service import Client, Unavailable
+from repertory.core.run.experiment import Experiment, Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import node, wire
 from repertory.launch.job import Job
 from repertory.launch.processes import LENGTH
@@ -47,7 +47,7 @@ class _Reverb:
         self._address = address
 
     def open(self, node: Node, job: Job, experiment: Experiment, start: Start) -> None:
-        from repertory.core import replay_reverb
+        from repertory.core.replay import reverb_service as replay_reverb
 
         self._tag, self._table = (
             wire.new_tag(wire.shapes(job, experiment)),

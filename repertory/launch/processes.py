@@ -17,9 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from repertory.core import messages
-from repertory.core.checkpoint import Start
-from repertory.core.experiment import Node
+from repertory.core.replay import messages
+from repertory.core.run.experiment import Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch.child import Child, Command, Message
 
 LENGTH = struct.Struct("<Q")

@@ -8,9 +8,9 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from repertory.core import libpython
-from repertory.core.checkpoint import Start
-from repertory.core.experiment import Experiment
+from repertory.core.replay import libpython
+from repertory.core.run.experiment import Experiment
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import compile_cache, process_node, roles, threads, wire
 from repertory.launch.announcer import Announcer
 from repertory.launch.child import Command

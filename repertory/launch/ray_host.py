@@ -96,8 +96,8 @@ class Host:
             has = f"{socket.gethostname()} has Repertory {repertory.__version__}"
             return self.tell("refused", {"fault": f"Ray's node {has}, and this host has {order.version}."})
         try:
-            from repertory.core.checkpoint import Start
-            from repertory.core.experiment import Node
+            from repertory.core.run.experiment import Node
+            from repertory.core.storage.checkpoint import Start
             from repertory.launch import node, ray_node
         except Exception:
             return self.tell("failed", {"fault": f"failed:\n{traceback.format_exc().rstrip()}"})

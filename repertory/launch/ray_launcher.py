@@ -21,9 +21,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import repertory
-from repertory.core.checkpoint import Start
 from repertory.core.errors import one_line
-from repertory.core.experiment import Experiment, Node
+from repertory.core.run.experiment import Experiment, Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import lookup, ray_session, roles, threads
 from repertory.launch.child import Child, Command, Message
 from repertory.launch.interrupts import Interrupts

@@ -6,12 +6,12 @@ from typing import Any
 
 import ray
 
-from repertory.core import seeds
-from repertory.core.checkpoint import Start
+from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Experiment, Node
-from repertory.core.replay import Client, Replaced, Unavailable
-from repertory.core.replay_memory import MemoryClient, MemoryServer
+from repertory.core.replay.in_memory import MemoryClient, MemoryServer
+from repertory.core.replay.service import Client, Replaced, Unavailable
+from repertory.core.run.experiment import Experiment, Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import node
 from repertory.launch.job import Job
 from repertory.launch.ray_host import Host

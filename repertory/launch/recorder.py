@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from repertory.core import storage
-from repertory.core.experiment import Experiment
+from repertory.core.run.experiment import Experiment
+from repertory.core.storage import files as storage
 from repertory.launch import bottleneck, journal
 from repertory.launch.display import Display, say
 from repertory.launch.events import EventFile

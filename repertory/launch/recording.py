@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from repertory.core import masks, spaces
+from repertory.core.envs import masks, spaces
 from repertory.launch import dataset_files, datasets, outputs, scoring
 
 _Episode = dict[str, list[Any]]

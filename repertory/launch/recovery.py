@@ -4,11 +4,11 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from repertory.core import checkpoint
-from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Experiment, Node
+from repertory.core.run.experiment import Experiment, Node
 from repertory.core.sources import Replay
+from repertory.core.storage import checkpoint
+from repertory.core.storage.checkpoint import Start
 from repertory.launch.display import say
 from repertory.launch.job import Job
 from repertory.launch.outcome import RunFailed

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 import pydantic
 
-from repertory.core import replay_reverb
-from repertory.core.replay import Table
+from repertory.core.replay import reverb_service as replay_reverb
+from repertory.core.replay.service import Table
 from repertory.launch import wire
 from repertory.launch.interrupts import Interrupts
 

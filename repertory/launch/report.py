@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from repertory.core import storage
+from repertory.core.storage import files as storage
 from repertory.launch import aggregate, bottleneck, charts, journal, outputs, run_folder, settings
 from repertory.launch.display import say
 

@@ -9,11 +9,13 @@ from typing import Any
 import jax
 import tomlkit
 
-from repertory.core import checkpoint, fused, seeds
-from repertory.core.checkpoint import Start
+from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Experiment
+from repertory.core.loops import fused_update as fused
+from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Queue
+from repertory.core.storage import checkpoint
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import defaults, fields, preflight, recovery, run_folder, saver, settings, training
 from repertory.launch.display import say
 from repertory.launch.job import Job, build_agent

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from repertory.core.actor import Actor
-from repertory.core.checkpoint import Start
-from repertory.core.evaluation import Evaluator
-from repertory.core.experiment import Experiment, Node
-from repertory.core.replay import Client
+from repertory.core.loops.actor import Actor
+from repertory.core.loops.evaluator import Evaluator
+from repertory.core.replay.service import Client
+from repertory.core.run.experiment import Experiment, Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch.job import Job
 from repertory.launch.saver import SavingLearner, Tell
 

@@ -17,8 +17,8 @@ import filelock
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from repertory.core import storage
 from repertory.core.errors import UsageError
+from repertory.core.storage import files as storage
 from repertory.launch import lookup, settings
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from repertory.core import checkpoint
-from repertory.core.experiment import Experiment
-from repertory.core.learner import Learner
-from repertory.core.replay import Client, Unavailable
+from repertory.core.loops.learner import Learner
+from repertory.core.replay.service import Client, Unavailable
+from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Replay
+from repertory.core.storage import checkpoint
 from repertory.launch import settings
 from repertory.launch.dataset_files import describe_spaces
 from repertory.launch.job import Job, load_windows

@@ -8,9 +8,11 @@ from typing import Any
 
 import gymnasium
 
-from repertory.core import evaluation, seeds, spaces
-from repertory.core.environments import EnvBatch, EnvMaker
+from repertory.core.compute import seeds
+from repertory.core.envs import spaces
+from repertory.core.envs.batch import EnvBatch, EnvMaker
 from repertory.core.errors import UsageError
+from repertory.core.loops import evaluator as evaluation
 from repertory.launch import fields, lookup, run_folder, settings
 from repertory.launch.blame import blame
 from repertory.launch.policy import LoadedPolicy, choose

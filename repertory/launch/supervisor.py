@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Experiment, Node
+from repertory.core.run.experiment import Experiment, Node
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import health, recovery
 from repertory.launch.child import Child, Command, Spawner
 from repertory.launch.display import say

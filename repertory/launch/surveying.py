@@ -6,9 +6,10 @@ import dataclasses
 import gymnasium
 from gymnasium import spaces
 
-from repertory.core import frames, masks
-from repertory.core.environments import EnvMaker, time_limit
-from repertory.core.spaces import Actions, Observations
+from repertory.core.envs import frame_stack as frames
+from repertory.core.envs import masks
+from repertory.core.envs.batch import EnvMaker, time_limit
+from repertory.core.envs.spaces import Actions, Observations
 from repertory.core.task import Task
 from repertory.launch import lookup
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from repertory.core import checkpoint
-from repertory.core.checkpoint import Start
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Experiment
+from repertory.core.run.experiment import Experiment
+from repertory.core.storage import checkpoint
+from repertory.core.storage.checkpoint import Start
 from repertory.launch import (
     bottleneck,
     dataset_files,

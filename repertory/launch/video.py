@@ -13,9 +13,9 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from repertory.core import storage
-from repertory.core.environments import EnvMaker
+from repertory.core.envs.batch import EnvMaker
 from repertory.core.errors import UsageError
+from repertory.core.storage import files as storage
 from repertory.launch import outputs, scoring
 from repertory.launch.blame import blame
 

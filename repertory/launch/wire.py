@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import repertory
 from repertory.core.errors import UsageError
-from repertory.core.replay import Table, Unavailable
+from repertory.core.replay.service import Table, Unavailable
 
 if TYPE_CHECKING:
-    from repertory.core.experiment import Experiment
-    from repertory.core.replay_reverb import ReverbClient, Tag
+    from repertory.core.replay.reverb_service import ReverbClient, Tag
+    from repertory.core.run.experiment import Experiment
     from repertory.launch.job import Job
 
 DESCRIPTION, ORDERS = "description", "orders"
@@ -35,7 +35,7 @@ def direct(address: str | None) -> dict[str, str]:
 
 
 def connect(address: str) -> "ReverbClient":
-    from repertory.core.replay_reverb import ReverbClient
+    from repertory.core.replay.reverb_service import ReverbClient
 
     try:
         # gRPC backs off for seconds after a refusal, so its first attempt should wait for the server.
@@ -48,7 +48,7 @@ def connect(address: str) -> "ReverbClient":
 
 
 def check_port(port: int) -> None:
-    from repertory.core import replay_reverb
+    from repertory.core.replay import reverb_service as replay_reverb
 
     if not replay_reverb.is_free(port):
         raise UsageError(f"Port {port} is in use, or is not allowed. Choose another --port.")
@@ -64,7 +64,7 @@ def check_version(client: "ReverbClient", address: str) -> None:
 
 def shapes(job: "Job", experiment: "Experiment") -> dict[str, str]:
     """Digests of what an actor and its learner must agree on."""
-    from repertory.core.messages import named_leaves
+    from repertory.core.replay.messages import named_leaves
     from repertory.launch.dataset_files import describe_spaces
 
     params = named_leaves(experiment.params.shapes).items()
@@ -83,7 +83,7 @@ def _digest(value: Any) -> str:
 
 
 def new_tag(shapes: Mapping[str, str]) -> "Tag":
-    from repertory.core.replay_reverb import Tag
+    from repertory.core.replay.reverb_service import Tag
 
     return Tag(repertory.__version__, _digest(shapes), secrets.token_hex(4))
 

@@ -14,8 +14,8 @@ from typing import Any
 import cramjam
 import numpy as np
 
-from repertory.core import protos
-from repertory.core.replay import EXPERIENCE
+from repertory.core.replay.service import EXPERIENCE
+from repertory.core.storage import reverb_protos as protos
 
 ITEMS, PRIORITIES = "items.npy", "priorities.npy"
 _BLOCK_BYTES = 2**24

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from repertory.core import xla
 from repertory.core.chunk import Tree
+from repertory.core.compute import xla
 
 
 class Meanwhile:

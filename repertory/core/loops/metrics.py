@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from repertory.core.plan import Plan
-from repertory.core.roster import Roster
+from repertory.core.loops.actor_presence import Roster
+from repertory.core.run.plan import Plan
 
 PARTS = ("env", "acting", "replay", "update")
 _ROW_SECONDS = 1.0

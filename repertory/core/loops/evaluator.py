@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from repertory.core import acting, messages
+from repertory.core.acting import policy_step as acting
 from repertory.core.chunk import Tree
-from repertory.core.environments import FIRST, MID, EnvBatch
-from repertory.core.experiment import Experiment, Node
-from repertory.core.replay import Client
-from repertory.core.subscriber import Subscriber
+from repertory.core.envs.batch import FIRST, MID, EnvBatch
+from repertory.core.replay import messages
+from repertory.core.replay.service import Client
+from repertory.core.replay.subscriber import Subscriber
+from repertory.core.run.experiment import Experiment, Node
 
 MAX_ENVS = 10
 STEP_CAP = 10_000

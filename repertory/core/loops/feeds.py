@@ -4,13 +4,13 @@ import time
 
 import numpy as np
 
-from repertory.core.experiment import Experiment
-from repertory.core.fused import Fetch
-from repertory.core.messages import Notice
-from repertory.core.priorities import importance_weights
-from repertory.core.replay import Client, Status
+from repertory.core.loops.fused_update import Fetch
+from repertory.core.loops.metrics import Tally
+from repertory.core.replay.messages import Notice
+from repertory.core.replay.priorities import importance_weights
+from repertory.core.replay.service import Client, Status
+from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Replay
-from repertory.core.tally import Tally
 
 _LAST_ITEMS_SECONDS, _LAST_ITEMS_POLLS = 2.0, 10
 

@@ -11,10 +11,10 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from repertory.core.dm_env_adapter import FromDmEnv
+from repertory.core.envs.dm_env_adapter import FromDmEnv
+from repertory.core.envs.masks import MaskInObservation
+from repertory.core.envs.spaces import Actions, Observations
 from repertory.core.errors import UsageError
-from repertory.core.masks import MaskInObservation
-from repertory.core.spaces import Actions, Observations
 
 FIRST, MID, LAST = (int(kind) for kind in dm_env.StepType)
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from repertory.core.experiment import GUEST
+from repertory.core.run.experiment import GUEST
 
 HELLO_SECONDS = 1.0
 _SILENCE_SECONDS = 5.0

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from repertory.core import seeds
 from repertory.core.chunk import Chunk
+from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset
 

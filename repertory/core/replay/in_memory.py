@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from repertory.core import saved_replay
-from repertory.core.replay import MAX_EVENTS, Sample, Status, Table, check_priorities
+from repertory.core.replay.service import MAX_EVENTS, Sample, Status, Table, check_priorities
+from repertory.core.storage import saved_replay
 
 
 class SumTree:

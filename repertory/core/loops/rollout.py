@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from repertory.core import frames
 from repertory.core.agent import Context
 from repertory.core.chunk import Chunk, Tree
-from repertory.core.environments import FIRST, LAST, Row
-from repertory.core.experiment import Experiment, Node
-from repertory.core.messages import named_leaves
+from repertory.core.envs import frame_stack as frames
+from repertory.core.envs.batch import FIRST, LAST, Row
+from repertory.core.replay.messages import named_leaves
+from repertory.core.run.experiment import Experiment, Node
 
 
 class Rollout:

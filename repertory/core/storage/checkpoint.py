@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core import saved_replay, storage
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
-from repertory.core.messages import named_leaves
+from repertory.core.replay.messages import named_leaves
+from repertory.core.storage import files as storage
+from repertory.core.storage import saved_replay
 
 FORMAT = 1
 _STATE, _MANIFEST, _REPLAY = "state.safetensors", "manifest.json", "replay"

@@ -7,16 +7,17 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import acting, seeds, xla
+from repertory.core.acting import policy_step as acting
+from repertory.core.acting.policy_runner import Call, Player
 from repertory.core.agent import Agent, Context, main_source
-from repertory.core.environments import EnvBatch, EnvMaker
+from repertory.core.compute import seeds, xla
+from repertory.core.envs.batch import EnvBatch, EnvMaker
 from repertory.core.errors import UsageError
-from repertory.core.messages import TreeLayout
-from repertory.core.packing import ItemLayout
-from repertory.core.plan import Plan
-from repertory.core.player import Call, Player
+from repertory.core.replay.items import ItemLayout
+from repertory.core.replay.messages import TreeLayout
+from repertory.core.run.dataset_sampler import Windows
+from repertory.core.run.plan import Plan
 from repertory.core.task import Task
-from repertory.core.windows import Windows
 
 GUEST = "guest-"
 

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core import convolutions, precision
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.compiling import Meanwhile
-from repertory.core.devices import Devices
+from repertory.core.compute import convolutions, precision
+from repertory.core.compute.background_compile import Meanwhile
+from repertory.core.compute.devices import Devices
 from repertory.core.errors import UsageError
-from repertory.core.experiment import Experiment
+from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Queue
 
 _MAX_SHARE = 0.9  # An item's priority mixes its largest error with its mean, as in R2D2.

@@ -16,16 +16,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core import checkpoint, feeds, fused, messages, seeds
-from repertory.core.checkpoint import Start
 from repertory.core.chunk import Array, Tree
-from repertory.core.compiling import Meanwhile
-from repertory.core.devices import Devices
-from repertory.core.experiment import Experiment
-from repertory.core.messages import Notice
-from repertory.core.priorities import PriorityScale
-from repertory.core.replay import Client, Status
-from repertory.core.tally import Tally
+from repertory.core.compute import seeds
+from repertory.core.compute.background_compile import Meanwhile
+from repertory.core.compute.devices import Devices
+from repertory.core.loops import feeds
+from repertory.core.loops import fused_update as fused
+from repertory.core.loops.metrics import Tally
+from repertory.core.replay import messages
+from repertory.core.replay.messages import Notice
+from repertory.core.replay.priorities import PriorityScale
+from repertory.core.replay.service import Client, Status
+from repertory.core.run.experiment import Experiment
+from repertory.core.storage import checkpoint
+from repertory.core.storage.checkpoint import Start
 
 _PUBLISH_EVERY = 64  # Updates, while the learner is the bottleneck. An idle one publishes at once.
 _VALIDATIONS_A_RUN = 50

@@ -1,9 +1,9 @@
 """Following what the learner publishes."""
 
-from repertory.core import messages
 from repertory.core.chunk import Tree
-from repertory.core.messages import Notice, TreeLayout
-from repertory.core.replay import Client, Status
+from repertory.core.replay import messages
+from repertory.core.replay.messages import Notice, TreeLayout
+from repertory.core.replay.service import Client, Status
 
 
 class Subscriber:

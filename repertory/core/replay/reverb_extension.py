@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from repertory.core import libpython
+from repertory.core.replay import libpython
 
 
 def _folder(package: str) -> Path:

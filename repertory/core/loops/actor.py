@@ -4,13 +4,13 @@ import time
 
 import numpy as np
 
-from repertory.core import messages
-from repertory.core.experiment import GUEST, Experiment, Node
-from repertory.core.messages import Notice
-from repertory.core.replay import Client
-from repertory.core.rollout import Rollout
-from repertory.core.roster import HELLO_SECONDS
-from repertory.core.subscriber import Subscriber
+from repertory.core.loops.actor_presence import HELLO_SECONDS
+from repertory.core.loops.rollout import Rollout
+from repertory.core.replay import messages
+from repertory.core.replay.messages import Notice
+from repertory.core.replay.service import Client
+from repertory.core.replay.subscriber import Subscriber
+from repertory.core.run.experiment import GUEST, Experiment, Node
 
 _FLUSH_SECONDS = 0.1
 

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core import frames
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.plan import Plan
+from repertory.core.envs import frame_stack as frames
+from repertory.core.run.plan import Plan
 
 
 class ItemLayout:

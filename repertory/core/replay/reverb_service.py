@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from repertory.core.protos import TableInfo
-from repertory.core.replay import (
+from repertory.core.replay.reverb_extension import reverb
+from repertory.core.replay.service import (
     EXPERIENCE,
     MAX_EVENTS,
     Replaced,
@@ -24,7 +24,7 @@ from repertory.core.replay import (
     Unavailable,
     check_priorities,
 )
-from repertory.core.reverb_native import reverb
+from repertory.core.storage.reverb_protos import TableInfo
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _NO_LIMITS = 1.0, 1, -sys.float_info.max, sys.float_info.max

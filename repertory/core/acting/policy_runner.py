@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core import acting, devices
+from repertory.core.acting import policy_step as acting
+from repertory.core.acting.flat_buffers import Bundle
 from repertory.core.agent import Context, Policy
-from repertory.core.bundle import Bundle
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.compiling import Meanwhile
-from repertory.core.environments import FIRST
+from repertory.core.compute import devices
+from repertory.core.compute.background_compile import Meanwhile
+from repertory.core.envs.batch import FIRST
 
 
 class Seen(NamedTuple):

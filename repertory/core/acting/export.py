@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import export
 
-from repertory.core import acting
+from repertory.core.acting import policy_step as acting
 from repertory.core.agent import Policy
 from repertory.core.chunk import Array, Tree
 
