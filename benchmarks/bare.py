@@ -23,7 +23,9 @@ from repertory.core.compute.devices import Devices
 from repertory.core.loops import fused_update as fused
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.experiment import Experiment, Node
-from repertory.launch import preflight, settings, threads
+from repertory.launch.base import threads
+from repertory.launch.runs import preflight
+from repertory.launch.settings import layers as settings
 
 WORKLOADS = Path(__file__).with_name("workloads")
 

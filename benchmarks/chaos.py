@@ -25,7 +25,7 @@ import psutil
 from runs import repertory
 
 from repertory.core.storage import checkpoint
-from repertory.launch import journal
+from repertory.launch.records import json_lines as journal
 
 STEPS = {"dqn": 100_000, "ppo": 300_000}
 INTERVAL, STALL, PATIENCE = 1.0, 3.0, 120.0

@@ -14,8 +14,9 @@ from runs import print_row
 
 from repertory.core import Dataset
 from repertory.core.run.dataset_sampler import Windows
-from repertory.launch import dataset_files, datasets
-from repertory.launch.surveying import Survey
+from repertory.launch.datasets import convert as datasets
+from repertory.launch.datasets import files as dataset_files
+from repertory.launch.lookup.inspect_env import Survey
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ from repertory.core.loops.rollout import Rollout
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.run.experiment import Experiment, Node
 from repertory.core.storage.checkpoint import Start
-from repertory.launch import preflight
+from repertory.launch.runs import preflight
 
 
 class Noise(gymnasium.Env):

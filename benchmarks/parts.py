@@ -17,7 +17,7 @@ from repertory.core.compute import seeds
 from repertory.core.compute.background_compile import Meanwhile
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.experiment import Node
-from repertory.launch import threads
+from repertory.launch.base import threads
 
 
 def race(parts: dict[str, tuple[Callable[[], Any], int]]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from runs import repertory
 
-from repertory.launch import journal
+from repertory.launch.records import json_lines as journal
 
 ROOT = Path(__file__).parents[1]
 

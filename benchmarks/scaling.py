@@ -25,7 +25,9 @@ from repertory.core.replay.service import Table
 from repertory.core.run.experiment import Experiment
 from repertory.core.storage import saved_replay
 from repertory.core.storage.checkpoint import Start
-from repertory.launch import journal, preflight, settings
+from repertory.launch.records import json_lines as journal
+from repertory.launch.runs import preflight
+from repertory.launch.settings import layers as settings
 
 HERE = Path(__file__).parent
 

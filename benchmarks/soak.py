@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 from runs import print_row
 
-from repertory.launch import journal
+from repertory.launch.records import json_lines as journal
 
 ENV, CAPACITY = f"{Path(__file__).with_name('tasks.py')}:paced_cartpole", 20_000
 SLACK = {"MB": 0.03, "threads": 0.1, "descriptors": 0.1, "disk MB": 0.1}  # gRPC's threads come and go.

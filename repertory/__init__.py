@@ -4,7 +4,7 @@
 """
 
 from repertory.launch.api import load_policy, resume, train
-from repertory.launch.outcome import Result, RunFailed
+from repertory.launch.records.result import Result, RunFailed
 
 __version__ = "0.1.0"
 __all__ = ["Result", "RunFailed", "load_policy", "resume", "train"]

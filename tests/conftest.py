@@ -5,7 +5,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from repertory.launch import compile_cache
+from repertory.launch.base import compile_cache
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40

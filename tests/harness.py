@@ -17,7 +17,7 @@ from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.run.experiment import Node
 from repertory.core.storage import checkpoint
 from repertory.core.storage import files as storage
-from repertory.launch import preflight
+from repertory.launch.runs import preflight
 
 TESTS = Path(__file__).parent
 TICKER = f"{TESTS / 'agents.py'}:ticker"

@@ -8,7 +8,7 @@ import harness
 import pytest
 
 import repertory
-from repertory.launch import naps
+from repertory.launch.nodes import backoff as naps
 
 SLOW_LOSS = {"env_kwargs": {"seconds": 0}, "agent.update_seconds": 0.015}
 

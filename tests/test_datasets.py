@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 
 from repertory.core import Dataset
 from repertory.core.run.dataset_sampler import Windows
-from repertory.launch import dataset_files, dataset_spaces, datasets
-from repertory.launch.surveying import Survey
+from repertory.launch.datasets import convert as datasets
+from repertory.launch.datasets import files as dataset_files
+from repertory.launch.datasets import infer_spaces as dataset_spaces
+from repertory.launch.lookup.inspect_env import Survey
 
 SURVEY = Survey(None, spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,)))
 

@@ -13,7 +13,8 @@ import pytest
 import repertory
 from repertory.core.compute import seeds
 from repertory.core.loops import fused_update as fused
-from repertory.launch import cli, cores
+from repertory.launch import cli
+from repertory.launch.base import cores
 
 FOUR = {**os.environ, "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"}
 COMPARE = """

@@ -12,7 +12,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from repertory.launch import cli, joining
+from repertory.launch import cli
+from repertory.launch.multihost import join as joining
 
 DOCKER = harness.TESTS.parent / "docker"
 

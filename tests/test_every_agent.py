@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import repertory
 from repertory.core.envs import masks
-from repertory.launch import lookup
+from repertory.launch.lookup import agents as lookup
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 STEPS = {

@@ -13,7 +13,8 @@ import pytest
 import repertory
 from repertory.core import Chunk
 from repertory.core.storage import saved_replay
-from repertory.launch import cli, lookup
+from repertory.launch import cli
+from repertory.launch.lookup import agents as lookup
 
 EXAMPLES = harness.TESTS.parent / "examples"
 MUNCHAUSEN = f"{EXAMPLES / 'custom_loss.py'}:make_agent"

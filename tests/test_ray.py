@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 import repertory
-from repertory.launch import cli, journal
+from repertory.launch import cli
+from repertory.launch.records import json_lines as journal
 
 pytestmark = pytest.mark.ray
 PACED = f"{harness.TESTS / 'envs.py'}:Paced"

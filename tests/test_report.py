@@ -22,7 +22,9 @@ from hypothesis import strategies as st
 
 import repertory
 from repertory.agents import dqn
-from repertory.launch import aggregate, charts, cli, lookup
+from repertory.launch import cli
+from repertory.launch.lookup import agents as lookup
+from repertory.launch.report import aggregate, charts
 
 FIXTURE = harness.TESTS / "fixtures/launchpad-dqn-1"
 MARKUP = '<script>alert("x")</script><img src=x>'

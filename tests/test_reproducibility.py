@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.launch import lookup
+from repertory.launch.lookup import agents as lookup
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,11 @@ import pytest
 
 import repertory
 from repertory.core.replay.service import Table
-from repertory.launch import announcer, cli, guest_job, preflight, wire
+from repertory.launch import cli
+from repertory.launch.launchers.launchpad import connection as wire
+from repertory.launch.multihost import joined_job as guest_job
+from repertory.launch.multihost import serve as announcer
+from repertory.launch.runs import preflight
 
 pytestmark = pytest.mark.reverb
 PACED = f"{harness.TESTS / 'envs.py'}:Paced"

@@ -14,7 +14,10 @@ from gymnasium.spaces import Box
 
 import repertory
 from repertory.agents import dqn
-from repertory.launch import cli, lookup, preflight, settings
+from repertory.launch import cli
+from repertory.launch.lookup import agents as lookup
+from repertory.launch.runs import preflight
+from repertory.launch.settings import layers as settings
 
 FILE = str(harness.TESTS / "envs.py")
 

@@ -12,7 +12,8 @@ from gymnasium import spaces
 from jax import export
 
 import repertory
-from repertory.launch import cli, defaults
+from repertory.launch import cli
+from repertory.launch.runs import defaults
 
 FIXTURE = harness.TESTS / "fixtures/launchpad-dqn-1"
 ALONE = """

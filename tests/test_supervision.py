@@ -19,7 +19,7 @@ import pytest
 import repertory
 from repertory.agents import dqn
 from repertory.core.loops.actor import Actor
-from repertory.launch import health
+from repertory.launch.nodes import heartbeat as health
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 FILE = harness.TESTS / "envs.py"

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from repertory.launch.outcome import Caller, Result
+from repertory.launch.records.result import Caller, Result
 
 if TYPE_CHECKING:
-    from repertory.launch.policy import LoadedPolicy
+    from repertory.launch.policies.loading import LoadedPolicy
 
 
 def train(
@@ -44,7 +44,8 @@ def train(
         KeyboardInterrupt: on Ctrl-C, once the run is saved. SIGTERM raises SystemExit likewise.
     """
     started = time.monotonic()
-    from repertory.launch import accelerators, training
+    from repertory.launch.base import accelerators
+    from repertory.launch.runs import train as training
 
     with accelerators.kept_away():
         return training.train(agent, env, out, config, settings, Caller(started, callback))
@@ -73,7 +74,8 @@ def resume(
         **settings: as for `train`. `steps` is the new total.
     """
     started = time.monotonic()
-    from repertory.launch import accelerators, resuming
+    from repertory.launch.base import accelerators
+    from repertory.launch.runs import resume as resuming
 
     with accelerators.kept_away():
         return resuming.resume(
@@ -96,6 +98,6 @@ def load_policy(
         seed: for sampling.
         agent: a custom agent's factory. It is used only if JAX can no longer read the saved function.
     """
-    from repertory.launch.policy import LoadedPolicy
+    from repertory.launch.policies.loading import LoadedPolicy
 
     return LoadedPolicy(Path(path).expanduser(), sample, seed, agent)

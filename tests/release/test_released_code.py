@@ -8,7 +8,7 @@ import pytest
 import tomlkit
 
 import repertory
-from repertory.launch import lookup
+from repertory.launch.lookup import agents as lookup
 
 RELEASE = harness.TESTS / "fixtures/release-0.1.0"
 ADD_ONS = ("airl", "gail", "rnd")

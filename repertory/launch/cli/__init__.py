@@ -1,0 +1,3 @@
+from repertory.launch.cli.dispatch import main
+
+__all__ = ["main"]

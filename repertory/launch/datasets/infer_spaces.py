@@ -1,0 +1,58 @@
+"""The spaces of a run that has a dataset and no environment."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from repertory.core.envs import masks
+from repertory.core.envs.spaces import from_json
+from repertory.launch.datasets import convert as datasets
+from repertory.launch.datasets.files import Columns
+from repertory.launch.lookup.inspect_env import Survey
+
+_MOST_CHOICES = 1000  # Beyond that, a column of integers is taken for a quantity.
+
+
+def _leaf(columns: Columns, name: str) -> spaces.Space:
+    found = datasets.column(columns, name)
+    shape, choices = found.shape[1:], found.dtype.kind != "f" and found.shape[1:] in ((), (1,))
+    if name != "actions" and not choices:
+        return (
+            spaces.Box(0, 255, shape, np.uint8)
+            if found.dtype == np.uint8
+            else spaces.Box(-np.inf, np.inf, shape)
+        )
+    values = datasets.read(columns, name, (shape or (1,)) if found.dtype.kind == "f" else shape)
+    if found.dtype.kind == "f":
+        return spaces.Box(values.min(axis=0).astype(np.float32), values.max(axis=0).astype(np.float32))
+    low, high = np.minimum(values.min(axis=0).astype(int), 0), values.max(axis=0).astype(int)
+    if not choices:
+        return spaces.MultiDiscrete(high - low + 1, start=low)
+    if name != "actions" and high - low > _MOST_CHOICES:
+        return spaces.Box(-np.inf, np.inf, shape)
+    return spaces.Discrete((high - low).item() + 1, start=low.item())
+
+
+def _nested(columns: Columns, name: str) -> spaces.Space:
+    keys = {each[len(name) + 1 :].partition("/")[0] for each in columns.fields if each.startswith(f"{name}/")}
+    if not keys:
+        return _leaf(columns, name)
+    parts: dict[str, Any] = {key: _nested(columns, f"{name}/{key}") for key in sorted(keys)}
+    if keys == set(map(str, range(len(keys)))):
+        return spaces.Tuple([parts[str(index)] for index in range(len(keys))])
+    return spaces.Dict(parts)
+
+
+def survey(columns: Columns) -> Survey:
+    """The spaces that the dataset states, or else the least that hold its actions and observations."""
+    if (stated := columns.spaces) is not None:
+        both = from_json(stated["observation_space"]), from_json(stated["action_space"])
+        return Survey(None, *both, masked=stated["takes_mask"])
+    datasets.check_size(columns)
+    observations, actions = _nested(columns, "observations"), _leaf(columns, "actions")
+    if "action_masks" not in columns.fields or not isinstance(actions, spaces.Discrete):
+        return Survey(None, observations, actions)
+    count = datasets.column(columns, "action_masks").shape[-1]
+    folded = spaces.Dict({masks.KEY: spaces.MultiBinary(count), "observation": observations})
+    return Survey(None, folded, spaces.Discrete(count, start=actions.start), masked=True)

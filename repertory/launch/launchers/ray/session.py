@@ -1,0 +1,116 @@
+"""This process as a Ray driver for one run: of an existing cluster, or of a Ray on this machine alone."""
+
+import contextlib
+import faulthandler
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+
+from repertory.core.errors import UsageError, one_line
+from repertory.launch.base.cleanup import sweeping
+from repertory.launch.launchers.launchpad import connection as wire
+from repertory.launch.records.result import RunFailed
+
+_START_SECONDS = 120
+# It lasts until its input closes, which that does however the launcher ends.
+_SCRIPT = """
+import sys, ray
+context = ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False, _temp_dir=sys.argv[1])
+print("address", context.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+"""
+
+
+def check(address: str) -> None:
+    """Ray itself would try for minutes."""
+    if address != "auto" and not ray.is_initialized():
+        try:
+            socket.create_connection(wire.split(address), timeout=5).close()
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"No Ray cluster answers at {address}. {one_line(error)}") from error
+
+
+def _restore(handlers: dict[signal.Signals, Any]) -> None:
+    with contextlib.suppress(ValueError, TypeError):  # Outside the main thread, Ray has set none.
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def joined(address: str) -> Iterator[None]:
+    """Leaves this process's signal handlers as they were."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    dumps = faulthandler.is_enabled()
+    try:
+        try:
+            ray.init(address, configure_logging=False, log_to_driver=False)
+        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            raise UsageError(f"Cannot join the Ray cluster at {address}. {one_line(error)}") from error
+        _restore(handlers)
+        yield
+    finally:
+        ray.shutdown()
+        _restore(handlers)
+        if not dumps:
+            faulthandler.disable()
+
+
+def _reread_token() -> None:
+    native: Any = ray._raylet
+    native.Config.initialize("")
+    native.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _start(folder: str, log: Path, stack: contextlib.ExitStack) -> str:
+    """In a session of its own, so that a signal to ours lets the run save first."""
+    # With usage statistics off, Ray still asks cloud metadata addresses where it is, unless HOME says.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # For an actor's class.
+    with open(log, "ab") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-c", _SCRIPT, folder],
+            env={**os.environ, "HOME": folder, "PYTHONPATH": path},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            start_new_session=True,
+        )
+    stack.enter_context(process)
+    stack.enter_context(sweeping([folder]))([process.pid])
+    timer = threading.Timer(_START_SECONDS, process.kill)
+    timer.start()
+    try:
+        line = next((each for each in process.stdout or () if each.startswith(b"address ")), None)
+    finally:
+        timer.cancel()
+    if line is None:
+        raise RunFailed(f"Ray did not start. See {log}")
+    return line.split()[1].decode()
+
+
+@contextlib.contextmanager
+def local(log: Path) -> Iterator[None]:
+    """It listens on loopback, admits only this run's token, and makes no outside look-ups."""
+    variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    variables.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    with contextlib.ExitStack() as stack:
+        stack.callback(_reread_token)
+        stack.enter_context(mock.patch.dict(os.environ, variables))
+        _reread_token()
+        # Ray read that last variable when it was imported. Without it, Ray looks for its outward address.
+        stack.enter_context(mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # Ray keeps sockets in there, whose paths must be short.
+        folder = tempfile.mkdtemp(prefix="ray", dir="/tmp" if len(tempfile.gettempdir()) > 20 else None)
+        with joined(_start(folder, log, stack)):
+            yield

@@ -1,0 +1,68 @@
+"""`repertory record`: a saved policy's episodes as a dataset."""
+
+import collections
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from repertory.core.envs import masks, spaces
+from repertory.launch.base import output_files as outputs
+from repertory.launch.datasets import convert as datasets
+from repertory.launch.datasets import files as dataset_files
+from repertory.launch.policies import scoring
+
+_Episode = dict[str, list[Any]]
+
+
+class _Recording(gymnasium.Wrapper):
+    """Keeps the environment's own values, before any is converted for an agent."""
+
+    def __init__(self, env: gymnasium.Env, episodes: list[_Episode]) -> None:
+        super().__init__(env)
+        self._episodes, self.masked = episodes, isinstance(env, masks.MaskInObservation)
+        self._leaves = [
+            (datasets.observation_column(path, self.masked), path, leaf.dtype)
+            for path, leaf in spaces.leaves(env.observation_space)
+        ]
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        self._last = self._copy(observation)
+        self._episode: _Episode = collections.defaultdict(list)
+        self._episodes.append(self._episode)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        kept = np.array(action)  # The environment may change it.
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        before, self._last = self._last, self._copy(observation)
+        row = {"actions": kept, "rewards": np.float64(reward).item(), "terminals": bool(terminated), **before}
+        row.update({f"next_{name}": value for name, value in self._last.items()}, timeouts=bool(truncated))
+        for name, value in row.items():
+            self._episode[name].append(value)
+        return observation, reward, terminated, truncated, info
+
+    def _copy(self, observation: Any) -> dict[str, np.ndarray]:
+        return {name: np.array(spaces.pick(observation, path), dtype) for name, path, dtype in self._leaves}
+
+
+def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
+    """Writes the episodes that `scoring.score` plays, and returns their scores."""
+    outputs.check(file, overwrite)
+    episodes: list[_Episode] = []
+    envs: list[_Recording] = []
+
+    def wrap(env: gymnasium.Env) -> gymnasium.Env:
+        envs.append(_Recording(env, episodes))
+        return envs[-1]
+
+    scores = scoring.score(**how, purpose="record", wrap=wrap)
+    for episode in episodes:  # One that was cut short has met no time limit of its own.
+        episode["timeouts"][-1] |= not episode["terminals"][-1]
+    arrays = {name: np.array([row for episode in episodes for row in episode[name]]) for name in episodes[0]}
+    described = dataset_files.describe_spaces(envs[0].observation_space, envs[0].action_space, envs[0].masked)
+    with outputs.writing(file):
+        dataset_files.write(file, arrays, described, compress=True)
+    return {**scores, "steps": len(arrays["actions"])}

@@ -1,0 +1,82 @@
+"""Writes a run's `policy` and `best` folders."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+
+import jax
+
+from repertory.core.acting.export import export_policy
+from repertory.core.errors import UsageError
+from repertory.core.replay.messages import named_leaves
+from repertory.core.run.experiment import Experiment
+from repertory.core.storage import files as storage
+from repertory.launch.datasets.files import describe_spaces
+from repertory.launch.job.job import Job
+from repertory.launch.policies.loading import FORMAT
+
+
+class PolicyWriter:
+    """After the first save only the parameters' file changes, so a folder is whole at every moment.
+
+    Attributes:
+        sha256: of the parameters in `policy`, once they have been saved.
+    """
+
+    def __init__(self, job: Job, experiment: Experiment) -> None:
+        self._job, self._experiment = job, experiment
+        self._described: set[str] = set()
+        self.sha256: str | None = None
+        self._best = -math.inf
+        with contextlib.suppress(UsageError, KeyError):
+            self._best = storage.read_json(job.out / "best/score.json", FORMAT)["eval_return"]
+
+    def prepare(self) -> None:
+        """Does the slow part of the first save. If that fails, the save will say why."""
+        with contextlib.suppress(Exception):
+            _ = self._files
+
+    def save(self, payload: bytes) -> None:
+        if (digest := hashlib.sha256(payload).hexdigest()) != self.sha256:
+            self._write("policy", payload)
+            self.sha256 = digest
+
+    def offer_best(self, payload: bytes, eval_return: float, env_steps: int, updates: int) -> None:
+        """Of equal scores the later wins, having trained for longer."""
+        if eval_return >= self._best:
+            self._write("best", payload)
+            score = {"format": FORMAT, "eval_return": eval_return, "env_steps": env_steps, "updates": updates}
+            storage.write_json(self._job.out / "best/score.json", score)
+            self._best = eval_return
+
+    def _write(self, name: str, payload: bytes) -> None:
+        folder = self._job.out / name
+        files = {} if name in self._described else self._files
+        folder.mkdir(exist_ok=True)
+        params = named_leaves(self._experiment.params.from_bytes(payload))
+        storage.write_arrays(folder / "params.safetensors", params)
+        for file, data in files.items():
+            storage.write(folder / file, data)
+        self._described.add(name)
+
+    @functools.cached_property
+    def _files(self) -> dict[str, bytes]:
+        """`policy.json` goes last, since it is what makes a folder a policy."""
+        job, experiment, files = self._job, self._experiment, {}
+        carry = experiment.carry_shapes
+        for mode in ("greedy", "sample"):
+            shapes = experiment.params.shapes, carry, experiment.task.observation
+            program = export_policy(experiment.agent.policy, *shapes, greedy=mode == "greedy")
+            files[f"{mode}.jaxexport"] = bytes(program.serialize())
+        description = {
+            "format": FORMAT,
+            "agent": job.agent_name,
+            "config": dataclasses.asdict(job.config),
+            **describe_spaces(job.env.observation_space, job.env.action_space, job.env.masked),
+            "params": list(named_leaves(experiment.params.shapes)),
+            "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],
+        }
+        return {**files, "policy.json": json.dumps(description, indent=2, default=str).encode() + b"\n"}

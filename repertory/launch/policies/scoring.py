@@ -1,0 +1,91 @@
+"""`repertory eval` and `record`: a saved policy, played in its environment."""
+
+import contextlib
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from repertory.core.compute import seeds
+from repertory.core.envs import spaces
+from repertory.core.envs.batch import EnvBatch, EnvMaker
+from repertory.core.errors import UsageError
+from repertory.core.loops import evaluator as evaluation
+from repertory.launch.base.user_errors import blame
+from repertory.launch.lookup import agents as lookup
+from repertory.launch.policies.loading import LoadedPolicy, choose
+from repertory.launch.records import run_folder
+from repertory.launch.settings import fields
+from repertory.launch.settings import layers as settings
+
+
+def _find_env(description: dict[str, Any], out: Path) -> Any:
+    if description["env"] is None:
+        how = "on an environment with no importable name" if description["has_env"] else "with no environment"
+        raise UsageError(f"{out} was trained {how}. Give --env.")
+    run_folder.expose_code(description)
+    try:
+        return lookup.find_env(description["env"])
+    except UsageError as error:
+        raise UsageError(f"{error} Give --env to say where the environment is now.") from error
+
+
+def _check_spaces(envs: EnvBatch, policy: LoadedPolicy, exactly: bool) -> None:
+    """Spaces that were worked out from a dataset have bounds of their own, so only their shapes count."""
+
+    def shapes(space: Any) -> Any:
+        return [
+            (path, leaf.shape, isinstance(leaf, gymnasium.spaces.Box)) for path, leaf in spaces.leaves(space)
+        ]
+
+    pairs = (envs.observations.own, policy.observation_space), (envs.actions.own, policy.action_space)
+    for theirs, ours in pairs:
+        if spaces.from_json(spaces.to_json(theirs)) != ours if exactly else shapes(theirs) != shapes(ours):
+            raise UsageError(f"The policy was trained on {ours}, and the environment has {theirs}.")
+    own = policy.action_space
+    if isinstance(own, gymnasium.spaces.Discrete) and int(own.start + own.n - 1) not in envs.actions.own:
+        raise UsageError(f"The policy was trained on {own}, and the environment has {envs.actions.own}.")
+    envs.observations, envs.actions = policy._observations, policy._actions
+
+
+def score(
+    out: Path,
+    *,
+    episodes: int,
+    seed: int,
+    sample: bool,
+    best: bool,
+    max_steps: int | None,
+    env: str | None,
+    agent: str | None,
+    purpose: str = "eval",
+    wrap: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env,
+    adapt: Callable[[EnvMaker], EnvMaker] = lambda make_env: make_env,
+) -> dict[str, Any]:
+    """Each `purpose` has episodes of its own, so that no student is scored on its demonstrations' starts."""
+    description = run_folder.describe(out)
+    stored = settings.read_file(out / "config.toml")
+    run = fields.override(
+        settings.RunSettings(),
+        {key: stored[key] for key in ("env_kwargs", "eval_max_steps") if key in stored},
+    )
+    source = lookup.find_env(env) if env else _find_env(description, out)
+    policy = LoadedPolicy(choose(out, best), sample, seed, agent)
+    make_env = adapt(EnvMaker(source, run.env_kwargs, masked=policy._takes_mask))
+    env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluation.MAX_ENVS))]
+    with blame("Cannot make the environment"):
+        envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds)
+    with contextlib.closing(envs):
+        _check_spaces(envs, policy, exactly=description["has_env"])
+        scores = evaluation.evaluate(envs, policy._act, episodes, max_steps or run.eval_max_steps)
+    assert scores is not None
+    return {
+        "mean_return": statistics.fmean(scores.returns),
+        "std_return": statistics.pstdev(scores.returns),
+        "episodes": len(scores.returns),
+        "mean_length": statistics.fmean(scores.lengths),
+        "capped": scores.capped,
+        "returns": scores.returns,
+    }

@@ -1,0 +1,126 @@
+"""`repertory eval --video`: the first episode as a GIF or an MP4, with no display."""
+
+import dataclasses
+import importlib.util
+import inspect
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from repertory.core.envs.batch import EnvMaker
+from repertory.core.errors import UsageError
+from repertory.core.storage import files as storage
+from repertory.launch.base import output_files as outputs
+from repertory.launch.base.user_errors import blame
+from repertory.launch.policies import scoring
+
+_GIF_RATE, _MOST_GIF_FRAMES = 25, 1500  # Browsers slow a faster GIF down, and all of it is held in memory.
+
+
+class _Gif:
+    def __init__(self, rate: float) -> None:
+        self._every, self._seen = max(1, round(rate / _GIF_RATE)), 0
+        self._milliseconds = 1000 * self._every / rate
+        self._frames: list[Any] = []
+
+    def add(self, frame: np.ndarray) -> None:
+        from PIL import Image
+
+        if self._seen % self._every == 0 and len(self._frames) < _MOST_GIF_FRAMES:
+            self._frames.append(Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE))
+        self._seen += 1
+
+    def finish(self) -> bytes:
+        (first, *rest), data = self._frames, io.BytesIO()
+        first.save(data, "GIF", save_all=True, append_images=rest, duration=self._milliseconds, loop=0)
+        return data.getvalue()
+
+
+class _Mp4:
+    def __init__(self, rate: float) -> None:
+        import av
+
+        self._data, self._convert = io.BytesIO(), av.VideoFrame.from_ndarray
+        self._container = av.open(self._data, "w", format="mp4")
+        self._stream: Any = self._container.add_stream("libx264", rate=max(1, round(rate)))
+
+    def add(self, frame: np.ndarray) -> None:
+        frame = np.pad(frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")  # H.264's rule.
+        if not (codec := self._stream.codec_context).is_open:
+            codec.height, codec.width = frame.shape[:2]
+        self._container.mux(self._stream.encode(self._convert(frame, format="rgb24")))
+
+    def finish(self) -> bytes:
+        self._container.mux(self._stream.encode(None))
+        self._container.close()
+        return self._data.getvalue()
+
+
+_KINDS: dict[str, Any] = {".gif": (_Gif, "PIL"), ".mp4": (_Mp4, "av")}
+
+
+class _Filming(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, kind: Any) -> None:
+        super().__init__(env)
+        self.film, self._episodes = kind(env.metadata.get("render_fps") or 30), 0
+
+    def reset(self, **options: Any) -> Any:
+        self._episodes += 1
+        return self._shoot(self.env.reset(**options))
+
+    def step(self, action: Any) -> Any:
+        return self._shoot(self.env.step(action))
+
+    def _shoot(self, result: Any) -> Any:
+        if self._episodes == 1:
+            with blame("Cannot render the environment"):
+                frame: Any = self.env.render()
+            if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] >= 3):
+                raise UsageError("The environment renders no image. It needs render_mode='rgb_array'.")
+            self.film.add(np.ascontiguousarray(frame[..., :3], np.uint8))
+        return result
+
+
+def _rendering(make_env: EnvMaker) -> EnvMaker:
+    """A factory that takes no `render_mode` has to set it itself."""
+    source = make_env.source
+    asks: Sequence[Any] = (
+        [] if isinstance(source, EnvSpec) else list(inspect.signature(source).parameters.values())
+    )
+    if isinstance(source, EnvSpec) or any(
+        each.name == "render_mode" or each.kind == each.VAR_KEYWORD for each in asks
+    ):
+        return dataclasses.replace(make_env, kwargs={**make_env.kwargs, "render_mode": "rgb_array"})
+    return make_env
+
+
+def film(file: Path, **how: Any) -> dict[str, Any]:
+    """Scores the policy as `scoring.score` does."""
+    if file.suffix.lower() not in _KINDS:
+        raise UsageError(f"--video should end in .gif or .mp4, not {file.name!r}.")
+    kind, module = _KINDS[file.suffix.lower()]
+    if importlib.util.find_spec(module) is None:
+        raise UsageError("--video needs the extra `video`: pip install '.[video]' in a clone.")
+    outputs.check(file)
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if os.name == "posix" and os.uname().sysname == "Linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")
+    filmed: list[_Filming] = []
+
+    def wrap(env: gymnasium.Env) -> gymnasium.Env:
+        if filmed:
+            return env
+        filmed.append(_Filming(env, kind))
+        return filmed[0]
+
+    scores = scoring.score(**how, wrap=wrap, adapt=_rendering)
+    with outputs.writing(file):
+        storage.write(file, filmed[0].film.finish())
+    return scores

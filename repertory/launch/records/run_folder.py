@@ -1,0 +1,149 @@
+"""Choosing, claiming and describing a run's folder."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+import re
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import filelock
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from repertory.core.errors import UsageError
+from repertory.core.storage import files as storage
+from repertory.launch.lookup import agents as lookup
+from repertory.launch.settings import layers as settings
+
+if TYPE_CHECKING:
+    from repertory.launch.job.job import Job
+
+FORMAT = 1
+OWN_DATASET = "dataset.npz"
+_OURS = (
+    "config.toml",
+    "result.json",
+    "metrics.jsonl",
+    "nodes.json",
+    "policy",
+    "best",
+    "checkpoints",
+    "history.jsonl",
+    "report.html",
+)
+
+
+def check_free(out: Path, also: str | None = None) -> None:
+    """Refuses a folder that has any of a run's files, or the one named by `also`."""
+    if (out / "run.json").exists():
+        command = f"repertory resume {shlex.quote(str(out))}"
+        raise UsageError(f"{out} already holds a run. Choose another --out, or go on with `{command}`.")
+    for name in filter(None, [*_OURS, also]):
+        if (out / name).exists():
+            raise UsageError(
+                f"{out} has a {name} of its own, which a run would overwrite. Choose another --out."
+            )
+
+
+def holds(out: Path, agent: str, env: str) -> bool:
+    """Whether it has a run of that agent on that environment."""
+    found = describe(out) if (out / "run.json").exists() else {}
+    return (found.get("agent"), found.get("env")) == (lookup.name_of(agent), lookup.name_of(env))
+
+
+def discard(out: Path, also: str | None) -> None:
+    """Takes back what a run wrote, if it never began. `check_free` saw none of this there before."""
+    if not any((out / name).exists() for name in ("policy", "checkpoints/000001")):
+        for name in filter(None, ["run.json", *_OURS, also]):
+            if (out / name).is_dir():
+                shutil.rmtree(out / name, ignore_errors=True)
+            else:
+                (out / name).unlink(missing_ok=True)
+
+
+def choose(out: Any, agent: Any, env: Any) -> Path:
+    """The folder that was asked for, or a new name under `runs`."""
+    if out is None:
+        words = (lookup.name_of(each) or "custom" for each in (agent, env) if each is not None)
+        names = (re.sub(r"[^\w.-]+", "-", word.rpartition("/")[2]) for word in words)
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9 // 1000:06d}"
+        return Path("runs", "-".join([*names, stamp])).absolute()
+    return Path(out).expanduser().absolute()
+
+
+def _whereabouts(job: "Job") -> dict[str, Any]:
+    """What is needed to make the agent and the environment without the training script, from any folder."""
+    make_env, found = job.env.make_env, {}
+    spec: Any = make_env and (
+        make_env.source if isinstance(make_env.source, EnvSpec) else make_env.registered
+    )
+    modules = [(name or "").rpartition(":")[0] for name in (job.env_name, job.agent_name)]
+    if spec is not None:
+        entry: Any = spec.entry_point
+        if callable(entry):
+            entry = lookup.name_of(entry) and f"{entry.__module__}:{entry.__name__}"
+        if entry:
+            modules.append(entry.partition(":")[0])
+            with contextlib.suppress(TypeError, ValueError):
+                found["env_spec"] = dataclasses.replace(spec, entry_point=entry).to_json()
+    folders = {lookup.import_folder(name) for name in modules if not name.startswith("repertory.")}
+    return {**found, "import_path": sorted(filter(None, folders))}
+
+
+@contextlib.contextmanager
+def writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot write the run folder {out}: {error.strerror}.") from error
+
+
+@contextlib.contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """Keeps every other process out of the folder. The lock ends with this process, however that ends."""
+    lock = filelock.FileLock(out / ".lock", blocking=False)
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"{out} is in use by a run that is still going.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_description(job: "Job") -> None:
+    """`run.json` goes last, since it is what makes the folder a run."""
+    description: dict[str, Any] = {"format": FORMAT, "agent": job.agent_name, "env": job.env_name}
+    description.update(title=job.title, has_env=job.env.make_env is not None, **_whereabouts(job))
+    description["versions"] = {"python": platform.python_version()}
+    for package in ("repertory", "jax", "gymnasium"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            description["versions"][package] = importlib.metadata.version(package)
+    with writing(job.out):
+        storage.write(job.out / "config.toml", settings.to_toml(job.run, job.config).encode())
+        storage.write_json(job.out / "run.json", description)
+
+
+def expose_code(description: Mapping[str, Any]) -> None:
+    """Lets the names in a `run.json` be found as the run found them."""
+    sys.path += [folder for folder in description["import_path"] if folder not in sys.path]
+    if "env_spec" in description:
+        spec = EnvSpec.from_json(description["env_spec"])
+        gymnasium.registry.setdefault(spec.id, spec)
+
+
+def describe(out: Path) -> dict[str, Any]:
+    """A run's `run.json`."""
+    if not (out / "run.json").is_file():
+        raise UsageError(f"{out} is not a run folder: it has no run.json.")
+    return storage.read_json(out / "run.json", FORMAT)

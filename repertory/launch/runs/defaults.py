@@ -1,0 +1,110 @@
+"""Works out the run settings that were left at none, and refuses those that contradict each other."""
+
+import dataclasses
+import importlib.util
+import math
+from collections.abc import Callable
+from typing import Any
+
+from repertory.core.errors import UsageError
+from repertory.core.sources import Dataset, Replay, Source, has_rounds
+from repertory.launch.base import cores
+from repertory.launch.settings.layers import RunSettings
+
+Say = Callable[[str], None]
+_STEPS, _OFFLINE_UPDATES = 100_000, 10_000
+_MOST_ACTORS, _ENVS_PER_ACTOR, _ENVS_IN_ALL = 8, 8, 32
+_GOAL_CHECK_STEPS = 5_000
+_EXPECTED_GUESTS = 4
+LAUNCHPAD_NEEDS = "needs Python 3.10 on Linux x86-64, where installing Repertory brings Launchpad and Reverb"
+RAY_NEEDS = "needs the extra `ray`: pip install '.[ray]' in a clone"
+ONLY_FOR = {**dict.fromkeys(["replay_process", "port", "replay_host"], "launchpad"), "ray_address": "ray"}
+
+
+def has_launchpad() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("launchpad", "reverb"))
+
+
+def has_ray() -> bool:
+    return importlib.util.find_spec("ray") is not None
+
+
+def _launcher(run: RunSettings, say: Say) -> Any:
+    if run.debug:
+        if run.launcher not in (None, "inline"):
+            raise UsageError(f"debug runs inline, and launcher is {run.launcher}. Add --launcher inline.")
+        return "inline"
+    asked = run.launcher or ("launchpad" if run.port else "ray" if run.ray_address else None)
+    if asked == "launchpad" and not has_launchpad():
+        raise UsageError(
+            f"The launchpad launcher is not installed. It {LAUNCHPAD_NEEDS}. Or use inline or ray."
+        )
+    if asked == "ray" and not has_ray():
+        raise UsageError(f"The ray launcher is not installed. It {RAY_NEEDS}.")
+    if asked is None and not has_launchpad():
+        say(f"Running inline, in one process. The launchpad launcher {LAUNCHPAD_NEEDS}.")
+    return asked or ("launchpad" if has_launchpad() else "inline")
+
+
+def _check_deployment(run: RunSettings, source: Source, launcher: str) -> None:
+    for name, needed in ONLY_FOR.items():
+        if getattr(run, name) and launcher != needed:
+            raise UsageError(f"{name} needs the {needed} launcher, and launcher is {launcher}.")
+    if run.replay_host and (run.replay_process or not run.port):
+        raise UsageError("replay_host needs a port, and no replay_process.")
+    if run.port and isinstance(source, Dataset):
+        raise UsageError("port is for actors to join, and this agent learns from a dataset alone.")
+
+
+def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
+    if isinstance(source, Dataset):
+        if run.actors:
+            say("No actors start: the agent learns from the dataset alone.")
+        return 0
+    if run.actors == 0 and run.port:
+        return 0
+    if run.actors == 0:
+        raise UsageError("actors should be at least 1, not 0: this agent gathers its own experience.")
+    if run.actors or launcher == "inline":
+        return run.actors or 1
+    # The learner and the evaluator get a core each, where there are more than two.
+    most = min(_MOST_ACTORS, max(min(cores.usable(), 2), cores.usable() - 2))
+    return _largest_divisor(source.batch, most) if has_rounds(source) else most
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, max(1, most) + 1) if number % n == 0)
+
+
+def _envs_per_actor(source: Source, actors: int) -> int:
+    """Many environments at once make for long bursts of steps that no update comes between."""
+    if has_rounds(source):
+        return _largest_divisor(source.batch, source.batch // actors)
+    return max(2, min(_ENVS_PER_ACTOR, _ENVS_IN_ALL // max(1, actors)))
+
+
+def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, say: Say) -> RunSettings:
+    """`updates_per_epoch` is None unless the agent is offline."""
+    launcher = _launcher(run, say)
+    _check_deployment(run, source, launcher)
+    if run.replay_host and run.checkpoint_replay and isinstance(source, Replay):
+        say("Checkpoints are without replay, which is on another host.")
+    steps = run.steps or (_OFFLINE_UPDATES if updates_per_epoch else _STEPS)
+    if run.epochs is not None:
+        if updates_per_epoch is None:
+            raise UsageError("epochs is for an offline agent. Did you mean steps, or agent.epochs?")
+        steps = math.ceil(run.epochs * updates_per_epoch)
+    actors = _actors(run, source, launcher, say)
+    # With a goal, the budget is often only a generous upper bound.
+    longest = steps if run.stop_at_return is None else _GOAL_CHECK_STEPS
+    return dataclasses.replace(
+        run,
+        steps=steps,
+        epochs=None,
+        launcher=launcher,
+        actors=actors,
+        envs_per_actor=run.envs_per_actor
+        or _envs_per_actor(source, actors + _EXPECTED_GUESTS * bool(run.port)),
+        checkpoint_replay=run.checkpoint_replay and not run.replay_host,
+        eval_every=run.eval_every or min(longest, max(1, steps // 20)),
+    )
