@@ -25,7 +25,7 @@ from repertory.core.loops.rollout import Rollout
 from repertory.core.run.experiment import Experiment, Node
 from repertory.launch.base import threads
 from repertory.launch.runs import preflight
-from repertory.launch.settings import layers as settings
+from repertory.launch.settings import overrides as settings
 
 WORKLOADS = Path(__file__).with_name("workloads")
 

@@ -15,7 +15,7 @@ from runs import print_row
 from repertory.core import Dataset
 from repertory.core.run.dataset_sampler import Windows
 from repertory.launch.datasets import convert as datasets
-from repertory.launch.datasets import files as dataset_files
+from repertory.launch.datasets import dataset_files
 from repertory.launch.lookup.inspect_env import Survey
 
 

@@ -27,7 +27,7 @@ from repertory.core.storage import saved_replay
 from repertory.core.storage.checkpoint import Start
 from repertory.launch.records import json_lines as journal
 from repertory.launch.runs import preflight
-from repertory.launch.settings import layers as settings
+from repertory.launch.settings import overrides as settings
 
 HERE = Path(__file__).parent
 

@@ -45,7 +45,7 @@ def train(
     """
     started = time.monotonic()
     from repertory.launch.base import accelerators
-    from repertory.launch.runs import train as training
+    from repertory.launch.runs import training
 
     with accelerators.kept_away():
         return training.train(agent, env, out, config, settings, Caller(started, callback))
@@ -75,7 +75,7 @@ def resume(
     """
     started = time.monotonic()
     from repertory.launch.base import accelerators
-    from repertory.launch.runs import resume as resuming
+    from repertory.launch.runs import resuming
 
     with accelerators.kept_away():
         return resuming.resume(

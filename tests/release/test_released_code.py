@@ -8,9 +8,9 @@ import pytest
 import tomlkit
 
 import repertory
-from repertory.launch.lookup import agents as lookup
+from repertory.launch.lookup import agent_names as lookup
 
-RELEASE = harness.TESTS / "fixtures/release-0.1.0"
+RELEASE = harness.FIXTURES / "release-0.1.0"
 ADD_ONS = ("airl", "gail", "rnd")
 
 

@@ -9,7 +9,7 @@ import surface
 
 import repertory
 
-RELEASE = harness.TESTS / "fixtures/release-0.1.0"
+RELEASE = harness.FIXTURES / "release-0.1.0"
 
 
 def pinned(part):

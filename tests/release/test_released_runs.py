@@ -10,7 +10,7 @@ import pytest
 
 import repertory
 
-RELEASE = harness.TESTS / "fixtures/release-0.1.0"
+RELEASE = harness.FIXTURES / "release-0.1.0"
 
 
 @pytest.mark.parametrize("name", pin.RUNS)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from repertory.core.acting import policy_step as acting
-from repertory.core.acting.flat_buffers import Bundle
+from repertory.core.acting.tree_buffers import Bundle
 from repertory.core.agent import Context, Policy
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.compute import devices

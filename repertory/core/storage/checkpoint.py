@@ -15,7 +15,7 @@ import numpy as np
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.core.replay.messages import named_leaves
-from repertory.core.storage import files as storage
+from repertory.core.storage import file_io as storage
 from repertory.core.storage import saved_replay
 
 FORMAT = 1

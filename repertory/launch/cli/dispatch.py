@@ -18,8 +18,8 @@ from repertory.launch.cli import flags
 from repertory.launch.cli.flags import Parser
 from repertory.launch.records.result import RunFailed
 from repertory.launch.settings import fields
-from repertory.launch.settings import layers as settings
-from repertory.launch.settings.layers import RunSettings
+from repertory.launch.settings import overrides as settings
+from repertory.launch.settings.overrides import RunSettings
 
 _AGENT = "a built-in agent's name, file.py:factory or module:factory"
 _ENV = "a Gymnasium id, module:Id or file.py:factory"
@@ -75,7 +75,7 @@ def _join(words: Sequence[str]) -> None:
     )
     parser.add_argument("--out", metavar="DIR", type=Path, help="keep the actors' logs in DIR/logs")
     options = flags.parse(parser, words)
-    from repertory.launch.multihost import join as joining
+    from repertory.launch.multihost import joining
 
     joining.join(**options)
 
@@ -181,7 +181,7 @@ def _report(words: Sequence[str]) -> None:
         help="(default: report.html, in DIR if there is one)",
     )
     options = flags.parse(parser, words)
-    from repertory.launch.report import page as report
+    from repertory.launch.report import report_page as report
 
     print(f"Wrote {report.write(**options)}")
 
@@ -213,7 +213,7 @@ def _check(words: Sequence[str]) -> None:
         help="for each probe, if it learns slowly",
     )
     options = flags.parse_with_agent(parser, words)
-    from repertory.launch.runs import check as checking
+    from repertory.launch.runs import checking
 
     if failed := checking.check(**options):
         raise RunFailed(f"The agent fails: {', '.join(failed)}. If it only learns slowly, raise --steps.")

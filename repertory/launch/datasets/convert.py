@@ -12,8 +12,8 @@ from repertory.core.chunk import Chunk
 from repertory.core.envs import masks
 from repertory.core.envs.spaces import Actions, Observations, Path, leaves
 from repertory.core.errors import UsageError
-from repertory.launch.base import memory as capacity
-from repertory.launch.datasets.files import Column, Columns, column_name
+from repertory.launch.base import memory_limit as capacity
+from repertory.launch.datasets.dataset_files import Column, Columns, column_name
 from repertory.launch.lookup.inspect_env import Survey
 
 FIELDS = (

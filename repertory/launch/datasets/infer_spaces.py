@@ -8,7 +8,7 @@ from gymnasium import spaces
 from repertory.core.envs import masks
 from repertory.core.envs.spaces import from_json
 from repertory.launch.datasets import convert as datasets
-from repertory.launch.datasets.files import Columns
+from repertory.launch.datasets.dataset_files import Columns
 from repertory.launch.lookup.inspect_env import Survey
 
 _MOST_CHOICES = 1000  # Beyond that, a column of integers is taken for a quantity.

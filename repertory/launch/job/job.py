@@ -12,11 +12,11 @@ from repertory.core.run.dataset_sampler import Windows
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.plan import Plan
 from repertory.core.task import Task
-from repertory.launch.datasets import files as dataset_files
+from repertory.launch.datasets import dataset_files
 from repertory.launch.datasets.convert import to_chunk
-from repertory.launch.lookup.agents import Factory, NoSettings, label
+from repertory.launch.lookup.agent_names import Factory, NoSettings, label
 from repertory.launch.lookup.inspect_env import Survey
-from repertory.launch.settings.layers import RunSettings
+from repertory.launch.settings.overrides import RunSettings
 
 
 def build_agent(factory: Factory, task: Task, config: Any) -> Agent:

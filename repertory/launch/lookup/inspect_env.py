@@ -11,7 +11,7 @@ from repertory.core.envs import masks
 from repertory.core.envs.batch import EnvMaker, time_limit
 from repertory.core.envs.spaces import Actions, Observations
 from repertory.core.task import Task
-from repertory.launch.lookup import agents as lookup
+from repertory.launch.lookup import agent_names as lookup
 
 
 @dataclasses.dataclass(frozen=True)

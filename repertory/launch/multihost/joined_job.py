@@ -14,10 +14,10 @@ from repertory.core.run.experiment import Experiment
 from repertory.launch.base.user_errors import blame
 from repertory.launch.job.job import Job
 from repertory.launch.launchers.launchpad import connection as wire
-from repertory.launch.lookup import agents as lookup
+from repertory.launch.lookup import agent_names as lookup
 from repertory.launch.lookup import inspect_env as surveying
-from repertory.launch.multihost import serve as announcer
-from repertory.launch.settings import layers as settings
+from repertory.launch.multihost import serving as announcer
+from repertory.launch.settings import overrides as settings
 
 # Text that can name neither a file nor a module's attribute, as some environments' arguments may.
 _PLAIN = re.compile(r"[\w -]*")

@@ -14,11 +14,11 @@ from repertory.core.replay.service import Client, Unavailable
 from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Replay
 from repertory.core.storage import checkpoint
-from repertory.launch.datasets.files import describe_spaces
+from repertory.launch.datasets.dataset_files import describe_spaces
 from repertory.launch.job.job import Job, load_windows
 from repertory.launch.nodes.profiler import Profiler
 from repertory.launch.records.result import RunFailed
-from repertory.launch.settings import layers as settings
+from repertory.launch.settings import overrides as settings
 
 REVERB_SCRATCH = ".partial-reverb-"
 _SLOW_SAVE_SECONDS = 600.0

@@ -13,7 +13,7 @@ from repertory.core.acting.export import portable
 from repertory.core.chunk import Array
 from repertory.core.compute import seeds
 from repertory.core.envs import masks, spaces
-from repertory.core.storage import files as storage
+from repertory.core.storage import file_io as storage
 from repertory.launch.base import output_files as outputs
 from repertory.launch.policies.loading import LoadedPolicy, choose
 

@@ -11,7 +11,7 @@ from repertory.core.chunk import Tree
 from repertory.core.compute import seeds
 from repertory.core.envs import masks, spaces
 from repertory.core.errors import UsageError, one_line
-from repertory.core.storage import files as storage
+from repertory.core.storage import file_io as storage
 
 FORMAT = 1
 
@@ -96,7 +96,7 @@ class LoadedPolicy:
         from repertory.core.acting.export import export_policy
         from repertory.core.replay.messages import named_leaves
         from repertory.launch.job import job
-        from repertory.launch.lookup import agents as lookup
+        from repertory.launch.lookup import agent_names as lookup
         from repertory.launch.lookup import inspect_env as surveying
         from repertory.launch.settings import fields
 

@@ -10,7 +10,7 @@ import numpy as np
 from repertory.core.envs import masks, spaces
 from repertory.launch.base import output_files as outputs
 from repertory.launch.datasets import convert as datasets
-from repertory.launch.datasets import files as dataset_files
+from repertory.launch.datasets import dataset_files
 from repertory.launch.policies import scoring
 
 _Episode = dict[str, list[Any]]

@@ -13,8 +13,8 @@ from repertory.core.acting.export import export_policy
 from repertory.core.errors import UsageError
 from repertory.core.replay.messages import named_leaves
 from repertory.core.run.experiment import Experiment
-from repertory.core.storage import files as storage
-from repertory.launch.datasets.files import describe_spaces
+from repertory.core.storage import file_io as storage
+from repertory.launch.datasets.dataset_files import describe_spaces
 from repertory.launch.job.job import Job
 from repertory.launch.policies.loading import FORMAT
 

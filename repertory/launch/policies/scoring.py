@@ -14,11 +14,11 @@ from repertory.core.envs.batch import EnvBatch, EnvMaker
 from repertory.core.errors import UsageError
 from repertory.core.loops import evaluator as evaluation
 from repertory.launch.base.user_errors import blame
-from repertory.launch.lookup import agents as lookup
+from repertory.launch.lookup import agent_names as lookup
 from repertory.launch.policies.loading import LoadedPolicy, choose
 from repertory.launch.records import run_folder
 from repertory.launch.settings import fields
-from repertory.launch.settings import layers as settings
+from repertory.launch.settings import overrides as settings
 
 
 def _find_env(description: dict[str, Any], out: Path) -> Any:

@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.envs.batch import EnvMaker
 from repertory.core.errors import UsageError
-from repertory.core.storage import files as storage
+from repertory.core.storage import file_io as storage
 from repertory.launch.base import output_files as outputs
 from repertory.launch.base.user_errors import blame
 from repertory.launch.policies import scoring

@@ -18,9 +18,9 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.errors import UsageError
-from repertory.core.storage import files as storage
-from repertory.launch.lookup import agents as lookup
-from repertory.launch.settings import layers as settings
+from repertory.core.storage import file_io as storage
+from repertory.launch.lookup import agent_names as lookup
+from repertory.launch.settings import overrides as settings
 
 if TYPE_CHECKING:
     from repertory.launch.job.job import Job

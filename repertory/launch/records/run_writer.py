@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from repertory.core.run.experiment import Experiment
-from repertory.core.storage import files as storage
+from repertory.core.storage import file_io as storage
 from repertory.launch.job.job import Job
 from repertory.launch.policies.saving import PolicyWriter
 from repertory.launch.records import bottleneck

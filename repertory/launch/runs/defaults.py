@@ -9,7 +9,7 @@ from typing import Any
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Replay, Source, has_rounds
 from repertory.launch.base import cores
-from repertory.launch.settings.layers import RunSettings
+from repertory.launch.settings.overrides import RunSettings
 
 Say = Callable[[str], None]
 _STEPS, _OFFLINE_UPDATES = 100_000, 10_000

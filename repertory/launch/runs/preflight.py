@@ -19,18 +19,18 @@ from repertory.core.loops import fused_update as fused
 from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Dataset, Queue, Replay
 from repertory.core.task import Task
-from repertory.launch.base import memory as capacity
-from repertory.launch.datasets import files as dataset_files
+from repertory.launch.base import memory_limit as capacity
+from repertory.launch.datasets import dataset_files
 from repertory.launch.datasets import infer_spaces as dataset_spaces
 from repertory.launch.runs import defaults
-from repertory.launch.lookup import agents as lookup
+from repertory.launch.lookup import agent_names as lookup
 from repertory.launch.records import run_folder
-from repertory.launch.settings import layers as settings
+from repertory.launch.settings import overrides as settings
 from repertory.launch.lookup import inspect_env as surveying
 from repertory.launch.base.user_errors import blame
 from repertory.launch.runs.defaults import Say
 from repertory.launch.job.job import Job, build_agent, load_windows
-from repertory.launch.settings.layers import RunSettings
+from repertory.launch.settings.overrides import RunSettings
 from repertory.launch.lookup.inspect_env import Survey
 
 Layers = Sequence[tuple[Mapping[str, Any], str]]

@@ -65,7 +65,7 @@ def check_version(client: "ReverbClient", address: str) -> None:
 def shapes(job: "Job", experiment: "Experiment") -> dict[str, str]:
     """Digests of what an actor and its learner must agree on."""
     from repertory.core.replay.messages import named_leaves
-    from repertory.launch.datasets.files import describe_spaces
+    from repertory.launch.datasets.dataset_files import describe_spaces
 
     params = named_leaves(experiment.params.shapes).items()
     parts = {

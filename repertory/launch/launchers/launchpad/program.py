@@ -17,7 +17,7 @@ from repertory.launch.job.job import Job
 from repertory.launch.launchers.launchpad import connection as wire
 from repertory.launch.launchers.launchpad import node_main as process_node
 from repertory.launch.launchers.subprocesses.spawner import Processes
-from repertory.launch.multihost.serve import Announcer
+from repertory.launch.multihost.serving import Announcer
 from repertory.launch.nodes import workers as roles
 from repertory.launch.records.run_writer import Recorder
 from repertory.launch.supervision.child import Command

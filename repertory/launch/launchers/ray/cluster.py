@@ -28,7 +28,7 @@ from repertory.launch.base import threads
 from repertory.launch.job.job import Job
 from repertory.launch.launchers.ray import session as ray_session
 from repertory.launch.launchers.ray.ray_actor import Host, Order
-from repertory.launch.lookup import agents as lookup
+from repertory.launch.lookup import agent_names as lookup
 from repertory.launch.nodes import workers as roles
 from repertory.launch.records.run_writer import Recorder
 from repertory.launch.supervision.child import Child, Command, Message

@@ -1,0 +1,204 @@
+"""Whatever `dataset` names, as columns of one row a step. Shapes are known before anything is read."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from repertory.core.envs import spaces
+from repertory.core.errors import UsageError, one_line
+from repertory.core.storage import file_io as storage
+
+FORMAT = 1
+_MOST_PARTS = 16
+_OTHER_NAMES = {
+    **dict.fromkeys(["terminations", "terminated"], "terminals"),
+    **dict.fromkeys(["truncations", "truncated"], "timeouts"),
+    "next_obs": "next_observations",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """An array that has yet to be read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """Columns by name, such as `observations/position`, and the spaces as plain data, if they are known."""
+
+    fields: Mapping[str, Column]
+    spaces: Mapping[str, Any] | None = None
+
+
+def column_name(field: str, path: spaces.Path) -> str:
+    return "/".join([field, *map(str, path)])
+
+
+def describe_spaces(observation_space: Any, action_space: Any, takes_mask: bool) -> dict[str, Any]:
+    observations, actions = spaces.to_json(observation_space), spaces.to_json(action_space)
+    return {"observation_space": observations, "action_space": actions, "takes_mask": takes_mask}
+
+
+def write(
+    path: Path, arrays: Mapping[str, np.ndarray], described: Mapping[str, Any] | None, compress: bool
+) -> None:
+    """One .npz, whole or not at all."""
+    own: dict[str, Any] = {"repertory_format": np.array(FORMAT)}
+    if described is not None:
+        own["repertory_spaces"] = np.array(json.dumps(described))
+    with storage.replacing(path) as file:
+        (np.savez_compressed if compress else np.savez)(file, **{**arrays, **own})
+
+
+def _extra(module: str, what: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"{what} needs the extra `datasets`: pip install '.[datasets]' in a clone."
+        ) from error
+
+
+def _is_nest(value: Any) -> bool:
+    """Whether it is the parts of a Tuple. A long tuple is rows, as from `zip(*pairs)`."""
+    short = isinstance(value, tuple) and len(value) <= _MOST_PARTS
+    return short and all(isinstance(part, np.ndarray | Mapping | tuple) for part in value)
+
+
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) or _is_nest(value):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flatten(f"{name}/{key}" if name else str(key), part)
+    else:
+        yield name, value
+
+
+def _from_arrays(arrays: Mapping[str, Any]) -> dict[str, Column]:
+    """An HDF5 file is such a mapping too."""
+    fields = {}
+    for name, value in _flatten("", arrays):
+        if not isinstance(getattr(value, "dtype", None), np.dtype):
+            try:
+                value = np.asarray(value)
+            except ValueError:  # Rows of different lengths. If the field is needed, its dtype is refused.
+                value = np.empty(len(value), object)
+        fields[name] = Column(tuple(value.shape or ()), value.dtype, functools.partial(np.asarray, value))
+    return fields
+
+
+def _from_npz(archive: zipfile.ZipFile) -> dict[str, Column]:
+    def read(member: str) -> np.ndarray:
+        with archive.open(member) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    fields, npy = {}, np.lib.format
+    for member in archive.namelist():
+        if member.endswith(".npy"):
+            with archive.open(member) as file:
+                header = (
+                    npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
+                )
+                shape, _, dtype = header(file)
+            fields[member.removesuffix(".npy")] = Column(shape, dtype, functools.partial(read, member))
+    return fields
+
+
+def _from_minari(dataset: Any) -> Columns:
+    observation_space, action_space = dataset.observation_space, dataset.action_space
+    # These refuse spaces that cannot be served.
+    spaces.Observations(observation_space), spaces.Actions(action_space)
+    kinds = {"actions": (action_space.shape, action_space.dtype), "rewards": ((), np.float64)}
+    kinds.update(dict.fromkeys(["terminals", "timeouts"], ((), bool)))
+    for path, leaf in spaces.leaves(observation_space):
+        for field in ("observations", "next_observations"):
+            kinds[column_name(field, path)] = leaf.shape, leaf.dtype
+
+    @functools.cache
+    def read_all() -> dict[str, np.ndarray]:
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in kinds}
+        for episode in dataset.iterate_episodes():
+            for name, values in _flatten("observations", episode.observations):
+                parts[name].append(values[:-1])
+                parts[f"next_{name}"].append(values[1:])
+            last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
+            own = {"actions": episode.actions, "rewards": episode.rewards, "terminals": episode.terminations}
+            for name, values in {**own, "timeouts": np.logical_or(episode.truncations, last)}.items():
+                parts[name].append(values)
+        return {name: np.concatenate(parts.pop(name)) for name in kinds}
+
+    fields = {
+        name: Column((int(dataset.total_steps), *shape), np.dtype(dtype), lambda name=name: read_all()[name])  # type: ignore[misc]
+        for name, (shape, dtype) in kinds.items()
+    }
+    return Columns(fields, describe_spaces(observation_space, action_space, False))
+
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    """A file, a Minari dataset's folder, or the id of one that is already on this machine."""
+    path = Path(name).expanduser()
+    minari_root = Path(os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets"))
+    for found in (path, minari_root / path):
+        if found.exists():
+            return found.absolute()
+    raise UsageError(f"There is no dataset {name}: no such file, and no local Minari dataset of that id.")
+
+
+def _open(source: Any, stack: contextlib.ExitStack) -> Columns:
+    if isinstance(source, np.lib.npyio.NpzFile) and source.zip is not None:
+        return Columns(_from_npz(source.zip))
+    if isinstance(source, Mapping):
+        return Columns(_from_arrays(source))
+    if hasattr(source, "iterate_episodes"):
+        return _from_minari(source)
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(
+            f"dataset should be a path, a dict of arrays or a MinariDataset, not {type(source).__name__}."
+        )
+    path = locate(source)
+    if path.is_dir():
+        for folder in (path / "data", path):
+            if (folder / "metadata.json").is_file():
+                return _from_minari(_extra("minari", "A Minari dataset").MinariDataset(folder))
+        raise UsageError(f"{path} is a folder, and no Minari dataset: it has no data/metadata.json.")
+    with open(path, "rb") as file:
+        magic = file.read(4)
+    if magic == b"\x89HDF":
+        return Columns(_from_arrays(stack.enter_context(_extra("h5py", "HDF5").File(path, "r"))))
+    if not magic.startswith(b"PK"):
+        raise UsageError(f"{path} is neither a .npz nor an HDF5 file. Pickles are never loaded.")
+    return Columns(_from_npz(stack.enter_context(zipfile.ZipFile(path))))
+
+
+@contextlib.contextmanager
+def opened(source: Any) -> Iterator[Columns]:
+    """A failure to read, then or later, becomes a UsageError."""
+    name = source if isinstance(source, str | os.PathLike) else "the dataset"
+    try:
+        with contextlib.ExitStack() as stack:
+            found = _open(source, stack)
+            fields, described = dict(found.fields), found.spaces
+            if "repertory_format" in fields:
+                storage.check_format(name, int(fields.pop("repertory_format").read()), FORMAT)
+            if "repertory_spaces" in fields:
+                described = json.loads(str(fields.pop("repertory_spaces").read()))
+            for other, ours in _OTHER_NAMES.items():
+                if other in fields and ours not in fields:
+                    fields[ours] = fields.pop(other)
+            yield Columns(fields, described)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Cannot read {name}. {one_line(error)}") from error

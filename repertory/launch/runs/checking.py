@@ -1,0 +1,118 @@
+"""`repertory check`: trains an agent on the probes, and judges it by its greedy actions alone."""
+
+import contextlib
+import functools
+import io
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+
+import repertory
+from repertory.core.acting import policy_step as acting
+from repertory.core.agent import Agent, datasets, main_source
+from repertory.core.compute import seeds
+from repertory.core.errors import SpaceError, UsageError
+from repertory.core.sources import Dataset, Replay
+from repertory.core.task import Task
+from repertory.launch.lookup import agent_names as lookup
+from repertory.launch.runs import probes
+from repertory.launch.settings import overrides as settings
+from repertory.launch.base.user_errors import blame
+from repertory.launch.job.job import build_agent
+from repertory.launch.lookup.inspect_env import Survey
+
+_UPDATES, _MOST_STEPS = 2_000, 40_000
+_HINTS = {
+    "immediate reward": "It does not take the action that pays more. Is a sign flipped?",
+    "credit over steps": "It takes a small reward now over a large one two steps later. Does it bootstrap?",
+    "terminations": "It values what follows a termination. Is the terminal mask missing?",
+    "time limits": "It does not value what follows a time limit. Is a truncation treated as terminal?",
+    "several action dimensions": "It misses the best action. Are the dimensions summed and sampled apart?",
+    "memory": "It forgets what it saw two steps before. Does the loss unroll the memory as acting does?",
+}
+
+
+def _remembers(agent: Agent, task: Task) -> bool:
+    """Whether what it sees changes its carry. Correlated noise, for one, is a carry and no memory."""
+
+    @jax.jit
+    def carry_after(obs: Any, key: Any) -> Any:
+        params, carry = agent.publish(agent.init(key)), agent.policy.reset(1, key)
+        return acting.step(
+            agent.policy, params, carry, obs, np.ones(1, bool), acting.trained(True), key
+        ).carry
+
+    key = seeds.random_key(0)
+    if not jax.tree.leaves(jax.eval_shape(carry_after, task.observation, key)):
+        return False
+    one, other = (jax.tree.leaves(carry_after(task.observation + shift, key)) for shift in (0, 1))
+    return not all(map(np.array_equal, one, other))
+
+
+def _budget(agent: Agent) -> int:
+    source = main_source(agent)[1]
+    if isinstance(source, Replay):
+        return source.warmup + min(_MOST_STEPS, round(_UPDATES / (source.ratio or 0.125)))
+    return _UPDATES if isinstance(source, Dataset) else _MOST_STEPS
+
+
+class _Subject:
+    def __init__(self, agent: str, flags: Mapping[str, Any]) -> None:
+        self._name, self._flags, self._factory = agent, flags, lookup.find_agent(agent)
+        _, self._config = settings.apply(settings.RunSettings(), lookup.default_config(self._factory), flags)
+
+    def build(self, env: gymnasium.Env) -> tuple[Agent, Task] | None:
+        """None if it cannot serve those actions."""
+        task = Survey(None, env.observation_space, env.action_space, time_limit=3).task()
+        with contextlib.suppress(SpaceError), blame("Cannot build the agent"):
+            return build_agent(self._factory, task, self._config), task
+        return None
+
+    def sit(self, make_env: Callable[[], Any]) -> dict[str, bool]:
+        built = self.build(make_env())
+        assert built is not None
+        options: dict[str, Any] = {"steps": _budget(built[0]), "launcher": "inline", **self._flags}
+        self.steps, source = options["steps"], main_source(built[0])[1]
+        if isinstance(source, Replay) and self.steps <= source.warmup:
+            raise UsageError(f"--steps should be well above the agent's warm-up of {source.warmup:,}.")
+        options["eval_episodes"] = 10 * (getattr(self._config, "schedule", None) == "plateau")
+        if sources := datasets(built[0]).values():
+            options["dataset"] = probes.demonstrations(make_env, any(source.rewards for source in sources))
+        with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
+            repertory.train(
+                self._name, lambda: gymnasium.wrappers.TimeLimit(make_env(), 3), out=out, **options
+            )
+            return make_env().examine(repertory.load_policy(out))
+
+
+def _verdicts(subject: _Subject) -> Iterator[tuple[str, bool | str]]:
+    """Whether it has each ability, or why that does not apply."""
+    continuous = subject.build(probes.Questions(False)) is None
+    if (built := subject.build(probes.Questions(continuous))) is None:
+        raise UsageError("The probes have Discrete or Box actions, and this agent serves neither.")
+    yield from subject.sit(functools.partial(probes.Questions, continuous)).items()
+    if subject.build(probes.Aim()):
+        yield from subject.sit(probes.Aim).items()
+    else:
+        yield "several action dimensions", "it takes no Box actions"
+    if _remembers(*built):
+        yield from subject.sit(functools.partial(probes.Recall, continuous)).items()
+    else:
+        yield "memory", "its policy keeps none"
+
+
+def check(agent: str, **flags: Any) -> list[str]:
+    """Prints a line for each ability, and returns those that fail."""
+    failed, subject = [], _Subject(agent, flags)
+    for ability, verdict in _verdicts(subject):
+        if isinstance(verdict, str):
+            print(f"skip  {ability}: {verdict}", flush=True)
+        else:
+            fault = f"FAIL  {ability}, after {subject.steps:,} steps. {_HINTS[ability]}"
+            print(f"ok    {ability}" if verdict else fault, flush=True)
+            failed += [] if verdict else [ability]
+    return failed

@@ -1,0 +1,174 @@
+"""`serve`, `join` and `replay`, over loopback."""
+
+import json
+import signal
+import socket
+
+import harness
+import pytest
+
+import repertory
+from repertory.core.replay.service import Table
+from repertory.launch import cli
+from repertory.launch.launchers.launchpad import connection as wire
+from repertory.launch.multihost import joined_job as guest_job
+from repertory.launch.multihost import serving as announcer
+from repertory.launch.runs import preflight
+
+pytestmark = pytest.mark.reverb
+PACED = f"{harness.SUPPORT / 'envs.py'}:Paced"
+OWN = ["--agent", harness.TICKER, "--env", PACED, "--actors", 1]
+
+
+def serving(port, out, *flags):
+    words = ["--port", port, "--actors", 0, "--eval-episodes", 0, "--checkpoint-every", 0.5, "--out", out]
+    return harness.background("serve", harness.TICKER, PACED, *words, *flags)
+
+
+def advance(out, updates=20):
+    harness.wait_until(lambda: harness.is_learning(out))
+    before = harness.last(out, "updates")
+    harness.wait_until(lambda: harness.is_learning(out) and harness.last(out, "updates") > before + updates)
+
+
+def await_actors(out, count):
+    harness.wait_until(
+        lambda: harness.is_learning(out) and harness.metrics(out)[-1].get("joined_actors") == count
+    )
+
+
+def test_an_actor_that_starts_first_feeds_the_run_and_exits_0_at_its_end(tmp_path):
+    port = harness.free_port()
+    with (
+        harness.background("join", f"127.0.0.1:{port}", *OWN) as actor,
+        serving(port, tmp_path, "--steps", 1000) as server,
+    ):
+        assert (server.wait(100), actor.wait(15)) == (0, 0), (server.stderr.read(), actor.stderr.read())
+    assert harness.result(tmp_path)["env_steps"] >= 1000 and harness.result(tmp_path)["updates"] >= 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["rounds", "replay"])
+def test_actors_come_and_go_with_distinct_seeds_and_outlast_the_learner(source, tmp_path):
+    port, out, seeds = harness.free_port(), tmp_path / "run", tmp_path / "seeds"
+    flags = ["--steps", "1e8", "--agent.source", source, "--envs-per-actor", 2]
+    join = ["join", f"127.0.0.1:{port}", *OWN, "--env-kwargs", json.dumps({"seeds": str(seeds)})]
+    with harness.background(*join) as stayer:
+        with serving(port, out, *flags) as server:
+            with harness.background(*join):
+                await_actors(out, 2)
+            await_actors(out, 1)  # Killed, perhaps with a lease.
+            advance(out)
+            harness.strike(out, "learner", signal.SIGKILL)
+            server.send_signal(signal.SIGTERM)
+            assert server.wait(30) == 143
+        with serving(port, out, *flags) as server:  # As after a preemption.
+            advance(out)
+            server.send_signal(signal.SIGINT)
+            assert (server.wait(30), stayer.wait(15)) == (130, 0) and "Resuming" in server.stderr.read()
+    listed = (
+        seeds.read_text().split()
+    )  # Each host also makes one copy, from the same seed, to read its spaces.
+    assert len(listed) - 1 == len(set(listed)) == 1 + 2 * 2
+    harness.assert_never_backwards(out)
+    assert source == "replay" or {row.get("most_lag", 0) for row in harness.metrics(out)} == {0}
+
+
+@pytest.mark.slow
+def test_replay_on_a_host_of_its_own_outlasts_the_learner_and_can_be_lost_itself(tmp_path):
+    port = harness.free_port()
+    with (
+        serving(port, tmp_path, "--replay-host", "127.0.0.1", "--steps", "1e8") as server,
+        harness.background("join", f"127.0.0.1:{port}", *OWN) as actor,
+    ):
+        with harness.background("replay", "--port", port):
+            advance(tmp_path)
+            harness.strike(tmp_path, "learner", signal.SIGKILL)
+        learner = harness.pid(tmp_path, "learner")
+        with harness.background("replay", "--port", port) as replay:
+            harness.wait_until(lambda: harness.pid(tmp_path, "learner") != learner)
+            advance(tmp_path)
+            server.send_signal(signal.SIGINT)
+            assert (server.wait(30), actor.wait(15), replay.wait(15)) == (130, 0, 0)
+    assert harness.result(tmp_path)["restarts"] == 2
+
+
+@pytest.mark.slow
+def test_a_preempted_learners_own_nodes_are_not_misled_by_what_replays_host_still_holds(tmp_path):
+    port = harness.free_port()
+    flags = ["--replay-host", "127.0.0.1", "--steps", "1e8", "--actors", 1, "--agent.source", "rounds"]
+    with harness.background("replay", "--port", port):
+        for _ in range(2):
+            with serving(port, tmp_path, *flags, "--agent.compile-seconds", 2) as server:
+                advance(tmp_path, 5)
+                server.send_signal(signal.SIGTERM)
+                assert server.wait(30) == 143
+        with harness.background("join", f"127.0.0.1:{port}", *OWN, "--patience", 4) as actor:
+            assert actor.wait(40) == 1 and "is silent" in actor.stderr.read()
+
+
+def test_a_port_in_use_is_refused_before_anything_is_written(tmp_path, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        words = [
+            "serve",
+            harness.TICKER,
+            PACED,
+            "--port",
+            str(taken.getsockname()[1]),
+            "--out",
+            str(tmp_path / "a"),
+        ]
+        assert cli.main(words) == 2 and "is in use" in capsys.readouterr().err
+    assert not (tmp_path / "a").exists()
+
+
+def test_another_version_is_refused_and_a_server_that_never_comes_is_given_up(tmp_path, capsys):
+    from repertory.core.replay import reverb_service as replay_reverb
+
+    port, table = harness.free_port(), Table(item_bytes=1, size=1, min_diff=0, max_diff=1)
+    assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "0.5"]) == 1
+    assert cli.main(["join", "127.0.0.1"]) == 2
+    server = replay_reverb.serve(table, port, str(tmp_path), replay_reverb.Tag("9.9"), [wire.DESCRIPTION])
+    assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "20"]) == 2
+    server.stop()
+    said = capsys.readouterr().err
+    assert "Gave up after" in said and "HOST:PORT" in said
+    assert f"runs Repertory '9.9', and this host has '{repertory.__version__}'" in said
+
+
+@pytest.fixture(scope="module")
+def description(tmp_path_factory):
+    out = tmp_path_factory.mktemp("unused")
+    return announcer.describe(*preflight.prepare("dqn", "CartPole-v1", out, [({"port": 1}, "")], print))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"agent": "planted.py:make"}, "custom agent"),
+        ({"agent": "planted:make"}, "custom agent"),
+        ({"agent": "dqn+planted.py:make"}, "custom agent"),
+        ({"env": "planted:CartPole-v1"}, "custom environment"),
+        ({"env": "planted.py:make"}, "custom environment"),
+        ({"env_kwargs": {"inner": ["planted:make"]}}, "may name files or code"),
+        ({"env": "Acrobot-v1"}, "disagree on the environment's spaces"),
+        ({"hidden": [3]}, "disagree on the policy's parameters"),
+        ({"pack": 2}, "disagree on the items"),
+        ({"pack": "lots"}, "The server's agent.pack should be"),
+        ({"shapes": None}, "incomplete"),
+    ],
+)
+def test_join_runs_no_code_that_the_server_names_and_checks_shapes(
+    description, change, message, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "planted.py").write_text("open('ran', 'w')")
+    sent = json.loads(json.dumps(description))
+    for name, value in change.items():
+        next(part for part in (sent, sent["settings"], sent["settings"]["agent"]) if name in part)[name] = (
+            value
+        )
+    with pytest.raises(ValueError, match=message):
+        guest_job.build(sent, tmp_path, None, None, {"actors": 1})
+    assert not (tmp_path / "ran").exists()

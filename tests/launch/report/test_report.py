@@ -1,0 +1,142 @@
+"""Following a run: the report, the metrics callback and TensorBoard."""
+
+import contextlib
+import functools
+import html.parser
+import json
+import re
+import shutil
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import agents
+import envs
+import harness
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+import repertory
+from repertory.agents import dqn
+from repertory.launch import cli
+from repertory.launch.lookup import agent_names as lookup
+from repertory.launch.report import aggregate, charts
+
+FIXTURE = harness.FIXTURES / "launchpad-dqn-1"
+MARKUP = '<script>alert("x")</script><img src=x>'
+
+
+def copy(folder, score, **changes):
+    shutil.copytree(FIXTURE, folder)
+    text = (folder / "config.toml").read_text()
+    for name, value in changes.items():
+        text = re.sub(rf"(?m)^{name} = .*", f"{name} = {value}", text)
+    (folder / "config.toml").write_text(text)
+    rows = [{**row, "eval_return": score} if "eval_return" in row else row for row in harness.metrics(folder)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(folder)
+
+
+def test_seeds_are_grouped_and_scored_by_their_interquartile_mean(tmp_path):
+    runs = [copy(tmp_path / f"a{n}", score, seed=n) for n, score in enumerate([0, 10, 20, 1000])]
+    runs.append(copy(tmp_path / "b", 7, batch=5))
+    assert cli.main(["report", *runs, "--out", str(tmp_path / "page.html")]) == 0
+    page = (tmp_path / "page.html").read_text()
+    rows = re.findall(
+        r'agent.batch = (\d+)</td><td class="n">(\d)</td><td class="n">(.*)</td>\n.*?>(.*?)<', page
+    )
+    assert [row[1:] for row in rows] == [("4", "15", "0 to 1,000"), ("1", "7", "")] and "<polygon" in page
+
+
+def test_an_unfinished_seed_a_repeated_seed_and_what_is_no_run_stay_out_of_a_score(tmp_path, capsys):
+    runs = [
+        copy(tmp_path / name, score, seed=seed)
+        for name, seed, score in [("a", 0, 9), ("b", 1, 1), ("c", 0, 5)]
+    ]
+    (tmp_path / "b/result.json").unlink()
+    assert cli.main(["report", *runs, str(tmp_path), "--out", str(tmp_path / "page.html")]) == 0
+    rows = re.findall(
+        r'(\(2\))?</td><td class="n">([\w ]+)</td><td class="n">(\d)</td>\n',
+        (tmp_path / "page.html").read_text(),
+    )
+    assert rows == [("", "1 of 2", "9"), ("(2)", "1", "5")] and "left out" in capsys.readouterr().err
+
+
+def test_a_factory_with_no_name_is_titled_by_its_parts():
+    assert lookup.label(functools.partial(dqn.make_agent, loss=copy)) == "dqn with test_report.copy"
+
+
+def test_a_crashed_runs_page_is_self_contained_and_names_stay_text(tmp_path):
+    out = Path(copy(tmp_path / "<b>", 1))
+    (out / "result.json").unlink()
+    (out / "run.json").write_text(json.dumps({"format": 1, "agent": "<i>", "env": "<u onclick=x>"}))
+    (out / "history.jsonl").write_text(json.dumps({"event": "restart", "cause": MARKUP}) + "\n")
+    with open(out / "metrics.jsonl", "a") as file:
+        file.write(
+            json.dumps({"env_steps": 9999, "updates": 999, "seconds": 99, f"{MARKUP}/loss": 1}) + '\n{"env'
+        )
+    assert cli.main(["report", str(out)]) == 0
+    tags, text, parser = [], [], html.parser.HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), text.append
+    parser.feed((out / "report.html").read_text())
+    assert not {tag for tag, _ in tags} & {"script", "img", "b", "i", "u", "link"}
+    assert not {name for _, attributes in tags for name, _ in attributes} & {"src", "href", "onclick"}
+    assert {MARKUP, f"{MARKUP}/loss", "<i> on <u onclick=x>", "live, or crashed"} <= set(text)
+
+
+@given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=12))
+def test_any_values_have_scipys_trimmed_mean_and_a_chart_that_holds_them(values):
+    mean = aggregate.interquartile_mean(np.array(values))
+    assert mean == pytest.approx(scipy.stats.trim_mean(values, 0.25), abs=1e-9 * max(map(abs, values)))
+    chart = charts.chart("", "", {0: aggregate.thinned(list(enumerate(values)))})
+    ticks = charts._ticks(min(values), max(values))
+    assert 2 <= len(chart["y_ticks"]) <= 8 and "nan" not in str(chart)
+    assert ticks[0] - 1e-6 * np.ptp(ticks) <= min(values) <= max(values) <= ticks[-1] + 1e-6 * np.ptp(ticks)
+
+
+def test_a_callback_hears_every_row_and_can_stop_the_run_which_has_its_report(any_launcher, tmp_path):
+    rows, options = [], {"steps": 10**8, "eval_episodes": 0, "actors": 1, "launcher": any_launcher}
+
+    def callback(row):
+        rows.append(row)
+        return np.True_ if row["updates"] > 50 else len(rows)
+
+    result = repertory.train(agents.ticker, envs.Paced, out=tmp_path, callback=callback, **options)
+    assert result.status == "stopped" and rows == harness.metrics(tmp_path)
+    assert harness.final_state(tmp_path)["['count']"] == result.updates > 50
+    assert "The bottleneck is" in (tmp_path / "report.html").read_text()
+
+
+def test_what_a_callback_raises_reaches_the_caller_once_the_run_is_saved(tmp_path):
+    options = {"steps": 10**8, "eval_episodes": 0, "launcher": "inline", "out": tmp_path}
+    with pytest.raises(ZeroDivisionError):
+        repertory.train(
+            agents.ticker, envs.Constant, callback=lambda row: 1 / (not row["updates"]), **options
+        )
+    assert harness.result(tmp_path)["status"] == "stopped" and harness.checkpoints(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.reverb
+def test_the_tensorboard_command_shows_the_curves(tmp_path):
+    repertory.train(agents.ticker, envs.Constant, steps=500, launcher="inline", out=tmp_path / "runs/a")
+    port = harness.free_port()
+
+    def has_curves():
+        with (
+            contextlib.suppress(OSError),
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/data/plugin/scalars/tags", timeout=5) as answer,
+        ):
+            return b"episode_return" in answer.read()
+
+    command = [Path(sys.executable).with_name("tensorboard"), "--logdir", "runs", "--port", str(port)]
+    with subprocess.Popen(command, cwd=tmp_path) as board:
+        try:
+            harness.wait_until(lambda: board.poll() is not None or has_curves(), 60)
+            assert has_curves()
+        finally:
+            board.terminate()

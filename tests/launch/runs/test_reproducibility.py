@@ -1,0 +1,52 @@
+"""One seed, one result."""
+
+import os
+import signal
+import time
+
+import harness
+import numpy as np
+import pytest
+
+import repertory
+from repertory.launch.lookup import agent_names as lookup
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("agent", [*lookup.AGENTS, "dqn+rnd", "td3+gail"])
+def test_inline_one_seed_gives_one_result(agent, tmp_path):
+    continuous = agent.partition("+")[0] in ("ddpg", "mpo", "sac", "td3")
+    options = {"steps": 1300, "launcher": "inline", "eval_episodes": 0, "actors": 2, "agent.hidden": [8]}
+    if agent in ("bc", "td3+gail"):
+        data = np.random.default_rng(0).random((50, 4))
+        options["dataset"] = {"observations": data[:, : 4 - continuous], "actions": data[:, 0].round()}
+        options["dataset"]["terminals"] = data[:, 1] < 0.1
+    env = "Pendulum-v1" if continuous else "CartPole-v1"
+    one, two = (repertory.train(agent, env, out=tmp_path / name, **options) for name in "ab")
+    assert one.updates > 0 and one.params_sha256 == two.params_sha256
+
+
+def test_inline_the_result_is_the_same_in_another_interpreter(tmp_path):
+    words = ["train", "dqn", "Blackjack-v1", "--steps", 1300, "--launcher", "inline", "--agent.hidden", 8]
+    for name in "12":
+        harness.python(
+            "-m", "repertory", *words, "--out", tmp_path / name, env={**os.environ, "PYTHONHASHSEED": name}
+        )
+    assert harness.result(tmp_path / "1")["params_sha256"] == harness.result(tmp_path / "2")["params_sha256"]
+
+
+@pytest.mark.reverb
+@pytest.mark.parametrize("agent", ["ppo", "a2c", "reinforce"])
+def test_across_processes_rounds_give_one_result_however_nodes_are_delayed(agent, tmp_path):
+    words = ["train", agent, f"{harness.SUPPORT / 'envs.py'}:Jittery", "--steps", 12_000, "--eval-episodes", 0]
+    for name in "ab":
+        out = tmp_path / name
+        with harness.background(*words, "--agent.hidden", 8, "--out", out) as run:
+            harness.wait_until(lambda out=out: harness.is_learning(out))
+            for role in ("actor", "learner") * (name == "b"):
+                os.kill(harness.pid(out, role), signal.SIGSTOP)
+                time.sleep(1.5)
+                os.kill(harness.pid(out, role), signal.SIGCONT)
+            assert run.wait(120) == 0
+    assert harness.result(tmp_path / "a")["params_sha256"] == harness.result(tmp_path / "b")["params_sha256"]

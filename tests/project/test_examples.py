@@ -1,0 +1,85 @@
+"""The examples, as scripts and from the command line. Those that learn from data are in test_offline.py."""
+
+import ast
+import importlib
+import re
+from types import SimpleNamespace
+
+import harness
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import repertory
+from repertory.core import Chunk
+from repertory.core.storage import saved_replay
+from repertory.launch import cli
+from repertory.launch.lookup import agent_names as lookup
+
+EXAMPLES = harness.ROOT / "examples"
+MUNCHAUSEN = f"{EXAMPLES / 'custom_loss.py'}:make_agent"
+
+
+def test_examples_use_public_names_alone():
+    for file in EXAMPLES.glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("repertory"):
+                names = {each.name for each in node.names}
+                public = lookup.AGENTS.values() if node.module == "repertory.agents" else None
+                assert names <= set(public or importlib.import_module(node.module).__all__), file.name
+    assert len((EXAMPLES / "custom_loss.py").read_text().splitlines()) <= 30
+
+
+def test_the_munchausen_loss_has_the_value_worked_out_by_hand():
+    loss = lookup.find_agent(MUNCHAUSEN).keywords["loss"]
+    one = np.ones((1, 1), np.float32)
+    obs = np.float32([[[0.0, 0.03], [1.0, 1.0]]])  # The target's values are the observation itself.
+    batch = Chunk(obs, np.zeros((1, 2), bool), np.int32([[0]]), one, one < 0, (), one, ())
+    net, target = SimpleNamespace(q=lambda obs: obs + 0.5), SimpleNamespace(q=jnp.asarray)
+    value, report = loss(SimpleNamespace(discount=0.5), net, target, batch, None)
+    error = 1 - 0.9 * 0.03 * np.log(1 + np.e) + 0.5 * (1 + 0.03 * np.log(2)) - 0.5
+    assert (value[0], report.error[0]) == pytest.approx((error**2 / 2, error))
+
+
+@pytest.mark.slow
+def test_a_custom_loss_trains_resumes_and_loads_under_every_launcher(any_launcher, tmp_path):
+    env = f"{harness.SUPPORT / 'envs.py'}:Delayed"
+    flags = ["--steps", "2500", "--launcher", any_launcher, "--actors", "1", "--agent.hidden", "32"]
+    assert cli.main(["train", MUNCHAUSEN, env, *flags, "--out", str(tmp_path)]) == 0
+    _, priorities = next(
+        saved_replay.blocks(
+            harness.checkpoints(tmp_path)[-1] / "replay",
+            50,
+            harness.experiment(MUNCHAUSEN, env).items.item_bytes,
+        )
+    )
+    assert len(set(priorities)) > 10
+    assert repertory.resume(tmp_path, steps=3000, launcher="inline").eval_return == 1
+    assert cli.main(["eval", str(tmp_path)]) == 0
+    assert repertory.load_policy(tmp_path)(np.array([10, 11])).tolist() == [-1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    ("name", "least"), [("custom_loss", 475), ("crossq", -250), ("custom_network", 475), ("custom_env", -5)]
+)
+def test_an_example_learns_as_a_script(name, least, tmp_path):
+    done = harness.python(EXAMPLES / f"{name}.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (out,) = tmp_path.glob("runs/*")
+    assert harness.result(out)["eval_return"] >= least
+
+
+def test_a_custom_agents_settings_become_flags(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["train", f"{EXAMPLES / 'crossq.py'}:make_agent", "--help"])
+    assert "--agent.width X" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_sweep_ends_with_a_page_of_two_groups_of_three(tmp_path):
+    done = harness.python(EXAMPLES / "sweep.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    page = (tmp_path / "runs/sweep.html").read_text()
+    assert re.findall(r'learning_rate = ([\d.]+)</td><td class="n">3<', page) == ["0.0001", "0.001"]

@@ -1,0 +1,157 @@
+"""Ways to run the real loops in a test."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from repertory.core.loops.actor import Actor
+from repertory.core.loops.learner import Learner
+from repertory.core.replay.in_memory import MemoryClient, MemoryServer
+from repertory.core.run.experiment import Node
+from repertory.core.storage import checkpoint
+from repertory.core.storage import file_io as storage
+from repertory.launch.runs import preflight
+
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parents[1]
+FIXTURES = ROOT / "tests/fixtures"
+TICKER = f"{SUPPORT / 'agents.py'}:ticker"
+SMALL = {"agent.hidden": [16]}
+
+
+class Services:
+    def __init__(self, kind, folder):
+        self._kind, self._folder, self._stack = kind, folder, contextlib.ExitStack()
+        self.close = self._stack.close
+
+    def start(self, table):
+        if self._kind == "memory":
+            server = MemoryServer(table, seed=0)
+            return lambda: MemoryClient(server)
+        from repertory.core.replay import reverb_service as replay_reverb
+
+        port = free_port()
+        self._stack.callback(replay_reverb.serve(table, port, str(self._folder / f"reverb{port}")).stop)
+        return lambda: self._stack.enter_context(
+            contextlib.closing(replay_reverb.ReverbClient(f"127.0.0.1:{port}"))
+        )
+
+
+def experiment(agent, env, **settings):
+    layers = [({"launcher": "inline", **settings}, "")]
+    return preflight.prepare(agent, env, Path("unused"), layers, lambda notice: None)[1]
+
+
+def run_loops(experiment, service):
+    """Steps actors and a learner in turn to the end, on either service. Returns them and the logged rows."""
+    connect, rows = service(experiment.table), []
+    actors = [Actor(experiment, Node("actor", number)) for number in range(experiment.plan.actors)]
+    learner = Learner(experiment, rows.append, checkpoint.Start())
+    for worker in (*actors, learner):
+        worker.join(connect())
+    deadline = time.monotonic() + 60
+    while not learner.finished:
+        assert time.monotonic() < deadline, "the loops are stuck"
+        for actor in actors:
+            actor.step()
+        while learner.step() and experiment.plan.limited and not learner.finished:
+            pass
+    return actors, learner, rows
+
+
+def metrics(out):
+    return [
+        json.loads(line)
+        for line in (out / "metrics.jsonl").read_text().splitlines(keepends=True)
+        if "\n" in line
+    ]
+
+
+def last(out, name):
+    return [row[name] for row in metrics(out) if name in row][-1]
+
+
+def checkpoints(out):
+    return checkpoint.folders(out / "checkpoints")
+
+
+def result(out):
+    return json.loads((out / "result.json").read_text())
+
+
+def assert_never_backwards(out):
+    for name in ("env_steps", "updates", "seconds"):
+        values = [row[name] for row in metrics(out)]
+        assert values == sorted(values), name
+
+
+def final_state(out):
+    return storage.read_arrays(checkpoints(out)[-1] / "state.safetensors")
+
+
+def python(*words, **options):
+    command = [sys.executable, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+
+@contextlib.contextmanager
+def background(*words, inside=(), **options):
+    """`repertory WORDS` in a session of its own, as a shell would start it."""
+    command = [*inside, sys.executable, "-m", "repertory", *map(str, words)]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+
+
+def is_learning(out):
+    return (out / "metrics.jsonl").exists() and any(row["updates"] for row in metrics(out))
+
+
+def nodes(out):
+    return json.loads((out / "nodes.json").read_text())
+
+
+def is_alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def strike(out, role, number):
+    """Signals a node, and waits until another has its place and the run is further on than it was."""
+    old, updates = pid(out, role), last(out, "updates")
+    os.kill(old, number)
+    wait_until(lambda: pid(out, role) != old)
+    wait_until(lambda: is_learning(out) and last(out, "updates") > updates + 20)
+    assert not is_alive(old)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def pid(out, role, index=0):
+    return next(node["pid"] for node in nodes(out) if (node["role"], node["index"]) == (role, index))
+
+
+def survivors(out):
+    """The run's processes that are still there, this one aside."""
+    return [node for node in nodes(out) if node["pid"] != os.getpid() and is_alive(node["pid"])]
