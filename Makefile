@@ -17,6 +17,7 @@ lint: setup
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 test: setup
 	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m "not slow"

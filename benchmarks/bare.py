@@ -20,18 +20,19 @@ from speed import ENVS
 
 from repertory.core.compute import seeds
 from repertory.core.compute.devices import Devices
-from repertory.core.loops import fused_update as fused
+from repertory.core.loops import fused_update
 from repertory.core.loops.rollout import Rollout
-from repertory.core.run.experiment import Experiment, Node
+from repertory.core.run.experiment import Experiment
+from repertory.core.run.node import Node
 from repertory.launch.base import threads
 from repertory.launch.runs import preflight
-from repertory.launch.settings import overrides as settings
+from repertory.launch.settings import overrides
 
 WORKLOADS = Path(__file__).with_name("workloads")
 
 
 def workload(name: str, **flags: Any) -> Experiment:
-    layers = [settings.as_layer(WORKLOADS / f"{name}.toml"), (flags, "")]
+    layers = [overrides.as_layer(WORKLOADS / f"{name}.toml"), (flags, "")]
     return preflight.prepare(name, ENVS[name], Path(), layers, lambda notice: None)[1]
 
 
@@ -46,13 +47,15 @@ def calls_a_second(call: Callable[[], Any], seconds: float) -> float:
 
 def update_call(experiment: Experiment) -> Callable[[], None]:
     """The learner's fused call, on one batch of real items left on the device."""
-    plan, state = experiment.plan, fused.strong(experiment.agent.init(seeds.random_key(0)))
+    plan, state = experiment.plan, fused_update.strong(experiment.agent.init(seeds.random_key(0)))
     rollout, params = Rollout(experiment, Node("actor")), experiment.agent.publish(state)
     rounds = -(-plan.batch // plan.envs_per_actor)
     items = np.concatenate([rollout.gather(params, 0) for _ in range(rounds)])[: plan.batch]
-    inputs = jax.device_put(fused.blank_inputs(experiment, {})._replace(items=experiment.items.chunk(items)))
+    inputs = jax.device_put(
+        fused_update.blank_inputs(experiment, {})._replace(items=experiment.items.chunk(items))
+    )
     devices = Devices(1, experiment.batches)
-    update = fused.compile_updates(experiment, devices, state, inputs, donate=True).ready()
+    update = fused_update.compile_updates(experiment, devices, state, inputs, donate=True).ready()
 
     def call() -> None:
         nonlocal state

@@ -25,7 +25,7 @@ import psutil
 from runs import repertory
 
 from repertory.core.storage import checkpoint
-from repertory.launch.records import json_lines as journal
+from repertory.launch.records import json_lines
 
 STEPS = {"dqn": 100_000, "ppo": 300_000}
 INTERVAL, STALL, PATIENCE = 1.0, 3.0, 120.0
@@ -101,9 +101,11 @@ class Run:
 def longest_loss(out: Path) -> float:
     """The most seconds of learning that one return to a checkpoint threw away."""
     restarts = [
-        row["seconds"] for row in journal.read(out / "history.jsonl") if row["node"] in ("learner", "replay")
+        row["seconds"]
+        for row in json_lines.read(out / "history.jsonl")
+        if row["node"] in ("learner", "replay")
     ]
-    lost = [row["seconds"] for row in journal.read(out / "logs/abandoned-metrics.jsonl")]
+    lost = [row["seconds"] for row in json_lines.read(out / "logs/abandoned-metrics.jsonl")]
     stretches = [
         [each for each in lost if a < each <= b] for a, b in zip([0, *restarts], restarts, strict=False)
     ]
@@ -143,7 +145,7 @@ def main() -> int:
         time.sleep(1)
         result, rows = (
             json.loads((out / "result.json").read_text()),
-            list(journal.read(out / "metrics.jsonl")),
+            list(json_lines.read(out / "metrics.jsonl")),
         )
         orphans = [each for each in run.family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
         score, lost = json.loads(repertory("eval", out, "--json"))["mean_return"], longest_loss(out)

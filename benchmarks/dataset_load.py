@@ -13,16 +13,15 @@ from gymnasium.spaces import Box
 from runs import print_row
 
 from repertory.core import Dataset
-from repertory.core.run.dataset_sampler import Windows
-from repertory.launch.datasets import convert as datasets
-from repertory.launch.datasets import dataset_files
-from repertory.launch.lookup.inspect_env import Survey
+from repertory.core.run.dataset_sampler import DatasetSampler
+from repertory.launch.datasets import convert, dataset_files
+from repertory.launch.lookup.inspect_env import EnvInfo
 
 
 def main() -> None:
     print_row("steps", "file", "seconds", "peak memory")
     print_row(*["---"] * 4)
-    survey, random = Survey(None, Box(-8, 8, (3,)), Box(-2, 2, (1,))), np.random.default_rng(0)
+    env_info, random = EnvInfo(None, Box(-8, 8, (3,)), Box(-2, 2, (1,))), np.random.default_rng(0)
     for steps in (10**5, 10**6, 10**7):
         with tempfile.TemporaryDirectory() as folder:
             file, shapes = Path(folder, "data.npz"), {"observations": (3,), "actions": (1,), "rewards": ()}
@@ -31,9 +30,9 @@ def main() -> None:
             tracemalloc.start()
             start = time.perf_counter()
             with dataset_files.opened(file) as columns:
-                Windows(datasets.to_chunk(columns, survey, ["rewards"]), {"data": Dataset()}, 0, 0.1).draw(
-                    0, 1
-                )
+                DatasetSampler(
+                    convert.to_chunk(columns, env_info, ["rewards"]), {"data": Dataset()}, 0, 0.1
+                ).draw(0, 1)
             seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             print_row(

@@ -18,12 +18,13 @@ import numpy as np
 from runs import print_row
 
 from repertory.core.compute.devices import Devices
-from repertory.core.loops import fused_update as fused
+from repertory.core.loops import fused_update
 from repertory.core.loops.learner import Learner
 from repertory.core.loops.rollout import Rollout
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
-from repertory.core.run.experiment import Experiment, Node
-from repertory.core.storage.checkpoint import Start
+from repertory.core.run.experiment import Experiment
+from repertory.core.run.node import Node
+from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.runs import preflight
 
 
@@ -53,7 +54,7 @@ CASES = {
 def learner_on_full_replay(experiment: Experiment) -> Learner:
     client, learner = (
         MemoryClient(MemoryServer(experiment.table, 0)),
-        Learner(experiment, lambda row: None, Start()),
+        Learner(experiment, lambda row: None, StartPoint()),
     )
     rollout, params = Rollout(experiment, Node("actor")), experiment.params.zeros()
     while client.status().inserted < experiment.table.size:
@@ -66,8 +67,8 @@ def rates(experiment: Experiment, seconds: float) -> tuple[float, float]:
     """Medians of three turns each."""
     learner, devices = learner_on_full_replay(experiment), Devices(experiment.devices, experiment.batches)
     state = jax.tree.map(jax.numpy.copy, learner.state)
-    inputs = jax.device_put(fused.blank_inputs(experiment, {}).on(devices))
-    update = fused.compile_updates(experiment, devices, state, inputs, donate=True).ready()
+    inputs = jax.device_put(fused_update.blank_inputs(experiment, {}).on(devices))
+    update = fused_update.compile_updates(experiment, devices, state, inputs, donate=True).ready()
 
     def bare() -> Any:
         nonlocal state
@@ -110,7 +111,7 @@ def main() -> None:
             "precision": options.precision,
             "devices": options.devices,
         }
-        _, experiment = preflight.prepare(agent, env, Path(), [({**flags, "agent": config}, "")], print)
+        _, experiment, _ = preflight.prepare(agent, env, Path(), [({**flags, "agent": config}, "")], print)
         whole, bare = rates(experiment, options.seconds)
         print_row(name, f"{whole:,.1f}", f"{bare:,.1f}", f"{whole / bare:.0%}")
 

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from repertory.core.compute import seeds
-from repertory.core.compute.background_compile import Meanwhile
+from repertory.core.compute.background_compile import BackgroundCompile
 from repertory.core.loops.rollout import Rollout
-from repertory.core.run.experiment import Node
+from repertory.core.run.node import Node
 from repertory.launch.base import threads
 
 
@@ -47,7 +47,7 @@ def products(
 
     arrays = jax.device_put((np.zeros((batch, 256), np.float32), np.zeros((256, 256), np.float32)))
     function = jax.jit(lambda *carry: jax.lax.scan(update, carry, length=16)[0])
-    scanned = Meanwhile(function, *arrays, small=small).ready()
+    scanned = BackgroundCompile(function, *arrays, small=small).ready()
     return lambda: scanned(*arrays)
 
 

@@ -19,15 +19,15 @@ import psutil
 from runs import print_row, repertory
 
 from repertory.core.loops.learner import Learner
-from repertory.core.replay import reverb_service as replay_reverb
+from repertory.core.replay import reverb_service
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.replay.service import Table
 from repertory.core.run.experiment import Experiment
 from repertory.core.storage import saved_replay
-from repertory.core.storage.checkpoint import Start
-from repertory.launch.records import json_lines as journal
+from repertory.core.storage.checkpoint import StartPoint
+from repertory.launch.records import json_lines
 from repertory.launch.runs import preflight
-from repertory.launch.settings import overrides as settings
+from repertory.launch.settings import overrides
 
 HERE = Path(__file__).parent
 
@@ -43,7 +43,7 @@ def actors() -> None:
             repertory("train", "impala", f"{HERE / 'tasks.py'}:paced_cartpole", "--out", out, *flags)
             rows = [
                 row
-                for row in journal.read(Path(out, "metrics.jsonl"))
+                for row in json_lines.read(Path(out, "metrics.jsonl"))
                 if 1_800 <= row["env_steps"] / count < 3_000
             ]
         rate = np.polyfit(*([row[name] for row in rows] for name in ("seconds", "env_steps")), 1)[0]
@@ -53,7 +53,7 @@ def actors() -> None:
 
 def _experiment(agent: str, env: str, capacity: int, **flags: Any) -> Experiment:
     flags = {"steps": 10**9, "agent.capacity": capacity, "agent.replay_ratio": None, **flags}
-    layers = [settings.as_layer(HERE / f"workloads/{agent}.toml"), (flags, "")]
+    layers = [overrides.as_layer(HERE / f"workloads/{agent}.toml"), (flags, "")]
     return preflight.prepare(agent, env, Path(), layers, lambda notice: None)[1]
 
 
@@ -71,7 +71,7 @@ def _fill(client: Any, experiment: Experiment, count: int) -> None:
 
 def _serve(table: Table, port: int, scratch: str) -> None:
     with contextlib.ExitStack() as stack:
-        stack.callback(replay_reverb.serve(table, port, scratch).stop)
+        stack.callback(reverb_service.serve(table, port, scratch).stop)
         time.sleep(3600)
 
 
@@ -85,7 +85,7 @@ def _apart(table: Table) -> Iterator[tuple[Any, psutil.Process]]:
         try:
             while not psutil.Process(process.pid).net_connections():
                 time.sleep(0.1)
-            with contextlib.closing(replay_reverb.ReverbClient(f"127.0.0.1:{port}")) as client:
+            with contextlib.closing(reverb_service.ReverbClient(f"127.0.0.1:{port}")) as client:
                 yield client, psutil.Process(process.pid)
         finally:
             process.kill()
@@ -105,12 +105,12 @@ def size() -> None:
                         portpicker.pick_unused_port(),
                         stack.enter_context(tempfile.TemporaryDirectory()),
                     )
-                    stack.callback(replay_reverb.serve(experiment.table, port, scratch).stop)
+                    stack.callback(reverb_service.serve(experiment.table, port, scratch).stop)
                     client = stack.enter_context(
-                        contextlib.closing(replay_reverb.ReverbClient(f"127.0.0.1:{port}"))
+                        contextlib.closing(reverb_service.ReverbClient(f"127.0.0.1:{port}"))
                     )
                 _fill(client, experiment, experiment.table.size)
-                learners.append(Learner(experiment, lambda row: None, Start()))
+                learners.append(Learner(experiment, lambda row: None, StartPoint()))
                 learners[-1].join(client)
             turns = [[_update_rate(learner) for learner in learners] for _ in range(7)]
         small, large = map(statistics.median, zip(*turns, strict=True))
@@ -120,10 +120,10 @@ def size() -> None:
 def _update_rate(learner: Learner) -> float:
     for _ in range(3):
         learner.step()
-    began, before = time.perf_counter(), learner.tally.updates
+    began, before = time.perf_counter(), learner.run_metrics.updates
     while time.perf_counter() - began < 1:
         learner.step()
-    return (learner.tally.updates - before) / (time.perf_counter() - began)
+    return (learner.run_metrics.updates - before) / (time.perf_counter() - began)
 
 
 def server() -> None:

@@ -5,6 +5,7 @@
 
 from repertory.launch.api import load_policy, resume, train
 from repertory.launch.records.result import Result, RunFailed
+from repertory.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["Result", "RunFailed", "load_policy", "resume", "train"]

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.compute import narrow_linear as narrow
+from repertory.core.compute import narrow_linear
 from repertory.core.config import NetworkConfig
 from repertory.core.encoders import features
 from repertory.core.envs import masks
@@ -63,7 +63,7 @@ def critics(config: NetworkConfig, space: spaces.Space, count: int, obs: Tree, a
 
 def head(x: Array, size: int, gain: float = 1.0) -> Array:
     """An output layer. A small gain starts its outputs near zero."""
-    layer = narrow.Linear if size <= narrow.WIDEST else hk.Linear
+    layer = narrow_linear.Linear if size <= narrow_linear.WIDEST else hk.Linear
     return layer(size, w_init=hk.initializers.VarianceScaling(gain**2, "fan_in", "uniform"))(x)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from repertory.launch.records.result import Caller, Result
+from repertory.launch.records.callback import Caller
+from repertory.launch.records.result import Result
 
 if TYPE_CHECKING:
     from repertory.launch.policies.loading import LoadedPolicy

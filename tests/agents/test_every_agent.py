@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import repertory
 from repertory.core.envs import masks
-from repertory.launch.lookup import agent_names as lookup
+from repertory.launch.lookup import catalogue
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 STEPS = {
@@ -37,7 +37,7 @@ def train(agent, env, out, steps=None, launcher="inline", **config):
 
 
 def test_none_is_left_out():
-    assert {*STEPS, "bc"} == set(lookup.AGENTS)  # bc is in test_offline.
+    assert {*STEPS, "bc"} == set(catalogue.AGENTS)  # bc is in test_offline.
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from repertory.agents import bootstrapped_dqn, dqn
 from repertory.core import Context, memory, networks, q_learning
 from repertory.core.deterministic import DeterministicConfig, noisy_policy
 from repertory.core.loops.rollout import Rollout
-from repertory.core.run.experiment import Node
+from repertory.core.run.node import Node
 
 KEY = jax.random.PRNGKey(0)
 

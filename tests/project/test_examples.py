@@ -14,7 +14,7 @@ import repertory
 from repertory.core import Chunk
 from repertory.core.storage import saved_replay
 from repertory.launch import cli
-from repertory.launch.lookup import agent_names as lookup
+from repertory.launch.lookup import agent_names, catalogue
 
 EXAMPLES = harness.ROOT / "examples"
 MUNCHAUSEN = f"{EXAMPLES / 'custom_loss.py'}:make_agent"
@@ -25,13 +25,17 @@ def test_examples_use_public_names_alone():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("repertory"):
                 names = {each.name for each in node.names}
-                public = lookup.AGENTS.values() if node.module == "repertory.agents" else None
+                public = (
+                    [name.replace("-", "_") for name in catalogue.AGENTS]
+                    if node.module == "repertory.agents"
+                    else None
+                )
                 assert names <= set(public or importlib.import_module(node.module).__all__), file.name
     assert len((EXAMPLES / "custom_loss.py").read_text().splitlines()) <= 30
 
 
 def test_the_munchausen_loss_has_the_value_worked_out_by_hand():
-    loss = lookup.find_agent(MUNCHAUSEN).keywords["loss"]
+    loss = agent_names.find_agent(MUNCHAUSEN).keywords["loss"]
     one = np.ones((1, 1), np.float32)
     obs = np.float32([[[0.0, 0.03], [1.0, 1.0]]])  # The target's values are the observation itself.
     batch = Chunk(obs, np.zeros((1, 2), bool), np.int32([[0]]), one, one < 0, (), one, ())

@@ -30,6 +30,6 @@ def test_a_policy_acts_as_it_did(folder):
 
 
 def test_a_recording_loads_whole():
-    experiment = harness.experiment("bc", None, dataset=FIXTURES / "dataset-1.npz", validation=0)
-    assert experiment.windows.updates_per_epoch("dataset") * 128 == 2 * 10
+    _, experiment, sampler = harness.prepare("bc", None, dataset=FIXTURES / "dataset-1.npz", validation=0)
+    assert sampler.updates_per_epoch("dataset") * 128 == 2 * 10
     assert experiment.task.action_space.n == 2

@@ -8,7 +8,7 @@ import pytest
 import tomlkit
 
 import repertory
-from repertory.launch.lookup import agent_names as lookup
+from repertory.launch.lookup import agent_names, factories
 
 RELEASE = harness.FIXTURES / "release-0.1.0"
 ADD_ONS = ("airl", "gail", "rnd")
@@ -18,10 +18,10 @@ def copied_factory(name):
     """The agent of one of the tiny runs, with the released file in place of ours."""
     if name not in ADD_ONS:
         return f"{RELEASE / 'agents' / name.replace('-', '_')}.py:make_agent", pin.options(name)["config"]
-    add_on, inner = lookup.find_agent(f"{RELEASE / 'agents' / name}.py:add_on"), pin.RUNS[name][0]
-    make_inner = lookup.find_agent(inner.partition("+")[0])
+    add_on, inner = agent_names.find_agent(f"{RELEASE / 'agents' / name}.py:add_on"), pin.RUNS[name][0]
+    make_inner = agent_names.find_agent(inner.partition("+")[0])
     own = {key: value for key, value in pin.RUNS[name][2].items() if key in {**pin.REPLAY, **pin.ROUNDS}}
-    config = type(lookup.default_config(make_inner))(hidden=(4,), **own)
+    config = type(factories.default_config(make_inner))(hidden=(4,), **own)
     return lambda task: add_on(make_inner(task, config), task), None
 
 

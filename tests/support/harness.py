@@ -14,9 +14,8 @@ import psutil
 from repertory.core.loops.actor import Actor
 from repertory.core.loops.learner import Learner
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
-from repertory.core.run.experiment import Node
-from repertory.core.storage import checkpoint
-from repertory.core.storage import file_io as storage
+from repertory.core.run.node import Node
+from repertory.core.storage import checkpoint, file_io
 from repertory.launch.runs import preflight
 
 SUPPORT = Path(__file__).parent
@@ -35,25 +34,29 @@ class Services:
         if self._kind == "memory":
             server = MemoryServer(table, seed=0)
             return lambda: MemoryClient(server)
-        from repertory.core.replay import reverb_service as replay_reverb
+        from repertory.core.replay import reverb_service
 
         port = free_port()
-        self._stack.callback(replay_reverb.serve(table, port, str(self._folder / f"reverb{port}")).stop)
+        self._stack.callback(reverb_service.serve(table, port, str(self._folder / f"reverb{port}")).stop)
         return lambda: self._stack.enter_context(
-            contextlib.closing(replay_reverb.ReverbClient(f"127.0.0.1:{port}"))
+            contextlib.closing(reverb_service.ReverbClient(f"127.0.0.1:{port}"))
         )
 
 
-def experiment(agent, env, **settings):
+def prepare(agent, env, **settings):
     layers = [({"launcher": "inline", **settings}, "")]
-    return preflight.prepare(agent, env, Path("unused"), layers, lambda notice: None)[1]
+    return preflight.prepare(agent, env, Path("unused"), layers, lambda notice: None)
+
+
+def experiment(agent, env, **settings):
+    return prepare(agent, env, **settings).experiment
 
 
 def run_loops(experiment, service):
     """Steps actors and a learner in turn to the end, on either service. Returns them and the logged rows."""
     connect, rows = service(experiment.table), []
     actors = [Actor(experiment, Node("actor", number)) for number in range(experiment.plan.actors)]
-    learner = Learner(experiment, rows.append, checkpoint.Start())
+    learner = Learner(experiment, rows.append, checkpoint.StartPoint())
     for worker in (*actors, learner):
         worker.join(connect())
     deadline = time.monotonic() + 60
@@ -93,7 +96,7 @@ def assert_never_backwards(out):
 
 
 def final_state(out):
-    return storage.read_arrays(checkpoints(out)[-1] / "state.safetensors")
+    return file_io.read_arrays(checkpoints(out)[-1] / "state.safetensors")
 
 
 def python(*words, **options):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import export
 
-from repertory.core.acting import policy_step as acting
+from repertory.core.acting import policy_step
 from repertory.core.agent import Policy
 from repertory.core.chunk import Array, Tree
 
@@ -35,7 +35,9 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
     def one(params: Any, carry: Any, obs: Any, first: Array, key: Array) -> Any:
         # The policy's own code only ever sees a batch of one, so it need not cope with a symbolic size.
         trees = jax.tree.unflatten(structure, [*params, *(leaf[None] for leaf in (*carry, *obs))])
-        acted = acting.step(policy, trees[0], trees[1], trees[2], first[None], acting.trained(greedy), key)
+        acted = policy_step.step(
+            policy, trees[0], trees[1], trees[2], first[None], policy_step.trained(greedy), key
+        )
         return acted.action[0], [leaf[0] for leaf in jax.tree.leaves(acted.carry)]
 
     def many(params: Any, carry: Any, obs: Any, first: Array, key: Array) -> Any:

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core.acting import policy_step as acting
-from repertory.core.acting.tree_buffers import Bundle
+from repertory.core.acting import policy_step
+from repertory.core.acting.tree_buffers import TreeBuffers
 from repertory.core.agent import Context, Policy
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.compute import devices
-from repertory.core.compute.background_compile import Meanwhile
+from repertory.core.compute.background_compile import BackgroundCompile
 from repertory.core.envs.batch import FIRST
 
 
@@ -32,7 +32,7 @@ class Chosen(NamedTuple):
 
 
 class Call:
-    """`acting.step` for `count` environments, on flat lists of arrays. Players share it, to compile once."""
+    """`policy_step.step` for `count` environments, on flat lists of arrays. Runners share one."""
 
     def __init__(self, policy: Policy, params: Tree, shapes: Chunk, count: int, greedy: bool) -> None:
         """`shapes` may have any leading size."""
@@ -40,30 +40,30 @@ class Call:
         def batch(tree: Tree) -> Tree:
             return jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), tree)
 
-        self.seen = Bundle(Seen(batch(shapes.obs), np.zeros(count, np.int32), np.zeros(2, np.uint32)))
+        self.seen = TreeBuffers(Seen(batch(shapes.obs), np.zeros(count, np.int32), np.zeros(2, np.uint32)))
 
         def kept(action: Array, extras: Tree, carry: Tree) -> Chosen:
             """A greedy policy's steps are not stored, so it may give other extras."""
             return Chosen(action, (), ()) if greedy else Chosen(action, extras, carry)
 
-        self.chosen = Bundle(batch(kept(shapes.action, shapes.extras, shapes.carry)))
+        self.chosen = TreeBuffers(batch(kept(shapes.action, shapes.extras, shapes.carry)))
         self.blank_carry, memory = jax.tree.flatten(batch(shapes.carry))
         constants = jax.tree.structure((params, Context(greedy=greedy)))
 
         def act(fixed: list[Array], carry: list[Array], *buffers: Array) -> tuple[list[Array], list[Array]]:
             (params, context), seen = jax.tree.unflatten(constants, fixed), self.seen.split(buffers)
             before, first = jax.tree.unflatten(memory, carry), seen.step_type == FIRST
-            acted = acting.step(policy, params, before, seen.obs, first, context, seen.key)
+            acted = policy_step.step(policy, params, before, seen.obs, first, context, seen.key)
             return self.chosen.join(kept(*acted[:3])), list(map(jnp.array, jax.tree.leaves(acted.carry)))
 
         def compile_first(*arguments: Tree) -> Any:
-            self.act = Meanwhile(jax.jit(act), *arguments, small=2).ready()
+            self.act = BackgroundCompile(jax.jit(act), *arguments, small=2).ready()
             return self.act(*arguments)
 
         self.act = compile_first
 
 
-class Player:
+class PolicyRunner:
     """The caller writes a row of `seen`, calls `act`, and reads that row of `chosen`."""
 
     def __init__(self, call: Call, rows: int, seed: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from repertory.core.chunk import Array, Tree
 
 
-class Bundle:
+class TreeBuffers:
     """Leaves of 32 bits lie end to end in the first buffer. Any other, such as an image, has its own."""
 
     def __init__(self, shapes: Tree) -> None:

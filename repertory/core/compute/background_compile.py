@@ -7,9 +7,10 @@ import jax
 
 from repertory.core.chunk import Tree
 from repertory.core.compute import xla
+from repertory.core.compute.activity import Activity, doing
 
 
-class Meanwhile:
+class BackgroundCompile:
     """A jitted function for arguments of these shapes. It is traced at once, so its own errors come here."""
 
     def __init__(self, jitted: Any, *shapes: Tree, small: int | None = None) -> None:
@@ -22,4 +23,7 @@ class Meanwhile:
 
     def ready(self) -> Any:
         """The compiled function, once there is one."""
-        return self._future.result() if self._future else self._jitted
+        if self._future is None:
+            return self._jitted
+        with doing(Activity.COMPILING):
+            return self._future.result()

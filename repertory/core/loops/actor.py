@@ -7,10 +7,11 @@ import numpy as np
 from repertory.core.loops.actor_presence import HELLO_SECONDS
 from repertory.core.loops.rollout import Rollout
 from repertory.core.replay import messages
-from repertory.core.replay.messages import Notice
+from repertory.core.replay.messages import ParameterHeader
 from repertory.core.replay.service import Client
 from repertory.core.replay.subscriber import Subscriber
-from repertory.core.run.experiment import GUEST, Experiment, Node
+from repertory.core.run.experiment import Experiment
+from repertory.core.run.node import JOINED_PREFIX, Node
 
 _FLUSH_SECONDS = 0.1
 
@@ -24,7 +25,7 @@ class Actor:
         self.envs = self._rollout.envs
         self.finished = False
         self._steps_before = self._joins = 0
-        self._is_guest, self._greeted = node.life.startswith(GUEST), 0.0
+        self._is_guest, self._greeted = node.incarnation.startswith(JOINED_PREFIX), 0.0
 
     def join(self, client: Client) -> None:
         """Starts on a replay service, or on the one that has replaced it. Counts start afresh."""
@@ -36,7 +37,10 @@ class Actor:
     @property
     def count(self) -> dict[str, int]:
         """The steps taken for this service, under a name that no other actor has had."""
-        return {f"{self._node.number}/{self._node.life}/{self._joins}": self.envs.steps - self._steps_before}
+        return {
+            f"{self._node.number}/{self._node.incarnation}/{self._joins}": self.envs.steps
+            - self._steps_before
+        }
 
     def step(self) -> bool:
         """Writes one item for each environment if it may, and says whether it did."""
@@ -67,7 +71,7 @@ class Actor:
     def close(self) -> None:
         self.envs.close()
 
-    def _claim(self, notice: Notice) -> int | None:
+    def _claim(self, notice: ParameterHeader) -> int | None:
         if notice.updates != self._round:
             self._round, self._served = notice.updates, set()
         for group, actor in enumerate(notice.leases):
@@ -76,7 +80,7 @@ class Actor:
                 return group
         return None
 
-    def _write(self, notice: Notice, env_steps: int, group: int) -> None:
+    def _write(self, notice: ParameterHeader, env_steps: int, group: int) -> None:
         items = self._rollout.gather(self._learner.params, env_steps)
         labels = self._experiment.items.labels(items)
         labels["version"], labels["slot"] = notice.updates, group * len(items) + np.arange(len(items))

@@ -4,13 +4,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from repertory.core.run.experiment import GUEST
+from repertory.core.run.node import JOINED_PREFIX
 
 HELLO_SECONDS = 1.0
 _SILENCE_SECONDS = 5.0
 
 
-class Roster:
+class ActorPresence:
     """An actor has gone once it has been silent for five seconds, and twice as long as its last item took."""
 
     def __init__(self) -> None:
@@ -32,4 +32,4 @@ class Roster:
         return sorted(self._heard)
 
     def guests(self) -> list[str]:
-        return [name for name in self.present() if name.startswith(GUEST)]
+        return [name for name in self.present() if name.startswith(JOINED_PREFIX)]

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from repertory.core.acting import policy_step as acting
+from repertory.core.acting import policy_step
 from repertory.core.chunk import Tree
 from repertory.core.envs.batch import FIRST, MID, EnvBatch
 from repertory.core.replay import messages
 from repertory.core.replay.service import Client
 from repertory.core.replay.subscriber import Subscriber
-from repertory.core.run.experiment import Experiment, Node
+from repertory.core.run.experiment import Experiment
+from repertory.core.run.node import Node
 
 MAX_ENVS = 10
 STEP_CAP = 10_000
@@ -92,7 +93,7 @@ class Evaluator:
         if not (notice.finished or self._due <= position < plan.steps):
             return False
         self._due = (position // self._every + 1) * self._every
-        self._player.follow(self._learner.params, acting.trained(greedy=True))
+        self._player.follow(self._learner.params, policy_step.trained(greedy=True))
         scores = evaluate(self.envs, self._act, self._episodes, self._max_steps, self._stopping)
         if scores is None:
             return False

@@ -12,7 +12,7 @@ import numpy as np
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.compute import convolutions, precision
-from repertory.core.compute.background_compile import Meanwhile
+from repertory.core.compute.background_compile import BackgroundCompile
 from repertory.core.compute.devices import Devices
 from repertory.core.errors import UsageError
 from repertory.core.run.experiment import Experiment
@@ -123,14 +123,14 @@ def jit(function: Callable[..., Any], experiment: Experiment, devices: Devices, 
 
 def compile_updates(
     experiment: Experiment, devices: Devices, state: Tree, inputs: Inputs, donate: bool
-) -> Meanwhile:
+) -> BackgroundCompile:
     """`state` need only have the shapes."""
     small = None
     if experiment.is_small and [each.platform for each in devices.used] == ["cpu"]:
         # Without replay, little of the time goes on updates, and they are slow to compile in full.
         small = 1 if isinstance(experiment.plan.source, Queue) else 3
     function = jit(updates, experiment, devices, donate_argnums=(0,) * donate)
-    return Meanwhile(function, devices.shapes(state), inputs.on(devices), small=small)
+    return BackgroundCompile(function, devices.shapes(state), inputs.on(devices), small=small)
 
 
 def _with_memory(experiment: Experiment, datasets: Mapping[str, Chunk], key: Array) -> dict[str, Chunk]:

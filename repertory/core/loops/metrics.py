@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from repertory.core.loops.actor_presence import Roster
+from repertory.core.loops.actor_presence import ActorPresence
 from repertory.core.run.plan import Plan
 
 PARTS = ("env", "acting", "replay", "update")
@@ -14,7 +14,7 @@ _ROWS_A_RUN = 100
 _SAVED = ("env_steps", "episodes", "updates", "evaluations", "score")
 
 
-class Tally:
+class RunMetrics:
     """Actors send running totals, so a lost event loses no steps.
 
     Attributes:
@@ -26,7 +26,7 @@ class Tally:
     def __init__(self, plan: Plan, saved: Mapping[str, Any], validates: bool, in_turn: bool) -> None:
         """Actors that run `in_turn` share one clock, so their times add up. Otherwise they are averaged."""
         self._plan, self._validates = plan, validates
-        self._in_turn, self.roster = in_turn, Roster()
+        self._in_turn, self.roster = in_turn, ActorPresence()
         self._seconds = dict.fromkeys(PARTS, 0.0)
         self.actors: dict[str, Mapping[str, Any]] = {}
         self.env_steps, self.episodes, self.updates, self.evaluations, self.score = (

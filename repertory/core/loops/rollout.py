@@ -9,10 +9,11 @@ import numpy as np
 
 from repertory.core.agent import Context
 from repertory.core.chunk import Chunk, Tree
-from repertory.core.envs import frame_stack as frames
+from repertory.core.envs import frame_stack
 from repertory.core.envs.batch import FIRST, LAST, Row
-from repertory.core.replay.messages import named_leaves
-from repertory.core.run.experiment import Experiment, Node
+from repertory.core.run.experiment import Experiment
+from repertory.core.run.node import Node
+from repertory.core.storage.trees import named_leaves
 
 
 class Rollout:
@@ -93,7 +94,7 @@ class Rollout:
             **self._player.chosen._asdict(),
         )
         starts = jax.tree.map(lambda leaf: leaf[:: plan.stride], rows.carry)
-        obs = frames.squeeze(rows.obs) if self._layout.stacked else rows.obs
+        obs = frame_stack.squeeze(rows.obs) if self._layout.stacked else rows.obs
         filled = named_leaves(rows._replace(obs=obs, carry=starts))
         fields = jax.tree.leaves(self._layout.chunk(items))
         for (name, source), field in zip(filled.items(), fields, strict=True):

@@ -4,15 +4,33 @@ Reverb charges by the item and by the column, hardly by the byte, so this is whe
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.envs import frame_stack as frames
-from repertory.core.run.plan import Plan
+from repertory.core.envs import frame_stack
+
+
+class ItemGeometry(NamedTuple):
+    """How windows lie in an item. A row is a real step, or the step of weight zero between two episodes.
+
+    Attributes:
+        pack: windows in an item.
+        length: rows in a window.
+        stride: rows from the start of one window to the start of the next.
+    """
+
+    pack: int
+    length: int
+    stride: int
+
+    @property
+    def span(self) -> int:
+        """Rows that an item holds."""
+        return (self.pack - 1) * self.stride + self.length
 
 
 class ItemLayout:
@@ -22,27 +40,29 @@ class ItemLayout:
     a synchronous round. Weights are not stored, since `first` implies them.
     """
 
-    def __init__(self, plan: Plan, obs: Tree, action: Any, extras: Tree, carry: Tree, stacked: bool) -> None:
+    def __init__(
+        self, geometry: ItemGeometry, obs: Tree, action: Any, extras: Tree, carry: Tree, stacked: bool
+    ) -> None:
         """The four trees give shapes and dtypes for a batch of one. `stacked` marks a frame stack."""
 
         def rows(count: int, tree: Tree) -> Tree:
             return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape[1:]), leaf.dtype), tree)
 
         flag, number = np.zeros(1, bool), np.zeros(1, np.float32)
-        self.plan, self.stacked = plan, stacked
+        self.geometry, self.stacked = geometry, stacked
         self.shapes = Chunk(
-            obs=rows(plan.span + 1, obs),
-            first=rows(plan.span + 1, flag),
-            action=rows(plan.span, action),
-            reward=rows(plan.span, number),
-            terminal=rows(plan.span, flag),
-            extras=rows(plan.span, extras),
+            obs=rows(geometry.span + 1, obs),
+            first=rows(geometry.span + 1, flag),
+            action=rows(geometry.span, action),
+            reward=rows(geometry.span, number),
+            terminal=rows(geometry.span, flag),
+            extras=rows(geometry.span, extras),
             weight=None,
-            carry=rows(plan.pack, carry),
+            carry=rows(geometry.pack, carry),
         )
         stored = self.shapes
         if stacked:
-            stored = stored._replace(obs=rows(plan.span + obs.shape[1], obs[:, 0]))
+            stored = stored._replace(obs=rows(geometry.span + obs.shape[1], obs[:, 0]))
         leaves, self._structure = jax.tree.flatten(stored)
         self._names = [f"leaf{index}" for index in range(len(leaves))]
         fields = [(name, leaf.dtype, leaf.shape) for name, leaf in zip(self._names, leaves, strict=True)]
@@ -52,8 +72,8 @@ class ItemLayout:
     @property
     def signature(self) -> str:
         """Saved items can be read by a layout with the same one."""
-        plan = self.plan
-        return f"{plan.pack} x {plan.source.length} by {plan.stride}: {self._record.descr}"
+        geometry = self.geometry
+        return f"{geometry.pack} x {geometry.length} by {geometry.stride}: {self._record.descr}"
 
     def empty(self, count: int) -> np.ndarray:
         return np.zeros((count, self.item_bytes), np.uint8)
@@ -69,18 +89,20 @@ class ItemLayout:
 
     def window(self, items: Chunk, index: Array, importance: Array) -> Chunk:
         """Window `index[i]` of item i, weighted by `importance[i]`. For use under jit."""
-        plan, length = self.plan, self.plan.source.length
+        geometry, length = self.geometry, self.geometry.length
 
         def cut(tree: Tree, start: Array, size: int) -> Tree:
-            if plan.pack == 1:
+            if geometry.pack == 1:
                 return tree
             take = jax.vmap(lambda rows, start: jax.lax.dynamic_slice_in_dim(rows, start, size))
             return jax.tree.map(lambda leaf: take(leaf, start), tree)
 
-        start = index * plan.stride
+        start = index * geometry.stride
         first = cut(items.first, start, length + 1)
         if self.stacked:
-            obs = jax.vmap(functools.partial(frames.restack, size=length + 1))(items.obs, items.first, start)
+            obs = jax.vmap(functools.partial(frame_stack.restack, size=length + 1))(
+                items.obs, items.first, start
+            )
         else:
             obs = cut(items.obs, start, length + 1)
         action, reward, terminal, extras = cut(

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from repertory.core.compute.activity import Activity, doing
 from repertory.core.replay.reverb_extension import reverb
 from repertory.core.replay.service import (
-    EXPERIENCE,
     MAX_EVENTS,
     Replaced,
     Sample,
@@ -25,6 +25,7 @@ from repertory.core.replay.service import (
     check_priorities,
 )
 from repertory.core.storage.reverb_protos import TableInfo
+from repertory.core.storage.saved_replay import EXPERIENCE
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _NO_LIMITS = 1.0, 1, -sys.float_info.max, sys.float_info.max
@@ -148,7 +149,8 @@ def _connected(method: _Method) -> _Method:
     @functools.wraps(method)
     def guarded(self: "ReverbClient", *args: Any) -> Any:
         try:
-            return method(self, *args)
+            with doing(Activity.WAITING_FOR_REPLAY):
+                return method(self, *args)
         except RuntimeError:
             self.status()  # Raises Unavailable if that is the cause.
             raise
@@ -241,10 +243,12 @@ class ReverbClient:
         except RuntimeError as error:
             raise OSError(f"Reverb could not save: {error}") from error
 
+    @doing(Activity.WAITING_FOR_REPLAY)
     def close(self) -> None:
         while self._writers:
             self._writers.popitem()[1].Close()
 
+    @doing(Activity.WAITING_FOR_REPLAY)
     def _tables(self) -> dict[str, Any]:
         try:
             answer = [_SERVED[name].info() for name in self._own if name in _SERVED]

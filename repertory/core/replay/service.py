@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-EXPERIENCE = "experience"
 MAX_EVENTS = 4096
 
 

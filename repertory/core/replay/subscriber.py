@@ -2,8 +2,9 @@
 
 from repertory.core.chunk import Tree
 from repertory.core.replay import messages
-from repertory.core.replay.messages import Notice, TreeLayout
+from repertory.core.replay.messages import ParameterHeader
 from repertory.core.replay.service import Client, Status
+from repertory.core.storage.trees import TreeLayout
 
 
 class Subscriber:
@@ -13,7 +14,7 @@ class Subscriber:
         self._client, self._layout = client, layout
         self._published = 0
         self._params: Tree = None
-        self.notice: Notice | None = None
+        self.notice: ParameterHeader | None = None
         self.payload = b""
 
     def refresh(self) -> Status:
@@ -21,7 +22,7 @@ class Subscriber:
         if status.published != self._published:
             self._published = status.published
             header, self.payload = messages.decode(self._client.latest())
-            self.notice, self._params = Notice(**header), None
+            self.notice, self._params = ParameterHeader(**header), None
         return status
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 
 from repertory.core.chunk import Chunk
 from repertory.core.compute import seeds
+from repertory.core.compute.activity import Activity, doing
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset
 
@@ -24,7 +25,7 @@ def _held_out(data: Chunk, share: float, seed: int) -> np.ndarray:
     return chosen[part] & (share > 0)
 
 
-class Windows:
+class DatasetSampler:
     """What is drawn depends on the count of updates alone, so a resumed run goes on where it was.
 
     Attributes:
@@ -61,7 +62,8 @@ class Windows:
     def _order(self, name: str, epoch: int) -> np.ndarray:
         if self._orders.get(name, (None,))[0] != epoch:
             random = np.random.default_rng(seeds.derive(self._seed, "epoch", name, epoch))
-            self._orders[name] = epoch, random.permutation(self._starts[name])
+            with doing(Activity.LOADING):
+                self._orders[name] = epoch, random.permutation(self._starts[name])
         return self._orders[name][1]
 
     def _validation_batches(self) -> dict[str, Chunk]:

@@ -1,47 +1,23 @@
 """An agent, an environment and a plan, with the shapes that follow from them."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core.acting import policy_step as acting
-from repertory.core.acting.policy_runner import Call, Player
+from repertory.core.acting import policy_step
+from repertory.core.acting.policy_runner import Call, PolicyRunner
 from repertory.core.agent import Agent, Context, main_source
 from repertory.core.compute import seeds, xla
-from repertory.core.envs.batch import EnvBatch, EnvMaker
+from repertory.core.envs.batch import EnvBatch
+from repertory.core.envs.factory import EnvMaker
 from repertory.core.errors import UsageError
 from repertory.core.replay.items import ItemLayout
-from repertory.core.replay.messages import TreeLayout
-from repertory.core.run.dataset_sampler import Windows
+from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
+from repertory.core.storage.trees import TreeLayout
 from repertory.core.task import Task
-
-GUEST = "guest-"
-
-
-class Node(NamedTuple):
-    """Who a node is. One that replaces another, or starts in a resumed run, has a `life` of its own."""
-
-    role: str
-    number: int = 0
-    life: str = ""
-
-    @property
-    def lease_name(self) -> str:
-        """A guest, which has joined from another host, goes by its life. Others go by their place."""
-        return self.life if self.life.startswith(GUEST) else str(self.number)
-
-    @property
-    def name(self) -> str:
-        return f"actor {self.number}" if self.role == "actor" else self.role
-
-    @property
-    def words(self) -> tuple[str | int, ...]:
-        """What its seeds are derived from."""
-        return (self.role, self.number, self.life) if self.life else (self.role, self.number)
 
 
 class Experiment:
@@ -68,7 +44,7 @@ class Experiment:
         self.params = TreeLayout(jax.eval_shape(agent.publish, self.state_shapes))
         self.carry_shapes = carry = jax.eval_shape(lambda key: agent.policy.reset(1, key), key)
         acted = jax.eval_shape(
-            functools.partial(acting.step, agent.policy),
+            functools.partial(policy_step.step, agent.policy),
             *(self.params.shapes, carry, task.observation, np.ones(1, bool), Context(), key),
         )
         whole = not isinstance(task.action_space, spaces.Box)
@@ -77,12 +53,11 @@ class Experiment:
                 f"For one observation the policy gives actions of shape {acted.action.shape} and dtype "
                 f"{acted.action.dtype}. {task.action_space} needs {task.action.shape}, {task.action.dtype}."
             )
-        self.items = ItemLayout(plan, task.observation, acted.action, acted.extras, carry, stacked)
+        self.items = ItemLayout(plan.geometry, task.observation, acted.action, acted.extras, carry, stacked)
         self.table = plan.table(self.items.item_bytes)
         self._call = functools.cache(
             functools.partial(Call, agent.policy, self.params.shapes, self.items.shapes)
         )
-        self.windows: Windows | None = None  # Only the learner's process loads the dataset.
 
     @property
     def is_small(self) -> bool:
@@ -91,9 +66,9 @@ class Experiment:
         work = sum(leaf.size for leaf in leaves) * self.plan.batch * self.plan.source.length
         return work < xla.SMALL_UPDATE
 
-    def player(self, node: Node, count: int, rows: int, greedy: bool) -> Player:
+    def player(self, node: Node, count: int, rows: int, greedy: bool) -> PolicyRunner:
         """For `count` environments, with room for so many steps."""
-        return Player(self._call(count, greedy), rows, seeds.derive(self.seed, *node.words))
+        return PolicyRunner(self._call(count, greedy), rows, seeds.derive(self.seed, *node.words))
 
     def envs(self, node: Node, count: int) -> EnvBatch:
         """A node's environments, each with a seed of its own."""

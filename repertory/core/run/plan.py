@@ -5,6 +5,7 @@ import math
 import sys
 
 from repertory.core.errors import UsageError
+from repertory.core.replay.items import ItemGeometry
 from repertory.core.replay.service import Table
 from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
 
@@ -55,7 +56,11 @@ class Plan:
     @property
     def span(self) -> int:
         """Rows that an item holds."""
-        return (self.pack - 1) * self.stride + self.source.length
+        return self.geometry.span
+
+    @property
+    def geometry(self) -> ItemGeometry:
+        return ItemGeometry(self.pack, self.source.length, self.stride)
 
     @property
     def advance(self) -> int:

@@ -14,9 +14,8 @@ import numpy as np
 
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
-from repertory.core.replay.messages import named_leaves
-from repertory.core.storage import file_io as storage
-from repertory.core.storage import saved_replay
+from repertory.core.storage import file_io, saved_replay
+from repertory.core.storage.trees import named_leaves
 
 FORMAT = 1
 _STATE, _MANIFEST, _REPLAY = "state.safetensors", "manifest.json", "replay"
@@ -84,17 +83,17 @@ def save(
     partial = checkpoints / f".partial-{name}"
     try:
         partial.mkdir(parents=True)
-        storage.write_arrays(partial / _STATE, _arrays(snapshot.state))
+        file_io.write_arrays(partial / _STATE, _arrays(snapshot.state))
         if save_replay is not None:
             save_replay(partial / _REPLAY)
         files = sorted(path for path in partial.rglob("*") if path.is_file())
         sums = {path.relative_to(partial).as_posix(): _sha256(path, sync=True) for path in files}
-        storage.write_json(
+        file_io.write_json(
             partial / _MANIFEST, {"format": FORMAT, **snapshot.progress, **about, "files": sums}
         )
-        storage.write(partial / f"{_MANIFEST}.sha256", _sha256(partial / _MANIFEST).encode())
+        file_io.write(partial / f"{_MANIFEST}.sha256", _sha256(partial / _MANIFEST).encode())
         partial.rename(checkpoints / name)
-        storage.sync_folder(checkpoints)
+        file_io.sync_folder(checkpoints)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     for old in earlier[: max(0, len(earlier) + 1 - keep)]:
@@ -104,8 +103,8 @@ def save(
 def verify(folder: Path) -> dict[str, Any]:
     """Its manifest, once every checksum is right. One from a later release is refused, not passed over."""
     try:
-        manifest = storage.read_json(folder / _MANIFEST, FORMAT)
-    except storage.TooNew:
+        manifest = file_io.read_json(folder / _MANIFEST, FORMAT)
+    except file_io.TooNew:
         raise
     except UsageError as error:
         raise Damaged(f"{_MANIFEST} cannot be read") from error
@@ -127,7 +126,7 @@ def saved_items(folder: Path) -> int | None:
 
 def read_state(folder: Path, like: Tree) -> Tree:
     """The saved state, if it has the very names, shapes and dtypes of `like`."""
-    saved, leaves = storage.read_arrays(folder / _STATE), []
+    saved, leaves = file_io.read_arrays(folder / _STATE), []
     for name, leaf in named_leaves(like).items():
         plain = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
         array = saved.pop(name, None)
@@ -142,7 +141,7 @@ def read_state(folder: Path, like: Tree) -> Tree:
 
 
 @dataclasses.dataclass(frozen=True)
-class Start:
+class StartPoint:
     """Where a learner and its replay begin.
 
     Attributes:
@@ -158,7 +157,7 @@ class Start:
     def progress(self) -> dict[str, Any]:
         if self.checkpoint is None:
             return {}
-        return {**storage.read_json(Path(self.checkpoint, _MANIFEST), FORMAT), "env_steps": self.env_steps}
+        return {**file_io.read_json(Path(self.checkpoint, _MANIFEST), FORMAT), "env_steps": self.env_steps}
 
     def state(self, like: Tree) -> Tree:
         return read_state(Path(str(self.checkpoint)), like)

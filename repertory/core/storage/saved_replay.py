@@ -14,9 +14,9 @@ from typing import Any
 import cramjam
 import numpy as np
 
-from repertory.core.replay.service import EXPERIENCE
-from repertory.core.storage import reverb_protos as protos
+from repertory.core.storage import reverb_protos
 
+EXPERIENCE = "experience"  # The name of the table of experience starts so, on a server and in its files.
 ITEMS, PRIORITIES = "items.npy", "priorities.npy"
 _BLOCK_BYTES = 2**24
 _BLOCK_ITEMS = 48  # With 50 or more unconfirmed, a Reverb writer logs a warning for every tenth.
@@ -60,7 +60,7 @@ def _reverb_items(folder: Path) -> list[tuple[int, float]]:
             item.trajectory.column.slice.chunk_key,
             item.priority,
         )
-        for item in _records(folder / "items.tfrecord", protos.Item)
+        for item in _records(folder / "items.tfrecord", reverb_protos.Item)
         if item.table.startswith(EXPERIENCE)
     ]
     return [(key, priority) for _, _, key, priority in sorted(found)]
@@ -80,7 +80,8 @@ def blocks(folder: Path, newest: int, item_bytes: int) -> Iterator[tuple[np.ndar
         return
     listed = _reverb_items(folder)[-newest:]
     packed = {
-        chunk.key: chunk.data.tensor.content for chunk in _records(folder / "chunks.tfrecord", protos.Chunk)
+        chunk.key: chunk.data.tensor.content
+        for chunk in _records(folder / "chunks.tfrecord", reverb_protos.Chunk)
     }
     for start in range(0, newest, size):
         keys, priorities = zip(*listed[start : start + size], strict=True)

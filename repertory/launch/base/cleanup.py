@@ -14,7 +14,7 @@ rm -rf -- "$@"
 
 
 @contextlib.contextmanager
-def sweeping(folders: Sequence[str]) -> Iterator[Callable[[Iterable[int]], None]]:
+def cleanup_after_exit(folders: Sequence[str]) -> Iterator[Callable[[Iterable[int]], None]]:
     """Gives a function that names the process groups to end."""
     command, silent = ["/bin/sh", "-c", _SCRIPT, "repertory-sweeper", *folders], subprocess.DEVNULL
     with subprocess.Popen(

@@ -17,9 +17,8 @@ from repertory.launch.base import accelerators, compile_cache
 from repertory.launch.cli import flags
 from repertory.launch.cli.flags import Parser
 from repertory.launch.records.result import RunFailed
-from repertory.launch.settings import fields
-from repertory.launch.settings import overrides as settings
-from repertory.launch.settings.overrides import RunSettings
+from repertory.launch.settings import fields, overrides
+from repertory.launch.settings.run_settings import RunSettings
 
 _AGENT = "a built-in agent's name, file.py:factory or module:factory"
 _ENV = "a Gymnasium id, module:Id or file.py:factory"
@@ -45,7 +44,7 @@ def _train(words: Sequence[str]) -> None:
 def _serve(words: Sequence[str]) -> None:
     """Train with a port open for actors to join. If --out holds this run already, go on with it."""
     options = _training(_serve, words, "--port P ")
-    if "port" not in options and "port" not in settings.as_layer(options["config"])[0]:
+    if "port" not in options and "port" not in overrides.as_layer(options["config"])[0]:
         raise UsageError("Give the port that actors will join, with --port.")
     from repertory.launch.records import run_folder
 
@@ -85,10 +84,12 @@ def _replay(words: Sequence[str]) -> None:
     parser = Parser(prog="repertory replay", description=_replay.__doc__)
     parser.add_argument("--port", metavar="P", required=True)
     port = fields.override(RunSettings(), flags.parse(parser, words)).port
-    from repertory.launch.runs import defaults
+    from repertory.launch.launchers.registry import LAUNCHERS
 
-    if port is None or not defaults.has_launchpad():
-        raise UsageError("Give a port." if port is None else f"`replay` {defaults.LAUNCHPAD_NEEDS}.")
+    if port is None or not LAUNCHERS["launchpad"].is_installed():
+        raise UsageError(
+            "Give a port." if port is None else f"`replay` {LAUNCHERS['launchpad'].requirement}."
+        )
     from repertory.launch.multihost import replay_host
 
     replay_host.serve(port)
@@ -163,9 +164,9 @@ def _record(words: Sequence[str]) -> None:
     )
     parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
     options = flags.parse(parser, words)
-    from repertory.launch.policies import record_dataset as recording
+    from repertory.launch.policies import record_dataset
 
-    scores = recording.record(**options)
+    scores = record_dataset.record(**options)
     print(f"Wrote {scores['steps']:,} steps to {options['file']}. {_summary(scores)}")
 
 
@@ -178,12 +179,12 @@ def _report(words: Sequence[str]) -> None:
         dest="file",
         metavar="FILE.html",
         type=Path,
-        help="(default: report.html, in DIR if there is one)",
+        help="(default: report_page.html, in DIR if there is one)",
     )
     options = flags.parse(parser, words)
-    from repertory.launch.report import report_page as report
+    from repertory.launch.report import report_page
 
-    print(f"Wrote {report.write(**options)}")
+    print(f"Wrote {report_page.write(**options)}")
 
 
 def _export(words: Sequence[str]) -> None:
@@ -222,9 +223,9 @@ def _check(words: Sequence[str]) -> None:
 def _doctor(words: Sequence[str]) -> None:
     """Say which launchers and devices work here, and how to get the rest."""
     flags.parse(Parser(prog="repertory doctor", description=_doctor.__doc__), words)
-    from repertory.launch.cli import doctor
+    from repertory.launch.runs import diagnosis
 
-    if not doctor.diagnose():
+    if not diagnosis.diagnose():
         raise RunFailed("JAX does not work here, so nothing can be trained.")
 
 

@@ -10,7 +10,7 @@ import pydantic
 
 from repertory.core.errors import UsageError, suggest
 from repertory.launch.settings import fields
-from repertory.launch.settings.overrides import RunSettings
+from repertory.launch.settings.run_settings import RunSettings
 
 
 class Parser(argparse.ArgumentParser):
@@ -60,10 +60,10 @@ def parse_with_agent(parser: Parser, words: Sequence[str]) -> dict[str, Any]:
     """For a command whose first word is an agent, whose settings are flags too."""
     words = spell_out_switches(words)
     if agent := first_positional(words):
-        from repertory.launch.lookup import agent_names as lookup
+        from repertory.launch.lookup import agent_names, factories
 
         group = parser.add_argument_group("the agent's settings, before any preset for ENV")
-        add_settings(group, lookup.default_config(lookup.find_agent(agent)), "agent.")
+        add_settings(group, factories.default_config(agent_names.find_agent(agent)), "agent.")
     else:
         parser.epilog = f"`{parser.prog} AGENT --help` also lists that agent's --agent.FIELD flags."
     return parse(parser, words)

@@ -12,9 +12,9 @@ from repertory.core.chunk import Chunk
 from repertory.core.envs import masks
 from repertory.core.envs.spaces import Actions, Observations, Path, leaves
 from repertory.core.errors import UsageError
-from repertory.launch.base import memory_limit as capacity
+from repertory.launch.base import memory_limit
 from repertory.launch.datasets.dataset_files import Column, Columns, column_name
-from repertory.launch.lookup.inspect_env import Survey
+from repertory.launch.lookup.inspect_env import EnvInfo
 
 FIELDS = (
     "observations",
@@ -118,11 +118,11 @@ def _flags(columns: Columns, name: str) -> np.ndarray:
     return values != 0
 
 
-def _observations(columns: Columns, survey: Survey, prefix: str, count: int) -> list[np.ndarray]:
+def _observations(columns: Columns, env_info: EnvInfo, prefix: str, count: int) -> list[np.ndarray]:
     """One array for each leaf of the space, as agents see them."""
-    arrays, seen = [], Observations(survey.observation_space).seen
-    for (path, own), (_, leaf) in zip(leaves(survey.observation_space), leaves(seen), strict=True):
-        name = prefix + observation_column(path, survey.masked)
+    arrays, seen = [], Observations(env_info.observation_space).seen
+    for (path, own), (_, leaf) in zip(leaves(env_info.observation_space), leaves(seen), strict=True):
+        name = prefix + observation_column(path, env_info.masked)
         if name.endswith("action_masks") and name not in columns.fields:
             arrays.append(np.ones((count, *leaf.shape), leaf.dtype))
             continue
@@ -133,23 +133,23 @@ def _observations(columns: Columns, survey: Survey, prefix: str, count: int) -> 
     return arrays
 
 
-def check_size(columns: Columns, survey: Survey | None = None) -> None:
+def check_size(columns: Columns, env_info: EnvInfo | None = None) -> None:
     """As read, as converted and as laid out, with some sixty bytes a step of flags and indices."""
     steps = column(columns, "actions").shape[0]
-    spaces_ = leaves(survey.observation_space) if survey else ()
+    spaces_ = leaves(env_info.observation_space) if env_info else ()
     bytes_ = {
-        observation_column(path, bool(survey and survey.masked))
+        observation_column(path, bool(env_info and env_info.masked))
         for path, leaf in spaces_
         if leaf.dtype.itemsize == 1
     }
     needed = 60 * steps
     for name, each in columns.fields.items():
         if name.partition("/")[0] in FIELDS:
-            small = name.removeprefix("next_") in bytes_ or survey is None
+            small = name.removeprefix("next_") in bytes_ or env_info is None
             needed += math.prod(each.shape) * (
                 each.dtype.itemsize + (20 if name == "actions" else 2 if small else 8)
             )
-    capacity.require(needed, f"Loading the dataset's {steps:,} steps", free=True)
+    memory_limit.require(needed, f"Loading the dataset's {steps:,} steps", free=True)
 
 
 def _ends(columns: Columns, needs: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -168,25 +168,25 @@ def _ends(columns: Columns, needs: Collection[str]) -> tuple[np.ndarray, np.ndar
     return terminal, ends
 
 
-def to_chunk(columns: Columns, survey: Survey, needs: Collection[str]) -> Chunk:
+def to_chunk(columns: Columns, env_info: EnvInfo, needs: Collection[str]) -> Chunk:
     """All of the data as one stretch, with no batch dimension. Each episode's last observation has a row.
 
     `needs` may name "rewards" and "terminals".
     """
-    check_size(columns, survey)
-    has, space = columns.fields.keys(), survey.action_space
+    check_size(columns, env_info)
+    has, space = columns.fields.keys(), env_info.action_space
     actions = read(columns, "actions", space.shape or ())
     _check_inside("actions", actions, space, bounded=True)
     count, encoded = len(actions), Actions(space).encode(actions)
-    obs = _observations(columns, survey, "", count)
-    if survey.masked:  # The mask is the first leaf.
+    obs = _observations(columns, env_info, "", count)
+    if env_info.masked:  # The mask is the first leaf.
         _refuse("actions", obs[0][np.arange(count), encoded] == 0, actions, "is forbidden by 'action_masks'")
     rewards = read(columns, "rewards") if "rewards" in {*needs, *has} else np.zeros(count, np.float32)
     terminal, ends = _ends(columns, needs)
     if any(name.partition("/")[0] == "next_observations" for name in has):
-        following = _observations(columns, survey, "next_", count)
+        following = _observations(columns, env_info, "next_", count)
         # As where transitions were shuffled.
-        for now, after in list(zip(obs, following, strict=True))[survey.masked :]:
+        for now, after in list(zip(obs, following, strict=True))[env_info.masked :]:
             ends[:-1] |= (after[:-1] != now[1:]).any(axis=tuple(range(1, now.ndim)))
         extended = ends
     else:
@@ -208,7 +208,7 @@ def to_chunk(columns: Columns, survey: Survey, needs: Collection[str]) -> Chunk:
     if not real.any():
         raise UsageError("The dataset has no step with a known next observation. Add 'next_observations'.")
     return Chunk(
-        obs=Observations(survey.observation_space).nest(
+        obs=Observations(env_info.observation_space).nest(
             [spread(*pair) for pair in zip(obs, following, strict=True)]
         ),
         first=first,

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from repertory.core.envs import spaces
+from repertory.core.envs.space_json import describe_spaces
 from repertory.core.errors import UsageError, one_line
-from repertory.core.storage import file_io as storage
+from repertory.core.storage import file_io
 
 FORMAT = 1
 _MOST_PARTS = 16
@@ -47,11 +48,6 @@ def column_name(field: str, path: spaces.Path) -> str:
     return "/".join([field, *map(str, path)])
 
 
-def describe_spaces(observation_space: Any, action_space: Any, takes_mask: bool) -> dict[str, Any]:
-    observations, actions = spaces.to_json(observation_space), spaces.to_json(action_space)
-    return {"observation_space": observations, "action_space": actions, "takes_mask": takes_mask}
-
-
 def write(
     path: Path, arrays: Mapping[str, np.ndarray], described: Mapping[str, Any] | None, compress: bool
 ) -> None:
@@ -59,7 +55,7 @@ def write(
     own: dict[str, Any] = {"repertory_format": np.array(FORMAT)}
     if described is not None:
         own["repertory_spaces"] = np.array(json.dumps(described))
-    with storage.replacing(path) as file:
+    with file_io.replacing(path) as file:
         (np.savez_compressed if compress else np.savez)(file, **{**arrays, **own})
 
 
@@ -191,7 +187,7 @@ def opened(source: Any) -> Iterator[Columns]:
             found = _open(source, stack)
             fields, described = dict(found.fields), found.spaces
             if "repertory_format" in fields:
-                storage.check_format(name, int(fields.pop("repertory_format").read()), FORMAT)
+                file_io.check_format(name, int(fields.pop("repertory_format").read()), FORMAT)
             if "repertory_spaces" in fields:
                 described = json.loads(str(fields.pop("repertory_spaces").read()))
             for other, ours in _OTHER_NAMES.items():

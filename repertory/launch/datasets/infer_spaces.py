@@ -6,16 +6,16 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.envs import masks
-from repertory.core.envs.spaces import from_json
-from repertory.launch.datasets import convert as datasets
+from repertory.core.envs.space_json import from_json
+from repertory.launch.datasets import convert
 from repertory.launch.datasets.dataset_files import Columns
-from repertory.launch.lookup.inspect_env import Survey
+from repertory.launch.lookup.inspect_env import EnvInfo
 
 _MOST_CHOICES = 1000  # Beyond that, a column of integers is taken for a quantity.
 
 
 def _leaf(columns: Columns, name: str) -> spaces.Space:
-    found = datasets.column(columns, name)
+    found = convert.column(columns, name)
     shape, choices = found.shape[1:], found.dtype.kind != "f" and found.shape[1:] in ((), (1,))
     if name != "actions" and not choices:
         return (
@@ -23,7 +23,7 @@ def _leaf(columns: Columns, name: str) -> spaces.Space:
             if found.dtype == np.uint8
             else spaces.Box(-np.inf, np.inf, shape)
         )
-    values = datasets.read(columns, name, (shape or (1,)) if found.dtype.kind == "f" else shape)
+    values = convert.read(columns, name, (shape or (1,)) if found.dtype.kind == "f" else shape)
     if found.dtype.kind == "f":
         return spaces.Box(values.min(axis=0).astype(np.float32), values.max(axis=0).astype(np.float32))
     low, high = np.minimum(values.min(axis=0).astype(int), 0), values.max(axis=0).astype(int)
@@ -44,15 +44,15 @@ def _nested(columns: Columns, name: str) -> spaces.Space:
     return spaces.Dict(parts)
 
 
-def survey(columns: Columns) -> Survey:
+def from_columns(columns: Columns) -> EnvInfo:
     """The spaces that the dataset states, or else the least that hold its actions and observations."""
     if (stated := columns.spaces) is not None:
         both = from_json(stated["observation_space"]), from_json(stated["action_space"])
-        return Survey(None, *both, masked=stated["takes_mask"])
-    datasets.check_size(columns)
+        return EnvInfo(None, *both, masked=stated["takes_mask"])
+    convert.check_size(columns)
     observations, actions = _nested(columns, "observations"), _leaf(columns, "actions")
     if "action_masks" not in columns.fields or not isinstance(actions, spaces.Discrete):
-        return Survey(None, observations, actions)
-    count = datasets.column(columns, "action_masks").shape[-1]
+        return EnvInfo(None, observations, actions)
+    count = convert.column(columns, "action_masks").shape[-1]
     folded = spaces.Dict({masks.KEY: spaces.MultiBinary(count), "observation": observations})
-    return Survey(None, folded, spaces.Discrete(count, start=actions.start), masked=True)
+    return EnvInfo(None, folded, spaces.Discrete(count, start=actions.start), masked=True)

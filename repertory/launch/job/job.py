@@ -1,4 +1,4 @@
-"""All that a node needs in order to build its part of a run."""
+"""A Job: all that a node needs in order to build its part of a run, as one value that can be sent to it."""
 
 import dataclasses
 from pathlib import Path
@@ -7,48 +7,62 @@ from typing import Any
 import cloudpickle
 
 from repertory.core.agent import Agent, datasets, main_source
+from repertory.core.compute.activity import Activity, doing
 from repertory.core.errors import UsageError, one_line
-from repertory.core.run.dataset_sampler import Windows
+from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.experiment import Experiment
+from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
 from repertory.core.task import Task
-from repertory.launch.datasets import dataset_files
-from repertory.launch.datasets.convert import to_chunk
-from repertory.launch.lookup.agent_names import Factory, NoSettings, label
-from repertory.launch.lookup.inspect_env import Survey
-from repertory.launch.settings.overrides import RunSettings
-
-
-def build_agent(factory: Factory, task: Task, config: Any) -> Agent:
-    agent = factory(task) if isinstance(config, NoSettings) else factory(task, config=config)
-    if not isinstance(agent, Agent):
-        raise UsageError(f"The agent's factory returned {type(agent).__name__}, not an Agent.")
-    return agent
-
-
-def load_windows(agent: Agent, survey: Survey, run: RunSettings, dataset: Any) -> Windows:
-    """Only an offline agent holds any of the data out."""
-    sources = datasets(agent)
-    needs = {name for name in ("rewards", "terminals") for each in sources.values() if getattr(each, name)}
-    with dataset_files.opened(dataset) as columns:
-        data = to_chunk(columns, survey, needs)
-    return Windows(data, sources, run.seed, run.validation if sources == agent.sources else 0)
+from repertory.launch.datasets import convert, dataset_files
+from repertory.launch.lookup import origins
+from repertory.launch.lookup.factories import Factory, build_agent
+from repertory.launch.lookup.inspect_env import EnvInfo
+from repertory.launch.settings.run_settings import RunSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
-    """A run with every setting resolved."""
+    """An agent, an environment and their settings.
+
+    Attributes:
+        agent_name: a name that finds the factory again, if it has one.
+        env_name: likewise for the environment.
+        factory: makes the agent.
+        config: the agent's settings.
+        env: the environment's spaces, and how to make it.
+        run: the run's own settings.
+        out: the run folder.
+        has_dataset: whether the run has a dataset. A joined host knows this, but not where the dataset is.
+    """
 
     agent_name: str | None
     env_name: str | None
     factory: Factory
     config: Any
-    env: Survey
+    env: EnvInfo
     run: RunSettings
     out: Path
+    has_dataset: bool
+
+    @property
+    def title(self) -> str:
+        """A description for people, such as "dqn on CartPole-v1"."""
+        agent = origins.short_name(self.agent_name) if self.agent_name else origins.label(self.factory)
+        if self.env.make_env is None:
+            return f"{agent} on a dataset"
+        env = origins.short_name(self.env_name) if self.env_name else origins.label(self.env.make_env.source)
+        return f"{agent} on {env}"
+
+    @property
+    def task(self) -> Task:
+        return self.env.task(self.has_dataset)
+
+    def log_file(self, node: Node) -> Path:
+        return self.out / "logs" / f"{node.role}-{node.number}.log"
 
     def serialise(self) -> bytes:
-        """How a node gets its code, from its own launcher. None of it crosses Reverb or is kept."""
+        """The job as a pickle, for a launcher's own nodes. It is never stored, or sent through Reverb."""
         try:
             return cloudpickle.dumps(self)
         except Exception as error:
@@ -57,21 +71,30 @@ class Job:
                 "Create such objects inside the factory, or use the inline launcher."
             ) from error
 
-    @property
-    def title(self) -> str:
-        """For people: "dqn on CartPole-v1"."""
-        agent = self.agent_name.rpartition("/")[2] if self.agent_name else label(self.factory)
-        if self.env.make_env is None:
-            return f"{agent} on a dataset"
-        env = self.env_name.rpartition("/")[2] if self.env_name else label(self.env.make_env.source)
-        return f"{agent} on {env}"
+    def agent(self) -> Agent:
+        """Calls the agent's factory."""
+        return build_agent(self.factory, self.task, config=self.config)
 
     def experiment(self) -> Experiment:
-        run, task = self.run, self.env.task(has_dataset=self.run.dataset is not None)
+        """Builds the agent and traces its shapes. The run's size must have been settled."""
+        run, agent = self.run, self.agent()
         assert run.steps is not None and run.actors is not None and run.envs_per_actor is not None
-        agent = build_agent(self.factory, task, self.config)
         _, source = main_source(agent)
         plan = Plan(source=source, steps=run.steps, actors=run.actors, envs_per_actor=run.envs_per_actor)
         return Experiment(
-            agent, task, self.env.make_env, plan, run.seed, self.env.stacked, run.devices, run.precision
+            agent, self.task, self.env.make_env, plan, run.seed, self.env.stacked, run.devices, run.precision
         )
+
+    @doing(Activity.LOADING)
+    def load_dataset(self, agent: Agent, arrays: Any = None) -> DatasetSampler | None:
+        """Reads and checks the run's dataset, if it has one. `arrays` is a dataset that is in no file yet."""
+        if not self.has_dataset:
+            return None
+        sources = datasets(agent)
+        needs = {
+            name for name in ("rewards", "terminals") for each in sources.values() if getattr(each, name)
+        }
+        with dataset_files.opened(self.run.dataset if arrays is None else arrays) as columns:
+            data = convert.to_chunk(columns, self.env, needs)
+        is_offline = sources == agent.sources  # Only then is any of the data held out.
+        return DatasetSampler(data, sources, self.run.seed, self.run.validation if is_offline else 0)

@@ -1,4 +1,4 @@
-"""The inline launcher: every node takes its turn in one thread, so one seed gives one result."""
+"""The inline launcher: the nodes take turns in the caller's thread, so one seed gives one result."""
 
 import collections
 import contextlib
@@ -13,86 +13,94 @@ import jax
 from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
-from repertory.core.run.experiment import Experiment, Node
-from repertory.core.storage.checkpoint import Start
+from repertory.core.run.node import Node
 from repertory.launch.base import accelerators, threads
 from repertory.launch.job.job import Job
-from repertory.launch.nodes import workers as roles
+from repertory.launch.nodes import workers
 from repertory.launch.records.result import RunFailed
-from repertory.launch.records.run_writer import Recorder
-from repertory.launch.supervision import recovery
-from repertory.launch.supervision.signals import Interrupts
+from repertory.launch.supervision.restarts import Restarts
+from repertory.launch.supervision.run_supervisor import Launch
 from repertory.launch.supervision.watchdog import Stalled, Watchdog
 
 
-class _Turns:
-    """The run's workers. One that fails is replaced at its next turn, unless it is the learner."""
+class _Workers:
+    """The run's workers, by node. One that fails is replaced at its next turn, unless it is the learner.
 
-    def __init__(
-        self, job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interrupts, start: Start
-    ) -> None:
-        self._job, self._experiment, self._recorder, self._start = job, experiment, recorder, start
-        self._interrupts, self._restarts = interrupts, recovery.Restarts(job, recorder)
-        seed = seeds.derive(job.run.seed, *filter(None, ["replay", recorder.life]))
-        self._server = MemoryServer(experiment.table.restoring(start.items), seed)
-        self._workers: dict[Node, roles.Worker] = {}
-        self.watchdog = Watchdog(
-            None if job.run.debug else job.run.stall_timeout, lambda: bool(interrupts.received)
-        )
+    Attributes:
+        failure: to be raised once the learner has saved, if another node has failed too often.
+    """
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._job, self._state = launch, launch.job, launch.state
+        run, signals = launch.job.run, launch.state.signals
+        self._restarts = Restarts(launch.job, launch.state.writer)
+        seed = seeds.derive(run.seed, *filter(None, ["replay", launch.state.writer.incarnation]))
+        self._server = MemoryServer(launch.experiment.table.restoring(launch.start.items), seed)
+        self._workers: dict[Node, workers.Worker] = {}
+        self.watchdog = Watchdog(None if run.debug else run.stall_timeout, lambda: bool(signals.received))
         self.failure: RunFailed | None = None
 
-    def stopping(self) -> bool:
-        return bool(self._interrupts.received or self._recorder.satisfied or self.failure)
+    def is_stopping(self) -> bool:
+        return self._state.stop_requested or self.failure is not None
 
-    def finished(self, node: Node) -> bool:
-        return self.stopping() or (node in self._workers and self._workers[node].finished)
+    def is_finished(self, node: Node) -> bool:
+        return self.is_stopping() or (node in self._workers and self._workers[node].finished)
 
     def start(self, node: Node) -> None:
-        if node not in self._workers and not self.stopping():
-            self._guard(node, lambda: self._create(node))
+        if node not in self._workers and not self.is_stopping():
+            self._guarded(node, lambda: self._create(node))
 
     def step(self, node: Node) -> bool:
-        if self.finished(node):
+        if self.is_finished(node):
             return False
         self.start(node)
-        return node in self._workers and self._guard(node, self._workers[node].step)
+        return node in self._workers and self._guarded(node, self._workers[node].step)
 
-    def end(self, node: Node) -> None:
+    def finish(self, node: Node) -> None:
         if node in self._workers:
-            self._guard(node, lambda: roles.end(self._workers[node], self._recorder.hear))
+            self._guarded(node, lambda: workers.finish(self._workers[node], self._state.hear))
 
     def close(self, node: Node) -> None:
-        """A save under way is waited for, unless a second signal says not to."""
+        """Closes a worker, which waits for a save under way, unless a second signal has come."""
         worker = self._workers.pop(node, None)
-        if worker is not None and not self._interrupts.insisted:
-            self.watchdog.armed, self.watchdog.expendable = True, node.role != "learner"
-            self.watchdog.stopping_for = 0.0
-            with contextlib.suppress(Exception, Stalled):  # A broken environment may not close either.
+        if worker is not None and not self._state.signals.repeated:
+            self.watchdog.armed, self.watchdog.may_interrupt = True, node.role != "learner"
+            self.watchdog.stopping_seconds = 0.0
+            with contextlib.suppress(Exception, Stalled):  # A broken environment may fail to close too.
                 worker.close()
             self.watchdog.armed = False
 
     def _create(self, node: Node) -> None:
-        born, tell = node._replace(life=self._recorder.life), self._recorder.hear
-        self._workers[node] = roles.start(born, self._job, self._experiment, self._start, tell, self.stopping)
+        launch, state = self._launch, self._state
+        self._workers[node] = workers.create(
+            node._replace(incarnation=state.writer.incarnation),
+            launch.job,
+            launch.experiment,
+            launch.start,
+            state.hear,
+            self.is_stopping,
+            launch.sampler,
+        )
         self._workers[node].join(MemoryClient(self._server))
 
-    def _guard(self, node: Node, work: Callable[[], Any]) -> bool:
+    def _guarded(self, node: Node, work: Callable[[], Any]) -> bool:
+        """Runs a worker's code under the watchdog, and says whether it did any work."""
         watchdog = self.watchdog
         try:
-            watchdog.pulse.worker, watchdog.expendable = self._workers.get(node), node.role != "learner"
+            watchdog.progress.worker, watchdog.may_interrupt = self._workers.get(node), node.role != "learner"
             watchdog.armed = True
-            moved = bool(work())
+            did_work = bool(work())
             watchdog.armed = False
         except (Exception, Stalled, SystemExit) as error:
             watchdog.armed = False
             if isinstance(error, UsageError) and node.role == "learner" and node not in self._workers:
                 raise
-            if self._job.run.debug or self._interrupts.insisted or isinstance(error, RunFailed):
-                raise  # A debugger's post-mortem should land where it happened.
+            if self._job.run.debug or self._state.signals.repeated or isinstance(error, RunFailed):
+                raise  # Unchanged, so that a debugger's post-mortem lands where the error happened.
             self._recover(node, error)
             return False
-        watchdog.pulse.turn(moved)
-        return moved
+        watchdog.progress.count_step(did_work)
+        return did_work
 
     def _recover(self, node: Node, error: BaseException) -> None:
         report = traceback.format_exc()
@@ -100,46 +108,53 @@ class _Turns:
         if isinstance(error, Stalled):
             frames = traceback.format_tb(error.__traceback__)[:-1]
             fault = f"{error}:\n{''.join(frames).rstrip()}"
-        with contextlib.suppress(OSError), open(recovery.log_file(self._job, node), "a") as log:
+        with contextlib.suppress(OSError), open(self._job.log_file(node), "a") as log:
             log.write(report)
         if node.role == "learner":
             raise RunFailed(f"learner {fault}") from error
         self.close(node)
-        if not self.stopping():
+        if not self.is_stopping():
             try:
                 self._restarts.allow(node, fault, error.seconds if isinstance(error, Stalled) else 0)
             except RunFailed as failure:
                 self.failure, failure.__cause__ = failure, error
 
 
-def run(job: Job, experiment: Experiment, recorder: Recorder, interrupts: Interrupts, start: Start) -> None:
-    """Returns when the run has finished or has been stopped, and raises RunFailed if it cannot go on."""
+def check(job: Job) -> None:
+    """Any job can run inline."""
+
+
+def run(launch: Launch) -> None:
+    """Steps the learner, the evaluator and the actors in turn until the run ends."""
+    job, experiment = launch.job, launch.experiment
     accelerators.allow()
     threads.fit_inline(experiment)
-    nodes = roles.nodes(job, "")
-    recorder.nodes((node.role, node.number, socket.gethostname(), os.getpid()) for node in nodes)
+    nodes = workers.nodes_of(job)
+    launch.state.writer.list_nodes(
+        (node.role, node.number, socket.gethostname(), os.getpid()) for node in nodes
+    )
     actors = collections.deque(node for node in nodes if node.role == "actor")
     learner, evaluators = Node("learner"), [node for node in nodes if node.role == "evaluator"]
-    turns = _Turns(job, experiment, recorder, interrupts, start)
-    with jax.disable_jit(job.run.debug), turns.watchdog, contextlib.ExitStack() as stack:
+    running = _Workers(launch)
+    with jax.disable_jit(job.run.debug), running.watchdog, contextlib.ExitStack() as stack:
         for node in nodes:
-            stack.callback(turns.close, node)
+            stack.callback(running.close, node)
         for node in (learner, *evaluators, *actors):
-            turns.start(node)
-        if not turns.stopping():
-            recorder.policy.prepare()  # The learner is still compiling, on another core.
-        while not turns.finished(learner):
-            # With no replay ratio there is always more to learn, so the sides take equal turns.
-            while turns.step(learner) and experiment.plan.limited:
+            running.start(node)
+        if not running.is_stopping():
+            launch.state.policy_writer.prepare()  # This overlaps with the update's compilation, in a thread.
+        while not running.is_finished(learner):
+            # With no replay ratio the learner never runs out of work, so it takes one step for each turn.
+            while running.step(learner) and experiment.plan.limited:
                 pass
             for node in evaluators:
-                turns.step(node)
+                running.step(node)
             for node in actors:
-                turns.step(node)
-            actors.rotate(-1)  # Or the first few would take all the room that the limiter makes.
-        turns.end(learner)
+                running.step(node)
+            actors.rotate(-1)  # Otherwise the first few would use all the room that the rate limiter allows.
+        running.finish(learner)
         for node in evaluators:
-            while not turns.finished(node):
-                turns.step(node)
-    if turns.failure:
-        raise turns.failure
+            while not running.is_finished(node):
+                running.step(node)
+    if running.failure:
+        raise running.failure

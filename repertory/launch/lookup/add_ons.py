@@ -1,45 +1,58 @@
-"""`dqn+rnd`: one factory, with one flat set of settings, from an agent's and its add-on's."""
+"""Joins an agent's factory and an add-on, as in `dqn+rnd`, into one factory with one set of settings."""
 
 import dataclasses
 import functools
-import importlib
-from collections.abc import Callable
+import inspect
 from typing import Any
 
+from repertory.core.errors import UsageError
+from repertory.launch.lookup.factories import Factory, NoSettings, build_agent, default_config
 from repertory.launch.settings.fields import hints
 
-NAMES = ("airl", "gail", "rnd")
-_IMITATING = ("airl", "gail")
 
+class WithAddOn:
+    """A factory like any other. Its `config` has the fields of both parts, and a field in both is shared."""
 
-@dataclasses.dataclass(frozen=True)
-class Extended:
-    """A factory with an add-on. `config` is a dataclass with the fields of both."""
+    def __init__(self, inner: Factory, add_on: Factory, name: str) -> None:
+        self.inner, self.add_on, self._name = inner, add_on, name
+        self._inner_config, self._own_config = default_config(inner), default_config(add_on)
+        keywords = {} if isinstance(self._own_config, NoSettings) else {"config": None}
+        try:
+            inspect.signature(add_on).bind("agent", "task", **keywords)
+        except TypeError as error:
+            raise UsageError(
+                f"{name} is not an add-on, which takes (agent, task) or (agent, task, config=Config())."
+            ) from error
 
-    inner: Callable[..., Any]
-    inner_config: Any
-    name: str
-
-    def default_config(self) -> Any:
-        # Copied rather than inherited, since a user's dataclass need not be frozen as ours is.
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Declares the joint settings where `default_config` looks for any factory's."""
+        # The fields are copied and not inherited, since a user's dataclass need not be frozen as ours is.
         fields: dict[str, Any] = {}
-        for defaults in (self.inner_config, self._module().Config()):  # A name in both is the agent's.
+        for defaults in (self._inner_config, self._own_config):  # The agent's default wins.
             for name, hint in hints(defaults).items():
                 field = dataclasses.field(default_factory=functools.partial(getattr, defaults, name))
                 fields.setdefault(name, (name, hint, field))
-        return dataclasses.make_dataclass("Config", fields.values(), frozen=True)()
+        joint = dataclasses.make_dataclass("Config", fields.values(), frozen=True)()
+        return inspect.signature(lambda task, config=joint: None)
 
     def __call__(self, task: Any, config: Any) -> Any:
-        def part(defaults: Any) -> Any:
+        from repertory.core.agent import datasets
+
+        def own_part(defaults: Any) -> Any:
             return dataclasses.replace(defaults, **{name: getattr(config, name) for name in hints(defaults)})
 
-        module = self._module()
-        # The dataset is then the add-on's, so an agent that could learn offline does not.
-        seen = dataclasses.replace(task, has_dataset=False) if self.name in _IMITATING else task
-        agent = (
-            self.inner(seen, config=part(self.inner_config)) if hints(self.inner_config) else self.inner(seen)
-        )
-        return module.add_on(agent, task, part(module.Config()))
+        def build(inner_task: Any) -> tuple[Any, Any]:
+            inner = build_agent(self.inner, inner_task, config=own_part(self._inner_config))
+            whose = f"The add-on {self._name}"
+            return inner, build_agent(
+                self.add_on, inner, task, config=own_part(self._own_config), whose=whose
+            )
 
-    def _module(self) -> Any:
-        return importlib.import_module(f"repertory.agents.{self.name}")
+        # If the add-on reads the run's dataset, as +gail does, an agent that could learn offline from it
+        # must gather its own experience instead. So that agent is first built as if there were no dataset.
+        if task.has_dataset:
+            inner, agent = build(dataclasses.replace(task, has_dataset=False))
+            if datasets(agent).keys() - datasets(inner).keys():
+                return agent
+        return build(task)[1]

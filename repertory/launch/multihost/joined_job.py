@@ -1,4 +1,7 @@
-"""A joining host's Job, from the server's description. That is data: it never chooses code to import."""
+"""A joining host's Job, from the server's description of its run.
+
+The description comes over the network, so it is treated as data: it never chooses code to import.
+"""
 
 import dataclasses
 import json
@@ -7,73 +10,75 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from repertory.core.compute import seeds
-from repertory.core.envs.batch import EnvMaker
+from gymnasium.envs.registration import EnvSpec
+
 from repertory.core.errors import UsageError, one_line
 from repertory.core.run.experiment import Experiment
-from repertory.launch.base.user_errors import blame
+from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.job.job import Job
-from repertory.launch.launchers.launchpad import connection as wire
-from repertory.launch.lookup import agent_names as lookup
-from repertory.launch.lookup import inspect_env as surveying
-from repertory.launch.multihost import serving as announcer
-from repertory.launch.settings import overrides as settings
+from repertory.launch.job.resolve import resolve
+from repertory.launch.launchers.launchpad import connection
+from repertory.launch.lookup import catalogue, env_names
+from repertory.launch.multihost.serving import SHARED_SETTINGS
+from repertory.launch.settings import fields
+from repertory.launch.settings.run_settings import RunSettings
 
-# Text that can name neither a file nor a module's attribute, as some environments' arguments may.
-_PLAIN = re.compile(r"[\w -]*")
+_FROM_SERVER = "The server's "
+# Some environments import or open whatever an argument names. Text of this form can name neither.
+_HARMLESS_TEXT = re.compile(r"[\w -]*")
 
 
-def _is_plain(value: Any) -> bool:
+def _is_harmless(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(map(_is_plain, value.values()))
+        return all(map(_is_harmless, value.values()))
     if isinstance(value, list):
-        return all(map(_is_plain, value))
-    return not isinstance(value, str) or bool(_PLAIN.fullmatch(value))
+        return all(map(_is_harmless, value))
+    return not isinstance(value, str) or bool(_HARMLESS_TEXT.fullmatch(value))
 
 
-def _code(description: Mapping[str, Any], agent: str | None, env: str | None) -> tuple[Any, Any]:
-    if agent is None and not lookup.is_built_in(description["agent"]):
+def _servers_agent(name: Any) -> str:
+    if not catalogue.is_built_in(name):
         raise UsageError("The run has a custom agent. Give it here too, with --agent file.py:factory.")
-    factory, named = lookup.find_agent(agent or description["agent"]), description["env"]
-    if env is not None:
-        return factory, lookup.find_env(env)
-    if not (isinstance(named, str) and re.fullmatch(r"[\w./-]+", named)):
+    return str(name)
+
+
+def _servers_env(name: Any) -> EnvSpec:
+    if not (isinstance(name, str) and re.fullmatch(r"[\w./-]+", name)):
         raise UsageError("The run has a custom environment. Give it here too, with --env file.py:factory.")
     try:
-        return factory, lookup.registered(named)
+        return env_names.registered_spec(name)
     except UsageError as error:
         raise UsageError(f"{error} If the run's environment is your own, give it with --env.") from error
+
+
+def _check_env_kwargs(sent: Any) -> None:
+    kwargs = fields.override(RunSettings(), {"env_kwargs": sent}, where=_FROM_SERVER).env_kwargs
+    if not _is_harmless(kwargs):
+        raise UsageError(
+            f"The run's env_kwargs may name files or code: {json.dumps(kwargs)}. Give them with --env-kwargs."
+        )
 
 
 def build(
     description: Mapping[str, Any], out: Path, agent: str | None, env: str | None, own: Mapping[str, Any]
 ) -> tuple[Job, Experiment]:
-    """`own` are the settings that this host chooses."""
+    """`agent`, `env` and the settings in `own` are this host's choices, which replace the server's."""
     try:
-        factory, source = _code(description, agent, env)
-        layer = {name: description["settings"][name] for name in (*announcer.SHARED, "agent")}
-        theirs, has_dataset = dict(description["shapes"]), bool(description["has_dataset"])
+        names = agent or _servers_agent(description["agent"]), env or _servers_env(description["env"])
+        shared = {name: description["settings"][name] for name in SHARED_SETTINGS}
+        digests, has_dataset = dict(description["shapes"]), bool(description["has_dataset"])
     except (LookupError, TypeError) as error:
         raise UsageError(f"The server's description of its run is incomplete. {one_line(error)}") from error
-    run, config = settings.apply(
-        settings.RunSettings(), lookup.default_config(factory), layer, "The server's "
-    )
-    if "env_kwargs" not in own and not _is_plain(run.env_kwargs):
-        shown = json.dumps(run.env_kwargs)
-        raise UsageError(
-            f"The run's env_kwargs may name files or code: {shown}. Give them with --env-kwargs."
-        )
-    run, config = settings.apply(run, config, own)
-    # An actor reads no dataset, but the agent must be built as the learner's is.
-    run = dataclasses.replace(run, dataset="" if has_dataset else None, eval_episodes=0, launcher="launchpad")
-    with blame("Cannot make the environment"):
-        survey = surveying.survey(EnvMaker(source, run.env_kwargs), seeds.derive(run.seed, "preflight"))
-    names = {"agent_name": agent or description["agent"], "env_name": env or description["env"]}
-    job = Job(**names, factory=factory, config=config, env=survey, run=run, out=out)
-    with blame("Cannot build the agent"):
+    if "env_kwargs" not in own:
+        _check_env_kwargs(shared["env_kwargs"])
+    actors_only = {**own, "eval_episodes": 0, "launcher": "launchpad"}
+    job = resolve(*names, out, [(shared, _FROM_SERVER), (actors_only, "")])
+    # An actor reads no dataset, but its agent must be built as the learner's is.
+    job = dataclasses.replace(job, has_dataset=has_dataset)
+    with as_usage_error("Cannot build the agent"):
         experiment = job.experiment()
-    for part, digest in wire.shapes(job, experiment).items():
-        if theirs.get(part) != digest:
+    for part, digest in connection.shape_digests(job, experiment).items():
+        if digests.get(part) != digest:
             raise UsageError(
                 f"This host and the server disagree on {part}. Give both the same AGENT and ENV."
             )

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 import pydantic
 
-from repertory.core.replay import reverb_service as replay_reverb
+from repertory.core.replay import reverb_service
 from repertory.core.replay.service import Table
-from repertory.launch.launchers.launchpad import connection as wire
-from repertory.launch.supervision.signals import Interrupts
+from repertory.launch.launchers.launchpad import connection
+from repertory.launch.supervision.signals import StopSignals
 
 _ORDER = "REPERTORY_ORDER"
 
@@ -42,24 +42,26 @@ def _parse(message: Any) -> _Order | None:
 def serve(port: int) -> NoReturn:
     """Exits when a run that used it has ended."""
     address, order = f"127.0.0.1:{port}", _parse(os.environ.pop(_ORDER, ""))
-    os.environ.update(wire.direct(address))
-    wire.check_port(port)
+    os.environ.update(connection.bypass_proxy(address))
+    connection.check_port(port)
     table = order.table if order else Table(item_bytes=1, size=1, min_diff=0, max_diff=1)
-    tag = replay_reverb.Tag(*order.tag) if order else wire.new_tag({})
-    with Interrupts() as interrupts:
+    tag = reverb_service.Tag(*order.tag) if order else connection.new_tag({})
+    with StopSignals() as signals:
         # Nothing is saved here, so the folder for that is never made.
         scratch = os.path.join(tempfile.gettempdir(), f"repertory-replay-{os.getpid()}")
-        _server = replay_reverb.serve(table, port, scratch, tag, [wire.DESCRIPTION, wire.ORDERS])
-        client = wire.connect(address)
+        _server = reverb_service.serve(
+            table, port, scratch, tag, [connection.DESCRIPTION, connection.TABLE_REQUESTS]
+        )
+        client = connection.connect(address)
         doing = f"holds up to {table.size:,} items" if order else "waits for a learner"
         print(f"Replay on port {port} {doing}.", file=sys.stderr, flush=True)
-        while not interrupts.received:
-            if new := _parse(client.read(wire.ORDERS) or ""):
+        while not signals.received:
+            if new := _parse(client.read(connection.TABLE_REQUESTS) or ""):
                 command = [sys.executable, "-m", "repertory", "replay", "--port", str(port)]
                 os.execve(sys.executable, command, {**os.environ, _ORDER: new.model_dump_json()})
-            if json.loads(client.read(wire.DESCRIPTION) or "{}").get("ended"):
-                time.sleep(wire.LINGER_SECONDS)
+            if json.loads(client.read(connection.DESCRIPTION) or "{}").get("ended"):
+                time.sleep(connection.END_NOTICE_SECONDS)
                 break
-            time.sleep(wire.POLL_SECONDS / 2)
+            time.sleep(connection.POLL_SECONDS / 2)
     # Reverb's threads can block an interpreter's own teardown.
-    os._exit(128 + interrupts.received if interrupts.received else 0)
+    os._exit(128 + signals.received if signals.received else 0)

@@ -1,4 +1,4 @@
-"""Watching a server from another host, in a thread, since Reverb's calls can block."""
+"""Watches a served run from a joined host. It uses a thread, since Reverb's calls can block."""
 
 import contextlib
 import json
@@ -8,63 +8,78 @@ from typing import Any
 
 from repertory.core.errors import UsageError
 from repertory.core.replay.service import Unavailable
-from repertory.launch.launchers.launchpad import connection as wire
+from repertory.launch.base.console import say
+from repertory.launch.launchers.launchpad import connection
+from repertory.launch.records.result import RunFailed
+
+_AWAY_SECONDS = 5.0
+_ATTEMPT_SECONDS = 30.0
 
 
-class Lookout:
+class ServerMonitor:
     """Reads the run's description again and again.
 
     Attributes:
-        description: the last that was read.
-        seen: when its learner last showed life.
-        problem: why the last attempt failed.
-        refusal: why no attempt can succeed.
+        is_away: whether the server has been silent for a few seconds.
     """
 
-    def __init__(self, address: str) -> None:
-        self._address = address
-        self.description: dict[str, Any] | None = None
-        self.seen, self._count = time.monotonic(), None
-        self.problem, self.refusal = f"Nothing answers at {address}.", ""
+    def __init__(self, address: str, patience: float) -> None:
+        self._address, self._patience, self.is_away = address, patience, False
+        self._description: dict[str, Any] | None = None
+        self._last_seen, self._count = time.monotonic(), None
+        self._problem = f"Nothing answers at {address}."  # Why the last attempt failed.
+        self._refusal = ""  # Why no attempt can ever succeed.
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, name="lookout", daemon=True).start()
+        threading.Thread(target=self._watch, name="server monitor", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
 
     @property
-    def has_ended(self) -> bool:
-        return bool(self.description and self.description.get("ended"))
+    def run_has_ended(self) -> bool:
+        return bool(self._description and self._description.get("ended"))
+
+    def description(self) -> dict[str, Any] | None:
+        """The latest one. It says when the server goes and returns, and raises once `patience` runs out."""
+        if self._refusal:
+            raise UsageError(self._refusal)
+        silence = time.monotonic() - self._last_seen
+        if silence > self._patience and not self.run_has_ended:
+            raise RunFailed(f"{self._problem} Gave up after {silence:.0f} s (see --patience).")
+        if self.is_away != (silence > _AWAY_SECONDS):
+            self.is_away = not self.is_away
+            say(f"{self._problem} Waiting for it." if self.is_away else f"{self._address} answers.")
+        return self._description
 
     def _watch(self) -> None:
-        while not self.has_ended:
+        while not self.run_has_ended:
             attempt = threading.Thread(target=self._read, daemon=True)
             attempt.start()
-            attempt.join(30)  # One that hangs is left behind.
-            if self._closed.wait(wire.POLL_SECONDS):
+            attempt.join(_ATTEMPT_SECONDS)  # An attempt that hangs is abandoned.
+            if self._closed.wait(connection.POLL_SECONDS):
                 return
 
     def _read(self) -> None:
         from repertory.core.replay.reverb_service import Foreign
 
         try:
-            with contextlib.closing(wire.connect(self._address)) as client:
-                wire.check_version(client, self._address)
-                if not client.has_board(wire.DESCRIPTION):
+            with contextlib.closing(connection.connect(self._address)) as client:
+                connection.check_version(client, self._address)
+                if not client.has_board(connection.DESCRIPTION):
                     raise UsageError(f"The run at {self._address} was not started with `repertory serve`.")
-                message = client.read(wire.DESCRIPTION)
+                message = client.read(connection.DESCRIPTION)
             if message is None:
                 raise Unavailable(f"{self._address} has no learner yet.")
             if not isinstance(description := json.loads(message), dict):
-                raise ValueError("It is no JSON object.")
-            before, self._count = self._count, description.pop("count", None)
-            self.description = description
-            if self._count == before:
+                raise ValueError("It is not a JSON object.")
+            count_before, self._count = self._count, description.pop("count", None)
+            self._description = description
+            if self._count == count_before:
                 raise Unavailable(f"The learner behind {self._address} is silent.")
-            self.seen = time.monotonic()
+            self._last_seen = time.monotonic()
         except (UsageError, Foreign) as error:
-            self.refusal = str(error)
+            self._refusal = str(error)
         except ValueError as error:
-            self.refusal = f"{self._address} describes its run in a form that cannot be read. {error}"
+            self._refusal = f"{self._address} describes its run in a form that cannot be read. {error}"
         except (OSError, RuntimeError) as error:
-            self.problem = str(error)
+            self._problem = str(error)

@@ -1,4 +1,4 @@
-"""A served run's description, kept on replay's board for `repertory join` to read."""
+"""The server's side of `repertory serve`: a description of the run, kept on replay for `join` to read."""
 
 import contextlib
 import itertools
@@ -14,62 +14,70 @@ from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.run.experiment import Experiment
 from repertory.launch.job.job import Job
-from repertory.launch.launchers.launchpad import connection as wire
-from repertory.launch.lookup import agent_names as lookup
-from repertory.launch.settings import overrides as settings
-from repertory.launch.supervision.signals import Interrupts
+from repertory.launch.launchers.launchpad import connection
+from repertory.launch.lookup import catalogue
+from repertory.launch.settings import settings_file
+from repertory.launch.supervision.signals import StopSignals
 
-SHARED = ("seed", "steps", "envs_per_actor", "env_kwargs", "stall_timeout", "max_restarts")
+# The settings that a joined host takes from the server. `agent` is the table of the agent's own.
+SHARED_SETTINGS = ("seed", "steps", "envs_per_actor", "env_kwargs", "stall_timeout", "max_restarts", "agent")
 
 
 def describe(job: Job, experiment: Experiment) -> dict[str, Any]:
-    """Custom code has no name here, since a joining host would not use one."""
-    stored = tomlkit.parse(settings.to_toml(job.run, job.config)).unwrap()
+    """The run as plain data. Custom code is left unnamed, since a joining host would not import it."""
+    stored = tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()
     source = job.env.make_env and job.env.make_env.source
     return {
-        "agent": job.agent_name if lookup.is_built_in(job.agent_name) else None,
+        "agent": job.agent_name if catalogue.is_built_in(job.agent_name) else None,
         "env": source.id if isinstance(source, EnvSpec) and source.id == job.env_name else None,
-        "settings": {name: stored[name] for name in (*SHARED, "agent")},
-        "has_dataset": job.run.dataset is not None,
-        "shapes": wire.shapes(job, experiment),
+        "settings": {name: stored[name] for name in SHARED_SETTINGS},
+        "has_dataset": job.has_dataset,
+        "shapes": connection.shape_digests(job, experiment),
         "ended": False,
     }
 
 
 class Announcer:
-    """A thread does the writing, since Reverb's calls can block. With no address, it does nothing."""
+    """Posts the description again and again, from a thread, since Reverb's calls can block.
 
-    def __init__(self, job: Job, experiment: Experiment, address: str | None, interrupts: Interrupts) -> None:
-        self._address, self._interrupts = address, interrupts
-        self._closed, self._ended = threading.Event(), threading.Event()
-        if address:
+    For a run that has no port for others to join, it does nothing.
+    """
+
+    def __init__(self, job: Job, experiment: Experiment, signals: StopSignals) -> None:
+        self._address, self._signals = connection.fixed_address(job), signals
+        self._closed, self._end_is_posted = threading.Event(), threading.Event()
+        if self._address:
             if job.run.replay_host:
-                os.environ.update(wire.direct(address))
+                os.environ.update(connection.bypass_proxy(self._address))
             self._description = describe(job, experiment)
-            self._layout = wire.new_tag(self._description["shapes"])[:2]
-            threading.Thread(target=self._run, args=(address,), name="announcer", daemon=True).start()
+            self._version_and_layout = connection.new_tag(self._description["shapes"])[:2]
 
-    def farewell(self) -> None:
-        """SIGTERM is how a learner is preempted, so after it the actors stay for its return."""
-        if self._address and self._interrupts.received != signal.SIGTERM:
-            self._description = {**self._description, "ended": True}
-            if self._ended.wait(3 * wire.POLL_SECONDS):
-                time.sleep(wire.LINGER_SECONDS)
+    def __enter__(self) -> "Announcer":
+        if self._address:
+            threading.Thread(target=self._post, args=(self._address,), name="announcer", daemon=True).start()
+        return self
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._closed.set()
 
-    def _run(self, address: str) -> None:
-        """The count tells a living launcher's description from one that a replay host has been left with."""
+    def announce_end(self) -> None:
+        """Tells joined hosts to exit, unless the cause is SIGTERM: a preempted learner is expected back."""
+        if self._address and self._signals.received != signal.SIGTERM:
+            self._description = {**self._description, "ended": True}
+            if self._end_is_posted.wait(3 * connection.POLL_SECONDS):
+                time.sleep(connection.END_NOTICE_SECONDS)
+
+    def _post(self, address: str) -> None:
+        # A rising count tells a live run from a description that a dead one left on a replay host.
         for count in itertools.count():
-            if self._closed.wait(wire.POLL_SECONDS):
+            if self._closed.wait(connection.POLL_SECONDS):
                 return
             description = {**self._description, "count": count}
             with (
                 contextlib.suppress(OSError, RuntimeError),
-                contextlib.closing(wire.connect(address)) as client,
+                contextlib.closing(connection.connect(address)) as client,
             ):
-                if client.tag[:2] == self._layout:
-                    client.pin(wire.DESCRIPTION, json.dumps(description).encode())
+                if client.tag[:2] == self._version_and_layout:
+                    client.pin(connection.DESCRIPTION, json.dumps(description).encode())
                     if description["ended"]:
-                        self._ended.set()
+                        self._end_is_posted.set()

@@ -1,4 +1,4 @@
-"""What a node does in a process of its own, under either launcher that gives it one."""
+"""What a node does in a process of its own, whichever launcher started that process."""
 
 import abc
 import contextlib
@@ -6,91 +6,94 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 import cloudpickle
 
+from repertory.core.compute.activity import Activity, doing
 from repertory.core.errors import UsageError
 from repertory.core.replay.service import Client, Replaced, Unavailable
-from repertory.core.run.experiment import Experiment, Node
-from repertory.core.storage.checkpoint import Start
+from repertory.core.run.experiment import Experiment
+from repertory.core.run.node import Node
+from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.base import threads
 from repertory.launch.job.job import Job
-from repertory.launch.nodes import heartbeat as health
-from repertory.launch.nodes import workers as roles
-from repertory.launch.nodes.backoff import Naps
+from repertory.launch.nodes import messages, workers
+from repertory.launch.nodes.backoff import Backoff
+from repertory.launch.nodes.heartbeat import ProgressMonitor
+from repertory.launch.nodes.messages import HEARTBEAT_SECONDS, Message
 from repertory.launch.records.result import RunFailed
 
-_LONGEST_NAP = {"learner": 0.02, "actor": 0.02, "evaluator": health.BEAT_SECONDS / 2}
+_LONGEST_SLEEP = {"learner": 0.02, "actor": 0.02, "evaluator": HEARTBEAT_SECONDS / 2}
 
 
-class Line(abc.ABC):
-    """A node's end of its line to the supervisor, which can only ask it to stop. Make it in its thread."""
+class SupervisorLink(abc.ABC):
+    """A node's connection to its supervisor. Create it in the thread that will do the node's work."""
 
     def __init__(self) -> None:
-        self.pulse = health.Pulse()
-        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+        self.progress = ProgressMonitor()
+        threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
 
     @abc.abstractmethod
-    def tell(self, kind: str, fields: Mapping[str, Any], payload: bytes = b"") -> None: ...
+    def send(self, message: Message) -> None:
+        """Sends a message. Any thread may call it."""
 
     @abc.abstractmethod
-    def stopping(self, wait: float = 0) -> bool:
-        """Once true, it stays true."""
+    def should_stop(self, wait: float = 0) -> bool:
+        """Whether the supervisor has asked the node to stop, waiting up to `wait` seconds for it to ask."""
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                time.sleep(health.BEAT_SECONDS)
-                self.tell("beat", {"state": self.pulse.read()})
+                time.sleep(HEARTBEAT_SECONDS)
+                self.send(messages.Heartbeat(self.progress.read()))
 
 
-class Service(Protocol):
-    """A launcher's replay."""
+class ReplayAccess(Protocol):
+    """How a launcher's nodes start and reach the replay service."""
 
-    def open(self, node: Node, job: Job, experiment: Experiment, start: Start) -> None:
-        """Starts the server, if that is for this node to do."""
+    def open(self, node: Node, job: Job, experiment: Experiment, start: StartPoint) -> None:
+        """Starts the server, if this node is the one that hosts it."""
 
     def connect(self) -> Client:
-        """Raises Unavailable rather than wait for long."""
+        """Connects to the server, or raises Unavailable if that would take long."""
 
 
-def _connect(service: Service, line: Line) -> Client | None:
-    """None if told to stop first. The supervisor decides when replay has been away too long."""
+def _connect(replay: ReplayAccess, link: SupervisorLink) -> Client | None:
+    """Tries until it succeeds, or gives None once told to stop. The supervisor decides when to give up."""
     while True:
         with contextlib.suppress(Unavailable):
-            return service.connect()
-        line.pulse.turn(False)
-        if line.stopping(0.05):
+            return replay.connect()
+        link.progress.count_step(False)
+        if link.should_stop(0.05):
             return None
 
 
-def _drive(worker: roles.Worker, role: str, line: Line) -> bool:
-    """Steps a worker until it is done, or returns False once replay has been replaced."""
-    naps, nap = Naps(_LONGEST_NAP[role]), 0.0
-    while not (worker.finished or line.stopping(nap)):
+def _step_until_done(worker: workers.Worker, role: str, link: SupervisorLink) -> bool:
+    """Returns True once the worker has finished or is told to stop, and False if replay was restarted."""
+    backoff, sleep = Backoff(_LONGEST_SLEEP[role]), 0.0
+    while not (worker.finished or link.should_stop(sleep)):
         try:
-            worked = worker.step()
+            did_work = worker.step()
         except Replaced:
             return False
         except Unavailable:
-            worked = False
-        line.pulse.turn(worked)
-        nap = naps.after(worked)
+            did_work = False
+        link.progress.count_step(did_work)
+        sleep = backoff.after(did_work)
     return True
 
 
-def _work(node: Node, worker: roles.Worker, service: Service, line: Line) -> None:
-    line.pulse.worker = worker
-    while client := _connect(service, line):
+def _work(node: Node, worker: workers.Worker, replay: ReplayAccess, link: SupervisorLink) -> None:
+    link.progress.worker = worker
+    while client := _connect(replay, link):
         worker.join(client)
-        if _drive(worker, node.role, line):
+        if _step_until_done(worker, node.role, link):
             break
-        if node.role == "learner":  # The two go back to a checkpoint together.
-            return line.tell("lost", {"fault": "lost its replay, which has started again."})
+        if node.role == "learner":
+            return link.send(messages.ReplayLost())
         client.close()
-    roles.end(worker, line.tell)
+    workers.finish(worker, link.send)
 
 
 def _flush_output() -> None:
@@ -99,33 +102,41 @@ def _flush_output() -> None:
         sys.stderr.flush()
 
 
-def live(node: Node, code: bytes, start: Start, service: Service, line: Line) -> None:
-    """Returns only once it has reported a failure. The job comes as bytes, so that loading it can be one."""
-    if node.role != "learner":  # Which fetches while its call runs.
+def _report_failure(node: Node, error: BaseException, link: SupervisorLink) -> None:
+    # Some bad input shows only in the learner's process, which alone knows its devices.
+    is_refusal = isinstance(error, UsageError) and node.role == "learner"
+    report = str(error) if is_refusal or isinstance(error, RunFailed) else traceback.format_exc().rstrip()
+    with contextlib.suppress(OSError):
+        print(report, file=sys.stderr)
+    _flush_output()
+    with contextlib.suppress(OSError):
+        link.send(messages.Refused(report) if is_refusal else messages.Failed(report))
+
+
+def run_node(
+    node: Node, pickled_job: bytes, start: StartPoint, replay: ReplayAccess, link: SupervisorLink
+) -> None:
+    """Runs a node until the supervisor ends its process. It returns only after reporting a failure.
+
+    The job arrives pickled, so that a failure to import the user's code is reported like any other.
+    """
+    if node.role != "learner":  # The learner needs asynchronous calls, to fetch a batch during an update.
         threads.call_directly()
     try:
-        job = cloudpickle.loads(code)
-        experiment = job.experiment()
-        service.open(node, job, experiment, start)
+        with doing(Activity.LOADING):
+            job = cloudpickle.loads(pickled_job)
+            experiment = job.experiment()
+        replay.open(node, job, experiment, start)
         if node.role != "replay":
-            worker = roles.start(node, job, experiment, start, line.tell, line.stopping)
+            worker = workers.create(node, job, experiment, start, link.send, link.should_stop)
             with contextlib.closing(worker):
-                _work(node, worker, service, line)
+                _work(node, worker, replay, link)
         _flush_output()
         if node.role not in ("learner", "replay"):
-            line.tell("done", {})
-        # The supervisor ends every node, since Reverb's threads can block an interpreter's own teardown.
+            link.send(messages.Done())
+        # A node never exits by itself, because Reverb's threads can block the interpreter's shutdown.
         while True:
-            line.pulse.turn(False)
-            time.sleep(health.BEAT_SECONDS / 2)
+            link.progress.count_step(False)
+            time.sleep(HEARTBEAT_SECONDS / 2)
     except BaseException as error:
-        # Only the learner can know some things, such as how many devices it has.
-        refused = isinstance(error, UsageError) and node.role == "learner"
-        report = str(error) if refused or isinstance(error, RunFailed) else traceback.format_exc().rstrip()
-        with contextlib.suppress(OSError):
-            print(report, file=sys.stderr)
-        _flush_output()
-        with contextlib.suppress(OSError):
-            line.tell(
-                *(("refused", {"fault": report}) if refused else ("failed", {"fault": f"failed:\n{report}"}))
-            )
+        _report_failure(node, error, link)

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import jax
 
+from repertory.core.compute.activity import Activity, doing
+
 _FIRST_CALL, _LAST_CALL = 3, 13
 
 
@@ -22,7 +24,8 @@ class Profiler:
         if self._calls == _FIRST_CALL:
             options = jax.profiler.ProfileOptions()
             options.host_tracer_level = 3  # Below this, the CPU's operations have no names.
-            jax.profiler.start_trace(self._folder, profiler_options=options)
+            with doing(Activity.LOADING):
+                jax.profiler.start_trace(self._folder, profiler_options=options)
             self._tracing = True
         elif self._calls == _LAST_CALL:
             self.stop()
@@ -30,4 +33,5 @@ class Profiler:
     def stop(self) -> None:
         if self._tracing:
             self._tracing = False
-            jax.profiler.stop_trace()
+            with doing(Activity.SAVING):
+                jax.profiler.stop_trace()

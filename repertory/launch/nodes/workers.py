@@ -1,4 +1,4 @@
-"""The worker behind each role, the same under every launcher."""
+"""The nodes that a run has, and the worker that does each one's job. They are the same for every launcher."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -6,29 +6,33 @@ from typing import Protocol
 from repertory.core.loops.actor import Actor
 from repertory.core.loops.evaluator import Evaluator
 from repertory.core.replay.service import Client
-from repertory.core.run.experiment import Experiment, Node
-from repertory.core.storage.checkpoint import Start
+from repertory.core.run.dataset_sampler import DatasetSampler
+from repertory.core.run.experiment import Experiment
+from repertory.core.run.node import Node
+from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.job.job import Job
-from repertory.launch.nodes.checkpointing import SavingLearner, Tell
+from repertory.launch.nodes import messages
+from repertory.launch.nodes.checkpointing import CheckpointingLearner
+from repertory.launch.nodes.messages import Send
 
 
 class Worker(Protocol):
-    """Does a bounded piece of work at each step, and never waits for long."""
+    """An actor, the learner or the evaluator. Each `step` does a bounded amount of work."""
 
     @property
     def finished(self) -> bool: ...
 
     def join(self, client: Client) -> None:
-        """Starts on a replay service."""
+        """Starts to use a replay service."""
 
     def step(self) -> bool:
-        """Says whether there was anything to do."""
+        """Does the next piece of work without waiting long for it, and says whether there was any."""
 
     def close(self) -> None: ...
 
 
-def nodes(job: Job, life: str) -> list[Node]:
-    """Every node of the run. Unless replay has a process or a host of its own, the learner's hosts it."""
+def nodes_of(job: Job) -> list[Node]:
+    """Every node of a run. Replay is listed even where it shares the learner's process."""
     run = job.run
     counts = {
         "replay": not run.replay_host,
@@ -36,31 +40,40 @@ def nodes(job: Job, life: str) -> list[Node]:
         "actor": run.actors or 0,
         "evaluator": run.eval_episodes > 0,
     }
-    return [Node(role, number, life) for role, count in counts.items() for number in range(count)]
+    return [Node(role, number) for role, count in counts.items() for number in range(count)]
 
 
-def start(
-    node: Node, job: Job, experiment: Experiment, origin: Start, tell: Tell, stopping: Callable[[], bool]
+def create(
+    node: Node,
+    job: Job,
+    experiment: Experiment,
+    start: StartPoint,
+    send: Send,
+    should_stop: Callable[[], bool],
+    sampler: DatasetSampler | None = None,
 ) -> Worker:
+    """A node's worker. A learner loads the run's dataset itself, unless it is given a `sampler` of it."""
     if node.role == "learner":
-        return SavingLearner(job, experiment, origin, tell)
+        return CheckpointingLearner(
+            job, experiment, sampler or job.load_dataset(experiment.agent), start, send
+        )
     if node.role == "actor":
         return Actor(experiment, node)
     assert job.run.eval_every is not None
     return Evaluator(
         experiment,
         node,
-        lambda row, payload: tell("evaluation", row, payload),
-        stopping,
+        lambda row, params: send(messages.Evaluation(row, params)),
+        should_stop,
         episodes=job.run.eval_episodes,
         every=job.run.eval_every,
         max_steps=job.run.eval_max_steps,
     )
 
 
-def end(worker: Worker, tell: Tell) -> None:
-    """What a worker has to save or to say when it has finished or been stopped."""
-    if isinstance(worker, SavingLearner):
-        worker.end()
+def finish(worker: Worker, send: Send) -> None:
+    """Has a worker save and report what it must, once it has finished or has been told to stop."""
+    if isinstance(worker, CheckpointingLearner):
+        worker.finish()
     elif isinstance(worker, Actor):
-        tell("acted", {"actor_steps": worker.count})
+        send(messages.ActorDone(worker.count))

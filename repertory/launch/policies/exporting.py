@@ -13,8 +13,8 @@ from repertory.core.acting.export import portable
 from repertory.core.chunk import Array
 from repertory.core.compute import seeds
 from repertory.core.envs import masks, spaces
-from repertory.core.storage import file_io as storage
-from repertory.launch.base import output_files as outputs
+from repertory.core.storage import file_io
+from repertory.launch.base import output_files
 from repertory.launch.policies.loading import LoadedPolicy, choose
 
 
@@ -71,11 +71,11 @@ def _program(policy: LoadedPolicy) -> Any:
 
 def write(out: Path, file: Path, best: bool, agent: str | None) -> str:
     """Returns how to call it."""
-    outputs.check(file)
+    output_files.check(file)
     policy = LoadedPolicy(choose(out, best), False, 0, agent)
     program = _program(policy)
-    with outputs.writing(file):
-        storage.write(file, bytes(program.serialize()))
+    with output_files.writing(file):
+        file_io.write(file, bytes(program.serialize()))
     arguments = "observations" + ", masks" * policy._takes_mask
     if not policy._memory:
         return f"actions = policy.call({arguments})"

@@ -9,9 +9,9 @@ from jax import export
 
 from repertory.core.chunk import Tree
 from repertory.core.compute import seeds
-from repertory.core.envs import masks, spaces
+from repertory.core.envs import masks, space_json, spaces
 from repertory.core.errors import UsageError, one_line
-from repertory.core.storage import file_io as storage
+from repertory.core.storage import file_io
 
 FORMAT = 1
 
@@ -29,12 +29,12 @@ class LoadedPolicy:
         folder = path if (path / "policy.json").is_file() else path / "policy"
         if not (folder / "policy.json").is_file():
             raise UsageError(f"{path} holds no policy." if path.is_dir() else f"There is no folder {path}.")
-        description = storage.read_json(folder / "policy.json", FORMAT)
-        self.observation_space = spaces.from_json(description["observation_space"])
-        self.action_space = spaces.from_json(description["action_space"])
+        description = file_io.read_json(folder / "policy.json", FORMAT)
+        self.observation_space = space_json.from_json(description["observation_space"])
+        self.action_space = space_json.from_json(description["action_space"])
         self._observations = spaces.Observations(self.observation_space)
         self._actions = spaces.Actions(self.action_space)
-        arrays = storage.read_arrays(folder / "params.safetensors")
+        arrays = file_io.read_arrays(folder / "params.safetensors")
         self._params = jax.device_put([arrays[name] for name in description["params"]])
         self._takes_mask = description["takes_mask"]
         self._memory = description["carry"]
@@ -94,19 +94,17 @@ class LoadedPolicy:
     def _rebuild(self, description: dict[str, Any], agent: Any, sample: bool, why: str) -> Any:
         """Exports afresh from the factory. Code that the folder names runs only if the caller names it."""
         from repertory.core.acting.export import export_policy
-        from repertory.core.replay.messages import named_leaves
-        from repertory.launch.job import job
-        from repertory.launch.lookup import agent_names as lookup
-        from repertory.launch.lookup import inspect_env as surveying
+        from repertory.core.storage.trees import named_leaves
+        from repertory.launch.lookup import agent_names, catalogue, factories, inspect_env
         from repertory.launch.settings import fields
 
-        if agent is None and not lookup.is_built_in(description["agent"]):
+        if agent is None and not catalogue.is_built_in(description["agent"]):
             name = description["agent"] or "the factory that it was trained with"
             raise UsageError(f"{why}. To rebuild the policy, pass its agent: {name}.")
-        factory = lookup.find_agent(agent or description["agent"])
-        config = fields.override(lookup.default_config(factory), description["config"], "agent.")
-        task = surveying.Survey(None, self.observation_space, self.action_space).task()
-        built = job.build_agent(factory, task, config)
+        factory = agent_names.find_agent(agent or description["agent"])
+        config = fields.override(factories.default_config(factory), description["config"], "agent.")
+        task = inspect_env.EnvInfo(None, self.observation_space, self.action_space).task()
+        built = factories.build_agent(factory, task, config=config)
         params = jax.eval_shape(lambda key: built.publish(built.init(key)), self._key)
         saved = {name: array.shape for name, array in zip(description["params"], self._params, strict=True)}
         if {name: leaf.shape for name, leaf in named_leaves(params).items()} != saved:

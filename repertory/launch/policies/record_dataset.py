@@ -7,10 +7,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from repertory.core.envs import masks, spaces
-from repertory.launch.base import output_files as outputs
-from repertory.launch.datasets import convert as datasets
-from repertory.launch.datasets import dataset_files
+from repertory.core.envs import masks, space_json, spaces
+from repertory.launch.base import output_files
+from repertory.launch.datasets import convert, dataset_files
 from repertory.launch.policies import scoring
 
 _Episode = dict[str, list[Any]]
@@ -23,7 +22,7 @@ class _Recording(gymnasium.Wrapper):
         super().__init__(env)
         self._episodes, self.masked = episodes, isinstance(env, masks.MaskInObservation)
         self._leaves = [
-            (datasets.observation_column(path, self.masked), path, leaf.dtype)
+            (convert.observation_column(path, self.masked), path, leaf.dtype)
             for path, leaf in spaces.leaves(env.observation_space)
         ]
 
@@ -50,7 +49,7 @@ class _Recording(gymnasium.Wrapper):
 
 def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
     """Writes the episodes that `scoring.score` plays, and returns their scores."""
-    outputs.check(file, overwrite)
+    output_files.check(file, overwrite)
     episodes: list[_Episode] = []
     envs: list[_Recording] = []
 
@@ -62,7 +61,7 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
     for episode in episodes:  # One that was cut short has met no time limit of its own.
         episode["timeouts"][-1] |= not episode["terminals"][-1]
     arrays = {name: np.array([row for episode in episodes for row in episode[name]]) for name in episodes[0]}
-    described = dataset_files.describe_spaces(envs[0].observation_space, envs[0].action_space, envs[0].masked)
-    with outputs.writing(file):
+    described = space_json.describe_spaces(envs[0].observation_space, envs[0].action_space, envs[0].masked)
+    with output_files.writing(file):
         dataset_files.write(file, arrays, described, compress=True)
     return {**scores, "steps": len(arrays["actions"])}

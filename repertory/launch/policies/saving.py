@@ -11,10 +11,9 @@ import jax
 
 from repertory.core.acting.export import export_policy
 from repertory.core.errors import UsageError
-from repertory.core.replay.messages import named_leaves
 from repertory.core.run.experiment import Experiment
-from repertory.core.storage import file_io as storage
-from repertory.launch.datasets.dataset_files import describe_spaces
+from repertory.core.storage import file_io
+from repertory.core.storage.trees import named_leaves
 from repertory.launch.job.job import Job
 from repertory.launch.policies.loading import FORMAT
 
@@ -32,7 +31,7 @@ class PolicyWriter:
         self.sha256: str | None = None
         self._best = -math.inf
         with contextlib.suppress(UsageError, KeyError):
-            self._best = storage.read_json(job.out / "best/score.json", FORMAT)["eval_return"]
+            self._best = file_io.read_json(job.out / "best/score.json", FORMAT)["eval_return"]
 
     def prepare(self) -> None:
         """Does the slow part of the first save. If that fails, the save will say why."""
@@ -49,7 +48,7 @@ class PolicyWriter:
         if eval_return >= self._best:
             self._write("best", payload)
             score = {"format": FORMAT, "eval_return": eval_return, "env_steps": env_steps, "updates": updates}
-            storage.write_json(self._job.out / "best/score.json", score)
+            file_io.write_json(self._job.out / "best/score.json", score)
             self._best = eval_return
 
     def _write(self, name: str, payload: bytes) -> None:
@@ -57,9 +56,9 @@ class PolicyWriter:
         files = {} if name in self._described else self._files
         folder.mkdir(exist_ok=True)
         params = named_leaves(self._experiment.params.from_bytes(payload))
-        storage.write_arrays(folder / "params.safetensors", params)
+        file_io.write_arrays(folder / "params.safetensors", params)
         for file, data in files.items():
-            storage.write(folder / file, data)
+            file_io.write(folder / file, data)
         self._described.add(name)
 
     @functools.cached_property
@@ -75,7 +74,7 @@ class PolicyWriter:
             "format": FORMAT,
             "agent": job.agent_name,
             "config": dataclasses.asdict(job.config),
-            **describe_spaces(job.env.observation_space, job.env.action_space, job.env.masked),
+            **job.env.describe_spaces(),
             "params": list(named_leaves(experiment.params.shapes)),
             "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],
         }

@@ -9,16 +9,17 @@ from typing import Any
 import gymnasium
 
 from repertory.core.compute import seeds
-from repertory.core.envs import spaces
-from repertory.core.envs.batch import EnvBatch, EnvMaker
+from repertory.core.envs import space_json, spaces
+from repertory.core.envs.batch import EnvBatch
+from repertory.core.envs.factory import EnvMaker
 from repertory.core.errors import UsageError
-from repertory.core.loops import evaluator as evaluation
-from repertory.launch.base.user_errors import blame
-from repertory.launch.lookup import agent_names as lookup
+from repertory.core.loops import evaluator
+from repertory.launch.base.user_errors import as_usage_error
+from repertory.launch.lookup import env_names
 from repertory.launch.policies.loading import LoadedPolicy, choose
 from repertory.launch.records import run_folder
-from repertory.launch.settings import fields
-from repertory.launch.settings import overrides as settings
+from repertory.launch.settings import fields, settings_file
+from repertory.launch.settings.run_settings import RunSettings
 
 
 def _find_env(description: dict[str, Any], out: Path) -> Any:
@@ -27,7 +28,7 @@ def _find_env(description: dict[str, Any], out: Path) -> Any:
         raise UsageError(f"{out} was trained {how}. Give --env.")
     run_folder.expose_code(description)
     try:
-        return lookup.find_env(description["env"])
+        return env_names.find_env(description["env"])
     except UsageError as error:
         raise UsageError(f"{error} Give --env to say where the environment is now.") from error
 
@@ -42,7 +43,11 @@ def _check_spaces(envs: EnvBatch, policy: LoadedPolicy, exactly: bool) -> None:
 
     pairs = (envs.observations.own, policy.observation_space), (envs.actions.own, policy.action_space)
     for theirs, ours in pairs:
-        if spaces.from_json(spaces.to_json(theirs)) != ours if exactly else shapes(theirs) != shapes(ours):
+        if (
+            space_json.from_json(space_json.to_json(theirs)) != ours
+            if exactly
+            else shapes(theirs) != shapes(ours)
+        ):
             raise UsageError(f"The policy was trained on {ours}, and the environment has {theirs}.")
     own = policy.action_space
     if isinstance(own, gymnasium.spaces.Discrete) and int(own.start + own.n - 1) not in envs.actions.own:
@@ -66,20 +71,20 @@ def score(
 ) -> dict[str, Any]:
     """Each `purpose` has episodes of its own, so that no student is scored on its demonstrations' starts."""
     description = run_folder.describe(out)
-    stored = settings.read_file(out / "config.toml")
+    stored = settings_file.read_file(out / "config.toml")
     run = fields.override(
-        settings.RunSettings(),
+        RunSettings(),
         {key: stored[key] for key in ("env_kwargs", "eval_max_steps") if key in stored},
     )
-    source = lookup.find_env(env) if env else _find_env(description, out)
+    source = env_names.find_env(env) if env else _find_env(description, out)
     policy = LoadedPolicy(choose(out, best), sample, seed, agent)
     make_env = adapt(EnvMaker(source, run.env_kwargs, masked=policy._takes_mask))
-    env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluation.MAX_ENVS))]
-    with blame("Cannot make the environment"):
+    env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluator.MAX_ENVS))]
+    with as_usage_error("Cannot make the environment"):
         envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds)
     with contextlib.closing(envs):
         _check_spaces(envs, policy, exactly=description["has_env"])
-        scores = evaluation.evaluate(envs, policy._act, episodes, max_steps or run.eval_max_steps)
+        scores = evaluator.evaluate(envs, policy._act, episodes, max_steps or run.eval_max_steps)
     assert scores is not None
     return {
         "mean_return": statistics.fmean(scores.returns),

@@ -13,11 +13,11 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from repertory.core.envs.batch import EnvMaker
+from repertory.core.envs.factory import EnvMaker
 from repertory.core.errors import UsageError
-from repertory.core.storage import file_io as storage
-from repertory.launch.base import output_files as outputs
-from repertory.launch.base.user_errors import blame
+from repertory.core.storage import file_io
+from repertory.launch.base import output_files
+from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.policies import scoring
 
 _GIF_RATE, _MOST_GIF_FRAMES = 25, 1500  # Browsers slow a faster GIF down, and all of it is held in memory.
@@ -79,7 +79,7 @@ class _Filming(gymnasium.Wrapper):
 
     def _shoot(self, result: Any) -> Any:
         if self._episodes == 1:
-            with blame("Cannot render the environment"):
+            with as_usage_error("Cannot render the environment"):
                 frame: Any = self.env.render()
             if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] >= 3):
                 raise UsageError("The environment renders no image. It needs render_mode='rgb_array'.")
@@ -107,7 +107,7 @@ def film(file: Path, **how: Any) -> dict[str, Any]:
     kind, module = _KINDS[file.suffix.lower()]
     if importlib.util.find_spec(module) is None:
         raise UsageError("--video needs the extra `video`: pip install '.[video]' in a clone.")
-    outputs.check(file)
+    output_files.check(file)
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if os.name == "posix" and os.uname().sysname == "Linux" and not os.environ.get("DISPLAY"):
@@ -121,6 +121,6 @@ def film(file: Path, **how: Any) -> dict[str, Any]:
         return filmed[0]
 
     scores = scoring.score(**how, wrap=wrap, adapt=_rendering)
-    with outputs.writing(file):
-        storage.write(file, filmed[0].film.finish())
+    with output_files.writing(file):
+        file_io.write(file, filmed[0].film.finish())
     return scores

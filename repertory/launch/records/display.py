@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
 from repertory.core.run.plan import Plan
+from repertory.launch.base.console import say
 from repertory.launch.records import bottleneck
 
 _LINE_SECONDS = 5.0
@@ -23,14 +24,6 @@ _SHOWN = {
     "return": "episode_return",
     "eval": "eval_return",
 }
-
-
-def say(text: str) -> None:
-    """One line, as plain text. A closed pipe is no reason to lose a run."""
-    try:
-        print(text, file=sys.stderr, flush=True)
-    except OSError:
-        return
 
 
 class Display:
@@ -64,7 +57,7 @@ class Display:
             self._printed = now
             say(f"{min(1, position / self._plan.steps):4.0%}  {self._line()}")
 
-    def forget(self) -> None:
+    def reset_rates(self) -> None:
         """Rates mean nothing across a return to a checkpoint."""
         self._history.clear()
 

@@ -1,11 +1,7 @@
 """What passes between a run and its caller."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
-
-from repertory.core.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,31 +33,6 @@ class Result:
     updates_per_second: float | None
     restarts: int
     params_sha256: str | None
-
-
-class Caller:
-    """Whoever started a run: when they did, and their metrics callback.
-
-    Attributes:
-        has_had_enough: the callback has asked for the end, or has raised.
-        error: what it raised.
-    """
-
-    def __init__(self, started: float, callback: Callable[[dict[str, Any]], object] | None) -> None:
-        if not (callback is None or callable(callback)):
-            raise UsageError(f"callback should be a function, not {type(callback).__name__}.")
-        self.started, self._callback, self.has_had_enough = started, callback, False
-        self.error: Exception | None = None
-
-    def hear(self, row: Mapping[str, Any]) -> None:
-        if self._callback is None or self.error is not None:
-            return
-        try:
-            answer = self._callback(dict(row))
-        except Exception as error:
-            answer, self.error = True, error
-        # A NumPy bool counts. What `file.write` or a logger happens to return does not.
-        self.has_had_enough |= answer is True or (getattr(answer, "dtype", None) == "bool" and bool(answer))
 
 
 class RunFailed(RuntimeError):

@@ -18,15 +18,14 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.errors import UsageError
-from repertory.core.storage import file_io as storage
-from repertory.launch.lookup import agent_names as lookup
-from repertory.launch.settings import overrides as settings
+from repertory.core.storage import file_io
+from repertory.launch.lookup import catalogue, origins
+from repertory.launch.settings import settings_file
 
 if TYPE_CHECKING:
     from repertory.launch.job.job import Job
 
 FORMAT = 1
-OWN_DATASET = "dataset.npz"
 _OURS = (
     "config.toml",
     "result.json",
@@ -55,7 +54,7 @@ def check_free(out: Path, also: str | None = None) -> None:
 def holds(out: Path, agent: str, env: str) -> bool:
     """Whether it has a run of that agent on that environment."""
     found = describe(out) if (out / "run.json").exists() else {}
-    return (found.get("agent"), found.get("env")) == (lookup.name_of(agent), lookup.name_of(env))
+    return (found.get("agent"), found.get("env")) == (origins.name_of(agent), origins.name_of(env))
 
 
 def discard(out: Path, also: str | None) -> None:
@@ -71,8 +70,8 @@ def discard(out: Path, also: str | None) -> None:
 def choose(out: Any, agent: Any, env: Any) -> Path:
     """The folder that was asked for, or a new name under `runs`."""
     if out is None:
-        words = (lookup.name_of(each) or "custom" for each in (agent, env) if each is not None)
-        names = (re.sub(r"[^\w.-]+", "-", word.rpartition("/")[2]) for word in words)
+        words = (origins.name_of(each) or "custom" for each in (agent, env) if each is not None)
+        names = (re.sub(r"[^\w.-]+", "-", origins.short_name(word)) for word in words)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9 // 1000:06d}"
         return Path("runs", "-".join([*names, stamp])).absolute()
     return Path(out).expanduser().absolute()
@@ -84,16 +83,18 @@ def _whereabouts(job: "Job") -> dict[str, Any]:
     spec: Any = make_env and (
         make_env.source if isinstance(make_env.source, EnvSpec) else make_env.registered
     )
-    modules = [(name or "").rpartition(":")[0] for name in (job.env_name, job.agent_name)]
+    modules = [
+        name.rpartition(":")[0] for name in (job.env_name or "", *catalogue.split_name(job.agent_name or ""))
+    ]
     if spec is not None:
         entry: Any = spec.entry_point
         if callable(entry):
-            entry = lookup.name_of(entry) and f"{entry.__module__}:{entry.__name__}"
+            entry = origins.name_of(entry) and f"{entry.__module__}:{entry.__name__}"
         if entry:
             modules.append(entry.partition(":")[0])
             with contextlib.suppress(TypeError, ValueError):
                 found["env_spec"] = dataclasses.replace(spec, entry_point=entry).to_json()
-    folders = {lookup.import_folder(name) for name in modules if not name.startswith("repertory.")}
+    folders = {origins.import_folder(name) for name in modules if not name.startswith("repertory.")}
     return {**found, "import_path": sorted(filter(None, folders))}
 
 
@@ -130,8 +131,8 @@ def write_description(job: "Job") -> None:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             description["versions"][package] = importlib.metadata.version(package)
     with writing(job.out):
-        storage.write(job.out / "config.toml", settings.to_toml(job.run, job.config).encode())
-        storage.write_json(job.out / "run.json", description)
+        file_io.write(job.out / "config.toml", settings_file.to_toml(job.run, job.config).encode())
+        file_io.write_json(job.out / "run.json", description)
 
 
 def expose_code(description: Mapping[str, Any]) -> None:
@@ -146,4 +147,4 @@ def describe(out: Path) -> dict[str, Any]:
     """A run's `run.json`."""
     if not (out / "run.json").is_file():
         raise UsageError(f"{out} is not a run folder: it has no run.json.")
-    return storage.read_json(out / "run.json", FORMAT)
+    return file_io.read_json(out / "run.json", FORMAT)

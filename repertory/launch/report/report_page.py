@@ -12,13 +12,13 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from repertory.core.storage import file_io as storage
-from repertory.launch.base import output_files as outputs
-from repertory.launch.records import bottleneck, run_folder
-from repertory.launch.records import json_lines as journal
-from repertory.launch.records.display import say
+from repertory.core.storage import file_io
+from repertory.launch.base import output_files
+from repertory.launch.base.console import say
+from repertory.launch.job.resolve import OWN_DATASET
+from repertory.launch.records import bottleneck, json_lines, run_folder
 from repertory.launch.report import aggregate, charts
-from repertory.launch.settings import overrides as settings
+from repertory.launch.settings import settings_file
 
 # Runs that differ in nothing else are seeds of one experiment.
 _INCIDENTAL = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
@@ -30,19 +30,19 @@ _RATES = {"steps_per_second": "Steps a second", "updates_per_second": "Updates a
 
 class _Run:
     def __init__(self, out: Path) -> None:
-        description, stored = run_folder.describe(out), dict(settings.read_file(out / "config.toml"))
+        description, stored = run_folder.describe(out), dict(settings_file.read_file(out / "config.toml"))
         agent = stored.pop("agent", {})
-        self.folder, self.rows = str(out), list(journal.read(out / "metrics.jsonl"))
+        self.folder, self.rows = str(out), list(json_lines.read(out / "metrics.jsonl"))
         self.title = description.get("title") or f"{description['agent']} on {description['env']}"
         self.kind = self.title, description["agent"], description["env"]
         self.settings = {**stored, **{f"agent.{name}": value for name, value in agent.items()}}
         with (
             contextlib.suppress(OSError, zipfile.BadZipFile),
-            zipfile.ZipFile(out / run_folder.OWN_DATASET) as own,
+            zipfile.ZipFile(out / OWN_DATASET) as own,
         ):
             self.settings["dataset"] = f"arrays {sum(each.CRC for each in own.infolist()):x}"
         self.offline = stored.get("actors") == 0 and stored.get("port", "none") == "none"
-        self.history, self.last = list(journal.read(out / "history.jsonl")), (self.rows or [{}])[-1]
+        self.history, self.last = list(json_lines.read(out / "history.jsonl")), (self.rows or [{}])[-1]
         self.restarts = sum(row.get("event") == "restart" for row in self.history)
         self.result: dict[str, Any] = {"status": "live, or crashed"}
         with contextlib.suppress(OSError, ValueError):
@@ -136,7 +136,7 @@ def write(folders: Sequence[Path], file: Path | None) -> Path:
             say(f"{out} is not a run folder, so it is left out.")
     runs = [_Run(out) for out in found.values() or folders]
     groups, file = _groups(runs), file or (folders[0] if len(folders) == 1 else Path()) / "report.html"
-    outputs.check(file)
+    output_files.check(file)
     names = sorted({name for run in runs for row in run.rows for name in row})
     losses = {name: name for name in names if name.endswith("loss")}
     shown = {*losses, *_RETURNS, *_RATES, *_COUNTS}
@@ -161,6 +161,6 @@ def write(folders: Sequence[Path], file: Path | None) -> Path:
         others=list(_charts(groups, others)),
         setting_names=list(dict.fromkeys(name for run in runs for name in run.settings)),
     )
-    with outputs.writing(file):
-        storage.write(file, page.encode(errors="backslashreplace"))
+    with output_files.writing(file):
+        file_io.write(file, page.encode(errors="backslashreplace"))
     return file

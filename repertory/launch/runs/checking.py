@@ -4,26 +4,29 @@ import contextlib
 import functools
 import io
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 import jax
 import numpy as np
 
-import repertory
-from repertory.core.acting import policy_step as acting
+from repertory.core.acting import policy_step
 from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.compute import seeds
 from repertory.core.errors import SpaceError, UsageError
 from repertory.core.sources import Dataset, Replay
 from repertory.core.task import Task
-from repertory.launch.lookup import agent_names as lookup
-from repertory.launch.runs import probes
-from repertory.launch.settings import overrides as settings
-from repertory.launch.base.user_errors import blame
-from repertory.launch.job.job import build_agent
-from repertory.launch.lookup.inspect_env import Survey
+from repertory.launch.base.user_errors import as_usage_error
+from repertory.launch.lookup import agent_names, factories
+from repertory.launch.lookup.inspect_env import EnvInfo
+from repertory.launch.policies.loading import LoadedPolicy
+from repertory.launch.records.callback import Caller
+from repertory.launch.runs import probes, training
+from repertory.launch.settings import overrides
+from repertory.launch.settings.run_settings import RunSettings
 
 _UPDATES, _MOST_STEPS = 2_000, 40_000
 _HINTS = {
@@ -42,8 +45,8 @@ def _remembers(agent: Agent, task: Task) -> bool:
     @jax.jit
     def carry_after(obs: Any, key: Any) -> Any:
         params, carry = agent.publish(agent.init(key)), agent.policy.reset(1, key)
-        return acting.step(
-            agent.policy, params, carry, obs, np.ones(1, bool), acting.trained(True), key
+        return policy_step.step(
+            agent.policy, params, carry, obs, np.ones(1, bool), policy_step.trained(True), key
         ).carry
 
     key = seeds.random_key(0)
@@ -62,14 +65,14 @@ def _budget(agent: Agent) -> int:
 
 class _Subject:
     def __init__(self, agent: str, flags: Mapping[str, Any]) -> None:
-        self._name, self._flags, self._factory = agent, flags, lookup.find_agent(agent)
-        _, self._config = settings.apply(settings.RunSettings(), lookup.default_config(self._factory), flags)
+        self._name, self._flags, self._factory = agent, flags, agent_names.find_agent(agent)
+        _, self._config = overrides.apply(RunSettings(), factories.default_config(self._factory), flags)
 
     def build(self, env: gymnasium.Env) -> tuple[Agent, Task] | None:
         """None if it cannot serve those actions."""
-        task = Survey(None, env.observation_space, env.action_space, time_limit=3).task()
-        with contextlib.suppress(SpaceError), blame("Cannot build the agent"):
-            return build_agent(self._factory, task, self._config), task
+        task = EnvInfo(None, env.observation_space, env.action_space, time_limit=3).task()
+        with contextlib.suppress(SpaceError), as_usage_error("Cannot build the agent"):
+            return factories.build_agent(self._factory, task, config=self._config), task
         return None
 
     def sit(self, make_env: Callable[[], Any]) -> dict[str, bool]:
@@ -82,11 +85,13 @@ class _Subject:
         options["eval_episodes"] = 10 * (getattr(self._config, "schedule", None) == "plateau")
         if sources := datasets(built[0]).values():
             options["dataset"] = probes.demonstrations(make_env, any(source.rewards for source in sources))
+
+        def make_limited_env() -> gymnasium.Env:
+            return gymnasium.wrappers.TimeLimit(make_env(), 3)
+
         with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
-            repertory.train(
-                self._name, lambda: gymnasium.wrappers.TimeLimit(make_env(), 3), out=out, **options
-            )
-            return make_env().examine(repertory.load_policy(out))
+            training.train(self._name, make_limited_env, out, None, options, Caller(time.monotonic(), None))
+            return make_env().examine(LoadedPolicy(Path(out), sample=False, seed=0, agent=None))
 
 
 def _verdicts(subject: _Subject) -> Iterator[tuple[str, bool | str]]:

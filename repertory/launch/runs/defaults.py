@@ -1,7 +1,6 @@
 """Works out the run settings that were left at none, and refuses those that contradict each other."""
 
 import dataclasses
-import importlib.util
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,24 +8,14 @@ from typing import Any
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Replay, Source, has_rounds
 from repertory.launch.base import cores
-from repertory.launch.settings.overrides import RunSettings
+from repertory.launch.launchers.registry import LAUNCHERS
+from repertory.launch.settings.run_settings import RunSettings
 
 Say = Callable[[str], None]
 _STEPS, _OFFLINE_UPDATES = 100_000, 10_000
 _MOST_ACTORS, _ENVS_PER_ACTOR, _ENVS_IN_ALL = 8, 8, 32
 _GOAL_CHECK_STEPS = 5_000
-_EXPECTED_GUESTS = 4
-LAUNCHPAD_NEEDS = "needs Python 3.10 on Linux x86-64, where installing Repertory brings Launchpad and Reverb"
-RAY_NEEDS = "needs the extra `ray`: pip install '.[ray]' in a clone"
-ONLY_FOR = {**dict.fromkeys(["replay_process", "port", "replay_host"], "launchpad"), "ray_address": "ray"}
-
-
-def has_launchpad() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("launchpad", "reverb"))
-
-
-def has_ray() -> bool:
-    return importlib.util.find_spec("ray") is not None
+_EXPECTED_JOINED_ACTORS = 4
 
 
 def _launcher(run: RunSettings, say: Say) -> Any:
@@ -34,22 +23,24 @@ def _launcher(run: RunSettings, say: Say) -> Any:
         if run.launcher not in (None, "inline"):
             raise UsageError(f"debug runs inline, and launcher is {run.launcher}. Add --launcher inline.")
         return "inline"
-    asked = run.launcher or ("launchpad" if run.port else "ray" if run.ray_address else None)
-    if asked == "launchpad" and not has_launchpad():
-        raise UsageError(
-            f"The launchpad launcher is not installed. It {LAUNCHPAD_NEEDS}. Or use inline or ray."
-        )
-    if asked == "ray" and not has_ray():
-        raise UsageError(f"The ray launcher is not installed. It {RAY_NEEDS}.")
-    if asked is None and not has_launchpad():
-        say(f"Running inline, in one process. The launchpad launcher {LAUNCHPAD_NEEDS}.")
-    return asked or ("launchpad" if has_launchpad() else "inline")
+    if asked := run.launcher or ("launchpad" if run.port else "ray" if run.ray_address else None):
+        if not LAUNCHERS[asked].is_installed():
+            others = " or ".join(name for name, each in LAUNCHERS.items() if each.is_installed())
+            raise UsageError(
+                f"The {asked} launcher is not installed. It {LAUNCHERS[asked].requirement}. Or use {others}."
+            )
+        return asked
+    if LAUNCHERS["launchpad"].is_installed():
+        return "launchpad"
+    say(f"Running inline, in one process. The launchpad launcher {LAUNCHERS['launchpad'].requirement}.")
+    return "inline"
 
 
 def _check_deployment(run: RunSettings, source: Source, launcher: str) -> None:
-    for name, needed in ONLY_FOR.items():
-        if getattr(run, name) and launcher != needed:
-            raise UsageError(f"{name} needs the {needed} launcher, and launcher is {launcher}.")
+    for owner, each in LAUNCHERS.items():
+        for name in each.own_settings:
+            if getattr(run, name) and launcher != owner:
+                raise UsageError(f"{name} needs the {owner} launcher, and launcher is {launcher}.")
     if run.replay_host and (run.replay_process or not run.port):
         raise UsageError("replay_host needs a port, and no replay_process.")
     if run.port and isinstance(source, Dataset):
@@ -65,7 +56,7 @@ def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
         return 0
     if run.actors == 0:
         raise UsageError("actors should be at least 1, not 0: this agent gathers its own experience.")
-    if run.actors or launcher == "inline":
+    if run.actors or LAUNCHERS[launcher].in_process:
         return run.actors or 1
     # The learner and the evaluator get a core each, where there are more than two.
     most = min(_MOST_ACTORS, max(min(cores.usable(), 2), cores.usable() - 2))
@@ -104,7 +95,7 @@ def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, 
         launcher=launcher,
         actors=actors,
         envs_per_actor=run.envs_per_actor
-        or _envs_per_actor(source, actors + _EXPECTED_GUESTS * bool(run.port)),
+        or _envs_per_actor(source, actors + _EXPECTED_JOINED_ACTORS * bool(run.port)),
         checkpoint_replay=run.checkpoint_replay and not run.replay_host,
         eval_every=run.eval_every or min(longest, max(1, steps // 20)),
     )

@@ -1,150 +1,139 @@
-"""From what a user asked for to a Job that will run. Whatever can be refused is refused here."""
+"""Checks a run before it starts. Whatever can be refused without starting a process is refused here."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from gymnasium.envs.registration import EnvSpec
 
 from repertory.core import gradient_check
 from repertory.core.agent import Agent, datasets, main_source
-from repertory.core.compute import devices, seeds
-from repertory.core.envs.batch import EnvMaker
+from repertory.core.compute import devices
 from repertory.core.errors import SpaceError, UsageError
-from repertory.core.loops import fused_update as fused
+from repertory.core.loops import fused_update
+from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Dataset, Queue, Replay
 from repertory.core.task import Task
-from repertory.launch.base import memory_limit as capacity
-from repertory.launch.datasets import dataset_files
-from repertory.launch.datasets import infer_spaces as dataset_spaces
+from repertory.launch.base import memory_limit
+from repertory.launch.base.user_errors import as_usage_error
+from repertory.launch.job.job import Job
+from repertory.launch.job.resolve import Layers, resolve
+from repertory.launch.launchers.registry import LAUNCHERS
+from repertory.launch.lookup import agent_names, catalogue
 from repertory.launch.runs import defaults
-from repertory.launch.lookup import agent_names as lookup
-from repertory.launch.records import run_folder
-from repertory.launch.settings import overrides as settings
-from repertory.launch.lookup import inspect_env as surveying
-from repertory.launch.base.user_errors import blame
 from repertory.launch.runs.defaults import Say
-from repertory.launch.job.job import Job, build_agent, load_windows
-from repertory.launch.settings.overrides import RunSettings
-from repertory.launch.lookup.inspect_env import Survey
 
-Layers = Sequence[tuple[Mapping[str, Any], str]]
+_REVERB_BYTES_PER_ITEM = 1500
 
 
-def prepare(
-    agent: Any, env: Any, out: Path, layers: Layers, say: Say, arrays: Any = None
-) -> tuple[Job, Experiment]:
+class Prepared(NamedTuple):
+    """A run that has passed its checks.
+
+    Attributes:
+        sampler: the loaded dataset, if the learner will run in this process. Any other loads its own.
+    """
+
+    job: Job
+    experiment: Experiment
+    sampler: DatasetSampler | None
+
+
+def prepare(agent: Any, env: Any, out: Path, layers: Layers, say: Say, arrays: Any = None) -> Prepared:
     """Resolves names and settings, checks any dataset, and traces the agent. Nothing is started or written.
 
-    `layers` are settings, each with a name for messages. `arrays` is a dataset that is in no file yet.
+    `say` receives notices for the user. `arrays` is a dataset that is in no file yet.
     """
-    factory, source = lookup.find_agent(agent), None if env is None else lookup.find_env(env)
-    agent_name, env_name = lookup.name_of(agent), None if env is None else lookup.name_of(env)
-    run, config = _settle(factory, source, layers)
-    if arrays is not None:
-        run = dataclasses.replace(run, dataset=str(out / run_folder.OWN_DATASET))
-    elif run.dataset is not None:
-        run = dataclasses.replace(run, dataset=str(dataset_files.locate(run.dataset)))
-    dataset = run.dataset if arrays is None else arrays
-    survey = _survey(source, env_name, run, dataset)
-    task = survey.task(has_dataset=dataset is not None)
-    try:
-        with blame("Cannot build the agent"):
-            built = build_agent(factory, task, config)
-    except SpaceError as error:
-        space = " ".join(str(survey.action_space).split())
-        raise UsageError(
-            f"{agent_name or 'The agent'} cannot serve {env_name or 'this environment'}, whose action "
-            f"space is {space}: {error}. Agents that can: {', '.join(_able(task))}."
-        ) from error
-    _check_sources(built, agent_name or "The agent", dataset is not None, source is not None)
-    windows, (name, main) = (
-        None if dataset is None else load_windows(built, survey, run, dataset),
-        main_source(built),
-    )
-    if source is None:
-        run = dataclasses.replace(run, eval_episodes=0)
-    per_epoch = windows.updates_per_epoch(name) if windows and isinstance(main, Dataset) else None
-    run = defaults.complete(run, main, per_epoch, say)
-    job = Job(
-        agent_name=agent_name, env_name=env_name, factory=factory, config=config, env=survey, run=run, out=out
-    )
-    with blame("Cannot build the agent"):
+    job = resolve(agent, env, out, layers, arrays)
+    built = _build_agent(job)
+    _check_sources(job, built)
+    sampler, (name, source) = job.load_dataset(built, arrays), main_source(built)
+    run = job.run if job.env.make_env else dataclasses.replace(job.run, eval_episodes=0)
+    updates_per_epoch = sampler.updates_per_epoch(name) if sampler and isinstance(source, Dataset) else None
+    job = dataclasses.replace(job, run=defaults.complete(run, source, updates_per_epoch, say))
+    with as_usage_error("Cannot build the agent"):
         experiment = job.experiment()
-    experiment.windows = windows
-    _check_plan(job, experiment, say)
-    if not (run.debug or lookup.is_built_in(agent)):
-        _check_update(experiment)
-    return job, experiment
+    _check_evaluator(job, sampler)
+    _check_memory(experiment, say)
+    devices.check_batches(experiment.batches, job.run.devices or 1)
+    _mention_surprises(experiment, say)
+    if not (job.run.debug or catalogue.is_built_in(agent)):
+        _check_update(experiment, sampler)
+    return Prepared(job, experiment, sampler if LAUNCHERS[str(job.run.launcher)].in_process else None)
 
 
-def _check_update(experiment: Experiment) -> None:
-    """Refuses a loss that breaks the contract. Any other error is for the learner, and its traceback."""
-    windows = experiment.windows
-    inputs = fused.blank_inputs(experiment, windows.draw(0, experiment.plan.pack) if windows else {})
+def _build_agent(job: Job) -> Agent:
     try:
-        with gradient_check.strictly():
-            state = jax.eval_shape(fused.strong, experiment.state_shapes)
-            jax.eval_shape(functools.partial(fused.updates, experiment), state, inputs)
-    except UsageError:
-        raise
-    except Exception:
-        return
+        with as_usage_error("Cannot build the agent"):
+            return job.agent()
+    except SpaceError as error:
+        space = " ".join(str(job.env.action_space).split())
+        raise UsageError(
+            f"{job.agent_name or 'The agent'} cannot serve {job.env_name or 'this environment'}, whose "
+            f"action space is {space}: {error}. Agents that can: {', '.join(_agents_that_serve(job.task))}."
+        ) from error
 
 
-def _settle(factory: lookup.Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:
-    run, config = RunSettings(), lookup.default_config(factory)
-    if isinstance(source, EnvSpec) and (built_in := lookup.built_in_name(factory)):
-        run, config = settings.apply(run, config, settings.preset(built_in, source.id))
-    for layer, where in layers:
-        run, config = settings.apply(run, config, layer, where)
-    return run, config
-
-
-def _survey(source: Any, env_name: str | None, run: RunSettings, dataset: Any) -> Survey:
-    if source is not None:
-        with blame(f"Cannot make the environment {env_name or ''}".strip()):
-            return surveying.survey(EnvMaker(source, run.env_kwargs), seeds.derive(run.seed, "preflight"))
-    if dataset is None:
-        raise UsageError("Give an environment, or a dataset for an offline agent.")
-    with dataset_files.opened(dataset) as columns:
-        return dataset_spaces.survey(columns)
-
-
-def _able(task: Task) -> Iterator[str]:
-    for name in lookup.AGENTS:
+def _agents_that_serve(task: Task) -> Iterator[str]:
+    for name in catalogue.AGENTS:
         with contextlib.suppress(SpaceError):
-            if task.has_dataset >= bool(datasets(lookup.find_agent(name)(task))):
+            needs_dataset = bool(datasets(agent_names.find_agent(name)(task)))
+            if task.has_dataset or not needs_dataset:
                 yield name
 
 
-def _check_sources(agent: Agent, name: str, has_dataset: bool, has_env: bool) -> None:
-    if datasets(agent) and not has_dataset:
+def _check_sources(job: Job, agent: Agent) -> None:
+    name = job.agent_name or "The agent"
+    if datasets(agent) and not job.has_dataset:
         raise UsageError(f"{name} learns from a dataset. Give one with --dataset.")
-    if has_dataset and not datasets(agent):
+    if job.has_dataset and not datasets(agent):
         raise UsageError(
             f"{name} has no use for a dataset. bc and awr do, and so do the add-ons +gail and +airl."
         )
-    if not (has_env or isinstance(main_source(agent)[1], Dataset)):
+    if not (job.env.make_env or isinstance(main_source(agent)[1], Dataset)):
         raise UsageError(f"{name} gathers its own experience, so it needs an environment.")
 
 
-def _check_plan(job: Job, experiment: Experiment, say: Say) -> None:
-    run, plan, source = job.run, experiment.plan, experiment.plan.source
-    lacks = "eval_episodes is 0" if job.env.make_env else "there is no environment"
-    if run.stop_at_return is not None and not run.eval_episodes:
-        raise UsageError(f"stop_at_return needs an evaluator, and {lacks}.")
-    scored = run.eval_episodes or (experiment.windows and experiment.windows.validation)
-    if getattr(job.config, "schedule", None) == "plateau" and not scored:
-        raise UsageError(f"The plateau schedule needs an evaluator, and {lacks}.")
-    capacity.check(experiment, say)
-    devices.check_batches(experiment.batches, run.devices or 1)
+def _check_evaluator(job: Job, sampler: DatasetSampler | None) -> None:
+    why_none = "eval_episodes is 0" if job.env.make_env else "there is no environment"
+    if job.run.stop_at_return is not None and not job.run.eval_episodes:
+        raise UsageError(f"stop_at_return needs an evaluator, and {why_none}.")
+    has_scores = job.run.eval_episodes or (sampler and sampler.validation)
+    if getattr(job.config, "schedule", None) == "plateau" and not has_scores:
+        raise UsageError(f"The plateau schedule needs an evaluator, and {why_none}.")
+
+
+def _check_memory(experiment: Experiment, say: Say) -> None:
+    plan, item_bytes = experiment.plan, experiment.items.item_bytes + _REVERB_BYTES_PER_ITEM
+    memory_limit.require(plan.batch * item_bytes, "One batch", share=0.25)
+    if isinstance(plan.source, Replay):
+        when_full = plan.source.capacity // plan.advance * item_bytes
+        estimate = memory_limit.describe(when_full, f"A replay of {plan.source.capacity:,} steps")
+        if experiment.table.size * item_bytes > memory_limit.total_bytes():
+            raise UsageError(f"{estimate} Lower agent.capacity.")
+        if when_full > memory_limit.total_bytes():
+            say(f"{estimate} This run is too short to fill it.")
+
+
+def _mention_surprises(experiment: Experiment, say: Say) -> None:
+    plan, source = experiment.plan, experiment.plan.source
     if isinstance(source, Queue) and plan.batch != source.batch:
         say(f"A round has {plan.batch} rollouts, not {source.batch}: a multiple of envs_per_actor.")
     if isinstance(source, Replay) and plan.steps <= source.warmup:
         say(f"Nothing will be learned: the run ends within its warm-up of {source.warmup:,} steps.")
+
+
+def _check_update(experiment: Experiment, sampler: DatasetSampler | None) -> None:
+    """Refuses a loss that breaks its contract. Other errors are left to the learner, for a traceback."""
+    inputs = fused_update.blank_inputs(experiment, sampler.draw(0, experiment.plan.pack) if sampler else {})
+    try:
+        with gradient_check.strictly():
+            state = jax.eval_shape(fused_update.strong, experiment.state_shapes)
+            jax.eval_shape(functools.partial(fused_update.updates, experiment), state, inputs)
+    except UsageError:
+        raise
+    except Exception:
+        return

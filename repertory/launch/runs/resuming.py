@@ -11,23 +11,22 @@ import tomlkit
 
 from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
-from repertory.core.loops import fused_update as fused
+from repertory.core.loops import fused_update
 from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Queue
 from repertory.core.storage import checkpoint
-from repertory.core.storage.checkpoint import Start
-from repertory.launch.runs import defaults
-from repertory.launch.settings import fields
-from repertory.launch.runs import preflight
-from repertory.launch.supervision import recovery
+from repertory.core.storage.checkpoint import StartPoint
+from repertory.launch.base.console import say
+from repertory.launch.job.job import Job
+from repertory.launch.job.resolve import OWN_DATASET
+from repertory.launch.launchers.registry import LAUNCHERS
 from repertory.launch.records import run_folder
-from repertory.launch.nodes import checkpointing as saver
-from repertory.launch.settings import overrides as settings
-from repertory.launch.runs import training
-from repertory.launch.records.display import say
-from repertory.launch.job.job import Job, build_agent
-from repertory.launch.records.result import Caller, Result
-from repertory.launch.records.run_writer import Recorder
+from repertory.launch.records.callback import Caller
+from repertory.launch.records.result import Result
+from repertory.launch.runs import preflight, training
+from repertory.launch.settings import fields, overrides, settings_file
+from repertory.launch.supervision import recovery
+from repertory.launch.supervision.run_state import RunState
 
 
 def _names(out: Path, description: Mapping[str, Any], agent: Any, env: Any) -> tuple[Any, Any]:
@@ -42,35 +41,31 @@ def _names(out: Path, description: Mapping[str, Any], agent: Any, env: Any) -> t
     return agent, env
 
 
-def _adapted(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
-    """The stored settings, less those that were worked out for a launcher or a place that has changed."""
+def _still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored settings, less those that belong to a launcher or a folder that the run no longer has."""
     kept = dict(stored)
-    installed = {"launchpad": defaults.has_launchpad(), "ray": defaults.has_ray()}
-    if not installed.get(kept.get("launcher", ""), True) or str(asked.get("debug")).lower() == "true":
-        del kept["launcher"]
-    for name, needed in defaults.ONLY_FOR.items():
-        if asked.get("launcher", kept.get("launcher")) != needed:
-            kept.pop(name, None)
+    stored_launcher = LAUNCHERS.get(kept.get("launcher", ""))
+    if (stored_launcher and not stored_launcher.is_installed()) or str(asked.get("debug")).lower() == "true":
+        kept.pop("launcher", None)
+    for owner, each in LAUNCHERS.items():
+        if asked.get("launcher", kept.get("launcher")) != owner:
+            kept = {name: value for name, value in kept.items() if name not in each.own_settings}
     if kept.get("actors") == 0 and "port" not in kept:
         del kept["actors"]
-    if (
-        str(kept.get("dataset")).endswith(f"/{run_folder.OWN_DATASET}")
-        and (out / run_folder.OWN_DATASET).exists()
-    ):
-        kept["dataset"] = (
-            str(out / run_folder.OWN_DATASET) if not Path(kept["dataset"]).exists() else kept["dataset"]
-        )
+    was_in_run_folder = str(kept.get("dataset")).endswith(f"/{OWN_DATASET}")
+    if was_in_run_folder and (out / OWN_DATASET).exists() and not Path(kept["dataset"]).exists():
+        kept["dataset"] = str(out / OWN_DATASET)  # The run folder has moved.
     return kept
 
 
-def _first_state(job: Job, experiment: Experiment, config: Any) -> str:
-    """The program that makes the initial state. A setting that changes it can no longer have its effect."""
-    init = build_agent(job.factory, experiment.task, config).init
-    return jax.jit(lambda key: fused.strong(init(key))).lower(seeds.random_key(0)).as_text()
+def _init_program(job: Job, config: Any) -> str:
+    """The program that makes the initial state. A setting that changes it can have no effect on a resume."""
+    init = dataclasses.replace(job, config=config).agent().init
+    return jax.jit(lambda key: fused_update.strong(init(key))).lower(seeds.random_key(0)).as_text()
 
 
-def _check_changes(job: Job, experiment: Experiment, saved: recovery.Saved) -> None:
-    if json.loads(json.dumps(saver.identity(job, experiment)["spaces"])) != saved.manifest["spaces"]:
+def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedCheckpoint) -> None:
+    if json.loads(json.dumps(job.env.describe_spaces())) != saved.manifest["spaces"]:
         raise UsageError(f"The environment's spaces are not those that {job.out} was trained on.")
     then = tomlkit.parse(saved.manifest["settings"]).unwrap()
     known = {name: value for name, value in then["agent"].items() if name in fields.hints(job.config)}
@@ -80,22 +75,20 @@ def _check_changes(job: Job, experiment: Experiment, saved: recovery.Saved) -> N
     }
     if job.run.seed != then["seed"]:
         raise UsageError(f"seed cannot change on a resume. It was {then['seed']}.")
-    if changed and (now := _first_state(job, experiment, job.config)) != _first_state(
-        job, experiment, before
-    ):
+    if changed and (now := _init_program(job, job.config)) != _init_program(job, before):
         for name, value in changed.items():
-            if _first_state(job, experiment, dataclasses.replace(job.config, **{name: value})) != now:
+            if _init_program(job, dataclasses.replace(job.config, **{name: value})) != now:
                 raise UsageError(
                     f"agent.{name} cannot change on a resume, since it shapes the state that a run "
                     f"starts with. It was {fields.spell(value)}."
                 )
-    checkpoint.read_state(saved.folder, jax.eval_shape(fused.strong, experiment.state_shapes))
+    checkpoint.read_state(saved.folder, jax.eval_shape(fused_update.strong, experiment.state_shapes))
     done = experiment.plan.position(saved.manifest["env_steps"], saved.manifest["updates"])
     if then["steps"] != experiment.plan.steps < done:
         raise UsageError(f"steps is the new total, and the run has already done {done:,}.")
 
 
-def _finished(job: Job, experiment: Experiment, saved: recovery.Saved | None) -> Result | None:
+def _finished(job: Job, experiment: Experiment, saved: recovery.VerifiedCheckpoint | None) -> Result | None:
     """The stored result, if there is nothing left to do."""
     try:
         stored = json.loads((job.out / "result.json").read_bytes())
@@ -110,7 +103,7 @@ def _finished(job: Job, experiment: Experiment, saved: recovery.Saved | None) ->
     if result.status != "finished" or not (spent or met) or saved is None:
         return None
     hint = "Give a larger --steps" if spent else "Give a higher --stop-at-return, or none,"
-    if saved.manifest["settings"] != settings.to_toml(job.run, job.config):
+    if saved.manifest["settings"] != settings_file.to_toml(job.run, job.config):
         say("The changed settings are not stored, since nothing is left to run.")
     say(f"{job.out} has already finished. {hint} to go on.")
     return result
@@ -123,27 +116,29 @@ def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any
         say("The run goes on with the dataset that it has stored, not with the arrays given.")
     with run_folder.locked(out):
         agent, env = _names(out, description, agent, env)
-        given = settings.as_layer(config)
+        given = overrides.as_layer(config)
         asked = {**given[0], **flags}
-        stored = _adapted(out, settings.read_file(out / "config.toml"), asked)
+        stored = _still_valid(out, settings_file.read_file(out / "config.toml"), asked)
         layers = [(stored, f"{out / 'config.toml'}: "), given, (flags, "")]
-        job, experiment = preflight.prepare(agent, env, out, layers, say)
-        source = experiment.plan.source
+        prepared = preflight.prepare(agent, env, out, layers, say)
+        actors_changed = prepared.job.run.actors != stored.get("actors")
         if (
-            isinstance(source, Queue)
-            and job.run.actors != stored.get("actors")
+            isinstance(prepared.experiment.plan.source, Queue)
+            and actors_changed
             and "envs_per_actor" not in asked
         ):
-            stored.pop("envs_per_actor", None)  # It was an actor's share of a round.
-            job, experiment = preflight.prepare(agent, env, out, layers, lambda notice: None)
-        if (saved := recovery.latest(out)) is not None:
+            stored.pop("envs_per_actor", None)  # It was each actor's share of a round.
+            prepared = preflight.prepare(agent, env, out, layers, lambda notice: None)
+        job, experiment, _ = prepared
+        if (saved := recovery.latest_checkpoint(out)) is not None:
             _check_changes(job, experiment, saved)
         if result := _finished(job, experiment, saved):
             return result
+        training.check_launch(job)
 
-        def begin(recorder: Recorder) -> Start:
-            start = recovery.rewind(saved, job, experiment, recorder)
-            recorder.note("resume")
+        def find_start(state: RunState) -> StartPoint:
+            start = recovery.rewind(saved, job, experiment, state)
+            state.writer.add_to_history("resume")
             return start
 
-        return training.launch("Resuming", job, experiment, caller, begin)
+        return training.launch("Resuming", prepared, caller, find_start)

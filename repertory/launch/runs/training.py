@@ -1,128 +1,140 @@
-"""One run from start to end: check, claim the folder, launch, record."""
+"""One run from start to end: check it, claim its folder, launch it, and write its result and report."""
 
-import importlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from repertory.core.errors import UsageError
-from repertory.core.run.experiment import Experiment
 from repertory.core.storage import checkpoint
-from repertory.core.storage.checkpoint import Start
-from repertory.launch.records import bottleneck
-from repertory.launch.datasets import dataset_files
-from repertory.launch.datasets import convert as datasets
-from repertory.launch.settings import fields
-from repertory.launch.runs import preflight
-from repertory.launch.report import report_page as report
-from repertory.launch.records import run_folder
-from repertory.launch.settings import overrides as settings
-from repertory.launch.launchers.launchpad import connection as wire
-from repertory.launch.records.display import say
-from repertory.launch.supervision.signals import Interrupts
+from repertory.core.storage.checkpoint import StartPoint
+from repertory.launch.base.console import say
+from repertory.launch.datasets import convert, dataset_files
 from repertory.launch.job.job import Job
-from repertory.launch.records.result import Caller, Result, RunFailed
-from repertory.launch.records.run_writer import Recorder
-
-_LAUNCHERS = {"inline": "launchers.inline", "launchpad": "launchers.launchpad.program", "ray": "launchers.ray.cluster"}
+from repertory.launch.job.resolve import OWN_DATASET
+from repertory.launch.launchers.registry import LAUNCHERS
+from repertory.launch.multihost.serving import Announcer
+from repertory.launch.records import bottleneck, run_folder
+from repertory.launch.records.callback import Caller
+from repertory.launch.records.result import Result, RunFailed
+from repertory.launch.report import report_page
+from repertory.launch.runs import preflight
+from repertory.launch.runs.preflight import Prepared
+from repertory.launch.settings import fields, overrides, settings_file
+from repertory.launch.supervision.run_state import RunState
+from repertory.launch.supervision.run_supervisor import Launch
+from repertory.launch.supervision.signals import StopSignals
 
 
 def split_dataset(flags: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
-    """The flags that a settings file could hold, and a dataset that it could not."""
+    """Takes a dataset that was given as arrays, and so is no setting, out of the keywords of `train`."""
     if isinstance(flags.get("dataset"), str | os.PathLike | None):
         return flags, None
     return {name: value for name, value in flags.items() if name != "dataset"}, flags["dataset"]
 
 
-def check_launcher(job: Job) -> Any:
-    """The launcher's module, once it is known that the job can be stored and sent."""
-    launcher = importlib.import_module(f"repertory.launch.{_LAUNCHERS[str(job.run.launcher)]}")
-    settings.to_toml(job.run, job.config)
-    if job.run.launcher != "inline":
-        job.serialise()
-    if job.run.ray_address:
-        launcher.ray_session.check(job.run.ray_address)
-    if job.run.port and job.run.replay_host:
-        wire.split(f"{job.run.replay_host}:{job.run.port}")
-    elif job.run.port:
-        wire.check_port(job.run.port)
-    return launcher
+def check_launch(job: Job) -> None:
+    """Refuses a job whose settings cannot be stored, or that its launcher cannot run."""
+    settings_file.to_toml(job.run, job.config)
+    LAUNCHERS[str(job.run.launcher)].load().check(job)
 
 
 def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any], caller: Caller) -> Result:
+    """Runs `repertory.train`, whose docstring gives the arguments."""
     (flags, arrays), out = split_dataset(flags), run_folder.choose(out, agent, env)
-    own_dataset = None if arrays is None else run_folder.OWN_DATASET
+    own_dataset = None if arrays is None else OWN_DATASET
     run_folder.check_free(out, own_dataset)
-    job, experiment = preflight.prepare(
-        agent, env, out, [settings.as_layer(config), (flags, "")], say, arrays
-    )
-    check_launcher(job)
+    prepared = preflight.prepare(agent, env, out, [overrides.as_layer(config), (flags, "")], say, arrays)
+    check_launch(prepared.job)
     with run_folder.locked(out):
-        run_folder.check_free(out, own_dataset)  # Another run may have come and gone meanwhile.
+        run_folder.check_free(out, own_dataset)  # Another run may have used the folder in the meantime.
         if arrays is not None:
-            _store(arrays, job)
+            _store_dataset(arrays, out)
         try:
-            return launch("Training", job, experiment, caller, lambda recorder: Start())
-        except UsageError:  # From the learner, as it started. The mended command should find the folder free.
+            return launch("Training", prepared, caller, lambda state: StartPoint())
+        except UsageError:  # The learner refused to start. The corrected command should find the folder free.
             run_folder.discard(out, own_dataset)
             raise
 
 
-def _store(arrays: Any, job: Job) -> None:
+def _store_dataset(arrays: Any, out: Path) -> None:
     """Other processes, and a later resume, need the dataset as a file."""
-    with dataset_files.opened(arrays) as columns, run_folder.writing(job.out):
+    with dataset_files.opened(arrays) as columns, run_folder.writing(out):
         used = {
             name: each.read()
             for name, each in columns.fields.items()
-            if name.partition("/")[0] in datasets.FIELDS
+            if name.partition("/")[0] in convert.FIELDS
         }
-        dataset_files.write(job.out / run_folder.OWN_DATASET, used, columns.spaces, compress=False)
-
-
-def _report(out: Path) -> None:
-    try:
-        report.write([out], None)
-    except UsageError as error:  # It can be made later, so it is no reason to fail a run.
-        say(str(error))
+        dataset_files.write(out / OWN_DATASET, used, columns.spaces, compress=False)
 
 
 def launch(
-    verb: str, job: Job, experiment: Experiment, caller: Caller, begin: Callable[[Recorder], Start]
+    verb: str, prepared: Prepared, caller: Caller, find_start: Callable[[RunState], StartPoint]
 ) -> Result:
-    """Runs a job whose folder is locked."""
-    launcher, run, unit = check_launcher(job), job.run, "updates" if experiment.plan.offline else "steps"
-    with Interrupts() as interrupts:
+    """Runs a job that has passed `check_launch`, and whose folder is locked."""
+    job, experiment, _ = prepared
+    with StopSignals() as signals:
         run_folder.write_description(job)
         with run_folder.writing(job.out):
             (job.out / "logs").mkdir(exist_ok=True)
             (job.out / "result.json").unlink(missing_ok=True)
-            actors = f"{run.actors} x {run.envs_per_actor} envs" if run.actors else "no actors"
-            actors += f", open on port {run.port}" if run.port else ""
-            say(f"{verb} {job.title} for {run.steps:,} {unit} ({run.launcher}, {actors}) into {job.out}")
-            recorder, status = Recorder(job, experiment, caller), "failed"
+            _say_start(verb, prepared)
+            state, status = RunState(job, experiment, caller, signals), "failed"
         try:
-            launcher.run(job, experiment, recorder, interrupts, begin(recorder))
-            if recorder.unwritten:
-                raise RunFailed(f"{recorder.unwritten} The checkpoint is whole, so `resume` can write it.")
-            plan, counts = experiment.plan, recorder.counts
-            short = (
-                plan.position(counts["env_steps"], counts["updates"]) < plan.steps and not recorder.goal_met
+            _run(prepared, state, find_start(state))
+            is_short = (
+                experiment.plan.position(**state.writer.counts) < experiment.plan.steps and not state.goal_met
             )
-            status = "stopped" if interrupts.received or (caller.has_had_enough and short) else "finished"
+            status = "stopped" if signals.received or (caller.wants_to_stop and is_short) else "finished"
         finally:
-            result = recorder.close("stopped" if interrupts.insisted else status)
+            result = state.close("stopped" if signals.repeated else status)
             checkpoint.clear_unfinished(job.out / "checkpoints")
-            if not interrupts.insisted:
-                _report(job.out)
-    if recorder.timed:
-        say(bottleneck.advice(recorder.timed, fields.hints(job.config)))
-    score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
-    steps = f"{result.env_steps:,} steps and " if unit == "steps" else ""
-    done = f"{steps}{result.updates:,} updates"
-    say(f"{result.status.capitalize()} after {done}, in {result.seconds:.1f} s.{score}")
-    if interrupts.received:
-        raise interrupts.exception()
+            if not signals.repeated:
+                _write_report(job.out)
+    _say_end(prepared, state, result)
+    if signals.received:
+        raise signals.exception()
     if caller.error is not None:
         raise caller.error
     return result
+
+
+def _run(prepared: Prepared, state: RunState, start: StartPoint) -> None:
+    job, experiment, sampler = prepared
+    with Announcer(job, experiment, state.signals) as announcer:
+        LAUNCHERS[str(job.run.launcher)].load().run(
+            Launch(
+                job=job,
+                experiment=experiment,
+                sampler=sampler,
+                start=start,
+                state=state,
+                announce_end=announcer.announce_end,
+            )
+        )
+    if state.policy_error:
+        raise RunFailed(f"{state.policy_error} The checkpoint is whole, so `resume` can write it.")
+
+
+def _write_report(out: Path) -> None:
+    try:
+        report_page.write([out], None)
+    except UsageError as error:  # A report can be written later, so this is no reason to fail the run.
+        say(str(error))
+
+
+def _say_start(verb: str, prepared: Prepared) -> None:
+    job, run = prepared.job, prepared.job.run
+    budget = f"{run.steps:,} {'updates' if prepared.experiment.plan.offline else 'steps'}"
+    actors = f"{run.actors} x {run.envs_per_actor} envs" if run.actors else "no actors"
+    actors += f", open on port {run.port}" if run.port else ""
+    say(f"{verb} {job.title} for {budget} ({run.launcher}, {actors}) into {job.out}")
+
+
+def _say_end(prepared: Prepared, state: RunState, result: Result) -> None:
+    if state.writer.time_shares:
+        say(bottleneck.advice(state.writer.time_shares, fields.hints(prepared.job.config)))
+    steps = "" if prepared.experiment.plan.offline else f"{result.env_steps:,} steps and "
+    score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
+    done = f"{steps}{result.updates:,} updates"
+    say(f"{result.status.capitalize()} after {done}, in {result.seconds:.1f} s.{score}")

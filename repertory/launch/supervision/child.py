@@ -1,25 +1,29 @@
-"""A node in a process of its own, as its supervisor sees it."""
+"""What a launcher must provide for its processes to be supervised: a Spawner, which starts Children."""
 
 import abc
 import contextlib
 import dataclasses
-import math
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from repertory.core.run.experiment import Node
-from repertory.core.storage.checkpoint import Start
-from repertory.launch.nodes import heartbeat as health
-
-Message = tuple[str, dict[str, Any], bytes]
+from repertory.core.run.node import Node
+from repertory.core.storage.checkpoint import StartPoint
+from repertory.launch.nodes.messages import Message
 
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """How to start one node. `roles` are what its process hosts, and the first one names it."""
+    """How to start one process of a run, however many times it has to be started.
+
+    Attributes:
+        roles: the nodes that it hosts, as in `["learner", "replay"]`. The first one names the process.
+        number: its index among those of its role.
+        arguments: its command line, for a launcher that needs one.
+        environment: environment variables to set in it.
+    """
 
     roles: Sequence[str]
     number: int
@@ -28,51 +32,47 @@ class Command:
 
 
 class Child(abc.ABC):
-    """Nothing here waits for the node, so one that freezes in mid-message holds up no other.
+    """One start of one process. No method waits long for it, so a frozen child holds up no other.
 
     Attributes:
-        place: its host and its process id, once they are known.
+        location: its host and its process id, once they are known.
+        last_heard: when its last message arrived.
     """
 
-    def __init__(self, command: Command, node: Node, log: Path, timeout: float | None) -> None:
-        self.command, self.node, self._log = command, node, log
-        self.watch, self.heard, self.deadline = health.Watch(timeout), time.monotonic(), math.inf
-        self.outlived_a_learner = False
-        self.place: tuple[str, int] | None = None
+    def __init__(self, log: Path) -> None:
+        self.location: tuple[str, int] | None = None
+        self.last_heard = time.monotonic()
+        self._log = log
         self._log_start = self._log_size()
 
     @abc.abstractmethod
     def receive(self) -> Iterator[Message]:
-        """The whole messages that have arrived."""
-
-    def stop(self, seconds: float = math.inf) -> None:
-        """Asks the node to end, and gives it so long to do so."""
-        self.deadline = min(self.deadline, time.monotonic() + seconds)
+        """The messages that have arrived in full."""
 
     @abc.abstractmethod
-    def has_ended(self) -> bool: ...
+    def ask_to_stop(self) -> None:
+        """Asks the node to finish. It may be called many times."""
 
     @abc.abstractmethod
-    def is_frozen(self) -> bool: ...
+    def has_exited(self) -> bool: ...
 
     @abc.abstractmethod
-    def kill(self) -> None: ...
+    def is_frozen(self) -> bool:
+        """Whether the whole process has stopped running, as after SIGSTOP."""
 
     @abc.abstractmethod
-    def death(self) -> str:
-        """How it ended."""
-
-    def stall(self) -> str:
-        """Says where it is stuck."""
-        complaint = self.watch.complaint.replace(health.STUCK, "frozen" if self.is_frozen() else health.STUCK)
-        frames = self._stack()[-12:]
-        return "\n".join([f"{complaint}, at:", *frames]) if frames else f"{complaint}."
+    def kill(self) -> None:
+        """Ends the process, if it has not ended, and frees what it held."""
 
     @abc.abstractmethod
-    def _stack(self) -> list[str]:
-        """A line a frame, the innermost last."""
+    def describe_exit(self) -> str:
+        """How the process ended, as a phrase to follow the node's name."""
 
-    def _with_last_words(self, how: str) -> str:
+    @abc.abstractmethod
+    def stack(self) -> list[str]:
+        """Where the node's working thread is: one line for each frame, the innermost last."""
+
+    def _with_last_output(self, how: str) -> str:
         lines = [
             line for line in self._read_log(self._log_start).splitlines() if not line.startswith("[reverb")
         ]
@@ -89,11 +89,10 @@ class Child(abc.ABC):
 
 
 class Spawner(Protocol):
-    """A launcher's way of starting nodes."""
+    """A launcher's way of starting processes. It never restarts one: that is for the supervisor to decide."""
 
-    def spawn(
-        self, command: Command, node: Node, start: Start, log: Path, timeout: float | None
-    ) -> Child: ...
+    def spawn(self, command: Command, node: Node, start: StartPoint, log: Path) -> Child:
+        """Starts a process that calls `main_loop.run_node`, and whose output goes to `log`."""
 
     def wait(self) -> None:
-        """Until one of its children has something to say, and at most a tenth of a second."""
+        """Sleeps until one of the children has sent a message, and for a tenth of a second at most."""

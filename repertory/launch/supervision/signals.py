@@ -5,19 +5,19 @@ import threading
 from typing import Any
 
 
-class Interrupts:
+class StopSignals:
     """The first signal is noted, so that the run can save and end. A second one raises at once.
 
     Attributes:
         received: the first signal's number, or zero.
-        insisted: whether there has been a second.
+        repeated: whether there has been a second.
     """
 
     def __init__(self) -> None:
-        self.received, self.insisted = 0, False
+        self.received, self.repeated = 0, False
         self._previous: dict[int, Any] = {}
 
-    def __enter__(self) -> "Interrupts":
+    def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 # None is a handler that was not set from Python, which could not be put back.
@@ -35,6 +35,6 @@ class Interrupts:
 
     def _handle(self, number: int, _: object) -> None:
         if self.received:
-            self.insisted = True
+            self.repeated = True
             raise self.exception()
         self.received = number

@@ -1,219 +1,168 @@
-"""Hears nodes directly, not through replay, replaces those that fail, and leaves none behind."""
+"""The one loop that watches processes, replaces those that fail, and leaves none behind.
 
+`RunSupervisor` adds the rules for a whole run, and `multihost.joining` those for actors on another host.
+"""
+
+import abc
+import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
+from repertory.core.compute.activity import Activity
 from repertory.core.errors import UsageError
-from repertory.core.run.experiment import Experiment, Node
-from repertory.core.storage.checkpoint import Start
+from repertory.core.run.node import Node
+from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.job.job import Job
-from repertory.launch.nodes import heartbeat as health
-from repertory.launch.records.display import say
-from repertory.launch.records.result import RunFailed
-from repertory.launch.records.run_writer import Recorder
-from repertory.launch.supervision import recovery
+from repertory.launch.nodes import messages
+from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
 from repertory.launch.supervision.child import Child, Command, Spawner
-from repertory.launch.supervision.signals import Interrupts
+from repertory.launch.supervision.stall_timer import StallTimer
 
-_STOP_SECONDS = 2.5
-_LAST_ROUND_SECONDS = 20.0
-_WITHOUT_REPLAY_SECONDS = 10.0
-_DONE = "done"
+# The time that an actor or the evaluator has to close its environments, once asked to stop.
+STOP_SECONDS = 2.5
 
 
-def _holds_state(child: Child) -> bool:
-    return child.node.role in ("learner", "replay")
+@dataclasses.dataclass(eq=False)
+class Watched:
+    """A running process, with the supervisor's own notes on it.
+
+    Attributes:
+        deadline: when it will be killed, if it has been asked to stop.
+    """
+
+    command: Command
+    node: Node
+    child: Child
+    timer: StallTimer
+    deadline: float = math.inf
+
+    @property
+    def holds_state(self) -> bool:
+        """Whether it has something that a checkpoint saves. Actors and the evaluator have nothing."""
+        return self.node.role in ("learner", "replay")
+
+    def stop(self, seconds: float) -> None:
+        """Asks the node to finish, and gives it that long."""
+        self.child.ask_to_stop()
+        self.deadline = min(self.deadline, time.monotonic() + seconds)
+
+    def describe_stall(self) -> str:
+        stall, frames = self.timer.describe(self.child.is_frozen()), self.child.stack()[-12:]
+        if self.child.location is None:
+            return f"{stall}, and never got a process. Does the cluster have room for it?"
+        return "\n".join([f"{stall}, at:", *frames]) if frames else f"{stall}."
 
 
-class Supervisor:
-    """One call of `run` starts and outlives every child."""
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    """Why a process is to be removed.
 
-    def __init__(
-        self,
-        job: Job,
-        experiment: Experiment,
-        recorder: Recorder,
-        interrupts: Interrupts,
-        spawner: Spawner,
-    ) -> None:
-        self._job, self._experiment, self._recorder = job, experiment, recorder
-        self._interrupts, self._spawner = interrupts, spawner
-        self._restarts = recovery.Restarts(job, recorder)
-        self._children: list[Child] = []
-        self._listed: dict[tuple[str, int], tuple[str, int]] = {}
-        self._failure: RunFailed | None = None
-        self._idle = 0.0
-        self._held: list[Command] = []
+    Attributes:
+        fault: what went wrong, as a phrase to follow the node's name, or None if nothing did.
+        raised: whether the fault is an exception in the node's own code.
+    """
 
-    def run(
-        self, commands: Sequence[Command], start: Start, farewell: Callable[[], None] = lambda: None
-    ) -> None:
-        """Returns when the run has finished or has been stopped, and raises RunFailed if it cannot go on.
+    fault: str | None = None
+    raised: bool = False
 
-        `farewell` is called at an orderly end, while replay is still there.
-        """
-        self._commands, self._start = commands, start
+
+class Supervisor(abc.ABC):
+    """Starts processes, reads their messages, and finds those that have died or stalled."""
+
+    def __init__(self, job: Job, spawner: Spawner, start: StartPoint) -> None:
+        self._job, self._spawner, self._start = job, spawner, start
+        self._running: list[Watched] = []
+
+    def run(self, commands: Sequence[Command]) -> None:
+        """Returns when the work is over. However it ends, every process that it started is gone."""
         try:
             self._spawn(commands)
             then = time.monotonic()
             while not self._is_over():
-                self._ask_to_stop()
+                if self._is_stopping():
+                    for watched in self._running:
+                        watched.stop(math.inf if watched.holds_state else STOP_SECONDS)
                 self._spawner.wait()
-                passed, then = time.monotonic() - then, time.monotonic()
-                for child in list(self._children):
-                    if child in self._children and (fault := self._attend(child, passed)):
-                        self._replace(child, fault)
-                self._check_progress(passed)
-                if self._held and self._recorder.learner_started:
-                    held, self._held = self._held, []
-                    self._spawn(held)
-                self._list()
-            if not self._failure:
-                farewell()
+                elapsed, then = time.monotonic() - then, time.monotonic()
+                for watched in list(self._running):
+                    if watched in self._running and (ending := self._poll(watched, elapsed)):
+                        self._remove(watched)
+                        self._after_ending(watched, ending)
+                self._after_polling(elapsed)
+            self._before_killing()
         finally:
-            for child in self._children:
-                child.kill()
-        if self._failure:
-            raise self._failure
+            for watched in self._running:
+                watched.child.kill()
 
-    @property
-    def _stopping(self) -> bool:
-        return bool(self._interrupts.received or self._recorder.satisfied or self._failure)
+    @abc.abstractmethod
+    def _incarnation(self) -> str:
+        """The incarnation of a node that starts now, which gives it seeds of its own."""
 
+    @abc.abstractmethod
+    def _is_stopping(self) -> bool:
+        """Whether every node should be asked to finish."""
+
+    @abc.abstractmethod
     def _is_over(self) -> bool:
-        """Replay and the learner have to outlive the others, and have nothing to tidy."""
-        if self._stopping and not self._recorder.learner_started:
-            return True
-        return self._recorder.learner_done and all(map(_holds_state, self._children))
+        """Whether nothing is left to wait for."""
 
-    def _ask_to_stop(self) -> None:
-        for child in self._children:
-            if self._stopping:  # Replay goes on regardless, but then knows that a signal was for all.
-                child.stop(math.inf if _holds_state(child) else _STOP_SECONDS)
-            elif self._recorder.learner_done and child.node.role == "actor":
-                child.stop(_LAST_ROUND_SECONDS)
+    @abc.abstractmethod
+    def _excuse_for_waiting(self) -> Activity | None:
+        """What a wait for replay should count as, while replay is known to be away for a good reason."""
+
+    @abc.abstractmethod
+    def _after_ending(self, watched: Watched, ending: Ending) -> None:
+        """Replaces a process that has been removed, leaves it out, or raises RunFailed."""
+
+    @abc.abstractmethod
+    def _after_polling(self, elapsed: float) -> None:
+        """Makes any checks of its own, after each pass over the processes."""
+
+    def _hear(self, watched: Watched, message: messages.Message) -> None:  # noqa: B027
+        """Takes a message that is about the run, and not about the node's health."""
+
+    def _before_killing(self) -> None:  # noqa: B027
+        """Is called at an orderly end, while the remaining processes still run."""
 
     def _spawn(self, commands: Iterable[Command]) -> None:
         for command in commands:
-            # Until its new learner has started, a replay host holds what the one before it published.
-            if self._job.run.replay_host and not (
-                self._recorder.learner_started or "learner" in command.roles
-            ):
-                self._held.append(command)
-                continue
-            node = Node(command.roles[0], command.number, self._recorder.life)
-            log = recovery.log_file(self._job, node)
-            self._children.append(
-                self._spawner.spawn(command, node, self._start, log, self._job.run.stall_timeout)
-            )
-        self._list()
+            node = Node(command.roles[0], command.number, self._incarnation())
+            child = self._spawner.spawn(command, node, self._start, self._job.log_file(node))
+            self._running.append(Watched(command, node, child, StallTimer(self._job.run.stall_timeout)))
 
-    def _list(self) -> None:
-        placed = {
-            (role, child.node.number): child.place
-            for child in self._children
-            for role in child.command.roles
-            if child.place
-        }
-        if not placed.items() <= self._listed.items():
-            self._listed.update(placed)
-            self._recorder.nodes((*node, *place) for node, place in self._listed.items())
+    def _remove(self, watched: Watched) -> None:
+        watched.child.kill()
+        self._running.remove(watched)
 
-    def _remove(self, child: Child) -> None:
-        child.kill()
-        self._children.remove(child)
-
-    def _attend(self, child: Child, passed: float) -> str | None:
-        """Passes on what a child has said. Returns what is wrong with it, or _DONE."""
-        ended = child.has_ended()
-        for kind, fields, payload in child.receive():
-            if kind == "beat":
-                # Until a new learner is up, a wait for replay is a wait for its compiler.
-                excused = fields["state"] == health.CALLING and not self._recorder.learner_started
-                child.watch.hear(health.COMPILING if excused else fields["state"])
-            elif kind == "done":
-                return _DONE
-            elif kind == "refused":
-                raise UsageError(fields["fault"])
-            elif kind == "lost":
-                return fields["fault"]
-            elif kind == "failed":
-                if _holds_state(child):  # Its own error, such as a loss's, would only come again.
-                    raise RunFailed(f"{child.node.name} {fields['fault']}")
-                return fields["fault"]
-            elif not (kind == "acted" and child.outlived_a_learner):  # It may count steps that were undone.
-                self._recorder.hear(kind, fields, payload)
-        if ended:
-            return child.death()
-        silent = time.monotonic() - child.heard
-        frozen = silent > 2 * health.BEAT_SECONDS and child.is_frozen()
-        if frozen:
-            child.watch.hear(health.STUCK)
-        if child.watch.is_overdue(passed) or (self._stopping and frozen and silent > _STOP_SECONDS):
-            return child.stall()
-        if self._stopping and child.watch.state == health.CALLING and self._job.run.replay_host:
-            child.stop(_WITHOUT_REPLAY_SECONDS if child.watch.seconds > _WITHOUT_REPLAY_SECONDS else math.inf)
-        if time.monotonic() < child.deadline:
+    def _poll(self, watched: Watched, elapsed: float) -> Ending | None:
+        """Reads a process's messages, and says why it should be removed, if it should."""
+        child, timer = watched.child, watched.timer
+        has_exited = child.has_exited()  # Asked first, so that its last messages are read before its end.
+        for message in child.receive():
+            match message:
+                case messages.Heartbeat(Activity.WAITING_FOR_REPLAY):
+                    timer.hear(self._excuse_for_waiting() or message.activity)
+                case messages.Heartbeat(activity):
+                    timer.hear(activity)
+                case messages.Done():
+                    return Ending()
+                case messages.Failed(report):
+                    return Ending(f"failed:\n{report}", raised=True)
+                case messages.ReplayLost():
+                    return Ending("lost its replay, which has started again.")
+                case messages.Refused(reason):
+                    raise UsageError(reason)
+                case _:
+                    self._hear(watched, message)
+        if has_exited:
+            return Ending(child.describe_exit())
+        silence = time.monotonic() - child.last_heard
+        is_frozen = silence > 2 * HEARTBEAT_SECONDS and child.is_frozen()
+        if is_frozen:
+            timer.hear(Activity.STUCK)
+        if timer.is_overdue(elapsed) or (is_frozen and silence > STOP_SECONDS and self._is_stopping()):
+            return Ending(watched.describe_stall())
+        if time.monotonic() < watched.deadline:
             return None
-        return "could not save, since replay was gone." if _holds_state(child) else _DONE
-
-    def _replace(self, child: Child, fault: str) -> None:
-        recorder, holds_state = self._recorder, _holds_state(child)
-        self._remove(child)
-        spare = self._stopping or (recorder.learner_done and child.node.role == "actor")
-        if fault == _DONE and child.outlived_a_learner and not (spare or recorder.learner_ending):
-            self._spawn([child.command])  # It heard of an end that was then undone.
-        if fault == _DONE or (spare and not holds_state):
-            return
-        if self._stopping:
-            if recorder.learner_done or not recorder.learner_started:
-                return
-            if child.node.role == "replay":  # The learner may yet save its own state.
-                for each in self._children:
-                    each.stop(_WITHOUT_REPLAY_SECONDS)
-                return
-            raise self._failure or RunFailed(f"{child.node.name} {fault}\nSo there is no last checkpoint.")
-        try:
-            self._restarts.allow(child.node, fault, child.watch.seconds)
-        except RunFailed as failure:
-            if holds_state:
-                raise
-            self._failure = failure  # The learner is sound, so it saves first.
-            return
-        if holds_state:
-            self._return_to_checkpoint()
-        else:
-            self._spawn([child.command])
-
-    def _return_to_checkpoint(self) -> None:
-        """The learner and replay go back together. The other nodes stay, and rejoin."""
-        for child in [child for child in self._children if _holds_state(child)]:
-            self._remove(child)
-        try:
-            saved = recovery.latest(self._job.out)
-        except UsageError as error:
-            raise RunFailed(str(error)) from error
-        self._start = recovery.rewind(saved, self._job, self._experiment, self._recorder)
-        for child in self._children:
-            child.outlived_a_learner = True
-        running = [*self._held, *(child.command for child in self._children)]
-        self._spawn(command for command in self._commands if command not in running)
-
-    def _check_progress(self, passed: float) -> None:
-        """Every node may be well, and each waiting for another."""
-        timeout = self._job.run.stall_timeout
-        all_idle = all(
-            child.watch.state in (health.IDLE, health.STUCK) and child.watch.seconds < 1
-            for child in self._children
-        )
-        before, self._idle = self._idle, self._idle + min(passed, 1.0) if all_idle else 0.0
-        if port := self._job.run.port:  # Other hosts come and go as they please.
-            if (before + 50) // 60 < (self._idle + 50) // 60:
-                away = self._job.run.replay_host and not self._recorder.learner_started
-                whom = f"replay at {self._job.run.replay_host}" if away else "actors to join"
-                say(f"Waiting for {whom}, on port {port}.")
-        elif timeout is not None and self._idle > 2 * timeout + 10:
-            learner = next(child for child in self._children if child.node.role == "learner")
-            fault, self._idle = f"and every other node had nothing to do for {self._idle:.0f} s.", 0.0
-            self._replace(learner, fault)
+        return Ending("could not save, since replay was gone." if watched.holds_state else None)

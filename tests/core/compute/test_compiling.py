@@ -14,10 +14,9 @@ from hypothesis import strategies as st
 
 import repertory
 from repertory.core import Agent, Policy, Queue, Report
-from repertory.core.acting.tree_buffers import Bundle
-from repertory.core.compute import convolutions, xla
-from repertory.core.compute import narrow_linear as narrow
-from repertory.core.compute.background_compile import Meanwhile
+from repertory.core.acting.tree_buffers import TreeBuffers
+from repertory.core.compute import convolutions, narrow_linear, xla
+from repertory.core.compute.background_compile import BackgroundCompile
 
 
 def normal(seed, *shapes):
@@ -29,14 +28,14 @@ def assert_close(found, expected, tolerance=1e-5):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, tolerance, tolerance), found, expected)
 
 
-@pytest.mark.parametrize("size", range(1, narrow.WIDEST + 1))
+@pytest.mark.parametrize("size", range(1, narrow_linear.WIDEST + 1))
 @pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
 def test_a_narrow_product_has_the_usual_derivatives(leading, size):
     x, dx, w, dw, dy = normal(size, *[(*leading, 7)] * 2, *[(7, size)] * 2, (*leading, size))
 
     @jax.jit
     def found():
-        return jax.jvp(narrow.product, (x, w), (dx, dw)), jax.vjp(narrow.product, x, w)[1](dy)
+        return jax.jvp(narrow_linear.product, (x, w), (dx, dw)), jax.vjp(narrow_linear.product, x, w)[1](dy)
 
     backwards = dy @ w.T, x.reshape(-1, 7).T @ dy.reshape(-1, size)
     assert_close(found(), ((x @ w, dx @ w + x @ dw), backwards))
@@ -48,13 +47,13 @@ def test_a_narrow_product_can_be_differentiated_twice_as_a_gradient_penalty_does
 
     gradient = jax.jit(jax.grad(penalty, argnums=(1, 2)), static_argnums=0)
     arguments = normal(0, (5, 7), (7, 1))
-    assert_close(gradient(narrow.product, *arguments), gradient(jnp.matmul, *arguments), 1e-4)
+    assert_close(gradient(narrow_linear.product, *arguments), gradient(jnp.matmul, *arguments), 1e-4)
 
 
 def test_a_narrow_layer_has_haikus_parameters_so_either_opens_the_others():
     (x,), key = normal(0, (5, 7)), jax.random.key(0)
     init = hk.initializers.RandomNormal()
-    ours = hk.transform(lambda x: narrow.Linear(2, w_init=init, b_init=init)(x))
+    ours = hk.transform(lambda x: narrow_linear.Linear(2, w_init=init, b_init=init)(x))
     theirs = hk.transform(lambda x: hk.Linear(2, w_init=init, b_init=init)(x))
     params = theirs.init(key, x)
     assert_close(ours.init(key, x), params)
@@ -72,7 +71,7 @@ leaves = st.tuples(
 def test_a_bundle_gives_back_what_went_in_on_either_side_of_a_compiled_call(described):
     random = np.random.default_rng(0)
     tree = [np.asarray(100 * random.random(shape)).astype(dtype) for shape, dtype in described]
-    bundle = Bundle(tree)
+    bundle = TreeBuffers(tree)
     buffers = bundle.buffers(rows=2)
     for view, leaf in zip(bundle.split(buffers), tree, strict=True):
         view[1] = leaf
@@ -119,14 +118,14 @@ def test_convolutions_in_a_loop_are_laid_out_channels_last_with_the_same_results
 
 AFTER_A_LOOP = """
 import jax, jax.numpy as jnp
-from repertory.core.compute.background_compile import Meanwhile
+from repertory.core.compute.background_compile import BackgroundCompile
 
 def function(x, w):
     w, x = jax.lax.fori_loop(0, 3, lambda _, pair: (jnp.tanh(pair[0]), pair[1] + 1), (w, x))
     return x @ w
 
 arguments = jnp.zeros((512, 256)), jnp.ones((256, 256))
-print(Meanwhile(jax.jit(function), *arguments, small=3).ready()(*arguments)[0, 0])
+print(BackgroundCompile(jax.jit(function), *arguments, small=3).ready()(*arguments)[0, 0])
 """
 
 
@@ -149,7 +148,7 @@ def test_small_arrays_of_16_bits_are_convolved_and_summed_as_usual():
         return jax.lax.conv(x, w, (1, 1), "SAME"), x.reshape(4, -1) @ x.reshape(-1, 4)
 
     arguments = [jnp.asarray(each, jnp.bfloat16) for each in normal(0, (4, 32, 8, 8), (32, 32, 3, 3))]
-    found = Meanwhile(jax.jit(function), *arguments, small=3).ready()(*arguments)
+    found = BackgroundCompile(jax.jit(function), *arguments, small=3).ready()(*arguments)
     assert_close(*jax.tree.map(np.float32, (found, jax.jit(function)(*arguments))))
 
 
@@ -182,13 +181,13 @@ def test_a_state_may_hold_what_init_made_and_a_greedy_policy_may_drop_its_extras
 
 ENV_THAT_CALLS_JAX = """
 import os, gymnasium, jax, numpy as np
-from repertory.core.compute.background_compile import Meanwhile
+from repertory.core.compute.background_compile import BackgroundCompile
 
 class Calling(gymnasium.Wrapper):
     def step(self, action):
         if not hasattr(self, "said"):
             x = jax.block_until_ready(jax.device_put(np.ones((500, 500), np.float32)))
-            self.said = Meanwhile(jax.jit(lambda x: x @ x @ x), x, small=1).ready()(x).is_ready()
+            self.said = BackgroundCompile(jax.jit(lambda x: x @ x @ x), x, small=1).ready()(x).is_ready()
             with open("said", "a") as file:
                 print(self.said, os.environ["NPROC"], file=file)
         return super().step(action)

@@ -12,7 +12,7 @@ import pytest
 
 import repertory
 from repertory.core.compute import seeds
-from repertory.core.loops import fused_update as fused
+from repertory.core.loops import fused_update
 from repertory.launch import cli
 from repertory.launch.base import cores
 
@@ -20,27 +20,28 @@ FOUR = {**os.environ, "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_
 COMPARE = """
 import json, sys
 import harness, jax, numpy as np
-from repertory.core.loops import fused_update as fused
+from repertory.core.loops import fused_update
 from repertory.core.compute import seeds
 from repertory.core.compute.devices import Devices
-from repertory.core.run.experiment import Node
+from repertory.core.run.node import Node
 from repertory.core.loops.rollout import Rollout
 
 agent, env, settings = json.loads(sys.argv[1])
-experiment = harness.experiment(agent, env, **settings)
+_, experiment, sampler = harness.prepare(agent, env, **settings)
 plan, random = experiment.plan, np.random.default_rng(0)
-state = jax.jit(lambda key: fused.strong(experiment.agent.init(key)))(seeds.random_key(0))
+state = jax.jit(lambda key: fused_update.strong(experiment.agent.init(key)))(seeds.random_key(0))
 rollout, params = Rollout(experiment, Node("actor")), experiment.agent.publish(state)
 items = np.concatenate([rollout.gather(params, 0) for _ in range(plan.batch // plan.envs_per_actor)])
-fetch = fused.Fetch(plan.pack, 0, items, random.uniform(0.05, 1, len(items)))
-windows = experiment.windows.draw(0, plan.pack) if experiment.windows else {}
-inputs = fused.make_inputs(experiment, fetch, windows, fused.make_context(experiment, 0, 0, 0), random)
+fetch = fused_update.Fetch(plan.pack, 0, items, random.uniform(0.05, 1, len(items)))
+windows = sampler.draw(0, plan.pack) if sampler else {}
+context = fused_update.make_context(experiment, 0, 0, 0)
+inputs = fused_update.make_inputs(experiment, fetch, windows, context, random)
 
 def update(count, inputs):
     devices = Devices(count, experiment.batches)
     arguments = devices.put(state), inputs.on(devices)
     assert count == 1 or len(arguments[1].importance.addressable_data(0)) == len(items) // count
-    compiled = fused.jit(fused.updates, experiment, devices).lower(*arguments).compile()
+    compiled = fused_update.jit(fused_update.updates, experiment, devices).lower(*arguments).compile()
     assert ("all-reduce" in compiled.as_text()) == (count > 1)
     return jax.tree.leaves(compiled(*arguments))
 
@@ -150,9 +151,9 @@ def test_only_the_learner_touches_the_accelerator(any_launcher, tmp_path):
 @pytest.mark.parametrize(("precision", "halved"), [("float32", False), ("bfloat16", True)])
 def test_bfloat16_is_for_wide_layers_and_leaves_the_state_in_float32(precision, halved):
     experiment = harness.experiment("dqn", "CartPole-v1", precision=precision)
-    state = jax.eval_shape(lambda key: fused.strong(experiment.agent.init(key)), seeds.random_key(0))
-    traced = jax.jit(functools.partial(fused.updates, experiment)).trace(
-        state, fused.blank_inputs(experiment, {})
+    state = jax.eval_shape(lambda key: fused_update.strong(experiment.agent.init(key)), seeds.random_key(0))
+    traced = jax.jit(functools.partial(fused_update.updates, experiment)).trace(
+        state, fused_update.blank_inputs(experiment, {})
     )
     program = str(traced.jaxpr)
     assert ("bf16[64,128] = dot_general" in program) == halved and "bf16[64,2]" not in program

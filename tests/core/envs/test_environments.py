@@ -8,10 +8,11 @@ import pytest
 from gymnasium import spaces
 
 import repertory
-from repertory.core.envs.batch import FIRST, LAST, MID, EnvBatch, EnvMaker
+from repertory.core.envs.batch import FIRST, LAST, MID, EnvBatch
+from repertory.core.envs.factory import EnvMaker
 from repertory.core.loops.evaluator import STEP_CAP, Scores, evaluate
 from repertory.core.loops.rollout import Rollout
-from repertory.core.run.experiment import Node
+from repertory.core.run.node import Node
 from repertory.launch import cli
 
 NESTED = spaces.Dict(

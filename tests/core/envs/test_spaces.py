@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repertory.core import networks
-from repertory.core.envs.spaces import Actions, Observations, from_json, to_json
+from repertory.core.envs.space_json import from_json, to_json
+from repertory.core.envs.spaces import Actions, Observations
 from repertory.core.errors import UsageError
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 import repertory
 from repertory.core import Priority, Queue, Replay
 from repertory.core.errors import UsageError
-from repertory.core.loops import fused_update as fused
+from repertory.core.loops import fused_update
 from repertory.core.loops.rollout import Rollout
 from repertory.core.replay.service import Status
-from repertory.core.run.experiment import Node
+from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
 
 LENGTHS = (1, 2, 3, 4, 7)  # With a window of 3: one, one less, as many, one more, and many more.
@@ -130,14 +130,16 @@ def test_k_fused_updates_equal_k_single_ones():
     config = {"agent.pack": 4, "agent.batch": 8, "agent.target_every": 3, **harness.SMALL}
     experiment = harness.experiment("dqn", "CartPole-v1", **config)
     agent = experiment.agent
-    state = start = fused.strong(agent.init(jax.random.PRNGKey(0)))
+    state = start = fused_update.strong(agent.init(jax.random.PRNGKey(0)))
     items, random = (
         Rollout(experiment, Node("actor")).gather(agent.publish(state), 0),
         np.random.default_rng(0),
     )
-    fetch = fused.Fetch(4, 10, items, random.random(8))
-    inputs = fused.make_inputs(experiment, fetch, {}, fused.make_context(experiment, 10, 0, 0), random)
-    fused_state, outputs = jax.jit(functools.partial(fused.updates, experiment))(start, inputs)
+    fetch = fused_update.Fetch(4, 10, items, random.random(8))
+    inputs = fused_update.make_inputs(
+        experiment, fetch, {}, fused_update.make_context(experiment, 10, 0, 0), random
+    )
+    fused_state, outputs = jax.jit(functools.partial(fused_update.updates, experiment))(start, inputs)
 
     errors, packed = [], inputs.items
     for k, key in enumerate(jax.random.split(inputs.key, 4)):
@@ -203,7 +205,7 @@ def test_awkward_mixes_finish_within_one_round_of_the_budget(service, source, ac
     workers, learner, rows = harness.run_loops(experiment, service)
     stepped = sum(actor.envs.steps for actor in workers)
     assert steps <= stepped == rows[-1]["env_steps"] <= steps + actors * envs_per_actor * experiment.plan.span
-    assert (learner.tally.updates > 0) == (steps > getattr(source, "warmup", 0))
+    assert (learner.run_metrics.updates > 0) == (steps > getattr(source, "warmup", 0))
 
 
 @pytest.mark.slow

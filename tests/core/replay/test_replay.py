@@ -137,11 +137,11 @@ def test_importance_weights_undo_the_bias_more_as_the_run_goes_on():
 
 @pytest.mark.reverb
 def test_reverb_refuses_a_busy_port_and_a_client_does_not_wait_for_an_absent_server(tmp_path):
-    from repertory.core.replay import reverb_service as replay_reverb
+    from repertory.core.replay import reverb_service
 
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(OSError, match=f"Port {port} is in use"):
-            replay_reverb.serve(unlimited(), port, str(tmp_path))
+            reverb_service.serve(unlimited(), port, str(tmp_path))
     with pytest.raises(Unavailable):
-        replay_reverb.ReverbClient(f"127.0.0.1:{port}").status()
+        reverb_service.ReverbClient(f"127.0.0.1:{port}").status()

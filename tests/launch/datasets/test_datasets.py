@@ -10,17 +10,15 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from repertory.core import Dataset
-from repertory.core.run.dataset_sampler import Windows
-from repertory.launch.datasets import convert as datasets
-from repertory.launch.datasets import dataset_files
-from repertory.launch.datasets import infer_spaces as dataset_spaces
-from repertory.launch.lookup.inspect_env import Survey
+from repertory.core.run.dataset_sampler import DatasetSampler
+from repertory.launch.datasets import convert, dataset_files, infer_spaces
+from repertory.launch.lookup.inspect_env import EnvInfo
 
-SURVEY = Survey(None, spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,)))
+SURVEY = EnvInfo(None, spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,)))
 
 
 def clean(**changes):
@@ -36,9 +34,9 @@ def clean(**changes):
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def load(source, survey=SURVEY, rewards=True):
+def load(source, env_info=SURVEY, rewards=True):
     with dataset_files.opened(source) as columns:
-        return datasets.to_chunk(columns, survey, ["rewards"] * rewards)
+        return convert.to_chunk(columns, env_info, ["rewards"] * rewards)
 
 
 def assert_same(one, other):
@@ -148,29 +146,29 @@ def test_a_broken_dataset_is_refused_by_name_and_row(data, message):
 
 @pytest.mark.parametrize("action", [1.5, 0, 4])
 def test_a_choice_must_be_one_of_the_spaces(action):
-    survey = Survey(None, SURVEY.observation_space, spaces.Discrete(3, start=1))
-    assert load(clean(actions=np.full(7, 3.0)), survey).action[0] == 2
+    env_info = EnvInfo(None, SURVEY.observation_space, spaces.Discrete(3, start=1))
+    assert load(clean(actions=np.full(7, 3.0)), env_info).action[0] == 2
     with pytest.raises(ValueError, match=r"'actions' is outside Discrete.* at row 2"):
-        load(clean(actions=[1, 1, action, 1, 1, 1, 1]), survey)
+        load(clean(actions=[1, 1, action, 1, 1, 1, 1]), env_info)
 
 
 def test_masks_join_the_observation_and_a_forbidden_action_is_refused():
     data = clean(actions=np.zeros(7, int), action_masks=np.tile([1, 0], (7, 1)))
     data["next_observations"] = data["observations"] + 2
     with dataset_files.opened(data) as columns:
-        survey = dataset_spaces.survey(columns)
-    chunk = load(data, survey)
+        env_info = infer_spaces.from_columns(columns)
+    chunk = load(data, env_info)
     assert chunk.first.sum() == 3 and chunk.obs["action_mask"][0].tolist() == [1, 0]
     with pytest.raises(ValueError, match="forbidden by 'action_masks' at row 6"):
-        load({**data, "actions": np.arange(7) // 6}, survey)
+        load({**data, "actions": np.arange(7) // 6}, env_info)
 
 
 def test_the_memory_estimate_covers_the_peak(monkeypatch):
     data = {"observations": np.zeros((10**5, 30), np.uint8), "actions": np.zeros((10**5, 30), np.float32)}
     estimates, box = [], spaces.Box(-1, 1, (30,))
-    monkeypatch.setattr(datasets.capacity, "require", lambda size, *rest, **more: estimates.append(size))
+    monkeypatch.setattr(convert.memory_limit, "require", lambda size, *rest, **more: estimates.append(size))
     tracemalloc.start()
-    load(data, Survey(None, box, box), rewards=False)
+    load(data, EnvInfo(None, box, box), rewards=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < estimates[0] < 2 * peak
@@ -210,10 +208,10 @@ def test_a_file_that_is_cut_short_too_new_or_too_large_is_refused(tmp_path):
 def test_with_no_environment_the_spaces_come_from_the_data():
     obs = {"place": np.arange(7), "both": (np.zeros((7, 2)), np.zeros((7, 3, 3), np.uint8))}
     with dataset_files.opened(clean(observations=obs)) as columns:
-        survey = dataset_spaces.survey(columns)
+        env_info = infer_spaces.from_columns(columns)
     both = spaces.Tuple([spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(0, 255, (3, 3), np.uint8)])
-    assert survey.observation_space == spaces.Dict(place=spaces.Discrete(7), both=both)
-    assert survey.action_space == SURVEY.action_space
+    assert env_info.observation_space == spaces.Dict(place=spaces.Discrete(7), both=both)
+    assert env_info.action_space == SURVEY.action_space
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -239,7 +237,7 @@ def test_a_minari_dataset_loads_by_id_by_folder_and_as_an_object(tmp_path, monke
     )
     for source in ("own/test-v0", tmp_path / "own/test-v0", made):
         assert_same(
-            load(source, Survey(None, space, SURVEY.action_space)), load(clean(next_observations=following))
+            load(source, EnvInfo(None, space, SURVEY.action_space)), load(clean(next_observations=following))
         )
 
 
@@ -254,7 +252,11 @@ def counting(lengths):
 def test_each_epoch_starts_one_window_at_each_training_step_and_none_sees_a_held_out_one(
     lengths, length, batch
 ):
-    windows = Windows(counting(lengths), {"a": Dataset(length=length, batch=batch)}, seed=0, validation=0.3)
+    windows = DatasetSampler(
+        counting(lengths), {"a": Dataset(length=length, batch=batch)}, seed=0, validation=0.3
+    )
+    # A few episodes are held out by twentieths. Under 40 rows, those chosen may all lie between episodes.
+    assume(windows.validation or len(lengths) >= 10 or sum(lengths) + len(lengths) > 40)
     held = windows.validation["a"]
     held = set(held.reward[held.weight > 0])
     count = sum(lengths) - len(held)

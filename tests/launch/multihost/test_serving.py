@@ -10,9 +10,9 @@ import pytest
 import repertory
 from repertory.core.replay.service import Table
 from repertory.launch import cli
-from repertory.launch.launchers.launchpad import connection as wire
-from repertory.launch.multihost import joined_job as guest_job
-from repertory.launch.multihost import serving as announcer
+from repertory.launch.launchers.launchpad import connection
+from repertory.launch.multihost import joined_job
+from repertory.launch.multihost.serving import describe
 from repertory.launch.runs import preflight
 
 pytestmark = pytest.mark.reverb
@@ -123,12 +123,14 @@ def test_a_port_in_use_is_refused_before_anything_is_written(tmp_path, capsys):
 
 
 def test_another_version_is_refused_and_a_server_that_never_comes_is_given_up(tmp_path, capsys):
-    from repertory.core.replay import reverb_service as replay_reverb
+    from repertory.core.replay import reverb_service
 
     port, table = harness.free_port(), Table(item_bytes=1, size=1, min_diff=0, max_diff=1)
     assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "0.5"]) == 1
     assert cli.main(["join", "127.0.0.1"]) == 2
-    server = replay_reverb.serve(table, port, str(tmp_path), replay_reverb.Tag("9.9"), [wire.DESCRIPTION])
+    server = reverb_service.serve(
+        table, port, str(tmp_path), reverb_service.Tag("9.9"), [connection.DESCRIPTION]
+    )
     assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "20"]) == 2
     server.stop()
     said = capsys.readouterr().err
@@ -139,7 +141,7 @@ def test_another_version_is_refused_and_a_server_that_never_comes_is_given_up(tm
 @pytest.fixture(scope="module")
 def description(tmp_path_factory):
     out = tmp_path_factory.mktemp("unused")
-    return announcer.describe(*preflight.prepare("dqn", "CartPole-v1", out, [({"port": 1}, "")], print))
+    return describe(*preflight.prepare("dqn", "CartPole-v1", out, [({"port": 1}, "")], print)[:2])
 
 
 @pytest.mark.parametrize(
@@ -170,5 +172,5 @@ def test_join_runs_no_code_that_the_server_names_and_checks_shapes(
             value
         )
     with pytest.raises(ValueError, match=message):
-        guest_job.build(sent, tmp_path, None, None, {"actors": 1})
+        joined_job.build(sent, tmp_path, None, None, {"actors": 1})
     assert not (tmp_path / "ran").exists()

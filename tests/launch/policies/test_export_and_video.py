@@ -1,5 +1,6 @@
 """`export`, `eval --video` and `doctor`."""
 
+import dataclasses
 import functools
 import json
 
@@ -13,7 +14,7 @@ from jax import export
 
 import repertory
 from repertory.launch import cli
-from repertory.launch.runs import defaults
+from repertory.launch.launchers.registry import LAUNCHERS
 
 FIXTURE = harness.FIXTURES / "launchpad-dqn-1"
 ALONE = """
@@ -103,10 +104,10 @@ def test_bad_input_is_named(words, message, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_doctor_says_what_works_and_how_to_get_the_rest(monkeypatch, capsys):
-    monkeypatch.setattr(defaults, "has_ray", lambda: False)
+    monkeypatch.setitem(LAUNCHERS, "ray", dataclasses.replace(LAUNCHERS["ray"], packages=("not_installed",)))
     assert cli.main(["doctor"]) == 0
     said = capsys.readouterr().out
     assert "yes  launcher inline" in said and "no   launcher ray: it needs the extra `ray`" in said
-    assert ("yes  launcher launchpad" in said) == defaults.has_launchpad()
+    assert ("yes  launcher launchpad" in said) == LAUNCHERS["launchpad"].is_installed()
     monkeypatch.setenv("JAX_PLATFORMS", "nonsense")
     assert cli.main(["doctor"]) == 1 and "JAX fails" in capsys.readouterr().out

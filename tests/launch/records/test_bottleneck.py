@@ -8,7 +8,7 @@ import harness
 import pytest
 
 import repertory
-from repertory.launch.nodes import backoff as naps
+from repertory.launch.nodes import backoff
 
 SLOW_LOSS = {"env_kwargs": {"seconds": 0}, "agent.update_seconds": 0.015}
 
@@ -38,16 +38,16 @@ def test_the_profile_switch_writes_a_trace_of_the_learner(launcher, tmp_path):
 
 def test_a_node_that_works_for_longer_than_it_waits_does_not_oversleep(monkeypatch):
     now, late = 1.0, []
-    monkeypatch.setattr(naps, "time", types.SimpleNamespace(monotonic=lambda: now))
-    node, polls = naps.Naps(longest=0.02), []
+    monkeypatch.setattr(backoff, "time", types.SimpleNamespace(monotonic=lambda: now))
+    node, polls = backoff.Backoff(longest=0.02), []
     for _ in range(30):
         due = now + 0.01
         polls.append(0)
         while now < due:
-            now += node.after(worked=False)
+            now += node.after(did_work=False)
             polls[-1] += 1
         late.append(now - due)
         now += 0.05
-        node.after(worked=True)
+        node.after(did_work=True)
     assert max(late) < 0.001
     assert polls[-1] < polls[0] / 2

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 import repertory
 from repertory.agents import dqn
 from repertory.launch import cli
-from repertory.launch.lookup import agent_names as lookup
+from repertory.launch.lookup import origins
 from repertory.launch.report import aggregate, charts
 
 FIXTURE = harness.FIXTURES / "launchpad-dqn-1"
@@ -67,7 +67,7 @@ def test_an_unfinished_seed_a_repeated_seed_and_what_is_no_run_stay_out_of_a_sco
 
 
 def test_a_factory_with_no_name_is_titled_by_its_parts():
-    assert lookup.label(functools.partial(dqn.make_agent, loss=copy)) == "dqn with test_report.copy"
+    assert origins.label(functools.partial(dqn.make_agent, loss=copy)) == "dqn with test_report.copy"
 
 
 def test_a_crashed_runs_page_is_self_contained_and_names_stay_text(tmp_path):

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.launch.lookup import agent_names as lookup
+from repertory.launch.lookup import catalogue
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("agent", [*lookup.AGENTS, "dqn+rnd", "td3+gail"])
+@pytest.mark.parametrize("agent", [*catalogue.AGENTS, "dqn+rnd", "td3+gail"])
 def test_inline_one_seed_gives_one_result(agent, tmp_path):
     continuous = agent.partition("+")[0] in ("ddpg", "mpo", "sac", "td3")
     options = {"steps": 1300, "launcher": "inline", "eval_episodes": 0, "actors": 2, "agent.hidden": [8]}
@@ -39,7 +39,15 @@ def test_inline_the_result_is_the_same_in_another_interpreter(tmp_path):
 @pytest.mark.reverb
 @pytest.mark.parametrize("agent", ["ppo", "a2c", "reinforce"])
 def test_across_processes_rounds_give_one_result_however_nodes_are_delayed(agent, tmp_path):
-    words = ["train", agent, f"{harness.SUPPORT / 'envs.py'}:Jittery", "--steps", 12_000, "--eval-episodes", 0]
+    words = [
+        "train",
+        agent,
+        f"{harness.SUPPORT / 'envs.py'}:Jittery",
+        "--steps",
+        12_000,
+        "--eval-episodes",
+        0,
+    ]
     for name in "ab":
         out = tmp_path / name
         with harness.background(*words, "--agent.hidden", 8, "--out", out) as run:

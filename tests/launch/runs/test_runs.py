@@ -136,9 +136,7 @@ def test_loading_a_policy_imports_none_of_the_training_stack(run):
 
 
 def test_a_policy_names_no_path_of_this_machine(run):
-    assert not any(
-        os.fsencode(harness.ROOT) in file.read_bytes() for file in (run / "policy").iterdir()
-    )
+    assert not any(os.fsencode(harness.ROOT) in file.read_bytes() for file in (run / "policy").iterdir())
 
 
 def test_help_is_light_and_lists_an_agents_settings():

@@ -15,15 +15,16 @@ from gymnasium.spaces import Box
 import repertory
 from repertory.agents import dqn
 from repertory.launch import cli
-from repertory.launch.lookup import agent_names as lookup
+from repertory.launch.lookup import agent_names, factories
 from repertory.launch.runs import preflight
-from repertory.launch.settings import overrides as settings
+from repertory.launch.settings import overrides, settings_file
+from repertory.launch.settings.run_settings import RunSettings
 
 FILE = str(harness.SUPPORT / "envs.py")
 
 
 def resolve(config=None, agent="sac", env="Pendulum-v1", notices=None, **flags):
-    layers = [settings.as_layer(config), (flags, "")]
+    layers = [overrides.as_layer(config), (flags, "")]
     return preflight.prepare(
         agent, env, harness.SUPPORT, layers, ([] if notices is None else notices).append
     )[0]
@@ -48,8 +49,8 @@ def test_every_preset_is_valid():
     presets = tomlkit.parse((harness.ROOT / "repertory/agents/presets.toml").read_text())
     for agent, tasks in presets.items():
         for env, preset in tasks.items():
-            run, config = settings.RunSettings(), lookup.default_config(lookup.find_agent(agent))
-            assert gymnasium.spec(env) and settings.apply(run, config, preset.unwrap()) != (run, config)
+            run, config = RunSettings(), factories.default_config(agent_names.find_agent(agent))
+            assert gymnasium.spec(env) and overrides.apply(run, config, preset.unwrap()) != (run, config)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_every_preset_is_valid():
     ],
 )
 def test_values_are_read_as_people_type_them(name, typed, value):
-    _, config = settings.apply(settings.RunSettings(), dqn.Config(), {"agent": {name: typed}})
+    _, config = overrides.apply(RunSettings(), dqn.Config(), {"agent": {name: typed}})
     found = getattr(config, name.replace("-", "_"))
     assert found == value and type(found) is type(value)
 
@@ -76,18 +77,18 @@ def test_values_are_read_as_people_type_them(name, typed, value):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(encoding, tmp_path):
     (tmp_path / "a.toml").write_bytes("steps = 7\r\n[agent]\r\nbatch = 6\r\n".encode(encoding))
-    assert settings.read_file(tmp_path / "a.toml") == {"steps": 7, "agent": {"batch": 6}}
+    assert settings_file.read_file(tmp_path / "a.toml") == {"steps": 7, "agent": {"batch": 6}}
 
 
 @pytest.mark.parametrize("kwargs", [{"g": 9.0, "nested": {"a": [1, 2]}}, {"limit": None, "word": "none"}])
 def test_written_settings_read_back_the_same(kwargs, tmp_path):
-    run, config = settings.RunSettings(env_kwargs=kwargs), dqn.Config(replay_ratio=None, hidden=(3,))
-    (tmp_path / "a.toml").write_text(settings.to_toml(run, config))
-    assert settings.apply(settings.RunSettings(), dqn.Config(), settings.read_file(tmp_path / "a.toml")) == (
+    run, config = RunSettings(env_kwargs=kwargs), dqn.Config(replay_ratio=None, hidden=(3,))
+    (tmp_path / "a.toml").write_text(settings_file.to_toml(run, config))
+    assert overrides.apply(RunSettings(), dqn.Config(), settings_file.read_file(tmp_path / "a.toml")) == (
         run,
         config,
     )
-    assert set(settings.read_file(tmp_path / "a.toml")["agent"]) == set(dataclasses.asdict(config))
+    assert set(settings_file.read_file(tmp_path / "a.toml")["agent"]) == set(dataclasses.asdict(config))
 
 
 @pytest.mark.parametrize(
@@ -218,4 +219,4 @@ def test_a_custom_configs_own_check_becomes_a_usage_error():
             assert self.tau > 0, "tau must be positive"
 
     with pytest.raises(ValueError, match=r"refused.*tau must be positive"):
-        settings.apply(settings.RunSettings(), Config(), {"agent.tau": "-1"})
+        overrides.apply(RunSettings(), Config(), {"agent.tau": "-1"})

@@ -3,7 +3,6 @@
 import functools
 import os
 import signal
-import socket
 import threading
 import time
 
@@ -88,6 +87,8 @@ def test_ctrl_c_while_the_nodes_start_ends_at_once(tmp_path):
 
 @pytest.mark.reverb
 def test_nothing_outlives_a_killed_launcher_and_its_run_resumes(tmp_path):
+    from repertory.core.replay import reverb_service
+
     words = ["--env-kwargs", '{"helper": true}', "--envs-per-actor", 1, "--eval-episodes", 0, "--actors", 1]
     with harness.background(*LONG, *words, "--checkpoint-every", 0.5, "--out", tmp_path) as run:
         harness.wait_until(lambda: harness.is_learning(tmp_path) and harness.checkpoints(tmp_path))
@@ -99,7 +100,8 @@ def test_nothing_outlives_a_killed_launcher_and_its_run_resumes(tmp_path):
         assert "sleep" in [each.name() for each in family]
         run.kill()
         harness.wait_until(lambda: not any(map(harness.is_alive, (each.pid for each in family))), 10)
-    socket.create_server(("127.0.0.1", port)).close()
+    # A process shows as dead once its first thread is, a moment before the last one lets go of its sockets.
+    harness.wait_until(lambda: reverb_service.is_free(port), 5)
     steps = harness.last(tmp_path, "env_steps") + 100
     assert repertory.resume(tmp_path, steps=steps, launcher="inline").env_steps >= steps
     harness.assert_never_backwards(tmp_path)

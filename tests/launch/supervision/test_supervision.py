@@ -18,8 +18,9 @@ import pytest
 
 import repertory
 from repertory.agents import dqn
+from repertory.core.compute.activity import Activity
 from repertory.core.loops.actor import Actor
-from repertory.launch.nodes import heartbeat as health
+from repertory.launch.supervision import stall_timer
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 FILE = harness.SUPPORT / "envs.py"
@@ -163,10 +164,15 @@ def test_compiling_waiting_and_slow_nodes_are_left_alone(launcher, settings, tmp
 
 @pytest.mark.parametrize(
     ("state", "seconds"),
-    [(health.STUCK, 11), (health.CALLING, 26), (health.COMPILING, 601), (health.SAVING, 601)],
+    [
+        (Activity.STUCK, 11),
+        (Activity.WAITING_FOR_REPLAY, 26),
+        (Activity.COMPILING, 601),
+        (Activity.SAVING, 601),
+    ],
 )
 def test_every_state_has_its_bound(state, seconds):
-    watch = health.Watch(10)
+    watch = stall_timer.StallTimer(10)
     overdue = [watch.hear(state) or watch.is_overdue(1.0) for _ in range(seconds)]
     assert overdue == [False] * (seconds - 1) + [True]
 

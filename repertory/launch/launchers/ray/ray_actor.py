@@ -1,6 +1,6 @@
-"""The class of every Ray actor: a process that Ray places and restarts, and that lives one node's life.
+"""The Ray actor class. Each instance runs one node, once.
 
-It imports little, since JAX must not load before the node's environment is set.
+This module imports little, since JAX must not load before the node's environment variables are set.
 """
 
 import collections
@@ -13,95 +13,111 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import repertory
+from repertory.core.run.node import Node
 from repertory.launch.base import compile_cache
-from repertory.launch.nodes import heartbeat as health
+from repertory.launch.nodes import messages
+from repertory.version import VERSION
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
-    """What a node needs in order to start, as plain data, the job's code and the learner's handle."""
+class NodeSpec:
+    """What a node needs in order to start.
 
-    node: tuple[str, int, str]
+    Attributes:
+        start: the fields of its StartPoint, whose class cannot be imported without JAX.
+        import_path: the launcher's `sys.path`.
+        version: the launcher's version of Repertory.
+    """
+
+    node: Node
     log: str
-    code: bytes
+    pickled_job: bytes
     start: Mapping[str, Any]
     environment: Mapping[str, str]
-    path: list[str]
+    import_path: list[str]
     version: str
-    learner: Any
 
 
-class Host:
-    """Ray calls its methods from several threads, and the node runs in one more."""
+class Reply(NamedTuple):
+    """An actor's host and process id, and its messages and output since its last reply."""
+
+    location: tuple[str, int]
+    messages: list[messages.Message]
+    output: bytes
+
+
+class NodeActor:
+    """Ray calls its methods from several threads, and the node runs in one more.
+
+    Attributes:
+        stop_requested: is set once the supervisor asks the node to stop.
+        learner: the handle of the present learner's Ray actor, which holds replay.
+        server: the replay service, if this is the learner and it has started one.
+    """
 
     def __init__(self) -> None:
-        self._life: str | None = None
-        self._claiming, self.stop, self._news = threading.Lock(), threading.Event(), threading.Event()
-        self._outbox: collections.deque[Any] = collections.deque()
+        self.stop_requested, self._has_messages = threading.Event(), threading.Event()
+        self._outbox: collections.deque[messages.Message] = collections.deque()
+        self.learner: Any = None
         self.server: Any = None
 
-    def exchange(
-        self, life: str, order: Order | None, stop: bool
-    ) -> tuple[str, int, list[Any], bytes] | None:
-        """Its host, its process id, and its new messages and output. None if it does not have that life."""
-        with self._claiming:
-            if self._life is None and order is not None:
-                self._life = life
-                self._begin(order)
-        if self._life != life:
-            return None
+    def exchange(self, spec: NodeSpec | None, learner: Any, stop: bool) -> Reply:
+        """The supervisor's one call. It passes `spec` the first time, and `learner` whenever that changes."""
+        self.learner = learner or self.learner
         if stop:
-            self.stop.set()
-        self._news.wait(health.BEAT_SECONDS * (order is None))
-        self._news.clear()
-        said = [self._outbox.popleft() for _ in range(len(self._outbox))]
-        output = os.pread(self._output.fileno(), 2**20, self._sent)
-        self._sent += len(output)
-        return socket.gethostname(), os.getpid(), said, output
+            self.stop_requested.set()
+        if spec is None:
+            self._has_messages.wait(messages.HEARTBEAT_SECONDS)
+        else:
+            self._start(spec)
+        self._has_messages.clear()
+        sent = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        output = os.pread(self._output.fileno(), 2**20, self._output_sent)
+        self._output_sent += len(output)
+        return Reply((socket.gethostname(), os.getpid()), sent, output)
 
     def stack(self) -> list[str]:
         frames = traceback.extract_stack(sys._current_frames()[self._thread.ident or 0])
         return [f'  File "{each.filename}", line {each.lineno} in {each.name}' for each in frames]
 
-    def replay(self, life: str | None, method: str, *arguments: Any) -> tuple[str | None, Any]:
-        """The life of the replay that is here, and its answer if that is the one that was asked."""
-        if self.server is None:
-            return None, None
-        return self._life, getattr(self.server, method)(*arguments) if life == self._life else None
+    def has_replay(self) -> bool:
+        return self.server is not None
 
-    def tell(self, kind: str, fields: Mapping[str, Any], payload: bytes = b"") -> None:
-        self._outbox.append((kind, fields, payload))
-        self._news.set()
+    def call_replay(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the replay service, for a node in another process."""
+        return getattr(self.server, method)(*arguments)
 
-    def _begin(self, order: Order) -> None:
-        self._output, self._sent = tempfile.TemporaryFile(), 0  # noqa: SIM115 (as long as the process)
+    def send(self, message: messages.Message) -> None:
+        self._outbox.append(message)
+        self._has_messages.set()
+
+    def _start(self, spec: NodeSpec) -> None:
+        # The node writes its log itself if it can, so that the last output before a crash gets there.
+        # Otherwise its output goes to a temporary file, which stays open, and from there into the replies.
+        self._output, self._output_sent = tempfile.TemporaryFile(), 0  # noqa: SIM115
         output = self._output.fileno()
-        with contextlib.suppress(
-            OSError
-        ):  # Where it can write its log itself, a crash's last words get there.
-            output = os.open(order.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        with contextlib.suppress(OSError):
+            output = os.open(spec.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         for descriptor in (1, 2):
             os.dup2(output, descriptor)
-        os.environ.update({**compile_cache.environment(), **order.environment})
-        sys.path += [folder for folder in order.path if folder not in sys.path]
-        self._thread = threading.Thread(target=self._live, args=(order,), name="node", daemon=True)
+        os.environ.update({**compile_cache.environment(), **spec.environment})
+        sys.path += [folder for folder in spec.import_path if folder not in sys.path]
+        self._thread = threading.Thread(target=self._run, args=(spec,), name="node", daemon=True)
         self._thread.start()
 
-    def _live(self, order: Order) -> None:
-        if order.version != repertory.__version__:
-            has = f"{socket.gethostname()} has Repertory {repertory.__version__}"
-            return self.tell("refused", {"fault": f"Ray's node {has}, and this host has {order.version}."})
+    def _run(self, spec: NodeSpec) -> None:
+        if spec.version != VERSION:
+            has = f"{socket.gethostname()} has Repertory {VERSION}"
+            return self.send(messages.Refused(f"Ray's node {has}, and this host has {spec.version}."))
         try:
-            from repertory.core.run.experiment import Node
-            from repertory.core.storage.checkpoint import Start
-            from repertory.launch.launchers.ray import replay_access as ray_node
-            from repertory.launch.nodes import main_loop as node
+            from repertory.core.storage.checkpoint import StartPoint
+            from repertory.launch.launchers.ray import node_access
+            from repertory.launch.nodes import main_loop
         except Exception:
-            return self.tell("failed", {"fault": f"failed:\n{traceback.format_exc().rstrip()}"})
-        service, line = ray_node.MemoryService(self, order.learner), ray_node.HostLine(self)
-        node.live(Node(*order.node), order.code, Start(**order.start), service, line)
+            return self.send(messages.Failed(traceback.format_exc().rstrip()))
+        replay, link = node_access.LearnerReplay(self), node_access.ActorLink(self)
+        main_loop.run_node(spec.node, spec.pickled_job, StartPoint(**spec.start), replay, link)

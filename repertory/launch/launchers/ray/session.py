@@ -13,13 +13,12 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
 
 from repertory.core.errors import UsageError, one_line
-from repertory.launch.base.cleanup import sweeping
-from repertory.launch.launchers.launchpad import connection as wire
+from repertory.launch.base import addresses
+from repertory.launch.base.cleanup import cleanup_after_exit
 from repertory.launch.records.result import RunFailed
 
 _START_SECONDS = 120
@@ -32,11 +31,11 @@ sys.stdin.read()
 """
 
 
-def check(address: str) -> None:
+def check_cluster(address: str) -> None:
     """Ray itself would try for minutes."""
     if address != "auto" and not ray.is_initialized():
         try:
-            socket.create_connection(wire.split(address), timeout=5).close()
+            socket.create_connection(addresses.split(address), timeout=5).close()
         except (OSError, UnicodeError) as error:
             raise UsageError(f"No Ray cluster answers at {address}. {one_line(error)}") from error
 
@@ -48,7 +47,7 @@ def _restore(handlers: dict[signal.Signals, Any]) -> None:
 
 
 @contextlib.contextmanager
-def joined(address: str) -> Iterator[None]:
+def connected_to(address: str) -> Iterator[None]:
     """Leaves this process's signal handlers as they were."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     dumps = faulthandler.is_enabled()
@@ -64,6 +63,13 @@ def joined(address: str) -> Iterator[None]:
         _restore(handlers)
         if not dumps:
             faulthandler.disable()
+
+
+def _restore_environment(saved: dict[str, str]) -> None:
+    """Also undoes what Ray itself has set, which would mislead the next run in this process."""
+    for name in os.environ.keys() - saved.keys():
+        del os.environ[name]
+    os.environ.update(saved)
 
 
 def _reread_token() -> None:
@@ -87,7 +93,7 @@ def _start(folder: str, log: Path, stack: contextlib.ExitStack) -> str:
             start_new_session=True,
         )
     stack.enter_context(process)
-    stack.enter_context(sweeping([folder]))([process.pid])
+    stack.enter_context(cleanup_after_exit([folder]))([process.pid])
     timer = threading.Timer(_START_SECONDS, process.kill)
     timer.start()
     try:
@@ -100,17 +106,20 @@ def _start(folder: str, log: Path, stack: contextlib.ExitStack) -> str:
 
 
 @contextlib.contextmanager
-def local(log: Path) -> Iterator[None]:
+def local_ray(log: Path) -> Iterator[None]:
     """It listens on loopback, admits only this run's token, and makes no outside look-ups."""
     variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     variables.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     with contextlib.ExitStack() as stack:
         stack.callback(_reread_token)
-        stack.enter_context(mock.patch.dict(os.environ, variables))
+        stack.callback(_restore_environment, dict(os.environ))
+        os.environ.update(variables)
         _reread_token()
         # Ray read that last variable when it was imported. Without it, Ray looks for its outward address.
-        stack.enter_context(mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+        constants: Any = ray._private.ray_constants
+        stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+        constants.ENABLE_RAY_CLUSTER = False
         # Ray keeps sockets in there, whose paths must be short.
         folder = tempfile.mkdtemp(prefix="ray", dir="/tmp" if len(tempfile.gettempdir()) > 20 else None)
-        with joined(_start(folder, log, stack)):
+        with connected_to(_start(folder, log, stack)):
             yield

@@ -1,13 +1,11 @@
-"""Nodes as child processes of this one, each heard through a pipe."""
+"""Starts nodes as child processes of this one. Each sends its messages through a socket pair."""
 
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import time
@@ -17,82 +15,88 @@ from pathlib import Path
 
 import psutil
 
-from repertory.core.replay import messages
-from repertory.core.run.experiment import Node
-from repertory.core.storage.checkpoint import Start
-from repertory.launch.supervision.child import Child, Command, Message
+from repertory.core.run.node import Node
+from repertory.core.storage.checkpoint import StartPoint
+from repertory.launch.launchers.subprocesses import entry
+from repertory.launch.launchers.subprocesses.pipe_link import MESSAGE_LENGTH
+from repertory.launch.nodes import messages
+from repertory.launch.supervision.child import Child, Command
 
-LENGTH = struct.Struct("<Q")
-_DUMP_SECONDS = 0.3
+_STACK_DUMP_SECONDS = 0.3
 
 
-class Processes:
-    """A Spawner. A child dies with the thread that started it, so one thread starts and outlives them all."""
+class SubprocessSpawner:
+    """A Spawner. Use it from a thread that lasts as long as the run, since a child dies with that thread.
 
-    def __init__(self, list_groups: Callable[[Iterable[int]], None]) -> None:
-        self._list_groups = list_groups
+    `register_groups` is told the process groups that must be ended if this process is killed.
+    """
+
+    def __init__(self, register_groups: Callable[[Iterable[int]], None]) -> None:
+        self._register_groups = register_groups
         self._pipes: dict[int, socket.socket] = {}
 
-    def spawn(self, command: Command, node: Node, start: Start, log: Path, timeout: float | None) -> Child:
-        child = _Process(command, node, log, timeout)
-        child.begin(start, self._forget)
+    def spawn(self, command: Command, node: Node, start: StartPoint, log: Path) -> Child:
+        child = _Subprocess(command, node, start, log, self._forget)
         self._pipes[child.process.pid] = child.pipe
-        self._list_groups(self._pipes)
+        self._register_groups(self._pipes)
         return child
 
     def wait(self) -> None:
         if connection.wait(list(self._pipes.values()), timeout=0.1):
-            time.sleep(0.005)  # A pipe whose node is dying is always ready.
+            time.sleep(0.005)  # The pipe of a dying process is always readable, which would be a busy loop.
 
     def _forget(self, pid: int) -> None:
         del self._pipes[pid]
-        self._list_groups(self._pipes)
+        self._register_groups(self._pipes)
 
 
-class _Process(Child):
-    def begin(self, start: Start, forget: Callable[[int], None]) -> None:
-        self.pipe, theirs = socket.socketpair()
+class _Subprocess(Child):
+    def __init__(
+        self, command: Command, node: Node, start: StartPoint, log: Path, on_killed: Callable[[int], None]
+    ) -> None:
+        super().__init__(log)
+        self.pipe, childs_end = socket.socketpair()
         self.pipe.setblocking(False)
-        self._received, self._forget = bytearray(), forget
-        ours = {
-            "REPERTORY_PIPE": str(theirs.fileno()),
+        self._received, self._on_killed = bytearray(), on_killed
+        variables = {
+            "REPERTORY_PIPE": str(childs_end.fileno()),
             "REPERTORY_LAUNCHER_PID": str(os.getpid()),
-            "REPERTORY_PATH": json.dumps([os.path.abspath(entry) for entry in sys.path]),
-            "REPERTORY_LIFE": self.node.life,
+            "REPERTORY_PATH": json.dumps([os.path.abspath(folder) for folder in sys.path]),
+            "REPERTORY_INCARNATION": node.incarnation,
             "REPERTORY_START": json.dumps(dataclasses.asdict(start)),
         }
-        with theirs, open(self._log, "ab") as output:
-            # A session of its own keeps the terminal's Ctrl-C away, and gathers whatever the node starts.
+        with childs_end, open(log, "ab") as output:
+            # In a session of its own, the node does not get the terminal's Ctrl-C, and whatever it starts
+            # can be killed along with it.
             self.process = subprocess.Popen(
-                [sys.executable, str(Path(__file__).with_name("entry.py")), *self.command.arguments],
-                env={**os.environ, **self.command.environment, **ours},
+                [sys.executable, entry.__file__, *command.arguments],
+                env={**os.environ, **command.environment, **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[childs_end.fileno()],
                 start_new_session=True,
             )
-        self.place = socket.gethostname(), self.process.pid
+        self.location = socket.gethostname(), self.process.pid
 
-    def receive(self) -> Iterator[Message]:
+    def receive(self) -> Iterator[messages.Message]:
         with contextlib.suppress(OSError):
             while data := self.pipe.recv(2**20):
                 self._received += data
-        while len(self._received) >= LENGTH.size:
-            end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
+        while len(self._received) >= MESSAGE_LENGTH.size:
+            end = MESSAGE_LENGTH.size + MESSAGE_LENGTH.unpack_from(self._received)[0]
             if len(self._received) < end:
                 return
-            header, payload = messages.decode(bytes(self._received[LENGTH.size : end]))
+            message = messages.decode(bytes(self._received[MESSAGE_LENGTH.size : end]))
             del self._received[:end]
-            self.heard = time.monotonic()
-            yield header["kind"], header["fields"], payload
+            self.last_heard = time.monotonic()
+            yield message
 
-    def stop(self, seconds: float = math.inf) -> None:
+    def ask_to_stop(self) -> None:
         with contextlib.suppress(OSError):
             self.pipe.send(b"!")
-        super().stop(seconds)
 
-    def has_ended(self) -> bool:
+    def has_exited(self) -> bool:
         return self.process.poll() is not None
 
     def is_frozen(self) -> bool:
@@ -103,27 +107,27 @@ class _Process(Child):
 
     def kill(self) -> None:
         if self.pipe.fileno() < 0:
-            return  # Its process id may be another's by now.
+            return  # It has been killed already, and its id may belong to another process by now.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self.pipe.close()
-        self._forget(self.process.pid)
+        self._on_killed(self.process.pid)
 
-    def death(self) -> str:
+    def describe_exit(self) -> str:
         status = self.process.returncode
         if status == -signal.SIGKILL:
             return "was killed by SIGKILL, which a lack of memory can cause."
         if status >= 0:
-            return self._with_last_words(f"exited with status {status}")
+            return self._with_last_output(f"exited with status {status}")
         name = signal.Signals(-status).name if -status in set(signal.Signals) else -status
-        return self._with_last_words(f"was killed by {name}")
+        return self._with_last_output(f"was killed by {name}")
 
-    def _stack(self) -> list[str]:
-        """It writes its stacks to its log, which needs no Python to run."""
+    def stack(self) -> list[str]:
+        """On SIGUSR1 `faulthandler` writes the stacks to the log, even while C code holds Python's lock."""
         before = self._log_size()
         self.process.send_signal(signal.SIGUSR1)
         self.process.send_signal(signal.SIGCONT)
-        time.sleep(_DUMP_SECONDS)
-        main = self._read_log(before).rpartition("(most recent call first):\n")[2]
-        return [line for line in reversed(main.splitlines()) if line.startswith("  File ")]
+        time.sleep(_STACK_DUMP_SECONDS)
+        main_thread = self._read_log(before).rpartition("(most recent call first):\n")[2]
+        return [line for line in reversed(main_thread.splitlines()) if line.startswith("  File ")]

@@ -7,9 +7,9 @@ import shutil
 import subprocess
 import sys
 
-import repertory
 from repertory.launch.base import cores
-from repertory.launch.runs import defaults
+from repertory.launch.launchers.registry import LAUNCHERS
+from repertory.version import VERSION
 
 _DEVICES = """
 import collections, jax
@@ -17,7 +17,8 @@ assert (jax.numpy.ones(2) + 1).sum() == 4
 kinds = collections.Counter(device.device_kind for device in jax.devices())
 print(", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
 """
-_REVERB = "import repertory.core.replay.reverb_service, repertory.launch.launchers.launchpad.program"
+_LOAD_LAUNCHER = "from repertory.launch.launchers.registry import LAUNCHERS; LAUNCHERS[{!r}].load()"
+_LOAD_REVERB = "; import repertory.core.replay.reverb_service"
 _EXTRAS = {"atari": ("ale_py", "cv2"), "datasets": ("h5py", "minari"), "video": ("av", "PIL", "pygame")}
 
 
@@ -39,15 +40,19 @@ def diagnose() -> bool:
     """Says whether anything can be trained at all."""
     jax = importlib.metadata.version("jax")
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    print(f"Repertory {repertory.__version__}, JAX {jax}, {system}, {cores.usable()} cores")
+    print(f"Repertory {VERSION}, JAX {jax}, {system}, {cores.usable()} cores")
     works, devices = _try(_DEVICES)
-    _show(works, "launcher inline", "" if works else f"JAX fails. {devices}")
-    for name, installed, code, needs in (
-        ("launchpad, with serve and join", defaults.has_launchpad(), _REVERB, defaults.LAUNCHPAD_NEEDS),
-        ("ray", defaults.has_ray(), "import repertory.launch.launchers.ray.cluster", defaults.RAY_NEEDS),
-    ):
-        loads, detail = _try(code) if installed else (False, f"it {needs}")
-        _show(loads, f"launcher {name}", "" if loads else detail)
+    for name, launcher in LAUNCHERS.items():
+        if launcher.in_process:
+            loads, problem = works, f"JAX fails. {devices}"
+        elif launcher.is_installed():
+            loads, problem = _try(
+                _LOAD_LAUNCHER.format(name) + _LOAD_REVERB * ("reverb" in launcher.packages)
+            )
+        else:
+            loads, problem = False, f"it {launcher.requirement}"
+        also = ", with serve and join" if "port" in launcher.own_settings else ""
+        _show(loads, f"launcher {name}{also}", "" if loads else problem)
     _show(works, "devices", devices if works else "")
     if works and devices.endswith("x cpu"):
         found = (

@@ -1,0 +1,48 @@
+"""Lets code say that it is about to take long for a good reason, so that its node is not taken for stalled.
+
+A node's heartbeat thread reads what the working thread has declared here.
+"""
+
+import contextlib
+import enum
+import threading
+from collections.abc import Iterator
+
+
+class Activity(str, enum.Enum):
+    """What a node is doing. Each value completes the sentence "The node was ... for ten seconds"."""
+
+    # The heartbeat works these three out from the node's progress.
+    WORKING = "working"
+    IDLE = "idle"
+    STUCK = "stuck"
+    # Code declares these with `doing`.
+    WAITING_FOR_REPLAY = "waiting for replay"
+    COMPILING = "compiling"
+    LOADING = "loading"
+    SAVING = "saving"
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Activity] = []
+
+
+_THREAD = _PerThread()
+
+
+def declared() -> list[Activity]:
+    """The calling thread's activities, innermost last. The list stays current, and any thread may read it."""
+    return _THREAD.stack
+
+
+@contextlib.contextmanager
+def doing(activity: Activity) -> Iterator[None]:
+    """Declares an activity for the length of a `with` block, or of each call of a decorated function."""
+    stack = _THREAD.stack
+    depth = len(stack)
+    stack.append(activity)
+    try:
+        yield
+    finally:
+        del stack[depth:]

@@ -1,0 +1,53 @@
+"""From the name that a user types to an environment."""
+
+import dataclasses
+import importlib
+import importlib.util
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from repertory.core.errors import UsageError
+from repertory.launch.lookup.factories import Factory
+from repertory.launch.lookup.user_code import find_function, import_code
+
+
+def registered_spec(env_id: str) -> EnvSpec:
+    """An id's spec, in a form that other processes can use."""
+    if env_id.startswith("ALE/"):
+        if not all(importlib.util.find_spec(name) for name in ("ale_py", "cv2")):
+            raise UsageError(f"{env_id} needs Repertory's extra `atari`: pip install '.[atari]' in a clone.")
+        import_code("ale_py")
+    try:
+        spec = gymnasium.spec(env_id)
+    except gymnasium.error.Error as error:
+        known = {key.lower(): key for key in gymnasium.registry}
+        newest = max((key for key in known if key.startswith(f"{env_id.lower()}-v")), default=None)
+        hint = f"Did you mean {known[newest]!r}?" if newest else str(error)
+        raise UsageError(f"Unknown environment {env_id!r}. {hint}") from error
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        # Another process has another __main__, so it needs the class itself.
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
+    return spec
+
+
+def find_env(env: str | EnvSpec | Factory) -> EnvSpec | Factory:
+    """A Gymnasium id, `module:Id`, `file.py:factory` or `module:factory`, as what other processes can use."""
+    if callable(env) or isinstance(env, EnvSpec):
+        return env
+    if not isinstance(env, str):
+        raise UsageError(
+            f"The environment should be an id or a factory, not {type(env).__name__}. "
+            "Every actor makes its own, so pass a function that returns one."
+        )
+    where, _, name = env.rpartition(":")
+    if not where:
+        if env.endswith(".py"):
+            raise UsageError(f"Unknown environment {env!r}. Name its factory too: {env}:make_env.")
+        return registered_spec(env)
+    module = import_code(where)
+    if name in gymnasium.registry or not name.isidentifier():
+        return registered_spec(name)
+    return find_function(module, where, name)

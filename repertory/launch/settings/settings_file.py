@@ -1,0 +1,65 @@
+"""Reading and writing settings as TOML."""
+
+import json
+import os
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from repertory.core.errors import UsageError
+from repertory.launch.settings import fields
+from repertory.launch.settings.run_settings import RunSettings
+
+
+def preset(agent: str, env: str) -> Mapping[str, Any]:
+    text = resources.files("repertory.agents").joinpath("presets.toml").read_text()
+    return tomlkit.parse(text).unwrap().get(agent, {}).get(env, {})
+
+
+def read_file(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    try:
+        data = Path(path).read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomlkit.parse(text).unwrap()
+    except OSError as error:
+        raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomlkit.exceptions.TOMLKitError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    return "none" if value is None else value
+
+
+def _fits_toml(value: Any) -> bool:
+    try:
+        return tomlkit.parse(tomlkit.dumps({"value": value})).unwrap()["value"] == value
+    except (TypeError, ValueError):
+        return False
+
+
+def to_toml(run: RunSettings, config: Any) -> str:
+    """Every setting, in a form that `read_file` turns back into the same run."""
+    values = {name: _plain(getattr(run, name)) for name in fields.hints(run)}
+    if not _fits_toml(run.env_kwargs):
+        try:
+            values["env_kwargs"] = json.dumps(run.env_kwargs)
+        except TypeError as error:
+            raise UsageError(
+                f"env_kwargs must be plain data ({error}). Put the rest in a factory."
+            ) from error
+    agent = {name: _plain(getattr(config, name)) for name in fields.hints(config)}
+    for name, value in agent.items():
+        try:
+            tomlkit.item(value)
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"agent.{name} holds {type(value).__name__}, which a settings file cannot. "
+                "Make it an argument of the agent's factory."
+            ) from error
+    return tomlkit.dumps({**values, "agent": agent})

@@ -1,0 +1,100 @@
+"""What the launcher's process knows about a run, from the messages of its nodes."""
+
+import hashlib
+from collections.abc import Mapping
+
+from repertory.core.run.experiment import Experiment
+from repertory.launch.base.console import say
+from repertory.launch.job.job import Job
+from repertory.launch.nodes import messages
+from repertory.launch.policies.saving import PolicyWriter
+from repertory.launch.records.callback import Caller
+from repertory.launch.records.result import Result
+from repertory.launch.records.run_writer import RunWriter
+from repertory.launch.supervision.signals import StopSignals
+
+
+class RunState:
+    """Takes each message to the run folder, and tracks how near the run is to its end.
+
+    Attributes:
+        goal_met: an evaluation has reached `stop_at_return`, and its parameters are the saved policy.
+        learner_started: the learner has reported, so it has something to save.
+        learner_ending: the learner has sent its last parameters.
+        learner_done: the learner has saved its last checkpoint too.
+        policy_error: why the latest policy could not be written, if it could not.
+    """
+
+    def __init__(self, job: Job, experiment: Experiment, caller: Caller, signals: StopSignals) -> None:
+        self._goal, self._caller, self.signals = job.run.stop_at_return, caller, signals
+        self.policy_writer = PolicyWriter(job, experiment)
+        self.writer = RunWriter(job.out, experiment.plan, caller, live_display=not job.run.debug)
+        self.goal_met = False
+        self.policy_error: str | None = None
+        self._rates: Mapping[str, float] = {}
+        self._latest_score: dict[str | None, float] = {}  # By the SHA-256 of the parameters that earned it.
+        self._expect_new_learner()
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether a signal, the goal or the callback says that the run should save and end now."""
+        return bool(self.signals.received or self.goal_met or self._caller.wants_to_stop)
+
+    def hear(self, message: messages.Message) -> None:
+        """Takes a message about the run. Those about a node's own health are for its supervisor."""
+        match message:
+            case messages.Metrics(row):
+                self.learner_started = True
+                self.writer.write_metrics(row)
+            case messages.Notice(text):
+                say(text)
+            case messages.Evaluation() if not self.goal_met:
+                self._hear_evaluation(message)
+            case messages.PolicyToSave(params, is_last) if not self.goal_met:
+                self.learner_ending = is_last
+                self._save_policy(params)
+            case messages.ActorDone(actor_steps):
+                self._count(actor_steps)
+            case messages.LearnerDone(rates, actor_steps):
+                self.learner_done, self._rates = True, rates
+                self._count(actor_steps)
+
+    def rewind(self, updates: int, env_steps: int) -> int:
+        """Goes back to a checkpoint's counts. Returns the count of steps to go on from."""
+        self._expect_new_learner()
+        return self.writer.rewind(updates, env_steps)
+
+    def close(self, status: str) -> Result:
+        """Writes the run's last records."""
+        # An actor may have finished one more rollout after the learner's last row.
+        total = self.writer.initial_counts["env_steps"] + sum(self._actor_steps.values())
+        if self.learner_done and total > self.writer.counts["env_steps"]:
+            self.writer.write_metrics({"env_steps": total})
+        sha256 = self.policy_writer.sha256
+        return self.writer.close(status, self._rates, self._latest_score.get(sha256), sha256)
+
+    def _expect_new_learner(self) -> None:
+        self._actor_steps: dict[str, int] = {}
+        self.learner_started = self.learner_ending = self.learner_done = False
+
+    def _count(self, actor_steps: Mapping[str, int]) -> None:
+        for actor, steps in actor_steps.items():
+            self._actor_steps[actor] = max(steps, self._actor_steps.get(actor, 0))
+
+    def _hear_evaluation(self, evaluation: messages.Evaluation) -> None:
+        row, params = evaluation.row, evaluation.params
+        self.writer.write_metrics(row)
+        score = row["eval_return"]
+        self._latest_score = {hashlib.sha256(params).hexdigest(): score}
+        self.goal_met = self._goal is not None and score >= self._goal
+        if self.goal_met or not self.learner_ending:
+            self._save_policy(params)
+        with self.writer.tolerating_disk_errors("the best policy"):
+            self.policy_writer.offer_best(params, score, row["eval_env_steps"], row["eval_updates"])
+
+    def _save_policy(self, params: bytes) -> None:
+        try:
+            self.policy_writer.save(params)
+            self.policy_error = None
+        except OSError as error:
+            self.policy_error = f"Cannot write the policy: {error.strerror}."

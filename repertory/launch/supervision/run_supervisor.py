@@ -1,0 +1,189 @@
+"""The rules for supervising a whole run: when it ends, and what the loss of each kind of node leads to."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+
+from repertory.core.compute.activity import Activity
+from repertory.core.errors import UsageError
+from repertory.core.run.dataset_sampler import DatasetSampler
+from repertory.core.run.experiment import Experiment
+from repertory.core.storage.checkpoint import StartPoint
+from repertory.launch.base.console import say
+from repertory.launch.job.job import Job
+from repertory.launch.nodes import messages
+from repertory.launch.records.result import RunFailed
+from repertory.launch.supervision import recovery
+from repertory.launch.supervision.child import Command, Spawner
+from repertory.launch.supervision.restarts import Restarts
+from repertory.launch.supervision.run_state import RunState
+from repertory.launch.supervision.supervisor import Ending, Supervisor, Watched
+
+# The time that an actor has to complete its rollout, once the learner is done.
+_LAST_ROLLOUT_SECONDS = 20.0
+# The time that a stopping learner has to save its own state, once replay has gone.
+_WITHOUT_REPLAY_SECONDS = 10.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Launch:
+    """A run that is ready to start, as a launcher receives it.
+
+    Attributes:
+        sampler: the run's dataset, already loaded, if the learner is to run in this process.
+        start: the checkpoint to start from, if there is one.
+        state: takes the nodes' messages, and says when the run should stop.
+        announce_end: tells joined hosts that the run is over. It needs replay to be still running.
+    """
+
+    job: Job
+    experiment: Experiment
+    sampler: DatasetSampler | None
+    start: StartPoint
+    state: RunState
+    announce_end: Callable[[], None]
+
+
+class RunSupervisor(Supervisor):
+    """A lost actor or evaluator starts again. A lost learner or replay takes both back to a checkpoint."""
+
+    def __init__(self, launch: Launch, spawner: Spawner) -> None:
+        super().__init__(launch.job, spawner, launch.start)
+        self._launch, self._state = launch, launch.state
+        self._restarts = Restarts(launch.job, launch.state.writer)
+        self._locations: dict[tuple[str, int], tuple[str, int]] = {}
+        self._failure: RunFailed | None = None  # To be raised once the learner has saved.
+        self._all_idle_seconds = 0.0
+        self._postponed: list[Command] = []
+        self._outlived_a_learner: list[Watched] = []
+
+    def run(self, commands: Sequence[Command]) -> None:
+        """Returns when the run has finished or has been stopped, and raises RunFailed if it cannot go on."""
+        self._commands = commands
+        super().run(commands)
+        if self._failure:
+            raise self._failure
+
+    def _incarnation(self) -> str:
+        return self._state.writer.incarnation
+
+    def _is_stopping(self) -> bool:
+        return self._state.stop_requested or self._failure is not None
+
+    def _is_over(self) -> bool:
+        if self._is_stopping() and not self._state.learner_started:
+            return True  # There is nothing to save.
+        # The learner and replay stay until the other nodes have finished, and are then simply killed.
+        return self._state.learner_done and all(each.holds_state for each in self._running)
+
+    def _excuse_for_waiting(self) -> Activity | None:
+        """Until a new learner has started, its nodes are really waiting for it to compile."""
+        return None if self._state.learner_started else Activity.COMPILING
+
+    def _hear(self, watched: Watched, message: messages.Message) -> None:
+        # Such an actor's count may include steps that the return to a checkpoint has undone.
+        if not (isinstance(message, messages.ActorDone) and watched in self._outlived_a_learner):
+            self._state.hear(message)
+
+    def _spawn(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            # Until the new learner starts, a separate replay host still holds the old learner's parameters.
+            if self._job.run.replay_host and not (self._state.learner_started or "learner" in command.roles):
+                self._postponed.append(command)
+            else:
+                super()._spawn([command])
+        self._list_nodes()
+
+    def _after_polling(self, elapsed: float) -> None:
+        for watched in self._running:
+            if self._is_stopping():
+                is_waiting = watched.timer.activity == Activity.WAITING_FOR_REPLAY
+                if (
+                    self._job.run.replay_host
+                    and is_waiting
+                    and watched.timer.seconds > _WITHOUT_REPLAY_SECONDS
+                ):
+                    watched.stop(_WITHOUT_REPLAY_SECONDS)
+            elif self._state.learner_done and watched.node.role == "actor":
+                watched.stop(_LAST_ROLLOUT_SECONDS)
+        self._check_for_deadlock(elapsed)
+        if self._postponed and self._state.learner_started:
+            postponed, self._postponed = self._postponed, []
+            self._spawn(postponed)
+        self._list_nodes()
+
+    def _before_killing(self) -> None:
+        if not self._failure:
+            self._launch.announce_end()
+
+    def _after_ending(self, watched: Watched, ending: Ending) -> None:
+        state, name = self._state, watched.node.name
+        is_needed = not (self._is_stopping() or (state.learner_done and watched.node.role == "actor"))
+        if ending.fault is None:
+            # It may have finished because of an end that the return to a checkpoint then undid.
+            if is_needed and watched in self._outlived_a_learner and not state.learner_ending:
+                self._spawn([watched.command])
+        elif not watched.holds_state:
+            if is_needed:
+                self._restart_stateless(watched, ending.fault)
+        elif ending.raised:  # An exception of the learner's own, such as a loss's, would only come again.
+            raise RunFailed(f"{name} {ending.fault}")
+        elif not self._is_stopping():
+            self._restarts.allow(watched.node, ending.fault, watched.timer.seconds)
+            self._return_to_checkpoint()
+        elif state.learner_started and not state.learner_done:
+            if watched.node.role == "learner":
+                raise self._failure or RunFailed(f"{name} {ending.fault}\nSo there is no last checkpoint.")
+            for other in self._running:  # Only replay is lost, so the learner may yet save its own state.
+                other.stop(_WITHOUT_REPLAY_SECONDS)
+
+    def _restart_stateless(self, watched: Watched, fault: str) -> None:
+        try:
+            self._restarts.allow(watched.node, fault, watched.timer.seconds)
+        except RunFailed as failure:
+            self._failure = failure
+        else:
+            self._spawn([watched.command])
+
+    def _return_to_checkpoint(self) -> None:
+        """Restarts the learner and replay together. The other nodes keep running, and connect again."""
+        for watched in [each for each in self._running if each.holds_state]:
+            self._remove(watched)
+        try:
+            saved = recovery.latest_checkpoint(self._job.out)
+        except UsageError as error:
+            raise RunFailed(str(error)) from error
+        self._start = recovery.rewind(saved, self._job, self._launch.experiment, self._state)
+        self._outlived_a_learner = list(self._running)
+        present = [*self._postponed, *(each.command for each in self._running)]
+        self._spawn(command for command in self._commands if command not in present)
+
+    def _check_for_deadlock(self, elapsed: float) -> None:
+        """No node has stalled when each is waiting for another, so that needs a check of its own."""
+        run, idle_before = self._job.run, self._all_idle_seconds
+        all_idle = all(
+            each.timer.activity in (Activity.IDLE, Activity.STUCK) and each.timer.seconds < 1
+            for each in self._running
+        )
+        self._all_idle_seconds = idle = idle_before + min(elapsed, 1.0) if all_idle else 0.0
+        if run.port:  # Other hosts may stay away for any time. Say so after 10 s, and then once a minute.
+            if (idle_before + 50) // 60 < (idle + 50) // 60:
+                lacks_replay = run.replay_host and not self._state.learner_started
+                awaited = f"replay at {run.replay_host}" if lacks_replay else "actors to join"
+                say(f"Waiting for {awaited}, on port {run.port}.")
+        elif run.stall_timeout is not None and idle > 2 * run.stall_timeout + 10:
+            learner = next(each for each in self._running if each.node.role == "learner")
+            self._all_idle_seconds = 0.0
+            self._remove(learner)
+            self._after_ending(learner, Ending(f"and every other node had nothing to do for {idle:.0f} s."))
+
+    def _list_nodes(self) -> None:
+        """Rewrites `nodes.json` if a process has started since it was last written."""
+        locations = {
+            (role, each.node.number): each.child.location
+            for each in self._running
+            for role in each.command.roles
+            if each.child.location
+        }
+        if not locations.items() <= self._locations.items():
+            self._locations.update(locations)
+            self._state.writer.list_nodes((*node, *location) for node, location in self._locations.items())
