@@ -6,7 +6,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 # Where Reverb can be installed, its tests must run, not skip.
 REVERB := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),REPERTORY_REQUIRE_REVERB=1)
 
-.PHONY: demo setup lint test test-current test-all constraints
+.PHONY: demo setup lint docs test test-ci test-current test-all constraints
 
 demo: setup
 	.venv/bin/repertory train dqn CartPole-v1 --actors 2 --stop-at-return 475 --eval-episodes 20 --eval-every 2500
@@ -19,14 +19,21 @@ lint: setup
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+docs: setup
+	.venv/bin/mkdocs build --strict
+
 test: setup
 	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m "not slow"
+
+# The slow tests that CI runs too.
+test-ci: setup
+	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m ci
 
 # The tests that need no Reverb, on a Python for which there is none.
 test-current: .venv-current/.ready
 	sh scripts/isolated .venv-current/bin/python $(PYTEST) -m "not slow and not reverb"
 
-test-all: lint test-current
+test-all: lint docs test-current
 	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m "not installs"
 	$(REVERB) .venv/bin/python $(PYTEST) -m installs
 

@@ -28,7 +28,8 @@ def train(
         train("sac", "Pendulum-v1", steps=20_000, actors=2, config={"agent": {"batch": 128}})
 
     Args:
-        agent: a built-in name, `file.py:factory`, `module:factory`, or a factory `(task) -> Agent`.
+        agent: a built-in name, `file.py:factory`, `module:factory`, or a factory `(task) -> Agent`. A name
+            may have add-ons after a plus, as in `dqn+rnd` or `sac+file.py:factory`.
         env: a Gymnasium id, `module:Id`, `file.py:factory`, or a factory of one Gymnasium or dm_env
             environment. An offline agent needs none, and then has no evaluator.
         out: the run folder. By default, a new one under `runs`.
@@ -42,7 +43,7 @@ def train(
     Raises:
         ValueError: on bad input, before anything has started.
         RunFailed: when the learner raises, or a node keeps failing.
-        KeyboardInterrupt: on Ctrl-C, once the run is saved. SIGTERM raises SystemExit likewise.
+        KeyboardInterrupt: on Ctrl-C, once the run is saved. SIGTERM raises SystemExit in the same way.
     """
     started = time.monotonic()
     from repertory.launch.base import accelerators
@@ -69,8 +70,8 @@ def resume(
     Args:
         out: the run folder.
         agent: the factory again, where it cannot be imported by name, as a lambda cannot.
-        env: likewise.
-        config: settings to lay over the run's own.
+        env: the environment's factory again, in the same case.
+        config: a settings file or a dict, whose settings replace the run's own.
         callback: as for `train`.
         **settings: as for `train`. `steps` is the new total.
     """
@@ -96,7 +97,7 @@ def load_policy(
     Args:
         path: a run folder, or the `policy` or `best` folder inside one.
         sample: explore as at the end of training, where the default is to act greedily.
-        seed: for sampling.
+        seed: the seed of the sampled actions.
         agent: a custom agent's factory. It is used only if JAX can no longer read the saved function.
     """
     from repertory.launch.policies.loading import LoadedPolicy

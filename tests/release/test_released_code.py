@@ -8,21 +8,15 @@ import pytest
 import tomlkit
 
 import repertory
-from repertory.launch.lookup import agent_names, factories
 
 RELEASE = harness.FIXTURES / "release-0.1.0"
-ADD_ONS = ("airl", "gail", "rnd")
 
 
-def copied_factory(name):
+def copied_agent(name):
     """The agent of one of the tiny runs, with the released file in place of ours."""
-    if name not in ADD_ONS:
-        return f"{RELEASE / 'agents' / name.replace('-', '_')}.py:make_agent", pin.options(name)["config"]
-    add_on, inner = agent_names.find_agent(f"{RELEASE / 'agents' / name}.py:add_on"), pin.RUNS[name][0]
-    make_inner = agent_names.find_agent(inner.partition("+")[0])
-    own = {key: value for key, value in pin.RUNS[name][2].items() if key in {**pin.REPLAY, **pin.ROUNDS}}
-    config = type(factories.default_config(make_inner))(hidden=(4,), **own)
-    return lambda task: add_on(make_inner(task, config), task), None
+    file = RELEASE / "agents" / f"{name.replace('-', '_')}.py"
+    inner, plus, _ = pin.RUNS[name][0].partition("+")
+    return f"{inner}+{file}:add_on" if plus else f"{file}:make_agent"
 
 
 def test_every_released_agent_file_has_a_run():
@@ -30,10 +24,10 @@ def test_every_released_agent_file_has_a_run():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("name", pin.RUNS)
 def test_a_copy_of_an_agent_file_trains(name, tmp_path):
-    agent, config = copied_factory(name)
-    result = repertory.train(**{**pin.options(name), "agent": agent, "config": config}, out=tmp_path)
+    result = repertory.train(**{**pin.options(name), "agent": copied_agent(name)}, out=tmp_path)
     assert result.status == "finished" and result.updates > 0
     assert any(
         key.endswith("/grad_norm") and row[key] > 0 for row in harness.metrics(tmp_path) for key in row

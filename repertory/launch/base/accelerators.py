@@ -1,4 +1,4 @@
-"""Keeps the launcher's own process off the accelerator, where JAX would take memory from the learner."""
+"""Keeps the launcher's process off the accelerator, where JAX would take memory that the learner needs."""
 
 import contextlib
 import functools
@@ -6,19 +6,19 @@ import importlib.metadata
 import importlib.util
 from collections.abc import Iterator
 
-_AWAY = contextlib.ExitStack()
+_UNDO_CPU_ONLY = contextlib.ExitStack()
 
 
-@functools.cache  # It reads every installed package's metadata, and a command asks twice.
+@functools.cache  # It reads the metadata of every installed package, and each command asks twice.
 def has_plugin() -> bool:
-    """Whether JAX could find an accelerator at all."""
+    """Whether any of JAX's accelerator plug-ins is installed."""
     named = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     return named or bool(importlib.metadata.entry_points(group="jax_plugins"))
 
 
 @contextlib.contextmanager
 def kept_away() -> Iterator[None]:
-    """Inside it JAX finds only the CPU, until `allow`. It is too late where the caller has used JAX."""
+    """Makes JAX see only the CPU, until `allow`. It does nothing if JAX has already opened its devices."""
     with contextlib.ExitStack() as stack:
         if has_plugin():
             import jax
@@ -27,13 +27,13 @@ def kept_away() -> Iterator[None]:
 
             platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
             if platforms != "cpu" and not xla_bridge.backends_are_initialized():
-                _AWAY.callback(jax.extend.backend.clear_backends)
-                _AWAY.callback(jax.config.update, "jax_platforms", platforms)
+                _UNDO_CPU_ONLY.callback(jax.extend.backend.clear_backends)
+                _UNDO_CPU_ONLY.callback(jax.config.update, "jax_platforms", platforms)
                 jax.config.update("jax_platforms", "cpu")
                 stack.callback(allow)
         yield
 
 
 def allow() -> None:
-    """For a process that is to be the learner itself."""
-    _AWAY.close()
+    """Lets JAX see the accelerator again, because the learner will run in this process."""
+    _UNDO_CPU_ONLY.close()

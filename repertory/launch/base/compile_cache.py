@@ -1,4 +1,4 @@
-"""Compiled functions kept on disk, so that other nodes and later runs do not compile them again."""
+"""Keeps compiled functions on disk, so that other nodes and later runs do not compile them again."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ _FOLDER = "JAX_COMPILATION_CACHE_DIR"
 
 
 def environment() -> dict[str, str]:
-    """Variables that turn JAX's cache on, unless the user has set it up, or off with an empty folder name."""
+    """Environment variables that turn JAX's cache on, unless the user has set its folder, even to nothing."""
     if _FOLDER in os.environ:
         return {}
     try:

@@ -4,7 +4,7 @@ import sys
 
 
 def say(text: str) -> None:
-    """One line, as plain text. A closed pipe is no reason to lose a run."""
+    """Prints a line as plain text. It ignores a closed pipe, which should not end a run."""
     try:
         print(text, file=sys.stderr, flush=True)
     except OSError:

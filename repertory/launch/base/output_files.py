@@ -1,4 +1,4 @@
-"""Files that a command writes where the user says."""
+"""Checks and clear errors for a file that a command writes at a path of the user's choice."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from repertory.core.errors import UsageError
 
 
 def check(file: Path, overwrite: bool = True) -> None:
-    """Before the work that it is to hold."""
+    """Refuses a path that cannot be written. Call it before the work, so that none is wasted."""
     if file.is_dir():
         raise UsageError(f"{file} is a folder.")
     if file.exists() and not overwrite:
@@ -21,6 +21,7 @@ def check(file: Path, overwrite: bool = True) -> None:
 
 @contextlib.contextmanager
 def writing(file: Path) -> Iterator[None]:
+    """Makes the file's folder, and turns a failure to write into a UsageError."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         yield

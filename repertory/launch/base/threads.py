@@ -1,4 +1,4 @@
-"""Which threads XLA may use in each role's process."""
+"""How many threads XLA may use in each kind of node's process."""
 
 import os
 
@@ -11,28 +11,29 @@ _DISPATCH = "jax_cpu_enable_async_dispatch"
 
 
 def environment(role: str, experiment: Experiment, here: bool = True) -> dict[str, str]:
-    """Variables for a node, here or on another machine. Only the learner may see an accelerator."""
+    """Environment variables for a node, on this machine if `here`. Only the learner sees an accelerator."""
     if role != "learner":
         return {**_threads(1, "NPROC", "OMP_NUM_THREADS"), "JAX_PLATFORMS": "cpu"}
     if experiment.is_small:
         return _threads(1, "NPROC")
-    return _threads(cores.usable(), "NPROC") if here else {}  # XLA is blind to a quota.
+    return _threads(cores.usable(), "NPROC") if here else {}  # XLA ignores a CPU quota.
 
 
 def call_directly() -> None:
-    """Has JAX run CPU calls in the caller's thread. Handing a policy's to another takes longer than it does.
+    """Makes JAX run CPU computations in the calling thread.
 
-    It must come before JAX opens its devices, and no environment variable sets it.
+    For a small policy, handing a call to another thread takes longer than computing it. This must be called
+    before JAX opens its devices, and JAX has no environment variable for it.
     """
     jax.config.update(_DISPATCH, False)
 
 
 def fit_inline(experiment: Experiment) -> None:
-    """Gives this process a learner's threads, for good, if its owner has asked for direct calls."""
+    """Permanently gives this process a learner's number of threads, if it has turned direct calls on."""
     if not jax.config.read(_DISPATCH):
         os.environ.update(environment("learner", experiment))
 
 
 def _threads(count: int, *names: str) -> dict[str, str]:
-    """The user's own setting wins."""
+    """Sets each variable to `count`, unless the user has set it."""
     return {name: os.environ.get(name, str(count)) for name in names}

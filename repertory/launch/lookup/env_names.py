@@ -14,7 +14,7 @@ from repertory.launch.lookup.user_code import find_function, import_code
 
 
 def registered_spec(env_id: str) -> EnvSpec:
-    """An id's spec, in a form that other processes can use."""
+    """The spec of a Gymnasium id, in a form that other processes can use."""
     if env_id.startswith("ALE/"):
         if not all(importlib.util.find_spec(name) for name in ("ale_py", "cv2")):
             raise UsageError(f"{env_id} needs Repertory's extra `atari`: pip install '.[atari]' in a clone.")

@@ -18,13 +18,13 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"There is no file {path}.")
     if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # For the modules beside it, here and in every node.
+        sys.path.append(str(path.parent))  # So that it can import the modules beside it, in every node.
     importlib.invalidate_caches()
     if path.stem.isidentifier() and path.stem not in sys.modules:
         found = importlib.util.find_spec(path.stem)
         if found is not None and found.origin == str(path):
             return importlib.import_module(path.stem)
-    # Another module has that name, so other processes could not import this one: send them its code.
+    # Another module has the file's name, so other processes cannot import it. They are sent its code instead.
     name = f"_repertory_file_{zlib.crc32(os.fsencode(path)):08x}"
     for loaded in (sys.modules.get(path.stem), sys.modules.get(name)):
         if loaded is not None and getattr(loaded, "__file__", None) == str(path):
@@ -42,6 +42,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def import_code(where: str) -> ModuleType:
+    """Imports a `.py` file by its path, or a module by its name."""
     try:
         if where.endswith(".py"):
             return _import_file(Path(where).expanduser().resolve())
@@ -55,6 +56,7 @@ def import_code(where: str) -> ModuleType:
 
 
 def find_function(module: ModuleType, where: str, name: str) -> Factory:
+    """A function or a class of the module. `where` is the module as the user typed it, for the message."""
     found = getattr(module, name, None)
     if not callable(found):
         choices = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]

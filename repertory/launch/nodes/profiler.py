@@ -1,4 +1,4 @@
-"""A JAX profiler trace of a few of the learner's calls, once it has settled into its stride."""
+"""Writes a JAX profiler trace of ten of the learner's calls. It skips the first, which are slower."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ _FIRST_CALL, _LAST_CALL = 3, 13
 
 
 class Profiler:
-    """With no folder, it does nothing."""
+    """Traces into a folder. If the folder is None, it does nothing."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder, self._tracing = folder, False
@@ -23,7 +23,7 @@ class Profiler:
         self._calls, self._updates = self._calls + 1, updates
         if self._calls == _FIRST_CALL:
             options = jax.profiler.ProfileOptions()
-            options.host_tracer_level = 3  # Below this, the CPU's operations have no names.
+            options.host_tracer_level = 3  # At lower levels, the trace does not name the CPU's operations.
             with doing(Activity.LOADING):
                 jax.profiler.start_trace(self._folder, profiler_options=options)
             self._tracing = True

@@ -15,46 +15,46 @@ from repertory.core.compute import seeds
 from repertory.core.envs import masks, spaces
 from repertory.core.storage import file_io
 from repertory.launch.base import output_files
-from repertory.launch.policies.loading import LoadedPolicy, choose
+from repertory.launch.policies.saved_policy import SavedPolicy, choose
 
 
-def _wide(dtype: Any) -> Any:
+def _as_32_bits(dtype: Any) -> Any:
     return np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.uint32 if dtype == "uint32" else np.int32
 
 
-def _pack(carry: list[Array], count: Any) -> Array:
-    """[N, size] words. The first says that an episode is under way, so zeros are the start of one."""
-    words = [jax.lax.bitcast_convert_type(leaf.astype(_wide(leaf.dtype)), jnp.uint32) for leaf in carry]
+def _carry_to_words(carry: list[Array], count: Any) -> Array:
+    """The carry as [N, size] uint32. The first column is 1, so that all zeros can mean an episode's start."""
+    words = [jax.lax.bitcast_convert_type(leaf.astype(_as_32_bits(leaf.dtype)), jnp.uint32) for leaf in carry]
     flat = [each.reshape(count, math.prod(each.shape[1:])) for each in words]
     return jnp.concatenate([jnp.ones((count, 1), jnp.uint32), *flat], axis=1)
 
 
-def _unpack(state: Array, memory: list[dict[str, Any]]) -> list[Array]:
+def _words_to_carry(state: Array, memory: list[dict[str, Any]]) -> list[Array]:
     carry, start = [], 1
     for leaf in memory:
         size = math.prod(leaf["shape"])
         words, start = state[:, start : start + size].reshape(state.shape[0], *leaf["shape"]), start + size
-        carry.append(jax.lax.bitcast_convert_type(words, _wide(leaf["dtype"])).astype(leaf["dtype"]))
+        carry.append(jax.lax.bitcast_convert_type(words, _as_32_bits(leaf["dtype"])).astype(leaf["dtype"]))
     return carry
 
 
-def _program(policy: LoadedPolicy) -> Any:
-    (count,), memory = export.symbolic_shape("n"), policy._memory
-    own, seen = policy.observation_space, policy._observations.seen
+def _program(policy: SavedPolicy) -> Any:
+    (count,), memory = export.symbolic_shape("n"), policy.memory
+    own, seen = policy.observation_space, policy.observations.seen
 
-    # Its name, which the file keeps, has the format's version.
+    # The file keeps this function's name, which is how it records the format's version.
     def repertory_policy_1(obs: Any, *rest: Array) -> Any:
-        if policy._takes_mask:
+        if policy.takes_mask:
             obs = {masks.KEY: rest[0] != 0, "observation": obs}
         fields = [
             (spaces.pick(obs, path) - getattr(leaf, "start", 0)).astype(wanted.dtype)
             for (path, leaf), (_, wanted) in zip(spaces.leaves(own), spaces.leaves(seen), strict=True)
         ]
-        carry = _unpack(rest[-1], memory) if memory else []
+        carry = _words_to_carry(rest[-1], memory) if memory else []
         first = rest[-1][:, 0] == 0 if memory else jnp.ones(count, bool)
-        action, carry = policy._program.call(policy._params, carry, fields, first, seeds.random_key(0))
-        action = policy._actions.decode_traced(action)
-        return (action, _pack(carry, count)) if memory else action
+        action, carry = policy.program.call(policy.params, carry, fields, first, seeds.random_key(0))
+        action = policy.actions.decode_traced(action)
+        return (action, _carry_to_words(carry, count)) if memory else action
 
     def shape(leaf: Any) -> Any:
         return jax.ShapeDtypeStruct(
@@ -62,7 +62,7 @@ def _program(policy: LoadedPolicy) -> Any:
         )
 
     shapes = spaces.map_space(shape, own)
-    arguments = [shapes["observation"], shapes[masks.KEY]] if policy._takes_mask else [shapes]
+    arguments = [shapes["observation"], shapes[masks.KEY]] if policy.takes_mask else [shapes]
     if memory:
         size = 1 + sum(math.prod(leaf["shape"]) for leaf in memory)
         arguments.append(jax.ShapeDtypeStruct((count, size), np.uint32))
@@ -70,14 +70,14 @@ def _program(policy: LoadedPolicy) -> Any:
 
 
 def write(out: Path, file: Path, best: bool, agent: str | None) -> str:
-    """Returns how to call it."""
+    """Writes a run's policy to `file`, and returns a line of code that shows how to call it."""
     output_files.check(file)
-    policy = LoadedPolicy(choose(out, best), False, 0, agent)
+    policy = SavedPolicy(choose(out, best), False, 0, agent)
     program = _program(policy)
     with output_files.writing(file):
         file_io.write(file, bytes(program.serialize()))
-    arguments = "observations" + ", masks" * policy._takes_mask
-    if not policy._memory:
+    arguments = "observations" + ", masks" * policy.takes_mask
+    if not policy.memory:
         return f"actions = policy.call({arguments})"
     size = program.in_avals[-1].shape[1]
     return f"actions, state = policy.call({arguments}, state), from a state of (N, {size}) uint32 zeros"

@@ -16,7 +16,7 @@ _Episode = dict[str, list[Any]]
 
 
 class _Recording(gymnasium.Wrapper):
-    """Keeps the environment's own values, before any is converted for an agent."""
+    """Keeps each step as the environment gives and takes it, before any conversion for an agent."""
 
     def __init__(self, env: gymnasium.Env, episodes: list[_Episode]) -> None:
         super().__init__(env)
@@ -34,7 +34,7 @@ class _Recording(gymnasium.Wrapper):
         return observation, info
 
     def step(self, action: Any) -> Any:
-        kept = np.array(action)  # The environment may change it.
+        kept = np.array(action)  # Copied, since the environment may change it in place.
         observation, reward, terminated, truncated, info = self.env.step(action)
         before, self._last = self._last, self._copy(observation)
         row = {"actions": kept, "rewards": np.float64(reward).item(), "terminals": bool(terminated), **before}
@@ -58,7 +58,7 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
         return envs[-1]
 
     scores = scoring.score(**how, purpose="record", wrap=wrap)
-    for episode in episodes:  # One that was cut short has met no time limit of its own.
+    for episode in episodes:  # One that the evaluation cut short has no flag yet on its last step.
         episode["timeouts"][-1] |= not episode["terminals"][-1]
     arrays = {name: np.array([row for episode in episodes for row in episode[name]]) for name in episodes[0]}
     described = space_json.describe_spaces(envs[0].observation_space, envs[0].action_space, envs[0].masked)

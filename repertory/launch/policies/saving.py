@@ -15,14 +15,14 @@ from repertory.core.run.experiment import Experiment
 from repertory.core.storage import file_io
 from repertory.core.storage.trees import named_leaves
 from repertory.launch.job.job import Job
-from repertory.launch.policies.loading import FORMAT
+from repertory.launch.policies.saved_policy import FORMAT
 
 
 class PolicyWriter:
-    """After the first save only the parameters' file changes, so a folder is whole at every moment.
+    """After the first save, only the file of parameters is replaced, so a folder is valid at every moment.
 
     Attributes:
-        sha256: of the parameters in `policy`, once they have been saved.
+        sha256: the SHA-256 of the parameters in `policy`, once they have been saved.
     """
 
     def __init__(self, job: Job, experiment: Experiment) -> None:
@@ -34,28 +34,28 @@ class PolicyWriter:
             self._best = file_io.read_json(job.out / "best/score.json", FORMAT)["eval_return"]
 
     def prepare(self) -> None:
-        """Does the slow part of the first save. If that fails, the save will say why."""
+        """Exports the policy ahead of the first save. If that fails, the save itself will raise the error."""
         with contextlib.suppress(Exception):
             _ = self._files
 
-    def save(self, payload: bytes) -> None:
-        if (digest := hashlib.sha256(payload).hexdigest()) != self.sha256:
-            self._write("policy", payload)
+    def save(self, params_bytes: bytes) -> None:
+        if (digest := hashlib.sha256(params_bytes).hexdigest()) != self.sha256:
+            self._write("policy", params_bytes)
             self.sha256 = digest
 
-    def offer_best(self, payload: bytes, eval_return: float, env_steps: int, updates: int) -> None:
-        """Of equal scores the later wins, having trained for longer."""
+    def offer_best(self, params_bytes: bytes, eval_return: float, env_steps: int, updates: int) -> None:
+        """Saves to `best` if the score is the highest yet. A tie goes to the later, longer-trained policy."""
         if eval_return >= self._best:
-            self._write("best", payload)
+            self._write("best", params_bytes)
             score = {"format": FORMAT, "eval_return": eval_return, "env_steps": env_steps, "updates": updates}
             file_io.write_json(self._job.out / "best/score.json", score)
             self._best = eval_return
 
-    def _write(self, name: str, payload: bytes) -> None:
+    def _write(self, name: str, params_bytes: bytes) -> None:
         folder = self._job.out / name
         files = {} if name in self._described else self._files
         folder.mkdir(exist_ok=True)
-        params = named_leaves(self._experiment.params.from_bytes(payload))
+        params = named_leaves(self._experiment.params.from_bytes(params_bytes))
         file_io.write_arrays(folder / "params.safetensors", params)
         for file, data in files.items():
             file_io.write(folder / file, data)
@@ -63,7 +63,7 @@ class PolicyWriter:
 
     @functools.cached_property
     def _files(self) -> dict[str, bytes]:
-        """`policy.json` goes last, since it is what makes a folder a policy."""
+        """The files that never change. `policy.json` is last, since it marks a folder as a policy."""
         job, experiment, files = self._job, self._experiment, {}
         carry = experiment.carry_shapes
         for mode in ("greedy", "sample"):

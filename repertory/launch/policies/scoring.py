@@ -16,7 +16,7 @@ from repertory.core.errors import UsageError
 from repertory.core.loops import evaluator
 from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.lookup import env_names
-from repertory.launch.policies.loading import LoadedPolicy, choose
+from repertory.launch.policies.saved_policy import SavedPolicy, choose
 from repertory.launch.records import run_folder
 from repertory.launch.settings import fields, settings_file
 from repertory.launch.settings.run_settings import RunSettings
@@ -33,8 +33,12 @@ def _find_env(description: dict[str, Any], out: Path) -> Any:
         raise UsageError(f"{error} Give --env to say where the environment is now.") from error
 
 
-def _check_spaces(envs: EnvBatch, policy: LoadedPolicy, exactly: bool) -> None:
-    """Spaces that were worked out from a dataset have bounds of their own, so only their shapes count."""
+def _check_spaces(envs: EnvBatch, policy: SavedPolicy, exactly: bool) -> None:
+    """Refuses an environment that the policy does not fit.
+
+    Spaces that were inferred from a dataset have that dataset's bounds, so `exactly` is false for them, and
+    only their shapes are compared.
+    """
 
     def shapes(space: Any) -> Any:
         return [
@@ -52,7 +56,6 @@ def _check_spaces(envs: EnvBatch, policy: LoadedPolicy, exactly: bool) -> None:
     own = policy.action_space
     if isinstance(own, gymnasium.spaces.Discrete) and int(own.start + own.n - 1) not in envs.actions.own:
         raise UsageError(f"The policy was trained on {own}, and the environment has {envs.actions.own}.")
-    envs.observations, envs.actions = policy._observations, policy._actions
 
 
 def score(
@@ -69,7 +72,11 @@ def score(
     wrap: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env,
     adapt: Callable[[EnvMaker], EnvMaker] = lambda make_env: make_env,
 ) -> dict[str, Any]:
-    """Each `purpose` has episodes of its own, so that no student is scored on its demonstrations' starts."""
+    """Plays a run's policy, and returns the statistics of its episodes.
+
+    `purpose` goes into the seeds, so that an imitator is not scored from its demonstrations' start states.
+    `adapt` may change how the environments are made, and `wrap` wraps each one.
+    """
     description = run_folder.describe(out)
     stored = settings_file.read_file(out / "config.toml")
     run = fields.override(
@@ -77,14 +84,16 @@ def score(
         {key: stored[key] for key in ("env_kwargs", "eval_max_steps") if key in stored},
     )
     source = env_names.find_env(env) if env else _find_env(description, out)
-    policy = LoadedPolicy(choose(out, best), sample, seed, agent)
-    make_env = adapt(EnvMaker(source, run.env_kwargs, masked=policy._takes_mask))
+    policy = SavedPolicy(choose(out, best), sample, seed, agent)
+    make_env = adapt(EnvMaker(source, run.env_kwargs, masked=policy.takes_mask))
     env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluator.MAX_ENVS))]
     with as_usage_error("Cannot make the environment"):
         envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds)
     with contextlib.closing(envs):
         _check_spaces(envs, policy, exactly=description["has_env"])
-        scores = evaluator.evaluate(envs, policy._act, episodes, max_steps or run.eval_max_steps)
+        # Actions are scaled by the bounds that the policy was trained with, which may be a dataset's.
+        envs.observations, envs.actions = policy.observations, policy.actions
+        scores = evaluator.evaluate(envs, policy.act, episodes, max_steps or run.eval_max_steps)
     assert scores is not None
     return {
         "mean_return": statistics.fmean(scores.returns),

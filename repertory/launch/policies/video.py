@@ -20,7 +20,8 @@ from repertory.launch.base import output_files
 from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.policies import scoring
 
-_GIF_RATE, _MOST_GIF_FRAMES = 25, 1500  # Browsers slow a faster GIF down, and all of it is held in memory.
+# Browsers slow down a GIF with a higher frame rate, and all of its frames are held in memory.
+_GIF_RATE, _MOST_GIF_FRAMES = 25, 1500
 
 
 class _Gif:
@@ -51,7 +52,9 @@ class _Mp4:
         self._stream: Any = self._container.add_stream("libx264", rate=max(1, round(rate)))
 
     def add(self, frame: np.ndarray) -> None:
-        frame = np.pad(frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")  # H.264's rule.
+        frame = np.pad(
+            frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge"
+        )  # H.264 needs even sides.
         if not (codec := self._stream.codec_context).is_open:
             codec.height, codec.width = frame.shape[:2]
         self._container.mux(self._stream.encode(self._convert(frame, format="rgb24")))
@@ -72,12 +75,12 @@ class _Filming(gymnasium.Wrapper):
 
     def reset(self, **options: Any) -> Any:
         self._episodes += 1
-        return self._shoot(self.env.reset(**options))
+        return self._add_frame(self.env.reset(**options))
 
     def step(self, action: Any) -> Any:
-        return self._shoot(self.env.step(action))
+        return self._add_frame(self.env.step(action))
 
-    def _shoot(self, result: Any) -> Any:
+    def _add_frame(self, result: Any) -> Any:
         if self._episodes == 1:
             with as_usage_error("Cannot render the environment"):
                 frame: Any = self.env.render()
@@ -88,20 +91,20 @@ class _Filming(gymnasium.Wrapper):
 
 
 def _rendering(make_env: EnvMaker) -> EnvMaker:
-    """A factory that takes no `render_mode` has to set it itself."""
+    """Passes `render_mode="rgb_array"` if the factory takes it. Otherwise the factory must set it."""
     source = make_env.source
-    asks: Sequence[Any] = (
+    parameters: Sequence[Any] = (
         [] if isinstance(source, EnvSpec) else list(inspect.signature(source).parameters.values())
     )
     if isinstance(source, EnvSpec) or any(
-        each.name == "render_mode" or each.kind == each.VAR_KEYWORD for each in asks
+        each.name == "render_mode" or each.kind == each.VAR_KEYWORD for each in parameters
     ):
         return dataclasses.replace(make_env, kwargs={**make_env.kwargs, "render_mode": "rgb_array"})
     return make_env
 
 
 def film(file: Path, **how: Any) -> dict[str, Any]:
-    """Scores the policy as `scoring.score` does."""
+    """Scores a policy as `scoring.score` does, and writes its first episode to `file`."""
     if file.suffix.lower() not in _KINDS:
         raise UsageError(f"--video should end in .gif or .mp4, not {file.name!r}.")
     kind, module = _KINDS[file.suffix.lower()]

@@ -1,4 +1,4 @@
-"""What holds a run back, and which setting to change."""
+"""Names the part of the work that limits a run's throughput, and the setting to change."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,12 +9,12 @@ _SETTINGS = {"replay": ("pack", "length"), "update": ("replay_ratio", "epochs", 
 
 
 def name(row: Mapping[str, Any]) -> str | None:
-    """The part that takes the largest share of its own side's time, if a row of metrics has the shares."""
+    """The part with the largest share of the actors' or the learner's time, if the row has those shares."""
     return max(PARTS, key=lambda part: row[f"time/{part}"]) if "time/update" in row else None
 
 
 def advice(row: Mapping[str, Any], settings: Collection[str]) -> str:
-    """`settings` are the names of the agent's."""
+    """Two or three sentences for the user. `settings` are the names of the agent's settings."""
     part = str(name(row))
     known = [each.replace("_", "-") for each in _SETTINGS.get(part, ()) if each in settings]
     own = " or ".join(f"--agent.{each}" for each in known[:2])

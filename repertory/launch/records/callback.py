@@ -7,11 +7,12 @@ from repertory.core.errors import UsageError
 
 
 class Caller:
-    """Whoever started a run: when they did, and their metrics callback.
+    """The code that called `train` or `resume`.
 
     Attributes:
-        wants_to_stop: the callback has asked for the end, or has raised.
-        error: what it raised.
+        started: the time of that call, by `time.monotonic`.
+        wants_to_stop: whether its callback has returned True, or has raised.
+        error: the exception that its callback raised, if any.
     """
 
     def __init__(self, started: float, callback: Callable[[dict[str, Any]], object] | None) -> None:
@@ -21,11 +22,12 @@ class Caller:
         self.error: Exception | None = None
 
     def hear(self, row: Mapping[str, Any]) -> None:
+        """Passes a row of metrics to the callback."""
         if self._callback is None or self.error is not None:
             return
         try:
             answer = self._callback(dict(row))
         except Exception as error:
             answer, self.error = True, error
-        # A NumPy bool counts. What `file.write` or a logger happens to return does not.
+        # Only a bool stops the run, since a callback such as `file.write` returns a count.
         self.wants_to_stop |= answer is True or (getattr(answer, "dtype", None) == "bool" and bool(answer))

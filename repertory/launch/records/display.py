@@ -47,7 +47,7 @@ class Display:
     def update(self, row: Mapping[str, Any], learning: bool) -> None:
         now, position = time.monotonic(), self._plan.position(row["env_steps"], row["updates"])
         self._latest.update(row, position=position)
-        if learning:  # The warm-up's rate says nothing of the time left.
+        if learning:  # Steps are faster in the warm-up, so its rate would understate the time left.
             self._history.append((now, position, row["updates"]))
             while len(self._history) > 2 and now - self._history[1][0] > _RATE_SECONDS:
                 self._history.popleft()
@@ -58,7 +58,7 @@ class Display:
             say(f"{min(1, position / self._plan.steps):4.0%}  {self._line()}")
 
     def reset_rates(self) -> None:
-        """Rates mean nothing across a return to a checkpoint."""
+        """Starts measuring rates again, because the counts have gone back to a checkpoint's."""
         self._history.clear()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A file of JSON lines, each on disk as soon as it is written."""
+"""Files with one JSON object on each line. Writes are unbuffered, so a crash loses no finished line."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ def _line(row: Mapping[str, Any]) -> bytes:
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
-    """Passes over a line that a crash or a full disk cut short, or that is still being written."""
+    """The rows, without any line that a crash or a full disk cut short, or that is still being written."""
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         for line in file:
             with contextlib.suppress(ValueError):
@@ -33,7 +33,7 @@ def append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def keep_first(path: Path, count: int) -> None:
-    """Cuts the file after so many rows, which needs no free space."""
+    """Truncates the file after `count` rows. That works on a full disk too."""
     with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
         while count and (line := file.readline()):
             with contextlib.suppress(ValueError):

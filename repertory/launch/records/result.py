@@ -1,4 +1,4 @@
-"""What passes between a run and its caller."""
+"""How a run ends for its caller: with a Result, or with RunFailed."""
 
 import dataclasses
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
-    """A run's `result.json`, and its folder.
+    """What `train` and `resume` return: the fields of the run's `result.json`, and its folder.
 
     Attributes:
         out: the run folder.
@@ -14,12 +14,12 @@ class Result:
         env_steps: environment steps over all actors.
         updates: the learner's updates. For PPO, one is a whole round of epochs.
         eval_return: the evaluator's mean return for the saved policy, if it scored that one.
-        seconds: from the call to the end.
-        first_update_seconds: from the call to the end of the first update.
-        steps_per_second: since the first update.
-        updates_per_second: since the first update.
-        restarts: nodes that were replaced.
-        params_sha256: of the saved policy's parameters.
+        seconds: the time from the call to the end, added to that of the run before any resume.
+        first_update_seconds: the time from the call to the end of the first update.
+        steps_per_second: environment steps a second, since the first update.
+        updates_per_second: updates a second, since the first update.
+        restarts: how many times a node was restarted.
+        params_sha256: the SHA-256 of the saved policy's parameters.
     """
 
     out: Path

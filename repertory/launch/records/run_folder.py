@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from repertory.launch.job.job import Job
 
 FORMAT = 1
-_OURS = (
+_RUN_FILES = (
     "config.toml",
     "result.json",
     "metrics.jsonl",
@@ -44,7 +44,7 @@ def check_free(out: Path, also: str | None = None) -> None:
     if (out / "run.json").exists():
         command = f"repertory resume {shlex.quote(str(out))}"
         raise UsageError(f"{out} already holds a run. Choose another --out, or go on with `{command}`.")
-    for name in filter(None, [*_OURS, also]):
+    for name in filter(None, [*_RUN_FILES, also]):
         if (out / name).exists():
             raise UsageError(
                 f"{out} has a {name} of its own, which a run would overwrite. Choose another --out."
@@ -52,15 +52,15 @@ def check_free(out: Path, also: str | None = None) -> None:
 
 
 def holds(out: Path, agent: str, env: str) -> bool:
-    """Whether it has a run of that agent on that environment."""
+    """Whether the folder has a run of that agent on that environment."""
     found = describe(out) if (out / "run.json").exists() else {}
     return (found.get("agent"), found.get("env")) == (origins.name_of(agent), origins.name_of(env))
 
 
 def discard(out: Path, also: str | None) -> None:
-    """Takes back what a run wrote, if it never began. `check_free` saw none of this there before."""
+    """Removes the files of a run that never began. `check_free` has shown that none was there before."""
     if not any((out / name).exists() for name in ("policy", "checkpoints/000001")):
-        for name in filter(None, ["run.json", *_OURS, also]):
+        for name in filter(None, ["run.json", *_RUN_FILES, also]):
             if (out / name).is_dir():
                 shutil.rmtree(out / name, ignore_errors=True)
             else:
@@ -77,7 +77,7 @@ def choose(out: Any, agent: Any, env: Any) -> Path:
     return Path(out).expanduser().absolute()
 
 
-def _whereabouts(job: "Job") -> dict[str, Any]:
+def _code_locations(job: "Job") -> dict[str, Any]:
     """What is needed to make the agent and the environment without the training script, from any folder."""
     make_env, found = job.env.make_env, {}
     spec: Any = make_env and (
@@ -100,6 +100,7 @@ def _whereabouts(job: "Job") -> dict[str, Any]:
 
 @contextlib.contextmanager
 def writing(out: Path) -> Iterator[None]:
+    """Turns a failure to write the run folder into a UsageError."""
     try:
         yield
     except OSError as error:
@@ -123,9 +124,9 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def write_description(job: "Job") -> None:
-    """`run.json` goes last, since it is what makes the folder a run."""
+    """Writes `config.toml` and then `run.json`, whose presence is what marks the folder as a run."""
     description: dict[str, Any] = {"format": FORMAT, "agent": job.agent_name, "env": job.env_name}
-    description.update(title=job.title, has_env=job.env.make_env is not None, **_whereabouts(job))
+    description.update(title=job.title, has_env=job.env.make_env is not None, **_code_locations(job))
     description["versions"] = {"python": platform.python_version()}
     for package in ("repertory", "jax", "gymnasium"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -136,7 +137,7 @@ def write_description(job: "Job") -> None:
 
 
 def expose_code(description: Mapping[str, Any]) -> None:
-    """Lets the names in a `run.json` be found as the run found them."""
+    """Restores the import path and the Gymnasium registration that the names in a `run.json` need."""
     sys.path += [folder for folder in description["import_path"] if folder not in sys.path]
     if "env_spec" in description:
         spec = EnvSpec.from_json(description["env_spec"])

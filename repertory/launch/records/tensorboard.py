@@ -1,4 +1,4 @@
-"""Curves for TensorBoard."""
+"""Writes a run's metrics as TensorBoard events."""
 
 import socket
 import time
@@ -26,7 +26,7 @@ class EventFile:
         self._write(step=step, summary=Summary(value=values))
 
     def forget_after(self, step: int) -> None:
-        """TensorBoard then hides what an abandoned stretch of the run wrote."""
+        """Makes TensorBoard hide the points after `step`, which a return to a checkpoint has undone."""
         self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def close(self) -> None:

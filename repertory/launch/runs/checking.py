@@ -39,8 +39,8 @@ _HINTS = {
 }
 
 
-def _remembers(agent: Agent, task: Task) -> bool:
-    """Whether what it sees changes its carry. Correlated noise, for one, is a carry and no memory."""
+def _has_memory(agent: Agent, task: Task) -> bool:
+    """Whether observations change the policy's carry. Correlated noise, say, is a carry but not a memory."""
 
     @jax.jit
     def carry_after(obs: Any, key: Any) -> Any:
@@ -57,25 +57,27 @@ def _remembers(agent: Agent, task: Task) -> bool:
 
 
 def _budget(agent: Agent) -> int:
+    """The steps to train for, which give an agent about 2,000 updates."""
     source = main_source(agent)[1]
     if isinstance(source, Replay):
         return source.warmup + min(_MOST_STEPS, round(_UPDATES / (source.ratio or 0.125)))
     return _UPDATES if isinstance(source, Dataset) else _MOST_STEPS
 
 
-class _Subject:
+class _AgentUnderTest:
     def __init__(self, agent: str, flags: Mapping[str, Any]) -> None:
         self._name, self._flags, self._factory = agent, flags, agent_names.find_agent(agent)
         _, self._config = overrides.apply(RunSettings(), factories.default_config(self._factory), flags)
 
     def build(self, env: gymnasium.Env) -> tuple[Agent, Task] | None:
-        """None if it cannot serve those actions."""
+        """The agent for a probe, with its Task, or None if the agent cannot serve the probe's actions."""
         task = EnvInfo(None, env.observation_space, env.action_space, time_limit=3).task()
         with contextlib.suppress(SpaceError), as_usage_error("Cannot build the agent"):
             return factories.build_agent(self._factory, task, config=self._config), task
         return None
 
-    def sit(self, make_env: Callable[[], Any]) -> dict[str, bool]:
+    def train_on(self, make_env: Callable[[], Any]) -> dict[str, bool]:
+        """Trains the agent on a probe, and says whether it has each ability that the probe tests."""
         built = self.build(make_env())
         assert built is not None
         options: dict[str, Any] = {"steps": _budget(built[0]), "launcher": "inline", **self._flags}
@@ -94,30 +96,30 @@ class _Subject:
             return make_env().examine(LoadedPolicy(Path(out), sample=False, seed=0, agent=None))
 
 
-def _verdicts(subject: _Subject) -> Iterator[tuple[str, bool | str]]:
-    """Whether it has each ability, or why that does not apply."""
-    continuous = subject.build(probes.Questions(False)) is None
-    if (built := subject.build(probes.Questions(continuous))) is None:
+def _verdicts(tested: _AgentUnderTest) -> Iterator[tuple[str, bool | str]]:
+    """Each ability, with whether the agent has it, or with the reason that it is not tested."""
+    continuous = tested.build(probes.Choices(False)) is None
+    if (built := tested.build(probes.Choices(continuous))) is None:
         raise UsageError("The probes have Discrete or Box actions, and this agent serves neither.")
-    yield from subject.sit(functools.partial(probes.Questions, continuous)).items()
-    if subject.build(probes.Aim()):
-        yield from subject.sit(probes.Aim).items()
+    yield from tested.train_on(functools.partial(probes.Choices, continuous)).items()
+    if tested.build(probes.Aim()):
+        yield from tested.train_on(probes.Aim).items()
     else:
         yield "several action dimensions", "it takes no Box actions"
-    if _remembers(*built):
-        yield from subject.sit(functools.partial(probes.Recall, continuous)).items()
+    if _has_memory(*built):
+        yield from tested.train_on(functools.partial(probes.Recall, continuous)).items()
     else:
         yield "memory", "its policy keeps none"
 
 
 def check(agent: str, **flags: Any) -> list[str]:
     """Prints a line for each ability, and returns those that fail."""
-    failed, subject = [], _Subject(agent, flags)
-    for ability, verdict in _verdicts(subject):
+    failed, tested = [], _AgentUnderTest(agent, flags)
+    for ability, verdict in _verdicts(tested):
         if isinstance(verdict, str):
             print(f"skip  {ability}: {verdict}", flush=True)
         else:
-            fault = f"FAIL  {ability}, after {subject.steps:,} steps. {_HINTS[ability]}"
+            fault = f"FAIL  {ability}, after {tested.steps:,} steps. {_HINTS[ability]}"
             print(f"ok    {ability}" if verdict else fault, flush=True)
             failed += [] if verdict else [ability]
     return failed

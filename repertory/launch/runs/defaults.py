@@ -68,14 +68,14 @@ def _largest_divisor(number: int, most: int) -> int:
 
 
 def _envs_per_actor(source: Source, actors: int) -> int:
-    """Many environments at once make for long bursts of steps that no update comes between."""
+    """The total is kept small, since many environments take long bursts of steps between updates."""
     if has_rounds(source):
         return _largest_divisor(source.batch, source.batch // actors)
     return max(2, min(_ENVS_PER_ACTOR, _ENVS_IN_ALL // max(1, actors)))
 
 
 def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, say: Say) -> RunSettings:
-    """`updates_per_epoch` is None unless the agent is offline."""
+    """The settings with every default worked out. `updates_per_epoch` is None unless the agent is offline."""
     launcher = _launcher(run, say)
     _check_deployment(run, source, launcher)
     if run.replay_host and run.checkpoint_replay and isinstance(source, Replay):
@@ -86,8 +86,8 @@ def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, 
             raise UsageError("epochs is for an offline agent. Did you mean steps, or agent.epochs?")
         steps = math.ceil(run.epochs * updates_per_epoch)
     actors = _actors(run, source, launcher, say)
-    # With a goal, the budget is often only a generous upper bound.
-    longest = steps if run.stop_at_return is None else _GOAL_CHECK_STEPS
+    # With `stop_at_return` the budget is often far too large, so evaluations cannot be spaced by it alone.
+    longest_gap = steps if run.stop_at_return is None else _GOAL_CHECK_STEPS
     return dataclasses.replace(
         run,
         steps=steps,
@@ -97,5 +97,5 @@ def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, 
         envs_per_actor=run.envs_per_actor
         or _envs_per_actor(source, actors + _EXPECTED_JOINED_ACTORS * bool(run.port)),
         checkpoint_replay=run.checkpoint_replay and not run.replay_host,
-        eval_every=run.eval_every or min(longest, max(1, steps // 20)),
+        eval_every=run.eval_every or min(longest_gap, max(1, steps // 20)),
     )

@@ -23,7 +23,7 @@ _EXTRAS = {"atari": ("ale_py", "cv2"), "datasets": ("h5py", "minari"), "video": 
 
 
 def _try(code: str) -> tuple[bool, str]:
-    """In another process, since a broken library may crash or hang. Gives its last line."""
+    """Runs code in another process, where it may crash or hang. Gives its success and its last line."""
     try:
         done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     except subprocess.TimeoutExpired:
@@ -37,7 +37,7 @@ def _show(works: bool, name: str, detail: str) -> None:
 
 
 def diagnose() -> bool:
-    """Says whether anything can be trained at all."""
+    """Prints what works, and returns whether anything can be trained at all."""
     jax = importlib.metadata.version("jax")
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     print(f"Repertory {VERSION}, JAX {jax}, {system}, {cores.usable()} cores")

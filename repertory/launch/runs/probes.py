@@ -1,4 +1,7 @@
-"""Tiny environments in which the best action is known, and takes one ability to find."""
+"""Probes: tiny environments whose best action is known, and takes one particular ability to learn.
+
+Each has `best`, which gives that action, and `examine`, which tests a trained policy for its abilities.
+"""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -9,7 +12,7 @@ from gymnasium import spaces
 
 Policy = Any
 ABILITIES = ("immediate reward", "credit over steps", "terminations", "time limits")
-_CASES = 4  # Of each question, with both answers, so that few pass by luck.
+_CASES = 4  # Variants of each test, half with each right action, so that an agent seldom passes by luck.
 
 
 def _choices(continuous: bool) -> spaces.Space:
@@ -23,7 +26,8 @@ def _is_right(action: Any, case: int) -> bool:
 def _outcome(space: spaces.Space, action: Any, case: int) -> tuple[float, float]:
     """How right the choice was, from 0 to 1, and its cost.
 
-    An action of a Box blends the two choices, at a price, so that its value is a smooth hill.
+    A Box action is a blend of the two choices. It has a quadratic cost, so that its value is smooth and has
+    one maximum inside the bounds.
     """
     if isinstance(space, spaces.Box):
         return (1 + float(action[0]) * (2 * (case % 2) - 1)) / 2, float(action[0]) ** 2 / 2
@@ -34,11 +38,14 @@ def _answer(space: spaces.Space, case: int) -> Any:
     return np.array([case % 2 - 0.5], np.float32) if isinstance(space, spaces.Box) else case % 2
 
 
-class Questions(gymnasium.Env):
-    """An episode starts at one of the questions, so that one run answers them all."""
+class Choices(gymnasium.Env):
+    """A small MDP with one start state for each ability, so that one run tests them all.
 
-    # By question: where the right and the wrong choice lead, their rewards, and how the episode ends.
-    # `rich` and `poor` are starts too, so their values are known: 2 and 0.
+    The observation is one-hot over the states. With Box actions, it is a blend of them.
+    """
+
+    # For each state, the right and then the wrong action: the next state, the reward, and how the episode
+    # ends. Episodes also start at `rich` and `poor`, so that the agent learns their values, 2 and 0.
     MOVES: ClassVar[dict[str, Any]] = {
         "immediate reward": [("poor", 1, "terminated"), ("poor", 0, "terminated")],
         "credit over steps": [("far", 0, None), ("lost", 0.25, None)],
@@ -69,20 +76,20 @@ class Questions(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
         name, self._case = self._starts[self.np_random.integers(len(self._starts))]
-        self._shares = self.show((name, self._case))
+        self._blend = self.show((name, self._case))
         if name == "rich" and isinstance(self.action_space, spaces.Box):
-            self._shares += self.np_random.random() * (self.show(("poor", 0)) - self._shares)
-        return self._shares, {}
+            self._blend += self.np_random.random() * (self.show(("poor", 0)) - self._blend)
+        return self._blend, {}
 
     def step(self, action: Any) -> Any:
         right, cost = _outcome(self.action_space, action, self._case)
-        before, self._shares, reward = self._shares, np.zeros_like(self._shares), -cost
+        before, self._blend, reward = self._blend, np.zeros_like(self._blend), -cost
         for index in np.flatnonzero(before):
             moves = self.MOVES[self.STATES[index][0]]
             for (name, pay, _), share in zip(moves, (right, 1 - right), strict=True):
-                self._shares += before[index] * share * self.show((name, 0))
+                self._blend += before[index] * share * self.show((name, 0))
                 reward += before[index] * share * pay
-        return self._shares, reward, moves[0][2] == "terminated", moves[0][2] == "truncated", {}
+        return self._blend, reward, moves[0][2] == "terminated", moves[0][2] == "truncated", {}
 
     def best(self) -> Any:
         return _answer(self.action_space, self._case)

@@ -29,7 +29,7 @@ from repertory.launch.supervision import recovery
 from repertory.launch.supervision.run_state import RunState
 
 
-def _names(out: Path, description: Mapping[str, Any], agent: Any, env: Any) -> tuple[Any, Any]:
+def _agent_and_env(out: Path, description: Mapping[str, Any], agent: Any, env: Any) -> tuple[Any, Any]:
     run_folder.expose_code(description)
     agent, env = agent or description["agent"], env or description["env"]
     for word, found in (("agent", agent), ("env", env if description["has_env"] else "")):
@@ -65,16 +65,19 @@ def _init_program(job: Job, config: Any) -> str:
 
 
 def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedCheckpoint) -> None:
+    """Refuses a change that the checkpoint does not fit, or that could no longer have any effect."""
     if json.loads(json.dumps(job.env.describe_spaces())) != saved.manifest["spaces"]:
         raise UsageError(f"The environment's spaces are not those that {job.out} was trained on.")
-    then = tomlkit.parse(saved.manifest["settings"]).unwrap()
-    known = {name: value for name, value in then["agent"].items() if name in fields.hints(job.config)}
+    saved_settings = tomlkit.parse(saved.manifest["settings"]).unwrap()
+    known = {
+        name: value for name, value in saved_settings["agent"].items() if name in fields.hints(job.config)
+    }
     before = fields.override(job.config, known, "agent.")
     changed = {
         name: getattr(before, name) for name in known if getattr(before, name) != getattr(job.config, name)
     }
-    if job.run.seed != then["seed"]:
-        raise UsageError(f"seed cannot change on a resume. It was {then['seed']}.")
+    if job.run.seed != saved_settings["seed"]:
+        raise UsageError(f"seed cannot change on a resume. It was {saved_settings['seed']}.")
     if changed and (now := _init_program(job, job.config)) != _init_program(job, before):
         for name, value in changed.items():
             if _init_program(job, dataclasses.replace(job.config, **{name: value})) != now:
@@ -84,11 +87,13 @@ def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedChe
                 )
     checkpoint.read_state(saved.folder, jax.eval_shape(fused_update.strong, experiment.state_shapes))
     done = experiment.plan.position(saved.manifest["env_steps"], saved.manifest["updates"])
-    if then["steps"] != experiment.plan.steps < done:
+    if saved_settings["steps"] != experiment.plan.steps < done:
         raise UsageError(f"steps is the new total, and the run has already done {done:,}.")
 
 
-def _finished(job: Job, experiment: Experiment, saved: recovery.VerifiedCheckpoint | None) -> Result | None:
+def _result_if_finished(
+    job: Job, experiment: Experiment, saved: recovery.VerifiedCheckpoint | None
+) -> Result | None:
     """The stored result, if there is nothing left to do."""
     try:
         stored = json.loads((job.out / "result.json").read_bytes())
@@ -110,12 +115,13 @@ def _finished(job: Job, experiment: Experiment, saved: recovery.VerifiedCheckpoi
 
 
 def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any], caller: Caller) -> Result:
+    """Runs `repertory.resume`, whose docstring gives the arguments."""
     description = run_folder.describe(out)
     flags, arrays = training.split_dataset(flags)
     if arrays is not None:
         say("The run goes on with the dataset that it has stored, not with the arrays given.")
     with run_folder.locked(out):
-        agent, env = _names(out, description, agent, env)
+        agent, env = _agent_and_env(out, description, agent, env)
         given = overrides.as_layer(config)
         asked = {**given[0], **flags}
         stored = _still_valid(out, settings_file.read_file(out / "config.toml"), asked)
@@ -132,7 +138,7 @@ def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any
         job, experiment, _ = prepared
         if (saved := recovery.latest_checkpoint(out)) is not None:
             _check_changes(job, experiment, saved)
-        if result := _finished(job, experiment, saved):
+        if result := _result_if_finished(job, experiment, saved):
             return result
         training.check_launch(job)
 

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as requests to stop, for the length of one run."""
+"""Treats Ctrl-C and SIGTERM as requests to stop, while a run lasts."""
 
 import signal
 import threading
@@ -20,7 +20,7 @@ class StopSignals:
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                # None is a handler that was not set from Python, which could not be put back.
+                # None means a handler that was not set from Python, and so could not be put back.
                 if signal.getsignal(number) is not None:
                     self._previous[number] = signal.signal(number, self._handle)
         return self
@@ -30,7 +30,7 @@ class StopSignals:
             signal.signal(number, handler)
 
     def exception(self) -> BaseException:
-        """What Python would have done about the signal."""
+        """The exception that stands for the signal, to be raised once the run has saved."""
         return KeyboardInterrupt() if self.received == signal.SIGINT else SystemExit(128 + self.received)
 
     def _handle(self, number: int, _: object) -> None:

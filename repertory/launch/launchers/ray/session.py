@@ -1,4 +1,4 @@
-"""This process as a Ray driver for one run: of an existing cluster, or of a Ray on this machine alone."""
+"""Makes this process a Ray driver for one run, on an existing cluster or on a Ray that it starts here."""
 
 import contextlib
 import faulthandler
@@ -22,7 +22,7 @@ from repertory.launch.base.cleanup import cleanup_after_exit
 from repertory.launch.records.result import RunFailed
 
 _START_SECONDS = 120
-# It lasts until its input closes, which that does however the launcher ends.
+# This script holds a local Ray until its input closes, which happens however the launcher ends.
 _SCRIPT = """
 import sys, ray
 context = ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False, _temp_dir=sys.argv[1])
@@ -32,7 +32,7 @@ sys.stdin.read()
 
 
 def check_cluster(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Refuses an address at which nothing answers. Ray itself would keep trying for minutes."""
     if address != "auto" and not ray.is_initialized():
         try:
             socket.create_connection(addresses.split(address), timeout=5).close()
@@ -40,7 +40,7 @@ def check_cluster(address: str) -> None:
             raise UsageError(f"No Ray cluster answers at {address}. {one_line(error)}") from error
 
 
-def _restore(handlers: dict[signal.Signals, Any]) -> None:
+def _restore_handlers(handlers: dict[signal.Signals, Any]) -> None:
     with contextlib.suppress(ValueError, TypeError):  # Outside the main thread, Ray has set none.
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -48,7 +48,7 @@ def _restore(handlers: dict[signal.Signals, Any]) -> None:
 
 @contextlib.contextmanager
 def connected_to(address: str) -> Iterator[None]:
-    """Leaves this process's signal handlers as they were."""
+    """Connects to a cluster, and puts back the signal handlers that Ray replaces."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     dumps = faulthandler.is_enabled()
     try:
@@ -56,11 +56,11 @@ def connected_to(address: str) -> Iterator[None]:
             ray.init(address, configure_logging=False, log_to_driver=False)
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise UsageError(f"Cannot join the Ray cluster at {address}. {one_line(error)}") from error
-        _restore(handlers)
+        _restore_handlers(handlers)
         yield
     finally:
         ray.shutdown()
-        _restore(handlers)
+        _restore_handlers(handlers)
         if not dumps:
             faulthandler.disable()
 
@@ -73,16 +73,17 @@ def _restore_environment(saved: dict[str, str]) -> None:
 
 
 def _reread_token() -> None:
+    """Ray reads its authentication variables only once, unless its caches are cleared."""
     native: Any = ray._raylet
     native.Config.initialize("")
     native.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _start(folder: str, log: Path, stack: contextlib.ExitStack) -> str:
-    """In a session of its own, so that a signal to ours lets the run save first."""
-    # With usage statistics off, Ray still asks cloud metadata addresses where it is, unless HOME says.
+    """Starts Ray and returns its address. It gets its own session, so that Ctrl-C lets the run save first."""
+    # Even with usage statistics off, Ray queries cloud metadata addresses unless this file is in HOME.
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # For an actor's class.
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # Workers import NodeActor.
     with open(log, "ab") as output:
         process = subprocess.Popen(
             [sys.executable, "-c", _SCRIPT, folder],
@@ -107,7 +108,7 @@ def _start(folder: str, log: Path, stack: contextlib.ExitStack) -> str:
 
 @contextlib.contextmanager
 def local_ray(log: Path) -> Iterator[None]:
-    """It listens on loopback, admits only this run's token, and makes no outside look-ups."""
+    """Starts a Ray that listens on loopback, admits only this run's token, and contacts no other host."""
     variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     variables.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     with contextlib.ExitStack() as stack:
@@ -115,11 +116,11 @@ def local_ray(log: Path) -> Iterator[None]:
         stack.callback(_restore_environment, dict(os.environ))
         os.environ.update(variables)
         _reread_token()
-        # Ray read that last variable when it was imported. Without it, Ray looks for its outward address.
+        # Ray read that last variable into a constant on import. While on, it seeks an outward address.
         constants: Any = ray._private.ray_constants
         stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
         constants.ENABLE_RAY_CLUSTER = False
-        # Ray keeps sockets in there, whose paths must be short.
+        # Ray keeps Unix sockets in this folder, and their paths must be short.
         folder = tempfile.mkdtemp(prefix="ray", dir="/tmp" if len(tempfile.gettempdir()) > 20 else None)
         with connected_to(_start(folder, log, stack)):
             yield

@@ -22,14 +22,18 @@ from repertory.version import VERSION
 
 # Ray cannot say whether a process is frozen, so a silence this long is taken for that.
 _FROZEN_SECONDS, _FROZEN_SECONDS_WHEN_STOPPING = 10.0, 2.0
+# Ray takes some seconds to notice that a machine has gone, and may place a new actor there in that time.
+# The node has not run yet, so it is placed again, and that does not count as a restart.
+_MOST_PLACEMENTS = 3
 
 
 class _RayChild(Child):
     """One call of the actor's `exchange` is always under way, and its reply brings the node's messages."""
 
-    def __init__(self, handle: Any, spec: NodeSpec, present_learner: Callable[[], Any]) -> None:
+    def __init__(self, create: Callable[[], Any], spec: NodeSpec, present_learner: Callable[[], Any]) -> None:
         super().__init__(Path(spec.log))
-        self._handle, self._spec, self._present_learner = handle, spec, present_learner
+        self._create, self._spec, self._present_learner = create, spec, present_learner
+        self.handle, self._placements = create(), 1
         self._known_learner: Any = None
         self._stopping, self._exit = False, ""
         self.call: Any = None
@@ -42,14 +46,23 @@ class _RayChild(Child):
             learner = self._present_learner()
             changed, self._known_learner = learner is not self._known_learner, learner
             spec = None if self.location else self._spec
-            self.call = self._handle.exchange.remote(spec, learner if changed else None, self._stopping)
+            self.call = self.handle.exchange.remote(spec, learner if changed else None, self._stopping)
 
     def _read_reply(self, call: Any) -> Iterator[Message]:
         try:
             reply = ray.get(call)
         except ray.exceptions.RayError as error:
-            lost = f"lost its process or its Ray node ({one_line(error).rstrip('.')})"
-            self._exit = lost if self.location else f"could not be started by Ray: {error}"
+            if self.location:
+                self._exit = f"lost its process or its Ray node ({one_line(error).rstrip('.')})"
+            elif self._placements < _MOST_PLACEMENTS:
+                self.kill()
+                self.handle, self._placements, self._known_learner = (
+                    self._create(),
+                    self._placements + 1,
+                    None,
+                )
+            else:
+                self._exit = f"could not be started by Ray: {error}"
             return
         self.location, self.last_heard = reply.location, time.monotonic()
         with contextlib.suppress(OSError), open(self._log, "ab") as log:
@@ -68,15 +81,16 @@ class _RayChild(Child):
         return self.location is not None and time.monotonic() - self.last_heard > limit
 
     def kill(self) -> None:
+        """Ray asks the process to exit, and kills it five seconds later if it is frozen."""
         self.call = None
-        ray.kill(self._handle)
+        ray.kill(self.handle)
 
     def describe_exit(self) -> str:
         return self._with_last_output(self._exit)
 
     def stack(self) -> list[str]:
         with contextlib.suppress(ray.exceptions.RayError):
-            return ray.get(self._handle.stack.remote(), timeout=1)
+            return ray.get(self.handle.stack.remote(), timeout=1)
         return []
 
 
@@ -100,13 +114,9 @@ class RaySpawner:
         self._learner_options = {**_learner_placement(devices), "max_concurrency": processes + 3}
         self._other_options = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD", "max_concurrency": 3}
         self._children: dict[str, _RayChild] = {}
-        self._learner: Any = None
 
     def spawn(self, command: Command, node: Node, start: StartPoint, log: Path) -> Child:
-        if node.role == "learner":
-            handle = self._learner = self._actor_class.options(**self._learner_options).remote()
-        else:
-            handle = self._actor_class.options(**self._other_options).remote()
+        options = self._learner_options if node.role == "learner" else self._other_options
         spec = NodeSpec(
             node=node,
             log=str(log),
@@ -116,7 +126,9 @@ class RaySpawner:
             import_path=[os.path.abspath(folder) for folder in sys.path],
             version=VERSION,
         )
-        child = self._children[node.name] = _RayChild(handle, spec, lambda: self._learner)
+        child = self._children[node.name] = _RayChild(
+            self._actor_class.options(**options).remote, spec, lambda: self._children["learner"].handle
+        )
         return child
 
     def wait(self) -> None:

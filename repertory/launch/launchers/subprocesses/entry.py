@@ -1,7 +1,7 @@
 """The first code in a node's process: `python node_entry.py LAUNCHPAD_ENTRY FLAGS...`.
 
-It ties the process's life to the launcher's before anything slow is imported, and gives it the
-launcher's import path. Launchpad's own folder would otherwise shadow a user's `node.py`.
+Before anything slow is imported, it arranges for the process to be killed if the launcher dies. It also
+sets the launcher's import path, since Launchpad's own folder would otherwise shadow a user's `node.py`.
 """
 
 import ctypes
@@ -19,9 +19,9 @@ if __name__ == "__main__":
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ["REPERTORY_LAUNCHER_PID"]):
         sys.exit("The launcher is gone.")
-    faulthandler.register(signal.SIGUSR1)  # How the supervisor asks where a stuck node is.
+    faulthandler.register(signal.SIGUSR1)  # The supervisor sends this to get a stuck node's stack.
     sys.path[:] = json.loads(os.environ["REPERTORY_PATH"])
-    gc.set_threshold(20_000)  # As the command line does.
+    gc.set_threshold(20_000)  # Imports and tracing make many long-lived objects, so collect less often.
     from repertory.core.replay import libpython
 
     libpython.preload()

@@ -1,0 +1,70 @@
+"""What a node's heartbeat says that it is doing, and the messages that carry it."""
+
+import sys
+import types
+import typing
+
+import jax
+import pytest
+
+from repertory.core.compute.activity import Activity, doing
+from repertory.launch.nodes import messages
+from repertory.launch.nodes.heartbeat import ProgressMonitor
+
+
+def test_a_step_is_work_or_idleness_and_no_step_is_a_stall():
+    monitor, readings = ProgressMonitor(), []
+    for did_work in (True, False, None):
+        if did_work is not None:
+            monitor.count_step(did_work)
+        readings.append(monitor.read())
+    assert readings == [Activity.WORKING, Activity.IDLE, Activity.STUCK]
+
+
+def test_the_innermost_declared_activity_counts_until_it_ends_even_by_an_exception():
+    monitor = ProgressMonitor()
+    with doing(Activity.LOADING):
+        with pytest.raises(KeyError), doing(Activity.WAITING_FOR_REPLAY):
+            assert monitor.read() == Activity.WAITING_FOR_REPLAY
+            raise KeyError
+        assert monitor.read() == Activity.LOADING
+    assert monitor.read() == Activity.STUCK
+
+
+def test_anybodys_jit_counts_as_compiling_while_it_lasts():
+    monitor, readings = ProgressMonitor(), []
+
+    @jax.jit
+    def traced(x):
+        readings.append(monitor.read())
+        return x + 1
+
+    traced(1)
+    monitor.read()  # JAX may have imported something.
+    assert [*readings, monitor.read()] == [Activity.COMPILING, Activity.STUCK]
+
+
+def test_an_import_under_way_counts_as_loading(monkeypatch):
+    monitor = ProgressMonitor()
+    monkeypatch.setitem(sys.modules, "just_imported", types.ModuleType("just_imported"))
+    assert [monitor.read(), monitor.read()] == [Activity.LOADING, Activity.STUCK]
+
+
+def test_every_kind_of_message_survives_a_pipe():
+    params = b"\n\x00\xff"
+    examples = [
+        messages.Heartbeat(Activity.SAVING),
+        messages.Done(),
+        messages.Failed("two\nlines"),
+        messages.Refused("why"),
+        messages.ReplayLost(),
+        messages.Notice("text"),
+        messages.Metrics({"params": 1.5}),
+        messages.Evaluation({"eval_return": 2.0}, params),
+        messages.PolicyToSave(params, True),
+        messages.ActorDone({"0": 3}),
+        messages.LearnerDone({"steps_per_second": 4.0}, {"0": 3}),
+    ]
+    assert list(map(type, examples)) == list(typing.get_args(messages.Message))
+    decoded = [messages.decode(messages.encode(each)) for each in examples]
+    assert decoded == examples and decoded[0].activity is Activity.SAVING
