@@ -1,41 +1,26 @@
-"""What an agent is written with: the contracts, the Trainer and their helpers.
+"""The kit that agents are written with, and the machinery that runs an agent.
 
-Only the names in `__all__` are public. They load on first use, so that `repertory --help` and
-`load_policy` do not pay for haiku, optax and rlax.
+The kit is the modules directly in this folder: the `Agent` and `Chunk` contracts, the `Trainer`, and the
+networks, returns and settings that agents share. Whatever a built-in agent uses, your agent may use. A name
+is public if it is in its module's `__all__`, and the general-purpose ones can also be imported from here.
+
+Each part below may import only the parts that follow it, and none may import `repertory.agents` or
+`repertory.launch`:
+
+- `loops/`: the loops of the actor, the learner and the evaluator, and the run's metrics.
+- `run/`: the plan and the array shapes of one experiment.
+- `acting/`: running a policy on a batch of environments, and exporting it.
+- `replay/`: the replay service, its two implementations, items and priorities.
+- `storage/`: checkpoints and file formats.
+- The kit. Its modules may import each other, but not in a circle.
+- `compute/`: devices, precision, seeds and compilation.
+- `envs/`: making and stepping environments, their spaces and action masks.
+- `chunk.py` and `errors.py`: the two kit modules that every other part may import.
+
+Names load on first use, so that `repertory --help` and `load_policy` do not spend time importing haiku, optax
+and rlax. `__init__.pyi` lists the names, both for the lazy loader and for type checkers.
 """
 
-import importlib
-from typing import Any
+import lazy_loader
 
-_HOMES = {
-    "Agent": "agent",
-    "Context": "agent",
-    "Policy": "agent",
-    "Report": "agent",
-    "Chunk": "chunk",
-    "Dataset": "sources",
-    "Priority": "sources",
-    "Queue": "sources",
-    "Replay": "sources",
-    "Task": "task",
-    "Network": "nets",
-    "Objective": "trainer",
-    "Target": "trainer",
-    "Trainer": "trainer",
-    "about": "config",
-    "torso": "networks",
-    "gae": "returns",
-    "n_step": "returns",
-    "vtrace": "returns",
-    "normalise_observations": "normalise",
-    "normalise_returns": "normalise",
-    "distrax": "maths",
-    "rlax": "maths",
-}
-__all__ = sorted(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

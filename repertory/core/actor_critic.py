@@ -21,7 +21,10 @@ from repertory.core.sources import Source
 from repertory.core.task import Task
 from repertory.core.trainer import Objective, Trainer
 
+__all__ = ["ActorCritic", "ActorCriticConfig", "FeedForward", "Outputs"]
+
 FeedForward = Callable[[Tree], tuple[Any, Array]]
+"""A replacement network: a haiku function from N observations to a distrax distribution and [N] values."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,7 @@ class Outputs(NamedTuple):
         return flat.reshape(batch, length)[:, :given]
 
     def entropy(self) -> Array:
+        """The [B, T] entropies of the policy."""
         return jnp.broadcast_to(self.policy.entropy(), self.values.size).reshape(self.values.shape)
 
     def loss(

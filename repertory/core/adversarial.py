@@ -27,16 +27,29 @@ from repertory.core.sources import Dataset, Queue
 from repertory.core.task import Task
 from repertory.core.trainer import Loss, Objective, Trainer
 
+__all__ = [
+    "REWARDS",
+    "AdversarialConfig",
+    "Pair",
+    "RewardForm",
+    "Steps",
+    "discriminator_loss",
+    "imitate",
+    "scalar",
+]
+
 REWARDS = {
     "positive": jax.nn.softplus,
     "negative": lambda logit: -jax.nn.softplus(-logit),
     "logit": lambda logit: logit,
     "fairl": lambda logit: -logit * jnp.exp(logit),
 }
+"""For each `RewardForm`, the function that turns the discriminator's logit into a reward."""
 RewardForm = Annotated[
     Literal["positive", "negative", "logit", "fairl"],
     about("of the logit x: positive is softplus(x), negative -softplus(-x), logit x, fairl -x exp(x)"),
 ]
+"""The type of the setting that chooses one of `REWARDS`."""
 _LARGEST_LOGIT = 10.0
 _ENDINGS_MEMORY = 0.99
 

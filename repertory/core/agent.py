@@ -9,6 +9,8 @@ from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Source
 
+__all__ = ["Agent", "Context", "Policy", "Report", "datasets", "main_source"]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,4 +102,5 @@ def main_source(agent: Agent) -> tuple[str, Source]:
 
 
 def datasets(agent: Agent) -> dict[str, Dataset]:
+    """Returns those of the agent's sources that are Datasets, by name."""
     return {name: source for name, source in agent.sources.items() if isinstance(source, Dataset)}

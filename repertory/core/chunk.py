@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+__all__ = ["Array", "Chunk", "Tree"]
+
 Array = Any
 """A NumPy array on the host, or a JAX array inside a jitted function."""
 Tree = Any

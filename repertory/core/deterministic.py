@@ -19,6 +19,8 @@ from repertory.core.returns import first_obs
 from repertory.core.task import Task
 from repertory.core.trainer import Objective, Target, Trainer
 
+__all__ = ["DeterministicConfig", "actor_loss", "assemble", "noisy_policy"]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeterministicConfig(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):

@@ -13,6 +13,8 @@ from repertory.core.envs import masks
 from repertory.core.envs.spaces import leaves
 from repertory.core.errors import UsageError
 
+__all__ = ["features"]
+
 _SMALLEST_IMAGE = 8
 _SMALLEST_FOR_NATURE = 36  # Its three unpadded layers leave nothing of a smaller image.
 

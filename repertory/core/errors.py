@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+__all__ = ["SpaceError", "UsageError", "suggest"]
+
 
 class UsageError(ValueError):
     """Bad input. The command line prints the message alone and exits 2."""

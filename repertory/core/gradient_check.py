@@ -11,11 +11,14 @@ from jax.custom_derivatives import SymbolicZero
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 
+__all__ = ["strictly", "value_and_grad"]
+
 _STRICT = contextvars.ContextVar("strict", default=False)
 
 
 @contextlib.contextmanager
 def strictly() -> Iterator[None]:
+    """Turns the check on for every update that is traced inside the `with` block."""
     token = _STRICT.set(True)
     try:
         yield

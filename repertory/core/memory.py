@@ -13,6 +13,8 @@ from repertory.core.config import MemoryConfig
 from repertory.core.errors import UsageError
 from repertory.core.task import Task
 
+__all__ = ["Memory", "example", "from_config", "lstm", "one_step", "transformer"]
+
 
 class Memory(NamedTuple):
     """A sequence layer.
@@ -104,6 +106,7 @@ def transformer(size: int, layers: int, heads: int, window: int) -> Memory:
 
 
 def from_config(config: MemoryConfig) -> Memory:
+    """Builds the memory that the settings describe. With `memory=None`, it passes its inputs through."""
     if config.memory == "lstm":
         return lstm(config.memory_size)
     if config.memory == "transformer":

@@ -12,6 +12,8 @@ from repertory.core.chunk import Array, Tree
 from repertory.core.compute import precision
 from repertory.core.errors import suggest
 
+__all__ = ["Bound", "Network", "Variables", "with_mode"]
+
 
 class Variables(NamedTuple):
     """A network's parameters, and its mutable state, such as batch norm's averages."""
@@ -32,7 +34,9 @@ class Network:
     A function with an argument named `training` is told whether the current objective trains it.
 
     Example:
+        ```python
         Network(lambda obs: hk.nets.MLP([64, 2])(obs), task.observation)
+        ```
     """
 
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:

@@ -17,7 +17,27 @@ from repertory.core.envs import masks
 from repertory.core.maths import distrax
 from repertory.core.task import Task
 
-FORBIDDEN = -1e9  # Finite, so that a probability of zero times its logarithm is zero.
+__all__ = [
+    "FORBIDDEN",
+    "action_distribution",
+    "at_steps",
+    "body",
+    "critics",
+    "features",
+    "flat",
+    "forbid",
+    "head",
+    "mlp",
+    "over_time",
+    "torso",
+    "within_mask",
+]
+
+FORBIDDEN = -1e9
+"""The logit or the value of an action that a mask forbids.
+
+It is finite, so that a probability of zero times its logarithm is zero and not NaN.
+"""
 
 
 def mlp(x: Array, hidden: Sequence[int], activation: str = "relu", layer_norm: bool = False) -> Array:

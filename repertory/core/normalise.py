@@ -14,6 +14,8 @@ from repertory.core.envs import masks
 from repertory.core.envs.spaces import leaves
 from repertory.core.task import Task
 
+__all__ = ["Moments", "Normalised", "normalise_observations", "normalise_returns"]
+
 _LIMIT = 10.0
 
 
@@ -26,6 +28,7 @@ class Moments(NamedTuple):
 
     @staticmethod
     def start(shape: tuple[int, ...] = ()) -> "Moments":
+        """Returns the moments of no data: a mean of zero and a variance of one."""
         return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
     def add(self, values: Array, real: Array) -> "Moments":
@@ -39,6 +42,7 @@ class Moments(NamedTuple):
         return Moments(self.total + count, self.mean + share * shift, merged)
 
     def scale(self, values: Array) -> Array:
+        """Divides by the standard deviation and clips to [-10, 10]. It does not subtract the mean."""
         return jnp.clip(values / jnp.sqrt(self.variance + 1e-8), -_LIMIT, _LIMIT)
 
 

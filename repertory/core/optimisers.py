@@ -10,6 +10,8 @@ from repertory.core.agent import Context
 from repertory.core.chunk import Array, Tree
 from repertory.core.config import OptimiserConfig
 
+__all__ = ["from_config", "norm"]
+
 _SCHEDULES = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,

@@ -11,7 +11,10 @@ from repertory.core.agent import Context
 from repertory.core.chunk import Array
 from repertory.core.config import about
 
+__all__ = ["Dueling", "EpsilonConfig", "epsilon_greedy", "q_head"]
+
 Dueling = Annotated[bool, about("separate heads for the state's value and the advantages")]
+"""Whether the Q-network has a dueling head, for `q_head`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,18 @@ from repertory.core.agent import Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.maths import rlax
 
+__all__ = [
+    "Transition",
+    "first_obs",
+    "gae",
+    "n_step",
+    "n_step_returns",
+    "real_mean",
+    "regress",
+    "standardise",
+    "vtrace",
+]
+
 
 class Transition(NamedTuple):
     """A window folded into one step, whose target is `reward + discount * value(next_obs)`. All [B]."""

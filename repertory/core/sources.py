@@ -4,6 +4,8 @@ import dataclasses
 
 from repertory.core.errors import UsageError
 
+__all__ = ["Dataset", "Priority", "Queue", "Replay", "Source", "has_rounds"]
+
 
 def _at_least(source: object, **floors: int) -> None:
     for name, floor in floors.items():
@@ -105,6 +107,7 @@ class Dataset:
 
 
 Source = Replay | Queue | Dataset
+"""Any of the three places that an agent's batches can come from."""
 
 
 def has_rounds(source: Source) -> bool:

@@ -10,6 +10,8 @@ from repertory.core.chunk import Tree
 from repertory.core.envs.spaces import map_space
 from repertory.core.errors import SpaceError
 
+__all__ = ["Task"]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:

@@ -17,7 +17,13 @@ from repertory.core.errors import UsageError, suggest
 from repertory.core.nets import Bound, Network, Variables
 from repertory.core.optimisers import norm
 
+__all__ = ["Loss", "Objective", "Target", "Trainer", "TrainerState"]
+
 Loss = Callable[[Any, Any, Any, Any, Array], tuple[Array, Report]]
+"""A loss function: `(config, net, target, batch, key) -> (loss for each example, Report)`.
+
+`net` and `target` have the Trainer's networks and target networks as attributes, as in `net.q(obs)`.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,12 +92,14 @@ class Trainer:
     """Runs objectives in the order given, each seeing what the one before it learned, then moves targets.
 
     Example:
+        ```python
         trainer = Trainer(
             nets={"q": Network(q_function, task.observation)},
             objectives={"q": Objective(q_loss, trains={"q": optax.adam(1e-3)})},
             targets={"q": Target(every=100)},
         )
         state, report = trainer.step(trainer.init(key), batch, Context(), key)
+        ```
     """
 
     def __init__(

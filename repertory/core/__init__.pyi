@@ -1,0 +1,80 @@
+# lazy_loader reads these imports at run time, and needs them to be relative. Type checkers read `__all__`.
+from . import adversarial, config, deterministic, memory, nets, networks, normalise, optimisers, q_learning
+from .actor_critic import ActorCritic, ActorCriticConfig, FeedForward
+from .agent import Agent, Context, Policy, Report, datasets, main_source
+from .chunk import Array, Chunk, Tree
+from .config import about
+from .errors import SpaceError, UsageError
+from .maths import distrax, rlax
+from .nets import Network, with_mode
+from .networks import torso
+from .normalise import Moments, normalise_observations, normalise_returns
+from .returns import (
+    Transition,
+    first_obs,
+    gae,
+    n_step,
+    n_step_returns,
+    real_mean,
+    regress,
+    standardise,
+    vtrace,
+)
+from .sources import Dataset, Priority, Queue, Replay, Source
+from .task import Task
+from .trainer import Loss, Objective, Target, Trainer, TrainerState
+
+__all__ = [
+    "ActorCritic",
+    "ActorCriticConfig",
+    "Agent",
+    "Array",
+    "Chunk",
+    "Context",
+    "Dataset",
+    "FeedForward",
+    "Loss",
+    "Moments",
+    "Network",
+    "Objective",
+    "Policy",
+    "Priority",
+    "Queue",
+    "Replay",
+    "Report",
+    "Source",
+    "SpaceError",
+    "Target",
+    "Task",
+    "Trainer",
+    "TrainerState",
+    "Transition",
+    "Tree",
+    "UsageError",
+    "about",
+    "adversarial",
+    "config",
+    "datasets",
+    "deterministic",
+    "distrax",
+    "first_obs",
+    "gae",
+    "main_source",
+    "memory",
+    "n_step",
+    "n_step_returns",
+    "nets",
+    "networks",
+    "normalise",
+    "normalise_observations",
+    "normalise_returns",
+    "optimisers",
+    "q_learning",
+    "real_mean",
+    "regress",
+    "rlax",
+    "standardise",
+    "torso",
+    "vtrace",
+    "with_mode",
+]
