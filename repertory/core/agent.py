@@ -15,7 +15,10 @@ __all__ = ["Agent", "Context", "Policy", "Report", "datasets", "main_source"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Context:
-    """Where the run stands. Schedules read it, so none needs a counter or a recompilation.
+    """How far the run has got, and what kind of call this is.
+
+    Schedules read it, so none needs a counter of its own or a recompilation. `greedy` and `validating` are
+    static under jit, so a plain `if` can test them.
 
     Attributes:
         steps: environment steps so far over all actors, as a float. Offline, updates.
@@ -23,8 +26,10 @@ class Context:
         rank: while acting, [N]: each environment's place among all of the run's, from 0 to 1.
         evaluations: while learning, how many evaluations, or offline validations, there have been.
         score: the latest evaluation's return, or the latest validation loss negated.
-        greedy: whether to act without exploration, or in an update, whether it only validates.
-            A plain bool, fit for an `if`.
+        greedy: whether the policy should act without exploration.
+        validating: whether this update only measures its losses on held-out data, and its new state will be
+            discarded. The Trainer then runs networks out of training mode. In an update, `greedy` has the
+            same meaning: validation sets both, and the Trainer obeys either.
     """
 
     steps: Array = 0.0
@@ -33,6 +38,7 @@ class Context:
     evaluations: Array = 0
     score: Array = 0.0
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
+    validating: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

@@ -192,15 +192,11 @@ class Trainer:
     ) -> tuple[TrainerState, Report]:
         objective = self._objectives[name]
         net_key, target_key, loss_key = jax.random.split(key, 3)
+        training = () if context.validating or context.greedy else objective.trains
 
         def total(params: dict[str, Tree]) -> Any:
             trained = {net: state.nets[net]._replace(params=params[net]) for net in params}
-            net = Bound(
-                self._nets,
-                {**state.nets, **trained},
-                net_key,
-                training=() if context.greedy else objective.trains,
-            )
+            net = Bound(self._nets, {**state.nets, **trained}, net_key, training)
             target = Bound(self._nets, state.targets, target_key)
             result = objective.loss(self._config, net, target, batch, loss_key)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Report)):

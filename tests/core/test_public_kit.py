@@ -1,6 +1,7 @@
 """Whatever a built-in agent uses is public, documented and typed, and costs nothing until it is used."""
 
 import ast
+import dataclasses
 import importlib
 import inspect
 import itertools
@@ -9,9 +10,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
 
+import repertory
 from repertory import core
+from repertory.agents import bc
+from repertory.core import Context, Network, Objective, Report, Trainer
 
 CORE = Path(core.__file__).parent
 KIT = sorted(file.stem for file in CORE.glob("[a-z]*.py"))
@@ -142,3 +151,45 @@ def test_a_type_checker_sees_real_types_from_a_users_file(tmp_path):
     assert revealed[2].endswith('float"')
     assert 'Argument 2 to "n_step" has incompatible type "str"' in error
     assert summary.startswith("Found 1 error")
+
+
+@pytest.mark.parametrize(
+    ("context", "in_training"),
+    [(Context(), True), (Context(validating=True), False), (Context(greedy=True), False)],
+    ids=["learning", "validating", "greedy"],
+)
+def test_either_flag_takes_the_trainers_networks_out_of_training_mode(context, in_training):
+    def network(training):
+        return hk.get_parameter("w", (), init=jnp.zeros) + training
+
+    def loss(config, net, target, batch, key):
+        return net.mode(), Report()
+
+    trainer = Trainer({"mode": Network(network)}, {"mode": Objective(loss, {"mode": optax.sgd(0.1)})})
+    key = jax.random.PRNGKey(0)
+    _, report = jax.jit(trainer.step)(trainer.init(key), (), context, key)
+    assert report.metrics["mode/loss"] == in_training
+
+
+def test_the_learner_sets_both_flags_to_validate_and_neither_to_learn(tmp_path):
+    def make_agent(task):
+        agent = bc.make_agent(task, bc.Config(hidden=(4,), batch=8))
+
+        def update(state, batches, context, key):
+            flags = {"validating": jnp.float32(context.validating), "greedy": jnp.float32(context.greedy)}
+            state, report = agent.update(state, batches, context, key)
+            return state, Report({**report.metrics, **flags})
+
+        return dataclasses.replace(agent, update=update)
+
+    rows = []
+    dataset = {
+        "observations": np.zeros((40, 4), np.float32),
+        "actions": np.arange(40) % 2,
+        "terminals": np.ones(40),
+    }
+    settings = {"steps": 16, "validation": 0.25, "eval_episodes": 1, "launcher": "inline", "out": tmp_path}
+    repertory.train(make_agent, "CartPole-v1", dataset=dataset, callback=rows.append, **settings)
+    (row,) = (row for row in rows if "validation_loss" in row)
+    assert (row["validating"], row["greedy"]) == (0, 0)
+    assert (row["validation/validating"], row["validation/greedy"]) == (1, 1)

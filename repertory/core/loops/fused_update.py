@@ -141,7 +141,7 @@ def _with_memory(experiment: Experiment, datasets: Mapping[str, Chunk], key: Arr
 
 def validate(experiment: Experiment, state: Tree, inputs: Inputs) -> dict[str, Array]:
     """The mean metrics of an update on each of the batches. What it would have learned is dropped."""
-    context = dataclasses.replace(inputs.context, greedy=True)
+    context = dataclasses.replace(inputs.context, validating=True, greedy=True)
 
     def one(datasets: Mapping[str, Chunk]) -> dict[str, Array]:
         batches = _with_memory(experiment, datasets, inputs.key)
