@@ -1,7 +1,7 @@
 """A whole new agent, whose settings become flags: CrossQ (Bhatt et al. 2024, arXiv 1902.05605).
 
-It is SAC with no target network. Batch norm keeps the critics stable, because one pass takes the
-present and the next steps together. The paper's batch renormalisation is plain batch norm here.
+It is SAC with no target network. Batch norm keeps the critics stable, because the current and the next
+steps go through one forward pass together. Plain batch norm stands in for the paper's batch renormalisation.
 
     repertory train examples/crossq.py:make_agent Pendulum-v1 --steps 10000 --agent.width 128
 """
@@ -34,11 +34,11 @@ from repertory.core import (
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    width: Annotated[int, about("of the critics' layers", ge=1)] = 128
-    batch: Annotated[int, about("steps in an update", ge=2)] = 128
-    discount: Annotated[float, about("for each step", ge=0, le=1)] = 0.99
-    learning_rate: Annotated[float, about("Adam's step size", gt=0)] = 1e-3
-    delay: Annotated[int, about("critic updates for each of the actor's", ge=1)] = 3
+    width: Annotated[int, about("width of the critics' hidden layers", ge=1)] = 128
+    batch: Annotated[int, about("transitions in each update's batch", ge=2)] = 128
+    discount: Annotated[float, about("discount factor for each step", ge=0, le=1)] = 0.99
+    learning_rate: Annotated[float, about("Adam's learning rate", gt=0)] = 1e-3
+    delay: Annotated[int, about("critic updates for each actor update", ge=1)] = 3
 
 
 def critic_loss(config, net, target, batch, key):
@@ -54,7 +54,7 @@ def critic_loss(config, net, target, batch, key):
 
 
 def actor_loss(config, net, target, batch, key):
-    """With the temperature's own loss, which raises it while the entropy is below -1 a dimension."""
+    """SAC's actor loss, plus one that raises the temperature while entropy per dimension is below -1."""
     obs, fixed = n_step(batch, config.discount).obs, jax.lax.stop_gradient
     action, log_pi = squashed(net.actor(obs)).sample_and_log_prob(seed=key)
     loss = fixed(jnp.exp(net.log_alpha())) * log_pi - jnp.min(net.critic(obs, action), axis=1)

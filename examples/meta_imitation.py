@@ -53,7 +53,7 @@ def demonstrations(count):
 @dataclasses.dataclass(frozen=True)
 class Config:
     inner_steps: Annotated[int, about("gradient steps on the demonstrations", ge=0)] = 5
-    inner_rate: Annotated[float, about("their step size", gt=0)] = 0.1
+    inner_rate: Annotated[float, about("learning rate of the inner gradient steps", gt=0)] = 0.1
     meta: Annotated[bool, about("train through the inner loop; false uses it only when acting")] = True
 
 

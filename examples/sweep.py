@@ -8,7 +8,10 @@ import repertory
 
 
 def is_hopeless(row):
-    """Gets each line of the metrics. This is also the place for `wandb.log`, or Optuna's `trial.report`."""
+    """Receives each row of metrics, and stops the run by returning True.
+
+    This is also the place for `wandb.log`, or Optuna's `trial.report`.
+    """
     return row["env_steps"] > 5_000 and row.get("eval_return", 500) < 25
 
 

@@ -1,4 +1,4 @@
-"""Adversarial inverse reinforcement learning: a discriminator built of a reward, its shaping and the policy.
+"""Adversarial inverse RL: the discriminator is built from a reward, a shaping term and the policy.
 
 Fu et al. 2018 (arXiv 1710.11248).
 """
@@ -24,7 +24,7 @@ __all__ = ["Config", "Pair", "Steps", "add_on", "discriminator_loss"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(adversarial.AdversarialConfig):
-    """AIRL's settings. An agent that has a `discount` shares it."""
+    """AIRL's settings. If the wrapped agent also has a `discount`, the two share one value."""
 
     discount: Discount = 0.99
     reward_form: adversarial.RewardForm = "logit"

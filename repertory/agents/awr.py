@@ -31,10 +31,10 @@ class Config(ActorCriticConfig, common.ReplayConfig):
 
     n_step: Annotated[int, about("steps in a window, and so the most rewards in a return", ge=1)] = 32
     gae_lambda: common.GaeLambda = 0.95
-    temperature: Annotated[float, about("softness of the weights, in deviations of the advantage", gt=0)] = (
-        1.0
-    )
-    max_weight: Annotated[float, about("the largest weight of an action", gt=0)] = 20.0
+    temperature: Annotated[
+        float, about("temperature of the weights, in advantage standard deviations", gt=0)
+    ] = 1.0
+    max_weight: Annotated[float, about("upper limit on an action's advantage weight", gt=0)] = 20.0
     value_weight: common.ValueWeight = 0.5
     batch: common.Batch = 16
     capacity: common.Capacity = 20_000

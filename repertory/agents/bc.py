@@ -1,4 +1,4 @@
-"""Behaviour cloning: the policy under which a dataset's actions are most likely.
+"""Behaviour cloning: fits a policy to a dataset's actions by maximum likelihood.
 
 Pomerleau 1991.
 """
@@ -37,7 +37,7 @@ class Config(common.OptimiserConfig, common.NetworkConfig):
 
 
 def cloning_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
-    """-log pi(a|s)."""
+    """-log pi(a|s), the negative log-likelihood of the dataset's action."""
     policy = net.actor(first_obs(batch))
     return -policy.log_prob(batch.action[:, 0]), Report({"entropy": policy.entropy()})
 

@@ -1,4 +1,4 @@
-"""Bootstrapped DQN with random priors: deep exploration by following one member of an ensemble an episode.
+"""Bootstrapped DQN with random priors: deep exploration by following one ensemble member per episode.
 
 Osband et al. 2016 (arXiv 1602.04621) and 2018 (1806.03335).
 """
@@ -32,10 +32,10 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     """Bootstrapped DQN's settings."""
 
     discount: common.Discount = 0.99
-    members: Annotated[int, about("networks in the ensemble", ge=1)] = 10
+    members: Annotated[int, about("number of Q-networks in the ensemble", ge=1)] = 10
     prior_scale: Annotated[float, about("weight of each member's fixed random prior", ge=0)] = 5.0
-    keep: Annotated[float, about("chance that a member learns from a given step", gt=0, le=1)] = 0.8
-    reward_noise: Annotated[float, about("deviation of each member's own noise on a reward", ge=0)] = 0.0
+    keep: Annotated[float, about("probability that a member learns from a given step", gt=0, le=1)] = 0.8
+    reward_noise: Annotated[float, about("standard deviation of each member's reward noise", ge=0)] = 0.0
     target_every: common.TargetEvery = 10
     hidden: common.Hidden = (50, 50)
     batch: common.Batch = 64
@@ -45,7 +45,7 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
 
 
 def _ensemble(function: Callable[[Tree], Array], count: int, obs: Tree) -> Array:
-    """[N, count, actions] from so many copies of a haiku function, run as one batched product."""
+    """[N, count, actions] values from `count` copies of a haiku function, run together under vmap."""
     member, key = hk.transform_with_state(function), hk.maybe_next_rng_key()
     keys = None if key is None else jax.random.split(key, count)
     init, updater = hk.lift_with_state(jax.vmap(member.init, in_axes=(0, None)), name="members")
@@ -55,7 +55,7 @@ def _ensemble(function: Callable[[Tree], Array], count: int, obs: Tree) -> Array
 
 
 def _values(config: Config, learned: Any, net: Any, obs: Tree) -> Array:
-    """[B, members, actions]. The online and the target networks have the same prior."""
+    """[B, members, actions] values, with the prior added. The online and target networks share one prior."""
     return learned.q(obs) + config.prior_scale * net.prior(obs)
 
 
@@ -86,7 +86,7 @@ def make_agent(
         loss: replaces `ensemble_loss`. It may call `net.q`, `target.q` and `net.prior`.
         network: a haiku function from N observations to [N, actions] values, for one member. The priors
             keep the default shape.
-        optimiser: replaces the one that the config describes. The priors never meet it.
+        optimiser: replaces the one that the config describes. The priors are never trained.
     """
     task.require_actions(spaces.Discrete)
 
@@ -112,7 +112,7 @@ def make_agent(
         net = trainer.bind(params, net_key)
         q = _values(config, net, net, obs)
         chosen = jnp.mean(q, axis=1) if context.greedy else q[jnp.arange(len(q)), carry]
-        # Drawn once and stored with the step, so that each member keeps a dataset of its own.
+        # The bootstrap mask is drawn once and stored with the step, so each member has its own dataset.
         keep = jax.random.bernoulli(keep_key, config.keep, q.shape[:2])
         return (
             jnp.argmax(chosen, axis=1),

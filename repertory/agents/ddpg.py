@@ -49,10 +49,10 @@ def make_agent(
         config: the settings.
         critic_loss: replaces the function of that name. Losses may call `actor` and `critic`, on `net`
             and on `target`.
-        actor_loss: likewise.
+        actor_loss: replaces the function of that name.
         actor: a haiku function from N observations to actions in [-1, 1].
         critic: a haiku function from N observations and actions to [N, critics] values.
-        optimiser: replaces the one that the config describes. Each network has a state of its own.
+        optimiser: replaces the one that the config describes. Each network has its own optimiser state.
     """
     optimiser = optimiser or optimisers.from_config(config)
     objectives = {

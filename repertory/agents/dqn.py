@@ -36,15 +36,15 @@ class Config(q_learning.EpsilonConfig, common.ReplayConfig, common.OptimiserConf
     discount: common.Discount = 0.99
     hidden: common.Hidden = (128, 128)
     layer_norm: common.LayerNorm = True
-    double: Annotated[bool, about("the online network picks the action that the target values")] = True
+    double: Annotated[bool, about("double Q-learning: the online network picks the next action")] = True
     dueling: q_learning.Dueling = True
-    quantiles: Annotated[int | None, about("learn so many quantiles of the return, as in QR-DQN", ge=1)] = (
+    quantiles: Annotated[int | None, about("learn this many quantiles of the return, as in QR-DQN", ge=1)] = (
         None
     )
-    online: Annotated[bool, about("no replay or target: learn once from a step of each of `batch` envs")] = (
-        False
-    )
-    huber: Annotated[float | None, about("errors above this count linearly; none squares all", gt=0)] = None
+    online: Annotated[
+        bool, about("use no replay or target network: learn once from one step of each of `batch` envs")
+    ] = False
+    huber: Annotated[float | None, about("threshold of the Huber loss; none is squared error", gt=0)] = None
     target_rate: common.TargetRate = 1.0
     target_every: common.TargetEvery = 100
     batch: common.Batch = 64

@@ -1,4 +1,4 @@
-"""Generative adversarial imitation: an add-on that pays any agent for passing as the expert.
+"""Generative adversarial imitation: an add-on that rewards any agent for acting like the expert.
 
 Ho and Ermon 2016 (arXiv 1606.03476).
 """

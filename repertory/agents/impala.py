@@ -28,7 +28,7 @@ class Config(ActorCriticConfig):
 
     rollouts: common.Rollouts = 16
     length: common.Length = 16
-    max_lag: Annotated[int, about("batches that may wait for the learner", ge=1)] = 2
+    max_lag: Annotated[int, about("batches that may wait for the learner before actors pause", ge=1)] = 2
     gae_lambda: common.GaeLambda = 0.95
     value_weight: common.ValueWeight = 0.5
     entropy_weight: common.EntropyWeight = None

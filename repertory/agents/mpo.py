@@ -27,7 +27,7 @@ from repertory.core.trainer import Loss, Objective, Target, Trainer
 
 __all__ = ["Config", "actor_loss", "critic_loss", "make_agent"]
 
-_LEAST_LOG_DUAL, _LARGEST_DUAL_GRADIENT = -10.0, 10.0
+_MIN_LOG_DUAL, _MAX_DUAL_GRADIENT = -10.0, 10.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,15 +35,15 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     """MPO's settings."""
 
     discount: common.Discount = 0.99
-    samples: Annotated[int, about("actions weighed in each state", ge=2)] = 16
+    samples: Annotated[int, about("actions sampled in each state for the E-step", ge=2)] = 16
     target_samples: Annotated[int, about("actions averaged in the critic's target", ge=1)] = 4
-    kl_weights: Annotated[float, about("KL that the E-step's weights may have from uniform", gt=0)] = 0.1
-    kl_mean: Annotated[float, about("KL for each dimension's mean from the target's", gt=0)] = 0.01
-    kl_scale: Annotated[float, about("KL for each dimension's scale from the target's", gt=0)] = 1e-4
-    bound_weight: Annotated[float, about("weight of the mean's squared excess over [-1, 1]", ge=0)] = 1.0
-    dual_learning_rate: Annotated[float, about("step size of the temperature and the multipliers", gt=0)] = (
-        0.01
-    )
+    kl_weights: Annotated[float, about("KL bound on the E-step's weights, from uniform", gt=0)] = 0.1
+    kl_mean: Annotated[float, about("KL bound on the policy's mean, per dimension", gt=0)] = 0.01
+    kl_scale: Annotated[float, about("KL bound on the policy's scale, per dimension", gt=0)] = 1e-4
+    bound_weight: Annotated[float, about("weight of the penalty on means outside [-1, 1]", ge=0)] = 1.0
+    dual_learning_rate: Annotated[
+        float, about("learning rate of the temperature and the KL multipliers", gt=0)
+    ] = 0.01
     target_every: common.TargetEvery = 50
     hidden: common.Hidden = (128, 128)
     layer_norm: common.LayerNorm = True
@@ -51,12 +51,12 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     n_step: common.NStep = 3
     replay_ratio: common.ReplayRatio = 0.5
     schedule: common.Schedule = "linear"
-    # Where a scale nears zero, the KL's gradient is vast. One such step would stall Adam for good.
+    # When a scale is near zero, the KL's gradient is huge. One such step would stall Adam permanently.
     max_grad_norm: common.MaxGradNorm = 40.0
 
 
 def _values(critic: Any, obs: Tree, actions: Array) -> Array:
-    """[M, B] values of [M, B, D] actions. The critic only ever sees what the environment would."""
+    """[M, B] values of [M, B, D] actions, which are clipped as the environment would receive them."""
     return jax.vmap(lambda action: critic(obs, jnp.clip(action, -1, 1))[:, 0])(actions)
 
 
@@ -69,7 +69,7 @@ def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array)
 
 
 def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
-    """Weighs the target policy's actions by their values (E), then fits them inside the trust regions (M)."""
+    """Weights the target policy's actions by value (E-step), and fits them within the KL bounds (M-step)."""
     obs, fixed = first_obs(batch), jax.lax.stop_gradient
     old, new, (temperature, mean_dual, scale_dual) = target.actor(obs), net.actor(obs), net.duals()
     actions = old.sample(seed=key, sample_shape=config.samples)
@@ -91,9 +91,9 @@ def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) 
 
 
 def _dual_optimiser(config: Config) -> optax.GradientTransformation:
-    """With a floor, or the logarithm of a slack dual would sink too far to come back in time."""
-    floor = optax.stateless_with_tree_map(lambda update, log: jnp.maximum(update, _LEAST_LOG_DUAL - log))  # type: ignore[operator]
-    return optax.chain(optax.clip(_LARGEST_DUAL_GRADIENT), optax.adam(config.dual_learning_rate), floor)
+    """Adam with a floor on the log duals. Without it, a slack constraint's dual sinks too far to recover."""
+    floor = optax.stateless_with_tree_map(lambda update, log: jnp.maximum(update, _MIN_LOG_DUAL - log))  # type: ignore[operator]
+    return optax.chain(optax.clip(_MAX_DUAL_GRADIENT), optax.adam(config.dual_learning_rate), floor)
 
 
 def make_agent(
@@ -113,7 +113,7 @@ def make_agent(
         config: the settings.
         critic_loss: replaces the function of that name. Losses may call `actor` and `critic`, on `net`
             and on `target`, and `net.duals`.
-        actor_loss: likewise. It trains the duals too.
+        actor_loss: replaces the function of that name. It trains the duals too.
         actor: a haiku function from N observations to a `distrax.Normal` of shape [N, dimensions].
         critic: a haiku function from N observations and actions to [N, 1] values.
         optimiser: replaces the one that the config describes, for the actor and the critic.

@@ -33,22 +33,23 @@ class Config(ActorCriticConfig):
 
     rollouts: common.Rollouts = 8
     length: common.Length = 128
-    minibatch: Annotated[int, about("steps in a gradient step", ge=1)] = 128
-    sequence: Annotated[int, about("with memory: steps that a minibatch keeps together", ge=1)] = 16
-    epochs: Annotated[int, about("passes over each round", ge=1)] = 10
+    minibatch: Annotated[int, about("environment steps in each minibatch", ge=1)] = 128
+    sequence: Annotated[int, about("with memory: length of a minibatch's sequences", ge=1)] = 16
+    epochs: Annotated[int, about("passes over each batch of rollouts", ge=1)] = 10
     gae_lambda: common.GaeLambda = 0.95
-    clip: Annotated[float, about("how far the probability ratio may leave 1", gt=0)] = 0.2
-    anneal_clip: Annotated[bool, about("let the clip fall to zero over the run")] = False
-    target_kl: Annotated[float | None, about("end a round's epochs at 1.5 times this KL", gt=0)] = None
+    clip: Annotated[float, about("clip range of the probability ratio around 1", gt=0)] = 0.2
+    anneal_clip: Annotated[bool, about("decay the clip range to zero over the run")] = False
+    target_kl: Annotated[float | None, about("stop an update's epochs at 1.5 times this KL", gt=0)] = None
     value_weight: common.ValueWeight = 0.5
     entropy_weight: common.EntropyWeight = None
-    normalise_advantages: Annotated[bool, about("standardise each round's advantages")] = True
+    normalise_advantages: Annotated[bool, about("standardise the advantages of each batch")] = True
 
 
 class Steps(NamedTuple):
-    """What PPO's loss receives: [B, T] steps with all that is frozen for the round, and a [B] carry.
+    """The batch that PPO's loss receives: [B, T] steps, and a [B] carry.
 
-    T is `sequence` for a network with memory, and otherwise 1.
+    The log-probabilities, advantages and value targets are computed before the epochs, and stay fixed. T is
+    `sequence` for a network with memory, and otherwise 1.
     """
 
     obs: Tree
@@ -83,8 +84,8 @@ def clipped_loss(config: Config, net: Any, target: Any, batch: Steps, key: Array
     return surrogate + config.value_weight * value_loss - bonus, Report(means)
 
 
-def _freeze(config: Config, net: Any, chunk: Chunk, context: Context, length: int) -> Steps:
-    """Works out the round's advantages, and cuts its rollouts into sequences of `length` steps."""
+def _prepare_steps(config: Config, net: Any, chunk: Chunk, context: Context, length: int) -> Steps:
+    """Computes the round's advantages, and cuts its rollouts into sequences of `length` steps."""
     values = net.actor_critic(chunk.obs, chunk.first, chunk.carry).values
     advantage = gae(chunk, values, config.discount, config.gae_lambda)
     steps = Steps(
@@ -103,7 +104,8 @@ def _freeze(config: Config, net: Any, chunk: Chunk, context: Context, length: in
         lambda leaf: leaf.reshape(len(leaf), -1, length, *leaf.shape[2:]).swapaxes(0, 1), steps
     )
     carries = chunk.carry
-    if config.memory:  # The parameters are still the actors', so this finds the memory that they had.
+    # The parameters are still the actors', so unrolling recovers the carry at the start of each sequence.
+    if config.memory:
         _, carries = jax.lax.scan(
             lambda carry, part: (net.actor_critic(part.obs, part.first, carry).carry, carry),
             chunk.carry,
@@ -140,7 +142,7 @@ def make_agent(
         net_key, key = jax.random.split(key)
         return model.trainer.epochs(
             state,
-            _freeze(config, model.trainer.bind(state.nets, net_key), chunk, context, length),
+            _prepare_steps(config, model.trainer.bind(state.nets, net_key), chunk, context, length),
             context,
             key,
             epochs=config.epochs,

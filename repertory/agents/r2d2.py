@@ -37,9 +37,9 @@ class Config(
     """R2D2's settings."""
 
     discount: common.Discount = 0.99
-    burn_in: Annotated[int, about("steps that only refresh the stored memory", ge=0)] = 4
-    sequence: Annotated[int, about("steps that are learned from in each window", ge=1)] = 12
-    rescale: Annotated[bool, about("learn the signed square root of the value")] = True
+    burn_in: Annotated[int, about("initial steps of a window that only refresh the memory", ge=0)] = 4
+    sequence: Annotated[int, about("steps after the burn-in that the loss covers", ge=1)] = 12
+    rescale: Annotated[bool, about("rescale values by a signed square root")] = True
     dueling: q_learning.Dueling = True
     target_every: common.TargetEvery = 50
     memory: common.MemoryKind = "lstm"
@@ -55,7 +55,7 @@ class Config(
 
 
 def _unroll(q: Any, batch: Chunk, burn_in: int) -> Array:
-    """Values at the observations after the burn-in, through which no gradient flows."""
+    """Q-values at the observations after the burn-in. No gradient flows through the burn-in."""
     early, late = (
         jax.tree.map(lambda leaf, part=part: leaf[:, part], (batch.obs, batch.first))
         for part in (slice(burn_in), slice(burn_in, None))

@@ -1,4 +1,4 @@
-"""REINFORCE: one gradient step on the Monte Carlo returns of whole episodes, less a learned baseline.
+"""REINFORCE: one gradient step on the Monte Carlo returns of whole episodes, minus a learned baseline.
 
 Williams 1992.
 """
@@ -22,17 +22,17 @@ from repertory.core.trainer import Loss, Objective
 
 __all__ = ["Config", "make_agent", "reinforce_loss"]
 
-_LONGEST = 1_000
+_DEFAULT_MAX_LENGTH = 1_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(ActorCriticConfig):
     """REINFORCE's settings."""
 
-    episodes: Annotated[int, about("episodes in an update", ge=1)] = 8
-    max_length: Annotated[int | None, about("cut episodes here; none is the time limit, or 1000", ge=1)] = (
-        None
-    )
+    episodes: Annotated[int, about("episodes in each update's batch", ge=1)] = 8
+    max_length: Annotated[
+        int | None, about("cut episodes at this many steps; none is the env's time limit, or 1000", ge=1)
+    ] = None
     baseline: Annotated[bool, about("subtract the learned value from the return")] = True
     value_weight: common.ValueWeight = 0.5
     entropy_weight: common.EntropyWeight = 0.001
@@ -67,5 +67,5 @@ def make_agent(
     """
     trains = {"actor_critic": optimiser or optimisers.from_config(config, eps=1e-5)}
     model = ActorCritic(task, config, network, {"actor_critic": Objective(loss, trains)})
-    length = config.max_length or task.time_limit or _LONGEST
+    length = config.max_length or task.time_limit or _DEFAULT_MAX_LENGTH
     return model.agent(Queue(length=length, batch=config.episodes, episodes=True))

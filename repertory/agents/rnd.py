@@ -1,4 +1,4 @@
-"""Random network distillation: an add-on that pays any agent for reaching what it cannot yet predict.
+"""Random network distillation: an add-on that rewards any agent for reaching novel observations.
 
 Burda et al. 2019 (arXiv 1810.12894).
 """
@@ -28,9 +28,11 @@ __all__ = ["Config", "add_on", "prediction_loss"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """RND's settings. They stand beside the agent's own."""
+    """RND's settings. They are listed beside the wrapped agent's own."""
 
-    rnd_weight: Annotated[float, about("reward for an error of one running root mean square", ge=0)] = 0.1
+    rnd_weight: Annotated[
+        float, about("scale of the bonus, after the prediction error is divided by its running RMS", ge=0)
+    ] = 0.1
     rnd_hidden: Hidden = (64, 64)
     rnd_learning_rate: LearningRate = 1e-4
 
@@ -61,7 +63,7 @@ def add_on(
     network: Callable[[Array], Array] | None = None,
     optimiser: optax.GradientTransformation | None = None,
 ) -> Agent:
-    """Adds a bonus to every reward in the learner, so that replayed steps get a fresh one.
+    """Adds a novelty bonus to every reward. The learner computes it, so replayed steps get a fresh one.
 
     Args:
         agent: any agent that explores. It acts and is evaluated as before.
@@ -107,8 +109,8 @@ def add_on(
         assert own.error is not None, "RND's loss must report its error, which becomes the bonus."
         errors = state.errors.add(own.error, real)
         bonus = config.rnd_weight * own.error / jnp.sqrt(errors.variance + errors.mean**2 + 1e-12)
-        paid = {**batches, name: chunk._replace(reward=chunk.reward + bonus)}
-        inner, report = agent.update(state.inner, paid, context, inner_key)
+        with_bonus = {**batches, name: chunk._replace(reward=chunk.reward + bonus)}
+        inner, report = agent.update(state.inner, with_bonus, context, inner_key)
         metrics = {**report.metrics, **own.metrics, "rnd/bonus": real_mean(bonus, chunk.weight)}
         return _State(inner, predictor, inputs, errors), Report(metrics, report.error)
 

@@ -35,11 +35,11 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     """SAC's settings."""
 
     discount: common.Discount = 0.99
-    critics: Annotated[int, about("critics, of which the lowest counts", ge=1)] = 2
-    reward_scale: Annotated[float, about("multiplies every reward", gt=0)] = 1.0
-    alpha: Annotated[float, about("the entropy's weight at first", gt=0)] = 1.0
+    critics: Annotated[int, about("number of critics; the losses use their minimum", ge=1)] = 2
+    reward_scale: Annotated[float, about("factor that multiplies every reward", gt=0)] = 1.0
+    alpha: Annotated[float, about("initial temperature: the weight of the entropy", gt=0)] = 1.0
     learn_alpha: Annotated[bool, about("tune alpha so that the entropy meets its target")] = True
-    target_entropy: Annotated[float, about("the entropy to aim at, for each action dimension")] = -1.0
+    target_entropy: Annotated[float, about("entropy that alpha is tuned toward, per action dimension")] = -1.0
     target_rate: common.TargetRate = 0.005
     target_every: common.TargetEvery = 1
 
@@ -91,11 +91,11 @@ def make_agent(
         config: the settings.
         critic_loss: replaces the function of that name. Losses may call `net.actor`, `net.critic`,
             `net.log_alpha` and `target.critic`.
-        actor_loss: likewise.
-        alpha_loss: likewise.
+        actor_loss: replaces the function of that name.
+        alpha_loss: replaces the function of that name.
         actor: a haiku function from N observations to a distrax distribution over actions before the tanh.
         critic: a haiku function from N observations and actions to [N, critics] values.
-        optimiser: replaces the one that the config describes. Each network has a state of its own.
+        optimiser: replaces the one that the config describes. Each network has its own optimiser state.
     """
     task.require_actions(spaces.Box, bounded=True)
     space, size = task.observation_space, task.action_space.shape[0]
@@ -110,11 +110,13 @@ def make_agent(
     def log_alpha() -> Array:
         return hk.get_parameter("log_alpha", (), init=hk.initializers.Constant(math.log(config.alpha)))
 
-    # Weight decay, or a step in proportion to the parameter, would hold log alpha at zero.
+    # Alpha always uses Adam. Weight decay, or Adafactor's step in proportion to the parameter, would hold log
+    # alpha at zero.
     alpha_optimiser = optimiser or optimisers.from_config(dataclasses.replace(config, optimiser="adam"))
     optimiser = optimiser or optimisers.from_config(config)
     objectives = {"critic": Objective(critic_loss, trains={"critic": optimiser})}
-    if config.learn_alpha:  # Before the actor moves, so that XLA shares one pass of it between the two.
+    # Alpha is trained before the actor, so that XLA can share one actor forward pass between the two.
+    if config.learn_alpha:
         objectives["alpha"] = Objective(alpha_loss, trains={"log_alpha": alpha_optimiser})
     objectives["actor"] = Objective(actor_loss, trains={"actor": optimiser})
     trainer = Trainer(

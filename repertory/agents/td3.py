@@ -27,10 +27,10 @@ __all__ = ["Config", "actor_loss", "critic_loss", "make_agent"]
 class Config(deterministic.DeterministicConfig):
     """TD3's settings."""
 
-    critics: Annotated[int, about("critics, of which the lowest counts", ge=1)] = 2
-    delay: Annotated[int, about("critic updates for each of the actor and the targets", ge=1)] = 2
-    target_noise: Annotated[float, about("deviation of the noise on the target's action", ge=0)] = 0.2
-    target_noise_clip: Annotated[float, about("the most that this noise may be", ge=0)] = 0.5
+    critics: Annotated[int, about("number of critics; targets use their minimum", ge=1)] = 2
+    delay: Annotated[int, about("critic updates for each actor and target update", ge=1)] = 2
+    target_noise: Annotated[float, about("standard deviation of the target policy's noise", ge=0)] = 0.2
+    target_noise_clip: Annotated[float, about("largest size of the target policy's noise", ge=0)] = 0.5
 
 
 def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
@@ -59,10 +59,10 @@ def make_agent(
         config: the settings.
         critic_loss: replaces the function of that name. Losses may call `actor` and `critic`, on `net`
             and on `target`.
-        actor_loss: likewise.
+        actor_loss: replaces the function of that name.
         actor: a haiku function from N observations to actions in [-1, 1].
         critic: a haiku function from N observations and actions to [N, critics] values.
-        optimiser: replaces the one that the config describes. Each network has a state of its own.
+        optimiser: replaces the one that the config describes. Each network has its own optimiser state.
     """
     optimiser = optimiser or optimisers.from_config(config)
     objectives = {

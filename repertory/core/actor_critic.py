@@ -1,4 +1,4 @@
-"""What the policy-gradient agents share: one network of a policy and a value, with or without memory."""
+"""What the policy-gradient agents share: a policy and value network, with or without memory."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -29,29 +29,35 @@ FeedForward = Callable[[Tree], tuple[Any, Array]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActorCriticConfig(common.MemoryConfig, common.OptimiserConfig, common.NetworkConfig):
-    """The settings of an agent with a policy and a state value."""
+    """The settings of an agent with a policy and a state-value function."""
 
     hidden: common.Hidden = (64, 64)
     activation: common.Activation = "tanh"
     schedule: common.Schedule = "linear"
     max_grad_norm: common.MaxGradNorm = 0.5
     discount: common.Discount = 0.99
-    shared: Annotated[bool, about("one body for the policy and the value")] = False
-    log_std: Annotated[float, about("log deviation of Box actions at first")] = -0.5
-    full_covariance: Annotated[bool, about("let the dimensions of Box actions correlate")] = False
+    shared: Annotated[bool, about("share the hidden layers between the policy and the value")] = False
+    log_std: Annotated[float, about("initial log standard deviation of Box actions")] = -0.5
+    full_covariance: Annotated[bool, about("learn a full covariance matrix for Box actions")] = False
     normalise_observations: Annotated[bool, about("standardise floating-point observations")] = True
-    normalise_returns: Annotated[bool, about("scale rewards by the deviation of the return")] = True
+    normalise_returns: Annotated[bool, about("divide rewards by the return's standard deviation")] = True
 
 
 class Outputs(NamedTuple):
-    """The network at [B, T] observations: a distrax `policy` over all B x T in a row, and [B, T] `values`."""
+    """What the actor-critic network returns for [B, T] observations.
+
+    Attributes:
+        policy: a distrax distribution whose batch is all B x T steps, flattened.
+        values: [B, T] state values.
+        carry: the network's memory after the last step.
+    """
 
     policy: Any
     values: Array
     carry: Tree
 
     def log_prob(self, action: Array) -> Array:
-        """Of [B, T] actions, or of one step fewer, as in a Chunk."""
+        """The log-probabilities of [B, T] actions, or of [B, T-1] actions such as a Chunk's."""
         (batch, length), given = self.values.shape, action.shape[1]
         padded = jnp.concatenate([action, action[:, : length - given]], axis=1)
         flat = self.policy.log_prob(padded.reshape(batch * length, *action.shape[2:]))
@@ -79,7 +85,19 @@ class Outputs(NamedTuple):
 
 
 class ActorCritic:
-    """Builds the network, its Trainer and the Agent. Losses call `net.actor_critic(obs, first, carry)`."""
+    """Builds an actor-critic network, its Trainer and its Agent.
+
+    A loss calls the network as `net.actor_critic(obs, first, carry)`, and receives `Outputs`.
+
+    Args:
+        task: the environment's spaces.
+        config: the settings.
+        network: replaces the default network, unless it is None.
+        objectives: the losses, by name. They train the network named "actor_critic".
+
+    Attributes:
+        trainer: the Trainer of that network, for an agent that writes its own update.
+    """
 
     def __init__(
         self,
@@ -91,7 +109,8 @@ class ActorCritic:
         if network is not None and config.memory is not None:
             raise UsageError("A replacement network has no memory, so agent.memory must be none.")
         if getattr(config, "entropy_weight", 0) is None:
-            # With no bonus, choices become certain too early. A Gaussian's scale would grow without bound.
+            # Without an entropy bonus, a discrete policy becomes deterministic too early. With one, a
+            # Gaussian policy's scale would grow without bound.
             weight: Any = {"entropy_weight": 0.0 if isinstance(task.action_space, spaces.Box) else 0.01}
             config = dataclasses.replace(config, **weight)
         self._task, self._config, self._memory = task, config, memory.from_config(config)
@@ -109,7 +128,10 @@ class ActorCritic:
         self.trainer = Trainer(nets, objectives, config=config)
 
     def agent(self, source: Source, update: Callable[..., Any] | None = None) -> Agent:
-        """`update(state, chunk, context, key)` is one step of the Trainer, unless another is given."""
+        """Returns the Agent that learns from `source`, with the normalisation that the settings ask for.
+
+        Its update is one step of the Trainer, unless you give `update(state, chunk, context, key)`.
+        """
         step = update or self.trainer.step
         agent = Agent(
             sources={"experience": source},
@@ -125,6 +147,7 @@ class ActorCritic:
         return agent
 
     def _start(self, count: int) -> Tree:
+        """The initial carry: one memory if the body is shared, or else one for each of the two bodies."""
         return tuple(self._memory.start(count) for _ in range(1 if self._config.shared else 2))
 
     def _default(self, obs: Tree, first: Array, carry: Tree) -> tuple[Any, Array, Tree]:

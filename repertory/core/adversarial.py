@@ -1,6 +1,6 @@
-"""What GAIL and AIRL share: a discriminator of demonstrations from experience, whose logit is the reward.
+"""What GAIL and AIRL share: a discriminator of the expert's steps from the agent's, which gives the reward.
 
-The expert is labelled 1. The true reward is overwritten before the agent inside sees its batch.
+The expert is labelled 1. The environment's reward is overwritten before the wrapped agent sees its batch.
 """
 
 import dataclasses
@@ -47,35 +47,39 @@ REWARDS = {
 """For each `RewardForm`, the function that turns the discriminator's logit into a reward."""
 RewardForm = Annotated[
     Literal["positive", "negative", "logit", "fairl"],
-    about("of the logit x: positive is softplus(x), negative -softplus(-x), logit x, fairl -x exp(x)"),
+    about("reward for logit x: positive softplus(x), negative -softplus(-x), logit x, fairl -x exp(x)"),
 ]
 """The type of the setting that chooses one of `REWARDS`."""
 _LARGEST_LOGIT = 10.0
-_ENDINGS_MEMORY = 0.99
+_TERMINATION_RATE_DECAY = 0.99
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdversarialConfig:
-    """They stand beside the agent's own settings."""
+    """The settings of an adversarial imitation add-on. They are listed beside the wrapped agent's own."""
 
     reward_form: RewardForm = "positive"
     discriminator_hidden: common.Hidden = (64, 64)
     discriminator_learning_rate: common.LearningRate = 1e-3
     discriminator_batch: Annotated[
-        int, about("steps of the expert's, and of the agent's, in a step", ge=1)
+        int, about("steps from each of the expert and the agent in a discriminator batch", ge=1)
     ] = 128
     discriminator_steps: Annotated[
-        int | None, about("for each update; none is 1, or one pass over a round", ge=1)
+        int | None,
+        about(
+            "discriminator gradient steps per update; none is 1, or one pass over an on-policy batch", ge=1
+        ),
     ] = None
-    gradient_penalty: Annotated[float, about("weight of (|d logit / d input| - 1)^2", ge=0)] = 0.1
-    spectral_norm: Annotated[bool, about("hold each hidden layer's largest singular value at 1")] = False
-    absorbing: Annotated[bool, about("value a termination by how often the expert has one")] = True
+    gradient_penalty: Annotated[float, about("weight of the discriminator's gradient penalty", ge=0)] = 0.1
+    spectral_norm: Annotated[bool, about("spectrally normalise the discriminator's hidden layers")] = False
+    absorbing: Annotated[bool, about("treat a termination as an absorbing state, as in DAC")] = True
 
 
 class Steps(NamedTuple):
-    """What a discriminator sees: N steps, as flat and standardised float features.
+    """A discriminator's input: N steps, as flat float features with standardised observations.
 
-    `log_prob` is of the action under the agent's present policy, or zero for a policy with no density.
+    `log_prob` is the action's log-probability under the agent's current policy. It is zero if the policy has
+    no density.
     """
 
     obs: Array
@@ -86,13 +90,15 @@ class Steps(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """What a discriminator's loss receives: as many steps of the expert's as of the agent's."""
+    """The batch that a discriminator's loss receives: equal numbers of the expert's and the agent's steps."""
 
     expert: Steps
     agent: Steps
 
 
 class _State(NamedTuple):
+    """`inputs` holds the observations' moments, and `endings` the expert's and agent's termination rates."""
+
     inner: Tree
     discriminator: Tree
     inputs: Moments
@@ -100,6 +106,8 @@ class _State(NamedTuple):
 
 
 class _Layer(hk.Module):
+    """A ReLU layer with optional spectral normalisation. Checkpoints use its name as a key."""
+
     def __call__(self, x: Array, width: int, spectral: bool, training: bool) -> Array:
         w = hk.get_parameter("w", (x.shape[1], width), init=hk.initializers.VarianceScaling())
         if spectral:
@@ -108,14 +116,17 @@ class _Layer(hk.Module):
 
 
 def scalar(config: AdversarialConfig, x: Array, training: bool) -> Array:
-    """A haiku function from [N, F] features to [N] numbers."""
+    """An MLP with the discriminator's settings, as a haiku function from [N, F] features to [N] numbers."""
     for width in config.discriminator_hidden:
         x = _Layer()(x, width, config.spectral_norm, training)
     return networks.head(x, 1)[:, 0]
 
 
 def discriminator_loss(config: Any, net: Any, target: Any, batch: Pair, key: Array) -> tuple[Array, Report]:
-    """softplus(-expert's logit) + softplus(agent's) + gradient_penalty (|gradient at a blend| - 1)^2."""
+    """softplus(-expert's logit) + softplus(agent's logit) + gradient_penalty (|gradient| - 1)^2.
+
+    The gradient is the logit's, with respect to an input interpolated between the expert's and the agent's.
+    """
     expert, agent = jnp.split(net.discriminator(jax.tree.map(lambda *both: jnp.concatenate(both), *batch)), 2)
     loss = jax.nn.softplus(-expert) + jax.nn.softplus(agent)
     if config.gradient_penalty:
@@ -127,14 +138,18 @@ def discriminator_loss(config: Any, net: Any, target: Any, batch: Pair, key: Arr
         def total(inputs: Tree) -> Array:
             return jnp.sum(net.discriminator(Steps._make([*inputs, *batch.agent[3:]]), training=False))
 
-        slopes = jax.grad(total)(blend)
-        steepness = jnp.sqrt(sum(jnp.sum(slope**2, axis=1) for slope in slopes) + 1e-12)
-        loss += config.gradient_penalty * (steepness - 1) ** 2
+        gradients = jax.grad(total)(blend)
+        gradient_norm = jnp.sqrt(sum(jnp.sum(gradient**2, axis=1) for gradient in gradients) + 1e-12)
+        loss += config.gradient_penalty * (gradient_norm - 1) ** 2
     return loss, Report({"accuracy": (1.0 * (expert > 0) + (agent < 0)) / 2})
 
 
 def _steps(task: Task, agent: Agent, params: Tree, chunk: Chunk) -> Steps:
-    """[B x T] steps. The expert's and the agent's are made alike, with actions as the env received them."""
+    """Flattens a chunk into [B x T] discriminator inputs.
+
+    The expert's and the agent's steps are prepared alike, with actions clipped as the environment received
+    them.
+    """
     space = task.action_space
     if isinstance(space, spaces.Box):
         chunk = chunk._replace(action=jnp.clip(chunk.action, space.low, space.high))
@@ -147,11 +162,12 @@ def _steps(task: Task, agent: Agent, params: Tree, chunk: Chunk) -> Steps:
 
 
 def _rewards(config: AdversarialConfig, logits: Array, endings: Array) -> Array:
-    """A termination enters a state that is never left, as in DAC (Kostrikov et al. 2019, arXiv 1809.02925).
+    """Turns logits into rewards, measured relative to the reward of the absorbing state.
 
-    Its logit is taken from the two sides' rates of termination. Agents value a termination at zero, so
-    every reward is measured from that state's. Otherwise the sign of the reward would decide whether
-    the agent ends its episodes, whatever the expert does.
+    As in DAC (Kostrikov et al. 2019, arXiv 1809.02925), a termination enters an absorbing state. That state's
+    logit is the log ratio of the expert's termination rate to the agent's. Agents value a termination at
+    zero, so the absorbing state's reward is subtracted from every reward. Otherwise the sign of the reward
+    would decide whether the agent ends its episodes, whatever the expert does.
     """
 
     def reward(logit: Array) -> Array:
@@ -168,13 +184,22 @@ def imitate(
     loss: Loss,
     optimiser: optax.GradientTransformation | None,
 ) -> Agent:
-    """The agent, rewarded by `discriminator`, a haiku function from Steps to [N] logits."""
+    """Wraps an agent so that its rewards come from a discriminator, which is trained in the same update.
+
+    Args:
+        agent: any agent that gathers its own experience.
+        task: the environment's spaces.
+        config: the settings.
+        discriminator: a haiku function from `Steps` to [N] logits.
+        loss: the discriminator's loss, which receives a `Pair`.
+        optimiser: the discriminator's optimiser. None means Adam.
+    """
     name, source = main_source(agent)
     if isinstance(source, Dataset) or "demonstrations" in agent.sources:
         raise UsageError("Adversarial imitation needs an agent that gathers its own experience for a reward.")
     size = config.discriminator_batch
-    a_pass = max(1, source.batch * source.length // size) if isinstance(source, Queue) else 1
-    count = config.discriminator_steps or a_pass
+    steps_per_pass = max(1, source.batch * source.length // size) if isinstance(source, Queue) else 1
+    count = config.discriminator_steps or steps_per_pass
     obs, action = (
         np.zeros(
             jax.eval_shape(lambda x, space=space: networks.features(space, x, "flat"), blank).shape,
@@ -213,7 +238,7 @@ def imitate(
         )
         pair = Pair(expert, jax.tree.map(lambda leaf: leaf[picks], own))
         rates = jnp.stack([jnp.mean(each.terminal) for each in pair])
-        endings = rates + _ENDINGS_MEMORY**count * (state.endings - rates)
+        endings = rates + _TERMINATION_RATE_DECAY**count * (state.endings - rates)
         learned, metrics = jax.lax.scan(
             lambda state, step: trainer.step(state, step[0], context, step[1]),
             state.discriminator,
@@ -222,7 +247,8 @@ def imitate(
                 jax.random.split(key, count),
             ),
         )
-        # From before this update, so that no step is scored by a discriminator that has just fitted it.
+        # Rewards come from the discriminator as it was before this update, so that no step is scored by a
+        # discriminator that has just been fitted to it.
         logits = trainer.bind(state.discriminator.nets, reward_key).discriminator(own)
         reward = (_rewards(config, logits, endings) * real).reshape(chunk.reward.shape)
         inner, report = agent.update(

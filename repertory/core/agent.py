@@ -21,10 +21,11 @@ class Context:
     static under jit, so a plain `if` can test them.
 
     Attributes:
-        steps: environment steps so far over all actors, as a float. Offline, updates.
-        progress: the share of the step budget that is spent, from 0 to 1.
-        rank: while acting, [N]: each environment's place among all of the run's, from 0 to 1.
-        evaluations: while learning, how many evaluations, or offline validations, there have been.
+        steps: the environment steps taken so far by all actors, as a float. Offline, it counts updates.
+        progress: the fraction of the step budget that has been used, from 0 to 1.
+        rank: while acting, each of the N environments' position among all the run's environments, from 0 to
+            1. It lets each environment explore at a different rate.
+        evaluations: while learning, the number of evaluations so far, or offline, of validations.
         score: the latest evaluation's return, or the latest validation loss negated.
         greedy: whether the policy should act without exploration.
         validating: whether this update only measures its losses on held-out data, and its new state will be
@@ -44,12 +45,12 @@ class Context:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What a loss or an update has to say.
+    """What a loss or an update returns beside its main result: metrics, and errors for prioritised replay.
 
     Attributes:
         metrics: numbers to log. Arrays are averaged.
-        error: the source of replay priorities, whose sign is ignored. [B] speaks of each window's
-            first step, and [B, T] of its first T steps.
+        error: the errors that become replay priorities. Their sign is ignored. Shape [B] refers to each
+            window's first step, and [B, T] to its first T steps.
     """
 
     metrics: Mapping[str, Array] = dataclasses.field(default_factory=dict)
@@ -62,14 +63,16 @@ def _no_memory(count: int, key: Array) -> Tree:
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """How to act, for N environments at once.
+    """The functions that choose actions, for N environments at once.
 
     Attributes:
-        act: `(params, carry, obs, context, key) -> (action, carry, extras)`, all with N leading.
-            Discrete actions count from 0. Box actions are flat, and [-1, 1] spans each bounded
-            dimension; the environment receives a clipped copy.
-        reset: `(N, key) -> carry`, the memory that an episode starts with.
-        log_prob: `(params, chunk) -> [B, T]`, of the chunk's actions, where the policy has a density.
+        act: `(params, carry, obs, context, key) -> (action, carry, extras)`. The arrays in `carry`, `obs` and
+            the result have a leading dimension of N. Discrete actions count from 0. Box actions are flat, and
+            [-1, 1] spans each bounded dimension; the environment receives a clipped copy. `extras` is stored
+            with the step, and comes back as `Chunk.extras`.
+        reset: `(N, key) -> carry`, which gives the memory that an episode starts with.
+        log_prob: `(params, chunk) -> [B, T]` log-probabilities of the chunk's actions. It is None for a
+            policy with no density.
     """
 
     act: Callable[[Tree, Tree, Tree, Context, Array], tuple[Array, Tree, Tree]]
@@ -84,11 +87,12 @@ class Agent:
     An add-on takes an Agent and returns one, usually through `dataclasses.replace`.
 
     Attributes:
-        sources: by name, at most one Replay or Queue, which the actors fill, and any number of Datasets.
+        sources: where batches come from, by name: at most one Replay or Queue, which the actors fill, and any
+            number of Datasets.
         policy: how to act with the published parameters.
-        init: `key -> state`, all that the learner keeps.
+        init: `key -> state`. The state is everything that the learner keeps between updates.
         update: `(state, {name: Chunk}, context, key) -> (state, Report)`.
-        publish: `state -> params`, the part that the policy needs.
+        publish: `state -> params`, which picks out the part of the state that the policy needs.
     """
 
     sources: Mapping[str, Source]
@@ -99,7 +103,7 @@ class Agent:
 
 
 def main_source(agent: Agent) -> tuple[str, Source]:
-    """The name and the description of the source that actors fill, or of an offline agent's first."""
+    """Returns the name and the source that the actors fill, or an offline agent's first Dataset."""
     filled: list[tuple[str, Source]]
     filled = [(name, source) for name, source in agent.sources.items() if not isinstance(source, Dataset)]
     if len(filled) > 1 or not agent.sources:

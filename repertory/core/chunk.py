@@ -11,16 +11,16 @@ Tree = Any
 
 
 class Chunk(NamedTuple):
-    """B stretches of T consecutive steps, each from one environment. A stretch may cross episode ends.
+    """B sequences of T consecutive steps, each from one environment. A sequence may cross episode ends.
 
-    An episode's last observation keeps its row. The step from it to the next episode's first
-    observation is no real step and has weight zero, so `obs[t + 1]` is always the true successor of a
-    real step, at a time limit too.
+    An episode's last observation has a row of its own. The step from it to the next episode's first
+    observation is not a real step, and has weight zero. So `obs[t + 1]` is always the true successor of a
+    real step, even at a time limit.
 
     Attributes:
         obs: [B, T+1, ...] observations.
         first: [B, T+1] whether each observation starts an episode.
-        action: [B, T, ...] as the policy returned it.
+        action: [B, T, ...] actions, as the policy returned them.
         reward: [B, T] the reward for the step from `obs[t]` to `obs[t + 1]`.
         terminal: [B, T] whether that step terminated its episode. False at a time limit.
         extras: [B, T, ...] whatever else the policy recorded while acting.

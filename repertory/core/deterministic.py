@@ -1,4 +1,4 @@
-"""What DDPG and TD3 share: a deterministic actor, its critics, and noise to explore with."""
+"""What DDPG and TD3 share: a deterministic actor, its critics, and exploration noise."""
 
 import dataclasses
 import functools
@@ -27,15 +27,17 @@ class DeterministicConfig(common.ReplayConfig, common.OptimiserConfig, common.Ne
     """The settings of an agent with a deterministic actor."""
 
     discount: common.Discount = 0.99
-    noise: Annotated[float, about("deviation of the exploration noise, on [-1, 1]", ge=0)] = 0.2
+    noise: Annotated[
+        float, about("standard deviation of the exploration noise, for actions in [-1, 1]", ge=0)
+    ] = 0.2
     noise_correlation: Annotated[
-        float, about("of the noise from step to step; above 0 is Ornstein-Uhlenbeck", ge=0, lt=1)
+        float, about("step-to-step correlation of the noise; above 0 is Ornstein-Uhlenbeck", ge=0, lt=1)
     ] = 0.0
     target_rate: common.TargetRate = 0.005
 
 
 def actor_loss(config: Any, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
-    """-Q(s, pi(s)), by the first critic."""
+    """-Q(s, pi(s)), where Q is the first critic."""
     obs = first_obs(batch)
     return -net.critic(obs, net.actor(obs))[:, 0], Report()
 
@@ -43,11 +45,14 @@ def actor_loss(config: Any, net: Any, target: Any, batch: Chunk, key: Array) -> 
 def noisy_policy(
     config: DeterministicConfig, size: int, choose: Callable[[Tree, Tree, Array], Array]
 ) -> Policy:
-    """Adds noise of a constant deviation to `choose(params, obs, key)`, and acts uniformly in the warm-up."""
-    kept = config.noise_correlation
+    """A Policy that adds Gaussian noise to the `size`-dimensional actions of `choose(params, obs, key)`.
+
+    The noise has a constant standard deviation. During the warm-up, actions are uniformly distributed.
+    """
+    correlation = config.noise_correlation
 
     def reset(count: int, key: Array) -> Tree:
-        return jax.random.normal(key, (count, size)) if kept else ()
+        return jax.random.normal(key, (count, size)) if correlation else ()
 
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
         net_key, noise_key = jax.random.split(key)
@@ -55,11 +60,12 @@ def noisy_policy(
         if context.greedy:
             return action, carry, ()
         noise = jax.random.normal(noise_key, action.shape)
-        if kept:
-            carry = noise = kept * carry + (1 - kept**2) ** 0.5 * noise
-        # Clipped here, so that replay holds the action that was applied.
+        if correlation:
+            carry = noise = correlation * carry + (1 - correlation**2) ** 0.5 * noise
+        # The action is clipped here, so that replay holds the action that was applied.
         action = jnp.clip(action + config.noise * noise, -1, 1)
-        # White warm-up actions would undo the purpose of correlated noise, so they follow it too.
+        # The uniform warm-up actions are made from the same noise. Independent ones would defeat the purpose
+        # of correlating it.
         uniform = jax.scipy.special.erf(noise / 2**0.5)
         return jnp.where(context.steps < config.warmup, uniform, action), carry, ()
 
@@ -76,7 +82,17 @@ def assemble(
     actor: Callable[[Tree], Array] | None,
     critic: Callable[[Tree, Array], Array] | None,
 ) -> Agent:
-    """An agent whose losses may call `actor` and `critic`, on `net` and on `target`."""
+    """Builds an agent whose losses may call `actor` and `critic`, on `net` and on `target`.
+
+    Args:
+        task: the environment's spaces. Its actions must be a bounded Box.
+        config: the settings.
+        objectives: the losses, by name.
+        critics: how many default critics to build.
+        delay: updates between target network updates.
+        actor: replaces the default actor, unless it is None.
+        critic: replaces the default critics, unless it is None.
+    """
     task.require_actions(spaces.Box, bounded=True)
     space, size = task.observation_space, task.action_space.shape[0]
 

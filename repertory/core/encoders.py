@@ -1,4 +1,4 @@
-"""From observations of any space to flat features, as haiku functions."""
+"""Haiku functions that turn observations of any space into flat features."""
 
 from typing import Any
 
@@ -16,11 +16,11 @@ from repertory.core.errors import UsageError
 __all__ = ["features"]
 
 _SMALLEST_IMAGE = 8
-_SMALLEST_FOR_NATURE = 36  # Its three unpadded layers leave nothing of a smaller image.
+_SMALLEST_FOR_NATURE = 36  # The Nature encoder's three unpadded layers leave nothing of a smaller image.
 
 
 def _small(x: Array) -> Array:
-    """One layer, as for MinAtar (Young and Tian 2019), and a strided one for each doubling beyond that."""
+    """One convolution, as for MinAtar (Young and Tian 2019), then strided ones until the image is small."""
     x = jax.nn.relu(hk.Conv2D(16, 3, padding="VALID")(x))
     while min(x.shape[1:3]) > 12:
         x = jax.nn.relu(hk.Conv2D(32, 3, 2)(x))
@@ -28,7 +28,7 @@ def _small(x: Array) -> Array:
 
 
 def _nature(x: Array) -> Array:
-    """Mnih et al. 2015."""
+    """The convolutional network of the Nature DQN paper (Mnih et al. 2015)."""
     if min(x.shape[1:3]) < _SMALLEST_FOR_NATURE:
         raise UsageError(
             f"The nature encoder needs sides of {_SMALLEST_FOR_NATURE} or more, not {x.shape[1:3]}."
@@ -49,7 +49,11 @@ def _resnet(x: Array) -> Array:
 
 
 def _as_image(space: Any, x: Array, asked: bool) -> Array | None:
-    """[N, height, width, channels], or None for what is no image. Channels are the shorter end."""
+    """Rearranges `x` as [N, height, width, channels], or returns None if it is not an image.
+
+    Of the first and the last dimension, the shorter is taken for the channels. `asked` means that the user
+    chose an image encoder, so that fewer arrays are ruled out.
+    """
     if x.ndim == 3 and (asked or space.dtype == np.uint8):
         x = x[..., None]
     elif x.ndim == 5:  # A stack of colour frames.
@@ -78,7 +82,12 @@ def _encode(space: Any, value: Array, encoder: str) -> Array:
 
 
 def features(space: spaces.Space, obs: Tree, encoder: str) -> Array:
-    """[N, F] floats: choices one-hot, bytes scaled to [0, 1], images convolved, and parts side by side."""
+    """Encodes N observations as [N, F] floats.
+
+    Discrete values become one-hot, bytes are scaled to [0, 1], and images go through the convolutional
+    network that `encoder` names. The parts of a Dict or a Tuple are concatenated. With `encoder="flat"` there
+    are no parameters, so it also works outside a haiku function.
+    """
     if masks.is_folded(space):
         return features(space["observation"], obs["observation"], encoder)  # type: ignore[index]
     if encoder not in ("auto", "flat") and not any(len(leaf.shape) > 1 for _, leaf in leaves(space)):

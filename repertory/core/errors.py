@@ -15,7 +15,7 @@ class SpaceError(UsageError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or all of them when none is near."""
+    """Returns a sentence for an error message that names the closest choice, or else lists them all."""
     choices = sorted(choices)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     if nearest:

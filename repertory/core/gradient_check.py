@@ -1,4 +1,4 @@
-"""Finding, while an update is traced, an objective whose loss has no gradient in any of its parameters."""
+"""A check, made while an update is traced, for a loss whose gradient reaches none of its parameters."""
 
 import contextlib
 import contextvars
@@ -27,7 +27,10 @@ def strictly() -> Iterator[None]:
 
 
 def value_and_grad(name: str, total: Callable[[Tree], Any], params: Tree) -> Any:
-    """JAX's own, with an auxiliary result. `params` are by network."""
+    """Applies `jax.value_and_grad(total, has_aux=True)` to `params`, which are keyed by network name.
+
+    Inside `strictly`, it raises UsageError if the gradient of the loss `name` reaches no parameter.
+    """
     if not _STRICT.get():
         return jax.value_and_grad(total, has_aux=True)(params)
     reached = []

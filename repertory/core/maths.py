@@ -1,8 +1,8 @@
-"""rlax and distrax, imported so that they neither load TensorFlow nor trip over it.
+"""rlax and distrax, imported in a way that neither loads TensorFlow nor fails because of it.
 
-Both import tensorflow-probability, which loads TensorFlow where it is installed (seconds, and
-hundreds of megabytes), and raises if Reverb's old TensorFlow was loaded first. Only its JAX half is
-used, so TensorFlow is hidden for the length of the import.
+Both import tensorflow-probability. That loads TensorFlow if it is installed, which takes seconds and hundreds
+of megabytes, and it raises an error if Reverb's old TensorFlow was loaded first. Only its JAX backend is
+used, so TensorFlow is hidden during the import.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""Memory for a network. Acting step by step gives the same outputs as training on a whole sequence."""
+"""Sequence layers that give a network memory: an LSTM and a transformer.
+
+Acting one step at a time gives the same outputs as training on a whole sequence.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,9 +23,9 @@ class Memory(NamedTuple):
     """A sequence layer.
 
     Attributes:
-        start: `N -> carry`, for N episodes that have not begun.
-        unroll: a haiku function `(x, first, carry) -> (y, carry)` of [B, T, F] inputs. It forgets
-            wherever `first`, [B, T], is true.
+        start: `N -> carry`, which gives the initial memory of N episodes.
+        unroll: a haiku function `(x, first, carry) -> (y, carry)` of [B, T, F] inputs. It resets the memory
+            wherever the [B, T] flags in `first` are true.
     """
 
     start: Callable[[int], Tree]
@@ -30,20 +33,24 @@ class Memory(NamedTuple):
 
 
 class _Weights(hk.Module):
-    """A bare array of parameters. As a module, each use gets a name of its own."""
+    """A bare parameter array. It is a module so that haiku gives each use a name of its own."""
 
     def __call__(self, shape: tuple[int, ...], init: hk.initializers.Initializer) -> Array:
         return hk.get_parameter("w", shape, init=init)
 
 
 def lstm(size: int) -> Memory:
-    """Its output has its input beside it, so that what needs no memory need not pass through the gates."""
+    """An LSTM of `size` units.
+
+    Its input is concatenated to its output, so that information that needs no memory can bypass the gates.
+    """
 
     def start(count: int) -> Tree:
         return jnp.zeros((count, size)), jnp.zeros((count, size))
 
     def unroll(x: Array, first: Array, carry: Tree) -> tuple[Array, Tree]:
-        # The inputs' share of the gates is one product for all steps. Only the rest is in the loop.
+        # The inputs' contribution to the gates is one matrix product for all steps. Only the recurrent
+        # contribution has to be computed inside the loop.
         from_inputs = hk.Linear(4 * size)(x)
         recurrent = _Weights("lstm")((size, 4 * size), hk.initializers.VarianceScaling())
 
@@ -65,7 +72,10 @@ def _normalised(x: Array) -> Array:
 
 
 def _attend(x: Array, cache: Array, age: Array, heads: int) -> Array:
-    """Each of [B, T] steps attends to itself and to a cache's length of earlier ones in its episode."""
+    """Self-attention in which each of [B, T] steps sees itself and earlier steps of its own episode.
+
+    It looks back at most as far as the cache is long. `age` is each step's index in its episode.
+    """
     length, window = x.shape[1], cache.shape[1]
     seen = _normalised(jnp.concatenate([cache, x], axis=1))
 
@@ -74,7 +84,7 @@ def _attend(x: Array, cache: Array, age: Array, heads: int) -> Array:
 
     query, key, value = project(seen[:, window:]), project(seen), project(seen)
     distance = np.arange(length)[:, None] + window - np.arange(window + length)
-    # Positions are relative, so no episode is too long for them. Head h starts by looking h steps back.
+    # Positions are relative, so episodes may have any length. Head h initially looks h steps back.
     peaks = -2.0 * np.abs(np.arange(window + 1) - np.arange(heads)[:, None])
     bias = _Weights("position")(peaks.shape, hk.initializers.Constant(peaks))
     logits = jnp.einsum("bthd,bshd->bhts", query, key) / query.shape[3] ** 0.5
@@ -85,7 +95,7 @@ def _attend(x: Array, cache: Array, age: Array, heads: int) -> Array:
 
 
 def transformer(size: int, layers: int, heads: int, window: int) -> Memory:
-    """A causal transformer. Its carry is each layer's last `window` inputs, and the episode's age."""
+    """A causal transformer. Its carry is each layer's last `window` inputs and the episode's step count."""
     if size % heads:
         raise UsageError(f"memory_size ({size}) must be a multiple of attention_heads ({heads}).")
 
@@ -116,12 +126,15 @@ def from_config(config: MemoryConfig) -> Memory:
 
 
 def one_step(obs: Tree) -> tuple[Tree, Array]:
-    """N observations as sequences of one, with their `first`. The actor has done any resetting."""
+    """Turns N observations into sequences of length one, and returns `(obs, first)` for acting.
+
+    `first` is all false, because the actor has already reset the carry of any new episode.
+    """
     obs = jax.tree.map(lambda leaf: leaf[:, None], obs)
     return obs, np.zeros(jax.tree.leaves(obs)[0].shape[:2], bool)
 
 
 def example(task: Task, start: Callable[[int], Tree]) -> tuple[Tree, Array, Tree]:
-    """Blank `(obs, first, carry)` to initialise a sequence network with, made without a device."""
+    """Returns zero-filled `(obs, first, carry)` to initialise a sequence network with. It needs no device."""
     carry = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(lambda: start(1)))
     return *one_step(task.observation), carry

@@ -1,4 +1,4 @@
-"""haiku functions with their parameters bound, so that a loss can call `net.q(obs)`."""
+"""Haiku functions with their parameters bound, so that a loss can call `net.q(obs)`."""
 
 import functools
 import inspect
@@ -23,9 +23,9 @@ class Variables(NamedTuple):
 
 
 def with_mode(function: Callable[..., Any], training: bool) -> Callable[..., Any]:
-    """`function`, told whether it is in training if it has an argument for that."""
-    asks = "training" in inspect.signature(function).parameters
-    return functools.partial(function, training=training) if asks else function
+    """Returns `function` with its `training` argument set, or unchanged if it has no such argument."""
+    takes_training = "training" in inspect.signature(function).parameters
+    return functools.partial(function, training=training) if takes_training else function
 
 
 class Network:
@@ -54,7 +54,11 @@ class Network:
 
 
 class Bound:
-    """Networks as attributes. Each call has its own random key, and those in training keep their state."""
+    """The `net` and `target` that a loss receives: an object with each network as a callable attribute.
+
+    Every call gets its own random key. The networks named in `training` run in training mode, and keep the
+    changes that a call makes to their state.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Default networks, as haiku functions of a batch of observations."""
+"""The building blocks of the default networks. Those with parameters must run inside a haiku function."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -41,8 +41,9 @@ It is finite, so that a probability of zero times its logarithm is zero and not 
 
 
 def mlp(x: Array, hidden: Sequence[int], activation: str = "relu", layer_norm: bool = False) -> Array:
-    """Hidden layers alone, each ending in its activation."""
-    # tanh saturates, so it needs weights that keep the signal's scale; the others start well from small ones.
+    """Hidden layers of the given widths, each followed by the activation. There is no output layer."""
+    # tanh saturates, so it needs initial weights that preserve the signal's scale. The other activations
+    # train well from small weights.
     scale = 2.0 if activation == "tanh" else 1 / 3
     for width in hidden:
         bound = x.shape[-1] ** -0.5
@@ -65,30 +66,34 @@ def torso(
     layer_norm: bool = False,
     encoder: str = "auto",
 ) -> Array:
-    """The default body of a network: [N, hidden[-1]] features from N observations of any space."""
+    """The default body of a network: an encoder and an MLP, from N observations of any space to [N, F]."""
     return mlp(features(space, obs, encoder), hidden, activation, layer_norm)
 
 
 def body(config: NetworkConfig, space: spaces.Space, obs: Tree) -> Array:
-    """The torso that these settings describe."""
+    """Calls `torso` with the encoder and the layers that the settings describe."""
     return torso(space, obs, config.hidden, config.activation, config.layer_norm, config.encoder)
 
 
 def critics(config: NetworkConfig, space: spaces.Space, count: int, obs: Tree, action: Array) -> Array:
-    """[N, count] action values, from networks that share only an image encoder, if there is one."""
+    """[N, count] action values, from `count` MLPs that share only the image encoder, if there is one."""
     x = jnp.concatenate([features(space, obs, config.encoder), action], axis=1)
     bodies = [mlp(x, config.hidden, config.activation, config.layer_norm) for _ in range(count)]
     return jnp.concatenate([head(each, 1, 0.5) for each in bodies], axis=1)
 
 
 def head(x: Array, size: int, gain: float = 1.0) -> Array:
-    """An output layer. A small gain starts its outputs near zero."""
+    """A linear output layer of `size` units. A small `gain` makes its initial outputs close to zero."""
     layer = narrow_linear.Linear if size <= narrow_linear.WIDEST else hk.Linear
     return layer(size, w_init=hk.initializers.VarianceScaling(gain**2, "fan_in", "uniform"))(x)
 
 
 def action_distribution(space: Any, x: Array, log_std: float = 0.0, full_covariance: bool = False) -> Any:
-    """A distribution over N whole actions, near uniform at first. A Box's scale does not depend on `x`."""
+    """A policy head: a distrax distribution over actions in `space`, from [N, F] features `x`.
+
+    Its `log_prob` gives one number for each whole action. A discrete distribution starts close to uniform. A
+    Box gets a Gaussian whose scale starts at `exp(log_std)` and does not depend on `x`.
+    """
     if isinstance(space, spaces.Discrete):
         return distrax.Categorical(logits=head(x, int(space.n), 0.01))
     if isinstance(space, spaces.Box):
@@ -107,32 +112,36 @@ def action_distribution(space: Any, x: Array, log_std: float = 0.0, full_covaria
 
 
 def flat(tree: Tree) -> Tree:
-    """From [B, T, ...] arrays to [B x T, ...] ones."""
+    """Merges the first two dimensions of every array, from [B, T, ...] to [B x T, ...]."""
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
 
 
 def over_time(function: Any, *trees: Tree) -> Tree:
-    """Applies a function of [N, ...] arrays to [B, T, ...] ones."""
+    """Applies a function of [N, ...] arrays to [B, T, ...] arrays, and returns [B, T, ...] results."""
     leading = jax.tree.leaves(trees)[0].shape[:2]
     output = function(*flat(trees))
     return jax.tree.map(lambda leaf: leaf.reshape(*leading, *leaf.shape[1:]), output)
 
 
 def at_steps(function: Any, chunk: Chunk) -> Tree:
-    """Applies a function of N observations and actions to a chunk's [B, T] steps."""
+    """Applies `function(obs, action)`, which takes N of each, to a chunk's [B, T] steps."""
     return over_time(function, jax.tree.map(lambda leaf: leaf[:, :-1], chunk.obs), chunk.action)
 
 
 def forbid(task: Task, obs: Tree, preferences: Array) -> Array:
-    """[N, ..., actions] values or logits, with those that the observations' masks forbid made hopeless."""
+    """Sets the [N, ..., actions] values or logits of masked-out actions to `FORBIDDEN`.
+
+    If the observations hold no action mask, it returns them unchanged.
+    """
     if not masks.is_masked(task.observation_space, task.action_space):
         return preferences
     allowed = obs[masks.KEY] != 0
-    allowed |= ~jnp.any(allowed, axis=1, keepdims=True)  # As at the end of a game.
+    # A mask that allows nothing, as at the end of a game, is ignored.
+    allowed |= ~jnp.any(allowed, axis=1, keepdims=True)
     return jnp.where(jnp.expand_dims(allowed, range(1, preferences.ndim - 1)), preferences, FORBIDDEN)
 
 
 def within_mask(task: Task, obs: Tree, policy: Any) -> Any:
-    """A distribution over N actions, with no chance of any that the observations' masks forbid."""
+    """Returns the distribution `policy`, changed so that masked-out actions have probability zero."""
     masked = masks.is_masked(task.observation_space, task.action_space)
     return distrax.Categorical(logits=forbid(task, obs, policy.logits)) if masked else policy

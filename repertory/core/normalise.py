@@ -16,11 +16,11 @@ from repertory.core.task import Task
 
 __all__ = ["Moments", "Normalised", "normalise_observations", "normalise_returns"]
 
-_LIMIT = 10.0
+_CLIP = 10.0
 
 
 class Moments(NamedTuple):
-    """A running mean and variance."""
+    """A running mean and variance. `total` is the number of values that they cover."""
 
     total: Array
     mean: Array
@@ -32,7 +32,7 @@ class Moments(NamedTuple):
         return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
     def add(self, values: Array, real: Array) -> "Moments":
-        """Takes in those of the [B, T, ...] values for which `real`, [B, T], is true."""
+        """Returns the moments updated with those [B, T, ...] values whose [B, T] flag in `real` is true."""
         real = real.reshape(*real.shape, *(1,) * self.mean.ndim)
         count = jnp.sum(real)
         mean = jnp.sum(values * real, (0, 1)) / jnp.maximum(count, 1)
@@ -43,11 +43,11 @@ class Moments(NamedTuple):
 
     def scale(self, values: Array) -> Array:
         """Divides by the standard deviation and clips to [-10, 10]. It does not subtract the mean."""
-        return jnp.clip(values / jnp.sqrt(self.variance + 1e-8), -_LIMIT, _LIMIT)
+        return jnp.clip(values / jnp.sqrt(self.variance + 1e-8), -_CLIP, _CLIP)
 
 
 class Normalised(NamedTuple):
-    """The state or the parameters of the agent inside, and the add-on's own."""
+    """The wrapped agent's state or parameters (`inner`), together with the add-on's statistics."""
 
     inner: Tree
     statistics: Tree
@@ -56,8 +56,8 @@ class Normalised(NamedTuple):
 def normalise_observations(agent: Agent, task: Task) -> Agent:
     """Standardises every floating-point Box of the observation, in acting and in learning alike.
 
-    The statistics are published with the parameters, and move only after an update, so an on-policy
-    learner sees its batch exactly as the actors did.
+    The statistics are published with the parameters, and change only after an update. So an on-policy learner
+    sees its batch exactly as the actors did.
     """
     name, _ = main_source(agent)
     shapes = {
@@ -100,7 +100,7 @@ def normalise_observations(agent: Agent, task: Task) -> Agent:
 
 
 def normalise_returns(agent: Agent, discount: float) -> Agent:
-    """Divides rewards by the running deviation of the discounted return."""
+    """Divides rewards by the running standard deviation of the discounted return."""
     name, source = main_source(agent)
 
     def accumulate(total: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -112,12 +112,14 @@ def normalise_returns(agent: Agent, discount: float) -> Agent:
         state: Normalised, batches: Mapping[str, Chunk], context: Context, key: Array
     ) -> tuple[Normalised, Report]:
         chunk, (moments, totals) = batches[name], state.statistics
-        # A window may pick up another environment's sum, which is as good a sample as its own.
+        # A window may continue the running return of another environment. For estimating the standard
+        # deviation, that is as good a sample as its own.
         totals = jnp.resize(totals, chunk.reward.shape[:1])
         totals, returns = jax.lax.scan(accumulate, totals, (chunk.reward.T, chunk.first[:, :-1].T))
         moments = moments.add(returns.T, chunk.weight > 0)
-        # Rewards are not centred. Were the deviation small beside the mean, all of them would be clipped.
-        floored = moments._replace(variance=jnp.maximum(moments.variance, (2 * moments.mean / _LIMIT) ** 2))
+        # Rewards are not centred, so a standard deviation that is small beside the mean would clip them all.
+        # The variance has a floor to prevent that.
+        floored = moments._replace(variance=jnp.maximum(moments.variance, (2 * moments.mean / _CLIP) ** 2))
         scaled = chunk._replace(reward=floored.scale(chunk.reward))
         inner, report = agent.update(state.inner, {**batches, name: scaled}, context, key)
         return Normalised(inner, (moments, jnp.resize(totals, (source.batch,)))), report

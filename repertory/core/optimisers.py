@@ -1,4 +1,4 @@
-"""Optimisers from settings. Schedules read the Context, so they need no count of updates to come."""
+"""Builds optimisers from settings. Schedules read the Context, so they need no total number of updates."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ _SCHEDULES = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + jnp.cos(jnp.pi * progress)) / 2,
 }
-_GAIN = 0.01
+_MIN_IMPROVEMENT = 0.01
 
 
 def _scaled(updates: Tree, factor: Array) -> Tree:
@@ -25,17 +25,20 @@ def _scaled(updates: Tree, factor: Array) -> Tree:
 
 
 def norm(tree: Tree) -> Array:
-    """The global norm. On the CPU, XLA sums a matrix far faster as a product with ones on its right."""
+    """The global L2 norm of a tree of arrays."""
 
     def squares(leaf: Array) -> Array:
+        # On the CPU, XLA sums a matrix far faster if it is first multiplied by a vector of ones.
         return jnp.sum(leaf**2 @ jnp.ones(leaf.shape[-1]) if leaf.ndim > 1 else leaf**2)
 
     return jnp.sqrt(sum(map(squares, jax.tree.leaves(tree))))
 
 
-def _clip(most: float) -> optax.GradientTransformation:
-    """As optax's, but with the norm that the Trainer logs, so that it is worked out once."""
-    return optax.stateless(lambda updates, params: _scaled(updates, most / jnp.maximum(norm(updates), most)))
+def _clip(max_norm: float) -> optax.GradientTransformation:
+    """Clips by global norm, as optax does, but with the norm that the Trainer logs, to compute it once."""
+    return optax.stateless(
+        lambda updates, params: _scaled(updates, max_norm / jnp.maximum(norm(updates), max_norm))
+    )
 
 
 def _scale_by_progress(schedule: str) -> optax.GradientTransformationExtraArgs:
@@ -53,18 +56,18 @@ class _Plateau(NamedTuple):
 
 
 def _scale_on_plateau(patience: int) -> optax.GradientTransformationExtraArgs:
-    """Halves the step after `patience` evaluations that gain under 1% of the best one's size."""
+    """Halves the learning rate after `patience` evaluations that beat the best score by under 1%."""
 
     def init(params: Tree) -> _Plateau:
         return _Plateau(jnp.int32(0), jnp.float32(0), jnp.int32(0), jnp.float32(1))
 
     def update(updates: Tree, old: Any, params: Tree = None, *, context: Context, **_: Any) -> Any:
-        # The margin is added. Multiplied, it would point the wrong way for negative returns.
-        gained = (old.evaluations == 0) | (context.score > old.best + _GAIN * jnp.abs(old.best))
-        stalled = jnp.where(gained, 0, old.stalled + 1)
+        # The margin is added, because multiplying by 1.01 would lower a negative score.
+        improved = (old.evaluations == 0) | (context.score > old.best + _MIN_IMPROVEMENT * jnp.abs(old.best))
+        stalled = jnp.where(improved, 0, old.stalled + 1)
         new = _Plateau(
             evaluations=jnp.int32(context.evaluations),
-            best=jnp.where(gained, context.score, old.best),
+            best=jnp.where(improved, context.score, old.best),
             stalled=stalled % patience,
             factor=jnp.where(stalled == patience, old.factor / 2, old.factor),
         )
@@ -75,7 +78,10 @@ def _scale_on_plateau(patience: int) -> optax.GradientTransformationExtraArgs:
 
 
 def from_config(config: OptimiserConfig, eps: float = 1e-8) -> optax.GradientTransformation:
-    """Accumulation, then clipping, then the optimiser, then the schedule."""
+    """Builds the optimiser that the settings describe. `eps` is the epsilon of Adam, AdamW or RMSProp.
+
+    Gradients are accumulated, then clipped, then passed to the optimiser, and the schedule scales the result.
+    """
     rate, momentum = config.learning_rate, config.momentum
     optimiser: Any = {
         "adam": lambda: optax.adam(rate, momentum, eps=eps),

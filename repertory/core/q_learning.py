@@ -1,4 +1,4 @@
-"""What the Q-learning agents share: the head, and epsilon-greedy exploration."""
+"""What the Q-learning agents share: the output head, and epsilon-greedy exploration."""
 
 import dataclasses
 from typing import Annotated
@@ -13,30 +13,32 @@ from repertory.core.config import about
 
 __all__ = ["Dueling", "EpsilonConfig", "epsilon_greedy", "q_head"]
 
-Dueling = Annotated[bool, about("separate heads for the state's value and the advantages")]
+Dueling = Annotated[bool, about("use a dueling head: separate state value and advantages")]
 """Whether the Q-network has a dueling head, for `q_head`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EpsilonConfig:
-    """What `epsilon_greedy` reads."""
+    """The settings that `epsilon_greedy` reads."""
 
-    epsilon_start: Annotated[float, about("share of random actions at first", ge=0, le=1)] = 1.0
-    epsilon_end: Annotated[float, about("share of random actions in the end", ge=0, le=1)] = 0.05
-    epsilon_fraction: Annotated[float, about("share of the run over which epsilon falls", gt=0, le=1)] = 0.15
+    epsilon_start: Annotated[float, about("initial probability of a random action", ge=0, le=1)] = 1.0
+    epsilon_end: Annotated[float, about("final probability of a random action", ge=0, le=1)] = 0.05
+    epsilon_fraction: Annotated[float, about("fraction of the run over which epsilon decays", gt=0, le=1)] = (
+        0.15
+    )
     epsilon_per_env: Annotated[
-        bool, about("instead, a fixed one for each env, 0.4 to 0.4^8, as in Ape-X")
+        bool, about("give each env a fixed epsilon, from 0.4 to 0.4^8 as in Ape-X, with no decay")
     ] = False
 
 
 def q_head(x: Array, actions: int, dueling: bool, copies: int = 1) -> Array:
-    """[N, copies, actions] values from [N, F] features."""
+    """[N, copies, actions] Q-values from [N, F] features. The copies serve as quantiles, for example."""
     q = networks.head(x, copies * actions, 0.5).reshape(len(x), copies, actions)
     return networks.head(x, copies, 0.5)[..., None] + q - q.mean(axis=2, keepdims=True) if dueling else q
 
 
 def epsilon_greedy(config: EpsilonConfig, q: Array, context: Context, key: Array) -> Array:
-    """An action for each row of [N, actions] values, and never one that a mask has forbidden."""
+    """Chooses an epsilon-greedy action for each row of [N, actions] values, and never a masked-out one."""
     if context.greedy:
         return jnp.argmax(q, axis=1)
     fallen = jnp.minimum(context.progress / config.epsilon_fraction, 1.0)

@@ -1,4 +1,7 @@
-"""Returns over a Chunk. They bootstrap at a time limit, not at a termination, and never cross either."""
+"""Returns and advantages over a Chunk.
+
+They bootstrap at a time limit but not at a termination, and never reach into the next episode.
+"""
 
 import functools
 from typing import NamedTuple
@@ -25,7 +28,10 @@ __all__ = [
 
 
 class Transition(NamedTuple):
-    """A window folded into one step, whose target is `reward + discount * value(next_obs)`. All [B]."""
+    """A window reduced to one transition, whose target is `reward + discount * value(next_obs)`.
+
+    Every field has a leading dimension of B.
+    """
 
     obs: Tree
     action: Array
@@ -55,8 +61,8 @@ def n_step(chunk: Chunk, discount: float) -> Transition:
     )
 
 
-def _goes_on(chunk: Chunk) -> Array:
-    """[B, T] one where a real step of the same episode follows inside the chunk."""
+def _continues(chunk: Chunk) -> Array:
+    """[B, T] flags that are one where the chunk's next step is a real step of the same episode."""
     return jnp.pad(1.0 - chunk.first[:, 2:], ((0, 0), (0, 1)))
 
 
@@ -64,23 +70,23 @@ def n_step_returns(chunk: Chunk, values: Array, discount: float, n: int) -> Arra
     """[B, T] fixed n-step returns from [B, T+1] values, shorter where the episode or the chunk ends."""
     returns = jax.vmap(rlax.n_step_bootstrapped_returns, in_axes=(0, 0, 0, None, 0))
     discount_t = discount * (1.0 - chunk.terminal)
-    return jax.lax.stop_gradient(returns(chunk.reward, discount_t, values[:, 1:], n, _goes_on(chunk)))
+    return jax.lax.stop_gradient(returns(chunk.reward, discount_t, values[:, 1:], n, _continues(chunk)))
 
 
 def gae(chunk: Chunk, values: Array, discount: float, lambda_: float) -> Array:
     """Generalised advantage estimates (Schulman et al. 2016, arXiv 1506.02438).
 
     Args:
-        chunk: T steps.
-        values: [B, T+1], one for each observation.
-        discount: for each step.
-        lambda_: 0 gives one-step errors, and 1 whole returns less the value.
+        chunk: B sequences of T steps.
+        values: [B, T+1] state values, one for each observation.
+        discount: the discount factor, gamma.
+        lambda_: 0 gives one-step TD errors, and 1 gives whole returns minus the value.
 
     Returns:
         [B, T] advantages, zero where the step is not real, through which no gradient flows.
     """
     chex.assert_equal_shape([values, chunk.first])
-    real, lambda_t = 1.0 - chunk.first[:, 1:], lambda_ * _goes_on(chunk)
+    real, lambda_t = 1.0 - chunk.first[:, 1:], lambda_ * _continues(chunk)
     discount_t = discount * (1.0 - chunk.terminal)
     advantages = jax.vmap(rlax.truncated_generalized_advantage_estimation)(
         chunk.reward, discount_t, lambda_t, values
@@ -94,16 +100,16 @@ def vtrace(
     """V-trace (Espeholt et al. 2018, arXiv 1802.01561), with both importance ratios clipped at 1.
 
     Args:
-        chunk: T steps.
-        values: [B, T+1], one for each observation.
-        log_ratio: [B, T] log pi - log mu, of the learner's policy over the actor's.
-        discount: for each step.
+        chunk: B sequences of T steps.
+        values: [B, T+1] state values, one for each observation.
+        log_ratio: [B, T] log pi - log mu, where pi is the learner's policy and mu is the actor's.
+        discount: the discount factor, gamma.
         lambda_: further decay of the traces.
 
     Returns:
         [B, T] value targets and policy advantages, through which no gradient flows.
     """
-    # A ratio of zero at a step that is not real both silences it and cuts the trace there.
+    # At a step that is not real, a ratio of zero removes the step's error and also cuts the trace.
     ratio = jnp.where(chunk.first[:, 1:], 0.0, jnp.exp(jnp.minimum(log_ratio, 0.0)))
     discount_t = discount * (1.0 - chunk.terminal)
     errors = jax.vmap(functools.partial(rlax.vtrace, lambda_=1.0 * lambda_))(
@@ -115,23 +121,26 @@ def vtrace(
 
 
 def standardise(values: Array, weight: Array) -> Array:
-    """Zero mean and unit deviation over the real steps."""
+    """Shifts and scales `values` to zero mean and unit standard deviation over the real steps."""
     values = values - real_mean(values, weight)
     return values / (jnp.sqrt(real_mean(values**2, weight)) + 1e-8)
 
 
 def real_mean(values: Array, weight: Array) -> Array:
-    """The mean over steps whose weight is above zero."""
+    """The mean of `values` over the real steps, which are those whose weight is above zero."""
     return jnp.sum(values * (weight > 0)) / jnp.maximum(jnp.sum(weight > 0), 1)
 
 
 def first_obs(chunk: Chunk) -> Tree:
-    """[B, ...] each window's first observation."""
+    """The [B, ...] first observations of a chunk's windows."""
     return jax.tree.map(lambda leaf: leaf[:, 0], chunk.obs)
 
 
 def regress(q_tm1: Array, target: Array) -> tuple[Array, Report]:
-    """The loss of [B, critics] values against one fixed [B] target, with the error for priorities."""
+    """Half the squared error of [B, critics] values against one [B] target, summed over the critics.
+
+    No gradient flows into the target. The Report holds the mean absolute error, for prioritised replay.
+    """
     chex.assert_shape(q_tm1, (len(target), None))
     error = jax.lax.stop_gradient(target)[:, None] - q_tm1
     return jnp.sum(rlax.l2_loss(error), axis=1), Report({"value": q_tm1}, jnp.mean(jnp.abs(error), axis=1))

@@ -19,8 +19,8 @@ class Priority:
     """Prioritised replay (Schaul et al. 2016, arXiv 1511.05952).
 
     Attributes:
-        exponent: an item is drawn in proportion to its priority to this power.
-        importance: the importance weights' exponent at the start. It rises to 1 over the run.
+        exponent: alpha. An item is sampled in proportion to its priority raised to this power.
+        importance: beta, the exponent of the importance weights, at the start. It rises to 1 over the run.
     """
 
     exponent: float = 0.6
@@ -29,17 +29,19 @@ class Priority:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Replay:
-    """Windows drawn at random from the most recent experience.
+    """A replay buffer: windows of consecutive steps, sampled at random from the most recent experience.
 
     Attributes:
         length: steps in a window.
         batch: windows in an update's batch.
-        capacity: steps kept.
+        capacity: how many steps the buffer keeps.
         warmup: steps gathered before the first update.
-        ratio: updates for each environment step after the warm-up. None lets both sides run free.
-        pack: consecutive windows stored as one item, and updates fused into one call.
+        ratio: updates for each environment step after the warm-up. With None, the actors and the learner
+            never wait for each other.
+        pack: how many consecutive windows are stored as one item. The learner also runs this many updates in
+            one compiled call.
         stride: steps from the start of one window to the start of the next.
-        priority: None draws uniformly.
+        priority: the settings of prioritised replay. None samples uniformly.
     """
 
     length: int = 1
@@ -61,16 +63,16 @@ class Replay:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Queue:
-    """Fresh rollouts, each learned from once.
+    """An on-policy source: fresh rollouts, each of which goes into one update.
 
     Attributes:
         length: steps in a rollout.
         batch: rollouts in an update's batch.
-        max_lag: zero makes every rollout come from the current parameters, in a fixed order; `batch`
-            is then rounded up to a multiple of the environments that one actor steps. Above zero,
-            actors run on while at most this many batches wait.
-        episodes: every rollout is one episode from its start, padded at weight zero. One that reaches
-            `length` steps ends there, as at a time limit.
+        max_lag: how many batches may wait for the learner while the actors keep going. With zero, the run
+            goes in rounds: every rollout comes from the current parameters, and rollouts are batched in a
+            fixed order. `batch` is then rounded up to a multiple of the environments per actor.
+        episodes: whether every rollout is one episode from its start, padded with steps of weight zero. An
+            episode that reaches `length` steps is cut there, as at a time limit.
     """
 
     length: int = 128
@@ -84,16 +86,16 @@ class Queue:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dataset:
-    """Windows from the run's `--dataset`, in a fresh order on each pass.
+    """Windows from the run's `--dataset`, shuffled anew for each epoch.
 
-    An agent with no other source is offline: no actors start. These Chunks have no extras.
+    An agent with no other source is offline, and no actors start. A Dataset's Chunks have no extras.
 
     Attributes:
         length: steps in a window.
         batch: windows in an update's batch.
         stride: steps from the start of one window to the start of the next.
-        rewards: whether the data must have rewards. Where it has none, they are zero.
-        terminals: whether it must say where episodes terminate. With rewards, it always must.
+        rewards: whether the data must have rewards. If it need not and has none, they are zero.
+        terminals: whether the data must say where episodes terminate. With `rewards`, it always must.
     """
 
     length: int = 1
@@ -111,5 +113,5 @@ Source = Replay | Queue | Dataset
 
 
 def has_rounds(source: Source) -> bool:
-    """Whether actors fill leased slots, round by round."""
+    """Whether the source is filled in rounds, in which the learner assigns the batch's slots to actors."""
     return isinstance(source, Queue) and source.max_lag == 0

@@ -18,11 +18,11 @@ class Task:
     """The environment's spaces as agents see them.
 
     Attributes:
-        observation_space: a Gymnasium space. Floats are float32, and choices count from 0.
+        observation_space: a Gymnasium space. Floats are float32, and discrete values count from 0.
         action_space: Discrete, MultiDiscrete, MultiBinary, or a flat Box whose bounded dimensions
             run from -1 to 1.
-        time_limit: the most steps that an episode can have, where the environment says so.
-        has_dataset: whether the run was given a dataset, for an agent that can do with or without.
+        time_limit: the most steps that an episode can have, or None if the environment does not say.
+        has_dataset: whether the run was given a dataset, for an agent that can learn with or without one.
     """
 
     observation_space: Any
@@ -32,16 +32,16 @@ class Task:
 
     @property
     def observation(self) -> Tree:
-        """A batch of one blank observation, to initialise networks with."""
+        """A batch of one zero-filled observation, to initialise networks with."""
         return map_space(lambda leaf: np.zeros((1, *leaf.shape), leaf.dtype), self.observation_space)
 
     @property
     def action(self) -> np.ndarray:
-        """A batch of one blank action."""
+        """A batch of one zero-filled action, to initialise networks with."""
         return np.zeros((1, *self.action_space.shape), self.action_space.dtype)
 
     def require_actions(self, *kinds: type[spaces.Space], bounded: bool = False) -> None:
-        """Refuses the task unless its actions are of one of these kinds, and bounded if so asked."""
+        """Raises SpaceError unless the actions are of one of `kinds`. `bounded` requires a finite Box."""
         space = self.action_space
         if not isinstance(space, kinds):
             raise SpaceError(f"it needs {' or '.join(kind.__name__ for kind in kinds)} actions")

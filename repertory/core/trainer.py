@@ -28,13 +28,13 @@ Loss = Callable[[Any, Any, Any, Any, Array], tuple[Array, Report]]
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A loss, and who learns from it.
+    """A loss, and the networks that it trains.
 
     Attributes:
-        loss: `(config, net, target, batch, key) -> (loss for each example, Report)`. The loss is [B],
-            which speaks of each window's first step, or [B, T]. The Trainer applies `batch.weight`.
+        loss: `(config, net, target, batch, key) -> (loss for each example, Report)`. The loss has shape [B],
+            which refers to each window's first step, or [B, T]. The Trainer weights it by `batch.weight`.
         trains: the networks that receive its gradients, each with its optimiser.
-        every: train on every so many steps. In between, the optimiser does not move either.
+        every: train only on every `every`-th step. In between, the optimiser's state stays unchanged too.
     """
 
     loss: Loss
@@ -44,14 +44,21 @@ class Objective:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Target:
-    """A trailing copy of a network, moved by the share `rate` after every `every` steps."""
+    """A target network. After every `every` steps, it moves the fraction `rate` toward the online network."""
 
     rate: float = 1.0
     every: int = 1
 
 
 class TrainerState(NamedTuple):
-    """Networks and targets by name, optimiser states by objective and network, and the steps taken."""
+    """Everything that a Trainer changes as it learns.
+
+    Attributes:
+        nets: the networks' variables, by name.
+        targets: the target networks' variables, by name.
+        optimisers: the optimisers' states, by objective and then by network.
+        count: the number of steps taken.
+    """
 
     nets: dict[str, Variables]
     targets: dict[str, Variables]
@@ -60,7 +67,7 @@ class TrainerState(NamedTuple):
 
 
 def _weighted_mean(name: str, loss: Array, batch: Tree) -> Array:
-    """The mean over real steps, so that rows of weight zero do not dilute it."""
+    """The weighted mean of a loss over the real steps, so that rows of weight zero do not dilute it."""
     if not (hasattr(loss, "dtype") and jnp.issubdtype(loss.dtype, jnp.floating)):
         kind = getattr(loss, "dtype", type(loss).__name__)
         raise UsageError(f"The loss {name!r} gives {kind}, where an array of floats is needed.")
@@ -89,7 +96,16 @@ def _check_metrics(name: str, metrics: Any) -> None:
 
 
 class Trainer:
-    """Runs objectives in the order given, each seeing what the one before it learned, then moves targets.
+    """Trains networks on objectives, and keeps their target networks.
+
+    A step runs the objectives in the order given, and each sees the parameters that the one before it
+    produced. Then the target networks move.
+
+    Args:
+        nets: the networks, by name.
+        objectives: the losses, by name. A name is the prefix of that loss's metrics, as in `q/loss`.
+        targets: the networks that have a target network, by name.
+        config: passed to every loss as its first argument.
 
     Example:
         ```python
@@ -116,7 +132,7 @@ class Trainer:
                 raise UsageError(f"The Trainer has no network {name!r}. {suggest(name, nets)}")
 
     def init(self, key: Array) -> TrainerState:
-        """Fresh networks, each from its own key, with targets equal to them."""
+        """Initialises each network from a key of its own, and each target network as a copy."""
         keys = jax.random.split(key, len(self._nets))
         nets = {name: net._init(key) for (name, net), key in zip(self._nets.items(), keys, strict=True)}
         optimisers = {
@@ -127,23 +143,28 @@ class Trainer:
         return TrainerState(nets, targets, optimisers, jnp.zeros((), jnp.int32))
 
     def bind(self, nets: Mapping[str, Variables], key: Array | None = None) -> Any:
-        """Some or all of `state.nets`, callable by name and not in training."""
+        """Makes some or all of `state.nets` callable by name, as in `.q(obs)`, and not in training mode."""
         return Bound(self._nets, nets, key)
 
     def step(
         self, state: TrainerState, batch: Tree, context: Context, key: Array
     ) -> tuple[TrainerState, Report]:
-        """One step of every objective that is due. The error is that of the first one to give any."""
+        """Takes one gradient step on every objective that is due, then updates the target networks.
+
+        The Report has every objective's metrics, and the error of the first objective that reports one.
+        """
         state = state._replace(count=state.count + 1)
         metrics: dict[str, Array] = {}
         error = None
         for index, (name, objective) in enumerate(self._objectives.items()):
             learn = functools.partial(self._learn, name, batch, context, jax.random.fold_in(key, index))
-            state, report = learn(state) if objective.every == 1 else _every(objective.every, learn, state)
+            state, report = (
+                learn(state) if objective.every == 1 else _learn_periodically(objective.every, learn, state)
+            )
             metrics.update(report.metrics)
             error = report.error if error is None else error
         targets = {
-            name: _follow(target, state.count, state.nets[name], state.targets[name])
+            name: _update_target(target, state.count, state.nets[name], state.targets[name])
             for name, target in self._targets.items()
         }
         return state._replace(targets=targets), Report(metrics, error)
@@ -159,11 +180,11 @@ class Trainer:
         minibatch: int,
         stop: Callable[[Mapping[str, Array]], Array] | None = None,
     ) -> tuple[TrainerState, Report]:
-        """Steps through `batch` in shuffled minibatches, `epochs` times over.
+        """Makes `epochs` passes over `batch`, with one `step` for each shuffled minibatch.
 
-        Examples left over after the last whole minibatch sit that epoch out. Once `stop(metrics)` is
-        true, that minibatch and all later ones are not applied, though the very first always is.
-        Metrics are averaged up to there.
+        Examples left over after the last whole minibatch are skipped in that epoch. Once `stop(metrics)` is
+        true, that minibatch and all later ones are not applied, except that the very first is always applied.
+        Metrics are averaged over the minibatches up to the stop.
         """
         batch = jax.tree.map(jnp.asarray, batch)
         size = len(jax.tree.leaves(batch)[0])
@@ -190,6 +211,7 @@ class Trainer:
     def _learn(
         self, name: str, batch: Tree, context: Context, key: Array, state: TrainerState
     ) -> tuple[TrainerState, Report]:
+        """Takes one gradient step on the objective `name`."""
         objective = self._objectives[name]
         net_key, target_key, loss_key = jax.random.split(key, 3)
         training = () if context.validating or context.greedy else objective.trains
@@ -220,8 +242,13 @@ class Trainer:
         return state, Report(metrics, report.error)
 
 
-def _every(period: int, learn: Callable[..., Any], state: TrainerState) -> tuple[TrainerState, Report]:
-    """Learns on every `period`-th step. Metrics are scaled so that their mean over all steps is right."""
+def _learn_periodically(
+    period: int, learn: Callable[..., Any], state: TrainerState
+) -> tuple[TrainerState, Report]:
+    """Calls `learn` on every `period`-th step.
+
+    Its metrics are zero on the other steps, so they are multiplied by `period` to keep their mean right.
+    """
 
     def run(state: TrainerState) -> Any:
         state, report = learn(state)
@@ -232,7 +259,7 @@ def _every(period: int, learn: Callable[..., Any], state: TrainerState) -> tuple
     return state, Report(metrics)
 
 
-def _follow(target: Target, count: Array, online: Variables, old: Variables) -> Variables:
+def _update_target(target: Target, count: Array, online: Variables, old: Variables) -> Variables:
     def move(new: Array, old: Array) -> Array:
         if target.rate == 1 or not jnp.issubdtype(new.dtype, jnp.floating):
             return new
