@@ -15,7 +15,7 @@ from repertory.core.chunk import Array, Tree
 
 @contextlib.contextmanager
 def _without_source_paths() -> Iterator[None]:
-    """A policy is handed to others, so it should not name the files of the machine that trained it."""
+    """Strips folders from the file names in an export, so that a shared policy reveals no local paths."""
     option = "jax_hlo_source_file_canonicalization_regex"
     before = getattr(jax.config, option)
     jax.config.update(option, r".*[/\\]")
@@ -28,7 +28,8 @@ def _without_source_paths() -> Iterator[None]:
 def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: bool) -> Any:
     """Exports `(params, carry, obs, first, key) -> (action, carry)` for any batch size.
 
-    The trees here give shapes, for a batch of one. The program takes and returns them as flat lists.
+    The tree arguments only give shapes, for a batch of one. The exported program takes and returns each tree
+    as a flat list of arrays.
     """
     structure = jax.tree.structure((params, carry, obs))
 
@@ -55,7 +56,10 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
 
 
 def portable(function: Callable[..., Any], *shapes: Any) -> Any:
-    """An export that runs on every platform. One lowering serves all, unless it calls the CPU's libraries."""
+    """Exports a function so that it runs on every platform.
+
+    The CPU's lowering works everywhere unless it calls LAPACK. In that case each platform gets its own.
+    """
     with jax.disable_jit(False), _without_source_paths():
         jitted, anywhere = jax.jit(function), [export.DisabledSafetyCheck.platform()]
         program = export.export(jitted, platforms=["cpu"], disabled_checks=anywhere)(*shapes)

@@ -1,4 +1,8 @@
-"""A policy at work on a batch of environments. For a small network, the call costs more than the sums."""
+"""Runs a policy on a batch of environments, with as little overhead for each step as possible.
+
+For a small network, dispatching the jitted call takes longer than computing it. So the call's arguments are a
+few flat, preallocated buffers.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,36 +19,44 @@ from repertory.core.compute.background_compile import BackgroundCompile
 from repertory.core.envs.batch import FIRST
 
 
-class Seen(NamedTuple):
-    """What a step takes."""
+class StepInputs(NamedTuple):
+    """The inputs of one policy step."""
 
     obs: Tree
     step_type: Array
     key: Array
 
 
-class Chosen(NamedTuple):
-    """What a step gives. `carry` is the memory that the policy had before it."""
+class StepOutputs(NamedTuple):
+    """The outputs of one policy step. `carry` is the memory that the policy had before the step."""
 
     action: Array
     extras: Tree
     carry: Tree
 
 
-class Call:
-    """`policy_step.step` for `count` environments, on flat lists of arrays. Runners share one."""
+class CompiledStep:
+    """`policy_step.step` for `count` environments, compiled on first use and shared by runners.
+
+    Attributes:
+        seen: how the StepInputs are laid out in buffers.
+        chosen: how the StepOutputs are laid out in buffers.
+        act: the step itself, which takes and returns flat lists of arrays.
+    """
 
     def __init__(self, policy: Policy, params: Tree, shapes: Chunk, count: int, greedy: bool) -> None:
-        """`shapes` may have any leading size."""
+        """`shapes` gives each field's shape and dtype. Its leading dimension is ignored."""
 
         def batch(tree: Tree) -> Tree:
             return jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), tree)
 
-        self.seen = TreeBuffers(Seen(batch(shapes.obs), np.zeros(count, np.int32), np.zeros(2, np.uint32)))
+        self.seen = TreeBuffers(
+            StepInputs(batch(shapes.obs), np.zeros(count, np.int32), np.zeros(2, np.uint32))
+        )
 
-        def kept(action: Array, extras: Tree, carry: Tree) -> Chosen:
-            """A greedy policy's steps are not stored, so it may give other extras."""
-            return Chosen(action, (), ()) if greedy else Chosen(action, extras, carry)
+        def kept(action: Array, extras: Tree, carry: Tree) -> StepOutputs:
+            """A greedy policy's steps are not stored, so its extras may differ, and are dropped."""
+            return StepOutputs(action, (), ()) if greedy else StepOutputs(action, extras, carry)
 
         self.chosen = TreeBuffers(batch(kept(shapes.action, shapes.extras, shapes.carry)))
         self.blank_carry, memory = jax.tree.flatten(batch(shapes.carry))
@@ -64,28 +76,32 @@ class Call:
 
 
 class PolicyRunner:
-    """The caller writes a row of `seen`, calls `act`, and reads that row of `chosen`."""
+    """Runs a policy step by step, and keeps its carry.
 
-    def __init__(self, call: Call, rows: int, seed: int) -> None:
+    The caller writes a row of the inputs `seen`, calls `act`, and reads the same row of the outputs `chosen`.
+    """
+
+    def __init__(self, call: CompiledStep, rows: int, seed: int) -> None:
         inputs, outputs = call.seen.buffers(rows), call.chosen.buffers(rows)
-        self.seen: Seen = call.seen.split(inputs)
-        self.chosen: Chosen = call.chosen.split(outputs)
+        self.seen: StepInputs = call.seen.split(inputs)
+        self.chosen: StepOutputs = call.chosen.split(outputs)
         self._rows = list(zip(zip(*inputs, strict=True), zip(*outputs, strict=True), strict=True))
         self._call, self._carry = call, devices.on_host(call.blank_carry)
-        self._source: Tree = object()
+        self._given_params: Tree = object()
         self._random = np.random.default_rng(seed)
 
-    def follow(self, params: Tree, context: Context) -> None:
-        """For the steps to come."""
-        if params is not self._source:
-            self._source, self._params = params, devices.on_host(jax.tree.leaves(params))
+    def set_parameters(self, params: Tree, context: Context) -> None:
+        """Sets the parameters and the context for the following steps."""
+        if params is not self._given_params:
+            self._given_params, self._params = params, devices.on_host(jax.tree.leaves(params))
         self._fixed = self._params + devices.on_host(jax.tree.leaves(context))
 
     def draw_keys(self) -> None:
-        """Before each pass over the rows."""
+        """Gives every row a new random key. Call it before each pass over the rows."""
         self.seen.key[...] = self._random.integers(2**32, size=self.seen.key.shape, dtype=np.uint32)
 
     def act(self, row: int) -> None:
+        """Runs the policy on one row of `seen`, and writes that row of `chosen`."""
         inputs, outputs = self._rows[row]
         results, self._carry = self._call.act(self._fixed, self._carry, *inputs)
         for output, result in zip(outputs, results):  # noqa: B905 (strict is slower)

@@ -10,7 +10,7 @@ from repertory.core.chunk import Array, Tree
 
 
 class Acted(NamedTuple):
-    """`before` is the memory that the policy was given, and `carry` and `key` are for the next call."""
+    """The result of `step`. `before` is the carry that the policy got. `carry` and `key` are the new ones."""
 
     action: Array
     extras: Tree
@@ -34,5 +34,5 @@ def step(
 
 
 def trained(greedy: bool) -> Context:
-    """The context in which a finished policy acts: past every warm-up and schedule."""
+    """Returns the context in which a trained policy acts: past every warm-up and schedule."""
     return Context(steps=1e18, progress=1.0, rank=1.0, greedy=greedy)

@@ -1,4 +1,4 @@
-"""A tree of arrays in as few buffers as can be, since each one adds microseconds to a compiled call."""
+"""Packs a tree of arrays into few buffers, because each argument adds microseconds to a compiled call."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from repertory.core.chunk import Array, Tree
 
 
 class TreeBuffers:
-    """Leaves of 32 bits lie end to end in the first buffer. Any other, such as an image, has its own."""
+    """The first buffer holds all 32-bit leaves. Any other leaf, such as an image, has its own buffer."""
 
     def __init__(self, shapes: Tree) -> None:
         self._leaves, self._structure = jax.tree.flatten(shapes)
@@ -26,12 +26,12 @@ class TreeBuffers:
                 self._places.append(len(self._apart))
 
     def buffers(self, rows: int) -> list[np.ndarray]:
-        """Room for so many trees, one in each row."""
+        """Allocates buffers that hold one tree in each of `rows` rows."""
         words = np.zeros((rows, self._words), np.uint32)
         return [words, *(np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self._apart)]
 
     def split(self, buffers: Sequence[Array]) -> Tree:
-        """The tree in a row of each buffer, or in all their rows. Of NumPy arrays, it is made of views."""
+        """Rebuilds the tree from one row of each buffer, or from all rows. NumPy buffers give views."""
         words = buffers[0]
         leaves = [
             words[..., place].view(leaf.dtype).reshape(words.shape[:-1] + leaf.shape)

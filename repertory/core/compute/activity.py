@@ -1,4 +1,4 @@
-"""Lets code say that it is about to take long for a good reason, so that its node is not taken for stalled.
+"""Lets code declare that it is about to do something slow, so that its node is not mistaken for stalled.
 
 A node's heartbeat thread reads what the working thread has declared here.
 """
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 class Activity(str, enum.Enum):
     """What a node is doing. Each value completes the sentence "The node was ... for ten seconds"."""
 
-    # The heartbeat works these three out from the node's progress.
+    # The heartbeat infers these three from the node's progress.
     WORKING = "working"
     IDLE = "idle"
     STUCK = "stuck"

@@ -1,4 +1,4 @@
-"""Compiling in another thread. XLA takes seconds over an update, on one core and without Python's lock."""
+"""Compiles in another thread. XLA takes seconds to compile an update, on one core and without the GIL."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,10 +11,13 @@ from repertory.core.compute.activity import Activity, doing
 
 
 class BackgroundCompile:
-    """A jitted function for arguments of these shapes. It is traced at once, so its own errors come here."""
+    """Starts compiling a jitted function for arguments of the given shapes.
+
+    The function is traced at once, in the calling thread, so the constructor raises any error in it.
+    """
 
     def __init__(self, jitted: Any, *shapes: Tree, small: int | None = None) -> None:
-        """`small` is for a function of small arrays on one CPU device: how much to optimise, from 1 to 3."""
+        """For a function of small arrays on one CPU device, `small` is XLA's optimisation level, 1 to 3."""
         self._jitted, self._future = jitted, None
         if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             lowered, pool = jitted.lower(*shapes), ThreadPoolExecutor(1, "compiler")
@@ -22,7 +25,7 @@ class BackgroundCompile:
             pool.shutdown(wait=False)
 
     def ready(self) -> Any:
-        """The compiled function, once there is one."""
+        """Waits for the compilation to finish, and returns the compiled function."""
         if self._future is None:
             return self._jitted
         with doing(Activity.COMPILING):

@@ -1,7 +1,7 @@
-"""Convolutions in the one layout for which XLA has a fast CPU kernel.
+"""Rewrites convolutions into channels-last layout, the only one for which XLA has a fast CPU kernel.
 
-XLA transposes the others into it, but not inside a loop. A convolution's gradient is always one of the
-others, so there it would take ten times as long.
+XLA transposes other layouts itself, but not inside a loop. A convolution's gradient always has another
+layout, so inside a loop it would take ten times as long.
 """
 
 import functools
@@ -29,6 +29,7 @@ def _channels_last(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: 
 
 
 def _equation(old: Any) -> Any:
+    """Rewrites one jaxpr equation: a convolution itself, or else any jaxprs nested in its parameters."""
     if old.primitive is not core.primitives.conv_general_dilated_p:
         return old.replace(params={name: _rewritten(value) for name, value in old.params.items()})
     shapes = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in old.invars]
@@ -37,7 +38,10 @@ def _equation(old: Any) -> Any:
 
 
 def _rewritten(value: Any) -> Any:
-    """Any parameter of an equation: a loop's body, a cond's branches, or something else."""
+    """Rewrites the convolutions in a jaxpr or a tuple of them, such as a loop's body or a cond's branches.
+
+    Any other parameter of an equation is returned unchanged.
+    """
     if isinstance(value, core.Jaxpr):
         return value.replace(eqns=[_equation(each) for each in value.eqns])
     if isinstance(value, core.ClosedJaxpr):
@@ -46,7 +50,10 @@ def _rewritten(value: Any) -> Any:
 
 
 def channels_last(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with the same results. It is traced, so its arguments are trees of arrays."""
+    """Returns an equivalent of `function` whose convolutions are all channels-last.
+
+    The function is traced, so its arguments must be trees of arrays.
+    """
 
     def transposing(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)

@@ -1,7 +1,7 @@
-"""The learner's devices: batches are split among them, and the state is copied to each.
+"""The learner's devices: batches are split among them, and the state is replicated on each.
 
-The update is one program on whole arrays, which XLA divides. So no agent mentions a device, and a mean or
-a normaliser is that of the whole batch.
+The update is written for whole arrays, and XLA partitions it. So no agent mentions a device, and a mean or a
+normalisation always covers the whole batch.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ _MESH: contextvars.ContextVar[Any] = contextvars.ContextVar("mesh", default=None
 
 
 def check_batches(batches: Mapping[str, int], count: int) -> None:
+    """Raises UsageError unless every source's batch size is a multiple of `count` devices."""
     for name, batch in batches.items():
         if batch % count:
             raise UsageError(
@@ -31,7 +32,7 @@ def check_batches(batches: Mapping[str, int], count: int) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _mover(device: Any) -> Any:
+def _host_transfer(device: Any) -> Any:
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
         device = jax.local_devices(backend="cpu")[0]
     return jax.jit(
@@ -40,15 +41,15 @@ def _mover(device: Any) -> Any:
 
 
 def on_host(tree: Tree) -> Tree:
-    """On the CPU, where a policy then acts, even in a process whose learner has an accelerator.
+    """Moves a tree to the CPU, where policies act even if the process's learner has an accelerator.
 
-    A compiled call takes small arrays in many times faster than `device_put` does.
+    It uses a jitted identity function, which transfers small arrays many times faster than `device_put`.
     """
-    return _mover(jax.local_devices()[0])(tree)
+    return _host_transfer(jax.local_devices()[0])(tree)
 
 
 def split(batch: Tree) -> Tree:
-    """Inside an update, shares out a batch that was gathered there, such as a minibatch, if it divides."""
+    """Shards a batch that was built inside an update, such as a minibatch, if it divides evenly."""
     mesh = _MESH.get()
     if mesh is None or len(jax.tree.leaves(batch)[0]) % mesh.size:
         return batch
@@ -67,19 +68,19 @@ class Devices:
         self._mesh = Mesh(np.array(self.used), ("batch",)) if len(self.used) > 1 else None
 
     def put(self, tree: Tree, axis: int | None = None) -> Tree:
-        """Starts a transfer, split along that axis or else whole, and does not wait for it."""
+        """Starts a transfer to the devices without waiting. Arrays are split along `axis`, or replicated."""
         if self._mesh is None:
             return tree if self.used[0].platform == "cpu" else jax.device_put(tree)
         spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "batch")
         return jax.device_put(tree, NamedSharding(self._mesh, spec))
 
     def shapes(self, tree: Tree) -> Tree:
-        """What `put` would make of a whole tree, with no weak types and no data."""
+        """The shapes, dtypes and sharding that `put(tree)` would give, with no weak types."""
         whole = None if self._mesh is None else NamedSharding(self._mesh, PartitionSpec())
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole), tree)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """Every device gets the whole of the result."""
+        """Jits a function for these devices. Its result is replicated on all of them."""
         if self._mesh is None:
             return jax.jit(function, **options)
 

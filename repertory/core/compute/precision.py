@@ -9,13 +9,14 @@ import haiku as hk
 import jax.numpy as jnp
 
 _HALF = contextvars.ContextVar("half", default=False)
-# Raw observations and value heads need more than eight bits, and such narrow layers cost next to nothing.
+# Layers narrower than this stay float32. Raw observations and value heads need more than bfloat16's eight
+# bits of precision, and such layers cost almost nothing.
 _NARROW = 32
 
 
 @contextlib.contextmanager
 def computing_in(precision: str) -> Iterator[None]:
-    """For the Networks that are called inside it."""
+    """Sets the precision of the Networks that are called inside the `with` block."""
     token = _HALF.set(precision == "bfloat16")
     try:
         yield
@@ -23,7 +24,7 @@ def computing_in(precision: str) -> Iterator[None]:
         _HALF.reset(token)
 
 
-def _halve(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+def _call_in_bfloat16(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
     if context.method_name != "__call__" or not args or not isinstance(layer, hk.Linear | hk.ConvND):
         return call(*args, **kwargs)
@@ -34,5 +35,5 @@ def _halve(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
 
 
 def layers() -> contextlib.AbstractContextManager[Any]:
-    """To be entered inside a haiku function."""
-    return hk.intercept_methods(_halve) if _HALF.get() else contextlib.nullcontext()
+    """Returns a context manager that applies the current precision. Enter it inside a haiku function."""
+    return hk.intercept_methods(_call_in_bfloat16) if _HALF.get() else contextlib.nullcontext()

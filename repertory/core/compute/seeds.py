@@ -6,7 +6,10 @@ import numpy as np
 
 
 def derive(seed: int, *names: int | str) -> int:
-    """A 31-bit seed, which every environment accepts. Hashed, so seeds 0 and 1 share no streams."""
+    """Returns a 31-bit seed, which every environment accepts, for the part of the run that `names` identify.
+
+    It is hashed, so runs with seeds 0 and 1 share no random streams.
+    """
     words = [zlib.crc32(name.encode()) if isinstance(name, str) else name for name in names]
     return int(np.random.SeedSequence(seed, spawn_key=words).generate_state(1)[0] >> 1)
 

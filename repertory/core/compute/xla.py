@@ -6,16 +6,19 @@ from typing import Any
 
 import jax
 
-# Numbers in the learner's state, times steps in its batch. DQN at 2x256 is below this, and SAC far above.
+# An update is small if the size of the learner's state times the steps in its batch is below this. DQN with
+# two layers of 256 is below it, and SAC is far above.
 SMALL_UPDATE = 64e6
 
 
 def for_small_arrays(lowered: Any, optimisation: int) -> dict[str, Any]:
-    """Compiler options for one device, where handing work to threads costs more than the arithmetic.
+    """Compiler options for small arrays on one CPU device, where threading costs more than it saves.
 
-    jax 0.6's older runtime starts a call sooner, and unlike its newer one, vectorises arithmetic in place.
-    Its oneDNN pass aborts the process on a product with weights that left a loop. Without that pass it
-    sums 16-bit floats coarsely, and cannot convolve them. Whatever XLA_FLAGS sets is left as it is there.
+    The options apply only to jax 0.6. They select its older runtime, which starts a call sooner and, unlike
+    the newer one, vectorises in-place arithmetic. They turn off that runtime's oneDNN pass, which aborts the
+    process on a matrix product whose weights are the output of a loop. Without that pass the runtime sums
+    16-bit floats imprecisely and cannot convolve them, so a program that has them gets no options. An option
+    that XLA_FLAGS sets is left as it is.
     """
     if jax.__version_info__[:2] != (0, 6) or re.search("[<x]b?f16>", lowered.as_text()):
         return {}

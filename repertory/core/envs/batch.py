@@ -1,4 +1,4 @@
-"""The edge: a batch of environments that speaks in dm_env time steps."""
+"""Steps a batch of Gymnasium environments, and returns dm_env time steps."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ def time_limit(env: gymnasium.Env) -> int | None:
 
 
 class Row(NamedTuple):
-    """Room for one time step of N environments. `fields` are the observation's arrays, as a flat list."""
+    """Arrays for one time step of N environments. `fields` are the observation's arrays, as a flat list."""
 
     step_type: Any
     reward: Any
@@ -36,7 +36,7 @@ class EnvBatch:
     """N environments stepped together. The step after an episode's last one resets that environment.
 
     Attributes:
-        steps: real steps taken, which leaves resets out.
+        steps: the number of real steps taken, not counting resets.
         episodes: `(environment, return, length)` of finished episodes. The caller empties it.
     """
 
@@ -58,26 +58,26 @@ class EnvBatch:
         return len(self._envs)
 
     def reset(self) -> dm_env.TimeStep:
-        """Starts a new episode everywhere."""
+        """Starts a new episode in every environment."""
         self.reset_into(row := self._new_row())
         return dm_env.TimeStep(*row[:3], self.observations.nest(row.fields))
 
     def step(
         self, actions: np.ndarray, only: Sequence[int] | None = None, cap: int | None = None
     ) -> dm_env.TimeStep:
-        """Steps all environments, or `only` some, and cuts any episode short at `cap` steps."""
+        """Steps all environments, or just those in `only`. An episode is truncated at `cap` steps."""
         self.step_into(row := self._new_row(), actions, only, cap)
         return dm_env.TimeStep(*row[:3], self.observations.nest(row.fields))
 
     def reset_into(self, row: Row) -> None:
-        """As `reset`, into arrays that the caller has made."""
+        """Does what `reset` does, but writes into the caller's arrays."""
         for i in range(len(self)):
             self._start(row, i)
 
     def step_into(
         self, row: Row, actions: np.ndarray, only: Sequence[int] | None = None, cap: int | None = None
     ) -> None:
-        """As `step`, into arrays that the caller has made. Environments left out keep what is there."""
+        """Does what `step` does, but writes into the caller's arrays. Other environments' entries stay."""
         (kind, reward, discount, fields), actions = row, self.actions.decode(actions)
         write, over, returns, lengths = self.observations.write, self._over, self._returns, self._lengths
         for i in range(len(over)) if only is None else only:
@@ -104,7 +104,7 @@ class EnvBatch:
     def _start(self, row: Row, i: int) -> None:
         seed, self._seeds[i] = self._seeds[i], None
         observation, _ = self._envs[i].reset(seed=seed)
-        # Checked once: afterwards NumPy would broadcast some wrong shapes without a word.
+        # The shape is checked on the first reset only. NumPy would silently broadcast some wrong shapes.
         if seed is not None and self.observations.batch_shape(observation) != ():
             raise ValueError("The observation has one more leading dimension than its space.")
         self._over[i], self._returns[i], self._lengths[i] = False, 0.0, 0

@@ -36,7 +36,7 @@ def _space(spec: Any) -> spaces.Space:
 
 
 class FromDmEnv(gymnasium.Env):
-    """A last step with discount zero is a termination, and any other last step is a time limit."""
+    """Wraps a dm_env. A last step with discount zero is a termination, and any other is a truncation."""
 
     def __init__(self, env: dm_env.Environment) -> None:
         self._env = env

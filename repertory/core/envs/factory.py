@@ -22,7 +22,7 @@ def _takes_seed(factory: Callable[..., Any]) -> bool:
 
 
 def _atari(spec: EnvSpec, kwargs: Mapping[str, Any]) -> gymnasium.Env:
-    """Four frames a step, 84x84 grey, the last four stacked, and 30 minutes of play at most."""
+    """Standard Atari preprocessing: frame skip 4, 84x84 greyscale, 4 stacked frames, 30 minutes at most."""
     env = gymnasium.make(spec, **{"disable_env_checker": True, **kwargs, "frameskip": 1})
     env = gymnasium.wrappers.AtariPreprocessing(env, frame_skip=kwargs.get("frameskip", 4))
     return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.TimeLimit(env, 27_000), 4)
@@ -30,10 +30,13 @@ def _atari(spec: EnvSpec, kwargs: Mapping[str, Any]) -> gymnasium.Env:
 
 @dataclasses.dataclass(frozen=True)
 class EnvMaker:
-    """Makes one more copy of an environment, in any process.
+    """Makes a copy of an environment from a seed, in any process.
 
-    `registered` is what a factory looks up by id, which another process may never have registered.
-    `masked` folds the environment's action masks into its observations.
+    Attributes:
+        source: a Gymnasium spec, or a user's factory.
+        kwargs: arguments for the environment.
+        registered: a spec that the factory looks up by id, which another process may not have registered.
+        masked: whether to move the environment's action masks into its observations.
     """
 
     source: EnvSpec | Callable[..., Any]

@@ -1,4 +1,4 @@
-"""Stacked frames, stored once each."""
+"""Stores each frame of a frame stack only once, and rebuilds the stacks in the learner."""
 
 import gymnasium
 import jax
@@ -9,12 +9,15 @@ from repertory.core.chunk import Array
 
 
 def squeeze(stacks: np.ndarray) -> np.ndarray:
-    """From [rows, N, depth, ...] stacks to the [depth - 1 + rows, N, ...] frames that they show."""
+    """Reduces [rows, N, depth, ...] stacks to the [depth - 1 + rows, N, ...] distinct frames in them."""
     return np.concatenate([stacks[0, :, :-1].swapaxes(0, 1), stacks[:, :, -1]])
 
 
 def restack(frames: Array, first: Array, start: Array, size: int) -> Array:
-    """The inverse, for `size` rows of one item from `start`. An episode's first frame fills its stack."""
+    """Rebuilds the stacks of `size` rows of one item, from row `start`. This is the inverse of `squeeze`.
+
+    At the start of an episode, the stack is padded with the episode's first frame.
+    """
     depth, rows = len(frames) - len(first) + 1, jnp.arange(len(first))
     oldest = jax.lax.cummax(jnp.where(first, rows + depth - 1, 0))
     picks = jnp.maximum(rows[:, None] + jnp.arange(depth), oldest[:, None])

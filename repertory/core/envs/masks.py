@@ -1,4 +1,4 @@
-"""Action masks. One travels inside the observation, so that acting, targets and evaluation all see it."""
+"""Action masks. A mask is part of the observation, so that acting, targets and evaluation all see it."""
 
 from typing import Any
 
@@ -10,23 +10,28 @@ KEY = "action_mask"
 
 
 def fold(observation: Any, mask: Any) -> dict[str, Any]:
+    """Combines an observation and its mask into one Dict observation."""
     return {KEY: np.asarray(mask) != 0, "observation": observation}
 
 
 def is_folded(space: spaces.Space) -> bool:
-    """Such a mask only forbids actions. It is no input to a network, so data without masks looks the same."""
+    """Whether a space has the form that `fold` gives.
+
+    Such a mask only forbids actions, and is not an input to the network. So the network sees the same input
+    from data that has no masks.
+    """
     return isinstance(space, spaces.Dict) and set(space.keys()) == {KEY, "observation"}
 
 
 def is_masked(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
-    """Whether observations hold a mask: one that was folded in, or the environment's own."""
+    """Whether observations hold an action mask, either from `fold` or as the environment's own key."""
     if not (isinstance(observation_space, spaces.Dict) and isinstance(action_space, spaces.Discrete)):
         return False
     return KEY in observation_space.spaces and observation_space[KEY].shape == (action_space.n,)
 
 
 class MaskInObservation(gymnasium.Wrapper):
-    """Folds `info["action_mask"]` into the observation. A step that gives none allows every action."""
+    """Moves `info["action_mask"]` into the observation. A step without a mask allows every action."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 
 def _bound(values: np.ndarray) -> Any:
-    """A Box's bound as strict JSON, which has no infinity. One number stands for a constant bound."""
+    """A Box's bound as strict JSON, with infinities as strings. A constant bound is stored as one number."""
     flat = [str(value) if value in (np.inf, -np.inf) else value for value in values.ravel().tolist()]
     return flat[:1] if len(set(flat)) == 1 else flat
 
@@ -55,5 +55,6 @@ def from_json(fields: Mapping[str, Any]) -> spaces.Space:
 
 
 def describe_spaces(observation_space: Any, action_space: Any, takes_mask: bool) -> dict[str, Any]:
+    """The entries that describe a run's spaces in a policy's or a checkpoint's JSON."""
     observations, actions = to_json(observation_space), to_json(action_space)
     return {"observation_space": observations, "action_space": actions, "takes_mask": takes_mask}

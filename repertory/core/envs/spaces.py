@@ -70,18 +70,22 @@ def _seen_observation(space: Any) -> spaces.Space:
 
 
 def pick(observation: Any, path: Path) -> Any:
+    """Returns the part of an observation that `path` leads to."""
     for key in path:
         observation = observation[key]
     return observation
 
 
 def field_name(path: Path) -> str:
-    """How a message names a part of an observation."""
+    """The name that error messages use for a part of an observation."""
     return "observation" + "".join(f"[{key!r}]" for key in path)
 
 
 class Observations:
-    """Turns an environment's observations into arrays of at most 32 bits, with choices counted from 0."""
+    """Turns an environment's observations into arrays of at most 32 bits, with discrete values from 0.
+
+    `own` is the environment's space, and `seen` is the space that agents see. A field is one leaf of it.
+    """
 
     def __init__(self, space: spaces.Space) -> None:
         self.own = space
@@ -96,11 +100,11 @@ class Observations:
             raise UsageError(f"The observation space is an empty {type(space).__name__}.")
 
     def empty(self, count: int) -> list[np.ndarray]:
-        """One array a field, with room for `count` observations."""
+        """Allocates one array for each field, with room for `count` observations."""
         return [np.zeros((count, *shape), dtype) for _, shape, dtype, _ in self._fields]
 
     def write(self, arrays: Sequence[np.ndarray], row: int | slice, observation: Any) -> None:
-        """Copies an observation into `arrays`, so an environment may reuse its own."""
+        """Copies an observation into `arrays`, so the environment is free to reuse its own buffers."""
         if self._plain:
             arrays[0][row] = observation
             return
@@ -109,14 +113,14 @@ class Observations:
             array[row] = value if start is None else value - start
 
     def nest(self, arrays: Sequence[np.ndarray]) -> Tree:
-        """Gives the fields the space's own structure."""
+        """Arranges a flat list of fields in the Dict and Tuple structure of the space."""
         if not self._nested:
             return arrays[0]
         remaining = iter(arrays)
         return map_space(lambda _: next(remaining), self.own)
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
-        """() for one observation and (N,) for N stacked. Raises ValueError for anything else."""
+        """Returns () for one observation and (N,) for N stacked ones, or else raises ValueError."""
         found = set()
         for path, shape, _, _ in self._fields:
             try:
@@ -132,7 +136,10 @@ class Observations:
 
 
 class Actions:
-    """Turns an agent's actions into members of the environment's own space."""
+    """Turns an agent's actions into members of the environment's action space.
+
+    `own` is the environment's space, and `seen` is the space that agents see.
+    """
 
     def __init__(self, space: spaces.Space) -> None:
         if not isinstance(space, _LEAVES):
@@ -155,7 +162,7 @@ class Actions:
         self.seen = spaces.Box(seen_low.astype(np.float32), seen_high.astype(np.float32))
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
-        """[N, ...] actions as agents give them, to [N, ...] actions of the environment's own."""
+        """Converts an agent's [N, ...] actions to the environment's: rescaled, clipped and in its dtype."""
         space = self.own
         if isinstance(space, spaces.Box):
             scaled = (self._centre + self._radius * actions).reshape(len(actions), *space.shape)
@@ -167,7 +174,7 @@ class Actions:
         return (actions + space.start).astype(space.dtype, copy=False)
 
     def decode_traced(self, actions: Any) -> Any:
-        """`decode` for a JAX array under jit, to the nearest dtype that JAX has."""
+        """Does what `decode` does, for a JAX array under jit. The dtype is the nearest that JAX has."""
         space, xp = self.own, actions.__array_namespace__()
         if isinstance(space, spaces.Box):
             scaled = (self._centre + self._radius * actions).reshape(-1, *space.shape)

@@ -1,4 +1,4 @@
-"""The actor's loop, one round of writes at a time."""
+"""The actor's loop. Each step writes one item for each of the actor's environments."""
 
 import time
 
@@ -17,7 +17,7 @@ _FLUSH_SECONDS = 0.1
 
 
 class Actor:
-    """Gathers experience with the latest parameters, as far as the limiter and the budget allow."""
+    """Gathers experience with the latest parameters, as far as the rate limiter and the step budget allow."""
 
     def __init__(self, experiment: Experiment, node: Node) -> None:
         self._experiment, self._plan, self._node = experiment, experiment.plan, node
@@ -25,79 +25,82 @@ class Actor:
         self.envs = self._rollout.envs
         self.finished = False
         self._steps_before = self._joins = 0
-        self._is_guest, self._greeted = node.incarnation.startswith(JOINED_PREFIX), 0.0
+        self._is_joined_actor, self._last_hello = node.incarnation.startswith(JOINED_PREFIX), 0.0
 
     def join(self, client: Client) -> None:
-        """Starts on a replay service, or on the one that has replaced it. Counts start afresh."""
+        """Connects to a replay service, or to the one that replaced it. The counts start again from zero."""
         self._steps_before, self._items = self.envs.steps, 0
-        self._client, self._learner = client, Subscriber(client, self._experiment.params)
-        self._served: set[int] = set()
+        self._client, self._subscriber = client, Subscriber(client, self._experiment.params)
+        self._filled_groups: set[int] = set()
         self._round, self._joins = -1, self._joins + 1
 
     @property
     def count(self) -> dict[str, int]:
-        """The steps taken for this service, under a name that no other actor has had."""
+        """The steps taken since the last `join`, keyed by a name that is unique to this actor and join."""
         return {
             f"{self._node.number}/{self._node.incarnation}/{self._joins}": self.envs.steps
             - self._steps_before
         }
 
     def step(self) -> bool:
-        """Writes one item for each environment if it may, and says whether it did."""
+        """Writes one item for each environment if that is allowed, and returns whether it did."""
         flushed = self._client.flush(_FLUSH_SECONDS)
         if not flushed:
-            self._client.status()  # Tells a limiter that holds from a service that has gone.
+            self._client.status()  # Raises if the service is gone, and not just rate-limiting.
             return False
-        status = self._learner.refresh()
-        notice = self._learner.notice
-        if notice is None or notice.finished:
-            # A guest's own supervisor tells an end from a pause.
-            self.finished = notice is not None and not self._is_guest
+        status = self._subscriber.refresh()
+        header = self._subscriber.header
+        if header is None or header.finished:
+            # A joined actor keeps waiting. Its host's supervisor decides whether the run has ended or only
+            # paused.
+            self.finished = header is not None and not self._is_joined_actor
             return False
         if self._plan.synchronous:
-            group = self._claim(notice)
+            group = self._next_group(header)
             if group is not None:
-                self._write(notice, notice.env_steps, group)
-            elif self._is_guest and time.monotonic() - self._greeted > HELLO_SECONDS:
-                self._greeted = time.monotonic()
-                self._client.post(messages.encode({"from": self._node.lease_name}))
+                self._write(header, header.env_steps, group)
+            elif self._is_joined_actor and time.monotonic() - self._last_hello > HELLO_SECONDS:
+                self._last_hello = time.monotonic()
+                self._client.post(messages.encode({"from": self._node.actor_id}))
             return group is not None
-        env_steps = notice.steps_at_most(status.inserted, self._plan.advance)
+        env_steps = header.steps_at_most(status.inserted, self._plan.advance)
         if env_steps >= self._plan.steps:
-            return False  # The budget may be spent. The learner will publish the true count.
-        self._write(notice, env_steps, 0)
+            return False  # The budget may be used up. The learner will publish the exact count.
+        self._write(header, env_steps, 0)
         return True
 
     def close(self) -> None:
         self.envs.close()
 
-    def _claim(self, notice: ParameterHeader) -> int | None:
-        if notice.updates != self._round:
-            self._round, self._served = notice.updates, set()
-        for group, actor in enumerate(notice.leases):
-            if actor == self._node.lease_name and group not in self._served:
-                self._served.add(group)
+    def _next_group(self, header: ParameterHeader) -> int | None:
+        """Takes the next group of this round's slots that is assigned to this actor and not yet filled."""
+        if header.updates != self._round:
+            self._round, self._filled_groups = header.updates, set()
+        for group, actor in enumerate(header.leases):
+            if actor == self._node.actor_id and group not in self._filled_groups:
+                self._filled_groups.add(group)
                 return group
         return None
 
-    def _write(self, notice: ParameterHeader, env_steps: int, group: int) -> None:
-        items = self._rollout.gather(self._learner.params, env_steps)
+    def _write(self, header: ParameterHeader, env_steps: int, group: int) -> None:
+        """Gathers one item for each environment, and sends them with an event that reports the progress."""
+        items = self._rollout.gather(self._subscriber.params, env_steps)
         labels = self._experiment.items.labels(items)
-        labels["version"], labels["slot"] = notice.updates, group * len(items) + np.arange(len(items))
+        labels["version"], labels["slot"] = header.updates, group * len(items) + np.arange(len(items))
         self._items += len(items)
         episodes = self.envs.episodes
         ((name, steps),) = self.count.items()
         event = {
-            "from": self._node.lease_name,
+            "from": self._node.actor_id,
             "actor": name,
             "env_steps": steps,
             "items": self._items,
-            "version": notice.updates,
-            "episodes": [[gained, length] for _, gained, length in episodes],
+            "version": header.updates,
+            "episodes": [[episode_return, length] for _, episode_return, length in episodes],
             "seconds": dict(self._rollout.seconds),
         }
         episodes.clear()
         self._rollout.seconds.clear()
-        # The event goes first, so that the learner has heard of the steps in every item that it can see.
+        # The event is sent first, so that the learner has counted the steps of every item that it can see.
         self._client.post(messages.encode(event))
-        self._client.insert(items, notice.priority)
+        self._client.insert(items, header.priority)

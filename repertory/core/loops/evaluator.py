@@ -37,9 +37,10 @@ def evaluate(
     max_steps: int | None = None,
     stopping: Callable[[], bool] = lambda: False,
 ) -> Scores | None:
-    """Runs exactly `episodes` episodes of `act(obs, first)`, or gives None if told to stop first.
+    """Runs exactly `episodes` episodes of `act(obs, first)`, or returns None if `stopping()` comes first.
 
-    Each environment has a fixed share of them. Taking the first to finish would favour short ones.
+    Each environment runs a fixed share of the episodes. Taking the first ones to finish would favour short
+    episodes.
     """
     cap = max_steps or envs.time_limit or STEP_CAP
     left = [len(range(i, episodes, len(envs))) for i in range(len(envs))]
@@ -57,7 +58,7 @@ def evaluate(
 
 
 class Evaluator:
-    """Scores the greedy policy every so many steps, and once more with the run's last parameters."""
+    """Scores the greedy policy every `every` steps, and once more with the run's final parameters."""
 
     def __init__(
         self,
@@ -73,27 +74,27 @@ class Evaluator:
         count = min(episodes, MAX_ENVS)
         self.envs = experiment.envs(node, count)
         self._experiment, self._report, self._stopping = experiment, report, stopping
-        self._player = experiment.player(node, count, rows=1, greedy=True)
-        self._obs = jax.tree.leaves(self._player.seen.obs)
+        self._runner = experiment.policy_runner(node, count, rows=1, greedy=True)
+        self._obs = jax.tree.leaves(self._runner.seen.obs)
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
         self.finished = False
 
     def join(self, client: Client) -> None:
-        """Starts on a replay service, or goes on there."""
-        self._client, self._learner = client, Subscriber(client, self._experiment.params)
+        """Connects to a replay service, or to the one that replaced it."""
+        self._client, self._subscriber = client, Subscriber(client, self._experiment.params)
         self._due = self._every
 
     def step(self) -> bool:
-        """Evaluates if that is due, and says whether it did."""
-        self._learner.refresh()
-        notice, plan = self._learner.notice, self._experiment.plan
-        if notice is None:
+        """Runs an evaluation if one is due, and returns whether it did."""
+        self._subscriber.refresh()
+        header, plan = self._subscriber.header, self._experiment.plan
+        if header is None:
             return False
-        position = plan.position(notice.env_steps, notice.updates)
-        if not (notice.finished or self._due <= position < plan.steps):
+        position = plan.position(header.env_steps, header.updates)
+        if not (header.finished or self._due <= position < plan.steps):
             return False
         self._due = (position // self._every + 1) * self._every
-        self._player.follow(self._learner.params, policy_step.trained(greedy=True))
+        self._runner.set_parameters(self._subscriber.params, policy_step.trained(greedy=True))
         scores = evaluate(self.envs, self._act, self._episodes, self._max_steps, self._stopping)
         if scores is None:
             return False
@@ -103,22 +104,22 @@ class Evaluator:
             "eval_return": float(np.mean(scores.returns)),
             "eval_length": float(np.mean(scores.lengths)),
             "eval_capped": scores.capped,
-            "eval_env_steps": notice.env_steps,
-            "eval_updates": notice.updates,
+            "eval_env_steps": header.env_steps,
+            "eval_updates": header.updates,
         }
-        self._report(row, self._learner.payload)
+        self._report(row, self._subscriber.payload)
         self._client.post(messages.encode({"eval_return": row["eval_return"]}))  # For a plateau schedule.
-        self.finished = notice.finished
+        self.finished = header.finished
         return True
 
     def close(self) -> None:
         self.envs.close()
 
     def _act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
-        player = self._player
+        runner = self._runner
         for buffer, leaf in zip(self._obs, jax.tree.leaves(obs), strict=True):
             buffer[0] = leaf
-        player.seen.step_type[0] = np.where(first, FIRST, MID)
-        player.draw_keys()
-        player.act(0)
-        return player.chosen.action[0]
+        runner.seen.step_type[0] = np.where(first, FIRST, MID)
+        runner.draw_keys()
+        runner.act(0)
+        return runner.chosen.action[0]

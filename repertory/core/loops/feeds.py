@@ -1,4 +1,4 @@
-"""What the learner is fed, and when: replay as its limiter allows, whole rounds, or a dataset alone."""
+"""Decides what data the learner's next call gets, and when: from a dataset, in rounds, or from replay."""
 
 import time
 
@@ -16,7 +16,11 @@ _LAST_ITEMS_SECONDS, _LAST_ITEMS_POLLS = 2.0, 10
 
 
 class Feed:
-    """A dataset alone, which is always ready. In every method, `done` counts the updates dispatched."""
+    """The base class, and the feed of an offline run, whose dataset is always ready.
+
+    In every method, `done` is the number of updates dispatched so far. `restored` is the number of items that
+    came from a checkpoint.
+    """
 
     def __init__(
         self, experiment: Experiment, client: Client, run_metrics: RunMetrics, restored: int
@@ -31,40 +35,48 @@ class Feed:
         self._steps_before = run_metrics.env_steps
 
     def take(self, status: Status, done: int) -> Fetch | None:
-        """The next call's data, if a call is due."""
+        """Returns the data for the next call, or None if no call is due."""
         left = self._plan.steps - done
         return Fetch(min(self._plan.pack, left), done) if left > 0 else None
 
-    def is_exhausted(self, status: Status, notice: ParameterHeader, done: int) -> bool:
-        """Whether the run is over, given that there was nothing to take."""
+    def is_exhausted(self, status: Status, header: ParameterHeader, done: int) -> bool:
+        """Whether the run is over. The learner asks only after `take` has returned None."""
         return True
 
-    def actors_await(self, status: Status, notice: ParameterHeader) -> bool:
-        """Whether actors have paused for a fresh count of the steps, or for fresh leases."""
+    def actors_need_header(self, status: Status, header: ParameterHeader) -> bool:
+        """Whether actors have paused until a new header brings a fresh step count or new assignments."""
         return False
 
-    def leases(self) -> list[str]:
-        """To be published: who fills each group of a round's slots."""
+    def assignments(self) -> list[str]:
+        """The id of the actor that fills each group of the round's slots, for `ParameterHeader.leases`."""
         return []
 
     @property
-    def _spent(self) -> bool:
+    def _budget_is_spent(self) -> bool:
         return self._run_metrics.env_steps >= self._plan.steps
 
-    def _fresh_fetch(self, items: np.ndarray, keys: np.ndarray | None, done: int) -> Fetch:
-        """With no replay ratio to go by, schedules follow the steps as they were at the call before."""
+    def _make_fetch(self, items: np.ndarray, keys: np.ndarray | None, done: int) -> Fetch:
+        """Builds a Fetch from items, and records the policy lag.
+
+        Its position, which schedules follow unless there is a replay ratio, is the step count at the previous
+        call.
+        """
         position, self._steps_before = self._steps_before, self._run_metrics.env_steps
         versions = (
             self._experiment.items.labels(items)["version"]
             if self._table.queue
             else self._run_metrics.version
         )
-        self._run_metrics.note({"policy_lag": float(done - np.mean(versions))})
+        self._run_metrics.record({"policy_lag": float(done - np.mean(versions))})
         return Fetch(self._plan.pack, position, items, np.ones(len(items)), keys)
 
 
-class Rounds(Feed):
-    """Every slot filled once with the current parameters, and in the order of the slots."""
+class RoundFeed(Feed):
+    """The feed of a synchronous on-policy run.
+
+    In a round, actors fill every slot of the batch once, with the current parameters. The batch is in slot
+    order, whichever actor finishes first. A group is as many slots as one actor has environments.
+    """
 
     def __init__(
         self, experiment: Experiment, client: Client, run_metrics: RunMetrics, restored: int
@@ -72,43 +84,44 @@ class Rounds(Feed):
         super().__init__(experiment, client, run_metrics, restored)
         self._slots: dict[int, np.ndarray] = {}
         self._round = -1
-        self._holders: list[str] = []
+        self._assignees: list[str] = []
 
-    def leases(self) -> list[str]:
-        """Groups are dealt in turn. One whose holder has gone before filling it is dealt again."""
+    def assignments(self) -> list[str]:
+        """Assigns groups round-robin, and reassigns any whose actor has gone before filling it."""
         run_metrics, size = self._run_metrics, self._plan.envs_per_actor
         if self._round != run_metrics.updates:
             self._round = run_metrics.updates
-            self._holders = [] if self._spent else [""] * (self._plan.batch // size)
-        present = [*map(str, range(self._plan.actors)), *run_metrics.roster.guests()]
-        for group, holder in enumerate(self._holders):
+            self._assignees = [] if self._budget_is_spent else [""] * (self._plan.batch // size)
+        present = [*map(str, range(self._plan.actors)), *run_metrics.presence.joined_actors()]
+        for group, assignee in enumerate(self._assignees):
             filled = all(slot in self._slots for slot in range(group * size, (group + 1) * size))
-            if present and holder not in present and not filled:
-                self._holders[group] = present[(self._round * len(self._holders) + group) % len(present)]
-        return list(self._holders)
+            if present and assignee not in present and not filled:
+                self._assignees[group] = present[(self._round * len(self._assignees) + group) % len(present)]
+        return list(self._assignees)
 
-    def actors_await(self, status: Status, notice: ParameterHeader) -> bool:
-        return self.leases() != notice.leases
+    def actors_need_header(self, status: Status, header: ParameterHeader) -> bool:
+        return self.assignments() != header.leases
 
     def take(self, status: Status, done: int) -> Fetch | None:
         if waiting := status.inserted - status.sampled:
             items = self._client.sample(waiting).items
-            # An actor that replaces another fills its slots again, and may find the round over.
+            # A restarted actor fills its slots again, perhaps after the round is over. So duplicates, and
+            # items from older parameters, are dropped.
             for item, label in zip(items, self._experiment.items.labels(items), strict=True):
                 if label["version"] == done:
                     self._slots.setdefault(int(label["slot"]), item)
         if len(self._slots) < self._plan.batch:
             return None
-        return self._fresh_fetch(
+        return self._make_fetch(
             np.array([self._slots.pop(slot) for slot in range(self._plan.batch)]), None, done
         )
 
-    def is_exhausted(self, status: Status, notice: ParameterHeader, done: int) -> bool:
-        return self._spent and (done > notice.updates or not notice.leases)
+    def is_exhausted(self, status: Status, header: ParameterHeader, done: int) -> bool:
+        return self._budget_is_spent and (done > header.updates or not header.leases)
 
 
-class Stream(Feed):
-    """Replay, or a queue whose actors do not wait for parameters."""
+class StreamFeed(Feed):
+    """The feed of a replay buffer, or of a queue whose actors do not wait for new parameters."""
 
     def __init__(
         self, experiment: Experiment, client: Client, run_metrics: RunMetrics, restored: int
@@ -118,22 +131,27 @@ class Stream(Feed):
         self._replay = source if isinstance(source, Replay) else None
         self._ratio = self._replay and self._replay.ratio
         if self._replay and self._ratio:
-            # Steps that earn no update: all those before now that have not, and what the warm-up lacks.
-            lacking = max(0, self._replay.warmup - restored * self._plan.advance)
-            self._unpaid = run_metrics.env_steps - run_metrics.updates / self._ratio + lacking
+            # The replay ratio does not apply to these steps: the earlier ones that no update has accounted
+            # for, and those still needed to finish the warm-up.
+            warmup_left = max(0, self._replay.warmup - restored * self._plan.advance)
+            self._steps_without_updates = (
+                run_metrics.env_steps - run_metrics.updates / self._ratio + warmup_left
+            )
         self._last_item, self._polls = (-1, 0.0), 0
 
     def take(self, status: Status, done: int) -> Fetch | None:
-        while self._table.can_sample(status, self._plan.batch) and not (self._spent and self._is_even(done)):
+        while self._table.can_sample(status, self._plan.batch) and not (
+            self._budget_is_spent and self._is_caught_up(done)
+        ):
             sample = self._client.sample(self._plan.batch)
-            # The limiter counts rows, of which some lie between episodes. Letting a fetch go keeps the
-            # ratio one of updates to real steps.
-            if self._ratio and self._is_even(done):
+            # The rate limiter counts rows, including those between episodes. Discarding a sample now and then
+            # keeps the ratio one of updates to real steps.
+            if self._ratio and self._is_caught_up(done):
                 status = status._replace(sampled=status.sampled + self._plan.batch)
                 continue
-            fetch = self._fresh_fetch(sample.items, sample.keys, done)
-            if self._ratio:  # The learner's own place in the run, which actors are always somewhat ahead of.
-                fetch = fetch._replace(position=self._unpaid + done / self._ratio)
+            fetch = self._make_fetch(sample.items, sample.keys, done)
+            if self._ratio:  # Schedules follow the learner's position, as the actors are somewhat ahead.
+                fetch = fetch._replace(position=self._steps_without_updates + done / self._ratio)
             if self._replay and self._replay.priority:
                 exponent, progress = (
                     self._replay.priority.importance,
@@ -145,31 +163,41 @@ class Stream(Feed):
             return fetch
         return None
 
-    def is_exhausted(self, status: Status, notice: ParameterHeader, done: int) -> bool:
-        if not self._spent:
+    def is_exhausted(self, status: Status, header: ParameterHeader, done: int) -> bool:
+        if not self._budget_is_spent:
             return False
         if status.inserted != self._last_item[0]:
             self._last_item, self._polls = (status.inserted, time.monotonic()), 0
         self._polls += 1
-        # An actor that died may have announced items that will never come. Inline, every living one has
-        # had a turn within a few polls, so the clock decides nothing there.
+        # An actor that died may have announced items that will never arrive, so the wait has a time limit.
+        # With the inline launcher, every live actor runs within a few polls, so the result does not depend on
+        # the clock.
         waited = (
             self._polls > _LAST_ITEMS_POLLS and time.monotonic() - self._last_item[1] > _LAST_ITEMS_SECONDS
         )
-        return self._is_even(done) or waited or status.inserted >= self._restored + self._run_metrics.items
+        return (
+            self._is_caught_up(done) or waited or status.inserted >= self._restored + self._run_metrics.items
+        )
 
-    def actors_await(self, status: Status, notice: ParameterHeader) -> bool:
-        bound = notice.steps_at_most(status.inserted, self._plan.advance)
-        return status.inserted != notice.inserted and bound >= self._plan.steps
+    def actors_need_header(self, status: Status, header: ParameterHeader) -> bool:
+        bound = header.steps_at_most(status.inserted, self._plan.advance)
+        return status.inserted != header.inserted and bound >= self._plan.steps
 
-    def _is_even(self, done: int) -> bool:
-        """With the steps so far. A queue is always emptied, and replay with no ratio owes nothing."""
+    def _is_caught_up(self, done: int) -> bool:
+        """Whether the learner has made all the updates that the steps so far call for.
+
+        A queue is never caught up, because it must be emptied. Replay with no ratio always is.
+        """
         if not self._ratio:
             return self._replay is not None
         return (
-            done >= self._ratio * (min(self._run_metrics.env_steps, self._plan.steps) - self._unpaid) - 1e-6
+            done
+            >= self._ratio
+            * (min(self._run_metrics.env_steps, self._plan.steps) - self._steps_without_updates)
+            - 1e-6
         )
 
 
 def choose(experiment: Experiment) -> type[Feed]:
-    return Feed if experiment.plan.offline else Rounds if experiment.plan.synchronous else Stream
+    """Returns the Feed class for the experiment's source."""
+    return Feed if experiment.plan.offline else RoundFeed if experiment.plan.synchronous else StreamFeed

@@ -1,4 +1,4 @@
-"""`pack` updates in one scan: the learner's compiled function."""
+"""The learner's compiled function, which runs `pack` updates in one `lax.scan`."""
 
 import dataclasses
 import functools
@@ -18,18 +18,18 @@ from repertory.core.errors import UsageError
 from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Queue
 
-_MAX_SHARE = 0.9  # An item's priority mixes its largest error with its mean, as in R2D2.
+_MAX_ERROR_WEIGHT = 0.9  # An item's priority mixes its largest error with its mean, as in R2D2.
 
 
 class Inputs(NamedTuple):
-    """One call's worth of data. Update k takes window `(k + offsets[i]) % pack` of item i.
+    """The data for one compiled call. Update k takes window `(k + offsets[i]) % pack` of item i.
 
     Attributes:
         items: [B, span] packed windows, or None offline.
-        offsets: [B] random, so that an item drawn twice gives different windows.
+        offsets: [B] random offsets, so that an item that is sampled twice gives different windows.
         importance: [B] importance weights.
         datasets: by name, [pack, batch, T] windows.
-        context: where the run stands.
+        context: the Context of all the call's updates.
         key: the call's random key.
     """
 
@@ -41,6 +41,7 @@ class Inputs(NamedTuple):
     key: Array
 
     def on(self, devices: Devices) -> "Inputs":
+        """Starts moving the data to the devices, with the batch dimension split among them."""
         split, whole = devices.put(self[:3], axis=0), devices.put(self[4:])
         return Inputs._make([*split, devices.put(self.datasets, axis=1), *whole])
 
@@ -54,11 +55,11 @@ class Outputs(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """What a feed has for one call.
+    """The data that a feed provides for one compiled call.
 
     Attributes:
-        updates: how many to run.
-        position: the place in the run that schedules should follow.
+        updates: how many updates to run.
+        position: the step count that schedules should follow. Offline, it counts updates.
         items: [B, item_bytes], or None offline.
         importance: [B] importance weights.
         keys: [B] the items' keys in replay.
@@ -72,6 +73,7 @@ class Fetch(NamedTuple):
 
 
 def make_context(experiment: Experiment, position: float, evaluations: int, score: float) -> Context:
+    """Builds an update's Context with fixed dtypes, so that no call needs a recompilation."""
     return Context(
         steps=np.float32(position),
         progress=np.float32(min(1.0, position / experiment.plan.steps)),
@@ -87,6 +89,7 @@ def make_inputs(
     context: Context,
     random: np.random.Generator,
 ) -> Inputs:
+    """Views a fetch's items as a Chunk, and draws the call's key and offsets."""
     key = random.integers(2**32, size=2, dtype=np.uint32)
     if fetch.items is None:
         return Inputs(None, None, None, datasets, context, key)
@@ -111,7 +114,7 @@ def strong(tree: Tree) -> Tree:
 
 
 def jit(function: Callable[..., Any], experiment: Experiment, devices: Devices, **options: Any) -> Any:
-    """`updates` or `validate` for this experiment."""
+    """Jits `updates` or `validate` for this experiment and these devices."""
     function = functools.partial(function, experiment)
     if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         return function
@@ -124,27 +127,29 @@ def jit(function: Callable[..., Any], experiment: Experiment, devices: Devices, 
 def compile_updates(
     experiment: Experiment, devices: Devices, state: Tree, inputs: Inputs, donate: bool
 ) -> BackgroundCompile:
-    """`state` need only have the shapes."""
+    """Starts compiling `updates` in the background. Only the shapes of `state` are used."""
     small = None
     if experiment.is_small and [each.platform for each in devices.used] == ["cpu"]:
-        # Without replay, little of the time goes on updates, and they are slow to compile in full.
+        # An on-policy run spends little of its time on updates, and full optimisation is slow to compile.
         small = 1 if isinstance(experiment.plan.source, Queue) else 3
     function = jit(updates, experiment, devices, donate_argnums=(0,) * donate)
     return BackgroundCompile(function, devices.shapes(state), inputs.on(devices), small=small)
 
 
-def _with_memory(experiment: Experiment, datasets: Mapping[str, Chunk], key: Array) -> dict[str, Chunk]:
-    """A dataset has no record of the policy's memory, so each of its windows starts with none."""
+def _with_initial_carry(
+    experiment: Experiment, datasets: Mapping[str, Chunk], key: Array
+) -> dict[str, Chunk]:
+    """Gives each dataset window the policy's initial carry, because a dataset does not record one."""
     reset = experiment.agent.policy.reset
     return {name: chunk._replace(carry=reset(len(chunk.first), key)) for name, chunk in datasets.items()}
 
 
 def validate(experiment: Experiment, state: Tree, inputs: Inputs) -> dict[str, Array]:
-    """The mean metrics of an update on each of the batches. What it would have learned is dropped."""
+    """Returns the mean metrics of an update on each held-out batch. The updated state is discarded."""
     context = dataclasses.replace(inputs.context, validating=True, greedy=True)
 
     def one(datasets: Mapping[str, Chunk]) -> dict[str, Array]:
-        batches = _with_memory(experiment, datasets, inputs.key)
+        batches = _with_initial_carry(experiment, datasets, inputs.key)
         metrics = experiment.agent.update(state, batches, context, inputs.key)[1].metrics
         return {name: value for name, value in metrics.items() if not name.endswith("_norm")}
 
@@ -159,7 +164,7 @@ def updates(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, 
 
     def one(state: Tree, step: Any) -> tuple[Tree, Any]:
         k, key, datasets = step
-        batches = _with_memory(experiment, datasets, key)
+        batches = _with_initial_carry(experiment, datasets, key)
         if inputs.items is not None:
             index = (k + inputs.offsets) % pack
             batches[experiment.source_name] = experiment.items.window(inputs.items, index, inputs.importance)
@@ -174,11 +179,12 @@ def updates(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, 
     if errors is not None:
         error, real = errors
         mean = jnp.sum(error, (0, 2)) / jnp.maximum(jnp.sum(real, (0, 2)), 1)
-        errors = _MAX_SHARE * jnp.max(error, (0, 2)) + (1 - _MAX_SHARE) * mean
+        errors = _MAX_ERROR_WEIGHT * jnp.max(error, (0, 2)) + (1 - _MAX_ERROR_WEIGHT) * mean
     return strong(state), Outputs(jax.tree.map(jnp.mean, metrics), errors, agent.publish(state))
 
 
 def _real_errors(error: Array | None, chunk: Chunk) -> tuple[Array, Array]:
+    """Returns a Report's absolute errors as [B, T], zero at steps that are not real, and the real flags."""
     batch, length = chunk.reward.shape
     if error is None:
         raise UsageError("Prioritised replay needs an error in the loss's Report. Give one, or turn it off.")

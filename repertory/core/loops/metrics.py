@@ -1,4 +1,17 @@
-"""The learner's account of a run: actors' totals, episodes, metrics and rates."""
+"""The run's metrics, which the learner gathers into rows. Here a row is one line of the metrics log.
+
+A metric reaches a row in one of three ways:
+
+- From a loss. The loss puts it in `Report.metrics`, and the Trainer prefixes the objective's name. The
+  compiled call averages it over its updates, and `Learner._collect_results` passes it to `record`.
+- From an actor. `Actor._write` adds it to the event that it posts through the replay service. The learner
+  passes each event to `record_event`, which adds to a total or calls `record`.
+- From the learner's host code, which calls `record` itself, as `feeds.py` does for `policy_lag`.
+
+When `row_is_due`, the learner calls `row` and passes the result to its `log` function. A row holds the
+totals, the throughput, and the mean of each metric recorded since the previous row. The evaluator reports its
+own rows, and sends only its return here, for the plateau schedule.
+"""
 
 import collections
 import time
@@ -10,23 +23,25 @@ from repertory.core.run.plan import Plan
 
 PARTS = ("env", "acting", "replay", "update")
 _ROW_SECONDS = 1.0
-_ROWS_A_RUN = 100
+_ROWS_PER_RUN = 100
 _SAVED = ("env_steps", "episodes", "updates", "evaluations", "score")
 
 
 class RunMetrics:
-    """Actors send running totals, so a lost event loses no steps.
+    """The totals and the recent metrics of a run. Actors send running totals, so a lost event loses no steps.
 
     Attributes:
-        actors: the last event of every actor that has written to this start of replay.
-        items: how many those actors have announced.
-        version: of the parameters behind the last event.
+        actors: the latest event of every actor that has written since the replay service started.
+        items: how many items those actors have announced.
+        version: the version of the parameters that the latest event's actor used.
     """
 
-    def __init__(self, plan: Plan, saved: Mapping[str, Any], validates: bool, in_turn: bool) -> None:
-        """Actors that run `in_turn` share one clock, so their times add up. Otherwise they are averaged."""
+    def __init__(
+        self, plan: Plan, saved: Mapping[str, Any], validates: bool, actors_run_inline: bool
+    ) -> None:
+        """Inline actors take turns in one thread, so their times add up. Parallel actors' are averaged."""
         self._plan, self._validates = plan, validates
-        self._in_turn, self.roster = in_turn, ActorPresence()
+        self._actors_run_inline, self.presence = actors_run_inline, ActorPresence()
         self._seconds = dict.fromkeys(PARTS, 0.0)
         self.actors: dict[str, Mapping[str, Any]] = {}
         self.env_steps, self.episodes, self.updates, self.evaluations, self.score = (
@@ -34,75 +49,84 @@ class RunMetrics:
         )
         self.items, self.version = 0, self.updates
         self._values: dict[str, list[float]] = collections.defaultdict(list)
-        self._last = self._now()
-        self._warm: tuple[float, int, int] | None = None
+        self._last_row = self._now()
+        self._first_update: tuple[float, int, int] | None = None
 
     def to_save(self) -> dict[str, Any]:
+        """The counters that a checkpoint keeps."""
         return {name: getattr(self, name) for name in _SAVED}
 
-    def scored(self, score: float) -> None:
+    def record_score(self, score: float) -> None:
+        """Counts an evaluation or a validation, whose score the plateau schedule reads."""
         self.evaluations, self.score = self.evaluations + 1, score
 
-    def hear(self, event: Mapping[str, Any]) -> None:
+    def record_event(self, event: Mapping[str, Any]) -> None:
+        """Takes in an event from an actor or from the evaluator."""
         if "eval_return" in event:
             if not self._validates:
-                self.scored(event["eval_return"])
+                self.record_score(event["eval_return"])
             return
-        self.roster.hear(event)
-        if "actor" not in event:  # A guest that only says that it is there.
+        self.presence.record_event(event)
+        if "actor" not in event:  # A joined actor is only saying that it is alive.
             return
         before = self.actors.get(event["actor"], {"env_steps": 0, "items": 0})
         self.actors[event["actor"]], self.version = event, event["version"]
         self.env_steps += event["env_steps"] - before["env_steps"]
         self.items += event["items"] - before["items"]
-        clocks = 1 if self._in_turn else self._plan.actors + len(self.roster.guests())
+        clocks = 1 if self._actors_run_inline else self._plan.actors + len(self.presence.joined_actors())
         for part, seconds in event["seconds"].items():
-            self.spend(part, seconds / max(1, clocks))
+            self.add_time(part, seconds / max(1, clocks))
         self.episodes += len(event["episodes"])
-        for gained, length in event["episodes"]:
-            self.note({"episode_return": gained, "episode_length": length})
+        for episode_return, length in event["episodes"]:
+            self.record({"episode_return": episode_return, "episode_length": length})
 
-    def note(self, metrics: Mapping[str, float]) -> None:
+    def record(self, metrics: Mapping[str, float]) -> None:
+        """Adds values to the means of the next row."""
         for name, value in metrics.items():
             self._values[name].append(value)
 
-    def spend(self, part: str, seconds: float) -> None:
-        if self._warm is not None:
+    def add_time(self, part: str, seconds: float) -> None:
+        """Adds time spent on one of `PARTS`. Time before the first update is not counted."""
+        if self._first_update is not None:
             self._seconds[part] += seconds
 
     def count_updates(self, updates: int) -> None:
         self.updates = updates
-        self._warm = self._warm or self._now()
+        self._first_update = self._first_update or self._now()
 
     def row_is_due(self) -> bool:
-        then, env_steps, updates = self._last
+        """A row is due after the first update, 1% of the run, or one second, if the run has advanced."""
+        then, env_steps, updates = self._last_row
         if (self.env_steps, self.updates) == (env_steps, updates):
             return False
-        first_update = self._warm is not None and then < self._warm[0]
-        gone = self._plan.position(self.env_steps - env_steps, self.updates - updates)
-        far = gone >= self._plan.steps / _ROWS_A_RUN
+        first_update = self._first_update is not None and then < self._first_update[0]
+        advanced = self._plan.position(self.env_steps - env_steps, self.updates - updates)
+        far = advanced >= self._plan.steps / _ROWS_PER_RUN
         return first_update or far or time.monotonic() - then >= _ROW_SECONDS
 
     def row(self) -> dict[str, Any]:
-        """The totals, and the means and rates since the row before."""
+        """Returns the totals, and the means and rates since the previous row. The means then start again."""
         means = {name: sum(values) / len(values) for name, values in self._values.items()}
         totals = {"env_steps": self.env_steps, "updates": self.updates, "episodes": self.episodes}
-        if guests := self.roster.guests():
-            totals["joined_actors"] = len(guests)
-        rates = self._rates(self._last)
+        if joined_actors := self.presence.joined_actors():
+            totals["joined_actors"] = len(joined_actors)
+        rates = self._rates(self._last_row)
         self._values.clear()
-        self._last = self._now()
-        return {**totals, **rates, **self._shares(), **means}
+        self._last_row = self._now()
+        return {**totals, **rates, **self._time_shares(), **means}
 
     def warm_rates(self) -> dict[str, float]:
-        """Rates since the first update."""
-        return self._rates(self._warm or self._now())
+        """The throughput since the first update, which leaves out start-up and compilation."""
+        return self._rates(self._first_update or self._now())
 
-    def _shares(self) -> dict[str, float]:
-        """Of the time since the first update. What is left of each side's is spent waiting on replay."""
-        if self._warm is None or self.updates == self._warm[2]:
+    def _time_shares(self) -> dict[str, float]:
+        """Each part's fraction of the time since the first update.
+
+        The rest of the learner's time, and of the actors', is spent waiting on the replay service.
+        """
+        if self._first_update is None or self.updates == self._first_update[2]:
             return {}
-        elapsed = time.monotonic() - self._warm[0]
+        elapsed = time.monotonic() - self._first_update[0]
         shares = {f"time/{part}": min(1.0, seconds / elapsed) for part, seconds in self._seconds.items()}
         shares["time/learner_waiting"] = max(0.0, 1 - shares["time/update"] - shares["time/replay"])
         if not self._plan.offline:

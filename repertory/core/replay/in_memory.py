@@ -1,4 +1,4 @@
-"""The replay service in this process's memory: seeded, and so reproducible."""
+"""The replay service in this process's memory. Its sampling is seeded, so runs are reproducible."""
 
 import collections
 import threading
@@ -25,7 +25,7 @@ class SumTree:
             self._sums[nodes] = self._sums[2 * nodes] + self._sums[2 * nodes + 1]
 
     def draw(self, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Indices and their probabilities, from numbers in [0, 1)."""
+        """Maps uniform numbers in [0, 1) to indices, and returns those with their probabilities."""
         mass, nodes = uniform * self._sums[1], np.ones(len(uniform), np.int64)
         for _ in range(self._depth):
             left = self._sums[2 * nodes]
@@ -36,7 +36,10 @@ class SumTree:
 
 
 class MemoryServer:
-    """A ring of items, whose keys count up from zero. A writer that the limiter holds waits `patience`."""
+    """A ring buffer of items, whose keys count up from zero.
+
+    A writer that the rate limiter blocks waits for at most `patience` seconds.
+    """
 
     def __init__(self, table: Table, seed: int, patience: float = 0.0) -> None:
         self._table, self._patience = table, patience
@@ -53,7 +56,7 @@ class MemoryServer:
         return Status(self._inserted, self._sampled, self._published, len(self._events))
 
     def offer(self, items: np.ndarray, priorities: np.ndarray) -> int:
-        """Inserts as many of the items as the limiter allows, and says how many that was."""
+        """Inserts as many of the items as the rate limiter allows, and returns how many that was."""
         with self._writing:
             self._writing.wait_for(lambda: self._table.can_insert(self.status()), self._patience)
             start = self._inserted
@@ -110,7 +113,10 @@ class MemoryServer:
         return [self._events.popleft() for _ in range(len(self._events))]
 
     def save(self, folder: Path) -> None:
-        """Copies a block at a time. An item that gives way meanwhile is saved as its successor."""
+        """Saves the items a block at a time, while writers go on.
+
+        If an item is evicted during the save, the item that replaced it is saved instead.
+        """
         table, inserted = self._table, self._inserted
         places = np.arange(max(0, inserted - table.size), inserted) % table.size
         priorities, size = np.empty(len(places)), saved_replay.block_size(table.item_bytes)
@@ -127,7 +133,7 @@ class MemoryServer:
 
 
 class MemoryClient:
-    """A `replay.Client` that keeps what the limiter has not let in yet."""
+    """A `service.Client` of a MemoryServer. It holds the items that the rate limiter has not admitted yet."""
 
     def __init__(self, server: MemoryServer) -> None:
         self._offer, self.save = server.offer, server.save

@@ -1,6 +1,7 @@
-"""Items: `pack` consecutive windows of one environment in one row of bytes.
+"""The layout of an item: `pack` consecutive windows of one environment, stored as one array of bytes.
 
-Reverb charges by the item and by the column, hardly by the byte, so this is where the speed comes from.
+Reverb's cost depends on the number of items and columns, and hardly on their size. So packing many windows
+into one column is the main source of throughput.
 """
 
 import functools
@@ -34,10 +35,10 @@ class ItemGeometry(NamedTuple):
 
 
 class ItemLayout:
-    """A NumPy record for an item: a Chunk of `span` steps with a carry for each window, and two labels.
+    """A NumPy record type for an item: a Chunk of `span` steps, a carry for each window, and two labels.
 
-    The labels are `version`, the updates behind the acting parameters, and `slot`, the item's place in
-    a synchronous round. Weights are not stored, since `first` implies them.
+    The label `version` is the update count of the parameters that acted. The label `slot` is the item's
+    position in a synchronous round's batch. Weights are not stored, since `first` implies them.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class ItemLayout:
 
     @property
     def signature(self) -> str:
-        """Saved items can be read by a layout with the same one."""
+        """A description of the layout. Saved items can be read by any layout with the same signature."""
         geometry = self.geometry
         return f"{geometry.pack} x {geometry.length} by {geometry.stride}: {self._record.descr}"
 
@@ -79,16 +80,16 @@ class ItemLayout:
         return np.zeros((count, self.item_bytes), np.uint8)
 
     def labels(self, items: np.ndarray) -> np.ndarray:
-        """A view of [n, item_bytes] items that has `version` and `slot`."""
+        """A view of [n, item_bytes] items as records, whose fields include `version` and `slot`."""
         return items.view(self._record)[:, 0]
 
     def chunk(self, items: np.ndarray) -> Chunk:
-        """A view of [n, item_bytes] items as a Chunk. Writing to it writes to them."""
+        """A view of [n, item_bytes] items as a Chunk. Writing to the Chunk changes the items."""
         records = self.labels(items)
         return jax.tree.unflatten(self._structure, [records[name] for name in self._names])
 
     def window(self, items: Chunk, index: Array, importance: Array) -> Chunk:
-        """Window `index[i]` of item i, weighted by `importance[i]`. For use under jit."""
+        """Cuts window `index[i]` out of each item i, weighted by `importance[i]`. It runs under jit."""
         geometry, length = self.geometry, self.geometry.length
 
         def cut(tree: Tree, start: Array, size: int) -> Tree:

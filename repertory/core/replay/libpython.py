@@ -8,7 +8,7 @@ import sysconfig
 
 
 def preload() -> None:
-    """Their extensions ask for libpython by name, which such an interpreter has not loaded."""
+    """Loads libpython. Their extensions link to it by name, and a static interpreter has not loaded it."""
     name = f"libpython{sys.version_info.major}.{sys.version_info.minor}.so.1.0"
     for folder in (sysconfig.get_config_var("LIBDIR") or "", os.path.join(sys.base_prefix, "lib")):
         # If neither loads, the import that follows says what is missing.

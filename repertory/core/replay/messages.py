@@ -1,4 +1,4 @@
-"""What crosses between processes: a JSON header, then raw arrays whose shapes both sides know."""
+"""The format of parameters and events: a JSON header, then raw arrays whose shapes both sides know."""
 
 import dataclasses
 import json
@@ -17,15 +17,15 @@ def decode(message: bytes) -> tuple[dict[str, Any], bytes]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ParameterHeader:
-    """The header of what the learner publishes, ahead of the parameters.
+    """The header that the learner publishes in front of its parameters. The field names are JSON keys.
 
     Attributes:
-        updates: updates behind these parameters, and so their version.
-        env_steps: steps that actors have reported.
-        inserted: items in the table's count that `env_steps` is sure to cover.
-        priority: what to give new items.
-        leases: in a synchronous round, the actor that fills each group of slots.
-        finished: these parameters are the last.
+        updates: the number of updates that produced these parameters, which is their version.
+        env_steps: the environment steps that actors have reported.
+        inserted: a count of inserted items whose steps are all included in `env_steps`.
+        priority: the priority that actors give to new items.
+        leases: in a synchronous round, the id of the actor assigned to each group of slots.
+        finished: whether these are the run's final parameters.
     """
 
     updates: int
@@ -36,5 +36,5 @@ class ParameterHeader:
     finished: bool
 
     def steps_at_most(self, inserted: int, rows_per_item: int) -> int:
-        """The most steps there can be by the time that the table has counted `inserted` items."""
+        """An upper bound on the run's steps at the time when the table has received `inserted` items."""
         return self.env_steps + max(0, inserted - self.inserted) * rows_per_item

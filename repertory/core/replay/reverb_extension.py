@@ -1,8 +1,8 @@
 """Reverb's C++ server and client, loaded without TensorFlow's Python package.
 
-`import reverb` imports all of TensorFlow, which costs each node 2 s and 280 MB. The extension behind
-it needs only TensorFlow's shared library. Its Python wrappers also cost twice as much to write through,
-and fetch one item for each round trip. The exact pin on Reverb is what makes going below them safe.
+`import reverb` imports all of TensorFlow, which costs each node 2 s and 280 MB. The C++ extension needs only
+TensorFlow's shared library. Reverb's Python wrappers also double the cost of writing, and fetch only one item
+for each round trip. Bypassing them is safe because Reverb's version is pinned exactly.
 """
 
 import ctypes
@@ -22,7 +22,7 @@ def _folder(package: str) -> Path:
 
 
 def _load_extension() -> Any:
-    # Under Reverb's own name for it, so that `import reverb`, before or after, shares the one copy.
+    # Use Reverb's own module name, so that an `import reverb`, before or after, shares this copy.
     name = "reverb.libpybind"
     if name not in sys.modules:
         libpython.preload()

@@ -37,12 +37,14 @@ _SERVED: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class Tag(NamedTuple):
-    """Each start of a server has one in its tables' names, since Reverb's clients reconnect by themselves.
+    """Identifies one start of a server, and is part of the name of each of its tables.
+
+    Reverb's clients reconnect automatically. Without a tag, they could not tell that a server had restarted.
 
     Attributes:
-        version: of Repertory.
+        version: the version of Repertory.
         layout: a digest of the shapes of the items and the parameters.
-        start: a random word.
+        start: a random string that differs at each start.
     """
 
     version: str = ""
@@ -54,11 +56,11 @@ class Tag(NamedTuple):
 
 
 class Foreign(Unavailable):
-    """A Reverb server, and not one of ours."""
+    """The address belongs to a Reverb server that Repertory did not start."""
 
 
 class Server:
-    """A Reverb server, which lives until it is stopped."""
+    """A Reverb server, which runs until `stop` is called."""
 
     def __init__(self, tables: list[Any], port: int, scratch: str) -> None:
         self._tables = tables
@@ -72,7 +74,7 @@ class Server:
 
 
 def is_free(port: int) -> bool:
-    """Reverb would share a busy port without a word, and clients would split between the two servers."""
+    """Whether a port is unused. Reverb would silently share a busy port, and split clients with its owner."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -85,7 +87,10 @@ def is_free(port: int) -> bool:
 def serve(
     table: Table, port: int, scratch: str, tag: Tag | None = None, boards: Sequence[str] = ()
 ) -> Server:
-    """Starts a server. `scratch` is a folder for Reverb alone, and a board holds one message."""
+    """Starts a server, with `scratch` as a folder for Reverb's own use.
+
+    Each name in `boards` gets a board: an extra table that holds only its latest message.
+    """
     if not is_free(port):
         raise OSError(f"Port {port} is in use, so replay cannot listen on it.")
     if table.queue:
@@ -123,7 +128,10 @@ def _append(writer: Any, table: str, item: np.ndarray, priority: float) -> None:
 
 
 def _padded(message: bytes) -> np.ndarray:
-    """A writer takes one shape only, and a new one is slow. So sizes are rounded up to a few steps."""
+    """Prefixes a message with its length, and pads it to one of a few sizes.
+
+    A Reverb writer accepts only one shape, and creating a writer is slow.
+    """
     size = _LENGTH.size + len(message)
     step = max(1024, 1 << size.bit_length() >> 4)
     return np.frombuffer(b"".join([_LENGTH.pack(len(message)), message, bytes(-size % step)]), np.uint8)
@@ -144,7 +152,10 @@ def _flush(writer: Any, timeout: float) -> bool:
 
 
 def _connected(method: _Method) -> _Method:
-    """Reverb raises RuntimeError for everything, such as a table that the server no longer has."""
+    """Decorates a client method so that it raises Unavailable when the server has gone or restarted.
+
+    Reverb raises RuntimeError for everything, including a table that the server no longer has.
+    """
 
     @functools.wraps(method)
     def guarded(self: "ReverbClient", *args: Any) -> Any:
@@ -159,7 +170,7 @@ def _connected(method: _Method) -> _Method:
 
 
 class ReverbClient:
-    """A `replay.Client`. In the server's own process, sampling skips gRPC."""
+    """A `service.Client` of a Reverb server. In the server's own process, sampling bypasses gRPC."""
 
     def __init__(self, address: str) -> None:
         """Raises Unavailable unless the server answers."""
@@ -180,11 +191,12 @@ class ReverbClient:
         return self.tag.name(board) in self._own
 
     def pin(self, board: str, message: bytes) -> None:
+        """Replaces the message on a board."""
         self._send(self.tag.name(board), message, self.status)
 
     @_connected
     def read(self, board: str) -> bytes | None:
-        """What is on a board, if anything is."""
+        """Returns the message on a board, or None if there is none."""
         info = self._tables().get(self.tag.name(board))
         return _unpadded(self._take(info.name, 1)[0][-1]) if info and info.size else None
 
@@ -222,7 +234,7 @@ class ReverbClient:
         self._client.MutatePriorities(self._experience, updates, [])
 
     def publish(self, message: bytes) -> None:
-        """A learner must be free to save and stop, so this raises Unavailable rather than wait for long."""
+        """Raises Unavailable instead of waiting long, because a learner must stay able to save and stop."""
         self._send(self._parameters, message, self.status)
 
     @_connected
@@ -269,9 +281,10 @@ class ReverbClient:
         return [sampler.GetNextTrajectory() for _ in range(count)]
 
     @_connected
-    def _send(self, table: str, message: bytes, meanwhile: Callable[[], Any]) -> None:
+    def _send(self, table: str, message: bytes, while_waiting: Callable[[], Any]) -> None:
         padded = _padded(message)
         writer = self._writer(table, len(padded))
         _append(writer, table, padded, 1.0)
         while not _flush(writer, _STATUS_SECONDS):
-            meanwhile()  # A slow server will take it, and one that has started again will refuse it.
+            # A slow server will accept the message in the end, and a restarted one will refuse it.
+            while_waiting()

@@ -1,4 +1,4 @@
-"""The one service that nodes talk to. It moves opaque bytes: experience, parameters and events."""
+"""The interface of the replay service. It carries experience, parameters and events, all as opaque bytes."""
 
 import dataclasses
 from pathlib import Path
@@ -10,7 +10,7 @@ MAX_EVENTS = 4096
 
 
 class Status(NamedTuple):
-    """Running totals of items, and of published messages, and the events now waiting."""
+    """How many items have been inserted and sampled, messages published, and events are now waiting."""
 
     inserted: int
     sampled: int
@@ -20,17 +20,20 @@ class Status(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Table:
-    """The experience table. Its limiter is Reverb's, on `inserted * samples_per_insert - sampled`.
+    """The settings of the experience table.
+
+    Its rate limiter works as Reverb's does: it bounds the difference `inserted * samples_per_insert -
+    sampled`.
 
     Attributes:
         item_bytes: the size of every item.
-        size: items kept. The oldest give way.
-        queue: items leave in order, once each. Otherwise they are drawn at random and stay.
-        exponent: draw in proportion to priority to this power. None draws uniformly.
-        min_size: items needed before any is drawn.
-        samples_per_insert: draws that each item pays for.
-        min_diff: drawing waits rather than take the difference below this.
-        max_diff: inserting waits rather than take it above this.
+        size: how many items are kept. The oldest are evicted first.
+        queue: whether items are sampled in order, once each. Otherwise they are sampled at random, and stay.
+        exponent: items are sampled in proportion to their priority to this power. None samples uniformly.
+        min_size: how many items are needed before sampling starts.
+        samples_per_insert: how many samples each inserted item allows.
+        min_diff: sampling waits if it would take the difference below this.
+        max_diff: inserting waits if it would take the difference above this.
     """
 
     item_bytes: int
@@ -43,9 +46,9 @@ class Table:
     max_diff: float
 
     def restoring(self, items: int) -> "Table":
-        """With room for items from a checkpoint. They count as a warm-up, and pay for no draws."""
-        paid = self.samples_per_insert * max(0, items - self.min_size)
-        return dataclasses.replace(self, min_diff=self.min_diff + paid, max_diff=self.max_diff + paid)
+        """Shifts the limits for `items` from a checkpoint, which count as warm-up and allow no samples."""
+        shift = self.samples_per_insert * max(0, items - self.min_size)
+        return dataclasses.replace(self, min_diff=self.min_diff + shift, max_diff=self.max_diff + shift)
 
     def can_sample(self, status: Status, count: int) -> bool:
         diff = status.inserted * self.samples_per_insert - status.sampled - count
@@ -68,29 +71,30 @@ class Unavailable(ConnectionError):
 
 
 class Replaced(Unavailable):
-    """The service has started again, and has none of what it held. Connect afresh."""
+    """The service has restarted and lost its contents. Make a new client."""
 
 
 class Client(Protocol):
-    """One node's connection to one start of the service. Nothing that it sends reaches a later start.
+    """One node's connection to the replay service. Nothing that it sends reaches a restarted service.
 
-    Only the learner samples and drains, so what `status` promises it stays true.
+    Only the learner samples items and drains events. So whatever `status` shows as available stays available
+    to the learner.
     """
 
     def status(self) -> Status:
-        """Raises Unavailable rather than wait for long."""
+        """Returns the service's counts. Raises Unavailable instead of waiting long."""
 
     def insert(self, items: np.ndarray, priority: np.ndarray | float) -> None:
         """Starts writing [n, item_bytes] items, and never waits. Flush before inserting more."""
 
     def flush(self, timeout: float) -> bool:
-        """Whether the limiter has let in all that this client inserted, waiting at most so many seconds."""
+        """Waits up to `timeout` seconds. Returns whether all of this client's items have been admitted."""
 
     def sample(self, count: int) -> Sample:
         """Draws exactly `count` items. Call it only when `Table.can_sample` says so."""
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        """Keys of items that have since been evicted are ignored."""
+        """Sets items' priorities. Keys of items that have been evicted are ignored."""
 
     def publish(self, message: bytes) -> None:
         """Replaces the one published message."""
@@ -99,7 +103,7 @@ class Client(Protocol):
         """The published message. Call it only once there is one."""
 
     def post(self, event: bytes) -> None:
-        """Adds an event. Beyond MAX_EVENTS the oldest gives way, so a writer never waits for the reader."""
+        """Adds an event. Beyond MAX_EVENTS the oldest is dropped, so a writer never waits for the reader."""
 
     def drain(self) -> list[bytes]:
         """Takes the waiting events, oldest first."""
@@ -112,6 +116,6 @@ class Client(Protocol):
 
 
 def check_priorities(priorities: np.ndarray | float) -> None:
-    """One NaN would hang a prioritised Reverb table for good, and an item of priority zero is never drawn."""
+    """Refuses NaN, which hangs a prioritised Reverb table permanently, and zero, which is never sampled."""
     if not np.all(np.isfinite(priorities) & (np.asarray(priorities) > 0)):
         raise ValueError("Priorities must be finite and above zero.")

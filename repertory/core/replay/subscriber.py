@@ -1,4 +1,4 @@
-"""Following what the learner publishes."""
+"""How actors and the evaluator receive the parameters that the learner publishes."""
 
 from repertory.core.chunk import Tree
 from repertory.core.replay import messages
@@ -8,25 +8,27 @@ from repertory.core.storage.trees import TreeLayout
 
 
 class Subscriber:
-    """Fetches the learner's notice and parameters when they have changed."""
+    """Holds the learner's latest header and parameters. `header` is None until the learner has published."""
 
     def __init__(self, client: Client, layout: TreeLayout) -> None:
         self._client, self._layout = client, layout
         self._published = 0
         self._params: Tree = None
-        self.notice: ParameterHeader | None = None
+        self.header: ParameterHeader | None = None
         self.payload = b""
 
     def refresh(self) -> Status:
+        """Fetches the published message if it has changed, and returns the service's status."""
         status = self._client.status()
         if status.published != self._published:
             self._published = status.published
-            header, self.payload = messages.decode(self._client.latest())
-            self.notice, self._params = ParameterHeader(**header), None
+            fields, self.payload = messages.decode(self._client.latest())
+            self.header, self._params = ParameterHeader(**fields), None
         return status
 
     @property
     def params(self) -> Tree:
+        """The latest parameters as a tree, decoded on first use."""
         if self._params is None:
             self._params = self._layout.from_bytes(self.payload)
         return self._params

@@ -1,4 +1,4 @@
-"""A dataset as the learner reads it: windows, in epochs, with a share held out."""
+"""Samples a dataset for the learner: windows in shuffled epochs, with a fraction held out for validation."""
 
 from collections.abc import Mapping
 
@@ -12,11 +12,15 @@ from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset
 
 _PARTS = 20
-_MOST_VALIDATED = 20_000  # Steps in one validation.
+_MAX_VALIDATION_STEPS = 20_000  # Steps in one validation.
 
 
 def _held_out(data: Chunk, share: float, seed: int) -> np.ndarray:
-    """[rows] flags for whole episodes, since steps of one resemble each other. Of few episodes, stretches."""
+    """Returns a flag for each row that is held out for validation.
+
+    Whole episodes are held out, because the steps of one episode resemble each other. Data with few episodes
+    is cut into equal contiguous parts instead.
+    """
     part = np.cumsum(data.first[:-1]) - 1
     if part[-1] + 1 < _PARTS / 2:
         part = np.arange(len(part)) * min(_PARTS, len(part)) // len(part)
@@ -26,14 +30,14 @@ def _held_out(data: Chunk, share: float, seed: int) -> np.ndarray:
 
 
 class DatasetSampler:
-    """What is drawn depends on the count of updates alone, so a resumed run goes on where it was.
+    """A batch depends only on the seed and the update count, so a resumed run continues where it stopped.
 
     Attributes:
         validation: by source, [batches, batch, ...] held-out windows. Empty where none are held out.
     """
 
     def __init__(self, data: Chunk, sources: Mapping[str, Dataset], seed: int, validation: float) -> None:
-        """`data` is one long stretch, with no batch dimension."""
+        """`data` is one long sequence, with no batch dimension. `validation` is the fraction to hold out."""
         self._data, self._sources, self._seed = data, sources, seed
         self._held = _held_out(data, validation, seeds.derive(seed, "validation"))
         self._starts = {name: self._find_starts(source, held=False) for name, source in sources.items()}
@@ -71,7 +75,7 @@ class DatasetSampler:
         if not all(map(len, starts.values())):
             return {}
         name, main = next(iter(self._sources.items()))
-        batches = -(-min(len(starts[name]), max(1, _MOST_VALIDATED // main.length)) // main.batch)
+        batches = -(-min(len(starts[name]), max(1, _MAX_VALIDATION_STEPS // main.length)) // main.batch)
         random = np.random.default_rng(seeds.derive(self._seed, "validation", "order"))
         return {
             name: self._cut(
@@ -81,10 +85,11 @@ class DatasetSampler:
         }
 
     def _cut(self, starts: np.ndarray, length: int, held: bool) -> Chunk:
+        """Cuts windows of `length` steps at the rows `starts`, from the held-out or the training data."""
         data, rows = self._data, starts[..., None] + np.arange(length + 1)
         last = len(data.reward)
         seen, steps = np.minimum(rows, last), np.minimum(rows[..., :-1], last - 1)
-        # Past the data's end, or across the split, a window goes on as steps that are not real.
+        # A window that runs past the end of the data, or across the split, is padded with zero-weight steps.
         first = data.first[seen] | (rows > last)
         first[..., 1:] |= self._held[steps] != held
         return Chunk(

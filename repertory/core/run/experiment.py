@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.acting import policy_step
-from repertory.core.acting.policy_runner import Call, PolicyRunner
+from repertory.core.acting.policy_runner import CompiledStep, PolicyRunner
 from repertory.core.agent import Agent, Context, main_source
 from repertory.core.compute import seeds, xla
 from repertory.core.envs.batch import EnvBatch
@@ -21,7 +21,16 @@ from repertory.core.task import Task
 
 
 class Experiment:
-    """Every node builds the same one. Shapes come from tracing alone, so nothing here needs a device."""
+    """The shapes and layouts of one run, which every node builds identically.
+
+    Shapes come from tracing alone, so nothing here needs a device.
+
+    Attributes:
+        params: the layout of the published parameters as bytes.
+        items: the layout of a replay item.
+        table: the settings of the experience table and its rate limiter.
+        batches: each source's batch size, by name.
+    """
 
     def __init__(
         self,
@@ -47,16 +56,16 @@ class Experiment:
             functools.partial(policy_step.step, agent.policy),
             *(self.params.shapes, carry, task.observation, np.ones(1, bool), Context(), key),
         )
-        whole = not isinstance(task.action_space, spaces.Box)
-        if acted.action.shape != task.action.shape or (whole and acted.action.dtype.kind not in "biu"):
+        is_discrete = not isinstance(task.action_space, spaces.Box)
+        if acted.action.shape != task.action.shape or (is_discrete and acted.action.dtype.kind not in "biu"):
             raise UsageError(
                 f"For one observation the policy gives actions of shape {acted.action.shape} and dtype "
                 f"{acted.action.dtype}. {task.action_space} needs {task.action.shape}, {task.action.dtype}."
             )
         self.items = ItemLayout(plan.geometry, task.observation, acted.action, acted.extras, carry, stacked)
         self.table = plan.table(self.items.item_bytes)
-        self._call = functools.cache(
-            functools.partial(Call, agent.policy, self.params.shapes, self.items.shapes)
+        self._compiled_step = functools.cache(
+            functools.partial(CompiledStep, agent.policy, self.params.shapes, self.items.shapes)
         )
 
     @property
@@ -66,11 +75,15 @@ class Experiment:
         work = sum(leaf.size for leaf in leaves) * self.plan.batch * self.plan.source.length
         return work < xla.SMALL_UPDATE
 
-    def player(self, node: Node, count: int, rows: int, greedy: bool) -> PolicyRunner:
-        """For `count` environments, with room for so many steps."""
-        return PolicyRunner(self._call(count, greedy), rows, seeds.derive(self.seed, *node.words))
+    def policy_runner(self, node: Node, count: int, rows: int, greedy: bool) -> PolicyRunner:
+        """Makes a node's PolicyRunner for `count` environments, with buffers for `rows` steps."""
+        return PolicyRunner(
+            self._compiled_step(count, greedy), rows, seeds.derive(self.seed, *node.seed_names)
+        )
 
     def envs(self, node: Node, count: int) -> EnvBatch:
         """A node's environments, each with a seed of its own."""
         assert self.make_env is not None
-        return EnvBatch(self.make_env, [seeds.derive(self.seed, *node.words, "env", i) for i in range(count)])
+        return EnvBatch(
+            self.make_env, [seeds.derive(self.seed, *node.seed_names, "env", i) for i in range(count)]
+        )

@@ -1,4 +1,4 @@
-"""Flow control: from an agent's source and a run's size to an item's geometry and a table's limiter."""
+"""Flow control: derives the items' geometry and the rate limiter from an agent's source and a run's size."""
 
 import dataclasses
 import math
@@ -38,12 +38,12 @@ class Plan:
         return isinstance(self.source, Dataset)
 
     def position(self, env_steps: int, updates: int) -> int:
-        """Whichever of the two the budget counts."""
+        """The progress in the budget's unit: updates offline, and otherwise environment steps."""
         return updates if self.offline else env_steps
 
     @property
     def pack(self) -> int:
-        """Windows in an item, and so updates in a fused call."""
+        """Windows in an item, which is also the number of updates in a compiled call."""
         if self.offline:
             return _OFFLINE_PACK
         return self.source.pack if isinstance(self.source, Replay) else 1
@@ -69,6 +69,7 @@ class Plan:
 
     @property
     def synchronous(self) -> bool:
+        """Whether the run goes in rounds, with actors waiting for new parameters after each."""
         return has_rounds(self.source)
 
     @property
@@ -82,7 +83,7 @@ class Plan:
 
     @property
     def batch(self) -> int:
-        """Items fetched for a call. An actor fills slots with all of its environments at once."""
+        """Items fetched for a call. In a round, it is rounded up, as an actor fills one slot for each env."""
         if self.synchronous:
             return math.ceil(self.source.batch / self.envs_per_actor) * self.envs_per_actor
         return self.source.batch
@@ -92,18 +93,19 @@ class Plan:
         return max(1, math.ceil(self.source.warmup / self.advance)) if isinstance(self.source, Replay) else 1
 
     def table(self, item_bytes: int) -> Table:
-        """The experience table, with a limiter that cannot hold both sides up at once."""
+        """The experience table, whose rate limiter can never block the actors and the learner at once."""
         source = self.source
         if isinstance(source, Dataset):
-            return Table(item_bytes=1, size=1, min_diff=0, max_diff=1)  # Only the other tables are used.
+            return Table(item_bytes=1, size=1, min_diff=0, max_diff=1)  # Offline, it stays empty.
         if isinstance(source, Queue):
             size = self.batch * max(1, source.max_lag)
             return Table(item_bytes=item_bytes, size=size, queue=True, min_diff=0, max_diff=size)
-        # An episode has at least one real step to each of weight zero, so the run cannot write more.
-        reach = math.ceil(2 * self.steps / self.advance) + 2 * self.actors * self.envs_per_actor
+        # Every zero-weight row follows at least one real step, so a run writes at most twice its steps in
+        # rows. The table need not be larger than that.
+        most_items = math.ceil(2 * self.steps / self.advance) + 2 * self.actors * self.envs_per_actor
         table = Table(
             item_bytes=item_bytes,
-            size=max(self.warmup_items, min(source.capacity // self.advance, reach)),
+            size=max(self.warmup_items, min(source.capacity // self.advance, most_items)),
             exponent=source.priority.exponent if source.priority else None,
             min_size=self.warmup_items,
             min_diff=-sys.float_info.max,
@@ -111,11 +113,11 @@ class Plan:
         )
         if source.ratio is None:
             return table
-        # An item earns `ratio * advance` updates, and `pack` updates cost one fetch of `batch` items.
+        # An item allows `ratio * advance` updates, and `pack` updates take one fetch of `batch` items.
         per_insert = source.ratio * self.stride * self.batch
         warm = per_insert * self.warmup_items
-        # Below: the first fetch, and half a sample against rounding. Above: two fetches and one actor's
-        # burst. The other actors' bursts wait in their writers.
+        # The lower limit leaves room for the first fetch, plus half a sample for rounding errors. The upper
+        # limit leaves room for two fetches and one actor's write. Other actors' writes wait in their clients.
         return dataclasses.replace(
             table,
             samples_per_insert=per_insert,

@@ -1,4 +1,4 @@
-"""The learner's whole state, and replay, on disk. A checkpoint is whole, or it is not there."""
+"""Saves and loads the learner's whole state, and replay. A checkpoint is either complete or absent."""
 
 import dataclasses
 import hashlib
@@ -22,7 +22,7 @@ _STATE, _MANIFEST, _REPLAY = "state.safetensors", "manifest.json", "replay"
 
 
 class Snapshot(NamedTuple):
-    """The learner's arrays, its counters as plain data, and the arrays that may hold infinity."""
+    """The learner's arrays, its counters as plain data, and the names of arrays that may hold infinity."""
 
     state: Tree
     progress: Mapping[str, Any]
@@ -30,7 +30,7 @@ class Snapshot(NamedTuple):
 
 
 class Damaged(Exception):
-    """A checkpoint is not as it was written."""
+    """A checkpoint's files are missing, or have changed since they were written."""
 
 
 def _is_key(leaf: Any) -> bool:
@@ -43,7 +43,7 @@ def _arrays(tree: Tree) -> dict[str, np.ndarray]:
 
 
 def not_finite(tree: Tree) -> list[str]:
-    """The names of those of its arrays that hold NaN or infinity."""
+    """Returns the names of the tree's arrays that hold NaN or infinity."""
     return [name for name, array in _arrays(tree).items() if not np.isfinite(array).all()]
 
 
@@ -58,12 +58,13 @@ def _sha256(path: Path, sync: bool = False) -> str:
 
 
 def folders(checkpoints: Path) -> list[Path]:
-    """Oldest first."""
+    """Returns the folders of the complete checkpoints, oldest first."""
     found = [path for path in checkpoints.glob("*") if path.name.isdecimal()]
     return sorted(found, key=lambda path: int(path.name))
 
 
 def clear_unfinished(checkpoints: Path) -> None:
+    """Deletes whatever an interrupted save left behind."""
     for path in checkpoints.glob(".partial-*"):
         shutil.rmtree(path, ignore_errors=True)
 
@@ -75,7 +76,7 @@ def save(
     save_replay: Callable[[Path], None] | None,
     keep: int,
 ) -> None:
-    """Writes the next checkpoint under another name, renames it, and only then drops the oldest."""
+    """Writes the next checkpoint under a temporary name and renames it. Only then are old ones deleted."""
     if broken := [name for name in not_finite(snapshot.state) if name not in snapshot.unbounded]:
         raise FloatingPointError(f"NaN or infinity in the learner's state, at {broken[0]}.")
     earlier = folders(checkpoints)
@@ -87,9 +88,9 @@ def save(
         if save_replay is not None:
             save_replay(partial / _REPLAY)
         files = sorted(path for path in partial.rglob("*") if path.is_file())
-        sums = {path.relative_to(partial).as_posix(): _sha256(path, sync=True) for path in files}
+        checksums = {path.relative_to(partial).as_posix(): _sha256(path, sync=True) for path in files}
         file_io.write_json(
-            partial / _MANIFEST, {"format": FORMAT, **snapshot.progress, **about, "files": sums}
+            partial / _MANIFEST, {"format": FORMAT, **snapshot.progress, **about, "files": checksums}
         )
         file_io.write(partial / f"{_MANIFEST}.sha256", _sha256(partial / _MANIFEST).encode())
         partial.rename(checkpoints / name)
@@ -101,7 +102,11 @@ def save(
 
 
 def verify(folder: Path) -> dict[str, Any]:
-    """Its manifest, once every checksum is right. One from a later release is refused, not passed over."""
+    """Checks every checksum of a checkpoint, and returns its manifest.
+
+    A damaged checkpoint raises Damaged. One from a later release raises TooNew, so that callers do not skip
+    it.
+    """
     try:
         manifest = file_io.read_json(folder / _MANIFEST, FORMAT)
     except file_io.TooNew:
@@ -120,12 +125,12 @@ def verify(folder: Path) -> dict[str, Any]:
 
 
 def saved_items(folder: Path) -> int | None:
-    """How many items of replay it holds, or None if replay was not saved."""
+    """How many replay items a checkpoint holds, or None if replay was not saved."""
     return saved_replay.count(folder / _REPLAY) if (folder / _REPLAY).is_dir() else None
 
 
 def read_state(folder: Path, like: Tree) -> Tree:
-    """The saved state, if it has the very names, shapes and dtypes of `like`."""
+    """Reads the saved state, which must have exactly the names, shapes and dtypes of `like`."""
     saved, leaves = file_io.read_arrays(folder / _STATE), []
     for name, leaf in named_leaves(like).items():
         plain = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
@@ -142,12 +147,13 @@ def read_state(folder: Path, like: Tree) -> Tree:
 
 @dataclasses.dataclass(frozen=True)
 class StartPoint:
-    """Where a learner and its replay begin.
+    """The point from which a learner and its replay start: a checkpoint, or the beginning.
 
     Attributes:
         checkpoint: a verified checkpoint's folder, or None for the beginning.
-        env_steps: the count to go on from. Actors may have taken steps that the checkpoint had not heard of.
-        items: how many of its newest replay items come along.
+        env_steps: the step count to continue from. It may exceed the checkpoint's, if actors took steps that
+            the learner had not counted when it saved.
+        items: how many of the checkpoint's newest replay items to restore.
     """
 
     checkpoint: str | None = None
@@ -155,6 +161,7 @@ class StartPoint:
     items: int = 0
 
     def progress(self) -> dict[str, Any]:
+        """The checkpoint's counters, or an empty dict at the beginning."""
         if self.checkpoint is None:
             return {}
         return {**file_io.read_json(Path(self.checkpoint, _MANIFEST), FORMAT), "env_steps": self.env_steps}
@@ -163,5 +170,6 @@ class StartPoint:
         return read_state(Path(str(self.checkpoint)), like)
 
     def replay(self, item_bytes: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields blocks of the items to restore, with their priorities."""
         if self.items:
             yield from saved_replay.blocks(Path(str(self.checkpoint), _REPLAY), self.items, item_bytes)

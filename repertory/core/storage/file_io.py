@@ -1,4 +1,4 @@
-"""Files that are whole or absent, hold no pickle, and say which format they are in."""
+"""Atomic file writes, and readers that check a file's format version. No file holds a pickle."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ def check_format(where: object, found: int, known: int) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Makes a rename inside it outlast a power cut, where the system has a way."""
+    """Makes a rename inside the folder survive a power cut, where the operating system supports that."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -37,7 +37,7 @@ def sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Replaces a file in one step, so that a reader or a crash never meets half of it."""
+    """Opens a file that atomically replaces `path`, so that no reader or crash ever sees half of it."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with open(partial, "wb") as file:

@@ -1,4 +1,4 @@
-"""The few fields of Reverb's messages that we read. Its own schema module imports TensorFlow."""
+"""The few fields of Reverb's protobuf messages that we read. Reverb's own schema imports TensorFlow."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
-"""Reads the replay in a checkpoint, whichever service saved it, with no need of that service.
+"""Reads the replay in a checkpoint, whichever service saved it, without needing that service.
 
-Reverb's own restore is not used. It would bring back old events and parameters, and silently override
-a changed capacity or limiter.
+Reverb's own restore is not used. It would bring back old events and parameters, and silently override a
+changed capacity or rate limiter.
 """
 
 import io
@@ -16,10 +16,10 @@ import numpy as np
 
 from repertory.core.storage import reverb_protos
 
-EXPERIENCE = "experience"  # The name of the table of experience starts so, on a server and in its files.
+EXPERIENCE = "experience"  # The prefix of the experience table's name, on a server and in its files.
 ITEMS, PRIORITIES = "items.npy", "priorities.npy"
 _BLOCK_BYTES = 2**24
-_BLOCK_ITEMS = 48  # With 50 or more unconfirmed, a Reverb writer logs a warning for every tenth.
+_BLOCK_ITEMS = 48  # With 50 or more items unconfirmed, a Reverb writer logs a warning for every tenth.
 
 
 def block_size(item_bytes: int) -> int:
@@ -28,6 +28,8 @@ def block_size(item_bytes: int) -> int:
 
 
 class _Inflating(io.RawIOBase):
+    """Decompresses a zlib stream as it is read."""
+
     def __init__(self, file: Any) -> None:
         self._file, self._zlib = file, zlib.decompressobj()
 
@@ -44,7 +46,11 @@ class _Inflating(io.RawIOBase):
 
 
 def _records(path: Path, kind: Any) -> Iterator[Any]:
-    """A TFRecord is a length, a checksum, the bytes and a checksum. The manifest's SHA-256 covers those."""
+    """Yields the protobuf messages of a TFRecord file.
+
+    A record is a length, a checksum, the bytes and another checksum. The checksums are skipped, because the
+    manifest's SHA-256 already covers the file.
+    """
     with open(path, "rb") as file:
         stream = io.BufferedReader(_Inflating(file), 2**20)
         while header := stream.read(12):
@@ -52,7 +58,7 @@ def _records(path: Path, kind: Any) -> Iterator[Any]:
 
 
 def _reverb_items(folder: Path) -> list[tuple[int, float]]:
-    """Each item's chunk and priority, oldest first."""
+    """Each saved item's Reverb chunk key and priority, oldest first."""
     found = [
         (
             item.inserted_at.seconds,
@@ -67,6 +73,7 @@ def _reverb_items(folder: Path) -> list[tuple[int, float]]:
 
 
 def count(folder: Path) -> int:
+    """How many items the saved replay holds."""
     return len(np.load(folder / PRIORITIES) if (folder / ITEMS).exists() else _reverb_items(folder))
 
 
