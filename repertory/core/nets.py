@@ -1,4 +1,4 @@
-"""haiku functions with their parameters bound, so that a loss can call `net.q(obs)`."""
+"""Haiku functions with their parameters bound, so that a loss can call `net.q(obs)`."""
 
 import functools
 import inspect
@@ -12,6 +12,8 @@ from repertory.core.chunk import Array, Tree
 from repertory.core.compute import precision
 from repertory.core.errors import suggest
 
+__all__ = ["Bound", "Network", "Variables", "with_mode"]
+
 
 class Variables(NamedTuple):
     """A network's parameters, and its mutable state, such as batch norm's averages."""
@@ -21,9 +23,9 @@ class Variables(NamedTuple):
 
 
 def with_mode(function: Callable[..., Any], training: bool) -> Callable[..., Any]:
-    """`function`, told whether it is in training if it has an argument for that."""
-    asks = "training" in inspect.signature(function).parameters
-    return functools.partial(function, training=training) if asks else function
+    """Returns `function` with its `training` argument set, or unchanged if it has no such argument."""
+    takes_training = "training" in inspect.signature(function).parameters
+    return functools.partial(function, training=training) if takes_training else function
 
 
 class Network:
@@ -32,7 +34,9 @@ class Network:
     A function with an argument named `training` is told whether the current objective trains it.
 
     Example:
+        ```python
         Network(lambda obs: hk.nets.MLP([64, 2])(obs), task.observation)
+        ```
     """
 
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
@@ -50,7 +54,11 @@ class Network:
 
 
 class Bound:
-    """Networks as attributes. Each call has its own random key, and those in training keep their state."""
+    """The `net` and `target` that a loss receives: an object with each network as a callable attribute.
+
+    Every call gets its own random key. The networks named in `training` run in training mode, and keep the
+    changes that a call makes to their state.
+    """
 
     def __init__(
         self,
