@@ -25,11 +25,6 @@ def hints(settings: Any) -> dict[str, Any]:
     return {field.name: found[field.name] for field in dataclasses.fields(settings) if field.init}
 
 
-def help_line(hint: Any) -> str:
-    notes = [getattr(note, "description", None) for note in getattr(hint, "__metadata__", ())]
-    return " ".join(filter(None, notes))
-
-
 def spell(value: Any) -> str:
     """A value as it is typed on the command line."""
     if isinstance(value, tuple):

@@ -4,59 +4,125 @@ import dataclasses
 from typing import Annotated, Any, Literal
 
 from repertory.core.config import about
+from repertory.launch.settings.flags import Listed
+
+_TRAINING, _EVALUATION, _DATASETS = "Training", "Evaluation", "Datasets"
+_RECOVERY, _HARDWARE, _DEBUGGING = "Checkpoints and restarts", "Processes and devices", "Debugging"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings:
-    """Each field is a flag, a keyword of `train` and a key of a settings file. None is worked out."""
+    """Each field is a flag, a keyword of `train` and a key of a settings file.
+
+    Where a field's `Listed` gives a `default`, None means that the run works the value out, mostly in
+    `runs/defaults.py`. The help and the manual show that text in place of "none".
+    """
 
     steps: Annotated[
         int | None,
-        about("environment steps over all actors, or offline, updates; none is 100000, or 10000", ge=1),
+        about("environment steps, summed over all actors; for an offline agent, updates", ge=1),
+        Listed(_TRAINING, default="100000, or 10000 offline"),
     ] = None
-    seed: Annotated[int, about("the source of every other seed", ge=0)] = 0
+    seed: Annotated[
+        int, about("the seed from which all other seeds are derived", ge=0), Listed(_TRAINING)
+    ] = 0
     launcher: Annotated[
         Literal["launchpad", "inline", "ray"] | None,
-        about("launchpad, inline or ray; none is launchpad where installed"),
+        about("what starts the run's processes; inline runs everything in one process"),
+        Listed(_HARDWARE, default="launchpad if it is installed, else inline; ray with --ray-address"),
     ] = None
     actors: Annotated[
-        int | None, about("actors; none follows the cores, or is 1 inline, or 0 offline", ge=0)
+        int | None,
+        about("number of actors", ge=0),
+        Listed(_HARDWARE, default="up to 8, depending on the CPU cores; 1 inline; 0 offline"),
     ] = None
     envs_per_actor: Annotated[
-        int | None, about("environments that an actor steps; none is up to 8, or its share of a round", ge=1)
+        int | None,
+        about("number of environments that each actor steps", ge=1),
+        Listed(_HARDWARE, default="2 to 8; for an on-policy agent, the actor's share of the rollouts"),
     ] = None
-    env_kwargs: Annotated[dict[str, Any], about("arguments for the environment, as JSON")] = (
-        dataclasses.field(default_factory=dict)
-    )
-    stop_at_return: Annotated[float | None, about("finish once an evaluation reaches this")] = None
-    eval_episodes: Annotated[int, about("episodes in an evaluation; 0 runs no evaluator", ge=0)] = 10
-    eval_every: Annotated[int | None, about("steps between evaluations; none is 1/20 of the run", ge=1)] = (
-        None
-    )
+    env_kwargs: Annotated[
+        dict[str, Any], about("keyword arguments for the environment"), Listed(_TRAINING)
+    ] = dataclasses.field(default_factory=dict)
+    stop_at_return: Annotated[
+        float | None,
+        about("finish once an evaluation's mean return reaches this value"),
+        Listed(_EVALUATION, "RETURN"),
+    ] = None
+    eval_episodes: Annotated[
+        int, about("episodes in each evaluation; 0 turns evaluation off", ge=0), Listed(_EVALUATION)
+    ] = 10
+    eval_every: Annotated[
+        int | None,
+        about("steps between evaluations", ge=1),
+        Listed(_EVALUATION, default="1/20 of the run, and at most 5000 with --stop-at-return"),
+    ] = None
     eval_max_steps: Annotated[
-        int | None, about("cut evaluation episodes here; none is the time limit, or 10000", ge=1)
+        int | None,
+        about("truncate evaluation episodes after this many steps", ge=1),
+        Listed(_EVALUATION, default="the environment's time limit, or 10000 if it has none"),
     ] = None
-    dataset: Annotated[str | None, about("a .npz or HDF5 file, or a local Minari dataset")] = None
-    epochs: Annotated[float | None, about("offline: passes over the dataset, in place of steps", gt=0)] = None
-    validation: Annotated[float, about("offline: the share of the dataset that is held out", ge=0, lt=1)] = (
-        0.1
-    )
-    checkpoint_every: Annotated[float, about("seconds between checkpoints", gt=0)] = 120.0
-    checkpoint_replay: Annotated[bool, about("keep replay in each checkpoint")] = True
-    keep_checkpoints: Annotated[int, about("checkpoints kept", ge=1)] = 3
+    dataset: Annotated[
+        str | None,
+        about("a .npz or HDF5 file, or the id or folder of a local Minari dataset"),
+        Listed(_DATASETS, "FILE"),
+    ] = None
+    epochs: Annotated[
+        float | None,
+        about("for an offline agent: passes over the dataset, in place of steps", gt=0),
+        Listed(_DATASETS, "NUMBER"),
+    ] = None
+    validation: Annotated[
+        float,
+        about("for an offline agent: the fraction of the dataset that is held out", ge=0, lt=1),
+        Listed(_DATASETS, "FRACTION"),
+    ] = 0.1
+    checkpoint_every: Annotated[
+        float, about("seconds between checkpoints", gt=0), Listed(_RECOVERY, "SECONDS")
+    ] = 120.0
+    checkpoint_replay: Annotated[
+        bool, about("save the replay buffer in each checkpoint"), Listed(_RECOVERY)
+    ] = True
+    keep_checkpoints: Annotated[int, about("number of checkpoints to keep", ge=1), Listed(_RECOVERY)] = 3
     stall_timeout: Annotated[
-        float | None, about("seconds that a node may be stuck; none waits for ever", gt=0)
+        float | None,
+        about("seconds that a process may go without progress; none sets no limit", gt=0),
+        Listed(_RECOVERY, "SECONDS"),
     ] = 300.0
-    max_restarts: Annotated[int, about("restarts of one node in a row, before the run fails", ge=0)] = 5
-    replay_process: Annotated[bool, about("give replay a process apart from the learner's")] = False
-    devices: Annotated[int | None, about("the learner's devices; none is all that it has", ge=1)] = None
-    precision: Annotated[
-        Literal["float32", "bfloat16"], about("of the learner's wide layers: float32 or bfloat16")
-    ] = "float32"
-    port: Annotated[int | None, about("replay's port, which actors can then join", ge=1, le=65535)] = None
-    replay_host: Annotated[str | None, about("with a port: a host that runs `repertory replay`")] = None
-    ray_address: Annotated[
-        str | None, about("a Ray cluster's HOST:PORT, or auto; none starts a local Ray")
+    max_restarts: Annotated[
+        int, about("consecutive restarts of one process before the run fails", ge=0), Listed(_RECOVERY)
+    ] = 5
+    replay_process: Annotated[
+        bool, about("run the replay buffer in its own process, not in the learner's"), Listed(_HARDWARE)
+    ] = False
+    devices: Annotated[
+        int | None,
+        about("number of devices that the learner uses", ge=1),
+        Listed(_HARDWARE, default="all that the learner has"),
     ] = None
-    profile: Annotated[bool, about("write a JAX profiler trace of ten of the learner's calls")] = False
-    debug: Annotated[bool, about("run inline and without jit, for a debugger")] = False
+    precision: Annotated[
+        Literal["float32", "bfloat16"],
+        about("the floating-point type in which the learner computes its wide layers"),
+        Listed(_HARDWARE),
+    ] = "float32"
+    port: Annotated[
+        int | None,
+        about("the replay server's port, at which actors on other hosts can join", ge=1, le=65535),
+        Listed(_HARDWARE, "PORT"),
+    ] = None
+    replay_host: Annotated[
+        str | None,
+        about("a host that runs `repertory replay` and holds the replay buffer; it needs a port"),
+        Listed(_HARDWARE, "HOST"),
+    ] = None
+    ray_address: Annotated[
+        str | None,
+        about("the address of a Ray cluster, or auto"),
+        Listed(_HARDWARE, "HOST:PORT", default="the ray launcher starts a local Ray"),
+    ] = None
+    profile: Annotated[
+        bool, about("write a JAX profiler trace of ten of the learner's jitted calls"), Listed(_DEBUGGING)
+    ] = False
+    debug: Annotated[
+        bool, about("run in one process and without jit, so that a debugger works"), Listed(_DEBUGGING)
+    ] = False

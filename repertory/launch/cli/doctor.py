@@ -1,0 +1,15 @@
+"""`repertory doctor`."""
+
+import click
+
+from repertory.launch.cli.command import Command
+from repertory.launch.records.result import RunFailed
+
+
+@click.command("doctor", cls=Command, usage="")
+def command() -> None:
+    """Say which launchers and devices work on this machine, and how to get the others."""
+    from repertory.launch.runs import diagnosis
+
+    if not diagnosis.diagnose():
+        raise RunFailed("JAX does not work here, so nothing can be trained.")

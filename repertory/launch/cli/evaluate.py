@@ -1,0 +1,32 @@
+"""`repertory eval`."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from repertory.launch.cli import options
+from repertory.launch.cli.command import Command
+
+
+def summary(scores: Mapping[str, Any]) -> str:
+    """The scores as a sentence for the terminal."""
+    capped = f" {scores['capped']} were cut short: see --max-steps." if scores["capped"] else ""
+    return "Return {mean_return:.2f} +/- {std_return:.2f} over {episodes} episodes.".format(**scores) + capped
+
+
+@click.command("eval", cls=Command, usage="DIR [flags]", lists=options.RUN_FOLDER_HELP)
+@options.playing(episodes=100)
+@click.option("--json", "as_json", is_flag=True, help="print the scores as one JSON object")
+@click.option("--video", "file", metavar="FILE", type=Path, help="save the first episode as .gif or .mp4")
+def command(as_json: bool, file: Path | None, **arguments: Any) -> None:
+    """Score a run's policy."""
+    from repertory.launch.policies import scoring, video
+
+    with contextlib.redirect_stdout(sys.stderr):  # What the environment prints must not mix with the JSON.
+        scores = video.film(file, **arguments) if file else scoring.score(**arguments)
+    print(json.dumps(scores) if as_json else summary(scores))

@@ -1,0 +1,20 @@
+"""`repertory export`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from repertory.launch.cli import options
+from repertory.launch.cli.command import Command
+
+
+@click.command("export", cls=Command, usage="DIR --out FILE [flags]", lists=options.RUN_FOLDER_HELP)
+@options.saved_policy
+@click.option("--out", "file", metavar="FILE", type=Path, required=True, help="the file to write")
+def command(file: Path, **arguments: Any) -> None:
+    """Write a run's greedy policy as one file that needs only JAX to run."""
+    from repertory.launch.policies import exporting
+
+    call = exporting.write(file=file, **arguments)
+    print(f"Wrote {file}. Load it with jax.export.deserialize, and then: {call}.")
