@@ -1,10 +1,7 @@
-"""Checking and converting the fields of a settings dataclass, however they were typed."""
+"""Validates values for the fields of a settings dataclass, whether they came as text or as Python objects."""
 
-import contextlib
 import dataclasses
-import json
 import math
-import numbers
 import typing
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -12,6 +9,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from repertory.core.errors import UsageError, one_line, suggest
+from repertory.launch.settings import text_values
 
 T = TypeVar("T")
 
@@ -32,38 +30,25 @@ def spell(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
-def _readings(value: Any) -> list[Any]:
-    """What the user may have meant, the most literal first. TOML has no null, so "none" stands for it."""
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = int(value) if isinstance(value, numbers.Integral) else float(value)
-        return [number, [number]]
-    if not isinstance(value, str):
-        return [value]
-    readings: list[Any] = [None] if value.lower() == "none" else []
-    readings.append(value)
-    for parse in (json.loads, float, lambda text: [part for part in text.strip("[]()").split(",") if part]):
-        with contextlib.suppress(ValueError):
-            readings.append(parse(value))
-    return readings
-
-
 def convert(name: str, hint: Any, value: Any) -> Any:
-    """`value` as the annotated type, or a UsageError that says what the setting takes."""
+    """Converts `value` to the annotated type, or raises a UsageError that says what the setting takes."""
     adapter = pydantic.TypeAdapter(hint, config=pydantic.ConfigDict(arbitrary_types_allowed=True))
     problems = []
-    for reading in _readings(value):
+    for candidate in text_values.candidates(hint, value):
         try:
-            converted = adapter.validate_python(reading)
+            converted = adapter.validate_python(candidate)
         except pydantic.ValidationError as error:
             problems.append(error.errors()[0])
             continue
-        if isinstance(reading, bool) and not isinstance(converted, bool):
+        if isinstance(candidate, bool) and not isinstance(converted, bool):
             raise UsageError(f"{name} should be a number, not {value!r}.")
         if isinstance(converted, float) and not math.isfinite(converted):
             raise UsageError(f"{name} should be a finite number, not {value!r}.")
         return converted
-    # A reading that had the right type and the wrong size says the most.
+    # An error with a context names a limit or the choices, so it helps more than one about the type.
     problem = next((each for each in problems if "ctx" in each), problems[0])
+    if problem["type"] == "missing":  # Such as one number for a pair.
+        raise UsageError(f"{name} needs more values than {value!r}.")
     raise UsageError(f"{name} {problem['msg'].removeprefix('Input ')}, not {value!r}.")
 
 
@@ -81,5 +66,5 @@ def override(settings: T, values: Mapping[str, Any], prefix: str = "", where: st
         changes[name] = convert(f"{where}{prefix}{name}", known[name], value)
     try:
         return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
-    except Exception as error:  # From the dataclass's own checks.
+    except Exception as error:  # The dataclass's own __post_init__ may raise anything.
         raise UsageError(f"{where}The settings were refused. {one_line(error)}") from error
