@@ -1,6 +1,13 @@
-"""Curves as the numbers of an SVG chart. The template does the drawing, and the escaping."""
+"""Lays curves out as the coordinates and labels of an SVG chart. The template draws it and escapes its text.
 
-import math
+matplotlib chooses the ticks, formats their labels and maps data to coordinates. It does not draw, because
+every run ends by writing a report: importing matplotlib's Figure and drawing 18 charts adds 0.85 s, against
+0.15 s for the ticker alone. matplotlib is imported only when a chart is made.
+"""
+
+import contextlib
+import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,50 +15,71 @@ import numpy as np
 
 from repertory.launch.report.aggregate import Curve
 
+# The edges of the plotting area, in the SVG's coordinates.
 LEFT, RIGHT, TOP, BOTTOM = 56, 428, 10, 200
 
 
-def _ticks(low: float, high: float) -> np.ndarray:
-    """Round numbers, of which the first and the last enclose the range."""
-    if high - low <= 1e-6 * max(abs(low), abs(high), 1e-6):
-        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
-    unit = 10.0 ** math.floor(math.log10((high - low) / 6))
-    step = next(unit * each for each in (1, 2, 5, 10) if unit * each * 6 >= (high - low) * (1 - 1e-9))
-    return step * np.arange(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)
+def _import_matplotlib() -> None:
+    """Imports matplotlib even if MPLBACKEND names a backend that is not installed, which would be an error.
+
+    A run inherits such a value when a notebook starts it in another virtual environment.
+    """
+    if "matplotlib" in sys.modules or not os.environ.get("MPLBACKEND"):
+        return
+    backend = os.environ.pop("MPLBACKEND")
+    try:
+        import matplotlib
+    finally:
+        os.environ["MPLBACKEND"] = backend
+    with contextlib.suppress(ValueError):  # A valid backend still applies to the user's own plots.
+        matplotlib.rcParams.update({"backend": backend})
 
 
-def _label(value: float, ticks: np.ndarray) -> str:
-    size, suffix = next(
-        pair for pair in ((1e6, "M"), (1e3, "k"), (0, "")) if ticks[1] - ticks[0] >= pair[0] / 2
-    )
-    return f"{value / (size or 1):.6g}{suffix}" if value else "0"
+def _axis(low: float, high: float) -> tuple[np.ndarray, list[str]]:
+    """Ticks at round numbers, and their labels. The first and the last tick enclose the range."""
+    from matplotlib import ticker
+
+    locator = ticker.MaxNLocator(nbins=6, steps=[1, 2, 5, 10])
+    if np.isclose(low, high, rtol=1e-4, atol=1e-12):  # Labels have six digits, too few for such a range.
+        middle = (low + high) / 2 if abs(high) > 1e-10 else 0.0
+        low, high = locator.nonsingular(middle, middle)
+    ticks = np.array(locator.tick_values(low, high))
+    step = ticks[1] - ticks[0]
+    ticks[np.abs(ticks) < step / 2] = 0  # Rounding can leave this tick at 1e-17.
+    # Step counts read best as 20k or 1.5M. Other prefixes, as in 500m for 0.5, would confuse.
+    formatter: ticker.Formatter = ticker.StrMethodFormatter("{x:.6g}")
+    if step >= 500 and np.abs(ticks).max() < 1e12:
+        formatter = ticker.EngFormatter(sep="", usetex=False, useMathText=False)
+    return ticks, [formatter(tick) for tick in ticks]
 
 
 def chart(title: str, x_label: str, curves: Mapping[int, Curve]) -> dict[str, Any]:
-    """`curves` are by the number of their colour."""
+    """All that the template needs to draw one chart. Each curve's key is the number of its colour."""
+    _import_matplotlib()
+    from matplotlib.transforms import Bbox, BboxTransform
+
     heights = np.concatenate([part for curve in curves.values() for part in curve[1:] if part is not None])
-    x_ticks = _ticks(0, max(curve.x[-1] for curve in curves.values()))
-    y_ticks = _ticks(heights.min(), heights.max())
+    x_ticks, x_labels = _axis(0, max(curve.x[-1] for curve in curves.values()))
+    y_ticks, y_labels = _axis(heights.min(), heights.max())
+    data_to_svg = BboxTransform(
+        Bbox.from_extents(x_ticks[0], y_ticks[0], x_ticks[-1], y_ticks[-1]),
+        Bbox.from_extents(LEFT, BOTTOM, RIGHT, TOP),
+    )
 
-    def across(x: Any) -> Any:
-        return np.interp(x, x_ticks[[0, -1]], [LEFT, RIGHT]).round(1)
-
-    def up(y: Any) -> Any:
-        return np.interp(y, y_ticks[[0, -1]], [BOTTOM, TOP]).round(1)
+    def coordinates(x: Any, y: Any) -> np.ndarray:
+        return data_to_svg.transform(np.column_stack(np.broadcast_arrays(x, y))).round(1)
 
     def points(x: np.ndarray, y: np.ndarray) -> str:
-        return " ".join(f"{a},{b}" for a, b in zip(across(x), up(y), strict=True))
+        return " ".join(f"{across},{down}" for across, down in coordinates(x, y))
 
     lines = []
     for colour, (x, y, low, high) in curves.items():
         band = "" if low is None or high is None else f"{points(x, low)} {points(x[::-1], high[::-1])}"
-        lines.append(
-            {"colour": colour, "points": points(x, y), "band": band, "end": (across(x[-1]), up(y[-1]))}
-        )
+        lines.append({"colour": colour, "points": points(x, y), "band": band, "end": coordinates(x, y)[-1]})
     return {
         "title": title,
         "x_label": x_label,
         "lines": lines,
-        "x_ticks": [(across(each), _label(each, x_ticks)) for each in x_ticks],
-        "y_ticks": [(up(each), _label(each, y_ticks)) for each in y_ticks],
+        "x_ticks": list(zip(coordinates(x_ticks, y_ticks[0])[:, 0], x_labels, strict=True)),
+        "y_ticks": list(zip(coordinates(x_ticks[0], y_ticks)[:, 1], y_labels, strict=True)),
     }

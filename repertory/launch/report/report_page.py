@@ -142,7 +142,7 @@ def write(folders: Sequence[Path], file: Path | None) -> Path:
     shown = {*losses, *_RETURNS, *_RATES, *_COUNTS}
     others = {name: name for name in names if name not in shown and not name.startswith("time/")}
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("repertory.launch.report", ""),
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -93,9 +93,51 @@ def test_any_values_have_scipys_trimmed_mean_and_a_chart_that_holds_them(values)
     mean = aggregate.interquartile_mean(np.array(values))
     assert mean == pytest.approx(scipy.stats.trim_mean(values, 0.25), abs=1e-9 * max(map(abs, values)))
     chart = charts.chart("", "", {0: aggregate.thinned(list(enumerate(values)))})
-    ticks = charts._ticks(min(values), max(values))
-    assert 2 <= len(chart["y_ticks"]) <= 8 and "nan" not in str(chart)
-    assert ticks[0] - 1e-6 * np.ptp(ticks) <= min(values) <= max(values) <= ticks[-1] + 1e-6 * np.ptp(ticks)
+    labels = [label for _, label in chart["y_ticks"]]
+    assert 2 <= len(labels) == len(set(labels)) <= 8
+    for point in chart["lines"][0]["points"].split():
+        x, y = map(float, point.split(","))
+        assert charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM
+
+
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [
+        ([9, 500], "0 100 200 300 400 500"),
+        ([-0.3, 0.3], "-0.3 -0.2 -0.1 0 0.1 0.2 0.3"),
+        ([0, 2.5e6], "0 500k 1M 1.5M 2M 2.5M"),
+        ([500, 500], "470 480 490 500 510 520 530"),
+        ([0, 0], "-0.06 -0.04 -0.02 0 0.02 0.04 0.06"),
+        ([0, 3e-9], "0 5e-10 1e-09 1.5e-09 2e-09 2.5e-09 3e-09"),
+        ([0, 1e30], "0 2e+29 4e+29 6e+29 8e+29 1e+30"),
+    ],
+)
+def test_an_axis_has_short_round_labels(values, labels):
+    chart = charts.chart("", "", {0: aggregate.thinned(list(enumerate(values)))})
+    assert " ".join(label for _, label in chart["y_ticks"]).replace("\N{MINUS SIGN}", "-") == labels
+
+
+def test_a_point_is_drawn_at_the_ticks_that_name_its_values():
+    chart = charts.chart("", "", {0: aggregate.thinned([(0, 0), (2000, 100), (5000, 500)])})
+    x, y = ({label: place for place, label in chart[axis]} for axis in ("x_ticks", "y_ticks"))
+    assert chart["lines"][0]["points"] == f"56.0,200.0 {x['2k']},{y['100']} 428.0,10.0"
+
+
+@pytest.mark.parametrize("backend", ["svg", "not-installed"])
+def test_matplotlib_is_imported_only_to_write_a_report_whatever_its_backend(backend, tmp_path):
+    code = f"""
+import os, sys
+from pathlib import Path
+os.environ["MPLBACKEND"] = {backend!r}
+import repertory.launch.runs.training
+from repertory.launch.report import report_page
+assert "matplotlib" not in sys.modules
+report_page.write([Path({str(FIXTURE)!r})], Path("page.html"))
+assert "matplotlib.ticker" in sys.modules and "matplotlib.figure" not in sys.modules
+assert os.environ["MPLBACKEND"] != "svg" or sys.modules["matplotlib"].get_backend() == "svg"
+"""
+    done = harness.python("-c", code, cwd=tmp_path)
+    assert done.returncode == 0 and "<polyline" in (tmp_path / "page.html").read_text(), done.stderr
 
 
 def test_a_callback_hears_every_row_and_can_stop_the_run_which_has_its_report(any_launcher, tmp_path):
