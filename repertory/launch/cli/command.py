@@ -68,14 +68,15 @@ class Command(click.Command):
 
     def __init__(
         self,
-        *arguments: Any,
+        name: str,
+        *,
         usage: str = "[flags]",
         lists: Mapping[str, Mapping[str, str]] | None = None,
         takes_agent_flags: bool = False,
         shows_defaults: bool = True,
         **attributes: Any,
     ) -> None:
-        super().__init__(*arguments, add_help_option=False, **attributes)
+        super().__init__(name, add_help_option=False, **attributes)
         self._usage, self._lists = usage, lists or {}
         self._takes_agent_flags, self._shows_defaults = takes_agent_flags, shows_defaults
         self._options = {each.opts[0]: each for each in self.params if isinstance(each, click.Option)}
