@@ -1,4 +1,4 @@
-"""What can be checked of docker/ with no engine and no cluster."""
+"""The checks of the files in docker/ that need neither a container engine nor a cluster."""
 
 import json
 import os
@@ -61,7 +61,7 @@ def test_composes_commands_train_outside_a_container(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.reverb
-def test_the_slurm_script_trains_with_a_shell_in_sruns_place(tmp_path):
+def test_the_slurm_script_trains_with_a_stand_in_for_srun(tmp_path):
     for name, text in {
         "srun": 'shift; exec "$@" --actors 1 --patience 60',
         "hostname": "echo 127.0.0.1",

@@ -1,5 +1,5 @@
-"""Reading users' datasets, checking them, and laying them out as actors lay out experience.
+"""Reads users' datasets, checks them, and converts them to the Chunk format that actors produce.
 
-A new file format belongs in `dataset_files.py`. It may import `core`, and the folders from `lookup` downwards
-in the list in `launch/__init__.py`.
+A new file format belongs in `dataset_files.py`. This folder may import `core`, and the folders from `lookup`
+downwards in the list in `launch/__init__.py`.
 """

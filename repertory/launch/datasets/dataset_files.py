@@ -1,4 +1,7 @@
-"""Whatever `dataset` names, as columns of one row a step. Shapes are known before anything is read."""
+"""Opens a dataset in any supported format as columns, which have one row for each step.
+
+The columns' shapes are known before their data is read, so that a dataset's size can be checked first.
+"""
 
 import contextlib
 import dataclasses
@@ -19,8 +22,8 @@ from repertory.core.errors import UsageError, one_line
 from repertory.core.storage import file_io
 
 FORMAT = 1
-_MOST_PARTS = 16
-_OTHER_NAMES = {
+_MAX_TUPLE_PARTS = 16
+_FIELD_ALIASES = {
     **dict.fromkeys(["terminations", "terminated"], "terminals"),
     **dict.fromkeys(["truncations", "truncated"], "timeouts"),
     "next_obs": "next_observations",
@@ -29,7 +32,7 @@ _OTHER_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """An array that has yet to be read."""
+    """An array's shape and dtype, and a function that reads its data."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -51,15 +54,15 @@ def column_name(field: str, path: spaces.Path) -> str:
 def write(
     path: Path, arrays: Mapping[str, np.ndarray], described: Mapping[str, Any] | None, compress: bool
 ) -> None:
-    """One .npz, whole or not at all."""
-    own: dict[str, Any] = {"repertory_format": np.array(FORMAT)}
+    """Writes a .npz file atomically. `described` is the spaces as plain data, if they are known."""
+    metadata: dict[str, Any] = {"repertory_format": np.array(FORMAT)}
     if described is not None:
-        own["repertory_spaces"] = np.array(json.dumps(described))
+        metadata["repertory_spaces"] = np.array(json.dumps(described))
     with file_io.replacing(path) as file:
-        (np.savez_compressed if compress else np.savez)(file, **{**arrays, **own})
+        (np.savez_compressed if compress else np.savez)(file, **{**arrays, **metadata})
 
 
-def _extra(module: str, what: str) -> Any:
+def _import_optional(module: str, what: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -68,14 +71,14 @@ def _extra(module: str, what: str) -> Any:
         ) from error
 
 
-def _is_nest(value: Any) -> bool:
-    """Whether it is the parts of a Tuple. A long tuple is rows, as from `zip(*pairs)`."""
-    short = isinstance(value, tuple) and len(value) <= _MOST_PARTS
+def _is_tuple_observation(value: Any) -> bool:
+    """Whether `value` holds the parts of a Tuple space. A long tuple holds rows, as from `zip(*pairs)`."""
+    short = isinstance(value, tuple) and len(value) <= _MAX_TUPLE_PARTS
     return short and all(isinstance(part, np.ndarray | Mapping | tuple) for part in value)
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping) or _is_nest(value):
+    if isinstance(value, Mapping) or _is_tuple_observation(value):
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _flatten(f"{name}/{key}" if name else str(key), part)
     else:
@@ -83,13 +86,14 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _from_arrays(arrays: Mapping[str, Any]) -> dict[str, Column]:
-    """An HDF5 file is such a mapping too."""
+    """Makes columns from a nested mapping of arrays, which may be an open HDF5 file."""
     fields = {}
     for name, value in _flatten("", arrays):
         if not isinstance(getattr(value, "dtype", None), np.dtype):
             try:
                 value = np.asarray(value)
-            except ValueError:  # Rows of different lengths. If the field is needed, its dtype is refused.
+            except ValueError:
+                # The rows differ in length. The object dtype is refused later, if the field is needed.
                 value = np.empty(len(value), object)
         fields[name] = Column(tuple(value.shape or ()), value.dtype, functools.partial(np.asarray, value))
     return fields
@@ -114,36 +118,40 @@ def _from_npz(archive: zipfile.ZipFile) -> dict[str, Column]:
 
 def _from_minari(dataset: Any) -> Columns:
     observation_space, action_space = dataset.observation_space, dataset.action_space
-    # These refuse spaces that cannot be served.
+    # These constructors raise a UsageError for a space that Repertory does not support.
     spaces.Observations(observation_space), spaces.Actions(action_space)
-    kinds = {"actions": (action_space.shape, action_space.dtype), "rewards": ((), np.float64)}
-    kinds.update(dict.fromkeys(["terminals", "timeouts"], ((), bool)))
+    layouts = {"actions": (action_space.shape, action_space.dtype), "rewards": ((), np.float64)}
+    layouts.update(dict.fromkeys(["terminals", "timeouts"], ((), bool)))
     for path, leaf in spaces.leaves(observation_space):
         for field in ("observations", "next_observations"):
-            kinds[column_name(field, path)] = leaf.shape, leaf.dtype
+            layouts[column_name(field, path)] = leaf.shape, leaf.dtype
 
     @functools.cache
     def read_all() -> dict[str, np.ndarray]:
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in kinds}
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in layouts}
         for episode in dataset.iterate_episodes():
             for name, values in _flatten("observations", episode.observations):
                 parts[name].append(values[:-1])
                 parts[f"next_{name}"].append(values[1:])
             last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
-            own = {"actions": episode.actions, "rewards": episode.rewards, "terminals": episode.terminations}
-            for name, values in {**own, "timeouts": np.logical_or(episode.truncations, last)}.items():
+            per_step = {
+                "actions": episode.actions,
+                "rewards": episode.rewards,
+                "terminals": episode.terminations,
+            }
+            for name, values in {**per_step, "timeouts": np.logical_or(episode.truncations, last)}.items():
                 parts[name].append(values)
-        return {name: np.concatenate(parts.pop(name)) for name in kinds}
+        return {name: np.concatenate(parts.pop(name)) for name in layouts}
 
     fields = {
         name: Column((int(dataset.total_steps), *shape), np.dtype(dtype), lambda name=name: read_all()[name])  # type: ignore[misc]
-        for name, (shape, dtype) in kinds.items()
+        for name, (shape, dtype) in layouts.items()
     }
     return Columns(fields, describe_spaces(observation_space, action_space, False))
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
-    """A file, a Minari dataset's folder, or the id of one that is already on this machine."""
+    """Finds a dataset, given a file, a Minari dataset's folder, or a downloaded Minari dataset's id."""
     path = Path(name).expanduser()
     minari_root = Path(os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets"))
     for found in (path, minari_root / path):
@@ -167,12 +175,12 @@ def _open(source: Any, stack: contextlib.ExitStack) -> Columns:
     if path.is_dir():
         for folder in (path / "data", path):
             if (folder / "metadata.json").is_file():
-                return _from_minari(_extra("minari", "A Minari dataset").MinariDataset(folder))
-        raise UsageError(f"{path} is a folder, and no Minari dataset: it has no data/metadata.json.")
+                return _from_minari(_import_optional("minari", "A Minari dataset").MinariDataset(folder))
+        raise UsageError(f"{path} is a folder but not a Minari dataset: it has no data/metadata.json.")
     with open(path, "rb") as file:
         magic = file.read(4)
     if magic == b"\x89HDF":
-        return Columns(_from_arrays(stack.enter_context(_extra("h5py", "HDF5").File(path, "r"))))
+        return Columns(_from_arrays(stack.enter_context(_import_optional("h5py", "HDF5").File(path, "r"))))
     if not magic.startswith(b"PK"):
         raise UsageError(f"{path} is neither a .npz nor an HDF5 file. Pickles are never loaded.")
     return Columns(_from_npz(stack.enter_context(zipfile.ZipFile(path))))
@@ -180,7 +188,7 @@ def _open(source: Any, stack: contextlib.ExitStack) -> Columns:
 
 @contextlib.contextmanager
 def opened(source: Any) -> Iterator[Columns]:
-    """A failure to read, then or later, becomes a UsageError."""
+    """Opens a dataset. Any error in opening it, or inside the `with` block, becomes a UsageError."""
     name = source if isinstance(source, str | os.PathLike) else "the dataset"
     try:
         with contextlib.ExitStack() as stack:
@@ -190,9 +198,9 @@ def opened(source: Any) -> Iterator[Columns]:
                 file_io.check_format(name, int(fields.pop("repertory_format").read()), FORMAT)
             if "repertory_spaces" in fields:
                 described = json.loads(str(fields.pop("repertory_spaces").read()))
-            for other, ours in _OTHER_NAMES.items():
-                if other in fields and ours not in fields:
-                    fields[ours] = fields.pop(other)
+            for alias, field in _FIELD_ALIASES.items():
+                if alias in fields and field not in fields:
+                    fields[field] = fields.pop(alias)
             yield Columns(fields, described)
     except UsageError:
         raise

@@ -1,4 +1,4 @@
-"""The spaces of a run that has a dataset and no environment."""
+"""Infers the observation and action spaces of a run that has a dataset and no environment."""
 
 from typing import Any
 
@@ -11,13 +11,14 @@ from repertory.launch.datasets import convert
 from repertory.launch.datasets.dataset_files import Columns
 from repertory.launch.lookup.inspect_env import EnvInfo
 
-_MOST_CHOICES = 1000  # Beyond that, a column of integers is taken for a quantity.
+# An integer observation with a wider range than this is treated as a Box, and not as Discrete.
+_MAX_DISCRETE_RANGE = 1000
 
 
-def _leaf(columns: Columns, name: str) -> spaces.Space:
+def _leaf_space(columns: Columns, name: str) -> spaces.Space:
     found = convert.column(columns, name)
-    shape, choices = found.shape[1:], found.dtype.kind != "f" and found.shape[1:] in ((), (1,))
-    if name != "actions" and not choices:
+    shape, is_discrete = found.shape[1:], found.dtype.kind != "f" and found.shape[1:] in ((), (1,))
+    if name != "actions" and not is_discrete:
         return (
             spaces.Box(0, 255, shape, np.uint8)
             if found.dtype == np.uint8
@@ -27,32 +28,32 @@ def _leaf(columns: Columns, name: str) -> spaces.Space:
     if found.dtype.kind == "f":
         return spaces.Box(values.min(axis=0).astype(np.float32), values.max(axis=0).astype(np.float32))
     low, high = np.minimum(values.min(axis=0).astype(int), 0), values.max(axis=0).astype(int)
-    if not choices:
+    if not is_discrete:
         return spaces.MultiDiscrete(high - low + 1, start=low)
-    if name != "actions" and high - low > _MOST_CHOICES:
+    if name != "actions" and high - low > _MAX_DISCRETE_RANGE:
         return spaces.Box(-np.inf, np.inf, shape)
     return spaces.Discrete((high - low).item() + 1, start=low.item())
 
 
-def _nested(columns: Columns, name: str) -> spaces.Space:
+def _nested_space(columns: Columns, name: str) -> spaces.Space:
     keys = {each[len(name) + 1 :].partition("/")[0] for each in columns.fields if each.startswith(f"{name}/")}
     if not keys:
-        return _leaf(columns, name)
-    parts: dict[str, Any] = {key: _nested(columns, f"{name}/{key}") for key in sorted(keys)}
+        return _leaf_space(columns, name)
+    parts: dict[str, Any] = {key: _nested_space(columns, f"{name}/{key}") for key in sorted(keys)}
     if keys == set(map(str, range(len(keys)))):
         return spaces.Tuple([parts[str(index)] for index in range(len(keys))])
     return spaces.Dict(parts)
 
 
 def from_columns(columns: Columns) -> EnvInfo:
-    """The spaces that the dataset states, or else the least that hold its actions and observations."""
+    """The spaces that the dataset declares, or else the smallest spaces that hold its data."""
     if (stated := columns.spaces) is not None:
         both = from_json(stated["observation_space"]), from_json(stated["action_space"])
         return EnvInfo(None, *both, masked=stated["takes_mask"])
     convert.check_size(columns)
-    observations, actions = _nested(columns, "observations"), _leaf(columns, "actions")
+    observations, actions = _nested_space(columns, "observations"), _leaf_space(columns, "actions")
     if "action_masks" not in columns.fields or not isinstance(actions, spaces.Discrete):
         return EnvInfo(None, observations, actions)
     count = convert.column(columns, "action_masks").shape[-1]
-    folded = spaces.Dict({masks.KEY: spaces.MultiBinary(count), "observation": observations})
-    return EnvInfo(None, folded, spaces.Discrete(count, start=actions.start), masked=True)
+    with_mask = spaces.Dict({masks.KEY: spaces.MultiBinary(count), "observation": observations})
+    return EnvInfo(None, with_mask, spaces.Discrete(count, start=actions.start), masked=True)

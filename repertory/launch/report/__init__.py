@@ -1,4 +1,4 @@
-"""The HTML report on one run or several, which is made from the run folders alone.
+"""The HTML report on one run or several. It is made only from the files in the run folders.
 
-It may import `core`, and the folders from `records` downwards in the list in `launch/__init__.py`.
+This folder may import `core`, and the folders from `records` downwards in the list in `launch/__init__.py`.
 """

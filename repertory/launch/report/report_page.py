@@ -1,4 +1,7 @@
-"""`report.html`: one run, or several side by side. It reads files alone, so any run will do, live or dead."""
+"""Writes `report.html` for one run, or for several side by side.
+
+It only reads the runs' files, so a run may be finished, still going or crashed.
+"""
 
 import collections
 import contextlib
@@ -20,27 +23,30 @@ from repertory.launch.records import bottleneck, json_lines, run_folder
 from repertory.launch.report import aggregate, charts
 from repertory.launch.settings import settings_file
 
-# Runs that differ in nothing else are seeds of one experiment.
-_INCIDENTAL = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
-_INCIDENTAL |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
+# Runs that differ only in these settings count as seeds of one experiment.
+_NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
+_NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
 _RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
 _COUNTS = ("env_steps", "updates", "seconds", "episodes", "epoch", "eval_env_steps", "eval_updates")
 _RATES = {"steps_per_second": "Steps a second", "updates_per_second": "Updates a second"}
 
 
 class _Run:
+    """What the report shows of one run folder."""
+
     def __init__(self, out: Path) -> None:
         description, stored = run_folder.describe(out), dict(settings_file.read_file(out / "config.toml"))
         agent = stored.pop("agent", {})
         self.folder, self.rows = str(out), list(json_lines.read(out / "metrics.jsonl"))
         self.title = description.get("title") or f"{description['agent']} on {description['env']}"
-        self.kind = self.title, description["agent"], description["env"]
+        self.agent_and_env = self.title, description["agent"], description["env"]
         self.settings = {**stored, **{f"agent.{name}": value for name, value in agent.items()}}
+        # A dataset that was passed as arrays has no name, so its checksum identifies it.
         with (
             contextlib.suppress(OSError, zipfile.BadZipFile),
-            zipfile.ZipFile(out / OWN_DATASET) as own,
+            zipfile.ZipFile(out / OWN_DATASET) as archive,
         ):
-            self.settings["dataset"] = f"arrays {sum(each.CRC for each in own.infolist()):x}"
+            self.settings["dataset"] = f"arrays {sum(each.CRC for each in archive.infolist()):x}"
         self.offline = stored.get("actors") == 0 and stored.get("port", "none") == "none"
         self.history, self.last = list(json_lines.read(out / "history.jsonl")), (self.rows or [{}])[-1]
         self.restarts = sum(row.get("event") == "restart" for row in self.history)
@@ -53,27 +59,36 @@ class _Run:
     def curve(self, name: str, by_time: bool = False) -> aggregate.Curve | None:
         x = "seconds" if by_time else "updates" if self.offline else "env_steps"
         rows = [row for row in self.rows if math.isfinite(row.get(name, math.nan))]
-        if name in _RATES:  # The warm-up's rate is another thing, and the last row's covers no work.
+        # Throughput during the warm-up is not comparable, and the last row's rate covers no work.
+        if name in _RATES:
             rows = [row for row in rows if row["updates"] and row[name]][1:]
         return (
             aggregate.thinned([(row.get(f"eval_{x}", row[x]), row[name]) for row in rows]) if rows else None
         )
 
     def score(self, name: str) -> float | None:
-        """The last evaluation, or the training return over the last tenth of the rows."""
+        """The last evaluation's return, or the mean training return over the last tenth of the rows."""
         values = [row[name] for row in self.rows if name in row]
         tail = values[-1:] if name == "eval_return" else values[-math.ceil(len(values) / 10) :]
         return float(np.mean(tail)) if tail else None
 
 
-class _Group:
+class _Experiment:
+    """Runs that differ only in their seed. They share a score and a line in each chart.
+
+    Args:
+        differing: the settings that tell this experiment from others with the same agent and environment.
+        repeat: how many earlier experiments have exactly the same settings.
+    """
+
     def __init__(self, runs: list[_Run], differing: Sequence[str], repeat: int) -> None:
         self.runs, first = runs, runs[0]
-        # A seed that ended early would pass its early score off as a final one, and cut every curve short.
+        # Unfinished seeds are left out if any seed has finished. Their scores are not final, and the combined
+        # curve would stop where they stopped.
         self.counted = [run for run in runs if run.result.get("status") == "finished"] or runs
-        own = [f"{name} = {first.settings[name]}" for name in differing if name in first.settings]
+        shown = [f"{name} = {first.settings[name]}" for name in differing if name in first.settings]
         self.label = ", ".join(
-            [first.title, *own[:4], *["..."] * (len(own) > 4)]
+            [first.title, *shown[:4], *["..."] * (len(shown) > 4)]
         ) + f" ({repeat + 1})" * bool(repeat)
         self.measure, self.score, self.interval = "", None, None
         for name, words in _RETURNS.items():
@@ -86,32 +101,32 @@ class _Group:
                 break
 
 
-def _groups(runs: Sequence[_Run]) -> list[_Group]:
+def _group_by_experiment(runs: Sequence[_Run]) -> list[_Experiment]:
     found: dict[tuple[str, int], list[_Run]] = {}
     seen: collections.Counter[Any] = collections.Counter()
     for run in runs:
-        essential = {name: value for name, value in run.settings.items() if name not in _INCIDENTAL}
-        key = json.dumps([run.kind, essential], sort_keys=True, default=str)
-        # The same seed again is another experiment, as after an edit to the loss.
+        essential = {name: value for name, value in run.settings.items() if name not in _NOT_COMPARED}
+        key = json.dumps([run.agent_and_env, essential], sort_keys=True, default=str)
+        # A repeated seed starts another experiment, because the code may have changed between the runs.
         found.setdefault((key, seen[key, run.settings.get("seed")]), []).append(run)
         seen[key, run.settings.get("seed")] += 1
 
     def differing(run: _Run) -> list[str]:
-        alike = [each for each in runs if each.kind == run.kind]
-        names = [name for name in run.settings if name not in _INCIDENTAL]
+        alike = [each for each in runs if each.agent_and_env == run.agent_and_env]
+        names = [name for name in run.settings if name not in _NOT_COMPARED]
         return [
             name for name in names if any(each.settings.get(name) != run.settings[name] for each in alike)
         ]
 
-    return [_Group(members, differing(members[0]), repeat) for (_, repeat), members in found.items()]
+    return [_Experiment(members, differing(members[0]), repeat) for (_, repeat), members in found.items()]
 
 
 def _charts(
-    groups: Sequence[_Group], titles: dict[str, str], times: Sequence[bool] = (False,)
+    groups: Sequence[_Experiment], titles: dict[str, str], by_time_choices: Sequence[bool] = (False,)
 ) -> Iterator[Any]:
     units = {"updates" if group.runs[0].offline else "environment steps" for group in groups}
     for name, title in titles.items():
-        for by_time in times:
+        for by_time in by_time_choices:
             curves = {}
             for colour, group in enumerate(groups):
                 if seeds := [
@@ -129,13 +144,19 @@ def _number(value: Any) -> str:
 
 
 def write(folders: Sequence[Path], file: Path | None) -> Path:
-    """By default into the run's own folder, or for several runs, into the current one."""
+    """Writes the report, and returns its path.
+
+    Without `file`, one run's report goes into its run folder, and a comparison goes into the current folder.
+    """
     found = {out.resolve(): out for out in folders if (out / "run.json").is_file()}
-    for out in folders if found else ():  # As `runs/*` may well give.
+    for out in folders if found else ():  # A pattern such as `runs/*` often matches other things too.
         if out.resolve() not in found:
             say(f"{out} is not a run folder, so it is left out.")
     runs = [_Run(out) for out in found.values() or folders]
-    groups, file = _groups(runs), file or (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    groups, file = (
+        _group_by_experiment(runs),
+        file or (folders[0] if len(folders) == 1 else Path()) / "report.html",
+    )
     output_files.check(file)
     names = sorted({name for run in runs for row in run.rows for name in row})
     losses = {name: name for name in names if name.endswith("loss")}

@@ -15,11 +15,13 @@ from repertory.launch.settings.run_settings import RunSettings
 
 
 def preset(agent: str, env: str) -> Mapping[str, Any]:
+    """The tuned settings of a built-in agent for an environment. They are empty if there is no preset."""
     text = resources.files("repertory.agents").joinpath("presets.toml").read_text()
     return tomlkit.parse(text).unwrap().get(agent, {}).get(env, {})
 
 
 def read_file(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    """Reads a TOML file. It also accepts the UTF-16 and the byte order marks that Windows tools write."""
     try:
         data = Path(path).read_bytes()
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -32,11 +34,11 @@ def read_file(path: str | os.PathLike[str]) -> Mapping[str, Any]:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
 
 
-def _plain(value: Any) -> Any:
+def _none_as_text(value: Any) -> Any:
     return "none" if value is None else value
 
 
-def _fits_toml(value: Any) -> bool:
+def _survives_toml(value: Any) -> bool:
     try:
         return tomlkit.parse(tomlkit.dumps({"value": value})).unwrap()["value"] == value
     except (TypeError, ValueError):
@@ -44,22 +46,22 @@ def _fits_toml(value: Any) -> bool:
 
 
 def to_toml(run: RunSettings, config: Any) -> str:
-    """Every setting, in a form that `read_file` turns back into the same run."""
-    values = {name: _plain(getattr(run, name)) for name in fields.hints(run)}
-    if not _fits_toml(run.env_kwargs):
+    """All settings as TOML. Reading the text back and applying it gives the same settings."""
+    values = {name: _none_as_text(getattr(run, name)) for name in fields.hints(run)}
+    if not _survives_toml(run.env_kwargs):
         try:
             values["env_kwargs"] = json.dumps(run.env_kwargs)
         except TypeError as error:
             raise UsageError(
-                f"env_kwargs must be plain data ({error}). Put the rest in a factory."
+                f"env_kwargs must be plain data ({error}). Pass other objects in an environment factory."
             ) from error
-    agent = {name: _plain(getattr(config, name)) for name in fields.hints(config)}
+    agent = {name: _none_as_text(getattr(config, name)) for name in fields.hints(config)}
     for name, value in agent.items():
         try:
             tomlkit.item(value)
         except (TypeError, ValueError) as error:
             raise UsageError(
-                f"agent.{name} holds {type(value).__name__}, which a settings file cannot. "
+                f"agent.{name} holds {type(value).__name__}, which a settings file cannot store. "
                 "Make it an argument of the agent's factory."
             ) from error
     return tomlkit.dumps({**values, "agent": agent})

@@ -1,4 +1,4 @@
-"""Reading datasets as people have them, and refusing broken ones by name and row."""
+"""Datasets load in their common forms, and a broken one is refused with the field's name and the row."""
 
 import io
 import pickle
@@ -18,7 +18,7 @@ from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.launch.datasets import convert, dataset_files, infer_spaces
 from repertory.launch.lookup.inspect_env import EnvInfo
 
-SURVEY = EnvInfo(None, spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,)))
+ENV_INFO = EnvInfo(None, spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,)))
 
 
 def clean(**changes):
@@ -34,7 +34,7 @@ def clean(**changes):
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def load(source, env_info=SURVEY, rewards=True):
+def load(source, env_info=ENV_INFO, rewards=True):
     with dataset_files.opened(source) as columns:
         return convert.to_chunk(columns, env_info, ["rewards"] * rewards)
 
@@ -94,7 +94,7 @@ def test_ordinary_differences_load_the_same(change):
     assert_same(load({name: change(array) for name, array in clean().items()}), load(clean()))
 
 
-def test_npz_and_hdf5_load_the_same_and_fields_of_no_use_are_not_read(tmp_path):
+def test_npz_and_hdf5_load_the_same_and_unused_fields_are_not_read(tmp_path):
     np.savez(tmp_path / "a.npz", **clean(), infos=np.array([{}] * 7))
     with h5py.File(tmp_path / "a.hdf5", "w") as file:
         file.update({**clean(), "infos/qpos": np.zeros(3), "metadata/algorithm": "sac"})
@@ -109,7 +109,7 @@ def test_rewards_and_flags_may_be_absent_where_none_are_needed():
     assert len(steps(load(clean(rewards=None, terminals=None, timeouts=None), rewards=False))) == 6
 
 
-def spoiled(name, row, value):
+def with_value(name, row, value):
     array = clean()[name].astype(float)
     array[row] = value
     return clean(**{name: array})
@@ -130,10 +130,10 @@ def spoiled(name, row, value):
         (clean(observations=np.zeros((7, 3))), r"'observations' has rows of shape \(3,\), where \(2,\)"),
         (clean(observations=[[0, 0]] * 6 + [[0]]), "'observations' holds Python objects"),
         (clean(rewards=np.array(["1"] * 7)), "'rewards' holds <U1"),
-        (spoiled("observations", 3, np.nan), "'observations' has NaN or infinity at row 3"),
-        (spoiled("rewards", 6, 1e300), "'rewards' has NaN or infinity at row 6"),
-        (spoiled("actions", 5, 4.01), "'actions' is outside Box.* at row 5"),
-        (spoiled("terminals", 2, 0.5), "'terminals' is neither 0 nor 1 at row 2"),
+        (with_value("observations", 3, np.nan), "'observations' has NaN or infinity at row 3"),
+        (with_value("rewards", 6, 1e300), "'rewards' has NaN or infinity at row 6"),
+        (with_value("actions", 5, 4.01), "'actions' is outside Box.* at row 5"),
+        (with_value("terminals", 2, 0.5), "'terminals' is neither 0 nor 1 at row 2"),
         ({name: array[:0] for name, array in clean().items()}, "is empty"),
         (clean(timeouts=None, dones=np.zeros(7)), "has 'dones', which is not read"),
         ([1, 2], "should be a path"),
@@ -145,8 +145,8 @@ def test_a_broken_dataset_is_refused_by_name_and_row(data, message):
 
 
 @pytest.mark.parametrize("action", [1.5, 0, 4])
-def test_a_choice_must_be_one_of_the_spaces(action):
-    env_info = EnvInfo(None, SURVEY.observation_space, spaces.Discrete(3, start=1))
+def test_a_discrete_action_must_be_in_its_space(action):
+    env_info = EnvInfo(None, ENV_INFO.observation_space, spaces.Discrete(3, start=1))
     assert load(clean(actions=np.full(7, 3.0)), env_info).action[0] == 2
     with pytest.raises(ValueError, match=r"'actions' is outside Discrete.* at row 2"):
         load(clean(actions=[1, 1, action, 1, 1, 1, 1]), env_info)
@@ -194,7 +194,7 @@ def test_a_file_that_is_cut_short_too_new_or_too_large_is_refused(tmp_path):
     (tmp_path / "b.npz").write_bytes((tmp_path / "a.npz").read_bytes()[:-40])
     with pytest.raises(ValueError, match=r"Cannot read .*b\.npz"):
         load(tmp_path / "b.npz")
-    with zipfile.ZipFile(tmp_path / "c.npz", "w") as archive:  # Headers alone, so reading would fail.
+    with zipfile.ZipFile(tmp_path / "c.npz", "w") as archive:  # It has only headers, so reading would fail.
         for name, array in clean().items():
             header, shape = io.BytesIO(), (10**12, *array.shape[1:])
             np.lib.format.write_array_header_1_0(
@@ -211,7 +211,7 @@ def test_with_no_environment_the_spaces_come_from_the_data():
         env_info = infer_spaces.from_columns(columns)
     both = spaces.Tuple([spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(0, 255, (3, 3), np.uint8)])
     assert env_info.observation_space == spaces.Dict(place=spaces.Discrete(7), both=both)
-    assert env_info.action_space == SURVEY.action_space
+    assert env_info.action_space == ENV_INFO.action_space
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -220,7 +220,7 @@ def test_a_minari_dataset_loads_by_id_by_folder_and_as_an_object(tmp_path, monke
     from minari.data_collector import EpisodeBuffer
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    data, space = clean(), spaces.Dict(a=SURVEY.observation_space)
+    data, space = clean(), spaces.Dict(a=ENV_INFO.observation_space)
     following = data["observations"] + 2
     episodes = [
         EpisodeBuffer(
@@ -233,11 +233,12 @@ def test_a_minari_dataset_loads_by_id_by_folder_and_as_an_object(tmp_path, monke
         for part in (slice(2), slice(2, 5), slice(5, 7))
     ]
     made = minari.create_dataset_from_buffers(
-        "own/test-v0", episodes, observation_space=space, action_space=SURVEY.action_space
+        "own/test-v0", episodes, observation_space=space, action_space=ENV_INFO.action_space
     )
     for source in ("own/test-v0", tmp_path / "own/test-v0", made):
         assert_same(
-            load(source, EnvInfo(None, space, SURVEY.action_space)), load(clean(next_observations=following))
+            load(source, EnvInfo(None, space, ENV_INFO.action_space)),
+            load(clean(next_observations=following)),
         )
 
 
@@ -255,7 +256,8 @@ def test_each_epoch_starts_one_window_at_each_training_step_and_none_sees_a_held
     windows = DatasetSampler(
         counting(lengths), {"a": Dataset(length=length, batch=batch)}, seed=0, validation=0.3
     )
-    # A few episodes are held out by twentieths. Under 40 rows, those chosen may all lie between episodes.
+    # With fewer than 10 episodes, the sampler holds out twentieths of the rows and not whole episodes.
+    # Under 40 rows, the rows that it chooses may all lie between episodes, and then nothing is held out.
     assume(windows.validation or len(lengths) >= 10 or sum(lengths) + len(lengths) > 40)
     held = windows.validation["a"]
     held = set(held.reward[held.weight > 0])

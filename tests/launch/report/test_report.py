@@ -1,4 +1,4 @@
-"""Following a run: the report, the metrics callback and TensorBoard."""
+"""The ways to watch a run: the report, the metrics callback and TensorBoard."""
 
 import contextlib
 import functools
@@ -52,7 +52,9 @@ def test_seeds_are_grouped_and_scored_by_their_interquartile_mean(tmp_path):
     assert [row[1:] for row in rows] == [("4", "15", "0 to 1,000"), ("1", "7", "")] and "<polygon" in page
 
 
-def test_an_unfinished_seed_a_repeated_seed_and_what_is_no_run_stay_out_of_a_score(tmp_path, capsys):
+def test_an_unfinished_seed_a_repeated_seed_and_a_folder_that_is_not_a_run_stay_out_of_a_score(
+    tmp_path, capsys
+):
     runs = [
         copy(tmp_path / name, score, seed=seed)
         for name, seed, score in [("a", 0, 9), ("b", 1, 1), ("c", 0, 5)]
@@ -140,7 +142,7 @@ assert os.environ["MPLBACKEND"] != "svg" or sys.modules["matplotlib"].get_backen
     assert done.returncode == 0 and "<polyline" in (tmp_path / "page.html").read_text(), done.stderr
 
 
-def test_a_callback_hears_every_row_and_can_stop_the_run_which_has_its_report(any_launcher, tmp_path):
+def test_a_callback_gets_every_row_and_can_stop_the_run_which_still_writes_a_report(any_launcher, tmp_path):
     rows, options = [], {"steps": 10**8, "eval_episodes": 0, "actors": 1, "launcher": any_launcher}
 
     def callback(row):
