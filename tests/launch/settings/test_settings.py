@@ -13,7 +13,7 @@ import tomlkit
 from gymnasium.spaces import Box
 
 import repertory
-from repertory.agents import dqn
+from repertory.agents import dqn, sac
 from repertory.launch import cli
 from repertory.launch.lookup import agent_names, factories
 from repertory.launch.runs import preflight
@@ -39,10 +39,11 @@ def test_defaults_give_way_to_the_preset_then_the_file_then_flags(tmp_path):
 
 
 def test_a_factory_with_settings_of_its_own_gets_no_preset():
-    def factory(task, config=dqn.Config(batch=3)):  # noqa: B008
-        return dqn.make_agent(task, config)
+    def factory(task, config=sac.Config(batch=3)):  # noqa: B008
+        return sac.make_agent(task, config)
 
-    assert resolve(agent=factory, env="CartPole-v1").config == dqn.Config(batch=3)
+    assert resolve(agent="sac").config != sac.Config()  # The preset for this environment changes the config.
+    assert resolve(agent=factory).config == sac.Config(batch=3)
 
 
 def test_every_preset_is_valid():
