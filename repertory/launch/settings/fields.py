@@ -46,7 +46,7 @@ def convert(name: str, hint: Any, value: Any) -> Any:
             raise UsageError(f"{name} should be a finite number, not {value!r}.")
         return converted
     # An error with a context names a limit or the choices, so it helps more than one about the type.
-    problem = next((each for each in problems if "ctx" in each), problems[0])
+    problem = next((each for each in problems if "ctx" in each or each["type"] == "missing"), problems[0])
     if problem["type"] == "missing":  # Such as one number for a pair.
         raise UsageError(f"{name} needs more values than {value!r}.")
     raise UsageError(f"{name} {problem['msg'].removeprefix('Input ')}, not {value!r}.")
