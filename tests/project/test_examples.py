@@ -78,7 +78,7 @@ def test_an_example_learns_as_a_script(name, least, tmp_path):
 def test_a_custom_agents_settings_become_flags(capsys):
     with pytest.raises(SystemExit):
         cli.main(["train", f"{EXAMPLES / 'crossq.py'}:make_agent", "--help"])
-    assert "--agent.width X" in capsys.readouterr().out
+    assert "--agent.width N" in capsys.readouterr().out
 
 
 @pytest.mark.slow
