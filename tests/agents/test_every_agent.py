@@ -30,10 +30,12 @@ STEPS = {
 }
 
 
-def train(agent, env, out, steps=None, launcher="inline", **config):
+def train(agent, env, out, steps=None, launcher="inline", goal=None, **config):
+    """With a `goal`, the run starts from parameters that do not earn that return."""
     steps = steps or STEPS[agent]
     options = {"steps": steps, "eval_every": steps, "eval_episodes": 50, "config": {"agent": config}}
-    return repertory.train(agent, env, launcher=launcher, out=out, **options)
+    run = repertory.train if goal is None else functools.partial(harness.train_from_a_bad_start, goal=goal)
+    return run(agent, env, launcher=launcher, out=out, **options)
 
 
 def test_none_is_left_out():
@@ -44,7 +46,7 @@ def test_none_is_left_out():
     "agent", ["a2c", "awr", "bootstrapped-dqn", "impala", "reinforce", "dqn", "ppo", slow("r2d2")]
 )
 def test_it_credits_a_delayed_reward(agent, tmp_path):
-    assert train(agent, envs.Delayed, tmp_path).eval_return == 1
+    assert train(agent, envs.Delayed, tmp_path, goal=1).eval_return == 1
 
 
 @pytest.mark.parametrize(("agent", "steps"), [("ddpg", 1400), ("mpo", 2400), ("sac", 1400), ("td3", 1400)])
@@ -86,20 +88,23 @@ def test_its_values_bootstrap_at_a_time_limit(agent, tmp_path):
     ],
 )
 def test_it_remembers(agent, memory, tmp_path):
-    assert train(agent, envs.Memory, tmp_path, memory=memory).eval_return == 1
+    assert train(agent, envs.Memory, tmp_path, goal=1, memory=memory).eval_return == 1
 
 
 @pytest.mark.parametrize("agent", ["dqn", *map(slow, ["a2c", "bootstrapped-dqn", "r2d2", "reinforce"])])
 def test_it_honours_an_action_mask(agent, tmp_path):
-    train(agent, envs.Masked, tmp_path, **{"n_step": 1} if agent == "dqn" else {})
+    train(agent, envs.Masked, tmp_path, goal=3, **{"n_step": 1} if agent == "dqn" else {})
     policy = repertory.load_policy(tmp_path)
     assert policy([0, 0, 1], mask=[[1, 1, 0], [1, 0, 1], [1, 0, 0]]).tolist() == [1, 2, 0]
+    policy.reset()
+    assert policy([1, 1], mask=[[1, 1, 0], [1, 0, 1]]).tolist() == [1, 2]
     with pytest.raises(ValueError, match="needs mask="):
         policy(0)
     if agent == "dqn":
         # The second step is worth 1.5, and the first and last rows 3. With no mask in targets, 3.5.
         assert harness.last(tmp_path, "q/value") == pytest.approx((3 + 1.5 + 3) / 3, abs=0.15)
-        assert "Return" in harness.python("-m", "repertory", "eval", tmp_path).stdout
+        done = harness.python("-m", "repertory", "eval", tmp_path)
+        assert done.returncode == 0 and "Return" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -122,20 +127,24 @@ def test_directed_exploration_finds_what_dithering_does_not(agent, solved, tmp_p
     ],
 )
 def test_variants_learn(agent, config, tmp_path):
-    assert train(agent, envs.Delayed, tmp_path, STEPS[agent.partition("+")[0]], **config).eval_return == 1
+    steps = STEPS[agent.partition("+")[0]]
+    assert train(agent, envs.Delayed, tmp_path, steps, goal=1, **config).eval_return == 1
 
 
 @pytest.mark.slow
 def test_the_online_q_learning_settings_learn(tmp_path):
     config = harness.ROOT / "examples/online_q_learning.toml"
-    result = repertory.train("dqn", envs.Delayed, steps=3000, launcher="inline", out=tmp_path, config=config)
+    result = harness.train_from_a_bad_start(
+        "dqn", envs.Delayed, steps=3000, launcher="inline", out=tmp_path, config=config
+    )
     assert result.eval_return == 1
 
 
 @pytest.mark.reverb
 @pytest.mark.parametrize("agent", [slow("reinforce"), slow("impala"), slow("r2d2"), slow("dqn+rnd")])
 def test_each_kind_of_source_learns_across_processes(agent, tmp_path):
-    assert train(agent, envs.Delayed, tmp_path, STEPS[agent.partition("+")[0]], "launchpad").eval_return == 1
+    steps = STEPS[agent.partition("+")[0]]
+    assert train(agent, envs.Delayed, tmp_path, steps, "launchpad", goal=1).eval_return == 1
 
 
 @pytest.mark.slow
@@ -146,7 +155,7 @@ def test_a_mask_of_floats_in_the_envs_own_observation_is_not_normalised(tmp_path
         rename = lambda obs: {"action_mask": obs["action_mask"], "place": obs["observation"]}  # noqa: E731
         return gymnasium.wrappers.TransformObservation(inner, rename, spaces.Dict(parts))
 
-    result = train("ppo", env, tmp_path, steps=5000)
+    result = train("ppo", env, tmp_path, steps=5000, goal=3)
     assert result.restarts == 0 and result.eval_return > 2.6
 
 
@@ -163,4 +172,4 @@ def test_it_learns_several_choices_at_once(space, best, tmp_path):
         def step(self, action):
             return np.ones(1, np.float32), np.mean(action == best), True, False, {}
 
-    assert train("a2c", Choices, tmp_path).eval_return == 1
+    assert train("a2c", Choices, tmp_path, goal=1).eval_return == 1

@@ -35,6 +35,9 @@ def test_the_discriminators_loss_and_its_gradient_penalty():
     expected = np.log1p(np.exp([-3, 0])) + np.log1p(np.exp([1.5, -3])) + 0.5 * (5 - 1) ** 2
     np.testing.assert_allclose(loss, expected, rtol=1e-5)
     assert np.mean(report.metrics["accuracy"]) == 0.5
+    # Half right is also what a reversed verdict gives, so here both sides are told apart without a miss.
+    apart = gail.Pair(expert=steps([1, 2]), agent=steps([-1, -2]))
+    assert np.mean(gail.discriminator_loss(gail.Config(), net, None, apart, KEY)[1].metrics["accuracy"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -117,7 +120,10 @@ def test_a_bad_teacher_is_copied_by_a_discriminator_with_the_larger_batch(
         "config": {"agent": config},
         **harness.SMALL,
     }
-    assert repertory.train(agent, envs.Delayed, out=tmp_path, eval_every=steps, **options).eval_return == 0
+    result = harness.train_from_a_bad_start(
+        agent, envs.Delayed, goal=0, out=tmp_path, eval_every=steps, **options
+    )
+    assert result.eval_return == 0
     assert repertory.load_policy(tmp_path)([10, 11, 12, 14]).tolist() == [0, -1, 0, 0]
 
 
@@ -131,7 +137,7 @@ def test_zeroing_the_true_reward_changes_nothing(agent, tmp_path):
     one, two = (
         repertory.train(agent, env, out=tmp_path / env.__name__, **options) for env in (envs.Delayed, silent)
     )
-    assert one.updates > 0 and one.params_sha256 == two.params_sha256
+    assert harness.trained_digest(one.out) == harness.trained_digest(two.out)
 
 
 @pytest.mark.slow
@@ -143,4 +149,4 @@ def test_a_teacher_who_ends_episodes_at_once_is_copied_although_every_reward_is_
 
     data = {"observations": [[1.0]], "actions": [1], "terminals": [1]}
     options = {"dataset": data, "steps": 3000, "launcher": "inline", "agent.warmup": 100, **harness.SMALL}
-    assert repertory.train("dqn+gail", Quitting, out=tmp_path, **options).eval_return == 1
+    assert harness.train_from_a_bad_start("dqn+gail", Quitting, out=tmp_path, **options).eval_return == 1

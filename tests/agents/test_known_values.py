@@ -63,7 +63,8 @@ def test_dqn_discounts_a_delayed_reward_to_the_action_that_earned_it(n_step, tmp
 
 @pytest.mark.slow
 def test_ppo_credits_a_delayed_reward(launcher, tmp_path):
-    train("ppo", envs.Delayed, tmp_path, 2000, launcher)
+    options = {"steps": 2000, "eval_every": 2000, "launcher": launcher, "config": {"agent": QUICK["ppo"]}}
+    harness.train_from_a_bad_start("ppo", envs.Delayed, out=tmp_path, **options)
     assert repertory.load_policy(tmp_path)(np.array([10, 11])).tolist() == [-1, 0]
 
 

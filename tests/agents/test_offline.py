@@ -56,7 +56,7 @@ def test_offline_awr_prefers_the_better_half_of_the_data_where_bc_cannot(tmp_pat
     assert worst_miss(tmp_path / "awr") < 0.75 * worst_miss(tmp_path / "bc")
 
 
-def test_with_no_env_it_trains_and_its_rate_follows_the_validation_loss(tmp_path):
+def test_with_no_env_it_trains_and_its_rate_follows_the_validation_loss(tmp_path, capsys):
     random = np.random.default_rng(0)  # Noise, which can only be learned by heart.
     data = {"observations": random.normal(size=(60, 4)), "actions": random.integers(2, size=60)}
     config = {"schedule": "plateau", "patience": 1, "hidden": [32]}
@@ -69,7 +69,7 @@ def test_with_no_env_it_trains_and_its_rate_follows_the_validation_loss(tmp_path
         and abs(losses[1] - losses[0]) > 1e-3
         and abs(losses[-1] - losses[-2]) < 1e-4
     )
-    assert cli.main(["eval", str(tmp_path)]) == 2
+    assert cli.main(["eval", str(tmp_path)]) == 2 and "Give --env" in capsys.readouterr().err
     assert cli.main(["eval", str(tmp_path), "--env", "CartPole-v1", "--episodes", "2"]) == 0
 
 

@@ -65,9 +65,11 @@ def recurrent_agent(task):
 
 @pytest.mark.slow
 def test_a_recurrent_agent_remembers_in_training_in_evaluation_and_once_loaded(launcher, tmp_path):
-    result = repertory.train(recurrent_agent, envs.Memory, steps=6000, launcher=launcher, out=tmp_path)
+    result = harness.train_from_a_bad_start(
+        recurrent_agent, envs.Memory, steps=6000, launcher=launcher, out=tmp_path
+    )
     assert result.eval_return == 1
-    assert max(row.get("actor_critic/drift", 0) for row in harness.metrics(tmp_path)) < 1e-4
+    assert max(harness.series(tmp_path, "a2c/drift")) < 1e-4
     policy = repertory.load_policy(tmp_path)
     for side in (0, 1, 0):
         policy.reset()
@@ -92,6 +94,8 @@ def test_an_add_on_relabels_rewards_from_a_dataset_with_a_larger_batch(launcher,
     wrong = {"observations": [10, 11], "actions": [0, -1], "terminals": [True, True]}
     config = dqn.Config(hidden=(16,), batch=16, warmup=100, learning_rate=0.01)
     agent = lambda task: imitate(dqn.make_agent(task, config), Dataset(batch=40))  # noqa: E731
-    result = repertory.train(agent, envs.Delayed, dataset=wrong, steps=2000, launcher=launcher, out=tmp_path)
+    result = harness.train_from_a_bad_start(
+        agent, envs.Delayed, goal=0, dataset=wrong, steps=2000, launcher=launcher, out=tmp_path
+    )
     assert repertory.load_policy(tmp_path)([10, 11]).tolist() == [0, -1]
     assert result.eval_return == 0

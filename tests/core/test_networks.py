@@ -82,7 +82,8 @@ def test_dropout_and_batch_norm_work_in_a_built_in_agent(module, tmp_path):
         return hk.Linear(2)(jax.nn.relu(hk.dropout(hk.next_rng_key(), 0.1 * training, x)))
 
     agent = functools.partial(module.make_agent, network=network)
-    assert repertory.train(agent, envs.Delayed, steps=4000, launcher="inline", out=tmp_path).eval_return == 1
+    result = harness.train_from_a_bad_start(agent, envs.Delayed, steps=4000, launcher="inline", out=tmp_path)
+    assert result.eval_return == 1
 
 
 def test_each_env_can_have_an_epsilon_of_its_own():

@@ -110,7 +110,10 @@ def test_mutable_state_moves_only_in_the_objective_that_trains_it():
         },
     )
     (state,) = history(trainer, 1)
-    assert trainer.bind(state.nets).a(np.float32([5])) == pytest.approx(0, abs=1e-3)
+    # A batch of one is normalised to zero by its own statistics too, so it would not show whose are used.
+    at_the_mean, above = trainer.bind(state.nets).a(np.float32([5, 6]))
+    assert at_the_mean == pytest.approx(0, abs=1e-3)
+    assert above == pytest.approx(1e-5**-0.5, rel=1e-3), "the stored variance is 0, and haiku adds 1e-5"
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,19 @@
 """What earlier releases stored still opens. The fixtures are never made again: a new format adds its own."""
 
+import json
 import shutil
 
 import harness
 import numpy as np
 import pytest
+from jax import export
 
 import repertory
+from repertory.core.errors import UsageError
 from repertory.launch import cli
 
 FIXTURES = harness.FIXTURES
+DQN = FIXTURES / "launchpad-dqn-1"
 OBSERVATIONS = np.float32([[0, 0, 0.1, 1], [0, 0, -0.1, -1]])
 
 
@@ -23,10 +27,51 @@ def test_a_run_resumes_with_its_replay_on_any_python(name, tmp_path, capsys):
     harness.assert_never_backwards(out)
 
 
-@pytest.mark.parametrize("folder", ["policy", "best"])
-def test_a_policy_acts_as_it_did(folder):
-    assert repertory.load_policy(FIXTURES / "launchpad-dqn-1" / folder)(OBSERVATIONS).tolist() == [1, 0]
-    assert cli.main(["eval", str(FIXTURES / "launchpad-dqn-1"), "--episodes", "1"]) == 0
+def jax_calls_the_export_too_old():
+    try:
+        export.deserialize(bytearray((DQN / "policy/greedy.jaxexport").read_bytes()))
+    except Exception as error:
+        return "older than the 6-month backward-compatibility window" in str(error)
+    return False
+
+
+def assert_acts_as_it_did(folder, sample):
+    policy = repertory.load_policy(folder, sample=sample)
+    actions = policy(np.tile(OBSERVATIONS, (500, 1))).reshape(500, 2)
+    others = np.mean(actions != [1, 0])
+    # Sampling is epsilon-greedy, so one action in 40 is not the greedy one.
+    assert 0.01 < others < 0.05 if sample else others == 0
+
+
+@pytest.mark.xfail(
+    jax_calls_the_export_too_old(),
+    reason="This JAX refuses exports written by JAX 0.6.2, so such a policy opens only with its agent's code",
+    raises=UsageError,
+    strict=True,
+)
+@pytest.mark.parametrize("sample", [False, True])
+@pytest.mark.parametrize("name", ["policy", "best"])
+def test_a_policy_acts_as_it_did_from_its_stored_export_alone(name, sample, tmp_path):
+    folder = shutil.copytree(DQN / name, tmp_path / name)
+    description = json.loads((folder / "policy.json").read_text())
+    # Loading rebuilds a built-in agent's policy if the export fails. With no agent named, it cannot.
+    (folder / "policy.json").write_text(json.dumps({**description, "agent": None}))
+    assert_acts_as_it_did(folder, sample)
+
+
+@pytest.mark.parametrize("sample", [False, True])
+@pytest.mark.parametrize("name", ["policy", "best"])
+def test_a_policy_acts_as_it_did_when_rebuilt_from_its_parameters(name, sample, tmp_path):
+    folder = shutil.copytree(DQN / name, tmp_path / name)
+    for mode in ("greedy", "sample"):
+        (folder / f"{mode}.jaxexport").write_bytes(b"unreadable")
+    assert_acts_as_it_did(folder, sample)
+
+
+def test_a_stored_run_still_scores_well_above_chance(capsys):
+    assert cli.main(["eval", str(DQN), "--episodes", "10", "--json"]) == 0
+    # The run's own evaluation gave 88. Random actions earn 22, and a constant one 9.
+    assert json.loads(capsys.readouterr().out)["mean_return"] > 60
 
 
 def test_a_recording_loads_whole():

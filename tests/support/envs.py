@@ -137,6 +137,56 @@ class Random(gymnasium.Env):
         return self._observe(), 1, self.t == 5, False, {}
 
 
+class Cued(gymnasium.Env):
+    """Step t shows one of two cues in field t of a nested observation, and leaves the other fields blank.
+
+    It pays 1 if every dimension of the action is nearer to that cue's answer than to the other's.
+    So the best return, 5, takes a policy that reads all five fields.
+    """
+
+    observation_space = spaces.Dict(
+        picture=spaces.Box(0, 255, (4, 4, 3), np.uint8),
+        number=spaces.Box(-1, 1, (), np.float64),
+        parts=spaces.Tuple(
+            [spaces.Discrete(3, start=1), spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3])]
+        ),
+    )
+
+    def __init__(self, action_space, answers):
+        self.action_space, self.answers = action_space, np.array(answers)
+
+    @staticmethod
+    def show(field, cue):
+        def pick(index, *cues, blank):
+            return cues[cue] if index == field else blank
+
+        picture = np.zeros((4, 4, 3), np.uint8)
+        picture[2 * cue : 2 * cue + 2] = pick(0, 255, 255, blank=0)
+        parts = (
+            pick(2, 1, 3, blank=2),
+            np.int8(pick(3, [1, 0], [0, 1], blank=[0, 0])),
+            np.array(pick(4, [0, 2], [1, 1], blank=[0, 0])),
+        )
+        return {"picture": picture, "parts": parts, "number": np.array(pick(1, -1.0, 1.0, blank=0.0))}
+
+    def is_right(self, action, cue):
+        return bool(np.all(np.abs(action - self.answers[cue]) < np.abs(action - self.answers[1 - cue])))
+
+    def _observe(self):
+        self.cue = int(self.np_random.integers(2))
+        return self.show(self.t, self.cue)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action) and action.dtype == self.action_space.dtype
+        self.t, reward = self.t + 1, float(self.is_right(action, self.cue))
+        return self._observe(), reward, self.t == 5, False, {}
+
+
 class Faulty(Constant):
     """Fails on its 30th step. Given a file name as `once`, only the first copy to get there does."""
 

@@ -1,6 +1,7 @@
 """Ways to run the real loops in a test."""
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -9,14 +10,21 @@ import sys
 import time
 from pathlib import Path
 
+import jax
+import numpy as np
 import psutil
 
+import repertory
+from repertory.core.acting import policy_step
+from repertory.core.compute import seeds
 from repertory.core.loops.actor import Actor
+from repertory.core.loops.evaluator import evaluate
 from repertory.core.loops.learner import Learner
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.run.node import Node
 from repertory.core.storage import checkpoint, file_io
-from repertory.launch.runs import preflight
+from repertory.launch.runs import preflight, training
+from repertory.launch.settings import overrides
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]
@@ -52,6 +60,44 @@ def experiment(agent, env, **settings):
     return prepare(agent, env, **settings).experiment
 
 
+def train_from_a_bad_start(agent, env, goal=1, **options):
+    """`repertory.train`, with the first seed whose untrained greedy policy earns a return far from `goal`.
+
+    On a task with two observations and two actions, one untrained network in four is right by luck.
+    """
+    flags, arrays = training.split_dataset({**options, "launcher": "inline"})
+    out, config = flags.pop("out"), flags.pop("config", None)
+    layers = [overrides.as_layer(config), (flags, "")]
+    built = preflight.prepare(agent, env, out, layers, lambda notice: None, arrays).experiment
+    seed = next(
+        (seed for seed, earned in enumerate(_untrained_returns(built)) if abs(earned - goal) > 0.25), None
+    )
+    assert seed is not None, "every untrained policy reaches the goal"
+    return repertory.train(agent, env, seed=seed, **options)
+
+
+def _untrained_returns(experiment, count=20):
+    """For seeds 0 to 9, the mean return of the parameters that the learner starts from."""
+    agent, context = experiment.agent, policy_step.trained(greedy=True)
+
+    @jax.jit
+    def step(key, carry, obs, first):
+        acted = policy_step.step(
+            agent.policy, agent.publish(agent.init(key)), carry, obs, first, context, key
+        )
+        return acted.action, acted.carry
+
+    def act(key, memory, obs, first):
+        action, memory[0] = step(key, memory[0], obs, first)
+        return np.asarray(action)
+
+    carry = jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), experiment.carry_shapes)
+    for seed in range(10):
+        policy = functools.partial(act, seeds.random_key(seed, "init"), [carry])
+        with contextlib.closing(experiment.envs(Node("evaluator"), count)) as envs:
+            yield np.mean(evaluate(envs, policy, episodes=200).returns)
+
+
 def run_loops(experiment, service):
     """Steps actors and a learner in turn to the end, on either service. Returns them and the logged rows."""
     connect, rows = service(experiment.table), []
@@ -77,8 +123,15 @@ def metrics(out):
     ]
 
 
+def series(out, name):
+    """Every logged value of a metric. A metric that was never logged is a failure."""
+    values = [row[name] for row in metrics(out) if name in row]
+    assert values, f"{name} was never logged"
+    return values
+
+
 def last(out, name):
-    return [row[name] for row in metrics(out) if name in row][-1]
+    return series(out, name)[-1]
 
 
 def checkpoints(out):
@@ -89,10 +142,17 @@ def result(out):
     return json.loads((out / "result.json").read_text())
 
 
+def trained_digest(out):
+    """The `params_sha256` of a run that trained to its end. Runs that fail all have the same one, None."""
+    found = result(out)
+    assert found["status"] == "finished" and found["updates"] > 0 and found["params_sha256"], found
+    return found["params_sha256"]
+
+
 def assert_never_backwards(out):
     for name in ("env_steps", "updates", "seconds"):
         values = [row[name] for row in metrics(out)]
-        assert values == sorted(values), name
+        assert values and values == sorted(values), name
 
 
 def final_state(out):
@@ -157,4 +217,5 @@ def pid(out, role, index=0):
 
 def survivors(out):
     """The run's processes that are still there, this one aside."""
+    assert nodes(out), "the run lists no process"
     return [node for node in nodes(out) if node["pid"] != os.getpid() and is_alive(node["pid"])]

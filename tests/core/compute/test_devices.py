@@ -116,6 +116,7 @@ def test_the_learner_takes_every_device_and_its_run_resumes_on_fewer(launcher, t
     refused = harness.python(*words, "--agent.batch", 30, env=FOUR)
     assert refused.returncode == 2 and "does not divide among 4" in refused.stderr
     done = harness.python(*words, env=FOUR)
+    assert done.returncode == 0, done.stderr
     assert "The learner runs on 4 x cpu" in done.stderr and harness.result(tmp_path)["eval_return"] == 1
     assert repertory.resume(tmp_path, steps=2800, launcher="inline").eval_return == 1
 
@@ -163,13 +164,14 @@ def test_bfloat16_is_for_wide_layers_and_leaves_the_state_in_float32(precision, 
 @pytest.mark.slow
 def test_it_learns_in_bfloat16(tmp_path):
     options = {"steps": 2500, "agent.hidden": [32, 32], "launcher": "inline", "precision": "bfloat16"}
-    assert repertory.train("dqn", envs.Delayed, out=tmp_path, **options).eval_return == 1
+    assert harness.train_from_a_bad_start("dqn", envs.Delayed, out=tmp_path, **options).eval_return == 1
 
 
-@pytest.mark.parametrize(("text", "most"), [("150000 100000", 2), ("50000 100000", 1), ("max 100000", 10**6)])
-def test_usable_cores_follow_a_containers_quota(text, most, tmp_path):
+@pytest.mark.parametrize(("text", "most"), [("150000 100000", 2), ("50000 100000", 1), ("max 100000", 16)])
+def test_usable_cores_follow_a_containers_quota(text, most, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
     (tmp_path / "cpu.max").write_text(text)
-    assert cores.usable(tmp_path) == min(most, len(os.sched_getaffinity(0)))
+    assert cores.usable(tmp_path) == most
 
 
 @pytest.mark.reverb

@@ -1,3 +1,5 @@
+import functools
+import itertools
 import json
 
 import envs
@@ -14,12 +16,6 @@ from repertory.core.loops.evaluator import STEP_CAP, Scores, evaluate
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.node import Node
 from repertory.launch import cli
-
-NESTED = spaces.Dict(
-    picture=spaces.Box(0, 255, (4, 4, 3), np.uint8),
-    number=spaces.Box(-1, 1, (), np.float64),
-    parts=spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3])]),
-)
 
 
 def batch_of(factory, count=1, **kwargs):
@@ -85,21 +81,34 @@ def test_images_stay_bytes_in_replay():
 
 
 @pytest.mark.parametrize(
-    ("agent", "action_space"),
+    ("agent", "action_space", "answers"),
     [
-        ("dqn", spaces.Discrete(3, start=-7)),
-        ("sac", spaces.Box(np.array([[0.0, -3]]), np.array([[1e-3, 50]]), dtype=np.float64)),
-        ("ppo", spaces.Box(np.float32([0, -np.inf]), np.float32([0.1, np.inf]))),
-        pytest.param("ppo", spaces.MultiDiscrete([2, 5], start=[1, -1]), marks=pytest.mark.slow),
-        pytest.param("ppo", spaces.MultiBinary(3), marks=pytest.mark.slow),
+        ("dqn", spaces.Discrete(3, start=-7), [-7, -5]),
+        (
+            "sac",
+            spaces.Box(np.array([[0.0, -3]]), np.array([[1e-3, 50]]), dtype=np.float64),
+            [[[0, 50]], [[1e-3, -3]]],
+        ),
+        ("ppo", spaces.Box(np.float32([0, -np.inf]), np.float32([0.1, np.inf])), [[0, 1], [0.1, -1]]),
+        ("ppo", spaces.MultiDiscrete([2, 5], start=[1, -1]), [[1, 3], [2, -1]]),
+        ("ppo", spaces.MultiBinary(3), [[1, 0, 1], [0, 1, 0]]),
     ],
 )
 @pytest.mark.slow
-def test_agents_train_on_nested_observations_and_act_inside_the_space(agent, action_space, tmp_path):
-    env = lambda: envs.Random(NESTED, action_space)  # noqa: E731
-    result = repertory.train(agent, env, steps=1300, launcher="inline", out=tmp_path, **harness.SMALL)
+def test_agents_learn_from_every_field_of_a_nested_observation_and_act_inside_the_space(
+    agent, action_space, answers, tmp_path
+):
+    env = functools.partial(envs.Cued, action_space, answers)
+    config = {"hidden": [32], "learning_rate": 0.01, "discount": 0.0}
+    config.update({"length": 32, "minibatch": 64} if agent == "ppo" else {"warmup": 200, "batch": 64})
+    result = repertory.train(
+        agent, env, steps=3000, launcher="inline", out=tmp_path, config={"agent": config}
+    )
     assert result.updates > 0 and result.eval_return == 5
-    assert action_space.contains(repertory.load_policy(tmp_path)(NESTED.sample()))
+    policy = repertory.load_policy(tmp_path)
+    for field, cue in itertools.product(range(5), (0, 1)):
+        assert env().is_right(policy(envs.Cued.show(field, cue)), cue), (field, cue)
+    assert action_space.contains(policy(envs.Cued.observation_space.sample()))
 
 
 @pytest.mark.parametrize(("env", "floor"), [("FrozenLake-v1", 1.0), ("Blackjack-v1", -0.15)])
@@ -116,7 +125,9 @@ def test_toy_text_trains_with_no_wrapper(env, floor, tmp_path):
 
 def test_a_dm_env_factory_trains(launcher, tmp_path):
     env = f"{harness.SUPPORT / 'envs.py'}:DmGuess"
-    result = repertory.train("dqn", env, steps=4000, launcher=launcher, out=tmp_path, **harness.SMALL)
+    result = harness.train_from_a_bad_start(
+        "dqn", env, goal=2, steps=4000, launcher=launcher, out=tmp_path, **harness.SMALL
+    )
     assert cli.main(["eval", str(tmp_path), "--episodes", "2"]) == 0
     assert result.eval_return == 2
 
@@ -188,6 +199,6 @@ def test_an_env_from_the_users_script_works_in_every_process(env, tmp_path):
     assert (done.returncode, done.stdout) == (0, "3.0\n"), done.stderr
     done = harness.python("-m", "repertory", "eval", "run", cwd=tmp_path)
     if env == "Beside-v0":
-        assert done.stdout.startswith("Return 3.00"), done.stderr
+        assert done.returncode == 0 and done.stdout.startswith("Return 3.00"), done.stderr
     else:
         assert done.returncode == 2 and "Give --env" in done.stderr

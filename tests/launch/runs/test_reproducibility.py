@@ -24,16 +24,17 @@ def test_inline_one_seed_gives_one_result(agent, tmp_path):
         options["dataset"]["terminals"] = data[:, 1] < 0.1
     env = "Pendulum-v1" if continuous else "CartPole-v1"
     one, two = (repertory.train(agent, env, out=tmp_path / name, **options) for name in "ab")
-    assert one.updates > 0 and one.params_sha256 == two.params_sha256
+    assert harness.trained_digest(one.out) == harness.trained_digest(two.out)
 
 
 def test_inline_the_result_is_the_same_in_another_interpreter(tmp_path):
     words = ["train", "dqn", "Blackjack-v1", "--steps", 1300, "--launcher", "inline", "--agent.hidden", 8]
     for name in "12":
-        harness.python(
+        done = harness.python(
             "-m", "repertory", *words, "--out", tmp_path / name, env={**os.environ, "PYTHONHASHSEED": name}
         )
-    assert harness.result(tmp_path / "1")["params_sha256"] == harness.result(tmp_path / "2")["params_sha256"]
+        assert done.returncode == 0, done.stderr
+    assert harness.trained_digest(tmp_path / "1") == harness.trained_digest(tmp_path / "2")
 
 
 @pytest.mark.reverb
@@ -57,4 +58,4 @@ def test_across_processes_rounds_give_one_result_however_nodes_are_delayed(agent
                 time.sleep(1.5)
                 os.kill(harness.pid(out, role), signal.SIGCONT)
             assert run.wait(120) == 0
-    assert harness.result(tmp_path / "a")["params_sha256"] == harness.result(tmp_path / "b")["params_sha256"]
+    assert harness.trained_digest(tmp_path / "a") == harness.trained_digest(tmp_path / "b")

@@ -94,8 +94,9 @@ def test_learned_priorities_survive_a_resume(run, launcher):
         return {bytes(item): priority for block in blocks for item, priority in zip(*block, strict=True)}
 
     size = np.load(harness.checkpoints(run)[-1] / "replay/items.npy").shape[1]
-    before = saved()
+    before, old = saved(), harness.checkpoints(run)[-1]
     repertory.resume(run, steps=harness.result(run)["env_steps"] + 1, launcher=launcher)
+    assert harness.checkpoints(run)[-1] != old, "the resumed run must save a replay of its own"
     kept = [before[item] == priority for item, priority in saved().items() if item in before]
     assert len(set(before.values())) > 30 and len(kept) > 450 and np.mean(kept) > 0.9
     assert not any("pending items" in log.read_text() for log in (run / "logs").iterdir())
@@ -107,7 +108,9 @@ def test_replay_that_cannot_come_along_is_refilled_first_with_a_notice(run, why,
         repertory.resume(run, steps=2100, checkpoint_replay=False)
     before, rows = harness.result(run), len(harness.metrics(run))
     repertory.resume(run, steps=3000, **{"agent.pack": 4 if why == "was not saved" else 2})
-    assert f"Replay {why}" in capfd.readouterr().err
+    said = capfd.readouterr().err
+    # Other tests take the absence of "refilled" to mean that replay was restored.
+    assert f"Replay {why}" in said and "refilled" in said
     first = next(row for row in harness.metrics(run)[rows:] if row["updates"] > before["updates"])
     assert first["env_steps"] >= before["env_steps"] + 150 and first["most_lag"] < 20
 

@@ -57,6 +57,7 @@ def test_tensorboard_events_hold_the_same_curves(run):
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
         curve += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "q/loss"]
     expected = [(row["env_steps"], row["q/loss"]) for row in harness.metrics(run) if "q/loss" in row]
+    assert len(expected) > 1
     np.testing.assert_allclose(curve, expected, rtol=1e-6)
 
 
@@ -111,6 +112,7 @@ def test_a_folder_that_holds_a_run_or_a_users_file_is_refused(run, tmp_path, cap
     assert "repertory resume" in capsys.readouterr().err and harness.result(run) == before
     (tmp_path / "config.toml").write_text("mine")
     assert cli.main([*WORDS, "--out", str(tmp_path)]) == 2
+    assert "config.toml of its own" in capsys.readouterr().err
     assert cli.main([*WORDS, "--out", str(tmp_path / "config.toml")]) == 2
     assert (tmp_path / "config.toml").read_text() == "mine"
 
@@ -125,6 +127,7 @@ def test_eval_runs_the_episodes_asked_for_and_repeats_under_one_seed(run, capsys
         np.mean(scores[0]["returns"])
     )
     assert cli.main(["eval", str(run), "--env", "Acrobot-v1"]) == 2
+    assert "The policy was trained on" in capsys.readouterr().err
 
 
 def test_loading_a_policy_imports_none_of_the_training_stack(run):
@@ -144,13 +147,16 @@ def test_help_is_light_and_lists_an_agents_settings():
         "import sys; from repertory.launch import cli\n"
         "try: cli.main(['train', '-h'])\nfinally: print('jax' in sys.modules)"
     )
-    assert harness.python("-c", code).stdout.endswith("False\n")
-    assert "--agent.target-kl" in harness.python("-m", "repertory", "train", "ppo", "--help").stdout
+    done = harness.python("-c", code)
+    assert done.returncode == 0 and "--steps" in done.stdout and done.stdout.endswith("False\n"), done.stderr
+    done = harness.python("-m", "repertory", "train", "ppo", "--help")
+    assert done.returncode == 0 and "--agent.target-kl" in done.stdout, done.stderr
 
 
 def test_a_loaded_policy_acts_alike_at_any_batch_size_and_samples_only_if_asked(run):
     policy, observations = repertory.load_policy(run), np.random.default_rng(0).normal(size=(400, 4))
     actions = policy(observations)
+    assert set(actions[:20]) == {0, 1}, "a constant policy would pass the comparison below"
     assert [policy(each) for each in observations[:20]] == actions[:20].tolist()
     assert gymnasium.make("CartPole-v1").action_space.contains(policy(observations[0]))
     assert 0 < np.mean(repertory.load_policy(run / "policy", sample=True)(observations) != actions) < 0.1
@@ -164,6 +170,7 @@ def test_a_policy_whose_export_cannot_be_read_is_rebuilt_from_its_factory(run, t
         np.random.default_rng(0).normal(size=(99, 4)),
     )
     expected = repertory.load_policy(folder)(observations)
+    assert set(expected) == {0, 1}, "a constant policy would pass the comparisons below"
     (folder / "greedy.jaxexport").write_bytes(b"from another age")
     np.testing.assert_array_equal(repertory.load_policy(folder)(observations), expected)
 
