@@ -59,7 +59,7 @@ def learner_on_full_replay(experiment: Experiment) -> Learner:
     rollout, params = Rollout(experiment, Node("actor")), experiment.params.zeros()
     while client.status().inserted < experiment.table.size:
         client.insert(rollout.gather(params, 0), 1.0)
-    learner.join(client)
+    learner.connect(client)
     return learner
 
 

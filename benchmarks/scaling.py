@@ -111,7 +111,7 @@ def size() -> None:
                     )
                 _fill(client, experiment, experiment.table.size)
                 learners.append(Learner(experiment, lambda row: None, StartPoint()))
-                learners[-1].join(client)
+                learners[-1].connect(client)
             turns = [[_update_rate(learner) for learner in learners] for _ in range(7)]
         small, large = map(statistics.median, zip(*turns, strict=True))
         print_row(kind, f"{small:,.0f}", f"{large:,.0f}", f"{statistics.median(b / a for a, b in turns):.2f}")

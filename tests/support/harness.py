@@ -78,7 +78,7 @@ def train_from_a_bad_start(agent, env, goal=1, **options):
 
 def _untrained_returns(experiment, count=20):
     """For seeds 0 to 9, the mean return of the parameters that the learner starts from."""
-    agent, context = experiment.agent, policy_step.trained(greedy=True)
+    agent, context = experiment.agent, policy_step.trained_context(greedy=True)
 
     @jax.jit
     def step(key, carry, obs, first):
@@ -104,7 +104,7 @@ def run_loops(experiment, service):
     actors = [Actor(experiment, Node("actor", number)) for number in range(experiment.plan.actors)]
     learner = Learner(experiment, rows.append, checkpoint.StartPoint())
     for worker in (*actors, learner):
-        worker.join(connect())
+        worker.connect(connect())
     deadline = time.monotonic() + 60
     while not learner.finished:
         assert time.monotonic() < deadline, "the loops are stuck"
@@ -197,13 +197,16 @@ def is_alive(pid):
     return False
 
 
-def strike(out, role, number):
-    """Signals a node, and waits until another has its place and the run is further on than it was."""
+def strike(out, role, number, grace=0):
+    """Signals a node, and waits until another has its place and the run is further on than it was.
+
+    By then the old process must be gone, or within `grace` seconds.
+    """
     old, updates = pid(out, role), last(out, "updates")
     os.kill(old, number)
     wait_until(lambda: pid(out, role) != old)
     wait_until(lambda: is_learning(out) and last(out, "updates") > updates + 20)
-    assert not is_alive(old)
+    wait_until(lambda: not is_alive(old), grace)
 
 
 def free_port():

@@ -37,7 +37,7 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
         # The policy's own code only ever sees a batch of one, so it need not cope with a symbolic size.
         trees = jax.tree.unflatten(structure, [*params, *(leaf[None] for leaf in (*carry, *obs))])
         acted = policy_step.step(
-            policy, trees[0], trees[1], trees[2], first[None], policy_step.trained(greedy), key
+            policy, trees[0], trees[1], trees[2], first[None], policy_step.trained_context(greedy), key
         )
         return acted.action[0], [leaf[0] for leaf in jax.tree.leaves(acted.carry)]
 
@@ -52,10 +52,10 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
 
     first, key = jax.ShapeDtypeStruct((size,), bool), jax.ShapeDtypeStruct((2,), np.uint32)
     shapes = jax.tree.leaves(params), batched(carry), batched(obs), first, key
-    return portable(many, *shapes)
+    return export_for_all_platforms(many, *shapes)
 
 
-def portable(function: Callable[..., Any], *shapes: Any) -> Any:
+def export_for_all_platforms(function: Callable[..., Any], *shapes: Any) -> Any:
     """Exports a function so that it runs on every platform.
 
     The CPU's lowering works everywhere unless it calls LAPACK. In that case each platform gets its own.

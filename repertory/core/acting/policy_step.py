@@ -33,6 +33,6 @@ def step(
     return Acted(action, extras, before, carry, key)
 
 
-def trained(greedy: bool) -> Context:
+def trained_context(greedy: bool) -> Context:
     """Returns the context in which a trained policy acts: past every warm-up and schedule."""
     return Context(steps=1e18, progress=1.0, rank=1.0, greedy=greedy)

@@ -27,7 +27,7 @@ class Actor:
         self._steps_before = self._joins = 0
         self._is_joined_actor, self._last_hello = node.incarnation.startswith(JOINED_PREFIX), 0.0
 
-    def join(self, client: Client) -> None:
+    def connect(self, client: Client) -> None:
         """Connects to a replay service, or to the one that replaced it. The counts start again from zero."""
         self._steps_before, self._items = self.envs.steps, 0
         self._client, self._subscriber = client, Subscriber(client, self._experiment.params)
@@ -36,7 +36,7 @@ class Actor:
 
     @property
     def count(self) -> dict[str, int]:
-        """The steps taken since the last `join`, keyed by a name that is unique to this actor and join."""
+        """The steps taken since the last `connect`, under a name unique to this actor and connection."""
         return {
             f"{self._node.number}/{self._node.incarnation}/{self._joins}": self.envs.steps
             - self._steps_before

@@ -79,7 +79,7 @@ class Evaluator:
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
         self.finished = False
 
-    def join(self, client: Client) -> None:
+    def connect(self, client: Client) -> None:
         """Connects to a replay service, or to the one that replaced it."""
         self._client, self._subscriber = client, Subscriber(client, self._experiment.params)
         self._due = self._every
@@ -94,7 +94,7 @@ class Evaluator:
         if not (header.finished or self._due <= position < plan.steps):
             return False
         self._due = (position // self._every + 1) * self._every
-        self._runner.set_parameters(self._subscriber.params, policy_step.trained(greedy=True))
+        self._runner.set_parameters(self._subscriber.params, policy_step.trained_context(greedy=True))
         scores = evaluate(self.envs, self._act, self._episodes, self._max_steps, self._stopping)
         if scores is None:
             return False

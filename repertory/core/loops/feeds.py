@@ -190,12 +190,8 @@ class StreamFeed(Feed):
         """
         if not self._ratio:
             return self._replay is not None
-        return (
-            done
-            >= self._ratio
-            * (min(self._run_metrics.env_steps, self._plan.steps) - self._steps_without_updates)
-            - 1e-6
-        )
+        steps = min(self._run_metrics.env_steps, self._plan.steps)
+        return done >= self._ratio * (steps - self._steps_without_updates) - 1e-6
 
 
 def choose(experiment: Experiment) -> type[Feed]:

@@ -108,7 +108,7 @@ def blank_inputs(experiment: Experiment, datasets: Mapping[str, Chunk]) -> Input
     )
 
 
-def strong(tree: Tree) -> Tree:
+def without_weak_types(tree: Tree) -> Tree:
     """Drops JAX's weak types, so that a state has the same type before and after an update."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
 
@@ -180,7 +180,7 @@ def updates(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, 
         error, real = errors
         mean = jnp.sum(error, (0, 2)) / jnp.maximum(jnp.sum(real, (0, 2)), 1)
         errors = _MAX_ERROR_WEIGHT * jnp.max(error, (0, 2)) + (1 - _MAX_ERROR_WEIGHT) * mean
-    return strong(state), Outputs(jax.tree.map(jnp.mean, metrics), errors, agent.publish(state))
+    return without_weak_types(state), Outputs(jax.tree.map(jnp.mean, metrics), errors, agent.publish(state))
 
 
 def _real_errors(error: Array | None, chunk: Chunk) -> tuple[Array, Array]:

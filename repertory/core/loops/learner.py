@@ -99,7 +99,7 @@ class Learner:
         self._began = self._update_seconds = 0.0
         self.started = self.finished = False
 
-    def join(self, client: Client) -> None:
+    def connect(self, client: Client) -> None:
         """Connects to the replay service. A learner uses only one service, so this is called once."""
         self._client = client
         self._feed = feeds.choose(self._experiment)(
@@ -181,7 +181,7 @@ class Learner:
         self._update_seconds += time.perf_counter() - began
 
     def _init(self, key: np.ndarray) -> tuple[Tree, Tree]:
-        state = fused_update.strong(self._experiment.agent.init(key))
+        state = fused_update.without_weak_types(self._experiment.agent.init(key))
         return state, self._experiment.agent.publish(state)
 
     def _compile(self, shapes: Tree, updates: int) -> BackgroundCompile:

@@ -115,7 +115,7 @@ class RunMetrics:
         self._last_row = self._now()
         return {**totals, **rates, **self._time_shares(), **means}
 
-    def warm_rates(self) -> dict[str, float]:
+    def rates_since_first_update(self) -> dict[str, float]:
         """The throughput since the first update, which leaves out start-up and compilation."""
         return self._rates(self._first_update or self._now())
 

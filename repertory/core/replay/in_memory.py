@@ -38,11 +38,11 @@ class SumTree:
 class MemoryServer:
     """A ring buffer of items, whose keys count up from zero.
 
-    A writer that the rate limiter blocks waits for at most `patience` seconds.
+    A writer that the rate limiter blocks waits for at most `wait_seconds` seconds.
     """
 
-    def __init__(self, table: Table, seed: int, patience: float = 0.0) -> None:
-        self._table, self._patience = table, patience
+    def __init__(self, table: Table, seed: int, wait_seconds: float = 0.0) -> None:
+        self._table, self._wait_seconds = table, wait_seconds
         self._items = np.empty((table.size, table.item_bytes), np.uint8)
         self._priorities = np.ones(table.size)
         self._writing = threading.Condition()
@@ -58,7 +58,7 @@ class MemoryServer:
     def offer(self, items: np.ndarray, priorities: np.ndarray) -> int:
         """Inserts as many of the items as the rate limiter allows, and returns how many that was."""
         with self._writing:
-            self._writing.wait_for(lambda: self._table.can_insert(self.status()), self._patience)
+            self._writing.wait_for(lambda: self._table.can_insert(self.status()), self._wait_seconds)
             start = self._inserted
             for item in items:
                 if not self._table.can_insert(self.status()):

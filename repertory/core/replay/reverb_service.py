@@ -17,7 +17,7 @@ from repertory.core.compute.activity import Activity, doing
 from repertory.core.replay.reverb_extension import reverb
 from repertory.core.replay.service import (
     MAX_EVENTS,
-    Replaced,
+    ReplayRestarted,
     Sample,
     Status,
     Table,
@@ -55,7 +55,7 @@ class Tag(NamedTuple):
         return f"{table}@{'/'.join(self)}"
 
 
-class Foreign(Unavailable):
+class NotRepertoryServer(Unavailable):
     """The address belongs to a Reverb server that Repertory did not start."""
 
 
@@ -181,7 +181,7 @@ class ReverbClient:
         names = list(self._tables())
         words = names[0].partition("@")[2].split("/") if names else []
         if len(words) != len(Tag._fields):
-            raise Foreign(f"{address} is a Reverb server, and not Repertory's.")
+            raise NotRepertoryServer(f"{address} is a Reverb server, and not Repertory's.")
         self.tag, self._own = Tag(*words), names
         self._experience, self._parameters, self._events = map(
             self.tag.name, (EXPERIENCE, _PARAMETERS, _EVENTS)
@@ -190,12 +190,12 @@ class ReverbClient:
     def has_board(self, board: str) -> bool:
         return self.tag.name(board) in self._own
 
-    def pin(self, board: str, message: bytes) -> None:
+    def write_board(self, board: str, message: bytes) -> None:
         """Replaces the message on a board."""
         self._send(self.tag.name(board), message, self.status)
 
     @_connected
-    def read(self, board: str) -> bytes | None:
+    def read_board(self, board: str) -> bytes | None:
         """Returns the message on a board, or None if there is none."""
         info = self._tables().get(self.tag.name(board))
         return _unpadded(self._take(info.name, 1)[0][-1]) if info and info.size else None
@@ -203,7 +203,7 @@ class ReverbClient:
     def status(self) -> Status:
         tables = self._tables()
         if self._experience not in tables:
-            raise Replaced(f"Replay at {self._address} has started again.")
+            raise ReplayRestarted(f"Replay at {self._address} has started again.")
         return Status(
             inserted=tables[self._experience].limiter.inserts.completed,
             sampled=tables[self._experience].limiter.samples.completed,

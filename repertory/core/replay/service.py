@@ -70,7 +70,7 @@ class Unavailable(ConnectionError):
     """The service did not answer in time. Try again."""
 
 
-class Replaced(Unavailable):
+class ReplayRestarted(Unavailable):
     """The service has restarted and lost its contents. Make a new client."""
 
 

@@ -81,7 +81,7 @@ class _Workers:
             self.is_stopping,
             launch.sampler,
         )
-        self._workers[node].join(MemoryClient(self._server))
+        self._workers[node].connect(MemoryClient(self._server))
 
     def _guarded(self, node: Node, work: Callable[[], Any]) -> bool:
         """Runs a worker's code under the watchdog, and says whether it did any work."""

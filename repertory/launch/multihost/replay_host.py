@@ -58,10 +58,10 @@ def serve(port: int) -> NoReturn:
         doing = f"holds up to {table.size:,} items" if request else "waits for a learner"
         print(f"Replay on port {port} {doing}.", file=sys.stderr, flush=True)
         while not signals.received:
-            if new := _parse(client.read(connection.TABLE_REQUESTS) or ""):
+            if new := _parse(client.read_board(connection.TABLE_REQUESTS) or ""):
                 command = [sys.executable, "-m", "repertory", "replay", "--port", str(port)]
                 os.execve(sys.executable, command, {**os.environ, _REQUEST_VARIABLE: new.model_dump_json()})
-            if json.loads(client.read(connection.DESCRIPTION) or "{}").get("ended"):
+            if json.loads(client.read_board(connection.DESCRIPTION) or "{}").get("ended"):
                 time.sleep(connection.END_NOTICE_SECONDS)
                 break
             time.sleep(connection.POLL_SECONDS / 2)

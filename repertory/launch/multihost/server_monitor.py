@@ -60,14 +60,14 @@ class ServerMonitor:
                 return
 
     def _read(self) -> None:
-        from repertory.core.replay.reverb_service import Foreign
+        from repertory.core.replay.reverb_service import NotRepertoryServer
 
         try:
             with contextlib.closing(connection.connect(self._address)) as client:
                 connection.check_version(client, self._address)
                 if not client.has_board(connection.DESCRIPTION):
                     raise UsageError(f"The run at {self._address} was not started with `repertory serve`.")
-                message = client.read(connection.DESCRIPTION)
+                message = client.read_board(connection.DESCRIPTION)
             if message is None:
                 raise Unavailable(f"{self._address} has no learner yet.")
             if not isinstance(description := json.loads(message), dict):
@@ -77,7 +77,7 @@ class ServerMonitor:
             if self._count == count_before:
                 raise Unavailable(f"The learner behind {self._address} is silent.")
             self._last_seen = time.monotonic()
-        except (UsageError, Foreign) as error:
+        except (UsageError, NotRepertoryServer) as error:
             self._refusal = str(error)
         except ValueError as error:
             self._refusal = f"{self._address} describes its run in a form that cannot be read. {error}"

@@ -78,6 +78,6 @@ class Announcer:
                 contextlib.closing(connection.connect(address)) as client,
             ):
                 if client.tag[:2] == self._version_and_layout:
-                    client.pin(connection.DESCRIPTION, json.dumps(description).encode())
+                    client.write_board(connection.DESCRIPTION, json.dumps(description).encode())
                     if description["ended"]:
                         self._end_is_posted.set()

@@ -67,9 +67,9 @@ class CheckpointingLearner:
     def finished(self) -> bool:
         return self._learner.finished
 
-    def join(self, client: Client) -> None:
+    def connect(self, client: Client) -> None:
         self._client = client
-        self._learner.join(client)
+        self._learner.connect(client)
 
     def step(self) -> bool:
         did_work = self._learner.step()
@@ -91,7 +91,7 @@ class CheckpointingLearner:
         if not learner.started:
             return
         replay_answers = self._stop_learning()
-        rates = learner.run_metrics.warm_rates()
+        rates = learner.run_metrics.rates_since_first_update()
         if with_replay and not replay_answers:
             self._send(Notice("Replay does not answer, so the last checkpoint is without it."))
             with_replay = False

@@ -12,7 +12,7 @@ import cloudpickle
 
 from repertory.core.compute.activity import Activity, doing
 from repertory.core.errors import UsageError
-from repertory.core.replay.service import Client, Replaced, Unavailable
+from repertory.core.replay.service import Client, ReplayRestarted, Unavailable
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
@@ -75,7 +75,7 @@ def _step_until_done(worker: workers.Worker, role: str, link: SupervisorLink) ->
     while not (worker.finished or link.should_stop(sleep)):
         try:
             did_work = worker.step()
-        except Replaced:
+        except ReplayRestarted:
             return False
         except Unavailable:
             did_work = False
@@ -87,7 +87,7 @@ def _step_until_done(worker: workers.Worker, role: str, link: SupervisorLink) ->
 def _work(node: Node, worker: workers.Worker, replay: ReplayAccess, link: SupervisorLink) -> None:
     link.progress.worker = worker
     while client := _connect(replay, link):
-        worker.join(client)
+        worker.connect(client)
         if _step_until_done(worker, node.role, link):
             break
         if node.role == "learner":

@@ -22,7 +22,7 @@ class Worker(Protocol):
     @property
     def finished(self) -> bool: ...
 
-    def join(self, client: Client) -> None:
+    def connect(self, client: Client) -> None:
         """Starts to use a replay service."""
 
     def step(self) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from repertory.core.acting.export import portable
+from repertory.core.acting.export import export_for_all_platforms
 from repertory.core.chunk import Array
 from repertory.core.compute import seeds
 from repertory.core.envs import masks, spaces
@@ -66,7 +66,7 @@ def _program(policy: SavedPolicy) -> Any:
     if memory:
         size = 1 + sum(math.prod(leaf["shape"]) for leaf in memory)
         arguments.append(jax.ShapeDtypeStruct((count, size), np.uint32))
-    return portable(repertory_policy_1, *arguments)
+    return export_for_all_platforms(repertory_policy_1, *arguments)
 
 
 def write(out: Path, file: Path, best: bool, agent: str | None) -> str:

@@ -46,7 +46,7 @@ def _has_memory(agent: Agent, task: Task) -> bool:
     def carry_after(obs: Any, key: Any) -> Any:
         params, carry = agent.publish(agent.init(key)), agent.policy.reset(1, key)
         return policy_step.step(
-            agent.policy, params, carry, obs, np.ones(1, bool), policy_step.trained(True), key
+            agent.policy, params, carry, obs, np.ones(1, bool), policy_step.trained_context(True), key
         ).carry
 
     key = seeds.random_key(0)

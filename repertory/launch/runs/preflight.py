@@ -131,7 +131,7 @@ def _check_update(experiment: Experiment, sampler: DatasetSampler | None) -> Non
     inputs = fused_update.blank_inputs(experiment, sampler.draw(0, experiment.plan.pack) if sampler else {})
     try:
         with gradient_check.strictly():
-            state = jax.eval_shape(fused_update.strong, experiment.state_shapes)
+            state = jax.eval_shape(fused_update.without_weak_types, experiment.state_shapes)
             jax.eval_shape(functools.partial(fused_update.updates, experiment), state, inputs)
     except UsageError:
         raise

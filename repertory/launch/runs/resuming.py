@@ -61,7 +61,9 @@ def _still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any])
 def _init_program(job: Job, config: Any) -> str:
     """The program that makes the initial state. A setting that changes it can have no effect on a resume."""
     init = dataclasses.replace(job, config=config).agent().init
-    return jax.jit(lambda key: fused_update.strong(init(key))).lower(seeds.random_key(0)).as_text()
+    return (
+        jax.jit(lambda key: fused_update.without_weak_types(init(key))).lower(seeds.random_key(0)).as_text()
+    )
 
 
 def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedCheckpoint) -> None:
@@ -85,7 +87,9 @@ def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedChe
                     f"agent.{name} cannot change on a resume, since it shapes the state that a run "
                     f"starts with. It was {fields.spell(value)}."
                 )
-    checkpoint.read_state(saved.folder, jax.eval_shape(fused_update.strong, experiment.state_shapes))
+    checkpoint.read_state(
+        saved.folder, jax.eval_shape(fused_update.without_weak_types, experiment.state_shapes)
+    )
     done = experiment.plan.position(saved.manifest["env_steps"], saved.manifest["updates"])
     if saved_settings["steps"] != experiment.plan.steps < done:
         raise UsageError(f"steps is the new total, and the run has already done {done:,}.")

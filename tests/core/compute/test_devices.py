@@ -29,7 +29,7 @@ from repertory.core.loops.rollout import Rollout
 agent, env, settings = json.loads(sys.argv[1])
 _, experiment, sampler = harness.prepare(agent, env, **settings)
 plan, random = experiment.plan, np.random.default_rng(0)
-state = jax.jit(lambda key: fused_update.strong(experiment.agent.init(key)))(seeds.random_key(0))
+state = jax.jit(lambda key: fused_update.without_weak_types(experiment.agent.init(key)))(seeds.random_key(0))
 rollout, params = Rollout(experiment, Node("actor")), experiment.agent.publish(state)
 items = np.concatenate([rollout.gather(params, 0) for _ in range(plan.batch // plan.envs_per_actor)])
 fetch = fused_update.Fetch(plan.pack, 0, items, random.uniform(0.05, 1, len(items)))
@@ -152,7 +152,9 @@ def test_only_the_learner_touches_the_accelerator(any_launcher, tmp_path):
 @pytest.mark.parametrize(("precision", "halved"), [("float32", False), ("bfloat16", True)])
 def test_bfloat16_is_for_wide_layers_and_leaves_the_state_in_float32(precision, halved):
     experiment = harness.experiment("dqn", "CartPole-v1", precision=precision)
-    state = jax.eval_shape(lambda key: fused_update.strong(experiment.agent.init(key)), seeds.random_key(0))
+    state = jax.eval_shape(
+        lambda key: fused_update.without_weak_types(experiment.agent.init(key)), seeds.random_key(0)
+    )
     traced = jax.jit(functools.partial(fused_update.updates, experiment)).trace(
         state, fused_update.blank_inputs(experiment, {})
     )

@@ -130,7 +130,7 @@ def test_k_fused_updates_equal_k_single_ones():
     config = {"agent.pack": 4, "agent.batch": 8, "agent.target_every": 3, **harness.SMALL}
     experiment = harness.experiment("dqn", "CartPole-v1", **config)
     agent = experiment.agent
-    state = start = fused_update.strong(agent.init(jax.random.PRNGKey(0)))
+    state = start = fused_update.without_weak_types(agent.init(jax.random.PRNGKey(0)))
     items, random = (
         Rollout(experiment, Node("actor")).gather(agent.publish(state), 0),
         np.random.default_rng(0),

@@ -97,4 +97,4 @@ def request_table(client: "ReverbClient", address: str, table: Table, tag: "Tag"
     check_version(client, address)
     if not client.has_board(TABLE_REQUESTS):
         raise UsageError(f"{address} is another run's server, where `repertory replay` was expected.")
-    client.pin(TABLE_REQUESTS, json.dumps({"table": dataclasses.asdict(table), "tag": tag}).encode())
+    client.write_board(TABLE_REQUESTS, json.dumps({"table": dataclasses.asdict(table), "tag": tag}).encode())

@@ -11,7 +11,7 @@ from repertory.core.compute import seeds
 from repertory.core.compute.activity import Activity, doing
 from repertory.core.errors import UsageError
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
-from repertory.core.replay.service import Client, Replaced, Unavailable
+from repertory.core.replay.service import Client, ReplayRestarted, Unavailable
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
@@ -47,7 +47,7 @@ def _call(method: Any, *arguments: Any) -> Any:
     try:
         return ray.get(method.remote(*arguments))
     except ray.exceptions.RayActorError as error:
-        raise Replaced("The learner's process has gone.") from error
+        raise ReplayRestarted("The learner's process has gone.") from error
 
 
 class _RemoteServer:
@@ -75,7 +75,7 @@ class LearnerReplay:
             where = f"Ray placed the learner on {socket.gethostname()}, which cannot see {job.out}"
             raise UsageError(f"{where}. Put --out on a shared disk, or start the run on that node.")
         seed = seeds.derive(job.run.seed, "replay", node.incarnation)
-        self._actor.server = MemoryServer(experiment.table.restoring(start.items), seed, patience=0.1)
+        self._actor.server = MemoryServer(experiment.table.restoring(start.items), seed, wait_seconds=0.1)
 
     def connect(self) -> Client:
         server: Any = self._actor.server or _RemoteServer(self._actor.learner)
