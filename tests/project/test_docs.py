@@ -1,62 +1,143 @@
-"""The manual's commands and Python snippets run as they stand, and its links lead somewhere."""
+"""What the manual names exists, and what it says about defaults is true. `test_docs_code.py` runs its code."""
 
-import os
+import contextlib
+import functools
+import importlib
+import io
 import re
-import subprocess
-import sys
-from pathlib import Path
+import runpy
 
 import harness
 import pytest
 
+from repertory.launch import cli
+from repertory.launch.lookup import catalogue
+from repertory.launch.settings import fields
+from repertory.launch.settings.run_settings import RunSettings
+
 ROOT = harness.ROOT
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-# A page may use what those before it in its chain have made.
-CHAINS = [
-    ["README.md", "docs/data.md"],
-    ["docs/running.md", "docs/reliability.md", "docs/policies.md"],
-    ["docs/writing-agents.md"],
-    ["docs/deployment.md"],
-]
-# `make` runs these tests, TensorBoard has a test of its own, and the last is no command.
-NOT_RUN = ("make ", "tensorboard ", "repertory train AGENT")
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+# The benchmarks' scripts have flags and names of their own.
+MANUAL = [page for page in PAGES if page.name != "benchmarks.md"]
+COMMANDS = "train resume eval record report export check serve join replay doctor".split()  # noqa: SIM905
+OTHER_LIBRARIES = {"Stable-Baselines3", "CleanRL", "Acme"}
+OTHER_TOOLS_FLAGS = {"--logdir", "--dport"}
+OTHER_TOOLS_NAMES = {"pkg_resources"}
 
 
-def blocks(page, language):
-    return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-@pytest.mark.slow
-@pytest.mark.reverb
-@pytest.mark.ray
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("chain", CHAINS, ids=lambda chain: chain[0])
-def test_a_pages_commands_and_snippets_run(chain, tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for page in chain:
-        lines = [line for block in blocks(ROOT / page, "sh") for line in [*block.splitlines(), "wait ${!:-}"]]
-        (tmp_path / "page.py").write_text("\n".join(blocks(ROOT / page, "python")))
-        script = "\n".join([*(line for line in lines if not line.startswith(NOT_RUN)), "python page.py"])
-        done = subprocess.run(
-            ["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, timeout=400
-        )
-        assert done.returncode == 0, (page, done.stderr.decode())
+def tables(text):
+    """Every row of every table, as a dict from its column's heading to its cell."""
+    for table in re.findall(r"(?m)(?:^\|.*\n)+", text):
+        header, _, *rows = ([cell.strip() for cell in row[1:-1].split("|")] for row in table.splitlines())
+        yield from (dict(zip(header, row, strict=True)) for row in rows)
 
 
-def test_every_page_with_code_is_run_and_the_readme_has_the_examples_loss():
-    with_code = {page for page in PAGES if blocks(page, "sh") or blocks(page, "python")}
-    assert with_code == {ROOT / page for chain in CHAINS for page in chain}
-    assert blocks(ROOT / "README.md", "python")[0] in (ROOT / "examples/custom_loss.py").read_text()
+def about_repertory(page):
+    """A page's text, without the columns that give other libraries' names."""
+    text = page.read_text()
+    cells = [cell for row in tables(text) for column, cell in row.items() if column not in OTHER_LIBRARIES]
+    return "\n".join([re.sub(r"(?m)^\|.*\n", "", text), *cells])
 
 
-def test_every_link_has_its_file_and_heading():
-    for page in PAGES:
-        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / file if file else page
-            assert target.exists(), (page.name, file)
-            if anchor:
-                headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-                assert anchor in [
-                    re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
-                ], (page.name, anchor)
+def code_spans(text):
+    return re.findall(r"`([^`\n]+)`", re.sub(r"(?s)```.*?```", "", text))
+
+
+@functools.cache
+def help_of(command):
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+        cli.main([command, "--help"])
+    return printed.getvalue()
+
+
+def flags_in(text):
+    return {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*(?:\.[\w-]+)?", text)}
+
+
+def config_of(name):
+    return importlib.import_module(catalogue.module_of(name)).Config()
+
+
+def agent_fields():
+    return {field for name in [*catalogue.AGENTS, *catalogue.ADD_ONS] for field in vars(config_of(name))}
+
+
+@each([page for page in PAGES if "<!-- generated:" in page.read_text()])
+def test_generated_parts_are_up_to_date(page):
+    refreshed = runpy.run_path(str(ROOT / "scripts/docs_tables.py"))["refreshed"]
+    assert page.read_text() == refreshed(page.read_text()), "Run `python scripts/docs_tables.py`."
+
+
+@each(PAGES)
+def test_every_link_has_its_file_and_heading(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+@each(PAGES)
+def test_every_source_path_exists(page):
+    folders = "repertory|core|launch|agents|tests|scripts|examples|benchmarks|docker|docs"
+    for path in re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/.-]*[\w/]", page.read_text()):
+        assert "VERSION" in path or (ROOT / path).exists() or (ROOT / "repertory" / path).exists(), path
+
+
+def test_the_map_has_every_folder():
+    text = (ROOT / "docs/architecture.md").read_text()
+    for init in ROOT.glob("repertory/*/*/__init__.py"):
+        assert f"| `{init.parent.relative_to(ROOT / 'repertory')}/` |" in text
+
+
+@each(MANUAL)
+def test_every_command_and_flag_exists(page):
+    text = about_repertory(page)
+    assert set(re.findall(r"(?m)(?:^|`)repertory ([a-z]+)", text)) <= set(COMMANDS)
+    # A page may define settings in its own code.
+    settings = agent_fields() | set(re.findall(r"(\w+): Annotated", text)) | {"FIELD"}
+    known = flags_in(" ".join([*map(help_of, COMMANDS), *(f"--agent.{name}" for name in settings)]))
+    assert flags_in(text) - known - OTHER_TOOLS_FLAGS == set()
+
+
+@each(MANUAL)
+def test_every_setting_and_name_exists(page):
+    text = about_repertory(page)
+    named = [span for row in tables(page.read_text()) for span in code_spans(row.get("setting", ""))]
+    named += [found[1] for span in code_spans(text) if (found := re.match(r"(\w+) = [\d\"tf]", span))]
+    assert set(named) - agent_fields() - set(vars(RunSettings())) == set()
+    # Any other name with an underscore must at least be a word of the source.
+    words = {word for file in ROOT.glob("repertory/**/*.py") for word in re.findall(r"\w+", file.read_text())}
+    words |= {file.stem for file in ROOT.glob("repertory/**/*.py")}
+    names = {span for span in code_spans(text) if re.fullmatch(r"[a-z]+(_[a-z]+)+", span)}
+    assert names - words - OTHER_TOOLS_NAMES == set()
+
+
+def test_defaults_in_written_tables_are_the_codes():
+    checked = set()
+    for page in ("docs/reliability.md", "docs/deployment.md", "docs/data.md"):
+        for row in tables((ROOT / page).read_text()):
+            stated = row.get("default", "").strip("`").replace(",", "")
+            if not re.fullmatch(r"[\w.]+", stated):
+                continue
+            [flag] = flags_in(next(iter(row.values())))
+            name = flag[2:].replace("-", "_")
+            if name == "patience":
+                assert re.search(rf"default:\s+\(?{stated}\b", help_of("join"))
+            elif name == "steps":
+                assert stated in re.findall(r"\d+", help_of("train").replace(",", ""))
+            else:
+                assert fields.override(RunSettings(), {name: stated}) == RunSettings(), flag
+            checked.add(name)
+    assert {"checkpoint_every", "precision", "validation", "patience", "steps"} <= checked
+
+
+def test_the_defaults_that_dqns_section_states_are_dqns():
+    [paragraph] = re.findall(r"(?s)By default, DQN has.*?\n\n", (ROOT / "docs/agents.md").read_text())
+    stated = dict(re.findall(r'`(\w+) = "?(\w+)', paragraph))
+    assert stated and fields.override(config_of("dqn"), stated) == config_of("dqn")

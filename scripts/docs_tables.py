@@ -1,0 +1,134 @@
+"""Rewrites the parts of the manual that come from the code: `python scripts/docs_tables.py`.
+
+Such a part lies between `<!-- generated: NAME -->` and `<!-- end generated -->`. A test fails when one is
+out of date.
+"""
+
+import importlib
+import pkgutil
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+import repertory.core
+from repertory.core import Task
+from repertory.core.errors import SpaceError, UsageError
+from repertory.launch.lookup import agent_names, catalogue, factories
+from repertory.launch.settings import fields
+from repertory.launch.settings.run_settings import RunSettings
+
+ROOT = Path(__file__).parents[1]
+GENERATED = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end generated -->)")
+ACTION_SPACES = {
+    "Discrete": spaces.Discrete(3),
+    "MultiDiscrete": spaces.MultiDiscrete([2, 3]),
+    "MultiBinary": spaces.MultiBinary(2),
+    "bounded Box": spaces.Box(-1, 1, (2,)),
+    "unbounded Box": spaces.Box(-np.inf, np.inf, (2,)),
+}
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cell.replace('|', '&#124;') for cell in row)} |" for row in [header, *rows]]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _settings_table(settings: Any, prefix: str = "") -> str:
+    rows = [
+        (
+            f"`--{prefix}{name.replace('_', '-')}`",
+            f"`{fields.spell(getattr(settings, name))}`",
+            fields.help_line(hint),
+        )
+        for name, hint in fields.hints(settings).items()
+    ]
+    return _table(["flag", "default", "meaning"], rows)
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(catalogue.module_of(name))
+
+
+def _builds(name: str, actions: Any, has_dataset: bool, refusal: type[Exception]) -> bool:
+    task = Task(observation_space=spaces.Box(-1, 1, (3,)), action_space=actions, has_dataset=has_dataset)
+    factory = agent_names.find_agent(name)
+    try:
+        factory(task, factories.default_config(factory))
+    except refusal:
+        return False
+    return True
+
+
+def run_settings() -> str:
+    return _settings_table(RunSettings())
+
+
+def agent_settings() -> str:
+    titles = {name: name for name in catalogue.AGENTS} | {name: f"+{name}" for name in catalogue.ADD_ONS}
+    return "\n\n".join(
+        f"## {title}\n\n{_settings_table(_module(name).Config(), 'agent.')}" for name, title in titles.items()
+    )
+
+
+def agent_spaces() -> str:
+    """Builds every agent for each kind of action space, and records which it accepts."""
+    rows = []
+    for name in catalogue.AGENTS:
+        served = {kind: _builds(name, space, False, SpaceError) for kind, space in ACTION_SPACES.items()}
+        space = next(ACTION_SPACES[kind] for kind in served if served[kind])
+        add_ons = [
+            f"`+{each}`" for each in catalogue.ADD_ONS if _builds(f"{name}+{each}", space, True, UsageError)
+        ]
+        marks = ["yes" if yes else "" for yes in [*served.values(), hasattr(_module(name).Config(), "memory")]]
+        rows.append([f"`{name}`", *marks, ", ".join(add_ons)])
+    return _table(["agent", *ACTION_SPACES, "memory", "add-ons"], rows)
+
+
+def _public_modules() -> list[Any]:
+    names = [each.name for each in pkgutil.iter_modules(repertory.core.__path__) if not each.ispkg]
+    modules = [importlib.import_module(f"repertory.core.{name}") for name in names]
+    return [module for module in modules if hasattr(module, "__all__")]
+
+
+def _names(module: Any) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(module.__all__))
+
+
+def _reference(modules: Iterable[Any]) -> str:
+    """The list of names is for readers of the Markdown. On the site, mkdocstrings expands the `:::` line."""
+    sections = []
+    for module in modules:
+        path = f"{module.__name__.replace('.', '/')}.py"
+        source = f"Source: [{path}](../../{path}). Public names: {_names(module)}."
+        sections.append(f"## {module.__name__}\n\n{source}\n\n::: {module.__name__}")
+    return "\n\n".join(sections)
+
+
+def kit_reference() -> str:
+    return f"`repertory.core` exports {_names(repertory.core)}.\n\n{_reference(_public_modules())}"
+
+
+def agents_reference() -> str:
+    return _reference(map(_module, [*catalogue.AGENTS, *catalogue.ADD_ONS]))
+
+
+PARTS = {
+    part.__name__: part
+    for part in (run_settings, agent_settings, agent_spaces, kit_reference, agents_reference)
+}
+
+
+def refreshed(text: str) -> str:
+    """A page's text, with its generated parts written afresh."""
+    return GENERATED.sub(lambda found: f"{found[1]}\n{PARTS[found[2]]()}\n\n{found[3]}", text)
+
+
+if __name__ == "__main__":
+    for page in sorted(ROOT.glob("docs/**/*.md")):
+        if (text := refreshed(page.read_text())) != page.read_text():
+            page.write_text(text)
+            print(f"Rewrote {page.relative_to(ROOT)}")

@@ -1,0 +1,180 @@
+"""The manual's commands and Python snippets run as they stand, and produce what the pages say.
+
+A page's blocks run in order, in one folder. A Python block whose first line is `# NAME.py` is saved under
+that name, for a later command to use. The page's other Python blocks run last, as one script.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import harness
+import numpy as np
+import pytest
+
+ROOT = harness.ROOT
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+# `make` runs these tests, TensorBoard has a test of its own, and the last is no command.
+NOT_RUN = ("make ", ". .venv/", "tensorboard ", "repertory train AGENT")
+# A page may use what the pages before it in its chain have made.
+CHAINS = {
+    "tutorial": ["docs/tutorial.md"],
+    "readme": ["README.md", "docs/data.md"],
+    "running": ["docs/running.md", "docs/reliability.md", "docs/policies.md"],
+    "writing": ["docs/writing-agents.md"],
+    "deployment": ["docs/deployment.md"],
+}
+# On CartPole-v1, a random policy scores about 20.
+LEARNED = 100
+
+
+def blocks(page):
+    return re.findall(r"(?s)```(sh|python)\n(.*?)```", page.read_text())
+
+
+def run_page(page, folder, wanted):
+    script, snippets = [], []
+    for language, code in blocks(page):
+        if not wanted(code):
+            continue
+        if language == "sh":
+            script += [line for line in code.splitlines() if not line.startswith(NOT_RUN)]
+            script.append("wait ${!:-}")
+        elif named := re.match(r"# (\w+\.py)\n", code):
+            (folder / named[1]).write_text(code)
+        else:
+            snippets.append(code)
+    if snippets:
+        (folder / "page.py").write_text("\n".join(snippets))
+        script.append("python page.py")
+    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    command = ["bash", "-ec", "\n".join(script)]
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=800)
+    assert done.returncode == 0, (page, done.stdout, done.stderr)
+    return done.stdout
+
+
+@pytest.fixture
+def run_chain(tmp_path, monkeypatch):
+    """Runs a chain's blocks in a new working folder, and returns their standard output."""
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, wanted=lambda code: True):
+        return "".join(run_page(ROOT / page, tmp_path, wanted) for page in CHAINS[name])
+
+    return run
+
+
+def runs_the_manual(test):
+    return pytest.mark.slow(pytest.mark.ci(pytest.mark.timeout(900)(test)))
+
+
+def result(run):
+    return json.loads((Path(run) / "result.json").read_text())
+
+
+def logged(run, name):
+    lines = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [line[name] for line in lines if name in line]
+
+
+def trained_runs(count):
+    """Every run in the working folder, once it is known that each has learned and written its files."""
+    runs = sorted(Path("runs").iterdir())
+    assert len(runs) == count, runs
+    for run in runs:
+        assert result(run)["status"] in ("finished", "stopped") and result(run)["updates"] > 0, run
+        assert (run / "report.html").exists() and (run / "policy/params.safetensors").exists(), run
+    return runs
+
+
+def has_setting(run, line):
+    return line in (Path(run) / "config.toml").read_text().splitlines()
+
+
+def test_every_page_with_code_is_in_a_chain():
+    assert {page for page in PAGES if blocks(page)} == {
+        ROOT / page for chain in CHAINS.values() for page in chain
+    }
+
+
+def test_the_readmes_loss_is_the_examples():
+    [code] = [code for language, code in blocks(ROOT / "README.md") if language == "python"]
+    assert code in (ROOT / "examples/custom_loss.py").read_text()
+
+
+@runs_the_manual
+def test_the_tutorials_loss_learns_and_is_plotted(run_chain):
+    import matplotlib.colors
+    import matplotlib.image
+
+    printed = run_chain("tutorial")
+    for run in trained_runs(4):
+        assert result(run)["env_steps"] >= 20_000
+        assert max(logged(run, "eval_return")) > LEARNED, run
+        assert bool(logged(run, "q/gap")) == run.name.startswith("advantage"), run
+    assert re.search(r"Return [\d.]+ \+/- [\d.]+ over 20 episodes", printed)
+    assert "dqn finished" in printed and "advantage finished" in printed
+    assert "advantage.py" in Path("comparison.html").read_text()
+    pixels = matplotlib.image.imread("comparison.png")[..., :3]
+    for colour in ("tab:blue", "tab:orange"):
+        columns = np.isclose(pixels, matplotlib.colors.to_rgb(colour), atol=0.05).all(axis=2).any(axis=0)
+        assert columns.mean() > 0.5, f"No {colour} curve crosses the figure."
+
+
+@runs_the_manual
+def test_the_readme_solves_cartpole_and_its_policy_is_recorded_and_imitated(run_chain):
+    printed = run_chain("readme")
+    runs = trained_runs(5)
+    assert max(result(run)["eval_return"] or 0 for run in runs) >= 475
+    assert "over 100 episodes" in printed and "Wrote 5,000 steps to demos.npz" in printed
+    with np.load("demos.npz") as demos:
+        assert demos["observations"].shape == (5000, 3)
+    cloned = [losses for run in runs if (losses := logged(run, "validation_loss"))]
+    assert len(cloned) == 2 and all(min(losses) < losses[0] for losses in cloned)
+
+
+@runs_the_manual
+def test_a_run_is_followed_resumed_scored_filmed_and_exported(run_chain):
+    printed = run_chain("running")
+    trained_runs(3)
+    assert result("runs/acrobot")["env_steps"] >= 15_000 and has_setting("runs/acrobot", "batch = 128")
+    assert '"resume"' in Path("runs/acrobot/history.jsonl").read_text()
+    assert "Acrobot-v1" in Path("compared.html").read_text()
+    assert re.search(r"(?m)^\d+ \d+\.\d+$", printed), "The callback printed no return."
+    [scores] = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+    assert len(scores["returns"]) == 100 and scores["mean_return"] == pytest.approx(np.mean(scores["returns"]))
+    assert Path("acrobot.mp4").read_bytes()[4:8] == b"ftyp"
+    assert re.search(r"(?m)^action: [012]$", printed)
+    assert re.search(r"(?m)^actions: \[[012] [012] [012]\]$", printed)
+
+
+@runs_the_manual
+def test_the_manuals_loss_agent_and_add_on_train(run_chain):
+    run_chain("writing")
+    trained_runs(3)
+    assert logged("runs/sarsa", "q/error") and max(logged("runs/sarsa", "eval_return")) > LEARNED
+    assert has_setting("runs/boltzmann", "temperature = 0.2") and logged("runs/boltzmann", "q/loss")
+    assert has_setting("runs/effort", "effort_cost = 0.5")
+    costs = logged("runs/effort", "effort/cost")
+    assert costs and all(0 < cost <= 0.5 for cost in costs)
+
+
+@runs_the_manual
+@pytest.mark.reverb
+def test_a_served_run_learns_from_actors_that_join(run_chain):
+    run_chain("deployment", lambda code: "--launcher ray" not in code)
+    trained_runs(2)
+    assert max(logged("runs/served", "joined_actors")) >= 1
+
+
+@runs_the_manual
+@pytest.mark.ray
+def test_the_manuals_ray_command_trains_on_ray(run_chain):
+    run_chain("deployment", lambda code: "--launcher ray" in code)
+    [run] = trained_runs(1)
+    assert has_setting(run, 'launcher = "ray"')
