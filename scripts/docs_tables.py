@@ -81,7 +81,9 @@ def agent_spaces() -> str:
         served = {kind: _builds(name, space, False, SpaceError) for kind, space in ACTION_SPACES.items()}
         space = next(ACTION_SPACES[kind] for kind in served if served[kind])
         add_ons = [
-            f"`+{each}`" for each in catalogue.ADD_ONS if _builds(f"{name}+{each}", space, True, UsageError)
+            f"`+{each}`"
+            for each in catalogue.ADD_ONS
+            if any(_builds(f"{name}+{each}", space, dataset, UsageError) for dataset in (False, True))
         ]
         marks = ["yes" if yes else "" for yes in [*served.values(), hasattr(_module(name).Config(), "memory")]]
         rows.append([f"`{name}`", *marks, ", ".join(add_ons)])

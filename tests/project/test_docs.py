@@ -12,6 +12,7 @@ import pytest
 
 from repertory.launch import cli
 from repertory.launch.lookup import catalogue
+from repertory.launch.runs import defaults
 from repertory.launch.settings import fields
 from repertory.launch.settings.run_settings import RunSettings
 
@@ -141,3 +142,15 @@ def test_the_defaults_that_dqns_section_states_are_dqns():
     [paragraph] = re.findall(r"(?s)By default, DQN has.*?\n\n", (ROOT / "docs/agents.md").read_text())
     stated = dict(re.findall(r'`(\w+) = "?(\w+)', paragraph))
     assert stated and fields.override(config_of("dqn"), stated) == config_of("dqn")
+
+
+def test_the_worked_out_defaults_that_the_settings_page_states_are_the_codes():
+    def resolved(**settings):
+        source = config_of("dqn").replay()
+        return defaults.complete(RunSettings(launcher="inline", **settings), source, None, print)
+
+    text = (ROOT / "docs/settings.md").read_text()
+    assert f"The default is {resolved().envs_per_actor}." in text
+    assert f"they share {8 * resolved(actors=8).envs_per_actor}," in text
+    assert f"each gets at least {resolved(actors=64).envs_per_actor}." in text
+    assert f"at most {resolved(steps=10**7, stop_at_return=1).eval_every:,}." in text
