@@ -46,6 +46,7 @@ validation:
   anchors: warn
 
 hooks:
+  - scripts/docs_highlight.py
   - scripts/docs_links.py
 
 watch: [repertory, examples]
@@ -66,6 +67,7 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
+            filters: ["!^_"]
             heading_level: 3
             members_order: source
             show_if_no_docstring: true

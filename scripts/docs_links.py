@@ -27,21 +27,33 @@ def _site_path(path: str) -> str:
     return f"repository/{path.removesuffix('.md')}.md"
 
 
+def _has_links(path: str) -> bool:
+    return path.endswith(".md") or (ROOT / path).is_dir()
+
+
+def _markdown(path: str) -> str:
+    """A folder as a list of its files, a Markdown file as it is, and any other file as a block of code."""
+    file = ROOT / path
+    if file.is_dir():
+        names = sorted(each.name for each in file.iterdir() if each.is_file())
+        return f"# `{path}`\n\n" + "".join(f"- [`{name}`]({file.name}/{name})\n" for name in names)
+    if file.suffix == ".md":
+        return file.read_text()
+    return f"# `{path}`\n\n````{file.suffix[1:]}\n{file.read_text()}````\n"
+
+
 def on_files(files: Files, config: Any) -> Files:
     """Adds a page for every file outside `docs/` that can be reached by links."""
     _SOURCES.clear()
-    unread = [f"docs/{file.src_uri}" for file in files.documentation_pages()]
+    unread = [(f"docs/{file.src_uri}", file.content_string) for file in files.documentation_pages()]
     while unread:
-        source = unread.pop()
-        for link in LINK_TARGET.findall((ROOT / source).read_text()):
+        source, linking_text = unread.pop()
+        for link in LINK_TARGET.findall(linking_text):
             path = _resolve(source, link)
-            if path.startswith("docs/") or _site_path(path) in _SOURCES or not (ROOT / path).is_file():
+            if path.startswith("docs/") or _site_path(path) in _SOURCES or not (ROOT / path).exists():
                 continue
-            text = (ROOT / path).read_text()
-            if path.endswith(".md"):
-                unread.append(path)
-            else:
-                text = f"# `{path}`\n\n````{Path(path).suffix[1:]}\n{text}````\n"
+            text = _markdown(path)
+            unread.append((path, text if _has_links(path) else ""))
             _SOURCES[_site_path(path)] = path
             files.append(File.generated(config, _site_path(path), content=text))
     return files
@@ -54,8 +66,8 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
 
     def on_site(link: re.Match[str]) -> str:
         path = _resolve(source, link[0])
-        if not (ROOT / path).is_file():
+        if not (ROOT / path).exists():
             return link[0]
         return posixpath.relpath(_site_path(path), posixpath.dirname(here) or ".")
 
-    return LINK_TARGET.sub(on_site, markdown) if source.endswith(".md") else markdown
+    return LINK_TARGET.sub(on_site, markdown) if _has_links(source) else markdown

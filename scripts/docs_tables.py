@@ -85,7 +85,9 @@ def agent_spaces() -> str:
             for each in catalogue.ADD_ONS
             if any(_builds(f"{name}+{each}", space, dataset, UsageError) for dataset in (False, True))
         ]
-        marks = ["yes" if yes else "" for yes in [*served.values(), hasattr(_module(name).Config(), "memory")]]
+        marks = [
+            "yes" if yes else "" for yes in [*served.values(), hasattr(_module(name).Config(), "memory")]
+        ]
         rows.append([f"`{name}`", *marks, ", ".join(add_ons)])
     return _table(["agent", *ACTION_SPACES, "memory", "add-ons"], rows)
 

@@ -1,4 +1,4 @@
-"""What the manual names exists, and what it says about defaults is true. `test_docs_code.py` runs its code."""
+"""What the manual names exists, and its defaults are the code's. `test_docs_code.py` runs its code."""
 
 import contextlib
 import functools

@@ -147,7 +147,9 @@ def test_a_run_is_followed_resumed_scored_filmed_and_exported(run_chain):
     assert "Acrobot-v1" in Path("compared.html").read_text()
     assert re.search(r"(?m)^\d+ \d+\.\d+$", printed), "The callback printed no return."
     [scores] = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
-    assert len(scores["returns"]) == 100 and scores["mean_return"] == pytest.approx(np.mean(scores["returns"]))
+    assert len(scores["returns"]) == 100 and scores["mean_return"] == pytest.approx(
+        np.mean(scores["returns"])
+    )
     assert Path("acrobot.mp4").read_bytes()[4:8] == b"ftyp"
     assert re.search(r"(?m)^action: [012]$", printed)
     assert re.search(r"(?m)^actions: \[[012] [012] [012]\]$", printed)
