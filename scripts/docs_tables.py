@@ -18,7 +18,7 @@ import repertory.core
 from repertory.core import Task
 from repertory.core.errors import SpaceError, UsageError
 from repertory.launch.lookup import agent_names, catalogue, factories
-from repertory.launch.settings import fields
+from repertory.launch.settings import flags
 from repertory.launch.settings.run_settings import RunSettings
 
 ROOT = Path(__file__).parents[1]
@@ -33,20 +33,16 @@ ACTION_SPACES = {
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(cell.replace('|', '&#124;') for cell in row)} |" for row in [header, *rows]]
+    lines = [f"| {' | '.join(row)} |" for row in [header, *rows]]
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def _settings_table(settings: Any, prefix: str = "") -> str:
+def _settings_table(described: Iterable[flags.Flag]) -> str:
     rows = [
-        (
-            f"`--{prefix}{name.replace('_', '-')}`",
-            f"`{fields.spell(getattr(settings, name))}`",
-            fields.help_line(hint),
-        )
-        for name, hint in fields.hints(settings).items()
+        (f"`{each.flag}`", each.value_name.replace("|", " \\| "), each.default, each.help)
+        for each in described
     ]
-    return _table(["flag", "default", "meaning"], rows)
+    return _table(["flag", "value", "default", "meaning"], rows)
 
 
 def _module(name: str) -> Any:
@@ -64,13 +60,18 @@ def _builds(name: str, actions: Any, has_dataset: bool, refusal: type[Exception]
 
 
 def run_settings() -> str:
-    return _settings_table(RunSettings())
+    described = flags.describe(RunSettings())
+    return "\n\n".join(
+        f"### {group}\n\n{_settings_table(each for each in described if each.group == group)}"
+        for group in dict.fromkeys(each.group for each in described)
+    )
 
 
 def agent_settings() -> str:
     titles = {name: name for name in catalogue.AGENTS} | {name: f"+{name}" for name in catalogue.ADD_ONS}
     return "\n\n".join(
-        f"## {title}\n\n{_settings_table(_module(name).Config(), 'agent.')}" for name, title in titles.items()
+        f"## {title}\n\n{_settings_table(flags.describe(_module(name).Config(), 'agent.'))}"
+        for name, title in titles.items()
     )
 
 

@@ -33,7 +33,8 @@ def each(pages):
 def tables(text):
     """Every row of every table, as a dict from its column's heading to its cell."""
     for table in re.findall(r"(?m)(?:^\|.*\n)+", text):
-        header, _, *rows = ([cell.strip() for cell in row[1:-1].split("|")] for row in table.splitlines())
+        cells = (re.split(r"(?<!\\)\|", line[1:-1]) for line in table.splitlines())
+        header, _, *rows = ([cell.strip() for cell in row] for row in cells)
         yield from (dict(zip(header, row, strict=True)) for row in rows)
 
 
@@ -153,4 +154,4 @@ def test_the_worked_out_defaults_that_the_settings_page_states_are_the_codes():
     assert f"The default is {resolved().envs_per_actor}." in text
     assert f"they share {8 * resolved(actors=8).envs_per_actor}," in text
     assert f"each gets at least {resolved(actors=64).envs_per_actor}." in text
-    assert f"at most {resolved(steps=10**7, stop_at_return=1).eval_every:,}." in text
+    assert f"at most {resolved(steps=10**7, stop_at_return=1).eval_every} with --stop-at-return" in text
