@@ -46,7 +46,6 @@ validation:
   anchors: warn
 
 hooks:
-  - scripts/docs_highlight.py
   - scripts/docs_links.py
 
 watch: [repertory, examples]

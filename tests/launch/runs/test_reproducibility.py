@@ -11,7 +11,7 @@ import pytest
 import repertory
 from repertory.launch.lookup import catalogue
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ci]
 
 
 @pytest.mark.parametrize("agent", [*catalogue.AGENTS, "dqn+rnd", "td3+gail"])
