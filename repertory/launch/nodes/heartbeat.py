@@ -1,7 +1,10 @@
 """Works out what a node's working thread is doing, for another thread to report as a heartbeat."""
 
 import functools
+import importlib
 import sys
+import threading
+import traceback
 from typing import Any
 
 import jax.monitoring
@@ -39,9 +42,9 @@ class ProgressMonitor:
 
     def __init__(self) -> None:
         _follow_jax()
-        self._declared = activity.declared()
+        self._thread_id, self._declared = threading.get_ident(), activity.declared()
         self._steps = self._useful_steps = 0
-        self._last_progress, self._last_modules = (0, 0), len(sys.modules)
+        self._last_progress = 0, 0
         self.worker: Any = None
 
     def count_step(self, did_work: bool) -> None:
@@ -53,9 +56,13 @@ class ProgressMonitor:
         envs = getattr(self.worker, "envs", None)
         progress = self._steps, self._useful_steps + (0 if envs is None else envs.steps)
         before, self._last_progress = self._last_progress, progress
-        modules_before, self._last_modules = self._last_modules, len(sys.modules)
         if progress != before:
             return Activity.IDLE if progress[1] == before[1] else Activity.WORKING
-        # An environment may import a large library at any time, and cannot declare that.
-        undeclared = Activity.STUCK if self._last_modules == modules_before else Activity.LOADING
-        return (self._declared[-1:] or [undeclared])[0]
+        if innermost := self._declared[-1:]:
+            return innermost[0]
+        return Activity.LOADING if self._is_importing() else Activity.STUCK
+
+    def _is_importing(self) -> bool:
+        """An environment may import a slow library at any time, and cannot declare that."""
+        frames = traceback.walk_stack(sys._current_frames()[self._thread_id])
+        return any(frame.f_globals is importlib.__import__.__globals__ for frame, _ in frames)

@@ -40,14 +40,16 @@ def test_anybodys_jit_counts_as_compiling_while_it_lasts():
         return x + 1
 
     traced(1)
-    monitor.read()  # JAX may have imported something.
     assert [*readings, monitor.read()] == [Activity.COMPILING, Activity.STUCK]
 
 
-def test_an_import_under_way_counts_as_loading(monkeypatch):
+def test_an_import_counts_as_loading_for_as_long_as_it_lasts(tmp_path, monkeypatch):
     monitor = ProgressMonitor()
-    monkeypatch.setitem(sys.modules, "just_imported", types.ModuleType("just_imported"))
-    assert [monitor.read(), monitor.read()] == [Activity.LOADING, Activity.STUCK]
+    (tmp_path / "slow_simulator.py").write_text("from monitored import read\nREADINGS = [read(), read()]")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "monitored", types.SimpleNamespace(read=monitor.read))
+    readings = __import__("slow_simulator").READINGS
+    assert [*readings, monitor.read()] == [Activity.LOADING, Activity.LOADING, Activity.STUCK]
 
 
 def test_every_kind_of_message_survives_a_pipe():
