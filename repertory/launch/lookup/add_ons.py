@@ -1,5 +1,6 @@
 """Joins an agent's factory and an add-on, as in `dqn+rnd`, into one factory with one set of settings."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -42,17 +43,19 @@ class WithAddOn:
         def own_part(defaults: Any) -> Any:
             return dataclasses.replace(defaults, **{name: getattr(config, name) for name in hints(defaults)})
 
-        def build(inner_task: Any) -> tuple[Any, Any]:
-            inner = build_agent(self.inner, inner_task, config=own_part(self._inner_config))
+        def build_inner(inner_task: Any) -> Any:
+            return build_agent(self.inner, inner_task, config=own_part(self._inner_config))
+
+        def extend(inner: Any) -> Any:
             whose = f"The add-on {self._name}"
-            return inner, build_agent(
-                self.add_on, inner, task, config=own_part(self._own_config), whose=whose
-            )
+            return build_agent(self.add_on, inner, task, config=own_part(self._own_config), whose=whose)
 
         # If the add-on reads the run's dataset, as +gail does, an agent that could learn offline from it
         # must gather its own experience instead. So that agent is first built as if there were no dataset.
         if task.has_dataset:
-            inner, agent = build(dataclasses.replace(task, has_dataset=False))
-            if datasets(agent).keys() - datasets(inner).keys():
+            online = None
+            with contextlib.suppress(Exception):  # It may need a dataset. Any other error comes again below.
+                online = build_inner(dataclasses.replace(task, has_dataset=False))
+            if online is not None and datasets(agent := extend(online)).keys() - datasets(online).keys():
                 return agent
-        return build(task)[1]
+        return extend(build_inner(task))

@@ -39,7 +39,10 @@ SOURCE = """
         pass
 
     def is_an_agent(task):
-        pass
+        from repertory.agents import bc
+
+        assert task.has_dataset, "offline only"
+        return bc.make_agent(task)
 """
 
 
@@ -82,6 +85,11 @@ def test_the_dataset_goes_to_the_add_on_if_it_reads_one_and_otherwise_to_the_age
     data = harness.FIXTURES / "dataset-1.npz"
     experiment = harness.experiment(f"awr+{file}:{add_on}", "CartPole-v1", dataset=data, validation=0)
     assert list(map(type, experiment.agent.sources.values())) == sources
+
+
+def test_an_agent_that_insists_on_a_dataset_takes_an_add_on(file):
+    data = harness.FIXTURES / "dataset-1.npz"
+    assert harness.experiment(f"{file}:is_an_agent+{file}:unchanged", None, dataset=data).plan.offline
 
 
 @pytest.mark.parametrize(
