@@ -17,7 +17,7 @@ from repertory.launch.records.result import RunFailed
 )
 def command(agent: str, **settings: Any) -> None:
     """Train an agent on tiny tasks with known answers, and say which abilities it lacks."""
-    from repertory.launch.runs import checking
+    from repertory.launch.runs import check_agent
 
-    if failed := checking.check(agent=agent, **options.given(settings)):
+    if failed := check_agent.check(agent=agent, **options.given(settings)):
         raise RunFailed(f"The agent fails: {', '.join(failed)}. If it only learns slowly, raise --steps.")

@@ -9,7 +9,7 @@ from repertory.launch.records.result import RunFailed
 @click.command("doctor", cls=Command, usage="")
 def command() -> None:
     """Say which launchers and devices work on this machine, and how to get the others."""
-    from repertory.launch.runs import diagnosis
+    from repertory.launch.runs import doctor
 
-    if not diagnosis.diagnose():
+    if not doctor.diagnose():
         raise RunFailed("JAX does not work here, so nothing can be trained.")

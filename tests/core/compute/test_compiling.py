@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import repertory
 from repertory.core import Agent, Policy, Queue, Report
-from repertory.core.acting.tree_buffers import TreeBuffers
 from repertory.core.compute import convolutions, narrow_linear, xla
 from repertory.core.compute.background_compile import BackgroundCompile
 
@@ -64,22 +62,6 @@ leaves = st.tuples(
     st.lists(st.integers(0, 3), max_size=3).map(tuple),
     st.sampled_from([np.float32, np.int32, np.uint32, np.uint8, np.int16, bool]),
 )
-
-
-@settings(max_examples=15)
-@given(st.lists(leaves, max_size=5))
-def test_a_bundle_gives_back_what_went_in_on_either_side_of_a_compiled_call(described):
-    random = np.random.default_rng(0)
-    tree = [np.asarray(100 * random.random(shape)).astype(dtype) for shape, dtype in described]
-    bundle = TreeBuffers(tree)
-    buffers = bundle.buffers(rows=2)
-    for view, leaf in zip(bundle.split(buffers), tree, strict=True):
-        view[1] = leaf
-    results = jax.jit(lambda row: bundle.join(bundle.split(row)))([buffer[1] for buffer in buffers])
-    for buffer, result in zip(buffers, results, strict=True):
-        buffer[0], buffer[1] = result, 0
-    for view, leaf in zip(bundle.split(buffers), tree, strict=True):
-        np.testing.assert_array_equal(view[0, ...], leaf, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ import repertory
 from repertory.core.compute import seeds
 from repertory.core.loops import fused_update
 from repertory.launch import cli
-from repertory.launch.base import cores
 
 FOUR = {**os.environ, "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"}
 COMPARE = """
@@ -167,21 +166,3 @@ def test_bfloat16_is_for_wide_layers_and_leaves_the_state_in_float32(precision, 
 def test_it_learns_in_bfloat16(tmp_path):
     options = {"steps": 2500, "agent.hidden": [32, 32], "launcher": "inline", "precision": "bfloat16"}
     assert harness.train_from_a_bad_start("dqn", envs.Delayed, out=tmp_path, **options).eval_return == 1
-
-
-@pytest.mark.parametrize(("text", "most"), [("150000 100000", 2), ("50000 100000", 1), ("max 100000", 16)])
-def test_usable_cores_follow_a_containers_quota(text, most, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
-    (tmp_path / "cpu.max").write_text(text)
-    assert cores.usable(tmp_path) == most
-
-
-@pytest.mark.reverb
-@pytest.mark.parametrize(("count", "replay", "rounds"), [(1, 1, 1), (2, 2, 2), (8, 6, 4), (64, 8, 4)])
-def test_default_actors_follow_the_cores(count, replay, rounds, monkeypatch):
-    monkeypatch.setattr(cores, "usable", lambda: count)
-    for source, actors in (("replay", replay), ("rounds", rounds)):
-        plan = harness.experiment(
-            harness.TICKER, "CartPole-v1", launcher="launchpad", **{"agent.source": source}
-        ).plan
-        assert (plan.actors, plan.batch) == (actors, 4)

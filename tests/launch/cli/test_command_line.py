@@ -27,7 +27,7 @@ def calls(monkeypatch):
         "repertory.train",
         "repertory.resume",
         "repertory.launch.multihost.joining.join",
-        "repertory.launch.runs.checking.check",
+        "repertory.launch.runs.check_agent.check",
         "repertory.launch.report.report_page.write",
     ):
         monkeypatch.setattr(target, lambda **arguments: seen.append(arguments))
@@ -168,7 +168,7 @@ def test_jax_is_set_up_after_the_parse_and_before_an_agent_is_imported(line, exp
         "repertory.launch.base.accelerators.kept_away": kept_away,
         "repertory.launch.base.threads.call_directly": noting("direct calls"),
         "repertory.launch.lookup.agent_names.find_agent": noting("agent imported", dqn.make_agent),
-        "repertory.launch.runs.diagnosis.diagnose": noting("run", True),
+        "repertory.launch.runs.doctor.diagnose": noting("run", True),
         "repertory.train": noting("run"),
         "repertory.resume": noting("run"),
         # These would change the test's own process for good.

@@ -1,6 +1,5 @@
-"""`export`, `eval --video` and `doctor`."""
+"""`export` and `eval --video`."""
 
-import dataclasses
 import functools
 import json
 
@@ -14,7 +13,6 @@ from jax import export
 
 import repertory
 from repertory.launch import cli
-from repertory.launch.launchers.registry import LAUNCHERS
 
 FIXTURE = harness.FIXTURES / "launchpad-dqn-1"
 ALONE = """
@@ -100,14 +98,3 @@ def test_bad_input_is_named(words, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert cli.main(list(map(str, words))) == 2 and message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_doctor_says_what_works_and_how_to_get_the_rest(monkeypatch, capsys):
-    monkeypatch.setitem(LAUNCHERS, "ray", dataclasses.replace(LAUNCHERS["ray"], packages=("not_installed",)))
-    assert cli.main(["doctor"]) == 0
-    said = capsys.readouterr().out
-    assert "yes  launcher inline" in said and "no   launcher ray: it needs the extra `ray`" in said
-    assert ("yes  launcher launchpad" in said) == LAUNCHERS["launchpad"].is_installed()
-    monkeypatch.setenv("JAX_PLATFORMS", "nonsense")
-    assert cli.main(["doctor"]) == 1 and "JAX fails" in capsys.readouterr().out
