@@ -62,7 +62,7 @@ class Run:
         return True
 
     def is_saving(self) -> bool:
-        """An old checkpoint has such a name too, while it is being removed."""
+        """An old checkpoint that is being deleted has a temporary name too, and does not count."""
         newest = max((int(path.name) for path in checkpoint.folders(self.out / "checkpoints")), default=0)
         saving, now = (self.out / f"checkpoints/.partial-{newest + 1:06d}").exists(), time.monotonic()
         if not saving and self._saving_since and self._saving_since[1] < newest:

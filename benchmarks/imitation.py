@@ -43,7 +43,7 @@ def random_play(episodes: int) -> dict[str, np.ndarray]:
 
 
 def prepare(root: Path) -> dict[str, float]:
-    """Writes the three datasets, and returns each teacher's return. The bad one seeks the lowest."""
+    """Writes the three datasets, and returns each teacher's return. The bad one minimises it."""
     returns = {}
     for name, env, sign in (("expert", ENV, 1), ("bad", BAD_ENV, -1)):
         flags = "--launcher", "inline", "--agent.hidden", "64,64", "--agent.batch", 128

@@ -31,7 +31,7 @@ def train(env: str, pack: int, **settings: Any) -> tuple[repertory.Result, list[
         config = {"agent": {"pack": pack, **CASES[env].get("config", {})}}
         result = repertory.train(CASES[env]["agent"], env, actors=2, config=config, out=out, **settings)
         rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
-    # Large packs move in strides longer than an evaluation's period: take the latest score at each mark.
+    # With a large pack an evaluation may be skipped, so take the latest score at each step count.
     scores = [(row["eval_env_steps"], row["eval_return"]) for row in rows if "eval_return" in row]
     marks = [result.env_steps * i / 20 for i in range(1, 21)] if scores else []
     return result, [max((each for each in scores if each[0] <= mark), default=scores[0])[1] for mark in marks]

@@ -20,8 +20,8 @@ from repertory.core.run.node import Node
 from repertory.launch.base import threads
 
 
-def race(parts: dict[str, tuple[Callable[[], Any], int]]) -> None:
-    """Each part is a call, and how many updates or steps that makes."""
+def time_parts(parts: dict[str, tuple[Callable[[], Any], int]]) -> None:
+    """Times each part, which is a function and the number of updates or steps that one call makes."""
     seconds: dict[str, list[float]] = {name: [] for name in parts}
     for _ in range(60):
         for name, (call, count) in parts.items():
@@ -35,7 +35,7 @@ def race(parts: dict[str, tuple[Callable[[], Any], int]]) -> None:
 def products(
     batch: int, forward: int, to_inputs: int, to_weights: int, small: int | None
 ) -> Callable[[], Any]:
-    """Sixteen updates' worth of a 256x256 layer's products: so many forward, and for each gradient."""
+    """The matrix products of a 256x256 layer in 16 updates, for the forward pass and the gradients."""
 
     def update(carry: Any, _: None) -> Any:
         x, w = carry
@@ -58,7 +58,7 @@ def updates(name: str, alone: Callable[[], Any]) -> None:
         f"{name}: an update with plain SGD": bare.update_call(bare.workload(name, **plain)),
         f"{name}: an update": bare.update_call(bare.workload(name)),
     }
-    race({part: (call, 16) for part, call in parts.items()})
+    time_parts({part: (call, 16) for part, call in parts.items()})
 
 
 def ppo() -> None:
@@ -75,7 +75,7 @@ def ppo() -> None:
         "ppo: our batch of eight, acting and packing": lambda: rollout.gather(params, 0),
         "ppo: a step's share of the update": bare.update_call(experiment),
     }
-    race({name: (call, 1024) for name, call in parts.items()})
+    time_parts({name: (call, 1024) for name, call in parts.items()})
 
 
 if __name__ == "__main__":

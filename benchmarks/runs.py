@@ -21,7 +21,7 @@ def score(out: Path, agent: str, env: str, steps: int, seed: int, *flags: object
         if (out / "run.json").exists():
             repertory("resume", out)
         else:
-            # The evaluator has no say in these runs, and would only take a core from them.
+            # These runs need no evaluator, which would only take a core from them.
             repertory(
                 "train",
                 agent,
@@ -36,7 +36,7 @@ def score(out: Path, agent: str, env: str, steps: int, seed: int, *flags: object
                 out,
                 *flags,
             )
-        # Each run is scored on episodes of its own, so that one lucky set of starts cannot carry a row.
+        # Each run is scored on episodes of its own, so that one lucky set of starts cannot inflate a result.
         kept.write_text(repertory("eval", out, "--episodes", 100, "--seed", seed, "--json"))
     return json.loads(kept.read_text())["mean_return"]
 

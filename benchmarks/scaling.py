@@ -76,7 +76,7 @@ def _serve(table: Table, port: int, scratch: str) -> None:
 
 
 @contextlib.contextmanager
-def _apart(table: Table) -> Iterator[tuple[Any, psutil.Process]]:
+def _server_in_own_process(table: Table) -> Iterator[tuple[Any, psutil.Process]]:
     """A client, and the process that serves it."""
     with tempfile.TemporaryDirectory() as scratch:
         port = portpicker.pick_unused_port()
@@ -130,7 +130,7 @@ def server() -> None:
     """What the server's process spends on HalfCheetah's transitions of 168 bytes, at the default pack."""
     experiment = _experiment("sac", "HalfCheetah-v5", 500_000)
     steps, items = experiment.plan.advance, experiment.table.size
-    with _apart(experiment.table) as (client, process):
+    with _server_in_own_process(experiment.table) as (client, process):
 
         def cost(work: Callable[[], Any], times: int) -> float:
             before = sum(process.cpu_times()[:2])
@@ -138,7 +138,7 @@ def server() -> None:
                 work()
             return (sum(process.cpu_times()[:2]) - before) / times
 
-        def actors_round() -> None:
+        def actor_write() -> None:
             client.status()
             client.post(bytes(200))
             _fill(client, experiment, 8)
@@ -146,13 +146,13 @@ def server() -> None:
         empty = process.memory_info().rss
         _fill(client, experiment, items)
         print(f"Memory: {(process.memory_info().rss - empty) / items / steps:.0f} bytes a transition.")
-        write, read = cost(actors_round, 1_000) / 8, cost(lambda: client.sample(256), 50) / 256
+        write, read = cost(actor_write, 1_000) / 8, cost(lambda: client.sample(256), 50) / 256
         client.publish(experiment.params.to_bytes(experiment.params.zeros()))
         fetch = cost(client.latest, 500)
     print(f"CPU: {1e6 * write:.0f} us to write an item, its share of the actor's other calls included;")
     print(f"{1e6 * read:.0f} us to read one over gRPC; {1e6 * fetch:.0f} us to send the parameters.")
     for rate in 200, 10_000:
-        # At worst, an actor finds new parameters before each of its rounds.
+        # At worst, an actor finds new parameters before each write.
         actors = 1 / (rate / steps * (write + fetch / 8))
         print(f"One core feeds {actors:,.0f} actors of 8 environments at {rate:,} steps/s each.")
 

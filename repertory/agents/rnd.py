@@ -76,7 +76,7 @@ def add_on(
     name, _ = main_source(agent)
     if datasets(agent):
         raise UsageError(
-            "+rnd is for an agent that learns from its own rewards. Put it before +gail or +airl."
+            "+rnd cannot wrap an agent that reads a dataset. With +gail or +airl, put +rnd first."
         )
 
     def flatten(obs: Tree) -> Array:

@@ -49,7 +49,7 @@ def train(
     from repertory.launch.base import accelerators
     from repertory.launch.runs import training
 
-    with accelerators.kept_away():
+    with accelerators.hidden_from_jax():
         return training.train(agent, env, out, config, settings, Caller(started, callback))
 
 
@@ -79,7 +79,7 @@ def resume(
     from repertory.launch.base import accelerators
     from repertory.launch.runs import resuming
 
-    with accelerators.kept_away():
+    with accelerators.hidden_from_jax():
         return resuming.resume(
             Path(out).expanduser().absolute(), agent, env, config, settings, Caller(started, callback)
         )

@@ -54,8 +54,8 @@ def test_composes_commands_train_outside_a_container(tmp_path):
         ]
         for name in ("learner", "actor")
     )
-    with harness.background(*learner, "--steps", 2000) as server, harness.background(*actor) as guest:
-        assert (server.wait(150), guest.wait(15)) == (0, 0)
+    with harness.background(*learner, "--steps", 2000) as server, harness.background(*actor) as joined:
+        assert (server.wait(150), joined.wait(15)) == (0, 0)
     assert harness.result(tmp_path / "run")["updates"] > 400 and "ports" not in services["learner"]
 
 

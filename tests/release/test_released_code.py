@@ -35,6 +35,7 @@ def test_a_copy_of_an_agent_file_trains(name, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("name", "least"), [("custom_loss", 475), ("crossq", -250), ("custom_network", 475), ("custom_env", -5)]
@@ -47,6 +48,7 @@ def test_an_example_learns_as_a_script(name, least, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_sweep_example_trains_six_runs_and_compares_them(tmp_path):
     done = harness.python(RELEASE / "examples/sweep.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -54,6 +56,7 @@ def test_the_sweep_example_trains_six_runs_and_compares_them(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_meta_imitation_example_adapts(tmp_path):
     assert runpy.run_path(RELEASE / "examples/meta_imitation.py")["error"](True, tmp_path) < 0.03
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from repertory.core import Agent, Policy, Priority, Queue, Replay, Report
 
 
-def scribe(source, room, error=None):
+def recording_agent(source, room, error=None):
     """A factory for an agent whose state holds its first `room` batches. It acts on Counting's row number."""
 
     def act(params, carry, obs, context, key):

@@ -197,7 +197,7 @@ def is_alive(pid):
     return False
 
 
-def strike(out, role, number, grace=0):
+def signal_and_await_replacement(out, role, number, grace=0):
     """Signals a node, and waits until another has its place and the run is further on than it was.
 
     By then the old process must be gone, or within `grace` seconds.

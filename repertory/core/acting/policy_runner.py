@@ -50,7 +50,7 @@ class CompiledStep:
         def batch(tree: Tree) -> Tree:
             return jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), tree)
 
-        self.seen = TreeBuffers(
+        self.inputs = TreeBuffers(
             StepInputs(batch(shapes.obs), np.zeros(count, np.int32), np.zeros(2, np.uint32))
         )
 
@@ -58,15 +58,15 @@ class CompiledStep:
             """A greedy policy's steps are not stored, so its extras may differ, and are dropped."""
             return StepOutputs(action, (), ()) if greedy else StepOutputs(action, extras, carry)
 
-        self.chosen = TreeBuffers(batch(kept(shapes.action, shapes.extras, shapes.carry)))
+        self.outputs = TreeBuffers(batch(kept(shapes.action, shapes.extras, shapes.carry)))
         self.blank_carry, memory = jax.tree.flatten(batch(shapes.carry))
         constants = jax.tree.structure((params, Context(greedy=greedy)))
 
         def act(fixed: list[Array], carry: list[Array], *buffers: Array) -> tuple[list[Array], list[Array]]:
-            (params, context), seen = jax.tree.unflatten(constants, fixed), self.seen.split(buffers)
+            (params, context), seen = jax.tree.unflatten(constants, fixed), self.inputs.split(buffers)
             before, first = jax.tree.unflatten(memory, carry), seen.step_type == FIRST
             acted = policy_step.step(policy, params, before, seen.obs, first, context, seen.key)
-            return self.chosen.join(kept(*acted[:3])), list(map(jnp.array, jax.tree.leaves(acted.carry)))
+            return self.outputs.join(kept(*acted[:3])), list(map(jnp.array, jax.tree.leaves(acted.carry)))
 
         def compile_first(*arguments: Tree) -> Any:
             self.act = BackgroundCompile(jax.jit(act), *arguments, small=2).ready()
@@ -78,13 +78,13 @@ class CompiledStep:
 class PolicyRunner:
     """Runs a policy step by step, and keeps its carry.
 
-    The caller writes a row of the inputs `seen`, calls `act`, and reads the same row of the outputs `chosen`.
+    The caller writes a row of `inputs`, calls `act`, and reads the same row of `outputs`.
     """
 
     def __init__(self, call: CompiledStep, rows: int, seed: int) -> None:
-        inputs, outputs = call.seen.buffers(rows), call.chosen.buffers(rows)
-        self.seen: StepInputs = call.seen.split(inputs)
-        self.chosen: StepOutputs = call.chosen.split(outputs)
+        inputs, outputs = call.inputs.buffers(rows), call.outputs.buffers(rows)
+        self.inputs: StepInputs = call.inputs.split(inputs)
+        self.outputs: StepOutputs = call.outputs.split(outputs)
         self._rows = list(zip(zip(*inputs, strict=True), zip(*outputs, strict=True), strict=True))
         self._call, self._carry = call, devices.on_host(call.blank_carry)
         self._given_params: Tree = object()
@@ -98,10 +98,10 @@ class PolicyRunner:
 
     def draw_keys(self) -> None:
         """Gives every row a new random key. Call it before each pass over the rows."""
-        self.seen.key[...] = self._random.integers(2**32, size=self.seen.key.shape, dtype=np.uint32)
+        self.inputs.key[...] = self._random.integers(2**32, size=self.inputs.key.shape, dtype=np.uint32)
 
     def act(self, row: int) -> None:
-        """Runs the policy on one row of `seen`, and writes that row of `chosen`."""
+        """Runs the policy on one row of `inputs`, and writes that row of `outputs`."""
         inputs, outputs = self._rows[row]
         results, self._carry = self._call.act(self._fixed, self._carry, *inputs)
         for output, result in zip(outputs, results):  # noqa: B905 (strict is slower)

@@ -75,7 +75,7 @@ class Evaluator:
         self.envs = experiment.envs(node, count)
         self._experiment, self._report, self._stopping = experiment, report, stopping
         self._runner = experiment.policy_runner(node, count, rows=1, greedy=True)
-        self._obs = jax.tree.leaves(self._runner.seen.obs)
+        self._obs = jax.tree.leaves(self._runner.inputs.obs)
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
         self.finished = False
 
@@ -119,7 +119,7 @@ class Evaluator:
         runner = self._runner
         for buffer, leaf in zip(self._obs, jax.tree.leaves(obs), strict=True):
             buffer[0] = leaf
-        runner.seen.step_type[0] = np.where(first, FIRST, MID)
+        runner.inputs.step_type[0] = np.where(first, FIRST, MID)
         runner.draw_keys()
         runner.act(0)
-        return runner.chosen.action[0]
+        return runner.outputs.action[0]

@@ -131,8 +131,8 @@ class StreamFeed(Feed):
         self._replay = source if isinstance(source, Replay) else None
         self._ratio = self._replay and self._replay.ratio
         if self._replay and self._ratio:
-            # The replay ratio does not apply to these steps: the earlier ones that no update has accounted
-            # for, and those still needed to finish the warm-up.
+            # The replay ratio leaves out the steps from before a resume that earned no update, and the
+            # rest of the warm-up.
             warmup_left = max(0, self._replay.warmup - restored * self._plan.advance)
             self._steps_without_updates = (
                 run_metrics.env_steps - run_metrics.updates / self._ratio + warmup_left

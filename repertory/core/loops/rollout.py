@@ -30,10 +30,10 @@ class Rollout:
         # Time is the first dimension, so that a step writes one contiguous row of each array.
         self._reward, self._discount = np.zeros((2, rows, count), np.float32)
         numbers, fields = (
-            (runner.seen.step_type, self._reward, self._discount),
-            jax.tree.leaves(runner.seen.obs),
+            (runner.inputs.step_type, self._reward, self._discount),
+            jax.tree.leaves(runner.inputs.obs),
         )
-        self._buffers = [*numbers, *fields, *jax.tree.leaves(runner.chosen)]
+        self._buffers = [*numbers, *fields, *jax.tree.leaves(runner.outputs)]
         # Writing one number to a memoryview takes half as long as writing it to a NumPy array.
         self._rows = [
             Row._make([*(each[row].data for each in numbers), [each[row] for each in fields]])
@@ -68,13 +68,13 @@ class Rollout:
         began = time.perf_counter()
         self._runner.act(row)
         chosen = time.perf_counter()
-        self.envs.step_into(self._rows[row + 1], self._runner.chosen.action[row], only, cap)
+        self.envs.step_into(self._rows[row + 1], self._runner.outputs.action[row], only, cap)
         self.seconds["acting"] += chosen - began
         self.seconds["env"] += time.perf_counter() - chosen
 
     def _gather_episodes(self) -> np.ndarray:
         """Runs one episode in each environment. It waits for all, since the first to end are the shortest."""
-        step_type = self._runner.seen.step_type
+        step_type = self._runner.inputs.step_type
         for buffer in self._buffers:
             buffer[1:] = 0
         step_type[1:], self._discount[1:] = FIRST, 1  # This gives the padding a weight of zero.
@@ -89,14 +89,14 @@ class Rollout:
 
     def _make_items(self) -> np.ndarray:
         """Copies the rows into one item for each environment, and checks that every float is finite."""
-        plan, seen, items = self._plan, self._runner.seen, self._layout.empty(len(self.envs))
+        plan, seen, items = self._plan, self._runner.inputs, self._layout.empty(len(self.envs))
         rows = Chunk(
             obs=seen.obs,
             first=seen.step_type == FIRST,
             reward=self._reward[1:],
             terminal=self._discount[1:] == 0,
             weight=None,
-            **self._runner.chosen._asdict(),
+            **self._runner.outputs._asdict(),
         )
         starts = jax.tree.map(lambda leaf: leaf[:: plan.stride], rows.carry)
         obs = frame_stack.squeeze(rows.obs) if self._layout.stacked else rows.obs

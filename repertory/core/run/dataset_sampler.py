@@ -12,7 +12,7 @@ from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset
 
 _PARTS = 20
-_MAX_VALIDATION_STEPS = 20_000  # Steps in one validation.
+_MAX_VALIDATION_STEPS = 20_000  # The most held-out steps that one validation scores.
 
 
 def _held_out(data: Chunk, share: float, seed: int) -> np.ndarray:

@@ -17,7 +17,7 @@ def has_plugin() -> bool:
 
 
 @contextlib.contextmanager
-def kept_away() -> Iterator[None]:
+def hidden_from_jax() -> Iterator[None]:
     """Makes JAX see only the CPU, until `allow`. It does nothing if JAX has already opened its devices."""
     with contextlib.ExitStack() as stack:
         if has_plugin():

@@ -29,11 +29,11 @@ def call_directly() -> None:
 
 
 def fit_inline(experiment: Experiment) -> None:
-    """Permanently gives this process a learner's number of threads, if it has turned direct calls on."""
+    """If JAX's asynchronous CPU dispatch is off, permanently gives this process a learner's threads."""
     if not jax.config.read(_DISPATCH):
         os.environ.update(environment("learner", experiment))
 
 
 def _threads(count: int, *names: str) -> dict[str, str]:
-    """Sets each variable to `count`, unless the user has set it."""
+    """Each variable with the value `count`, or with the user's own value if it has one."""
     return {name: os.environ.get(name, str(count)) for name in names}

@@ -61,7 +61,7 @@ def _jax_set_up(name: str, owns_process: bool) -> Iterator[None]:
         from repertory.launch.base import threads
 
         threads.call_directly()
-    with contextlib.nullcontext() if name in _WITHOUT_JAX else accelerators.kept_away():
+    with contextlib.nullcontext() if name in _WITHOUT_JAX else accelerators.hidden_from_jax():
         yield
 
 

@@ -28,7 +28,7 @@ from repertory.launch.supervision.restarts import Restarts
 from repertory.launch.supervision.signals import StopSignals
 from repertory.launch.supervision.supervisor import Ending, Supervisor, Watched
 
-# A call that has waited this long on a server that answers others is on a connection that has died.
+# If the server answers the monitor, but an actor's call has waited this long, that connection is dead.
 _DEAD_CALL_SECONDS = 30.0
 
 
@@ -57,7 +57,7 @@ class _JoinedSupervisor(Supervisor):
     def _is_over(self) -> bool:
         return not self._running
 
-    def _excuse_for_waiting(self) -> Activity | None:
+    def _activity_while_replay_is_away(self) -> Activity | None:
         return Activity.IDLE if self._server.is_away else None
 
     def _after_ending(self, watched: Watched, ending: Ending) -> None:

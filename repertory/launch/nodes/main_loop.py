@@ -134,7 +134,7 @@ def run_node(
         _flush_output()
         if node.role not in ("learner", "replay"):
             link.send(messages.Done())
-        # A node never exits by itself, because Reverb's threads can block the interpreter's shutdown.
+        # A finished node waits to be killed, because Reverb's threads can block the interpreter's shutdown.
         while True:
             link.progress.count_step(False)
             time.sleep(HEARTBEAT_SECONDS / 2)

@@ -49,7 +49,8 @@ def convert(name: str, hint: Any, value: Any) -> Any:
     problem = next((each for each in problems if "ctx" in each or each["type"] == "missing"), problems[0])
     if problem["type"] == "missing":  # Such as one number for a pair.
         raise UsageError(f"{name} needs more values than {value!r}.")
-    raise UsageError(f"{name} {problem['msg'].removeprefix('Input ')}, not {value!r}.")
+    requirement = problem["msg"].removeprefix("Input ").partition(", unable to")[0]
+    raise UsageError(f"{name} {requirement}, not {value!r}.")
 
 
 def override(settings: T, values: Mapping[str, Any], prefix: str = "", where: str = "") -> T:

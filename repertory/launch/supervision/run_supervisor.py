@@ -75,7 +75,7 @@ class RunSupervisor(Supervisor):
         # The learner and replay stay until the other nodes have finished, and are then simply killed.
         return self._state.learner_done and all(each.holds_state for each in self._running)
 
-    def _excuse_for_waiting(self) -> Activity | None:
+    def _activity_while_replay_is_away(self) -> Activity | None:
         """Until a new learner has started, its nodes are really waiting for it to compile."""
         return None if self._state.learner_started else Activity.COMPILING
 
@@ -119,7 +119,7 @@ class RunSupervisor(Supervisor):
         state, name = self._state, watched.node.name
         is_needed = not (self._is_stopping() or (state.learner_done and watched.node.role == "actor"))
         if ending.fault is None:
-            # It may have finished because of an end that the return to a checkpoint then undid.
+            # It finished because the old learner ended the run, which has since gone back to a checkpoint.
             if is_needed and watched in self._outlived_a_learner and not state.learner_ending:
                 self._spawn([watched.command])
         elif not watched.holds_state:

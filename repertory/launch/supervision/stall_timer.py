@@ -3,7 +3,7 @@
 from repertory.core.compute.activity import Activity
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
 
-# The least time that a node is given to compile, to load or to save, however short the stall timeout is.
+# Compiling, loading and saving are allowed at least this long, however short the stall timeout is.
 _SLOW_WORK_SECONDS = 600.0
 _SLOW_WORK = (Activity.COMPILING, Activity.LOADING, Activity.SAVING)
 _MAKING_PROGRESS = (Activity.WORKING, Activity.IDLE)

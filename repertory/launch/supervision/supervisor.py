@@ -108,7 +108,7 @@ class Supervisor(abc.ABC):
         """Whether nothing is left to wait for."""
 
     @abc.abstractmethod
-    def _excuse_for_waiting(self) -> Activity | None:
+    def _activity_while_replay_is_away(self) -> Activity | None:
         """What a wait for replay should count as, while replay is known to be away for a good reason."""
 
     @abc.abstractmethod
@@ -142,7 +142,7 @@ class Supervisor(abc.ABC):
         for message in child.receive():
             match message:
                 case messages.Heartbeat(Activity.WAITING_FOR_REPLAY):
-                    timer.hear(self._excuse_for_waiting() or message.activity)
+                    timer.hear(self._activity_while_replay_is_away() or message.activity)
                 case messages.Heartbeat(activity):
                     timer.hear(activity)
                 case messages.Done():

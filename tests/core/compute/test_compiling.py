@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
 import repertory
 from repertory.core import Agent, Policy, Queue, Report
@@ -56,12 +55,6 @@ def test_a_narrow_layer_has_haikus_parameters_so_either_opens_the_others():
     params = theirs.init(key, x)
     assert_close(ours.init(key, x), params)
     assert_close(ours.apply(params, key, x), theirs.apply(params, key, x))
-
-
-leaves = st.tuples(
-    st.lists(st.integers(0, 3), max_size=3).map(tuple),
-    st.sampled_from([np.float32, np.int32, np.uint32, np.uint8, np.int16, bool]),
-)
 
 
 @pytest.mark.parametrize(

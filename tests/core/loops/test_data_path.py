@@ -28,7 +28,7 @@ AGE = np.arange(5000) - np.maximum.accumulate(np.where(FIRST, np.arange(5000), 0
 
 
 def kept(state):
-    """The scribe's windows, from its state or from a checkpoint of it."""
+    """The recording_agent's windows, from its state or from a checkpoint of it."""
     state = {name.strip("[']"): np.asarray(value) for name, value in state.items()}
     count = state.pop("count")
     assert 0 < count <= len(state["obs"])
@@ -58,7 +58,7 @@ def rows_by_env(windows, which):
 
 @pytest.mark.parametrize("max_lag", [0, 2])
 def test_a_queue_delivers_every_step_once_and_unaltered(launcher, max_lag, tmp_path):
-    agent, out = agents.scribe(Queue(length=3, batch=4, max_lag=max_lag), room=400), tmp_path / "run"
+    agent, out = agents.recording_agent(Queue(length=3, batch=4, max_lag=max_lag), room=400), tmp_path / "run"
     options = {"actors": 2, "envs_per_actor": 2, "eval_episodes": 0, "env_kwargs": {"diary": str(tmp_path)}}
     result = repertory.train(agent, envs.Counting, steps=2000, launcher=launcher, out=out, **options)
     windows = kept(harness.final_state(out))
@@ -81,7 +81,7 @@ def test_replay_delivers_unaltered_windows_at_the_ratio_with_fresh_parameters(la
     options = {"actors": 2, "envs_per_actor": 2, "eval_episodes": 0, "env_kwargs": {"diary": str(tmp_path)}}
     out = tmp_path / "run"
     result = repertory.train(
-        agents.scribe(source, 1500), envs.Counting, steps=3000, launcher=launcher, out=out, **options
+        agents.recording_agent(source, 1500), envs.Counting, steps=3000, launcher=launcher, out=out, **options
     )
     windows = kept(harness.final_state(out))
     assert_unaltered(windows)
@@ -96,7 +96,7 @@ def test_replay_delivers_unaltered_windows_at_the_ratio_with_fresh_parameters(la
 @pytest.mark.parametrize(("pack", "stride"), [(1, 1), (4, 1), (3, 2)])
 def test_every_row_starts_exactly_one_stored_window(service, pack, stride):
     source = Replay(length=3, batch=1, warmup=0, ratio=None, pack=pack, stride=stride)
-    experiment = harness.experiment(agents.scribe(source, 1), envs.Counting, envs_per_actor=2)
+    experiment = harness.experiment(agents.recording_agent(source, 1), envs.Counting, envs_per_actor=2)
     client, rollout = service(experiment.table)(), Rollout(experiment, Node("actor"))
     for _ in range(15):
         client.insert(rollout.gather(jnp.int32(0), 0), 1.0)
@@ -117,7 +117,7 @@ def test_errors_become_priorities_that_change_what_the_learner_sees(service):
     priority = Priority(exponent=1.0, importance=1.0)
     source = Replay(batch=32, warmup=200, ratio=1.0, pack=1, priority=priority)
     experiment = harness.experiment(
-        agents.scribe(source, 200, error), envs.Counting, steps=400, envs_per_actor=2
+        agents.recording_agent(source, 200, error), envs.Counting, steps=400, envs_per_actor=2
     )
     windows = kept(harness.run_loops(experiment, service)[1].state)
     rows, weight = windows["obs"][-3200:, 0, 1], windows["weight"][-3200:, 0]
@@ -201,7 +201,7 @@ def test_the_limiter_never_holds_up_both_sides(source, actors, envs_per_actor, r
 )
 def test_awkward_mixes_finish_within_one_round_of_the_budget(service, source, actors, envs_per_actor, steps):
     options = {"actors": actors, "envs_per_actor": envs_per_actor, "steps": steps}
-    experiment = harness.experiment(agents.scribe(source, 1), envs.Counting, **options)
+    experiment = harness.experiment(agents.recording_agent(source, 1), envs.Counting, **options)
     workers, learner, rows = harness.run_loops(experiment, service)
     stepped = sum(actor.envs.steps for actor in workers)
     assert steps <= stepped == rows[-1]["env_steps"] <= steps + actors * envs_per_actor * experiment.plan.span
@@ -212,7 +212,7 @@ def test_awkward_mixes_finish_within_one_round_of_the_budget(service, source, ac
 def test_many_actors_share_the_work_and_all_get_fresh_parameters(launcher, tmp_path):
     source = Replay(batch=16, warmup=100, ratio=1.0, pack=4, capacity=500)
     options = {"actors": 5, "envs_per_actor": 8, "eval_episodes": 0, "launcher": launcher, "out": tmp_path}
-    result = repertory.train(agents.scribe(source, 4000), envs.Counting, steps=4000, **options)
+    result = repertory.train(agents.recording_agent(source, 4000), envs.Counting, steps=4000, **options)
     windows = kept(harness.final_state(tmp_path))
     seeds = windows["obs"][:, 0, 0]
     assert len(set(seeds)) == 40
@@ -221,7 +221,9 @@ def test_many_actors_share_the_work_and_all_get_fresh_parameters(launcher, tmp_p
 
 def test_whole_episodes_arrive_padded_and_the_long_ones_are_waited_for(service):
     source = Queue(length=5, batch=2, episodes=True)
-    experiment = harness.experiment(agents.scribe(source, 9), envs.Counting, steps=30, envs_per_actor=2)
+    experiment = harness.experiment(
+        agents.recording_agent(source, 9), envs.Counting, steps=30, envs_per_actor=2
+    )
     windows = kept(harness.run_loops(experiment, service)[1].state)
     lengths = np.repeat([1, 2, 3, 4, 5], 2)  # The last, of 7, is cut.
     np.testing.assert_array_equal(windows["weight"], np.arange(5) < lengths[:, None])

@@ -156,7 +156,7 @@ def test_jax_is_set_up_after_the_parse_and_before_an_agent_is_imported(line, exp
     events = []
 
     @contextlib.contextmanager
-    def kept_away():
+    def hidden_from_jax():
         events.append("CPU only")
         yield
         events.append("released")
@@ -165,7 +165,7 @@ def test_jax_is_set_up_after_the_parse_and_before_an_agent_is_imported(line, exp
         return lambda *arguments, **keywords: events.append(event) or result
 
     for target, replacement in {
-        "repertory.launch.base.accelerators.kept_away": kept_away,
+        "repertory.launch.base.accelerators.hidden_from_jax": hidden_from_jax,
         "repertory.launch.base.threads.call_directly": noting("direct calls"),
         "repertory.launch.lookup.agent_names.find_agent": noting("agent imported", dqn.make_agent),
         "repertory.launch.runs.doctor.diagnose": noting("run", True),

@@ -253,21 +253,21 @@ def counting(lengths):
 def test_each_epoch_starts_one_window_at_each_training_step_and_none_sees_a_held_out_one(
     lengths, length, batch
 ):
-    windows = DatasetSampler(
+    sampler = DatasetSampler(
         counting(lengths), {"a": Dataset(length=length, batch=batch)}, seed=0, validation=0.3
     )
     # With fewer than 10 episodes, the sampler holds out twentieths of the rows and not whole episodes.
     # Under 40 rows, the rows that it chooses may all lie between episodes, and then nothing is held out.
-    assume(windows.validation or len(lengths) >= 10 or sum(lengths) + len(lengths) > 40)
-    held = windows.validation["a"]
+    assume(sampler.validation or len(lengths) >= 10 or sum(lengths) + len(lengths) > 40)
+    held = sampler.validation["a"]
     held = set(held.reward[held.weight > 0])
     count = sum(lengths) - len(held)
-    assert held and windows.updates_per_epoch("a") == count / batch
-    drawn = windows.draw(0, 2 * count)["a"]
+    assert held and sampler.updates_per_epoch("a") == count / batch
+    drawn = sampler.draw(0, 2 * count)["a"]
     assert not held & set(drawn.reward[drawn.weight > 0])
     for epoch in drawn.reward[..., 0].reshape(-1, count):
         assert set(epoch) == set(range(1, sum(lengths) + 1)) - held
-    assert_same(windows.draw(1, 1)["a"], jax.tree.map(lambda leaf: leaf[1:2], drawn))
+    assert_same(sampler.draw(1, 1)["a"], jax.tree.map(lambda leaf: leaf[1:2], drawn))
     if len(lengths) >= 10:
         episodes = np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths)[:-1])
         assert all(len({step in held for step in episode}) == 1 for episode in episodes)

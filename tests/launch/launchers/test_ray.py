@@ -77,7 +77,9 @@ def test_killed_and_frozen_nodes_are_replaced_and_nothing_outlives_a_killed_laun
         harness.wait_until(lambda: harness.is_learning(tmp_path) and harness.checkpoints(tmp_path))
         for number in (signal.SIGKILL, signal.SIGSTOP):
             for role in ("actor", "learner"):
-                harness.strike(tmp_path, role, number, grace=10)  # Ray gives a frozen process 5 s to exit.
+                harness.signal_and_await_replacement(
+                    tmp_path, role, number, grace=10
+                )  # Ray gives a frozen process 5 s to exit.
         family = psutil.Process(run.pid).children(recursive=True)
         run.kill()
         harness.wait_until(lambda: not any(harness.is_alive(each.pid) for each in family), 15)

@@ -59,7 +59,7 @@ def test_actors_come_and_go_with_distinct_seeds_and_outlast_the_learner(source, 
                 await_actors(out, 2)
             await_actors(out, 1)  # Killed, perhaps with a lease.
             advance(out)
-            harness.strike(out, "learner", signal.SIGKILL)
+            harness.signal_and_await_replacement(out, "learner", signal.SIGKILL)
             server.send_signal(signal.SIGTERM)
             assert server.wait(30) == 143
         with serving(port, out, *flags) as server:  # As after a preemption.
@@ -83,7 +83,7 @@ def test_replay_on_a_host_of_its_own_outlasts_the_learner_and_can_be_lost_itself
     ):
         with harness.background("replay", "--port", port):
             advance(tmp_path)
-            harness.strike(tmp_path, "learner", signal.SIGKILL)
+            harness.signal_and_await_replacement(tmp_path, "learner", signal.SIGKILL)
         learner = harness.pid(tmp_path, "learner")
         with harness.background("replay", "--port", port) as replay:
             harness.wait_until(lambda: harness.pid(tmp_path, "learner") != learner)

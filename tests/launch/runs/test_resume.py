@@ -187,7 +187,7 @@ def test_disk_use_stays_flat_and_the_best_policy_is_kept(tmp_path):
     assert names[0] > 2 and names == [names[0], names[0] + 1]
     best = json.loads((tmp_path / "best/score.json").read_text())
     assert best["eval_return"] == -1 > harness.last(tmp_path, "eval_return")
-    assert repertory.load_policy(tmp_path / "best")._params == [best["updates"]]
+    assert repertory.load_policy(tmp_path / "best")._saved.params == [best["updates"]]
 
 
 def test_factories_with_no_name_are_asked_for_again(tmp_path):

@@ -106,7 +106,7 @@ def test_killed_nodes_are_replaced_with_fresh_seeds_and_actors_rejoin(source, fl
         harness.wait_until(lambda: harness.is_learning(out) and harness.checkpoints(out))
         survivor = harness.pid(out, "actor", 1)
         for role in ("actor", "evaluator", "learner", "replay"):
-            harness.strike(out, role, signal.SIGKILL)
+            harness.signal_and_await_replacement(out, role, signal.SIGKILL)
         assert harness.pid(out, "actor", 1) == survivor
         run.send_signal(signal.SIGINT)
         assert run.wait(30) == 130
@@ -130,7 +130,7 @@ def test_frozen_nodes_are_named_located_and_replaced_and_no_other_is_blamed(tmp_
     with harness.background(*LONG, *words) as run:
         harness.wait_until(lambda: harness.is_learning(tmp_path) and harness.checkpoints(tmp_path))
         for role in ("actor", "learner", "replay"):
-            harness.strike(tmp_path, role, signal.SIGSTOP)
+            harness.signal_and_await_replacement(tmp_path, role, signal.SIGSTOP)
         run.send_signal(signal.SIGINT)
         assert run.wait(30) == 130
         blamed = re.findall(r"(?m)^(.*) was frozen for \d+ s.* File .* line \d+", run.stderr.read())

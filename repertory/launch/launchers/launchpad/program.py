@@ -1,4 +1,4 @@
-"""The launchpad launcher: a Launchpad program, run under our own supervisor. No other module imports it.
+"""The launchpad launcher: a Launchpad program under our own supervisor. It alone imports Launchpad.
 
 `lp.launch` is not used. It overlooks a failed worker, orphans the rest when it is killed, parses
 `sys.argv` and leaves signal handlers behind.

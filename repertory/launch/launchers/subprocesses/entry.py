@@ -1,4 +1,4 @@
-"""The first code in a node's process: `python node_entry.py LAUNCHPAD_ENTRY FLAGS...`.
+"""The first code in a node's process: `python entry.py LAUNCHPAD_ENTRY FLAGS...`.
 
 Before anything slow is imported, it arranges for the process to be killed if the launcher dies. It also
 sets the launcher's import path, since Launchpad's own folder would otherwise shadow a user's `node.py`.
