@@ -71,7 +71,7 @@ ROWS = [
 
 
 def draw(rows: list[Row], root: Path, launcher: str, file: Path) -> None:
-    """Training returns, exploration included: a line for each seed, and the target dashed."""
+    """Training returns, exploration included: a line for each seed."""
     from matplotlib.figure import Figure
 
     columns = min(4, len(rows))
@@ -86,8 +86,6 @@ def draw(rows: list[Row], root: Path, launcher: str, file: Path) -> None:
             axes.plot(
                 *np.transpose([part.mean(0) for part in np.array_split(points, min(50, len(points)))]), lw=1
             )
-        if row.target is not None:
-            axes.axhline(row.target, color="grey", ls="--", lw=0.8)
         memory = row.flags.partition("--agent.memory ")[2].partition(" ")[0]
         axes.set_title(f"{row.agent}{f' (memory: {memory})' if memory else ''}\n{row.task}", fontsize=9)
         axes.tick_params(labelsize=8)

@@ -152,6 +152,6 @@ def test_the_worked_out_defaults_that_the_settings_page_states_are_the_codes():
 
     text = (ROOT / "docs/settings.md").read_text()
     assert f"The default is {resolved().envs_per_actor}." in text
-    assert f"they share {8 * resolved(actors=8).envs_per_actor}," in text
+    assert f"they share {8 * resolved(actors=8).envs_per_actor} environments," in text
     assert f"each gets at least {resolved(actors=64).envs_per_actor}." in text
     assert f"at most {resolved(steps=10**7, stop_at_return=1).eval_every} with --stop-at-return" in text
