@@ -1,10 +1,13 @@
-"""Seeded random kills and freezes over every node of a run, which must still solve CartPole.
+"""Seeded random faults in a run, which must still solve CartPole.
 
-    python benchmarks/chaos.py dqn [--faults 50] [--seed 0]
+    python benchmarks/chaos.py dqn [--faults 300] [--seed 0]
     python benchmarks/chaos.py ppo
 
-Faults are spread over the run's steps, so nodes may be hit while another is still coming back. One in
-five is aimed at the learner or replay in the middle of a save. Exits 1 if any check fails.
+Most faults kill or freeze a node. They are spread over the run's steps, so nodes may be hit while another
+is still coming back, and one in five is aimed at the learner or replay in the middle of a save. Of every
+twenty, one is SIGHUP, one fills the disk for a while, and one kills the launcher. After SIGHUP or that kill
+the run is resumed. The disk is a small tmpfs in a mount namespace, so this needs Linux and `unshare`.
+Exits 1 if any check fails.
 """
 
 import argparse
@@ -12,12 +15,15 @@ import collections
 import contextlib
 import itertools
 import json
+import os
 import random
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +35,66 @@ from repertory.launch.records import json_lines
 
 STEPS = {"dqn": 100_000, "ppo": 300_000}
 INTERVAL, STALL, PATIENCE = 1.0, 3.0, 120.0
+DISK_MEGABYTES, FULL_SECONDS = 200, 3.0
+IN_NAMESPACE = "REPERTORY_CHAOS_NAMESPACE"
+NODES = [("learner", 0), ("replay", 0), ("actor", 0), ("actor", 1), ("evaluator", 0)]
 
 
 class Run:
     """Watches a run from outside: its processes, its saves and its progress."""
 
-    def __init__(self, agent: str, seed: int, out: Path) -> None:
+    def __init__(self, agent: str, seed: int, out: Path, log: Path) -> None:
         words = ["train", agent, "CartPole-v1", "--steps", STEPS[agent], "--seed", seed, "--out", out]
         words += ["--actors", 2, "--replay-process", "--checkpoint-every", INTERVAL, "--stall-timeout", STALL]
-        command = [sys.executable, "-m", "repertory", *map(str, words), "--max-restarts", "1000"]
-        with open(out.with_name("stderr"), "w") as log:
-            self.launcher = psutil.Popen(command, stderr=log)
-        self.out, self.family, self.hit = out, set(), set()
+        self.out, self.log, self.family, self.hit = out, log, set(), set()
+        self.unsaved_hang_ups: list[str] = []
+        self.start(*words, "--max-restarts", 1000)
         self._verified: set[Path] = set()
         self.corrupt: list[str] = []
         self.longest_save, self._saving_since = 0.0, None
+
+    def start(self, *words: object) -> None:
+        with open(self.log, "a") as log:
+            self.launcher = psutil.Popen([sys.executable, "-m", "repertory", *map(str, words)], stderr=log)
+
+    def hit_node(self, node: tuple[str, int], freeze: bool) -> None:
+        while not (victim := self.process(*node)):
+            if not self.wait(lambda: self.process(*node)):
+                return
+        victim.send_signal(signal.SIGSTOP if freeze else signal.SIGKILL)
+        self.hit.add(victim)
+
+    def end_launcher_and_resume(self, number: int) -> None:
+        """SIGHUP must save all that was learned. It waits for a sound run, since a frozen learner cannot."""
+        if number == signal.SIGHUP:
+            self.wait(lambda: all(self.process(*node) for node in NODES))
+            before = self.newest_checkpoint()
+            self.wait(lambda: self.newest_checkpoint() > before + 1)
+        self._sweep()
+        self.launcher.send_signal(number)
+        self.wait(lambda: False)
+        if number == signal.SIGHUP:
+            saved = checkpoint.verify(checkpoint.folders(self.out / "checkpoints")[-1])["updates"]
+            learned = json.loads((self.out / "result.json").read_text())["updates"]
+            if (self.launcher.wait(), saved) != (128 + number, learned):
+                self.unsaved_hang_ups.append(f"exit {self.launcher.wait()}, {saved} of {learned} updates")
+        self.start("resume", self.out)
+
+    def fill_disk(self) -> None:
+        """Keeps the disk full, also of whatever room the run frees, for a few intervals between saves."""
+        filler, until = self.out.with_name("filler"), time.monotonic() + FULL_SECONDS
+
+        def fill() -> bool:
+            with contextlib.suppress(OSError), open(filler, "ab", buffering=0) as file:
+                while file.write(bytes(2**20)):
+                    pass
+            return time.monotonic() > until
+
+        self.wait(fill)
+        filler.unlink()
+
+    def newest_checkpoint(self) -> int:
+        return max((int(path.name) for path in checkpoint.folders(self.out / "checkpoints")), default=0)
 
     def wait(self, condition: Callable[[], Any]) -> bool:
         """False if the run ends first."""
@@ -53,7 +104,7 @@ class Run:
                 return False
             if time.monotonic() > deadline:
                 self.launcher.kill()
-                sys.exit(f"The run hung.\n{self.out.with_name('stderr').read_text()[-2000:]}")
+                sys.exit(f"The run hung.\n{self.log.read_text()[-2000:]}")
             if time.monotonic() - swept > 0.3:
                 swept = time.monotonic()
                 self._sweep()
@@ -63,7 +114,7 @@ class Run:
 
     def is_saving(self) -> bool:
         """An old checkpoint that is being deleted has a temporary name too, and does not count."""
-        newest = max((int(path.name) for path in checkpoint.folders(self.out / "checkpoints")), default=0)
+        newest = self.newest_checkpoint()
         saving, now = (self.out / f"checkpoints/.partial-{newest + 1:06d}").exists(), time.monotonic()
         if not saving and self._saving_since and self._saving_since[1] < newest:
             self.longest_save = max(self.longest_save, now - self._saving_since[0])
@@ -98,58 +149,83 @@ class Run:
                     self.corrupt.append(f"{folder.name}: {damage}")
 
 
-def longest_loss(out: Path) -> float:
-    """The most seconds of learning that one return to a checkpoint threw away."""
-    restarts = [
+def losses(out: Path) -> list[tuple[float, float]]:
+    """For each return to a checkpoint that threw learning away, when that learning began and ended."""
+    returns = [
         row["seconds"]
         for row in json_lines.read(out / "history.jsonl")
-        if row["node"] in ("learner", "replay")
+        if row["event"] == "resume" or row["node"] in ("learner", "replay")
     ]
     lost = [row["seconds"] for row in json_lines.read(out / "logs/abandoned-metrics.jsonl")]
-    stretches = [
-        [each for each in lost if a < each <= b] for a, b in zip([0, *restarts], restarts, strict=False)
-    ]
-    return max((each[-1] - each[0] for each in stretches if each), default=0.0)
+    stretches = [[each for each in lost if a < each <= b] for a, b in itertools.pairwise([0, *returns])]
+    return [(each[0], each[-1]) for each in stretches if each]
+
+
+def deal(run: Run, steps: int, faults: int, dice: random.Random) -> tuple[collections.Counter[str], int]:
+    """Returns how many faults of each kind were dealt, and how many of them fell in a save."""
+    dealt, in_saves = collections.Counter(), 0
+    for fault in range(faults):
+        aimed, freeze, mark = fault % 5 == 2, dice.random() < 0.3, 0.85 * steps * (fault + 1) / faults
+        node = dice.choice(NODES[:2] if aimed else NODES)
+        if not run.wait(lambda mark=mark, node=node: run.env_steps() >= mark and run.process(*node)):
+            break
+        if aimed and not run.wait(run.is_saving):
+            break
+        if fault % 20 == 9:
+            run.end_launcher_and_resume(signal.SIGHUP)
+            dealt["SIGHUP"] += 1
+        elif fault % 20 == 19:
+            run.end_launcher_and_resume(signal.SIGKILL)
+            dealt["launcher killed"] += 1
+        elif fault % 20 == 4:
+            run.fill_disk()
+            dealt["disk full"] += 1
+        else:
+            run.hit_node(node, freeze)
+            in_saves += run.is_saving()
+            dealt[f"{node[0]} {'frozen' if freeze else 'killed'}"] += 1
+    return dealt, in_saves
+
+
+@contextlib.contextmanager
+def small_disk(folder: Path) -> Iterator[Path]:
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK_MEGABYTES}m", "tmpfs", folder], check=True)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("agent", choices=STEPS)
-    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, help="keep the run here")
+    parser.add_argument("--out", type=Path, help="keep the run and its messages here")
     options = parser.parse_args()
-    dice, dealt = random.Random(options.seed), collections.Counter()
-    nodes = [("learner", 0), ("replay", 0), ("actor", 0), ("actor", 1), ("evaluator", 0)]
-    with tempfile.TemporaryDirectory() as scratch:
-        out = (options.out or Path(scratch)) / "run"
-        out.parent.mkdir(parents=True, exist_ok=True)
-        run, in_saves = Run(options.agent, options.seed, out), 0
-        for fault in range(options.faults):
-            aimed, freeze = fault % 5 == 2, dice.random() < 0.3
-            node, mark = (
-                dice.choice(nodes[:2] if aimed else nodes),
-                0.85 * STEPS[options.agent] * (fault + 1) / options.faults,
-            )
-            if not run.wait(lambda mark=mark, node=node: run.env_steps() >= mark and run.process(*node)):
-                break
-            if aimed and not run.wait(run.is_saving):
-                break
-            while not (victim := run.process(*node)):
-                run.wait(lambda node=node: run.process(*node))
-            victim.send_signal(signal.SIGSTOP if freeze else signal.SIGKILL)
-            in_saves += run.is_saving()
-            run.hit.add(victim)
-            dealt[f"{node[0]} {'frozen' if freeze else 'killed'}"] += 1
+    if not os.environ.get(IN_NAMESPACE):
+        os.execvpe("unshare", ["unshare", "-rm", *sys.orig_argv], {**os.environ, IN_NAMESPACE: "1"})
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the run would inherit an ignored SIGHUP.
+    with tempfile.TemporaryDirectory() as scratch, small_disk(Path(scratch, "disk")) as disk:
+        out, kept = disk / "run", options.out or Path(scratch)
+        kept.mkdir(parents=True, exist_ok=True)
+        run = Run(options.agent, options.seed, out, kept / "stderr")
+        dealt, in_saves = deal(run, STEPS[options.agent], options.faults, random.Random(options.seed))
         run.wait(lambda: False)
         time.sleep(1)
-        result, rows = (
-            json.loads((out / "result.json").read_text()),
-            list(json_lines.read(out / "metrics.jsonl")),
-        )
+        out = shutil.copytree(out, kept / "run")
+        result = json.loads((out / "result.json").read_text())
+        rows = list(json_lines.read(out / "metrics.jsonl"))
         orphans = [each for each in run.family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
-        score, lost = json.loads(repertory("eval", out, "--json"))["mean_return"], longest_loss(out)
-    faults, allowed = sum(dealt.values()), INTERVAL + run.longest_save
+        score = json.loads(repertory("eval", out, "--json"))["mean_return"]
+        lost = max((end - start for start, end in losses(out)), default=0.0)
+        refusals = run.log.read_text().count("No space left on device")
+    # Nothing can be saved while the disk is full.
+    faults, allowed = (
+        sum(dealt.values()),
+        INTERVAL + run.longest_save + FULL_SECONDS * bool(dealt["disk full"]),
+    )
     forwards = all(
         a[name] <= b[name] for a, b in itertools.pairwise(rows) for name in ("env_steps", "updates")
     )
@@ -158,7 +234,9 @@ def main() -> int:
         "{status} in {seconds:.0f} s, with {restarts} restarts".format(**result): run.launcher.wait() == 0,
         f"{len(orphans)} orphans of {len(run.family)} processes": not orphans,
         f"{len(run.corrupt)} corrupt checkpoints {run.corrupt}": not run.corrupt,
-        f"at most {lost:.1f} s lost; an interval and the longest save are {allowed:.1f} s": lost <= allowed,
+        f"{len(run.unsaved_hang_ups)} SIGHUPs lost work {run.unsaved_hang_ups}": not run.unsaved_hang_ups,
+        f"the run reported a full disk {refusals} times": bool(refusals) == bool(dealt["disk full"]),
+        f"at most {lost:.1f} s lost, where {allowed:.1f} s can pass between two saves": lost <= allowed,
         "metrics never run backwards": forwards,
         f"return {score:.1f} over 100 episodes": score >= 475,
     }

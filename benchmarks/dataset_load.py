@@ -15,7 +15,7 @@ from runs import print_row
 from repertory.core import Dataset
 from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.launch.datasets import convert, dataset_files
-from repertory.launch.lookup.inspect_env import EnvInfo
+from repertory.launch.lookup.env_info import EnvInfo
 
 
 def main() -> None:

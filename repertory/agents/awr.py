@@ -29,7 +29,9 @@ __all__ = ["Config", "awr_loss", "make_agent"]
 class Config(ActorCriticConfig, common.ReplayConfig):
     """AWR's settings."""
 
-    n_step: Annotated[int, about("steps in a window, and so the most rewards in a return", ge=1)] = 32
+    n_step: Annotated[
+        int, about("steps in a window, and so the most rewards in a return", ge=1, le=100_000)
+    ] = 32
     gae_lambda: common.GaeLambda = 0.95
     temperature: Annotated[
         float, about("temperature of the weights, in advantage standard deviations", gt=0)

@@ -38,9 +38,9 @@ class Config(q_learning.EpsilonConfig, common.ReplayConfig, common.OptimiserConf
     layer_norm: common.LayerNorm = True
     double: Annotated[bool, about("double Q-learning: the online network picks the next action")] = True
     dueling: q_learning.Dueling = True
-    quantiles: Annotated[int | None, about("learn this many quantiles of the return, as in QR-DQN", ge=1)] = (
-        None
-    )
+    quantiles: Annotated[
+        int | None, about("learn this many quantiles of the return, as in QR-DQN", ge=1, le=10_000)
+    ] = None
     online: Annotated[
         bool, about("use no replay or target network: learn once from one step of each of `batch` envs")
     ] = False

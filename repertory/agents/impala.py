@@ -28,7 +28,9 @@ class Config(ActorCriticConfig):
 
     rollouts: common.Rollouts = 16
     length: common.Length = 16
-    max_lag: Annotated[int, about("batches that may wait for the learner before actors pause", ge=1)] = 2
+    max_lag: Annotated[
+        int, about("batches that may wait for the learner before actors pause", ge=1, le=1_000_000)
+    ] = 2
     gae_lambda: common.GaeLambda = 0.95
     value_weight: common.ValueWeight = 0.5
     entropy_weight: common.EntropyWeight = None

@@ -35,8 +35,8 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     """MPO's settings."""
 
     discount: common.Discount = 0.99
-    samples: Annotated[int, about("actions sampled in each state for the E-step", ge=2)] = 16
-    target_samples: Annotated[int, about("actions averaged in the critic's target", ge=1)] = 4
+    samples: Annotated[int, about("actions sampled in each state for the E-step", ge=2, le=10_000)] = 16
+    target_samples: Annotated[int, about("actions averaged in the critic's target", ge=1, le=10_000)] = 4
     kl_weights: Annotated[float, about("KL bound on the E-step's weights, from uniform", gt=0)] = 0.1
     kl_mean: Annotated[float, about("KL bound on the policy's mean, per dimension", gt=0)] = 0.01
     kl_scale: Annotated[float, about("KL bound on the policy's scale, per dimension", gt=0)] = 1e-4

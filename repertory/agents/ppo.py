@@ -35,7 +35,7 @@ class Config(ActorCriticConfig):
     length: common.Length = 128
     minibatch: Annotated[int, about("environment steps in each minibatch", ge=1)] = 128
     sequence: Annotated[int, about("with memory: length of a minibatch's sequences", ge=1)] = 16
-    epochs: Annotated[int, about("passes over each batch of rollouts", ge=1)] = 10
+    epochs: Annotated[int, about("passes over each batch of rollouts", ge=1, le=10_000)] = 10
     gae_lambda: common.GaeLambda = 0.95
     clip: Annotated[float, about("clip range of the probability ratio around 1", gt=0)] = 0.2
     anneal_clip: Annotated[bool, about("decay the clip range to zero over the run")] = False

@@ -37,8 +37,10 @@ class Config(
     """R2D2's settings."""
 
     discount: common.Discount = 0.99
-    burn_in: Annotated[int, about("initial steps of a window that only refresh the memory", ge=0)] = 4
-    sequence: Annotated[int, about("steps after the burn-in that the loss covers", ge=1)] = 12
+    burn_in: Annotated[
+        int, about("initial steps of a window that only refresh the memory", ge=0, le=100_000)
+    ] = 4
+    sequence: Annotated[int, about("steps after the burn-in that the loss covers", ge=1, le=100_000)] = 12
     rescale: Annotated[bool, about("rescale values by a signed square root")] = True
     dueling: q_learning.Dueling = True
     target_every: common.TargetEvery = 50

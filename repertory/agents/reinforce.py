@@ -29,9 +29,10 @@ _DEFAULT_MAX_LENGTH = 1_000
 class Config(ActorCriticConfig):
     """REINFORCE's settings."""
 
-    episodes: Annotated[int, about("episodes in each update's batch", ge=1)] = 8
+    episodes: Annotated[int, about("episodes in each update's batch", ge=1, le=100_000)] = 8
     max_length: Annotated[
-        int | None, about("cut episodes at this many steps; none is the env's time limit, or 1000", ge=1)
+        int | None,
+        about("cut episodes at this many steps; none is the env's time limit, or 1000", ge=1, le=1_000_000),
     ] = None
     baseline: Annotated[bool, about("subtract the learned value from the return")] = True
     value_weight: common.ValueWeight = 0.5

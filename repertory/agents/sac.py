@@ -35,7 +35,7 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     """SAC's settings."""
 
     discount: common.Discount = 0.99
-    critics: Annotated[int, about("number of critics; the losses use their minimum", ge=1)] = 2
+    critics: Annotated[int, about("number of critics; the losses use their minimum", ge=1, le=1_000)] = 2
     reward_scale: Annotated[float, about("factor that multiplies every reward", gt=0)] = 1.0
     alpha: Annotated[float, about("initial temperature: the weight of the entropy", gt=0)] = 1.0
     learn_alpha: Annotated[bool, about("tune alpha so that the entropy meets its target")] = True
@@ -83,6 +83,7 @@ def make_agent(
     actor: Callable[[Tree], Any] | None = None,
     critic: Callable[[Tree, Array], Array] | None = None,
     optimiser: optax.GradientTransformation | None = None,
+    alpha_optimiser: optax.GradientTransformation | None = None,
 ) -> Agent:
     """SAC for bounded Box actions.
 
@@ -95,7 +96,9 @@ def make_agent(
         alpha_loss: replaces the function of that name.
         actor: a haiku function from N observations to a distrax distribution over actions before the tanh.
         critic: a haiku function from N observations and actions to [N, critics] values.
-        optimiser: replaces the one that the config describes. Each network has its own optimiser state.
+        optimiser: replaces the one that the config describes, for the actor, the critic and also alpha. Each
+            has its own optimiser state.
+        alpha_optimiser: trains alpha, in place of `optimiser`. Give it if that one has weight decay.
     """
     task.require_actions(spaces.Box, bounded=True)
     space, size = task.observation_space, task.action_space.shape[0]
@@ -110,9 +113,10 @@ def make_agent(
     def log_alpha() -> Array:
         return hk.get_parameter("log_alpha", (), init=hk.initializers.Constant(math.log(config.alpha)))
 
-    # Alpha always uses Adam. Weight decay, or Adafactor's step in proportion to the parameter, would hold log
-    # alpha at zero.
-    alpha_optimiser = optimiser or optimisers.from_config(dataclasses.replace(config, optimiser="adam"))
+    # Whatever the config names, alpha uses Adam. Weight decay, or Adafactor's step in proportion to the
+    # parameter, would hold log alpha at zero.
+    adam = optimisers.from_config(dataclasses.replace(config, optimiser="adam"))
+    alpha_optimiser = alpha_optimiser or optimiser or adam
     optimiser = optimiser or optimisers.from_config(config)
     objectives = {"critic": Objective(critic_loss, trains={"critic": optimiser})}
     # Alpha is trained before the actor, so that XLA can share one actor forward pass between the two.

@@ -15,7 +15,8 @@ Each part below may import only the parts that follow it, and none may import `r
 - The kit. Its modules may import each other, but not in a circle.
 - `compute/`: devices, precision, seeds and compilation.
 - `envs/`: making and stepping environments, their spaces and action masks.
-- `chunk.py` and `errors.py`: the two kit modules that every other part may import.
+- `chunk.py` and `errors.py`: the two kit modules that every other part may import. So may any part import
+  `activity.py`, by which slow work declares itself to a node's heartbeat.
 
 Names load on first use, so that `repertory --help` and `load_policy` do not spend time importing haiku, optax
 and rlax. `__init__.pyi` lists the names, both for the lazy loader and for type checkers.

@@ -21,7 +21,7 @@ from .returns import (
     vtrace,
 )
 from .sources import Dataset, Priority, Queue, Replay, Source
-from .task import Task
+from .task import MixedActions, Task
 from .trainer import Loss, Objective, Target, Trainer, TrainerState
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "Dataset",
     "FeedForward",
     "Loss",
+    "MixedActions",
     "Moments",
     "Network",
     "Objective",

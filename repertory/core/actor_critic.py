@@ -160,7 +160,11 @@ class ActorCritic:
 
         features, carry = zip(*map(body, carry), strict=True)
         policy = networks.action_distribution(
-            self._task.action_space, features[0], config.log_std, config.full_covariance
+            self._task.action_space,
+            features[0],
+            config.log_std,
+            config.full_covariance,
+            self._task.action_scale,
         )
         return policy, networks.head(features[-1], 1), carry
 

@@ -62,12 +62,14 @@ class AdversarialConfig:
     discriminator_hidden: common.Hidden = (64, 64)
     discriminator_learning_rate: common.LearningRate = 1e-3
     discriminator_batch: Annotated[
-        int, about("steps from each of the expert and the agent in a discriminator batch", ge=1)
+        int, about("steps from each of the expert and the agent in a discriminator batch", ge=1, le=1_000_000)
     ] = 128
     discriminator_steps: Annotated[
         int | None,
         about(
-            "discriminator gradient steps per update; none is 1, or one pass over an on-policy batch", ge=1
+            "discriminator gradient steps per update; none is 1, or one pass over an on-policy batch",
+            ge=1,
+            le=100_000,
         ),
     ] = None
     gradient_penalty: Annotated[float, about("weight of the discriminator's gradient penalty", ge=0)] = 0.1

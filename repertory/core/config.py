@@ -46,7 +46,7 @@ __all__ = [
 def about(text: str, **limits: float) -> Any:
     """Gives a setting its help line and its range, inside `Annotated`.
 
-    The limits are any of `gt`, `ge`, `lt` and `le`.
+    The limits are any of `gt`, `ge`, `lt` and `le`, or `max_length` for a tuple.
 
     Example:
         ```python
@@ -58,7 +58,8 @@ def about(text: str, **limits: float) -> Any:
 
 Discount = Annotated[float, about("discount factor (gamma) for each step", ge=0, le=1)]
 """The discount factor, gamma."""
-Hidden = Annotated[tuple[pydantic.PositiveInt, ...], about("widths of the hidden layers")]
+_Width = Annotated[int, pydantic.Field(gt=0, le=1_000_000)]
+Hidden = Annotated[tuple[_Width, ...], about("widths of the hidden layers", max_length=256)]
 """The widths of a network's hidden layers."""
 Activation = Annotated[
     Literal["relu", "tanh", "elu", "gelu"], about("activation function of the hidden layers")
@@ -84,15 +85,15 @@ TargetRate = Annotated[
     float, about("fraction by which a target network moves toward the online one; 1 copies it", gt=0, le=1)
 ]
 """The Polyak averaging rate of a target network, for `Target.rate`."""
-TargetEvery = Annotated[int, about("updates between target network updates", ge=1)]
+TargetEvery = Annotated[int, about("updates between target network updates", ge=1, le=1_000_000_000)]
 """The number of updates between target network updates, for `Target.every`."""
 MemoryKind = Annotated[
     Literal["lstm", "transformer"] | None, about("the network's memory: none, lstm or transformer")
 ]
 """The kind of sequence layer that `memory.from_config` builds, or None for a feed-forward network."""
-Rollouts = Annotated[int, about("rollouts in each update's batch", ge=1)]
+Rollouts = Annotated[int, about("rollouts in each update's batch", ge=1, le=100_000)]
 """The number of rollouts in an on-policy batch, for `Queue.batch`."""
-Length = Annotated[int, about("environment steps in each rollout", ge=1)]
+Length = Annotated[int, about("environment steps in each rollout", ge=1, le=1_000_000)]
 """The number of steps in a rollout, for `Queue.length`."""
 GaeLambda = Annotated[float, about("trace decay (lambda) of the return estimates", ge=0, le=1)]
 """The lambda of generalised advantage estimation, or of V-trace."""
@@ -102,17 +103,19 @@ EntropyWeight = Annotated[
 """The weight of the entropy bonus. `ActorCritic` replaces None with 0.01, or with 0 for Box actions."""
 ValueWeight = Annotated[float, about("weight of the value loss", ge=0)]
 """The weight of the value loss in an actor-critic's loss."""
-Batch = Annotated[int, about("batch size, in windows of consecutive steps", ge=1)]
+Batch = Annotated[int, about("batch size, in windows of consecutive steps", ge=1, le=1_000_000)]
 """The number of windows in a batch, for `Replay.batch` or `Dataset.batch`."""
 Capacity = Annotated[int, about("size of the replay buffer, in steps", ge=1)]
 """The size of the replay buffer in steps, for `Replay.capacity`."""
-Pack = Annotated[int, about("windows in each replay item, and updates in each compiled call", ge=1)]
+Pack = Annotated[
+    int, about("windows in each replay item, and updates in each compiled call", ge=1, le=10_000)
+]
 """The number of windows in a replay item, and of updates in one compiled call, for `Replay.pack`."""
 Warmup = Annotated[int, about("environment steps before the first update", ge=0)]
 """The number of steps gathered before the first update, for `Replay.warmup`."""
 ReplayRatio = Annotated[float | None, about("updates for each environment step; none sets no limit", gt=0)]
 """The number of updates for each environment step, or None for no limit, for `Replay.ratio`."""
-NStep = Annotated[int, about("rewards summed in a target before it bootstraps", ge=1)]
+NStep = Annotated[int, about("rewards summed in a target before it bootstraps", ge=1, le=100_000)]
 """The n of n-step returns."""
 Prioritised = Annotated[bool, about("sample replay by TD error instead of uniformly")]
 """Whether replay is prioritised."""
@@ -126,12 +129,19 @@ class OptimiserConfig:
     learning_rate: LearningRate = 1e-3
     schedule: Schedule = "constant"
     patience: Annotated[
-        int, about("for the plateau schedule: evaluations without improvement before the rate halves", ge=1)
+        int,
+        about(
+            "for the plateau schedule: evaluations without improvement before the rate halves",
+            ge=1,
+            le=1_000_000_000,
+        ),
     ] = 3
     max_grad_norm: MaxGradNorm = None
     momentum: Annotated[float, about("momentum of sgd, or beta1 of adam and adamw", ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, about("weight decay of adamw", ge=0)] = 1e-2
-    accumulate: Annotated[int, about("gradients averaged into each optimiser step", ge=1)] = 1
+    accumulate: Annotated[
+        int, about("gradients averaged into each optimiser step", ge=1, le=1_000_000_000)
+    ] = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -152,10 +162,12 @@ class MemoryConfig:
     """The settings that `memory.from_config` reads."""
 
     memory: MemoryKind = None
-    memory_size: Annotated[int, about("width of the LSTM or the transformer", ge=1)] = 64
-    attention_layers: Annotated[int, about("number of transformer layers", ge=1)] = 1
-    attention_heads: Annotated[int, about("attention heads in each transformer layer", ge=1)] = 4
-    attention_window: Annotated[int, about("earlier steps that each transformer layer attends to", ge=1)] = 8
+    memory_size: Annotated[int, about("width of the LSTM or the transformer", ge=1, le=65_536)] = 64
+    attention_layers: Annotated[int, about("number of transformer layers", ge=1, le=256)] = 1
+    attention_heads: Annotated[int, about("attention heads in each transformer layer", ge=1, le=1_024)] = 4
+    attention_window: Annotated[
+        int, about("earlier steps that each transformer layer attends to", ge=1, le=100_000)
+    ] = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

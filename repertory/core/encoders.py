@@ -1,5 +1,8 @@
 """Haiku functions that turn observations of any space into flat features."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import haiku as hk
@@ -10,6 +13,8 @@ from gymnasium import spaces
 
 from repertory.core.chunk import Array, Tree
 from repertory.core.envs import masks
+from repertory.core.envs.actions import MixedActions
+from repertory.core.envs.observations import is_float_image
 from repertory.core.envs.spaces import leaves
 from repertory.core.errors import UsageError
 
@@ -17,6 +22,17 @@ __all__ = ["features"]
 
 _SMALLEST_IMAGE = 8
 _SMALLEST_FOR_NATURE = 36  # The Nature encoder's three unpadded layers leave nothing of a smaller image.
+_FLOAT_IMAGES_ARE_SCALED = contextvars.ContextVar("float_images_are_scaled", default=False)
+
+
+@contextlib.contextmanager
+def float_images_already_scaled() -> Iterator[None]:
+    """Tells `features` that the observation normaliser has scaled float images, so that it does not again."""
+    token = _FLOAT_IMAGES_ARE_SCALED.set(True)
+    try:
+        yield
+    finally:
+        _FLOAT_IMAGES_ARE_SCALED.reset(token)
 
 
 def _small(x: Array) -> Array:
@@ -54,7 +70,7 @@ def _as_image(space: Any, x: Array, asked: bool) -> Array | None:
     Of the first and the last dimension, the shorter is taken for the channels. `asked` means that the user
     chose an image encoder, so that fewer arrays are ruled out.
     """
-    if x.ndim == 3 and (asked or space.dtype == np.uint8):
+    if x.ndim == 3 and (asked or space.dtype == np.uint8 or is_float_image(space)):
         x = x[..., None]
     elif x.ndim == 5:  # A stack of colour frames.
         x = jnp.moveaxis(x, 2, 4) if x.shape[2] < x.shape[4] else x
@@ -67,12 +83,16 @@ def _as_image(space: Any, x: Array, asked: bool) -> Array | None:
 
 
 def _encode(space: Any, value: Array, encoder: str) -> Array:
+    if isinstance(space, MixedActions):
+        continuous, choices = space.split(value)
+        clipped = jnp.clip(continuous, space.continuous.low, space.continuous.high)
+        return jnp.concatenate([clipped, _encode(space.discrete, choices, encoder)], axis=1)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         flat = value.reshape(len(value), -1)
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         return jnp.concatenate([jax.nn.one_hot(flat[:, i], int(n)) for i, n in enumerate(sizes)], axis=1)
     x = value.astype(jnp.float32)
-    if space.dtype == np.uint8:
+    if space.dtype == np.uint8 or (is_float_image(space) and not _FLOAT_IMAGES_ARE_SCALED.get()):
         x = x / np.maximum(space.high, 1).astype(np.float32)
     if encoder != "flat" and (image := _as_image(space, x, asked=encoder != "auto")) is not None:
         if encoder == "auto":
@@ -84,9 +104,9 @@ def _encode(space: Any, value: Array, encoder: str) -> Array:
 def features(space: spaces.Space, obs: Tree, encoder: str) -> Array:
     """Encodes N observations as [N, F] floats.
 
-    Discrete values become one-hot, bytes are scaled to [0, 1], and images go through the convolutional
-    network that `encoder` names. The parts of a Dict or a Tuple are concatenated. With `encoder="flat"` there
-    are no parameters, so it also works outside a haiku function.
+    Discrete values become one-hot, bytes and float images from 0 to 255 are scaled to [0, 1], and images go
+    through the convolutional network that `encoder` names. The parts of a Dict or a Tuple are concatenated.
+    With `encoder="flat"` there are no parameters, so it also works outside a haiku function.
     """
     if masks.is_folded(space):
         return features(space["observation"], obs["observation"], encoder)  # type: ignore[index]

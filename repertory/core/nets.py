@@ -10,9 +10,13 @@ import jax
 
 from repertory.core.chunk import Array, Tree
 from repertory.core.compute import precision
-from repertory.core.errors import suggest
+from repertory.core.errors import UsageError, suggest
 
 __all__ = ["Bound", "Network", "Variables", "with_mode"]
+
+
+class _NoSuchNetwork(AttributeError, UsageError):
+    """A loss calls a network by a wrong name. As a UsageError, it is reported before the run starts."""
 
 
 class Variables(NamedTuple):
@@ -74,7 +78,7 @@ class Bound:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in self._variables:
-            raise AttributeError(f"There is no network {name!r} here. {suggest(name, self._variables)}")
+            raise _NoSuchNetwork(f"There is no network {name!r} here. {suggest(name, self._variables)}")
         return functools.partial(self._call, name)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:

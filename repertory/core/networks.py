@@ -13,9 +13,10 @@ from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.compute import narrow_linear
 from repertory.core.config import NetworkConfig
 from repertory.core.encoders import features
-from repertory.core.envs import masks
+from repertory.core.envs.actions import MixedActions
+from repertory.core.masking import FORBIDDEN, forbid, within_mask
 from repertory.core.maths import distrax
-from repertory.core.task import Task
+from repertory.core.mixed_policy import MixedPolicy
 
 __all__ = [
     "FORBIDDEN",
@@ -32,12 +33,6 @@ __all__ = [
     "torso",
     "within_mask",
 ]
-
-FORBIDDEN = -1e9
-"""The logit or the value of an action that a mask forbids.
-
-It is finite, so that a probability of zero times its logarithm is zero and not NaN.
-"""
 
 
 def mlp(x: Array, hidden: Sequence[int], activation: str = "relu", layer_norm: bool = False) -> Array:
@@ -88,27 +83,40 @@ def head(x: Array, size: int, gain: float = 1.0) -> Array:
     return layer(size, w_init=hk.initializers.VarianceScaling(gain**2, "fan_in", "uniform"))(x)
 
 
-def action_distribution(space: Any, x: Array, log_std: float = 0.0, full_covariance: bool = False) -> Any:
+def action_distribution(
+    space: Any, x: Array, log_std: float = 0.0, full_covariance: bool = False, scale: Sequence[float] = ()
+) -> Any:
     """A policy head: a distrax distribution over actions in `space`, from [N, F] features `x`.
 
     Its `log_prob` gives one number for each whole action. A discrete distribution starts close to uniform. A
-    Box gets a Gaussian whose scale starts at `exp(log_std)` and does not depend on `x`.
+    Box gets a Gaussian whose standard deviation starts at `exp(log_std)` and does not depend on `x`. If
+    `scale` is given, as `task.action_scale`, it multiplies each dimension of that Gaussian. MixedActions get
+    both heads, as the `continuous` and `discrete` fields of one distribution.
     """
+    if isinstance(space, MixedActions):
+        continuous = action_distribution(space.continuous, x, log_std, full_covariance, scale)
+        return MixedPolicy(continuous, action_distribution(space.discrete, x))
     if isinstance(space, spaces.Discrete):
         return distrax.Categorical(logits=head(x, int(space.n), 0.01))
     if isinstance(space, spaces.Box):
-        mean = head(x, space.shape[0], 0.01)
-        log_scale = hk.get_parameter("log_std", space.shape, init=hk.initializers.Constant(log_std))
-        if not full_covariance:
-            return distrax.Independent(distrax.Normal(mean, jnp.exp(log_scale)), 1)
-        mixing = hk.get_parameter("mixing", space.shape * 2, init=jnp.zeros)
-        root = jnp.exp(log_scale)[:, None] * (jnp.eye(len(mixing)) + jnp.tril(mixing, -1))
-        return distrax.MultivariateNormalTri(mean, root)
+        gaussian = _gaussian(x, space.shape[0], log_std, full_covariance)
+        if len(scale) == 0:
+            return gaussian
+        return distrax.Transformed(gaussian, distrax.DiagLinear(jnp.array(scale, jnp.float32)))
     sizes = space.nvec if isinstance(space, spaces.MultiDiscrete) else np.full(space.shape, 2)
     widest = int(sizes.max())
     logits = head(x, sizes.size * widest, 0.01).reshape(len(x), *sizes.shape, widest)
     logits = jnp.where(np.arange(widest) < sizes[..., None], logits, FORBIDDEN)
     return distrax.Independent(distrax.Categorical(logits=logits), sizes.ndim)
+
+
+def _gaussian(x: Array, size: int, log_std: float, full_covariance: bool) -> Any:
+    mean = head(x, size, 0.01)
+    std = jnp.exp(hk.get_parameter("log_std", (size,), init=hk.initializers.Constant(log_std)))
+    if not full_covariance:
+        return distrax.Independent(distrax.Normal(mean, std), 1)
+    mixing = hk.get_parameter("mixing", (size, size), init=jnp.zeros)
+    return distrax.MultivariateNormalTri(mean, std[:, None] * (jnp.eye(size) + jnp.tril(mixing, -1)))
 
 
 def flat(tree: Tree) -> Tree:
@@ -126,22 +134,3 @@ def over_time(function: Any, *trees: Tree) -> Tree:
 def at_steps(function: Any, chunk: Chunk) -> Tree:
     """Applies `function(obs, action)`, which takes N of each, to a chunk's [B, T] steps."""
     return over_time(function, jax.tree.map(lambda leaf: leaf[:, :-1], chunk.obs), chunk.action)
-
-
-def forbid(task: Task, obs: Tree, preferences: Array) -> Array:
-    """Sets the [N, ..., actions] values or logits of masked-out actions to `FORBIDDEN`.
-
-    If the observations hold no action mask, it returns them unchanged.
-    """
-    if not masks.is_masked(task.observation_space, task.action_space):
-        return preferences
-    allowed = obs[masks.KEY] != 0
-    # A mask that allows nothing, as at the end of a game, is ignored.
-    allowed |= ~jnp.any(allowed, axis=1, keepdims=True)
-    return jnp.where(jnp.expand_dims(allowed, range(1, preferences.ndim - 1)), preferences, FORBIDDEN)
-
-
-def within_mask(task: Task, obs: Tree, policy: Any) -> Any:
-    """Returns the distribution `policy`, changed so that masked-out actions have probability zero."""
-    masked = masks.is_masked(task.observation_space, task.action_space)
-    return distrax.Categorical(logits=forbid(task, obs, policy.logits)) if masked else policy

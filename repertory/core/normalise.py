@@ -10,7 +10,9 @@ from gymnasium import spaces
 
 from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.encoders import float_images_already_scaled
 from repertory.core.envs import masks
+from repertory.core.envs.observations import is_float_image
 from repertory.core.envs.spaces import leaves
 from repertory.core.task import Task
 
@@ -57,30 +59,39 @@ def normalise_observations(agent: Agent, task: Task) -> Agent:
     """Standardises every floating-point Box of the observation, in acting and in learning alike.
 
     The statistics are published with the parameters, and change only after an update. So an on-policy learner
-    sees its batch exactly as the actors did.
+    sees its batch exactly as the actors did. An image of floats from 0 to 255 is only scaled to [0, 1].
     """
     name, _ = main_source(agent)
+    images = [index for index, (_, leaf) in enumerate(leaves(task.observation_space)) if is_float_image(leaf)]
     shapes = {
         index: leaf.shape
         for index, (path, leaf) in enumerate(leaves(task.observation_space))
-        if isinstance(leaf, spaces.Box) and leaf.low.dtype.kind == "f" and path != (masks.KEY,)
+        if isinstance(leaf, spaces.Box)
+        and leaf.low.dtype.kind == "f"
+        and path != (masks.KEY,)
+        and index not in images
     }
 
     def standardise(statistics: Mapping[int, Moments], obs: Tree) -> Tree:
         values, structure = jax.tree.flatten(obs)
         for index, moments in statistics.items():
             values[index] = moments.scale(values[index] - moments.mean)
+        for index in images:
+            values[index] = values[index] / 255
         return jax.tree.unflatten(structure, values)
 
+    @float_images_already_scaled()
     def act(params: Normalised, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
         return agent.policy.act(params.inner, carry, standardise(params.statistics, obs), context, key)
 
+    @float_images_already_scaled()
     def log_prob(params: Normalised, chunk: Chunk) -> Array:
         assert agent.policy.log_prob is not None
         return agent.policy.log_prob(
             params.inner, chunk._replace(obs=standardise(params.statistics, chunk.obs))
         )
 
+    @float_images_already_scaled()
     def update(state: Normalised, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
         seen = {each: c._replace(obs=standardise(state.statistics, c.obs)) for each, c in batches.items()}
         inner, report = agent.update(state.inner, seen, context, key)

@@ -7,10 +7,11 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Tree
+from repertory.core.envs.actions import MixedActions
 from repertory.core.envs.spaces import map_space
 from repertory.core.errors import SpaceError
 
-__all__ = ["Task"]
+__all__ = ["MixedActions", "Task"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,15 +21,23 @@ class Task:
     Attributes:
         observation_space: a Gymnasium space. Floats are float32, and discrete values count from 0.
         action_space: Discrete, MultiDiscrete, MultiBinary, or a flat Box whose bounded dimensions
-            run from -1 to 1.
+            run from -1 to 1. The parts of a Dict or a Tuple are joined into one of those, or into
+            MixedActions if they are of both kinds.
         time_limit: the most steps that an episode can have, or None if the environment does not say.
         has_dataset: whether the run was given a dataset, for an agent that can learn with or without one.
+        action_scale: the scale at which a Gaussian policy should start to explore, for each continuous
+            dimension. It is empty unless the environment's bounds are so wide that they stand in for none.
+        action_masks: whether a mask in the observation is to be honoured.
+        combined_choices: if each Discrete action stands for a combination of several choices, their sizes.
     """
 
     observation_space: Any
     action_space: Any
     time_limit: int | None = None
     has_dataset: bool = False
+    action_scale: tuple[float, ...] = ()
+    action_masks: bool = True
+    combined_choices: tuple[int, ...] = ()
 
     @property
     def observation(self) -> Tree:

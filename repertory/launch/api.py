@@ -43,13 +43,13 @@ def train(
     Raises:
         ValueError: on bad input, before anything has started.
         RunFailed: when the learner raises, or a node keeps failing.
-        KeyboardInterrupt: on Ctrl-C, once the run is saved. SIGTERM raises SystemExit in the same way.
+        KeyboardInterrupt: on Ctrl-C, once the run is saved. SIGTERM and SIGHUP raise SystemExit likewise.
     """
     started = time.monotonic()
-    from repertory.launch.base import accelerators
+    from repertory.launch.base import accelerators, console
     from repertory.launch.runs import training
 
-    with accelerators.hidden_from_jax():
+    with console.surviving_closed_output(), accelerators.hidden_from_jax():
         return training.train(agent, env, out, config, settings, Caller(started, callback))
 
 
@@ -76,10 +76,10 @@ def resume(
         **settings: as for `train`. `steps` is the new total.
     """
     started = time.monotonic()
-    from repertory.launch.base import accelerators
+    from repertory.launch.base import accelerators, console
     from repertory.launch.runs import resuming
 
-    with accelerators.hidden_from_jax():
+    with console.surviving_closed_output(), accelerators.hidden_from_jax():
         return resuming.resume(
             Path(out).expanduser().absolute(), agent, env, config, settings, Caller(started, callback)
         )
@@ -103,3 +103,18 @@ def load_policy(
     from repertory.launch.policies.loading import LoadedPolicy
 
     return LoadedPolicy(Path(path).expanduser(), sample, seed, agent)
+
+
+def load_export(file: str | os.PathLike[str]) -> Any:
+    """Opens a file that `repertory export` wrote, and returns a `jax.export.Exported`.
+
+    It is `jax.export.deserialize`, except that it also opens the files of an older JAX, as on Python 3.10.
+
+    Example:
+        actions = load_export("policy.jax").call(observations)
+    """
+    from repertory.core.acting import export
+    from repertory.launch.base.user_errors import as_usage_error
+
+    with as_usage_error(f"Cannot read {file} as an exported policy"):
+        return export.deserialize(Path(file).expanduser().read_bytes())

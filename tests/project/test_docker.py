@@ -1,8 +1,10 @@
 """The checks of the files in docker/ that need neither a container engine nor a cluster."""
 
+import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +18,7 @@ from repertory.launch import cli
 from repertory.launch.multihost import joining
 
 DOCKER = harness.ROOT / "docker"
+PACED = f"{harness.SUPPORT / 'envs.py'}:Paced"
 
 
 def test_the_manifests_fit_kubernetes_schema_and_their_commands_parse(monkeypatch):
@@ -59,27 +62,54 @@ def test_composes_commands_train_outside_a_container(tmp_path):
     assert harness.result(tmp_path / "run")["updates"] > 400 and "ports" not in services["learner"]
 
 
+def test_compose_builds_its_image_once():
+    services = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"].values()
+    assert sum("build" in each for each in services) == len({each["image"] for each in services}) == 1
+
+
+@contextlib.contextmanager
+def slurm_job(folder, *words, srun='shift; exec "$@" --actors 1 --patience 20'):
+    """The Slurm script, with stand-ins for Slurm's commands."""
+    for name, text in {"srun": srun, "hostname": "echo 127.0.0.1", "scontrol": 'echo "$@" > asked'}.items():
+        (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+        (folder / name).chmod(0o755)
+    path = os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
+    env = {**os.environ, "PATH": path, "SLURM_JOB_ID": str(harness.free_port())}
+    command = ["env", "--default-signal=HUP", "bash", DOCKER / "train.sbatch", *words, "--eval-episodes", "0"]
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, cwd=folder, env=env, **options) as job:
+        try:
+            yield job
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+
+
 @pytest.mark.slow
 @pytest.mark.reverb
-def test_the_slurm_script_trains_with_a_stand_in_for_srun(tmp_path):
-    for name, text in {
-        "srun": 'shift; exec "$@" --actors 1 --patience 60',
-        "hostname": "echo 127.0.0.1",
-    }.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
-        (tmp_path / name).chmod(0o755)
-    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-    command = [
-        "bash",
-        DOCKER / "train.sbatch",
-        "ppo",
-        "CartPole-v1",
-        "--steps",
-        "3000",
-        "--eval-episodes",
-        "0",
-    ]
-    env = {**os.environ, "PATH": path, "SLURM_JOB_ID": "77"}
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0 and "The run has ended." in done.stderr, done.stderr
-    assert harness.result(tmp_path / "runs/slurm-77")["env_steps"] >= 3000
+def test_the_slurm_script_trains_custom_code_into_the_users_folder(tmp_path):
+    kwargs = json.dumps({"seeds": str(tmp_path / "seeds")})
+    with slurm_job(
+        tmp_path, harness.TICKER, PACED, "--env-kwargs", kwargs, "--steps", "500", "--out", "a"
+    ) as job:
+        said = job.communicate(timeout=200)[1]
+    assert job.returncode == 0 and "The run has ended." in said, said
+    assert harness.result(tmp_path / "a")["env_steps"] >= 500 and not (tmp_path / "asked").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.reverb
+def test_a_slurm_job_saves_and_requeues_itself_before_its_time_limit(tmp_path):
+    with slurm_job(tmp_path, harness.TICKER, PACED, "--steps", "1e8") as job:
+        harness.wait_until(lambda: any(map(harness.is_learning, tmp_path.glob("runs/slurm-*"))))
+        job.send_signal(signal.SIGUSR1)
+        assert job.wait(20) == 143
+    (out,) = tmp_path.glob("runs/*")
+    assert harness.checkpoints(out) and (tmp_path / "asked").read_text() == f"requeue {out.name[6:]}\n"
+
+
+@pytest.mark.slow
+@pytest.mark.reverb
+def test_a_slurm_job_whose_actors_fail_does_not_idle(tmp_path):
+    with slurm_job(tmp_path, harness.TICKER, PACED, srun="sleep 3; exit 2") as job:
+        assert job.wait(60) == 129 and not (tmp_path / "asked").exists()

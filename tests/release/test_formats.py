@@ -6,10 +6,8 @@ import shutil
 import harness
 import numpy as np
 import pytest
-from jax import export
 
 import repertory
-from repertory.core.errors import UsageError
 from repertory.launch import cli
 
 FIXTURES = harness.FIXTURES
@@ -27,14 +25,6 @@ def test_a_run_resumes_with_its_replay_on_any_python(name, tmp_path, capsys):
     harness.assert_never_backwards(out)
 
 
-def jax_calls_the_export_too_old():
-    try:
-        export.deserialize(bytearray((DQN / "policy/greedy.jaxexport").read_bytes()))
-    except Exception as error:
-        return "older than the 6-month backward-compatibility window" in str(error)
-    return False
-
-
 def assert_acts_as_it_did(folder, sample):
     policy = repertory.load_policy(folder, sample=sample)
     actions = policy(np.tile(OBSERVATIONS, (500, 1))).reshape(500, 2)
@@ -43,12 +33,6 @@ def assert_acts_as_it_did(folder, sample):
     assert 0.01 < others < 0.05 if sample else others == 0
 
 
-@pytest.mark.xfail(
-    jax_calls_the_export_too_old(),
-    reason="This JAX refuses exports written by JAX 0.6.2, so such a policy opens only with its agent's code",
-    raises=UsageError,
-    strict=True,
-)
 @pytest.mark.parametrize("sample", [False, True])
 @pytest.mark.parametrize("name", ["policy", "best"])
 def test_a_policy_acts_as_it_did_from_its_stored_export_alone(name, sample, tmp_path):

@@ -6,6 +6,7 @@ import time
 import jax
 import jax.numpy as jnp
 
+from repertory.agents import sac
 from repertory.core import Agent, Policy, Priority, Queue, Replay, Report
 
 
@@ -95,3 +96,18 @@ def ticker(task, config=Ticker()):
         update=update,
         publish=lambda state: state["count"],
     )
+
+
+def renamed_sac(task, config=sac.Config()):  # noqa: B008
+    """Stands for a user's own agent, whose policy cannot be rebuilt without its code."""
+    return sac.make_agent(task, config)
+
+
+def drifter(task, config=Ticker()):
+    """A ticker for Box actions, which drift with its count of updates. So no two policies act alike."""
+
+    def act(params, carry, obs, context, key):
+        action = jnp.sin(params / 1000 + obs / 7) * jnp.ones(task.action.shape)
+        return action, carry, jnp.full(len(obs), params)
+
+    return dataclasses.replace(ticker(task, config), policy=Policy(act))

@@ -51,9 +51,9 @@ class Services:
         )
 
 
-def prepare(agent, env, **settings):
+def prepare(agent, env, say=lambda notice: None, **settings):
     layers = [({"launcher": "inline", **settings}, "")]
-    return preflight.prepare(agent, env, Path("unused"), layers, lambda notice: None)
+    return preflight.prepare(agent, env, Path("unused"), layers, say)
 
 
 def experiment(agent, env, **settings):

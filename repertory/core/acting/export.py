@@ -1,6 +1,7 @@
 """A policy's acting function as a `jax.export` program, which runs without the code that defined it."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,15 +15,28 @@ from repertory.core.chunk import Array, Tree
 
 
 @contextlib.contextmanager
-def _without_source_paths() -> Iterator[None]:
-    """Strips folders from the file names in an export, so that a shared policy reveals no local paths."""
-    option = "jax_hlo_source_file_canonicalization_regex"
+def _with_option(option: str, value: Any) -> Iterator[None]:
     before = getattr(jax.config, option)
-    jax.config.update(option, r".*[/\\]")
+    jax.config.update(option, value)
     try:
         yield
     finally:
         jax.config.update(option, before)
+
+
+def deserialize(data: bytes) -> Any:
+    """Reads an exported program, however old the JAX that wrote it.
+
+    JAX refuses a file in a format that is more than six months old unless an option allows it. Python 3.10
+    has no JAX after 0.6.2, so everything that is written there is in such a format.
+    """
+    option = "jax_export_deserialize_expired_versions"
+    with contextlib.ExitStack() as stack:
+        if hasattr(jax.config, option):
+            stack.enter_context(_with_option(option, True))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return export.deserialize(bytearray(data))
 
 
 def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: bool) -> Any:
@@ -60,7 +74,8 @@ def export_for_all_platforms(function: Callable[..., Any], *shapes: Any) -> Any:
 
     The CPU's lowering works everywhere unless it calls LAPACK. In that case each platform gets its own.
     """
-    with jax.disable_jit(False), _without_source_paths():
+    # Folders are stripped from the file names in an export, so that a shared policy reveals no local paths.
+    with jax.disable_jit(False), _with_option("jax_hlo_source_file_canonicalization_regex", r".*[/\\]"):
         jitted, anywhere = jax.jit(function), [export.DisabledSafetyCheck.platform()]
         program = export.export(jitted, platforms=["cpu"], disabled_checks=anywhere)(*shapes)
         if "custom_call @lapack" in program.mlir_module():

@@ -1,5 +1,6 @@
 """One step of a policy, shared by actors, the evaluator and the exported policy."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ def step(
         return jnp.where(first.reshape(-1, *(1,) * (kept.ndim - 1)), fresh, kept)
 
     before = jax.tree.map(choose, policy.reset(len(first), reset_key), carry)
+    context = dataclasses.replace(context, rank=jnp.broadcast_to(context.rank, first.shape))
     action, carry, extras = policy.act(params, before, obs, context, act_key)
     return Acted(action, extras, before, carry, key)
 

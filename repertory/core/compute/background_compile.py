@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from repertory.core.activity import Activity, doing
 from repertory.core.chunk import Tree
 from repertory.core.compute import xla
-from repertory.core.compute.activity import Activity, doing
 
 
 class BackgroundCompile:

@@ -1,6 +1,9 @@
 """Independent seeds for every part of a run, all derived from the run's one seed."""
 
+import contextlib
+import random
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,6 +15,29 @@ def derive(seed: int, *names: int | str) -> int:
     """
     words = [zlib.crc32(name.encode()) if isinstance(name, str) else name for name in names]
     return int(np.random.SeedSequence(seed, spawn_key=words).generate_state(1)[0] >> 1)
+
+
+def seed_global_generators(seed: int, *names: int | str) -> None:
+    """Seeds Python's and NumPy's global generators, from which users' code often draws."""
+    random.seed(derive(seed, *names, "python"))
+    np.random.seed(derive(seed, *names, "numpy"))
+
+
+@contextlib.contextmanager
+def global_generators(seed: int, *names: int | str) -> Iterator[None]:
+    """Seeds the global generators for a `with` block, and then puts the caller's own states back."""
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    seed_global_generators(seed, *names)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def importing() -> contextlib.AbstractContextManager[None]:
+    """Gives a module that draws random numbers as it is imported the same ones in every process."""
+    return global_generators(0, "import")
 
 
 def random_key(seed: int, *names: int | str) -> np.ndarray:

@@ -8,7 +8,10 @@ import dm_env
 import gymnasium
 import numpy as np
 
-from repertory.core.envs.spaces import Actions, Observations
+from repertory.core.activity import note_progress
+from repertory.core.envs.actions import Actions
+from repertory.core.envs.copies import make_copies
+from repertory.core.envs.observations import BadObservation, Observations
 
 FIRST, MID, LAST = (int(kind) for kind in dm_env.StepType)
 
@@ -23,6 +26,14 @@ def time_limit(env: gymnasium.Env) -> int | None:
     return min(limits, default=None)
 
 
+def as_reward(value: Any) -> float:
+    """A reward as a float, from any number, or from any array or list that holds just one."""
+    try:
+        return float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        raise ValueError(f"The reward is {value!r}, where one number is needed.") from None
+
+
 class Row(NamedTuple):
     """Arrays for one time step of N environments. `fields` are the observation's arrays, as a flat list."""
 
@@ -35,24 +46,36 @@ class Row(NamedTuple):
 class EnvBatch:
     """N environments stepped together. The step after an episode's last one resets that environment.
 
+    Args:
+        make_env: makes one environment from a seed.
+        seeds: one for each environment.
+        joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
+        at_most: whether fewer environments will do, if a process cannot hold that many.
+
     Attributes:
         steps: the number of real steps taken, not counting resets.
         episodes: `(environment, return, length)` of finished episodes. The caller empties it.
     """
 
-    def __init__(self, make_env: Callable[[int], gymnasium.Env], seeds: Sequence[int]) -> None:
+    def __init__(
+        self,
+        make_env: Callable[[int], gymnasium.Env],
+        seeds: Sequence[int],
+        joint_actions: bool = False,
+        at_most: bool = False,
+    ) -> None:
         with contextlib.ExitStack() as stack:
-            self._envs = [stack.enter_context(contextlib.closing(make_env(seed))) for seed in seeds]
+            self._envs = make_copies(make_env, seeds, stack, at_most).envs
             self.observations = Observations(self._envs[0].observation_space)
-            self.actions = Actions(self._envs[0].action_space)
+            self.actions = Actions(self._envs[0].action_space, joint_actions)
             self.close = stack.pop_all().close
         self.time_limit = time_limit(self._envs[0])
         self.steps = 0
         self.episodes: list[tuple[int, float, int]] = []
         self._seeds: list[int | None] = list(seeds)
-        self._over = [True] * len(seeds)
-        self._returns = [0.0] * len(seeds)
-        self._lengths = [0] * len(seeds)
+        self._over = [True] * len(self)
+        self._returns = [0.0] * len(self)
+        self._lengths = [0] * len(self)
 
     def __len__(self) -> int:
         return len(self._envs)
@@ -73,21 +96,28 @@ class EnvBatch:
         """Does what `reset` does, but writes into the caller's arrays."""
         for i in range(len(self)):
             self._start(row, i)
+            note_progress()
 
     def step_into(
         self, row: Row, actions: np.ndarray, only: Sequence[int] | None = None, cap: int | None = None
     ) -> None:
         """Does what `step` does, but writes into the caller's arrays. Other environments' entries stay."""
-        (kind, reward, discount, fields), actions = row, self.actions.decode(actions)
+        (kind, reward, discount, fields), decoded = row, self.actions.for_each_env(actions)
         write, over, returns, lengths = self.observations.write, self._over, self._returns, self._lengths
         for i in range(len(over)) if only is None else only:
             if over[i]:
                 self._start(row, i)
                 continue
-            observation, gained, terminated, truncated, _ = self._envs[i].step(actions[i])
-            write(fields, i, observation)
+            observation, gained, terminated, truncated, _ = self._envs[i].step(decoded[i])
+            try:
+                write(fields, i, observation)
+            except BadObservation:
+                if not terminated:
+                    raise
+                for field in fields:  # No target uses what follows a termination, so it may be a placeholder.
+                    field[i] = 0
             if type(gained) is not float:
-                gained = gained.item() if isinstance(gained, np.ndarray) else float(gained)
+                gained = float(gained) if isinstance(gained, int | np.generic) else as_reward(gained)
             kind[i], reward[i], discount[i] = MID, gained, 1
             self.steps += 1
             returns[i] += gained
@@ -104,9 +134,6 @@ class EnvBatch:
     def _start(self, row: Row, i: int) -> None:
         seed, self._seeds[i] = self._seeds[i], None
         observation, _ = self._envs[i].reset(seed=seed)
-        # The shape is checked on the first reset only. NumPy would silently broadcast some wrong shapes.
-        if seed is not None and self.observations.batch_shape(observation) != ():
-            raise ValueError("The observation has one more leading dimension than its space.")
         self._over[i], self._returns[i], self._lengths[i] = False, 0.0, 0
         row.step_type[i], row.reward[i], row.discount[i] = FIRST, 0, 1
         self.observations.write(row.fields, i, observation)

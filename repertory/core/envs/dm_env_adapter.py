@@ -39,7 +39,7 @@ class FromDmEnv(gymnasium.Env):
     """Wraps a dm_env. A last step with discount zero is a termination, and any other is a truncation."""
 
     def __init__(self, env: dm_env.Environment) -> None:
-        self._env = env
+        self.adapted = env
         self.observation_space = _space(env.observation_spec())
         action: Any = _space(env.action_spec())
         if isinstance(action, spaces.Box) and action.shape == () and action.low.dtype.kind in "iu":
@@ -48,12 +48,12 @@ class FromDmEnv(gymnasium.Env):
         self.action_space = action
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        return self._env.reset().observation, {}
+        return self.adapted.reset().observation, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        step = self._env.step(action)
+        step = self.adapted.step(action)
         terminated = bool(step.last() and step.discount == 0)
         return step.observation, step.reward, terminated, step.last() and not terminated, {}
 
     def close(self) -> None:
-        self._env.close()
+        self.adapted.close()

@@ -13,8 +13,15 @@ from repertory.core.envs.dm_env_adapter import FromDmEnv
 from repertory.core.envs.masks import MaskInObservation
 from repertory.core.errors import UsageError
 
+OLD_GYM_CURE = (
+    "Gymnasium needs `reset(*, seed=None, options=None)` to return `(observation, info)`, and `step` to "
+    "return `(observation, reward, terminated, truncated, info)`. Change the environment, or wrap it in "
+    "`shimmy.GymV21CompatibilityV0(env=env)`, or `GymV26CompatibilityV0` for Gym 0.26."
+)
 
-def _takes_seed(factory: Callable[..., Any]) -> bool:
+
+def takes_seed(factory: Callable[..., Any]) -> bool:
+    """Whether a factory has an argument named `seed`."""
     try:
         return "seed" in inspect.signature(factory).parameters
     except (TypeError, ValueError):
@@ -55,12 +62,13 @@ class EnvMaker:
         if self.registered is not None:
             gymnasium.registry.setdefault(self.registered.id, self.registered)
         # dm_env has no seeded reset, so its seed can only go to the factory.
-        env = self.source(**{**({"seed": seed} if _takes_seed(self.source) else {}), **self.kwargs})
+        env = self.source(**{**({"seed": seed} if takes_seed(self.source) else {}), **self.kwargs})
         if isinstance(env, gymnasium.Env):
             return env
         if isinstance(env, dm_env.Environment) or hasattr(env, "observation_spec"):
             return FromDmEnv(env)
+        is_old_gym = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
         raise UsageError(
-            f"The environment's factory returned {type(env).__name__}, "
-            "where one Gymnasium or dm_env environment is needed."
+            f"The environment's factory returned {type(env).__name__}, where one Gymnasium or dm_env "
+            "environment is needed." + f" That one is for the old Gym. {OLD_GYM_CURE}" * is_old_gym
         )

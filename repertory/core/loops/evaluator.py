@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -71,10 +72,9 @@ class Evaluator:
         every: int,
         max_steps: int | None,
     ) -> None:
-        count = min(episodes, MAX_ENVS)
-        self.envs = experiment.envs(node, count)
+        self.envs = experiment.envs(node, min(episodes, MAX_ENVS), at_most=True)
         self._experiment, self._report, self._stopping = experiment, report, stopping
-        self._runner = experiment.policy_runner(node, count, rows=1, greedy=True)
+        self._runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
         self._obs = jax.tree.leaves(self._runner.inputs.obs)
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
         self.finished = False
@@ -94,6 +94,7 @@ class Evaluator:
         if not (header.finished or self._due <= position < plan.steps):
             return False
         self._due = (position // self._every + 1) * self._every
+        began = time.perf_counter()
         self._runner.set_parameters(self._subscriber.params, policy_step.trained_context(greedy=True))
         scores = evaluate(self.envs, self._act, self._episodes, self._max_steps, self._stopping)
         if scores is None:
@@ -108,7 +109,9 @@ class Evaluator:
             "eval_updates": header.updates,
         }
         self._report(row, self._subscriber.payload)
-        self._client.post(messages.encode({"eval_return": row["eval_return"]}))  # For a plateau schedule.
+        # The learner needs the score for a plateau schedule, and the time to find an inline run's bottleneck.
+        event = {"eval_return": row["eval_return"], "seconds": time.perf_counter() - began}
+        self._client.post(messages.encode(event))
         self.finished = header.finished
         return True
 

@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from repertory.core.activity import Activity, doing
 from repertory.core.chunk import Array, Tree
 from repertory.core.compute import seeds
-from repertory.core.compute.activity import Activity, doing
 from repertory.core.compute.background_compile import BackgroundCompile
 from repertory.core.compute.devices import Devices
 from repertory.core.loops import feeds, fused_update
@@ -266,7 +266,7 @@ class Learner:
             self._update_seconds = time.perf_counter() - self._began
         # Fetch these in one transfer, and before any arithmetic, which JAX would queue behind the next call.
         metrics, errors = jax.device_get((outputs.metrics, outputs.errors))
-        self.run_metrics.record(_finite(metrics, updates))
+        self.run_metrics.record_agents(_finite(metrics, updates))
         self._params = outputs.params
         self.run_metrics.count_updates(updates)
         if errors is not None:

@@ -25,6 +25,10 @@ PARTS = ("env", "acting", "replay", "update")
 _ROW_SECONDS = 1.0
 _ROWS_PER_RUN = 100
 _SAVED = ("env_steps", "episodes", "updates", "evaluations", "score")
+# The names of a run's own metrics. An agent's metric with one of them is logged as `agent/NAME`.
+_RESERVED = {"env_steps", "updates", "seconds", "episodes", "episode_return", "episode_length", "epoch"}
+_RESERVED |= {"steps_per_second", "updates_per_second", "joined_actors", "policy_lag", "validation_loss"}
+_RESERVED |= {"eval_return", "eval_length", "eval_capped", "eval_env_steps", "eval_updates", "eval_seconds"}
 
 
 class RunMetrics:
@@ -42,7 +46,7 @@ class RunMetrics:
         """Inline actors take turns in one thread, so their times add up. Parallel actors' are averaged."""
         self._plan, self._validates = plan, validates
         self._actors_run_inline, self.presence = actors_run_inline, ActorPresence()
-        self._seconds = dict.fromkeys(PARTS, 0.0)
+        self._seconds = collections.defaultdict(float, dict.fromkeys(PARTS, 0.0))
         self.actors: dict[str, Mapping[str, Any]] = {}
         self.env_steps, self.episodes, self.updates, self.evaluations, self.score = (
             saved.get(name, 0) for name in _SAVED
@@ -65,6 +69,8 @@ class RunMetrics:
         if "eval_return" in event:
             if not self._validates:
                 self.record_score(event["eval_return"])
+            if self._actors_run_inline:  # In a process of its own, the evaluator holds up nothing.
+                self.add_time("evaluation", event["seconds"])
             return
         self.presence.record_event(event)
         if "actor" not in event:  # A joined actor is only saying that it is alive.
@@ -85,8 +91,14 @@ class RunMetrics:
         for name, value in metrics.items():
             self._values[name].append(value)
 
+    def record_agents(self, metrics: Mapping[str, float]) -> None:
+        """Does what `record` does, for an agent's metrics, which may not replace any of the run's own."""
+        for name, value in metrics.items():
+            is_taken = name in _RESERVED or str(name).startswith("time/")
+            self._values[f"agent/{name}" if is_taken else name].append(value)
+
     def add_time(self, part: str, seconds: float) -> None:
-        """Adds time spent on one of `PARTS`. Time before the first update is not counted."""
+        """Adds time spent on one of `PARTS`, or on evaluation. None counts before the first update."""
         if self._first_update is not None:
             self._seconds[part] += seconds
 

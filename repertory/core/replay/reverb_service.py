@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from repertory.core.compute.activity import Activity, doing
+from repertory.core.activity import Activity, doing
 from repertory.core.replay.reverb_extension import reverb
 from repertory.core.replay.service import (
     MAX_EVENTS,
@@ -25,7 +25,7 @@ from repertory.core.replay.service import (
     check_priorities,
 )
 from repertory.core.storage.reverb_protos import TableInfo
-from repertory.core.storage.saved_replay import EXPERIENCE
+from repertory.core.storage.saved_replay import EXPERIENCE, ITEMS_PER_WRITER
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _NO_LIMITS = 1.0, 1, -sys.float_info.max, sys.float_info.max
@@ -214,13 +214,17 @@ class ReverbClient:
     @_connected
     def insert(self, items: np.ndarray, priority: np.ndarray | float) -> None:
         check_priorities(priority)
-        writer = self._writer(self._experience)
-        for item, each in zip(items, np.full(len(items), priority).tolist(), strict=True):
-            _append(writer, self._experience, item, each)
+        for index, each in enumerate(np.full(len(items), priority).tolist()):
+            writer = self._writer(self._experience, index // ITEMS_PER_WRITER)
+            _append(writer, self._experience, items[index], each)
 
     @_connected
     def flush(self, timeout: float) -> bool:
-        return (self._experience, 0) not in self._writers or _flush(self._writer(self._experience), timeout)
+        return all(
+            _flush(writer, timeout)
+            for (table, _), writer in self._writers.items()
+            if table == self._experience
+        )
 
     @_connected
     def sample(self, count: int) -> Sample:
@@ -269,12 +273,13 @@ class ReverbClient:
             raise Unavailable(f"Replay at {self._address} does not answer.") from error
         return {info.name: info for info in map(TableInfo.FromString, answer)}
 
-    def _writer(self, table: str, size: int = 0) -> Any:
-        if (table, size) not in self._writers:
+    def _writer(self, table: str, number: int) -> Any:
+        """One of a table's writers. Messages have one for each size, and items one for each few dozen."""
+        if (table, number) not in self._writers:
             options = reverb.ConstantChunkerOptions(1, 1)
             # Validation would block for as long as the server is down.
-            self._writers[table, size] = self._client.NewTrajectoryWriter(options, False)
-        return self._writers[table, size]
+            self._writers[table, number] = self._client.NewTrajectoryWriter(options, False)
+        return self._writers[table, number]
 
     def _take(self, table: str, count: int) -> list[Any]:
         sampler = self._client.NewSampler(table, count, count)

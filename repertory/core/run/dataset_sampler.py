@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
+from repertory.core.activity import Activity, doing
 from repertory.core.chunk import Chunk
 from repertory.core.compute import seeds
-from repertory.core.compute.activity import Activity, doing
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset
 

@@ -10,6 +10,7 @@ from repertory.core.acting import policy_step
 from repertory.core.acting.policy_runner import CompiledStep, PolicyRunner
 from repertory.core.agent import Agent, Context, main_source
 from repertory.core.compute import seeds, xla
+from repertory.core.envs.actions import MixedActions
 from repertory.core.envs.batch import EnvBatch
 from repertory.core.envs.factory import EnvMaker
 from repertory.core.errors import UsageError
@@ -56,7 +57,7 @@ class Experiment:
             functools.partial(policy_step.step, agent.policy),
             *(self.params.shapes, carry, task.observation, np.ones(1, bool), Context(), key),
         )
-        is_discrete = not isinstance(task.action_space, spaces.Box)
+        is_discrete = not isinstance(task.action_space, spaces.Box | MixedActions)
         if acted.action.shape != task.action.shape or (is_discrete and acted.action.dtype.kind not in "biu"):
             raise UsageError(
                 f"For one observation the policy gives actions of shape {acted.action.shape} and dtype "
@@ -81,9 +82,12 @@ class Experiment:
             self._compiled_step(count, greedy), rows, seeds.derive(self.seed, *node.seed_names)
         )
 
-    def envs(self, node: Node, count: int) -> EnvBatch:
-        """A node's environments, each with a seed of its own."""
+    def envs(self, node: Node, count: int, at_most: bool = False) -> EnvBatch:
+        """A node's environments, each with a seed of its own. With `at_most`, there may be fewer."""
         assert self.make_env is not None
-        return EnvBatch(
-            self.make_env, [seeds.derive(self.seed, *node.seed_names, "env", i) for i in range(count)]
-        )
+        env_seeds = [seeds.derive(self.seed, *node.seed_names, "env", i) for i in range(count)]
+        seeds.seed_global_generators(self.seed, *node.seed_names, "making")
+        envs = EnvBatch(self.make_env, env_seeds, bool(self.task.combined_choices), at_most)
+        # A constructor may have set a fixed seed, which would give every actor the same random numbers.
+        seeds.seed_global_generators(self.seed, *node.seed_names, "stepping")
+        return envs

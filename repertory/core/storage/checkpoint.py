@@ -47,9 +47,19 @@ def not_finite(tree: Tree) -> list[str]:
     return [name for name, array in _arrays(tree).items() if not np.isfinite(array).all()]
 
 
+def check_storable(shapes: Tree) -> None:
+    """Refuses a state with an array that could not be saved and read back, which would lose the run."""
+    for name, leaf in named_leaves(shapes).items():
+        if not (_is_key(leaf) or leaf.dtype.name in file_io.DTYPES.values()):
+            raise UsageError(
+                f"A checkpoint cannot hold the agent's {name}, whose dtype is {leaf.dtype}. "
+                f"Use one of {', '.join(file_io.DTYPES.values())}."
+            )
+
+
 def _sha256(path: Path, sync: bool = False) -> str:
     digest = hashlib.sha256()
-    with open(path, "rb") as file:
+    with open(path, "r+b" if sync else "rb") as file:  # Windows syncs only a file that is open for writing.
         while block := file.read(2**20):
             digest.update(block)
         if sync:

@@ -7,11 +7,24 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from repertory.core.errors import UsageError, one_line
+
+# NumPy's name for each dtype in a safetensors file. That library's own NumPy reader lacks JAX's small floats.
+DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+}
 
 
 class TooNew(UsageError):
@@ -63,18 +76,36 @@ def read_json(path: Path, known_format: int) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
         found = int(value["format"])
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
         raise UsageError(f"Cannot read {path}. {one_line(error)}") from error
     check_format(path, found, known_format)
     return value
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    write(path, safetensors.numpy.save({name: np.array(array, order="C") for name, array in arrays.items()}))
+def as_dtype(name: str) -> np.dtype:
+    """A dtype by name. Once TensorFlow 2.8 is loaded, NumPy's own look-up of "bfloat16" finds a wrong one."""
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any], notes: Mapping[str, str] | None = None) -> None:
+    """Writes a safetensors file, with `notes` as its metadata."""
+    contiguous = {name: np.array(array, order="C") for name, array in arrays.items()}
+    write(path, safetensors.numpy.save(contiguous, dict(notes) if notes else None))
+
+
+def read_arrays_and_notes(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The inverse of `write_arrays`. The file is read once, so that both parts are of the same version."""
+    try:
+        data = path.read_bytes()
+        arrays = {
+            name: np.frombuffer(each["data"], as_dtype(DTYPES[each["dtype"]])).reshape(each["shape"])
+            for name, each in safetensors.deserialize(data)
+        }
+    except (OSError, KeyError, safetensors.SafetensorError) as error:
+        raise UsageError(f"Cannot read {path}. {one_line(error)}") from error
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    return arrays, header.get("__metadata__") or {}
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        return safetensors.numpy.load(path.read_bytes())
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(f"Cannot read {path}. {one_line(error)}") from error
+    return read_arrays_and_notes(path)[0]

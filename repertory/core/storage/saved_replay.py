@@ -19,12 +19,12 @@ from repertory.core.storage import reverb_protos
 EXPERIENCE = "experience"  # The prefix of the experience table's name, on a server and in its files.
 ITEMS, PRIORITIES = "items.npy", "priorities.npy"
 _BLOCK_BYTES = 2**24
-_BLOCK_ITEMS = 48  # With 50 or more items unconfirmed, a Reverb writer logs a warning for every tenth.
+ITEMS_PER_WRITER = 48  # With 50 or more items unconfirmed, a Reverb writer logs a warning for every tenth.
 
 
 def block_size(item_bytes: int) -> int:
     """How many items to move at a time."""
-    return max(1, min(_BLOCK_ITEMS, _BLOCK_BYTES // item_bytes))
+    return max(1, min(ITEMS_PER_WRITER, _BLOCK_BYTES // item_bytes))
 
 
 class _Inflating(io.RawIOBase):

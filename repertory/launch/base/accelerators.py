@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import os
 from collections.abc import Iterator
 
 _UNDO_CPU_ONLY = contextlib.ExitStack()
@@ -14,6 +15,20 @@ def has_plugin() -> bool:
     """Whether any of JAX's accelerator plug-ins is installed."""
     named = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     return named or bool(importlib.metadata.entry_points(group="jax_plugins"))
+
+
+def _skip_plugins() -> None:
+    """JAX loads every plug-in, and with it CUDA's libraries, even when it is told to use only the CPU."""
+    from jax._src import xla_bridge
+
+    _UNDO_CPU_ONLY.callback(setattr, xla_bridge, "_plugins_registered", xla_bridge._plugins_registered)
+    xla_bridge._plugins_registered = True
+
+
+def skip_plugins_if_cpu_only() -> None:
+    """For a node's process, which keeps to the CPU for good if its JAX_PLATFORMS says so."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        _skip_plugins()
 
 
 @contextlib.contextmanager
@@ -30,6 +45,7 @@ def hidden_from_jax() -> Iterator[None]:
                 _UNDO_CPU_ONLY.callback(jax.extend.backend.clear_backends)
                 _UNDO_CPU_ONLY.callback(jax.config.update, "jax_platforms", platforms)
                 jax.config.update("jax_platforms", "cpu")
+                _skip_plugins()
                 stack.callback(allow)
         yield
 

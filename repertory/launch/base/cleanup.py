@@ -1,8 +1,13 @@
-"""Cleans up even after SIGKILL: a small shell outlives the launcher, to end processes and remove folders."""
+"""Cleans up even after SIGKILL: a small process outlives the launcher, to end others and remove folders."""
 
 import contextlib
+import os
 import subprocess
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import psutil
 
 # The shell's input closes when the launcher ends, however that happens. The last line that it read by then
 # lists the process groups to kill.
@@ -12,6 +17,42 @@ while read -r line; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group"; done
 rm -rf -- "$@"
 """
+# This one watches its parent's id and not a pipe, which the processes that it is to end may hold open.
+_GUARD = """
+import contextlib, os, sys, psutil
+parent, guarded = int(sys.argv[1]), []
+for pid in sys.argv[2:]:
+    with contextlib.suppress(psutil.Error):
+        guarded.append(psutil.Process(int(pid)))
+while guarded and os.getppid() == parent:
+    guarded = psutil.wait_procs(guarded, timeout=0.5)[1]
+for process in list(guarded):
+    with contextlib.suppress(psutil.Error):
+        guarded += process.children(recursive=True)
+for end in (psutil.Process.terminate, psutil.Process.kill):
+    for process in guarded:
+        with contextlib.suppress(psutil.Error):
+            end(process)
+    guarded = psutil.wait_procs(guarded, timeout=2)[1]
+"""
+_guards: list[subprocess.Popen[bytes]] = []
+
+
+@contextlib.contextmanager
+def new_processes_end_with_this_one() -> Iterator[None]:
+    """Any process that the block starts and leaves running, such as a simulator, ends when this one does.
+
+    It is not ended sooner, since other copies of the environment may be using it.
+    """
+    before = set(psutil.Process().children())
+    try:
+        yield
+    finally:
+        _guards[:] = [guard for guard in _guards if guard.poll() is None]
+        if started := [str(each.pid) for each in psutil.Process().children() if each not in before]:
+            silent: Any = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+            command = [sys.executable, "-c", _GUARD, str(os.getpid()), *started]
+            _guards.append(subprocess.Popen(command, start_new_session=True, **silent))
 
 
 @contextlib.contextmanager

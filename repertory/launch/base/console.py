@@ -1,11 +1,57 @@
-"""Messages for the user, on standard error."""
+"""Messages for the user, on standard error, and what happens when nobody is reading any more."""
 
+import contextlib
+import os
 import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Say = Callable[[str], None]
 
 
 def say(text: str) -> None:
     """Prints a line as plain text. It ignores a closed pipe, which should not end a run."""
-    try:
+    with contextlib.suppress(OSError):
         print(text, file=sys.stderr, flush=True)
-    except OSError:
-        return
+
+
+class _Forgiving:
+    """A text stream that discards its output once its pipe or its terminal has closed."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, method: Callable[..., Any], *arguments: str) -> None:
+        if getattr(self._stream, "closed", False):
+            return
+        try:
+            method(*arguments)
+        except OSError:
+            # Otherwise the text that is still buffered would fail again, when Python exits.
+            with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextlib.contextmanager
+def surviving_closed_output() -> Iterator[None]:
+    """Keeps a `print` in an environment or a callback from failing when its reader has gone."""
+    with contextlib.ExitStack() as stack:
+        for stream, redirect in (
+            (sys.stdout, contextlib.redirect_stdout),
+            (sys.stderr, contextlib.redirect_stderr),
+        ):
+            # Python has no stream at all for a descriptor that was closed before it started.
+            forgiving: Any = _Forgiving(stream or stack.enter_context(open(os.devnull, "w")))
+            stack.enter_context(redirect(forgiving))
+            stack.callback(forgiving.flush)
+        yield

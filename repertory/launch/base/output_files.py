@@ -7,9 +7,30 @@ from pathlib import Path
 
 from repertory.core.errors import UsageError
 
+# Suffixes that promise a particular format.
+_FORMATS = {".onnx", ".pt", ".pth", ".tflite", ".keras", ".pb", ".safetensors", ".pkl", ".pickle", ".zip"}
+_FORMATS |= {".npz", ".npy", ".h5", ".hdf5", ".csv", ".parquet", ".json", ".jsonl", ".toml", ".py", ".md"}
+_FORMATS |= {".html", ".pdf", ".png", ".jpg", ".svg", ".gif", ".mp4"}
+_RUN_RECORDS = ("policy", "best", "checkpoints", "dataset.npz")
 
-def check(file: Path, overwrite: bool = True) -> None:
-    """Refuses a path that cannot be written. Call it before the work, so that none is wasted."""
+
+def _check_format(file: Path, suffix: str, holds: str) -> None:
+    if file.suffix.lower() in _FORMATS - {suffix}:
+        raise UsageError(
+            f"This command writes {holds}, and cannot write {file.suffix}. "
+            f"Name the file {file.with_suffix(suffix).name}."
+        )
+    for path in (file.resolve(), *file.resolve().parents):
+        if path.name in _RUN_RECORDS and file.exists() and (path.parent / "run.json").is_file():
+            raise UsageError(f"{file} is one of the files of the run in {path.parent}. Choose another name.")
+
+
+def check(file: Path, suffix: str, holds: str, overwrite: bool = True) -> None:
+    """Refuses a path that cannot or should not be written. Call it before the work, so that none is wasted.
+
+    `holds` says what the file will hold, and `suffix` is the usual one for that.
+    """
+    _check_format(file, suffix, holds)
     if file.is_dir():
         raise UsageError(f"{file} is a folder.")
     if file.exists() and not overwrite:

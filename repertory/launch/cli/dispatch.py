@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 
 import click
@@ -12,6 +13,7 @@ import click
 import repertory
 from repertory.core.errors import UsageError, suggest
 from repertory.launch.base import accelerators, compile_cache
+from repertory.launch.base.console import say
 from repertory.launch.cli import (
     check,
     doctor,
@@ -74,20 +76,35 @@ def _dispatch(words: Sequence[str], owns_process: bool) -> None:
         _no_command.run(words[:1] if is_mistyped else words, contextlib.nullcontext())
 
 
+def _asks_to_debug(words: Sequence[str]) -> bool:
+    return any(word.partition("=")[0] == "--debug" for word in words)
+
+
+def _fill_closed_descriptors() -> None:
+    """If the shell closed a standard stream, the next file opened would take its number, and its output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def main(words: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit status. `--help` and `--version` raise SystemExit(0).
 
     Without `words`, it reads `sys.argv` and may change settings of the whole process.
     """
     if words is None:
+        _fill_closed_descriptors()
         os.environ.update(compile_cache.environment())  # JAX reads these variables when it is imported.
         # Imports and tracing create many long-lived objects, which garbage collection would keep visiting.
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)
+    typed = sys.argv[1:] if words is None else words
     try:
-        _dispatch(sys.argv[1:] if words is None else words, owns_process=words is None)
+        _dispatch(typed, owns_process=words is None)
     except (UsageError, RunFailed) as error:
-        print(f"repertory: {error}", file=sys.stderr)
+        if error.__cause__ is not None and _asks_to_debug(typed):
+            say("".join(traceback.format_exception(error.__cause__)).rstrip())
+        say(f"repertory: {error}")
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

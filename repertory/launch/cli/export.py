@@ -17,4 +17,4 @@ def command(file: Path, **arguments: Any) -> None:
     from repertory.launch.policies import exporting
 
     call = exporting.write(file=file, **arguments)
-    print(f"Wrote {file}. Load it with jax.export.deserialize, and then: {call}.")
+    print(f"Wrote {file}. Load it with repertory.load_export or jax.export.deserialize, and then: {call}.")

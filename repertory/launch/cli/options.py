@@ -111,5 +111,12 @@ def playing(episodes: int) -> Decorator:
         whole_number("--seed", 0, "the seed of the environments and of sampled actions", default=0),
         click.option("--sample", is_flag=True, help="sample actions as in training, not greedily"),
         whole_number("--max-steps", 1, "truncate episodes after this many steps (default: as in the run)"),
-        replacement_env,
+        click.option(
+            "--env", metavar="ENV", help="another environment, or the run's own if it cannot be found by name"
+        ),
+        click.option(
+            "--env-kwargs",
+            metavar="JSON",
+            help="arguments for the environment (default: the run's, unless --env is another one)",
+        ),
     )

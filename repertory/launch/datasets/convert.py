@@ -10,24 +10,13 @@ from gymnasium import spaces
 
 from repertory.core.chunk import Chunk
 from repertory.core.envs import masks
-from repertory.core.envs.spaces import Actions, Observations, Path, leaves
+from repertory.core.envs.observations import Observations
+from repertory.core.envs.spaces import Path, describe, leaves, nest
 from repertory.core.errors import UsageError
-from repertory.launch.base import memory_limit
-from repertory.launch.datasets.dataset_files import Column, Columns, column_name
-from repertory.launch.lookup.inspect_env import EnvInfo
+from repertory.launch.datasets.buffers import BY_ENV_CURE
+from repertory.launch.datasets.columns import FIELDS, Column, Columns, column_name, require_memory
+from repertory.launch.lookup.env_info import EnvInfo
 
-FIELDS = (
-    "observations",
-    "next_observations",
-    "action_masks",
-    "next_action_masks",
-    "actions",
-    "rewards",
-    "terminals",
-    "timeouts",
-)
-# These names do not say reliably whether an episode terminated or was truncated.
-_AMBIGUOUS_END_FIELDS = {"done", "dones", "terminal", "is_terminal", "is_last", "timeout", "episode_starts"}
 # An action may exceed a bound by this fraction of the bound's size, since saving may have rounded it.
 _BOUND_TOLERANCE = 1e-5
 
@@ -37,6 +26,15 @@ def observation_column(path: Path, masked: bool) -> str:
     if not masked:
         return column_name("observations", path)
     return "action_masks" if path[0] == masks.KEY else column_name("observations", path[1:])
+
+
+def _first_action(columns: Columns) -> str:
+    """The name of the actions' column, or of the first one for a Dict or a Tuple."""
+    return min(columns.under("actions"), default="actions")
+
+
+def count_steps(columns: Columns) -> int:
+    return column(columns, _first_action(columns)).shape[0]
 
 
 def column(columns: Columns, name: str) -> Column:
@@ -59,8 +57,10 @@ def column(columns: Columns, name: str) -> Column:
         raise UsageError(
             f"The dataset's {name!r} holds {holds}. It needs an array of numbers with a row for each step."
         )
-    if name != "actions" and found.shape[0] != (count := column(columns, "actions").shape[0]):
-        raise UsageError(f"The dataset's {name!r} has {found.shape[0]:,} rows, and 'actions' has {count:,}.")
+    if name != (actions := _first_action(columns)) and found.shape[0] != (count := count_steps(columns)):
+        raise UsageError(
+            f"The dataset's {name!r} has {found.shape[0]:,} rows, and {actions!r} has {count:,}."
+        )
     if not found.shape[0]:
         raise UsageError(f"The dataset is empty: {name!r} has no rows.")
     return found
@@ -68,9 +68,11 @@ def column(columns: Columns, name: str) -> Column:
 
 def _check_shape(columns: Columns, name: str, shape: tuple[int, ...]) -> Column:
     found = column(columns, name)
-    if [size for size in found.shape[1:] if size != 1] != [size for size in shape if size != 1]:
+    has, needs = ([size for size in each if size != 1] for each in (found.shape[1:], shape))
+    if has != needs:
         raise UsageError(
             f"The dataset's {name!r} has rows of shape {found.shape[1:]}, where {shape} is needed."
+            + f" If the arrays are laid out as (steps, envs): {BY_ENV_CURE}" * (has[1:] == needs)
         )
     return found
 
@@ -86,6 +88,7 @@ def _refuse_rows(name: str, bad: np.ndarray, values: np.ndarray, problem: str) -
 def read(columns: Columns, name: str, shape: tuple[int, ...] = ()) -> np.ndarray:
     """Reads a column whose rows have `shape`. It refuses values that are not finite as float32."""
     values = _check_shape(columns, name, shape).read().reshape(-1, *shape)
+    columns.used.add(name)
     if values.dtype.kind == "f":
         limit = min(float(np.finfo(np.float32).max), float(np.finfo(values.dtype).max))
         _refuse_rows(name, ~((values >= -limit) & (values <= limit)), values, "has NaN or infinity")
@@ -106,7 +109,7 @@ def _check_inside(name: str, values: np.ndarray, space: Any, check_floats: bool)
 
     Floats are checked only with `check_floats`, because observations often exceed their declared bounds.
     """
-    outside = f"is outside {' '.join(str(space).split())}"
+    outside = f"is outside {describe(space)}"
     if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
         if check_floats:
             low, high = space.low.astype(float), space.high.astype(float)
@@ -124,6 +127,28 @@ def _read_booleans(columns: Columns, name: str) -> np.ndarray:
     values = read(columns, name)
     _refuse_rows(name, (values != 0) & (values != 1), values, "is neither 0 nor 1")
     return values != 0
+
+
+def _actions(columns: Columns, env_info: EnvInfo) -> np.ndarray:
+    """The actions, in the form that an agent's policy gives them."""
+    parts = []
+    for path, leaf in leaves(env_info.action_space):
+        name = column_name("actions", path)
+        parts.append(read(columns, name, leaf.shape))
+        _check_inside(name, parts[-1], leaf, check_floats=True)
+    return env_info.actions.encode(nest(env_info.action_space, parts))
+
+
+def _check_allowed(env_info: EnvInfo, obs: list[np.ndarray], encoded: np.ndarray) -> None:
+    """Refuses an action that its own step's mask forbids, since a policy could never be fitted to it."""
+    if env_info.rules_in_effect.action_masks:
+        paths, actions = [path for path, _ in leaves(env_info.observation_space)], env_info.actions
+        mask, chosen = obs[paths.index((masks.KEY,))] != 0, actions.chosen(encoded)
+        starts = np.cumsum([0, *actions.choices[:-1]])
+        has_options = np.logical_or.reduceat(mask, starts, axis=1)
+        forbidden = has_options & ~np.take_along_axis(mask, starts + chosen, axis=1)
+        column = observation_column((masks.KEY,), env_info.masked)
+        _refuse_rows("actions", forbidden, chosen, f"is forbidden by {column!r}")
 
 
 def _observations(columns: Columns, env_info: EnvInfo, prefix: str, count: int) -> list[np.ndarray]:
@@ -147,7 +172,7 @@ def check_size(columns: Columns, env_info: EnvInfo | None = None) -> None:
     The estimate counts three copies of the data: as read, as converted and in the Chunk. It adds about 60
     bytes for each step's flags and indices.
     """
-    steps = column(columns, "actions").shape[0]
+    steps = count_steps(columns)
     observation_leaves = leaves(env_info.observation_space) if env_info else ()
     one_byte_columns = {
         observation_column(path, bool(env_info and env_info.masked))
@@ -155,27 +180,25 @@ def check_size(columns: Columns, env_info: EnvInfo | None = None) -> None:
         if leaf.dtype.itemsize == 1
     }
     needed = 60 * steps
-    for name, each in columns.fields.items():
-        if name.partition("/")[0] in FIELDS:
-            small = name.removeprefix("next_") in one_byte_columns or env_info is None
-            needed += math.prod(each.shape) * (
-                each.dtype.itemsize + (20 if name == "actions" else 2 if small else 8)
-            )
-    memory_limit.require(needed, f"Loading the dataset's {steps:,} steps", free=True)
+    for name, each in columns.under(*FIELDS).items():
+        small = name.removeprefix("next_") in one_byte_columns or env_info is None
+        copies = 16 if name.partition("/")[0] == "actions" else 2 if small else 8
+        needed += math.prod(each.shape) * (each.dtype.itemsize + copies)
+    require_memory(needed, steps)
 
 
 def _episode_ends(columns: Columns, needs: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
     """Two masks over the steps: those that terminate an episode, and those that end one in any way."""
-    has, never = columns.fields.keys(), np.zeros(column(columns, "actions").shape[0], bool)
-    unread = sorted(has & _AMBIGUOUS_END_FIELDS)
-    if unread and not has >= {"terminals", "timeouts"}:
-        raise UsageError(
-            f"The dataset has {unread[0]!r}, which is not read. Give 'terminals' for episodes that "
-            "terminate, and 'timeouts' for those that are cut short."
-        )
+    has, never = columns.fields.keys(), np.zeros(count_steps(columns), bool)
     has_no_episodes = not (needs or has & {"rewards", "timeouts", "terminals"})
     terminal = never if has_no_episodes else _read_booleans(columns, "terminals")
-    ends = terminal | (_read_booleans(columns, "timeouts") if "timeouts" in has else never)
+    timeout = _read_booleans(columns, "timeouts") if "timeouts" in has else never
+    if columns.spaces is None and timeout.sum() > 1 and terminal[timeout].all():
+        columns.notices.append(
+            "Every step in 'timeouts' is in 'terminals' too, and so counts as a termination. If 'terminals' "
+            "marks both kinds of end, name it 'dones'."
+        )
+    ends = terminal | timeout
     ends[-1] = True
     return terminal, ends
 
@@ -187,18 +210,12 @@ def to_chunk(columns: Columns, env_info: EnvInfo, needs: Collection[str]) -> Chu
     requires, which may be "rewards" and "terminals".
     """
     check_size(columns, env_info)
-    has, space = columns.fields.keys(), env_info.action_space
-    actions = read(columns, "actions", space.shape or ())
-    _check_inside("actions", actions, space, check_floats=True)
-    count, encoded = len(actions), Actions(space).encode(actions)
+    has, count, encoded = columns.fields.keys(), count_steps(columns), _actions(columns, env_info)
     obs = _observations(columns, env_info, "", count)
-    if env_info.masked:  # The mask is the first leaf.
-        _refuse_rows(
-            "actions", obs[0][np.arange(count), encoded] == 0, actions, "is forbidden by 'action_masks'"
-        )
+    _check_allowed(env_info, obs, encoded)
     rewards = read(columns, "rewards") if "rewards" in {*needs, *has} else np.zeros(count, np.float32)
     terminal, ends = _episode_ends(columns, needs)
-    if any(name.partition("/")[0] == "next_observations" for name in has):
+    if columns.under("next_observations"):
         following = _observations(columns, env_info, "next_", count)
         # A step also ends an episode if the next row does not continue from it, as in shuffled transitions.
         for now, after in list(zip(obs, following, strict=True))[env_info.masked :]:

@@ -4,13 +4,12 @@ The columns' shapes are known before their data is read, so that a dataset's siz
 """
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import json
 import os
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,35 +19,17 @@ from repertory.core.envs import spaces
 from repertory.core.envs.space_json import describe_spaces
 from repertory.core.errors import UsageError, one_line
 from repertory.core.storage import file_io
+from repertory.launch.datasets import buffers, field_names
+from repertory.launch.datasets.columns import Column, Columns, column_name
 
 FORMAT = 1
 _MAX_TUPLE_PARTS = 16
-_FIELD_ALIASES = {
-    **dict.fromkeys(["terminations", "terminated"], "terminals"),
-    **dict.fromkeys(["truncations", "truncated"], "timeouts"),
-    "next_obs": "next_observations",
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Column:
-    """An array's shape and dtype, and a function that reads its data."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    read: Callable[[], np.ndarray]
-
-
-@dataclasses.dataclass(frozen=True)
-class Columns:
-    """Columns by name, such as `observations/position`, and the spaces as plain data, if they are known."""
-
-    fields: Mapping[str, Column]
-    spaces: Mapping[str, Any] | None = None
-
-
-def column_name(field: str, path: spaces.Path) -> str:
-    return "/".join([field, *map(str, path)])
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
+_TABLE_CURE = (
+    "A table does not say which of its columns make up an observation. Read it with pandas, and save "
+    'arrays: np.savez("data.npz", observations=table[["x", "y"]], actions=table["action"], '
+    'rewards=table["reward"], terminals=table["terminated"], timeouts=table["truncated"]).'
+)
 
 
 def write(
@@ -118,9 +99,12 @@ def _from_npz(archive: zipfile.ZipFile) -> dict[str, Column]:
 
 def _from_minari(dataset: Any) -> Columns:
     observation_space, action_space = dataset.observation_space, dataset.action_space
-    # These constructors raise a UsageError for a space that Repertory does not support.
-    spaces.Observations(observation_space), spaces.Actions(action_space)
-    layouts = {"actions": (action_space.shape, action_space.dtype), "rewards": ((), np.float64)}
+    spaces.check_supported(observation_space, "observation")
+    spaces.check_supported(action_space, "action")
+    layouts = {
+        column_name("actions", path): (leaf.shape, leaf.dtype) for path, leaf in spaces.leaves(action_space)
+    }
+    layouts["rewards"] = (), np.float64
     layouts.update(dict.fromkeys(["terminals", "timeouts"], ((), bool)))
     for path, leaf in spaces.leaves(observation_space):
         for field in ("observations", "next_observations"):
@@ -135,7 +119,7 @@ def _from_minari(dataset: Any) -> Columns:
                 parts[f"next_{name}"].append(values[1:])
             last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
             per_step = {
-                "actions": episode.actions,
+                **dict(_flatten("actions", episode.actions)),
                 "rewards": episode.rewards,
                 "terminals": episode.terminations,
             }
@@ -167,6 +151,8 @@ def _open(source: Any, stack: contextlib.ExitStack) -> Columns:
         return Columns(_from_arrays(source))
     if hasattr(source, "iterate_episodes"):
         return _from_minari(source)
+    if hasattr(source, "columns"):
+        raise UsageError(f"dataset is a {type(source).__name__}. {_TABLE_CURE}")
     if not isinstance(source, str | os.PathLike):
         raise UsageError(
             f"dataset should be a path, a dict of arrays or a MinariDataset, not {type(source).__name__}."
@@ -181,6 +167,8 @@ def _open(source: Any, stack: contextlib.ExitStack) -> Columns:
         magic = file.read(4)
     if magic == b"\x89HDF":
         return Columns(_from_arrays(stack.enter_context(_import_optional("h5py", "HDF5").File(path, "r"))))
+    if magic == b"PAR1" or (path.suffix.lower() in _TABLE_SUFFIXES):
+        raise UsageError(f"{path} is a table, such as CSV or Parquet. {_TABLE_CURE}")
     if not magic.startswith(b"PK"):
         raise UsageError(f"{path} is neither a .npz nor an HDF5 file. Pickles are never loaded.")
     return Columns(_from_npz(stack.enter_context(zipfile.ZipFile(path))))
@@ -188,7 +176,10 @@ def _open(source: Any, stack: contextlib.ExitStack) -> Columns:
 
 @contextlib.contextmanager
 def opened(source: Any) -> Iterator[Columns]:
-    """Opens a dataset. Any error in opening it, or inside the `with` block, becomes a UsageError."""
+    """Opens a dataset, with standard names and one row for each step.
+
+    Any error in opening it, or inside the `with` block, becomes a UsageError.
+    """
     name = source if isinstance(source, str | os.PathLike) else "the dataset"
     try:
         with contextlib.ExitStack() as stack:
@@ -198,10 +189,10 @@ def opened(source: Any) -> Iterator[Columns]:
                 file_io.check_format(name, int(fields.pop("repertory_format").read()), FORMAT)
             if "repertory_spaces" in fields:
                 described = json.loads(str(fields.pop("repertory_spaces").read()))
-            for alias, field in _FIELD_ALIASES.items():
-                if alias in fields and field not in fields:
-                    fields[field] = fields.pop(alias)
-            yield Columns(fields, described)
+            columns = Columns(fields, described)
+            field_names.standardise(columns)
+            buffers.to_steps(columns)
+            yield columns
     except UsageError:
         raise
     except Exception as error:

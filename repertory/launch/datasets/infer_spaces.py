@@ -6,10 +6,13 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.envs import masks
+from repertory.core.envs.actions import choice_sizes
 from repertory.core.envs.space_json import from_json
+from repertory.core.errors import UsageError
 from repertory.launch.datasets import convert
-from repertory.launch.datasets.dataset_files import Columns
-from repertory.launch.lookup.inspect_env import EnvInfo
+from repertory.launch.datasets.buffers import BY_ENV_CURE
+from repertory.launch.datasets.columns import Columns
+from repertory.launch.lookup.env_info import EnvInfo
 
 # An integer observation with a wider range than this is treated as a Box, and not as Discrete.
 _MAX_DISCRETE_RANGE = 1000
@@ -18,7 +21,8 @@ _MAX_DISCRETE_RANGE = 1000
 def _leaf_space(columns: Columns, name: str) -> spaces.Space:
     found = convert.column(columns, name)
     shape, is_discrete = found.shape[1:], found.dtype.kind != "f" and found.shape[1:] in ((), (1,))
-    if name != "actions" and not is_discrete:
+    is_action = name.partition("/")[0] == "actions"
+    if not (is_action or is_discrete):
         return (
             spaces.Box(0, 255, shape, np.uint8)
             if found.dtype == np.uint8
@@ -30,7 +34,7 @@ def _leaf_space(columns: Columns, name: str) -> spaces.Space:
     low, high = np.minimum(values.min(axis=0).astype(int), 0), values.max(axis=0).astype(int)
     if not is_discrete:
         return spaces.MultiDiscrete(high - low + 1, start=low)
-    if name != "actions" and high - low > _MAX_DISCRETE_RANGE:
+    if not is_action and high - low > _MAX_DISCRETE_RANGE:
         return spaces.Box(-np.inf, np.inf, shape)
     return spaces.Discrete((high - low).item() + 1, start=low.item())
 
@@ -45,15 +49,42 @@ def _nested_space(columns: Columns, name: str) -> spaces.Space:
     return spaces.Dict(parts)
 
 
+def _refuse_a_column_for_each_env(columns: Columns) -> None:
+    """With no flags and no environment, nothing says whether a second axis counts environments."""
+    observations, actions = columns.under("observations").values(), columns.under("actions").values()
+    second_axes = {each.shape[1:2] for each in (*observations, *actions)}
+    if (
+        len(second_axes) != 1
+        or second_axes <= {(), (1,)}
+        or columns.under("rewards", "terminals", "timeouts")
+    ):
+        return
+    # A stack of frames may have as many frames as the action has dimensions.
+    has_wide_actions = any(len(each.shape) > 2 or each.dtype.kind != "f" for each in actions)
+    if any(len(each.shape) > 2 and (has_wide_actions or each.dtype != np.uint8) for each in observations):
+        raise UsageError(
+            f"The dataset's observations and actions both have a second axis of {second_axes.pop()[0]}, "
+            f"as if laid out as (steps, envs). {BY_ENV_CURE} "
+            "If each row is one step, give the environment, or 'terminals'."
+        )
+
+
 def from_columns(columns: Columns) -> EnvInfo:
     """The spaces that the dataset declares, or else the smallest spaces that hold its data."""
     if (stated := columns.spaces) is not None:
         both = from_json(stated["observation_space"]), from_json(stated["action_space"])
         return EnvInfo(None, *both, masked=stated["takes_mask"])
     convert.check_size(columns)
-    observations, actions = _nested_space(columns, "observations"), _leaf_space(columns, "actions")
-    if "action_masks" not in columns.fields or not isinstance(actions, spaces.Discrete):
+    _refuse_a_column_for_each_env(columns)
+    observations, actions = _nested_space(columns, "observations"), _nested_space(columns, "actions")
+    if "action_masks" not in columns.fields or not choice_sizes(actions):
         return EnvInfo(None, observations, actions)
     count = convert.column(columns, "action_masks").shape[-1]
-    with_mask = spaces.Dict({masks.KEY: spaces.MultiBinary(count), "observation": observations})
-    return EnvInfo(None, with_mask, spaces.Discrete(count, start=actions.start), masked=True)
+    if isinstance(actions, spaces.Discrete):  # The data need not use every action.
+        actions = spaces.Discrete(count, start=actions.start)
+    elif count != sum(choice_sizes(actions)):
+        raise UsageError(
+            f"The dataset's 'action_masks' has {count} flags, and its actions show only "
+            f"{sum(choice_sizes(actions))} options. Give the environment, which states its action space."
+        )
+    return EnvInfo(None, masks.folded_space(observations, actions), actions, masked=True)

@@ -1,24 +1,31 @@
 """A Job: all that a node needs in order to build its part of a run, as one value that can be sent to it."""
 
+import contextlib
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+from gymnasium.spaces import MultiDiscrete
 
+from repertory.core.activity import Activity, doing
 from repertory.core.agent import Agent, datasets, main_source
-from repertory.core.compute.activity import Activity, doing
-from repertory.core.errors import UsageError, one_line
+from repertory.core.compute import seeds
+from repertory.core.errors import SpaceError, UsageError, one_line
 from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
 from repertory.core.task import Task
+from repertory.launch.base.console import Say
 from repertory.launch.datasets import convert, dataset_files
 from repertory.launch.lookup import origins
+from repertory.launch.lookup.env_info import EnvInfo
 from repertory.launch.lookup.factories import Factory, build_agent
-from repertory.launch.lookup.inspect_env import EnvInfo
 from repertory.launch.settings.run_settings import RunSettings
+
+_MOST_COMBINATIONS = 10_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,8 +58,10 @@ class Job:
         agent = origins.short_name(self.agent_name) if self.agent_name else origins.label(self.factory)
         if self.env.make_env is None:
             return f"{agent} on a dataset"
-        env = origins.short_name(self.env_name) if self.env_name else origins.label(self.env.make_env.source)
-        return f"{agent} on {env}"
+        if self.env_name:
+            return f"{agent} on {origins.short_name(self.env_name)}"
+        made = self.env.make_env.registered
+        return f"{agent} on {origins.label(self.env.make_env.source)}" + (f" ({made.id})" if made else "")
 
     @property
     def task(self) -> Task:
@@ -72,8 +81,28 @@ class Job:
             ) from error
 
     def agent(self) -> Agent:
-        """Calls the agent's factory."""
-        return build_agent(self.factory, self.task, config=self.config)
+        """Calls the agent's factory. Any random numbers that it draws are the same in every node."""
+        with seeds.global_generators(self.run.seed, "agent"):
+            return build_agent(self.factory, self.task, config=self.config)
+
+    def with_agent(self) -> tuple["Job", Agent]:
+        """The agent, and the job in the form in which it can serve it. Raises SpaceError if there is none.
+
+        An agent that needs Discrete actions gets all the combinations of a Dict's or a Tuple's choices.
+        """
+        try:
+            return self, self.agent()
+        except SpaceError as error:
+            actions = self.env.actions
+            if not (actions.is_nested and isinstance(actions.seen, MultiDiscrete)):
+                raise
+            if (count := math.prod(actions.choices)) > _MOST_COMBINATIONS:
+                limit = f"the parts have {count:,} combinations, where the limit is {_MOST_COMBINATIONS:,}"
+                raise SpaceError(f"{error}, and {limit}") from error
+            joint = dataclasses.replace(self, env=dataclasses.replace(self.env, joint_actions=True))
+            with contextlib.suppress(SpaceError):
+                return joint, joint.agent()
+            raise
 
     def experiment(self) -> Experiment:
         """Builds the agent and traces its shapes. The run's size must have been settled."""
@@ -86,7 +115,9 @@ class Job:
         )
 
     @doing(Activity.LOADING)
-    def load_dataset(self, agent: Agent, arrays: Any = None) -> DatasetSampler | None:
+    def load_dataset(
+        self, agent: Agent, arrays: Any = None, say: Say = lambda notice: None
+    ) -> DatasetSampler | None:
         """Reads and checks the run's dataset, if it has one. `arrays` is a dataset that is in no file yet."""
         if not self.has_dataset:
             return None
@@ -96,5 +127,7 @@ class Job:
         }
         with dataset_files.opened(self.run.dataset if arrays is None else arrays) as columns:
             data = convert.to_chunk(columns, self.env, needs)
+        for notice in columns.account():
+            say(notice)
         is_offline = sources == agent.sources  # Only then is any of the data held out.
         return DatasetSampler(data, sources, self.run.seed, self.run.validation if is_offline else 0)

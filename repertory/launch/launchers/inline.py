@@ -14,7 +14,7 @@ from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.run.node import Node
-from repertory.launch.base import accelerators, threads
+from repertory.launch.base import accelerators, cleanup, threads
 from repertory.launch.job.job import Job
 from repertory.launch.nodes import workers
 from repertory.launch.records.result import RunFailed
@@ -48,7 +48,8 @@ class _Workers:
 
     def start(self, node: Node) -> None:
         if node not in self._workers and not self.is_stopping():
-            self._guarded(node, lambda: self._create(node))
+            with cleanup.new_processes_end_with_this_one():
+                self._guarded(node, lambda: self._create(node))
 
     def step(self, node: Node) -> bool:
         if self.is_finished(node):
@@ -137,6 +138,7 @@ def run(launch: Launch) -> None:
     learner, evaluators = Node("learner"), [node for node in nodes if node.role == "evaluator"]
     running = _Workers(launch)
     with jax.disable_jit(job.run.debug), running.watchdog, contextlib.ExitStack() as stack:
+        stack.enter_context(seeds.global_generators(job.run.seed, "learner"))
         for node in nodes:
             stack.callback(running.close, node)
         for node in (learner, *evaluators, *actors):

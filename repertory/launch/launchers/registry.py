@@ -7,6 +7,7 @@ restarting to `RunSupervisor`. This module imports no launcher until it is neede
 
 import dataclasses
 import importlib.util
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
@@ -44,7 +45,10 @@ class Launcher:
     own_settings: tuple[str, ...] = ()
 
     def is_installed(self) -> bool:
-        return all(importlib.util.find_spec(name) for name in self.packages)
+        """A launcher that has processes also needs a Unix, for its signals and its process groups."""
+        return (self.in_process or os.name == "posix") and all(
+            importlib.util.find_spec(name) for name in self.packages
+        )
 
 
 def _load_inline() -> LauncherModule:
@@ -78,7 +82,7 @@ LAUNCHERS = {
     "ray": Launcher(
         load=_load_ray,
         packages=("ray",),
-        requirement="needs the extra `ray`: pip install '.[ray]' in a clone",
+        requirement="needs Linux or macOS, and the extra `ray`: pip install '.[ray]' in a clone",
         own_settings=("ray_address",),
     ),
 }

@@ -1,6 +1,7 @@
 """From the name that a user types to an agent's factory."""
 
 import importlib
+import inspect
 
 from repertory.core.errors import UsageError, suggest
 from repertory.launch.lookup import catalogue
@@ -35,12 +36,18 @@ def find_agent(agent: str | Factory) -> Factory:
     return factory
 
 
-def preset_owner(factory: Factory) -> str | None:
-    """The built-in agent whose presets apply to a factory, because it has that agent's default settings."""
+def preset_owner(factory: Factory) -> tuple[str, set[str]] | None:
+    """The built-in agent whose presets apply to a factory, because its settings are or extend that agent's.
+
+    With it come the settings that the factory has chosen for itself, which no preset changes.
+    """
     if isinstance(factory, WithAddOn):
         return preset_owner(factory.inner)
-    config = default_config(factory)
-    for name in catalogue.AGENTS:
-        if type(config).__module__ == catalogue.module_of(name) and config == type(config)():
-            return name
+    config, redeclared = default_config(factory), set[str]()
+    owners = {catalogue.module_of(name): name for name in catalogue.AGENTS}
+    for kind in type(config).__mro__:
+        if kind.__module__ in owners:
+            changed = {name for name, value in vars(kind()).items() if getattr(config, name) != value}
+            return owners[kind.__module__], changed | redeclared
+        redeclared |= set(inspect.get_annotations(kind))
     return None

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import importlib.util
+import re
 from typing import Any
 
 import gymnasium
@@ -11,6 +12,13 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from repertory.core.errors import UsageError
 from repertory.launch.lookup.factories import Factory
 from repertory.launch.lookup.user_code import find_function, import_code
+
+
+def _likely_package(env_id: str) -> str:
+    """An installed package that is named as the id begins, or else a placeholder. Nothing is imported."""
+    word = re.split(r"\W", env_id.lower())[0]
+    names = (word, f"{word}_env", f"gym_{word}", f"gymnasium_{word}") if word.isidentifier() else ()
+    return next((name for name in names if importlib.util.find_spec(name)), "module")
 
 
 def registered_spec(env_id: str) -> EnvSpec:
@@ -25,6 +33,10 @@ def registered_spec(env_id: str) -> EnvSpec:
         known = {key.lower(): key for key in gymnasium.registry}
         newest = max((key for key in known if key.startswith(f"{env_id.lower()}-v")), default=None)
         hint = f"Did you mean {known[newest]!r}?" if newest else str(error)
+        if not (newest or isinstance(error, gymnasium.error.VersionNotFound | gymnasium.error.DeprecatedEnv)):
+            hint = (
+                f"{hint} If a package registers it, put that first, as in {_likely_package(env_id)}:{env_id}."
+            )
         raise UsageError(f"Unknown environment {env_id!r}. {hint}") from error
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         # Another process has another __main__, so it needs the class itself.

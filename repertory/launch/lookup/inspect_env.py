@@ -1,71 +1,132 @@
-"""What one copy of an environment shows about it, before a run starts."""
+"""Finds out what an environment is like, from a copy of it, and tells the user what follows from that."""
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 
-from repertory.core.envs import frame_stack, masks, space_json
+from repertory.core.compute import seeds
+from repertory.core.envs import frame_stack, masks
+from repertory.core.envs import spaces as nested
+from repertory.core.envs.actions import choice_sizes
 from repertory.core.envs.batch import time_limit
-from repertory.core.envs.factory import EnvMaker
-from repertory.core.envs.spaces import Actions, Observations
-from repertory.core.task import Task
+from repertory.core.envs.copies import make_copies
+from repertory.core.envs.dm_env_adapter import FromDmEnv
+from repertory.core.envs.factory import EnvMaker, takes_seed
+from repertory.launch.base import cleanup
+from repertory.launch.base.console import Say
 from repertory.launch.lookup import env_names
+from repertory.launch.lookup.env_info import EnvInfo, EnvRules
+from repertory.launch.lookup.env_trial import Trial
+
+_BRIGHT = 32  # An image with a value above this has not been scaled to [0, 1], nor standardised.
 
 
-@dataclasses.dataclass(frozen=True)
-class EnvInfo:
-    """All that a run needs to know about its environment.
+def inspect(
+    make_env: EnvMaker,
+    seed: int,
+    rules: EnvRules,
+    say: Say,
+    patience: contextlib.AbstractContextManager[Any],
+) -> EnvInfo:
+    """Makes the environment, tries it, sees whether a second copy can exist beside it, and closes both.
 
-    Attributes:
-        make_env: makes a copy in any process. It is None for a run that has only a dataset.
-        observation_space: the environment's own, with its action mask added if it has one.
-        action_space: the environment's own.
-        time_limit: the most steps in an episode, if the environment says.
-        stacked: whether observations are stacked frames, which replay then stores once each.
-        masked: whether the environment gives action masks in its `info`.
+    `patience` is a context that gives up on code that hangs.
     """
-
-    make_env: EnvMaker | None
-    observation_space: spaces.Space
-    action_space: spaces.Space
-    time_limit: int | None = None
-    stacked: bool = False
-    masked: bool = False
-
-    def task(self, has_dataset: bool = False) -> Task:
-        """The environment as an agent's factory sees it."""
-        return Task(
-            observation_space=Observations(self.observation_space).seen,
-            action_space=Actions(self.action_space).seen,
-            time_limit=self.time_limit,
-            has_dataset=has_dataset,
-        )
-
-    def describe_spaces(self) -> dict[str, Any]:
-        """The spaces as plain data, as policies and checkpoints record them."""
-        return space_json.describe_spaces(self.observation_space, self.action_space, self.masked)
-
-
-def _gives_masks(env: gymnasium.Env, seed: int) -> bool:
-    has_mask_in_observation = masks.is_masked(env.observation_space, env.action_space)
-    if has_mask_in_observation or not isinstance(env.action_space, spaces.Discrete):
-        return False
-    try:
-        return masks.KEY in env.reset(seed=seed)[1]
-    except Exception:  # An actor will get the same error, and report it with its traceback.
-        return False
-
-
-def inspect(make_env: EnvMaker, seed: int) -> EnvInfo:
-    """Makes one copy of the environment, looks at it, and closes it."""
-    with contextlib.closing(make_env(seed)) as env:
+    with (
+        seeds.global_generators(seed),
+        cleanup.new_processes_end_with_this_one(),
+        contextlib.ExitStack() as stack,
+    ):
+        (env,), _ = make_copies(make_env, [seed], stack, at_most=False)
+        trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None
+        with patience:
+            trial.run(seed)
+            why_only_one = make_copies(make_env, [seed + 1], stack, at_most=True, beside=[env]).shortfall
         spec = env.unwrapped.spec
         if spec is not None and callable(make_env.source) and spec.id in gymnasium.registry:
             make_env = dataclasses.replace(make_env, registered=env_names.registered_spec(spec.id))
-        if _gives_masks(env, seed):
+        wants_mask = trial.has_mask if rules.action_masks is None else rules.action_masks
+        choices = choice_sizes(env.action_space)
+        if wants_mask and choices and not masks.is_masked(env.observation_space, choices):
             make_env, env = dataclasses.replace(make_env, masked=True), masks.MaskInObservation(env)
-        both = env.observation_space, env.action_space
-        return EnvInfo(make_env, *both, time_limit(env), frame_stack.is_stacked(env), make_env.masked)
+        info = EnvInfo(
+            make_env,
+            env.observation_space,
+            env.action_space,
+            time_limit=time_limit(env),
+            stacked=frame_stack.is_stacked(env),
+            masked=make_env.masked,
+            rules=rules,
+            why_only_one=why_only_one,
+        )
+        if rules.scale_images is None and _images_are_scaled_already(info, trial):
+            info = dataclasses.replace(info, rules=rules._replace(scale_images=False))
+        for notice in (
+            *_about_the_env(env, make_env, trial),
+            *_about_images(info, trial),
+            *_about_masks(info, trial),
+        ):
+            say(notice)
+        return info
+
+
+def _samples(info: EnvInfo, trial: Trial, path: nested.Path) -> np.ndarray:
+    """The values that the trial saw in one field of `info`'s observation space."""
+    return np.array([each[path[info.masked :]] for each in trial.observations if path[info.masked :] in each])
+
+
+def _images_are_scaled_already(info: EnvInfo, trial: Trial) -> bool:
+    """A wrapper that divides an image by 255 often leaves the space's bounds as they were."""
+    return any(0 < _samples(info, trial, path).max(initial=0) <= 1 for path in info.float_images)
+
+
+def _about_the_env(env: gymnasium.Env, make_env: EnvMaker, trial: Trial) -> Iterator[str]:
+    if trial.failure:
+        yield f"The environment could not be checked here, nor any action mask found: {trial.failure}."
+    if isinstance(env.unwrapped, FromDmEnv) and callable(make_env.source):
+        if not takes_seed(make_env.source):
+            yield (
+                "This dm_env environment is not seeded, so the run may not be reproducible. "
+                "Give its factory an argument named `seed`."
+            )
+        elif "seed" in make_env.kwargs:
+            yield "Every copy of this dm_env environment gets the same seed, from env_kwargs."
+
+
+def _about_images(info: EnvInfo, trial: Trial) -> Iterator[str]:
+    for path, leaf in nested.leaves(info.observation_space):
+        name, values = nested.field_name(path[info.masked :]), _samples(info, trial, path)
+        if path in info.float_images:
+            if info.rules.scale_images is not False:
+                yield f"{name} is an image of floats from 0 to 255. The default networks scale it to [0, 1]."
+            else:
+                seen = f" Its greatest value so far is {values.max():.3g}." if values.size else ""
+                yield f"{name} is declared from 0 to 255, and is not scaled (see --scale-images).{seen}"
+        elif _looks_like_an_unscaled_image(leaf, values):
+            yield (
+                f"{name} looks like an image with values up to {values.max():.0f}, and is not scaled. "
+                "To have it scaled, give its Box the bounds 0 and 255."
+            )
+
+
+def _looks_like_an_unscaled_image(leaf: Any, values: np.ndarray) -> bool:
+    has_the_form = isinstance(leaf, spaces.Box) and leaf.low.dtype.kind == "f" and len(leaf.shape) > 2
+    return has_the_form and values.min(initial=0) >= 0 and _BRIGHT < values.max(initial=0) <= 255
+
+
+def _about_masks(info: EnvInfo, trial: Trial) -> Iterator[str]:
+    space, choices = info.observation_space, info.actions.choices
+    fits = masks.is_masked(space, choices)
+    if info.rules.action_masks is False and (trial.has_mask or fits):
+        yield "The environment gives action masks, and this run ignores them (see --action-masks)."
+    elif choices and not fits and isinstance(space, spaces.Dict):
+        for key in space.keys() & {masks.KEY, "action_masks", "mask"}:
+            yield (
+                f"observation[{key!r}] is an ordinary input, and forbids no action. A mask needs the key "
+                f"{masks.KEY!r} and the shape ({sum(choices)},)."
+            )

@@ -10,7 +10,8 @@ from types import ModuleType
 
 import cloudpickle
 
-from repertory.core.errors import UsageError, one_line, suggest
+from repertory.core.errors import UsageError, suggest
+from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.lookup.factories import Factory
 
 
@@ -43,16 +44,14 @@ def _import_file(path: Path) -> ModuleType:
 
 def import_code(where: str) -> ModuleType:
     """Imports a `.py` file by its path, or a module by its name."""
-    try:
+    from repertory.core.compute import seeds
+
+    with as_usage_error(f"Cannot import {where}"), seeds.importing():
         if where.endswith(".py"):
             return _import_file(Path(where).expanduser().resolve())
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         return importlib.import_module(where)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(f"Cannot import {where}. {one_line(error)}") from error
 
 
 def find_function(module: ModuleType, where: str, name: str) -> Factory:

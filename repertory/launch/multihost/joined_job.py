@@ -74,9 +74,14 @@ def build(
     actors_only = {**own, "eval_episodes": 0, "launcher": "launchpad"}
     job = resolve(*names, out, [(shared, _FROM_SERVER), (actors_only, "")])
     # An actor reads no dataset, but its agent must be built as the learner's is.
-    job = dataclasses.replace(job, has_dataset=has_dataset)
     with as_usage_error("Cannot build the agent"):
+        job, _ = dataclasses.replace(job, has_dataset=has_dataset).with_agent()
         experiment = job.experiment()
+    if job.env.why_only_one and job.run.envs_per_actor != 1:
+        raise UsageError(
+            f"A process here can hold one copy of the environment: {job.env.why_only_one}. "
+            "Give the server --envs-per-actor 1."
+        )
     for part, digest in connection.shape_digests(job, experiment).items():
         if digests.get(part) != digest:
             raise UsageError(

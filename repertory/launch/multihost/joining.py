@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from repertory.core.compute.activity import Activity
+from repertory.core.activity import Activity
 from repertory.core.errors import UsageError
 from repertory.core.run.node import JOINED_PREFIX
 from repertory.core.storage.checkpoint import StartPoint

@@ -16,11 +16,21 @@ from repertory.core.run.experiment import Experiment
 from repertory.launch.job.job import Job
 from repertory.launch.launchers.launchpad import connection
 from repertory.launch.lookup import catalogue
+from repertory.launch.lookup.env_info import EnvRules
 from repertory.launch.settings import settings_file
 from repertory.launch.supervision.signals import StopSignals
 
 # The settings that a joined host takes from the server. `agent` is the table of the agent's own.
-SHARED_SETTINGS = ("seed", "steps", "envs_per_actor", "env_kwargs", "stall_timeout", "max_restarts", "agent")
+SHARED_SETTINGS: tuple[str, ...] = (
+    "seed",
+    "steps",
+    "envs_per_actor",
+    "env_kwargs",
+    "stall_timeout",
+    "max_restarts",
+    "agent",
+)
+SHARED_SETTINGS += EnvRules._fields
 
 
 def describe(job: Job, experiment: Experiment) -> dict[str, Any]:
@@ -61,8 +71,8 @@ class Announcer:
         self._closed.set()
 
     def announce_end(self) -> None:
-        """Tells joined hosts to exit, unless the cause is SIGTERM: a preempted learner is expected back."""
-        if self._address and self._signals.received != signal.SIGTERM:
+        """Tells joined hosts to exit, except after SIGTERM or SIGHUP, when the run is expected back."""
+        if self._address and self._signals.received in (0, signal.SIGINT):
             self._description = {**self._description, "ended": True}
             if self._end_is_posted.wait(3 * connection.POLL_SECONDS):
                 time.sleep(connection.END_NOTICE_SECONDS)

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from repertory.core.compute.activity import Activity, doing
+from repertory.core.activity import Activity, doing
 from repertory.core.loops.learner import Learner
 from repertory.core.replay.service import Client, Unavailable
 from repertory.core.run.dataset_sampler import DatasetSampler
@@ -19,6 +19,7 @@ from repertory.launch.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.messages import Notice, Send
 from repertory.launch.nodes.profiler import Profiler
+from repertory.launch.records import run_folder
 from repertory.launch.records.result import RunFailed
 from repertory.launch.settings import settings_file
 
@@ -140,6 +141,7 @@ class CheckpointingLearner:
                         shutil.rmtree(leftover, ignore_errors=True)
                     write(None)  # The learner's state is much smaller than replay, and matters more.
                     self._notices.append(f"The checkpoint is without replay: {error.strerror or error}.")
+                run_folder.note_checkpoint(self._job.out)
             except BaseException as error:
                 self._error = error
 

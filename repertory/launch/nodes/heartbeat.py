@@ -9,8 +9,8 @@ from typing import Any
 
 import jax.monitoring
 
-from repertory.core.compute import activity
-from repertory.core.compute.activity import Activity
+from repertory.core import activity
+from repertory.core.activity import Activity
 
 # JAX reports the start and the end of all tracing, lowering and compiling under names that begin so.
 _JAX_COMPILE_EVENTS = "/jax/core/compile/"
@@ -43,8 +43,9 @@ class ProgressMonitor:
     def __init__(self) -> None:
         _follow_jax()
         self._thread_id, self._declared = threading.get_ident(), activity.declared()
+        self._milestones = activity.milestones()
         self._steps = self._useful_steps = 0
-        self._last_progress = 0, 0
+        self._last_progress = 0, self._milestones[0]
         self.worker: Any = None
 
     def count_step(self, did_work: bool) -> None:
@@ -54,7 +55,7 @@ class ProgressMonitor:
     def read(self) -> Activity:
         """What the thread has been doing since the previous reading."""
         envs = getattr(self.worker, "envs", None)
-        progress = self._steps, self._useful_steps + (0 if envs is None else envs.steps)
+        progress = self._steps, self._useful_steps + self._milestones[0] + (0 if envs is None else envs.steps)
         before, self._last_progress = self._last_progress, progress
         if progress != before:
             return Activity.IDLE if progress[1] == before[1] else Activity.WORKING

@@ -10,13 +10,14 @@ from typing import Protocol
 
 import cloudpickle
 
-from repertory.core.compute.activity import Activity, doing
+from repertory.core.activity import Activity, doing
+from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.core.replay.service import Client, ReplayRestarted, Unavailable
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.base import threads
+from repertory.launch.base import accelerators, threads
 from repertory.launch.job.job import Job
 from repertory.launch.nodes import messages, workers
 from repertory.launch.nodes.backoff import Backoff
@@ -122,9 +123,12 @@ def run_node(
     """
     if node.role != "learner":  # The learner needs asynchronous calls, to fetch a batch during an update.
         threads.call_directly()
+    accelerators.skip_plugins_if_cpu_only()
     try:
         with doing(Activity.LOADING):
-            job = cloudpickle.loads(pickled_job)
+            with seeds.importing():
+                job = cloudpickle.loads(pickled_job)
+            seeds.seed_global_generators(job.run.seed, *node.seed_names)
             experiment = job.experiment()
         replay.open(node, job, experiment, start)
         if node.role != "replay":

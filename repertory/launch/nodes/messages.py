@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from repertory.core.compute.activity import Activity
+from repertory.core.activity import Activity
 from repertory.core.replay import messages as framing
 
 HEARTBEAT_SECONDS = 0.25

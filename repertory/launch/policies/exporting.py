@@ -53,7 +53,7 @@ def _program(policy: SavedPolicy) -> Any:
         carry = _words_to_carry(rest[-1], memory) if memory else []
         first = rest[-1][:, 0] == 0 if memory else jnp.ones(count, bool)
         action, carry = policy.program.call(policy.params, carry, fields, first, seeds.random_key(0))
-        action = policy.actions.decode_traced(action)
+        action = policy.actions.decode(action)
         return (action, _carry_to_words(carry, count)) if memory else action
 
     def shape(leaf: Any) -> Any:
@@ -71,7 +71,7 @@ def _program(policy: SavedPolicy) -> Any:
 
 def write(out: Path, file: Path, best: bool, agent: str | None) -> str:
     """Writes a run's policy to `file`, and returns a line of code that shows how to call it."""
-    output_files.check(file)
+    output_files.check(file, ".jax", "a file for jax.export")
     policy = SavedPolicy(choose(out, best), False, 0, agent)
     program = _program(policy)
     with output_files.writing(file):

@@ -1,19 +1,24 @@
 """Reads a `policy` folder. That needs JAX and Gymnasium's spaces, and none of the training libraries."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax import export
 
+from repertory.core.acting import export
 from repertory.core.chunk import Tree
-from repertory.core.compute import seeds
-from repertory.core.envs import space_json, spaces
+from repertory.core.compute import devices, seeds
+from repertory.core.envs import space_json
+from repertory.core.envs.observations import Observations
 from repertory.core.errors import UsageError, one_line
 from repertory.core.storage import file_io
+from repertory.launch.base import accelerators
+from repertory.launch.lookup.env_info import EnvInfo, EnvRules
+from repertory.launch.policies import policy_files
 
-FORMAT = 1
+_BATCH_SIZES_KEPT = 64
 
 
 def choose(out: Path, best: bool) -> Path:
@@ -23,8 +28,20 @@ def choose(out: Path, best: bool) -> Path:
     return out / "best" if best else out
 
 
+def _find_folder(path: Path) -> Path:
+    for folder in (path, path / "policy"):
+        if (folder / policy_files.DESCRIPTION).is_file():
+            return folder
+    cure = policy_files.cure(path) or policy_files.cure(path / "policy")
+    if path.is_file():
+        raise UsageError(
+            f"{path} is a file, not a run folder. `repertory.load_export` opens an exported policy."
+        )
+    raise UsageError((f"{path} holds no policy." if path.is_dir() else f"There is no folder {path}.") + cure)
+
+
 class SavedPolicy:
-    """A stored policy, which acts on batches of observations in the form that agents see.
+    """A stored policy, which acts on the CPU, on batches of observations in the form that agents see.
 
     Attributes:
         observations: converts the environment's observations to that form.
@@ -36,66 +53,93 @@ class SavedPolicy:
     """
 
     def __init__(self, path: Path, sample: bool, seed: int, agent: Any) -> None:
-        folder = path if (path / "policy.json").is_file() else path / "policy"
-        if not (folder / "policy.json").is_file():
-            raise UsageError(f"{path} holds no policy." if path.is_dir() else f"There is no folder {path}.")
-        description = file_io.read_json(folder / "policy.json", FORMAT)
-        self.observation_space = space_json.from_json(description["observation_space"])
-        self.action_space = space_json.from_json(description["action_space"])
-        self.observations = spaces.Observations(self.observation_space)
-        self.actions = spaces.Actions(self.action_space)
-        arrays = file_io.read_arrays(folder / "params.safetensors")
-        self.params = jax.device_put([arrays[name] for name in description["params"]])
-        self.takes_mask, self.memory = description["takes_mask"], description["carry"]
-        self.batch_size: int | None = None
-        self._key = seeds.random_key(seed, "policy")
-        self._carry: list[Any] = []
-        file = folder / f"{'sample' if sample else 'greedy'}.jaxexport"
+        folder = _find_folder(path)
+        description = policy_files.read_description(folder)
         try:
-            self._use(export.deserialize(bytearray(file.read_bytes())))
-        except Exception as error:
-            self._use(
-                self._rebuild(description, agent, sample, f"JAX cannot read {file} ({one_line(error)})")
-            )
+            self._describe(description)
+            self.params = policy_files.read_params(folder, description)
+        except UsageError:
+            raise
+        except (LookupError, TypeError, ValueError, AssertionError) as error:
+            raise policy_files.damaged(folder / policy_files.DESCRIPTION, one_line(error)) from error
+        self.batch_size: int | None = None
+        self._key, self._carry = seeds.random_key(seed, "policy"), self._blank_carry(0)
+        name = policy_files.EXPORTS["sample" if sample else "greedy"]
+        with accelerators.hidden_from_jax():
+            try:
+                self._use(export.deserialize(policy_files.read_export(folder, description, name)))
+            except Exception as error:
+                why = f"JAX cannot read {folder / name} ({one_line(error)})"
+                self._use(self._rebuild(description, agent, sample, why))
 
     def act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
         """An action for each observation. The memory is reset wherever `first` is true."""
         if self.batch_size != len(first):
-            self.batch_size = len(first)
-            self._carry = [np.zeros((len(first), *leaf["shape"]), leaf["dtype"]) for leaf in self.memory]
-        action, self._carry, self._key = self._step(
-            self.params, self._carry, jax.tree.leaves(obs), first, self._key
+            self.batch_size, self._carry = len(first), self._blank_carry(len(first))
+        action, self._carry, key = self._step_for(len(first))(
+            self._carry, jax.tree.leaves(obs), first, self._key
         )
+        self._key = np.asarray(key)
         return np.asarray(action)
 
-    def _use(self, program: Any) -> None:
-        def step(params: Any, carry: Any, obs: Any, first: Any, key: Any) -> Any:
-            key, step_key = jax.random.split(key)
-            return *program.call(params, carry, obs, first, step_key), key
+    def _describe(self, description: dict[str, Any]) -> None:
+        self.observation_space = space_json.from_json(description["observation_space"])
+        self.action_space = space_json.from_json(description["action_space"])
+        self.takes_mask = bool(description["takes_mask"])
+        self._env = EnvInfo(
+            None,
+            self.observation_space,
+            self.action_space,
+            rules=EnvRules(**description["rules"])
+            if "rules" in description
+            else EnvRules.of_format_1(description),
+            joint_actions=description.get("joint_actions", False),
+        )
+        self.observations, self.actions = Observations(self.observation_space), self._env.actions
+        self.memory: list[dict[str, Any]] = [
+            {"shape": list(map(int, leaf["shape"])), "dtype": file_io.as_dtype(leaf["dtype"])}
+            for leaf in description["carry"]
+        ]
 
-        self.program, self._step = program, jax.jit(step)
+    def _blank_carry(self, count: int) -> list[Any]:
+        return [np.zeros((count, *leaf["shape"]), leaf["dtype"]) for leaf in self.memory]
+
+    def _use(self, program: Any) -> None:
+        self.program, self._step_for = program, functools.lru_cache(_BATCH_SIZES_KEPT)(self._compile)
         # An export can load and still fail when it is run, so it is tried once.
         key = self._key
         self.act(self.observations.empty(1), np.ones(1, bool))
         self._key, self.batch_size = key, None
 
+    def _compile(self, count: int) -> Any:
+        """Compiles ahead of the calls, since calling a jitted function would open any accelerator."""
+
+        def step(params: Any, carry: Any, obs: Any, first: Any, key: Any) -> Any:
+            key, step_key = jax.random.split(key)
+            return *self.program.call(params, carry, obs, first, step_key), key
+
+        inputs = self._blank_carry(count), self.observations.empty(count), np.ones(count, bool), self._key
+        with accelerators.hidden_from_jax(), jax.disable_jit(False):
+            params, *examples = devices.on_host((self.params, *inputs))
+            return functools.partial(jax.jit(step).lower(params, *examples).compile(), params)
+
     def _rebuild(self, description: dict[str, Any], agent: Any, sample: bool, why: str) -> Any:
         """Exports the policy again from its factory. Custom code runs only if the caller has named it."""
-        from repertory.core.acting.export import export_policy
         from repertory.core.storage.trees import named_leaves
-        from repertory.launch.lookup import agent_names, catalogue, factories, inspect_env
+        from repertory.launch.lookup import agent_names, catalogue, factories
         from repertory.launch.settings import fields
 
-        if agent is None and not catalogue.is_built_in(description["agent"]):
-            name = description["agent"] or "the factory that it was trained with"
+        if agent is None and not catalogue.is_built_in(description.get("agent")):
+            name = description.get("agent") or "the factory that it was trained with"
             raise UsageError(f"{why}. To rebuild the policy, pass its agent: {name}.")
         factory = agent_names.find_agent(agent or description["agent"])
         config = fields.override(factories.default_config(factory), description["config"], "agent.")
-        task = inspect_env.EnvInfo(None, self.observation_space, self.action_space).task()
-        built = factories.build_agent(factory, task, config=config)
+        task = self._env.task()
+        with seeds.global_generators(description.get("seed", 0), "agent"):
+            built = factories.build_agent(factory, task, config=config)
         params = jax.eval_shape(lambda key: built.publish(built.init(key)), self._key)
         saved = {name: array.shape for name, array in zip(description["params"], self.params, strict=True)}
         if {name: leaf.shape for name, leaf in named_leaves(params).items()} != saved:
             raise UsageError(f"{why}, and the saved parameters do not fit the agent's networks.")
         carry = jax.eval_shape(lambda key: built.policy.reset(1, key), self._key)
-        return export_policy(built.policy, params, carry, task.observation, greedy=not sample)
+        return export.export_policy(built.policy, params, carry, task.observation, greedy=not sample)

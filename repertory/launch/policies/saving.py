@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import json
 import math
+from pathlib import Path
 
 import jax
 
@@ -15,7 +15,18 @@ from repertory.core.run.experiment import Experiment
 from repertory.core.storage import file_io
 from repertory.core.storage.trees import named_leaves
 from repertory.launch.job.job import Job
-from repertory.launch.policies.saved_policy import FORMAT
+from repertory.launch.policies import policy_files
+from repertory.launch.records import metrics_file
+
+
+def _best_score(out: Path) -> float:
+    """The score to reach to replace `best`. The metrics have it too, in case `score.json` is damaged."""
+    if policy_files.whole_params(out / "best") is None:
+        return -math.inf
+    scores: list[Any] = [row.get("eval_return") for row in metrics_file.rows(out)]
+    with contextlib.suppress(UsageError, KeyError):
+        scores.append(file_io.read_json(out / "best/score.json", policy_files.SCORE_FORMAT)["eval_return"])
+    return max(filter(metrics_file.is_number, scores), default=-math.inf)
 
 
 class PolicyWriter:
@@ -29,9 +40,7 @@ class PolicyWriter:
         self._job, self._experiment = job, experiment
         self._described: set[str] = set()
         self.sha256: str | None = None
-        self._best = -math.inf
-        with contextlib.suppress(UsageError, KeyError):
-            self._best = file_io.read_json(job.out / "best/score.json", FORMAT)["eval_return"]
+        self._best = _best_score(job.out)
 
     def prepare(self) -> None:
         """Exports the policy ahead of the first save. If that fails, the save itself will raise the error."""
@@ -47,35 +56,42 @@ class PolicyWriter:
         """Saves to `best` if the score is the highest yet. A tie goes to the later, longer-trained policy."""
         if eval_return >= self._best:
             self._write("best", params_bytes)
-            score = {"format": FORMAT, "eval_return": eval_return, "env_steps": env_steps, "updates": updates}
+            score = {
+                "format": policy_files.SCORE_FORMAT,
+                "eval_return": eval_return,
+                "env_steps": env_steps,
+                "updates": updates,
+            }
             file_io.write_json(self._job.out / "best/score.json", score)
             self._best = eval_return
 
     def _write(self, name: str, params_bytes: bytes) -> None:
         folder = self._job.out / name
-        files = {} if name in self._described else self._files
+        files = (
+            {} if name in self._described and (folder / policy_files.DESCRIPTION).exists() else self._files
+        )
         folder.mkdir(exist_ok=True)
-        params = named_leaves(self._experiment.params.from_bytes(params_bytes))
-        file_io.write_arrays(folder / "params.safetensors", params)
+        policy_files.write_params(folder, named_leaves(self._experiment.params.from_bytes(params_bytes)))
         for file, data in files.items():
             file_io.write(folder / file, data)
         self._described.add(name)
 
     @functools.cached_property
     def _files(self) -> dict[str, bytes]:
-        """The files that never change. `policy.json` is last, since it marks a folder as a policy."""
         job, experiment, files = self._job, self._experiment, {}
         carry = experiment.carry_shapes
-        for mode in ("greedy", "sample"):
+        for mode, file in policy_files.EXPORTS.items():
             shapes = experiment.params.shapes, carry, experiment.task.observation
             program = export_policy(experiment.agent.policy, *shapes, greedy=mode == "greedy")
-            files[f"{mode}.jaxexport"] = bytes(program.serialize())
+            files[file] = bytes(program.serialize())
         description = {
-            "format": FORMAT,
             "agent": job.agent_name,
             "config": dataclasses.asdict(job.config),
             **job.env.describe_spaces(),
+            "rules": job.env.rules_in_effect._asdict(),
+            "joint_actions": job.env.joint_actions,
+            "seed": job.run.seed,
             "params": list(named_leaves(experiment.params.shapes)),
             "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],
         }
-        return {**files, "policy.json": json.dumps(description, indent=2, default=str).encode() + b"\n"}
+        return policy_files.fixed_files(description, files)

@@ -1,6 +1,7 @@
 """`repertory eval` and `record`: a saved policy, played in its environment."""
 
 import contextlib
+import dataclasses
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -12,13 +13,16 @@ from repertory.core.compute import seeds
 from repertory.core.envs import space_json, spaces
 from repertory.core.envs.batch import EnvBatch
 from repertory.core.envs.factory import EnvMaker
+from repertory.core.envs.masks import BadMask
+from repertory.core.envs.observations import BadObservation
 from repertory.core.errors import UsageError
 from repertory.core.loops import evaluator
+from repertory.launch.base.console import say
 from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.lookup import env_names
+from repertory.launch.lookup import env_names, origins
 from repertory.launch.policies.saved_policy import SavedPolicy, choose
 from repertory.launch.records import run_folder
-from repertory.launch.settings import fields, settings_file
+from repertory.launch.settings import fields
 from repertory.launch.settings.run_settings import RunSettings
 
 
@@ -31,6 +35,26 @@ def _find_env(description: dict[str, Any], out: Path) -> Any:
         return env_names.find_env(description["env"])
     except UsageError as error:
         raise UsageError(f"{error} Give --env to say where the environment is now.") from error
+
+
+def _settings(out: Path, description: dict[str, Any], env: str | None, env_kwargs: Any) -> RunSettings:
+    """The run's arguments for its environment are not given to another one.
+
+    `env` is taken for the run's own if that has no name, or if only its folder differs.
+    """
+    stored = run_folder.settings(out)
+    run = fields.override(
+        RunSettings(), {key: stored[key] for key in ("env_kwargs", "eval_max_steps") if key in stored}
+    )
+    if env_kwargs is not None:
+        return fields.override(run, {"env_kwargs": env_kwargs})
+    if not (env and run.env_kwargs):
+        return run
+    if description["env"] is None or origins.short_name(env) == origins.short_name(description["env"]):
+        say(f"{env} gets the run's env_kwargs, {run.env_kwargs}. --env-kwargs replaces them.")
+        return run
+    say(f"{env} does not get the run's env_kwargs, {run.env_kwargs}. Give its own with --env-kwargs.")
+    return dataclasses.replace(run, env_kwargs={})
 
 
 def _check_spaces(envs: EnvBatch, policy: SavedPolicy, exactly: bool) -> None:
@@ -68,6 +92,7 @@ def score(
     max_steps: int | None,
     env: str | None,
     agent: str | None,
+    env_kwargs: Any = None,
     purpose: str = "eval",
     wrap: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env,
     adapt: Callable[[EnvMaker], EnvMaker] = lambda make_env: make_env,
@@ -78,22 +103,23 @@ def score(
     `adapt` may change how the environments are made, and `wrap` wraps each one.
     """
     description = run_folder.describe(out)
-    stored = settings_file.read_file(out / "config.toml")
-    run = fields.override(
-        RunSettings(),
-        {key: stored[key] for key in ("env_kwargs", "eval_max_steps") if key in stored},
-    )
+    run = _settings(out, description, env, env_kwargs)
     source = env_names.find_env(env) if env else _find_env(description, out)
     policy = SavedPolicy(choose(out, best), sample, seed, agent)
     make_env = adapt(EnvMaker(source, run.env_kwargs, masked=policy.takes_mask))
     env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluator.MAX_ENVS))]
-    with as_usage_error("Cannot make the environment"):
-        envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds)
-    with contextlib.closing(envs):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(seeds.global_generators(seed, purpose))
+        with as_usage_error("Cannot make the environment"):
+            envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds, at_most=True)
+        stack.callback(envs.close)
         _check_spaces(envs, policy, exactly=description["has_env"])
         # Actions are scaled by the bounds that the policy was trained with, which may be a dataset's.
         envs.observations, envs.actions = policy.observations, policy.actions
-        scores = evaluator.evaluate(envs, policy.act, episodes, max_steps or run.eval_max_steps)
+        try:
+            scores = evaluator.evaluate(envs, policy.act, episodes, max_steps or run.eval_max_steps)
+        except (BadObservation, BadMask) as error:
+            raise UsageError(f"The environment does not fit the policy's spaces. {error}") from error
     assert scores is not None
     return {
         "mean_return": statistics.fmean(scores.returns),

@@ -110,7 +110,7 @@ def film(file: Path, **how: Any) -> dict[str, Any]:
     kind, module = _KINDS[file.suffix.lower()]
     if importlib.util.find_spec(module) is None:
         raise UsageError("--video needs the extra `video`: pip install '.[video]' in a clone.")
-    output_files.check(file)
+    output_files.check(file, file.suffix.lower(), "a video")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if os.name == "posix" and os.uname().sysname == "Linux" and not os.environ.get("DISPLAY"):

@@ -8,9 +8,15 @@ from repertory.core.loops.metrics import PARTS
 _SETTINGS = {"replay": ("pack", "length"), "update": ("replay_ratio", "epochs", "batch", "hidden")}
 
 
+def _shares(row: Mapping[str, Any]) -> dict[str, float]:
+    """Only an inline run has a share for evaluation, since only there does it hold up training."""
+    return {part: row[f"time/{part}"] for part in (*PARTS, "evaluation") if f"time/{part}" in row}
+
+
 def name(row: Mapping[str, Any]) -> str | None:
     """The part with the largest share of the actors' or the learner's time, if the row has those shares."""
-    return max(PARTS, key=lambda part: row[f"time/{part}"]) if "time/update" in row else None
+    shares = _shares(row)
+    return max(shares, key=lambda part: shares[part]) if "update" in shares else None
 
 
 def advice(row: Mapping[str, Any], settings: Collection[str]) -> str:
@@ -23,6 +29,7 @@ def advice(row: Mapping[str, Any], settings: Collection[str]) -> str:
         "acting": "Raise --envs-per-actor, so that each call of the policy serves more of them.",
         "replay": f"Raise {own or 'the size of an item'}.",
         "update": f"Lower {own or 'the work in an update'}.",
+        "evaluation": "Raise --eval-every, or lower --eval-episodes.",
     }[part]
-    shares = ", ".join(f"{each} {row[f'time/{each}']:.0%}" for each in PARTS)
+    shares = ", ".join(f"{each} {share:.0%}" for each, share in _shares(row).items())
     return f"Time: {shares}. The bottleneck is {part}. {change}"

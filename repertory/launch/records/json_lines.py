@@ -1,23 +1,38 @@
 """Files with one JSON object on each line. Writes are unbuffered, so a crash loses no finished line."""
 
+import codecs
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import pydantic_core
+
+Row = dict[str, Any]
 
 
 def _line(row: Mapping[str, Any]) -> bytes:
     return json.dumps(row).encode() + b"\n"
 
 
-def read(path: Path) -> Iterator[dict[str, Any]]:
+def _parse(line: bytes) -> Row | None:
+    """pydantic's parser is several times as fast as the standard library's, which matters for a long run."""
+    try:
+        row = pydantic_core.from_json(line.removeprefix(codecs.BOM_UTF8))
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) else None
+
+
+def read(path: Path, on_unreadable: Callable[[], None] = lambda: None) -> Iterator[Row]:
     """The rows, without any line that a crash or a full disk cut short, or that is still being written."""
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError):
-                if isinstance(row := json.loads(line), dict):
-                    yield row
+            if (row := _parse(line)) is not None:
+                yield row
+            elif line.endswith(b"\n") and line.strip():
+                on_unreadable()
 
 
 def append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -36,8 +51,7 @@ def keep_first(path: Path, count: int) -> None:
     """Truncates the file after `count` rows. That works on a full disk too."""
     with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
         while count and (line := file.readline()):
-            with contextlib.suppress(ValueError):
-                count -= isinstance(json.loads(line), dict)
+            count -= _parse(line) is not None
             if not line.endswith(b"\n"):
                 file.write(b"\n")
         file.truncate(file.tell())

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import json
 import platform
 import re
 import shlex
@@ -15,17 +16,23 @@ from typing import TYPE_CHECKING, Any
 
 import filelock
 import gymnasium
+import pydantic
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.errors import UsageError
 from repertory.core.storage import file_io
+from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.lookup import catalogue, origins
+from repertory.launch.lookup.fingerprint import fingerprint
+from repertory.launch.records import json_lines, metrics_file
+from repertory.launch.records.result import Result
 from repertory.launch.settings import settings_file
 
 if TYPE_CHECKING:
     from repertory.launch.job.job import Job
 
-FORMAT = 1
+FORMAT = 2
+_CHECKPOINTED = "checkpointed"
 _RUN_FILES = (
     "config.toml",
     "result.json",
@@ -34,9 +41,23 @@ _RUN_FILES = (
     "policy",
     "best",
     "checkpoints",
+    _CHECKPOINTED,
     "history.jsonl",
     "report.html",
 )
+
+
+class _Description(pydantic.BaseModel):
+    """The fields of `run.json` that are read."""
+
+    format: int
+    agent: str | None
+    env: str | None
+    title: str | None = None
+    has_env: bool = True
+    env_spec: str | None = None
+    import_path: list[str] = []
+    fingerprints: dict[str, str] = {}
 
 
 def check_free(out: Path, also: str | None = None) -> None:
@@ -127,6 +148,12 @@ def write_description(job: "Job") -> None:
     """Writes `config.toml` and then `run.json`, whose presence is what marks the folder as a run."""
     description: dict[str, Any] = {"format": FORMAT, "agent": job.agent_name, "env": job.env_name}
     description.update(title=job.title, has_env=job.env.make_env is not None, **_code_locations(job))
+    unnamed: dict[str, Any] = {"agent": None if job.agent_name else job.factory}
+    if job.env.make_env and not job.env_name:
+        unnamed["env"] = job.env.make_env.source
+    description["fingerprints"] = {
+        part: fingerprint(each) for part, each in unnamed.items() if each is not None
+    }
     description["versions"] = {"python": platform.python_version()}
     for package in ("repertory", "jax", "gymnasium"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -139,8 +166,9 @@ def write_description(job: "Job") -> None:
 def expose_code(description: Mapping[str, Any]) -> None:
     """Restores the import path and the Gymnasium registration that the names in a `run.json` need."""
     sys.path += [folder for folder in description["import_path"] if folder not in sys.path]
-    if "env_spec" in description:
-        spec = EnvSpec.from_json(description["env_spec"])
+    if description["env_spec"]:
+        with as_usage_error("Cannot read the env_spec in run.json"):
+            spec = EnvSpec.from_json(description["env_spec"])
         gymnasium.registry.setdefault(spec.id, spec)
 
 
@@ -148,4 +176,58 @@ def describe(out: Path) -> dict[str, Any]:
     """A run's `run.json`."""
     if not (out / "run.json").is_file():
         raise UsageError(f"{out} is not a run folder: it has no run.json.")
-    return file_io.read_json(out / "run.json", FORMAT)
+    try:
+        return _Description.model_validate(file_io.read_json(out / "run.json", FORMAT)).model_dump()
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(
+            f"{out / 'run.json'} is damaged, at {problem['loc'][0]!r}: {problem['msg']}."
+        ) from error
+
+
+def settings(out: Path) -> dict[str, Any]:
+    """A run's `config.toml`. It is written with the table [agent] last, so without that it is not whole."""
+    stored = dict(settings_file.read_file(out / "config.toml"))
+    if not isinstance(stored.get("agent"), Mapping):
+        raise UsageError(
+            f"{out / 'config.toml'} is empty or cut short: it has no [agent] table. Restore it. "
+            "Each checkpoint's manifest.json has a copy, as `settings`."
+        )
+    return stored
+
+
+def write_result(result: Result) -> None:
+    stored = {name: value for name, value in dataclasses.asdict(result).items() if name != "out"}
+    file_io.write_json(result.out / "result.json", stored)
+
+
+def read_result(out: Path) -> Result | None:
+    """How the run ended, or None if `result.json` is absent or damaged."""
+    try:
+        stored = json.loads((out / "result.json").read_bytes())
+        return pydantic.TypeAdapter(Result).validate_python({**stored, "out": out})
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def note_checkpoint(out: Path) -> None:
+    """Leaves a mark outside `checkpoints`, by which a resume can tell that they have been deleted."""
+    with contextlib.suppress(OSError):
+        (out / _CHECKPOINTED).touch()
+
+
+def has_had_a_checkpoint(out: Path) -> bool:
+    """Whether the run's records show that a checkpoint was once written."""
+    result = read_result(out)
+    if (out / _CHECKPOINTED).exists() or (result and result.status == "finished"):
+        return True
+    if describe(out)["format"] > 1:
+        return False
+    # Format 1 has no mark. But a run saves when it is stopped, and after `checkpoint_every` seconds.
+    times = [row["seconds"] for row in metrics_file.rows(out) if row["updates"]]
+    interval: Any = settings(out).get("checkpoint_every")
+    ran_long = times and metrics_file.is_number(interval) and times[-1] - times[0] > 1.1 * interval + 1
+    went_on = any(
+        row.get("event") == "resume" and row.get("updates") for row in json_lines.read(out / "history.jsonl")
+    )
+    return bool(ran_long or went_on or (result and result.status == "stopped" and result.params_sha256))

@@ -1,7 +1,6 @@
 """Writes a run's metrics, history, list of nodes and result, and keeps the progress display up to date."""
 
 import contextlib
-import dataclasses
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +10,7 @@ from typing import Any
 from repertory.core.run.plan import Plan
 from repertory.core.storage import file_io
 from repertory.launch.base.console import say
-from repertory.launch.records import bottleneck, json_lines
+from repertory.launch.records import bottleneck, json_lines, metrics_file, run_folder
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.display import Display
 from repertory.launch.records.result import Result
@@ -29,10 +28,10 @@ class RunWriter:
 
     def __init__(self, out: Path, plan: Plan, caller: Caller, live_display: bool) -> None:
         self._out, self._plan, self._caller = out, plan, caller
-        self._metrics_file, self._history_file = out / "metrics.jsonl", out / "history.jsonl"
+        self._metrics_file, self._history_file = out / metrics_file.NAME, out / "history.jsonl"
         self._history = list(json_lines.read(self._history_file))
         # The clock of a resumed run goes on from its last row.
-        seconds_before = max((row["seconds"] for row in json_lines.read(self._metrics_file)), default=0)
+        seconds_before = max((row["seconds"] for row in metrics_file.rows(out)), default=0)
         self._clock_start = caller.started - seconds_before
         self._tensorboard = EventFile(out / "tensorboard")
         self._display = Display(plan, live=live_display)
@@ -46,11 +45,13 @@ class RunWriter:
         """The incarnation for nodes that start now. It changes with every restart and every resume."""
         return str(len(self._history) or "")
 
-    def list_nodes(self, nodes: Iterable[tuple[str, int, str, int]]) -> None:
-        """Writes `nodes.json`, from each node's role, index, host and process id."""
+    def list_nodes(self, nodes: Iterable[tuple[str, int, str, int]]) -> bool:
+        """Writes `nodes.json`, from each node's role, index, host and process id. Says whether it could."""
         listed = [dict(zip(("role", "index", "host", "pid"), node, strict=True)) for node in nodes]
         with self.tolerating_disk_errors("nodes.json"):
             file_io.write_json(self._out / "nodes.json", listed)
+            return True
+        return False
 
     def add_to_history(self, event: str, **fields: str) -> None:
         """Records a restart or a resume."""
@@ -82,9 +83,12 @@ class RunWriter:
         the checkpoint holds.
         """
         kept, limit = 0, updates if env_steps or updates else -1
-        rows = json_lines.read(self._metrics_file)
-        for row in itertools.takewhile(lambda row: row["updates"] <= limit, rows):
-            kept, env_steps = kept + 1, max(env_steps, row["env_steps"])
+        for row in json_lines.read(self._metrics_file):
+            if metrics_file.has_counts(row):
+                if row["updates"] > limit:
+                    break
+                env_steps = max(env_steps, int(row["env_steps"]))
+            kept += 1
         with self.tolerating_disk_errors("metrics.jsonl"):
             if abandoned := list(itertools.islice(json_lines.read(self._metrics_file), kept, None)):
                 json_lines.append(self._out / "logs/abandoned-metrics.jsonl", abandoned)
@@ -112,12 +116,11 @@ class RunWriter:
             first_update_seconds=self._first_update_seconds,
             steps_per_second=rates.get("steps_per_second"),
             updates_per_second=rates.get("updates_per_second"),
-            restarts=sum(each["event"] == "restart" for each in self._history),
+            restarts=sum(each.get("event") == "restart" for each in self._history),
             params_sha256=params_sha256,
         )
-        stored = {name: value for name, value in dataclasses.asdict(result).items() if name != "out"}
         with self.tolerating_disk_errors("result.json"):
-            file_io.write_json(self._out / "result.json", stored)
+            run_folder.write_result(result)
         return result
 
     @contextlib.contextmanager

@@ -27,7 +27,8 @@ class EventFile:
 
     def forget_after(self, step: int) -> None:
         """Makes TensorBoard hide the points after `step`, which a return to a checkpoint has undone."""
-        self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+        for _ in range(2):  # TensorBoard takes a run's first START for its beginning, and hides nothing then.
+            self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def close(self) -> None:
         self._writer.close()

@@ -29,20 +29,24 @@ def interval(values: np.ndarray) -> np.ndarray:
     return np.percentile(interquartile_mean(values[..., picks]), [2.5, 97.5], axis=-1)
 
 
-def thinned(points: Sequence[tuple[float, float]]) -> Curve:
+def thinned(points: Sequence[tuple[float, float]] | np.ndarray) -> Curve:
     """Averages neighbouring points, so that a long run's report is no larger than a short run's."""
     parts = np.array_split(np.array(points, float), min(_CURVE_POINTS, len(points)))
     return Curve(*np.transpose([part.mean(axis=0) for part in parts]))
 
 
-def combined(curves: Sequence[Curve]) -> Curve:
+def combined(curves: Sequence[Curve], whole_range: bool = False) -> Curve:
     """The interquartile mean of several seeds' curves, over the range of x that all of them cover.
 
     If they have no range in common, the result is one point, to which each curve gives its nearest value.
+    With `whole_range`, it covers the range that any of them covers, and each gives its nearest value outside
+    its own. That suits seconds, in which the seeds of a short run may hardly overlap.
     """
     if len(curves) == 1:
         return curves[0]
     start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
+    if whole_range:
+        start, end = min(curve.x[0] for curve in curves), max(curve.x[-1] for curve in curves)
     x = np.linspace(start, end, _CURVE_POINTS) if start < end else np.array([(start + end) / 2])
     values = np.transpose([np.interp(x, curve.x, curve.y) for curve in curves])
     return Curve(x, interquartile_mean(values), *interval(values))

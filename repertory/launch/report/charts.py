@@ -59,7 +59,9 @@ def chart(title: str, x_label: str, curves: Mapping[int, Curve]) -> dict[str, An
     from matplotlib.transforms import Bbox, BboxTransform
 
     heights = np.concatenate([part for curve in curves.values() for part in curve[1:] if part is not None])
-    x_ticks, x_labels = _axis(0, max(curve.x[-1] for curve in curves.values()))
+    start, end = min(curve.x[0] for curve in curves.values()), max(curve.x[-1] for curve in curves.values())
+    # Most of a short run's seconds pass before its first row, which would squeeze the curves to the right.
+    x_ticks, x_labels = _axis(start if end / 2 < start < end else 0, end)
     y_ticks, y_labels = _axis(heights.min(), heights.max())
     data_to_svg = BboxTransform(
         Bbox.from_extents(x_ticks[0], y_ticks[0], x_ticks[-1], y_ticks[-1]),

@@ -19,9 +19,9 @@ from repertory.core.storage import file_io
 from repertory.launch.base import output_files
 from repertory.launch.base.console import say
 from repertory.launch.job.resolve import OWN_DATASET
+from repertory.launch.lookup.env_info import EnvRules
 from repertory.launch.records import bottleneck, json_lines, run_folder
-from repertory.launch.report import aggregate, charts
-from repertory.launch.settings import settings_file
+from repertory.launch.report import aggregate, charts, metric_series
 
 # Runs that differ only in these settings count as seeds of one experiment.
 _NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
@@ -35,12 +35,17 @@ class _Run:
     """What the report shows of one run folder."""
 
     def __init__(self, out: Path) -> None:
-        description, stored = run_folder.describe(out), dict(settings_file.read_file(out / "config.toml"))
-        agent = stored.pop("agent", {})
-        self.folder, self.rows = str(out), list(json_lines.read(out / "metrics.jsonl"))
-        self.title = description.get("title") or f"{description['agent']} on {description['env']}"
-        self.agent_and_env = self.title, description["agent"], description["env"]
-        self.settings = {**stored, **{f"agent.{name}": value for name, value in agent.items()}}
+        description, stored = run_folder.describe(out), run_folder.settings(out)
+        agent, metrics = stored.pop("agent"), metric_series.RunSeries(out)
+        if metrics.unreadable:
+            say(f"{metrics.unreadable:,} lines of {out / 'metrics.jsonl'} cannot be read, and are left out.")
+        self.folder, self.series, self.last = str(out), metrics.series, metrics.last
+        self.title = description["title"] or f"{description['agent']} on {description['env']}"
+        self.agent_and_env = [description[name] for name in ("agent", "env", "fingerprints")]
+        # Format 1 has no fingerprints, so there only the Gymnasium spec tells one lambda from another.
+        self.agent_and_env += [self.title, None if description["env"] else description["env_spec"]]
+        self.settings = {**dict.fromkeys(EnvRules._fields, False), **stored}
+        self.settings.update({f"agent.{name}": value for name, value in agent.items()})
         # A dataset that was passed as arrays has no name, so its checksum identifies it.
         with (
             contextlib.suppress(OSError, zipfile.BadZipFile),
@@ -48,29 +53,26 @@ class _Run:
         ):
             self.settings["dataset"] = f"arrays {sum(each.CRC for each in archive.infolist()):x}"
         self.offline = stored.get("actors") == 0 and stored.get("port", "none") == "none"
-        self.history, self.last = list(json_lines.read(out / "history.jsonl")), (self.rows or [{}])[-1]
+        self.history = list(json_lines.read(out / "history.jsonl"))
         self.restarts = sum(row.get("event") == "restart" for row in self.history)
-        self.result: dict[str, Any] = {"status": "live, or crashed"}
-        with contextlib.suppress(OSError, ValueError):
-            self.result = json.loads((out / "result.json").read_bytes())
-        timed = [row for row in self.rows if bottleneck.name(row)]
-        self.advice = bottleneck.advice(timed[-1], agent) if timed else ""
+        result = run_folder.read_result(out)
+        self.result = vars(result) if result else {"status": "live, or crashed"}
+        self.advice = bottleneck.advice(self.last, agent) if bottleneck.name(self.last) else ""
 
     def curve(self, name: str, by_time: bool = False) -> aggregate.Curve | None:
-        x = "seconds" if by_time else "updates" if self.offline else "env_steps"
-        rows = [row for row in self.rows if math.isfinite(row.get(name, math.nan))]
-        # Throughput during the warm-up is not comparable, and the last row's rate covers no work.
-        if name in _RATES:
-            rows = [row for row in rows if row["updates"] and row[name]][1:]
-        return (
-            aggregate.thinned([(row.get(f"eval_{x}", row[x]), row[name]) for row in rows]) if rows else None
-        )
+        if (series := self.series.get(name)) is None:
+            return None
+        x = series.seconds if by_time else series.updates if self.offline else series.env_steps
+        return aggregate.thinned(np.column_stack([x, series.value]))
 
     def score(self, name: str) -> float | None:
         """The last evaluation's return, or the mean training return over the last tenth of the rows."""
-        values = [row[name] for row in self.rows if name in row]
-        tail = values[-1:] if name == "eval_return" else values[-math.ceil(len(values) / 10) :]
-        return float(np.mean(tail)) if tail else None
+        if name == "eval_return" or name not in self.series:
+            return self.last.get(name)
+        *_, value, weight = self.series[name]
+        rows_after = weight.sum() - np.cumsum(weight)
+        in_tail = np.clip(math.ceil(weight.sum() / 10) - rows_after, 0, weight)
+        return float(np.average(value, weights=in_tail))
 
 
 class _Experiment:
@@ -78,18 +80,15 @@ class _Experiment:
 
     Args:
         differing: the settings that tell this experiment from others with the same agent and environment.
-        repeat: how many earlier experiments have exactly the same settings.
     """
 
-    def __init__(self, runs: list[_Run], differing: Sequence[str], repeat: int) -> None:
+    def __init__(self, runs: list[_Run], differing: Sequence[str]) -> None:
         self.runs, first = runs, runs[0]
         # Unfinished seeds are left out if any seed has finished. Their scores are not final, and the combined
         # curve would stop where they stopped.
         self.counted = [run for run in runs if run.result.get("status") == "finished"] or runs
         shown = [f"{name} = {first.settings[name]}" for name in differing if name in first.settings]
-        self.label = ", ".join(
-            [first.title, *shown[:4], *["..."] * (len(shown) > 4)]
-        ) + f" ({repeat + 1})" * bool(repeat)
+        self.label = ", ".join([first.title, *shown[:4], *["..."] * (len(shown) > 4)])
         self.measure, self.score, self.interval = "", None, None
         for name, words in _RETURNS.items():
             if scores := [score for run in self.counted if (score := run.score(name)) is not None]:
@@ -108,8 +107,9 @@ def _group_by_experiment(runs: Sequence[_Run]) -> list[_Experiment]:
         essential = {name: value for name, value in run.settings.items() if name not in _NOT_COMPARED}
         key = json.dumps([run.agent_and_env, essential], sort_keys=True, default=str)
         # A repeated seed starts another experiment, because the code may have changed between the runs.
-        found.setdefault((key, seen[key, run.settings.get("seed")]), []).append(run)
-        seen[key, run.settings.get("seed")] += 1
+        seed = str(run.settings.get("seed"))
+        found.setdefault((key, seen[key, seed]), []).append(run)
+        seen[key, seed] += 1
 
     def differing(run: _Run) -> list[str]:
         alike = [each for each in runs if each.agent_and_env == run.agent_and_env]
@@ -118,7 +118,12 @@ def _group_by_experiment(runs: Sequence[_Run]) -> list[_Experiment]:
             name for name in names if any(each.settings.get(name) != run.settings[name] for each in alike)
         ]
 
-    return [_Experiment(members, differing(members[0]), repeat) for (_, repeat), members in found.items()]
+    experiments = [_Experiment(members, differing(members[0])) for members in found.values()]
+    labels: collections.Counter[str] = collections.Counter()
+    for each in experiments:
+        labels[each.label] += 1
+        each.label += f" ({labels[each.label]})" * (labels[each.label] > 1)
+    return experiments
 
 
 def _charts(
@@ -132,7 +137,7 @@ def _charts(
                 if seeds := [
                     curve for run in group.counted if (curve := run.curve(name, by_time)) is not None
                 ]:
-                    curves[colour] = aggregate.combined(seeds)
+                    curves[colour] = aggregate.combined(seeds, whole_range=by_time)
             if curves:
                 yield charts.chart(title, "seconds" if by_time else ", or ".join(sorted(units)), curves)
 
@@ -157,8 +162,8 @@ def write(folders: Sequence[Path], file: Path | None) -> Path:
         _group_by_experiment(runs),
         file or (folders[0] if len(folders) == 1 else Path()) / "report.html",
     )
-    output_files.check(file)
-    names = sorted({name for run in runs for row in run.rows for name in row})
+    output_files.check(file, ".html", "a web page")
+    names = sorted({name for run in runs for name in run.series})
     losses = {name: name for name in names if name.endswith("loss")}
     shown = {*losses, *_RETURNS, *_RATES, *_COUNTS}
     others = {name: name for name in names if name not in shown and not name.startswith("time/")}

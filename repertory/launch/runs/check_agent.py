@@ -21,7 +21,7 @@ from repertory.core.sources import Dataset, Replay
 from repertory.core.task import Task
 from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.lookup import agent_names, factories
-from repertory.launch.lookup.inspect_env import EnvInfo
+from repertory.launch.lookup.env_info import EnvInfo
 from repertory.launch.policies.loading import LoadedPolicy
 from repertory.launch.records.callback import Caller
 from repertory.launch.runs import probes, training

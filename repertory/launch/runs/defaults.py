@@ -2,16 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Replay, Source, has_rounds
 from repertory.launch.base import cores
+from repertory.launch.base.console import Say
 from repertory.launch.launchers.registry import LAUNCHERS
-from repertory.launch.settings.run_settings import RunSettings
+from repertory.launch.settings.run_settings import MOST_ENVS, RunSettings
 
-Say = Callable[[str], None]
 _STEPS, _OFFLINE_UPDATES = 100_000, 10_000
 _MOST_ACTORS, _ENVS_PER_ACTOR, _ENVS_IN_ALL = 8, 8, 32
 _GOAL_CHECK_STEPS = 5_000
@@ -67,15 +66,35 @@ def _largest_divisor(number: int, most: int) -> int:
     return max(n for n in range(1, max(1, most) + 1) if number % n == 0)
 
 
+def _one_env_per_actor(run: RunSettings, why: str, say: Say) -> int:
+    if run.envs_per_actor not in (None, 1):
+        raise UsageError(
+            f"A process can hold only one copy of the environment: {why}. "
+            f"So --envs-per-actor must be 1, not {run.envs_per_actor}."
+        )
+    say(f"Each actor, and the evaluator, has only one copy of the environment, since {why}.")
+    return 1
+
+
 def _envs_per_actor(source: Source, actors: int) -> int:
     """The total is kept small, since many environments take long bursts of steps between updates."""
     if has_rounds(source):
-        return _largest_divisor(source.batch, source.batch // actors)
+        return _largest_divisor(source.batch, min(MOST_ENVS, source.batch // actors))
     return max(2, min(_ENVS_PER_ACTOR, _ENVS_IN_ALL // max(1, actors)))
 
 
-def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, say: Say) -> RunSettings:
-    """The settings with every default worked out. `updates_per_epoch` is None unless the agent is offline."""
+def complete(
+    run: RunSettings,
+    source: Source,
+    updates_per_epoch: float | None,
+    say: Say,
+    why_only_one: str | None = None,
+) -> RunSettings:
+    """The settings with every default worked out.
+
+    `updates_per_epoch` is None unless the agent is offline. `why_only_one` is the reason that a process can
+    hold only one copy of the environment, if that is so.
+    """
     launcher = _launcher(run, say)
     _check_deployment(run, source, launcher)
     if run.replay_host and run.checkpoint_replay and isinstance(source, Replay):
@@ -86,6 +105,8 @@ def complete(run: RunSettings, source: Source, updates_per_epoch: float | None, 
             raise UsageError("epochs is for an offline agent. Did you mean steps, or agent.epochs?")
         steps = math.ceil(run.epochs * updates_per_epoch)
     actors = _actors(run, source, launcher, say)
+    if why_only_one and (actors or run.port):
+        run = dataclasses.replace(run, envs_per_actor=_one_env_per_actor(run, why_only_one, say))
     # With `stop_at_return` the budget is often far too large, so evaluations cannot be spaced by it alone.
     longest_gap = steps if run.stop_at_return is None else _GOAL_CHECK_STEPS
     return dataclasses.replace(

@@ -12,22 +12,21 @@ import jax
 from repertory.core import gradient_check
 from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.compute import devices
+from repertory.core.envs import spaces
 from repertory.core.errors import SpaceError, UsageError
 from repertory.core.loops import fused_update
 from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Dataset, Queue, Replay
-from repertory.core.task import Task
-from repertory.launch.base import memory_limit
+from repertory.core.storage import checkpoint
+from repertory.launch.base.console import Say
 from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.job.job import Job
 from repertory.launch.job.resolve import Layers, resolve
 from repertory.launch.launchers.registry import LAUNCHERS
-from repertory.launch.lookup import agent_names, catalogue
-from repertory.launch.runs import defaults
-from repertory.launch.runs.defaults import Say
-
-_REVERB_BYTES_PER_ITEM = 1500
+from repertory.launch.lookup import agent_names, catalogue, factories
+from repertory.launch.runs import defaults, limits
+from repertory.launch.supervision import watchdog
 
 
 class Prepared(NamedTuple):
@@ -47,46 +46,55 @@ def prepare(agent: Any, env: Any, out: Path, layers: Layers, say: Say, arrays: A
 
     `say` receives notices for the user. `arrays` is a dataset that is in no file yet.
     """
-    job = resolve(agent, env, out, layers, arrays)
-    built = _build_agent(job)
+    job, built = _build_agent(resolve(agent, env, out, layers, arrays, say, watchdog.giving_up_after))
     _check_sources(job, built)
-    sampler, (name, source) = job.load_dataset(built, arrays), main_source(built)
+    sampler, (name, source) = job.load_dataset(built, arrays, say), main_source(built)
     run = job.run if job.env.make_env else dataclasses.replace(job.run, eval_episodes=0)
     updates_per_epoch = sampler.updates_per_epoch(name) if sampler and isinstance(source, Dataset) else None
-    job = dataclasses.replace(job, run=defaults.complete(run, source, updates_per_epoch, say))
+    job = dataclasses.replace(
+        job, run=defaults.complete(run, source, updates_per_epoch, say, job.env.why_only_one)
+    )
+    limits.check_actors(job.run)
+    _check_inline_copies(job)
     with as_usage_error("Cannot build the agent"):
         experiment = job.experiment()
     _check_evaluator(job, sampler)
-    _check_memory(experiment, say)
+    limits.check_memory(experiment, job.run, say)
+    checkpoint.check_storable(experiment.state_shapes)
     devices.check_batches(experiment.batches, job.run.devices or 1)
-    _mention_surprises(experiment, say)
+    _mention_surprises(job, experiment, say)
     if not (job.run.debug or catalogue.is_built_in(agent)):
         _check_update(experiment, sampler)
     return Prepared(job, experiment, sampler if LAUNCHERS[str(job.run.launcher)].in_process else None)
 
 
-def _build_agent(job: Job) -> Agent:
+def _build_agent(job: Job) -> tuple[Job, Agent]:
     try:
         with as_usage_error("Cannot build the agent"):
-            return job.agent()
+            return job.with_agent()
     except SpaceError as error:
-        space = " ".join(str(job.env.action_space).split())
+        space = spaces.describe(job.env.action_space)
         raise UsageError(
             f"{job.agent_name or 'The agent'} cannot serve {job.env_name or 'this environment'}, whose "
-            f"action space is {space}: {error}. Agents that can: {', '.join(_agents_that_serve(job.task))}."
+            f"action space is {space}: {error}. Agents that can: {', '.join(_agents_that_serve(job))}."
         ) from error
 
 
-def _agents_that_serve(task: Task) -> Iterator[str]:
+def _agents_that_serve(job: Job) -> Iterator[str]:
     for name in catalogue.AGENTS:
         with contextlib.suppress(SpaceError):
-            needs_dataset = bool(datasets(agent_names.find_agent(name)(task)))
-            if task.has_dataset or not needs_dataset:
+            factory = agent_names.find_agent(name)
+            _, agent = dataclasses.replace(
+                job, factory=factory, config=factories.default_config(factory)
+            ).with_agent()
+            if job.has_dataset or not datasets(agent):
                 yield name
 
 
 def _check_sources(job: Job, agent: Agent) -> None:
     name = job.agent_name or "The agent"
+    for source in agent.sources.values():
+        limits.check_source(source)
     if datasets(agent) and not job.has_dataset:
         raise UsageError(f"{name} learns from a dataset. Give one with --dataset.")
     if job.has_dataset and not datasets(agent):
@@ -106,20 +114,32 @@ def _check_evaluator(job: Job, sampler: DatasetSampler | None) -> None:
         raise UsageError(f"The plateau schedule needs an evaluator, and {why_none}.")
 
 
-def _check_memory(experiment: Experiment, say: Say) -> None:
-    plan, item_bytes = experiment.plan, experiment.items.item_bytes + _REVERB_BYTES_PER_ITEM
-    memory_limit.require(plan.batch * item_bytes, "One batch", share=0.25)
-    if isinstance(plan.source, Replay):
-        when_full = plan.source.capacity // plan.advance * item_bytes
-        estimate = memory_limit.describe(when_full, f"A replay of {plan.source.capacity:,} steps")
-        if experiment.table.size * item_bytes > memory_limit.total_bytes():
-            raise UsageError(f"{estimate} Lower agent.capacity.")
-        if when_full > memory_limit.total_bytes():
-            say(f"{estimate} This run is too short to fill it.")
+def _check_inline_copies(job: Job) -> None:
+    """Inline, an environment that allows one copy in a process can serve one node, and only after ours."""
+    run, make_env = job.run, job.env.make_env
+    if not (make_env and job.env.why_only_one and LAUNCHERS[str(run.launcher)].in_process):
+        return
+    problem = f"A process can hold only one copy of the environment: {job.env.why_only_one}."
+    elsewhere = "Use --launcher launchpad or ray, which give each node a process"
+    if (run.actors or 0) + (run.eval_episodes > 0) > 1:
+        raise UsageError(
+            f"{problem} Inline, every node is in one process. "
+            f"{elsewhere}, or --actors 1 with --eval-episodes 0."
+        )
+    try:
+        make_env(run.seed).close()
+    except Exception as error:
+        raise UsageError(f"{problem} Closing the first does not help. {elsewhere}.") from error
 
 
-def _mention_surprises(experiment: Experiment, say: Say) -> None:
+def _mention_surprises(job: Job, experiment: Experiment, say: Say) -> None:
     plan, source = experiment.plan, experiment.plan.source
+    if job.run.explore_near_zero:
+        say(
+            "The actions' bounds are so wide that they may stand in for none. So the policy-gradient "
+            "agents start to explore at a scale of 1. If the whole range is in use, add "
+            "--explore-near-zero false. Other agents always explore the whole range."
+        )
     if isinstance(source, Queue) and plan.batch != source.batch:
         say(f"A round has {plan.batch} rollouts, not {source.batch}: a multiple of envs_per_actor.")
     if isinstance(source, Replay) and plan.steps <= source.warmup:

@@ -9,7 +9,8 @@ from repertory.core.errors import UsageError
 from repertory.core.storage import checkpoint
 from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.base.console import say
-from repertory.launch.datasets import convert, dataset_files
+from repertory.launch.datasets import dataset_files
+from repertory.launch.datasets.columns import FIELDS
 from repertory.launch.job.job import Job
 from repertory.launch.job.resolve import OWN_DATASET
 from repertory.launch.launchers.registry import LAUNCHERS
@@ -60,11 +61,7 @@ def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any],
 def _store_dataset(arrays: Any, out: Path) -> None:
     """Other processes, and a later resume, need the dataset as a file."""
     with dataset_files.opened(arrays) as columns, run_folder.writing(out):
-        used = {
-            name: each.read()
-            for name, each in columns.fields.items()
-            if name.partition("/")[0] in convert.FIELDS
-        }
+        used = {name: each.read() for name, each in columns.under(*FIELDS).items()}
         dataset_files.write(out / OWN_DATASET, used, columns.spaces, compress=False)
 
 
@@ -129,6 +126,11 @@ def _say_start(verb: str, prepared: Prepared) -> None:
     actors = f"{run.actors} x {run.envs_per_actor} envs" if run.actors else "no actors"
     actors += f", open on port {run.port}" if run.port else ""
     say(f"{verb} {job.title} for {budget} ({run.launcher}, {actors}) into {job.out}")
+    if run.launcher == "launchpad" and not run.port:
+        say(
+            "Reverb listens on every network interface, with no authentication. "
+            "To avoid that, use --launcher inline or ray, or a firewall."
+        )
 
 
 def _say_end(prepared: Prepared, state: RunState, result: Result) -> None:

@@ -8,6 +8,8 @@ from repertory.launch.settings.flags import Listed
 
 _TRAINING, _EVALUATION, _DATASETS = "Training", "Evaluation", "Datasets"
 _RECOVERY, _HARDWARE, _DEBUGGING = "Checkpoints and restarts", "Processes and devices", "Debugging"
+_RULES = "How agents see the environment"
+MOST_ENVS = 100_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,24 +35,41 @@ class RunSettings:
     ] = None
     actors: Annotated[
         int | None,
-        about("number of actors", ge=0),
+        about("number of actors", ge=0, le=10_000),
         Listed(_HARDWARE, default="up to 8, depending on the CPU cores; 1 inline; 0 offline"),
     ] = None
     envs_per_actor: Annotated[
         int | None,
-        about("number of environments that each actor steps", ge=1),
+        about("number of environments that each actor steps", ge=1, le=MOST_ENVS),
         Listed(_HARDWARE, default="2 to 8; for an on-policy agent, the actor's share of the rollouts"),
     ] = None
     env_kwargs: Annotated[
         dict[str, Any], about("keyword arguments for the environment"), Listed(_TRAINING)
     ] = dataclasses.field(default_factory=dict)
+    action_masks: Annotated[
+        bool | None,
+        about("honour the environment's action masks"),
+        Listed(_RULES, default="true if its first reset or step gives one"),
+    ] = None
+    scale_images: Annotated[
+        bool | None,
+        about("have the default networks scale an image of floats from 0 to 255 as they do bytes"),
+        Listed(_RULES, default="true, unless its first values are all within [0, 1]"),
+    ] = None
+    explore_near_zero: Annotated[
+        bool | None,
+        about("where action bounds are +/-100 or wider, policy-gradient agents start exploring at scale 1"),
+        Listed(_RULES, default="true"),
+    ] = None
     stop_at_return: Annotated[
         float | None,
         about("finish once an evaluation's mean return reaches this value"),
         Listed(_EVALUATION, "RETURN"),
     ] = None
     eval_episodes: Annotated[
-        int, about("episodes in each evaluation; 0 turns evaluation off", ge=0), Listed(_EVALUATION)
+        int,
+        about("episodes in each evaluation; 0 turns evaluation off", ge=0, le=1_000_000),
+        Listed(_EVALUATION),
     ] = 10
     eval_every: Annotated[
         int | None,

@@ -10,6 +10,7 @@ from repertory.core.storage import checkpoint
 from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
+from repertory.launch.records import run_folder
 from repertory.launch.supervision.run_state import RunState
 
 
@@ -21,15 +22,19 @@ class VerifiedCheckpoint(NamedTuple):
 
 
 def latest_checkpoint(out: Path) -> VerifiedCheckpoint | None:
-    """A run's newest undamaged checkpoint, or None if it has no checkpoints at all."""
+    """A run's newest undamaged checkpoint, or None if it has never had one."""
     folders = checkpoint.folders(out / "checkpoints")
     for folder in reversed(folders):
         try:
             return VerifiedCheckpoint(folder, checkpoint.verify(folder))
         except checkpoint.Damaged as damage:
             say(f"The checkpoint {folder} is damaged ({damage}), so it is passed over.")
-    if folders:
-        raise UsageError(f"Every checkpoint in {out} is damaged. To start over, move `checkpoints` away.")
+    if folders or run_folder.has_had_a_checkpoint(out):
+        problem = f"Every checkpoint in {out} is damaged" if folders else f"The checkpoints of {out} are gone"
+        raise UsageError(
+            f"{problem}, and starting again would overwrite what it has learned. "
+            "Restore `checkpoints`, or train into another --out."
+        )
     return None
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
-from repertory.core.compute.activity import Activity
+from repertory.core.activity import Activity
 from repertory.core.errors import UsageError
 from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.experiment import Experiment
@@ -184,6 +184,7 @@ class RunSupervisor(Supervisor):
             for role in each.command.roles
             if each.child.location
         }
-        if not locations.items() <= self._locations.items():
-            self._locations.update(locations)
-            self._state.writer.list_nodes((*node, *location) for node, location in self._locations.items())
+        latest = {**self._locations, **locations}
+        listing = ((*node, *location) for node, location in latest.items())
+        if latest != self._locations and self._state.writer.list_nodes(listing):
+            self._locations = latest

@@ -1,8 +1,10 @@
-"""Treats Ctrl-C and SIGTERM as requests to stop, while a run lasts."""
+"""Treats Ctrl-C, SIGTERM and a closed terminal as requests to stop, while a run lasts."""
 
 import signal
 import threading
 from typing import Any
+
+_HANG_UP = getattr(signal, "SIGHUP", None)
 
 
 class StopSignals:
@@ -19,7 +21,8 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            under_nohup = _HANG_UP is None or signal.getsignal(_HANG_UP) == signal.SIG_IGN
+            for number in filter(None, (signal.SIGINT, signal.SIGTERM, None if under_nohup else _HANG_UP)):
                 # None means a handler that was not set from Python, and so could not be put back.
                 if signal.getsignal(number) is not None:
                     self._previous[number] = signal.signal(number, self._handle)
@@ -34,6 +37,9 @@ class StopSignals:
         return KeyboardInterrupt() if self.received == signal.SIGINT else SystemExit(128 + self.received)
 
     def _handle(self, number: int, _: object) -> None:
+        # A closing terminal sends SIGHUP twice, and a logout may add SIGTERM. Neither is a user's impatience.
+        if self.received and number != signal.SIGINT and _HANG_UP in (number, self.received):
+            return
         if self.received:
             self.repeated = True
             raise self.exception()

@@ -1,6 +1,6 @@
 """Decides from a node's heartbeats whether it has stalled."""
 
-from repertory.core.compute.activity import Activity
+from repertory.core.activity import Activity
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
 
 # Compiling, loading and saving are allowed at least this long, however short the stall timeout is.

@@ -9,13 +9,14 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 
-from repertory.core.compute.activity import Activity
+from repertory.core.activity import Activity
 from repertory.core.errors import UsageError
 from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
+from repertory.launch.supervision import pausing
 from repertory.launch.supervision.child import Child, Command, Spawner
 from repertory.launch.supervision.stall_timer import StallTimer
 
@@ -77,23 +78,27 @@ class Supervisor(abc.ABC):
     def run(self, commands: Sequence[Command]) -> None:
         """Returns when the work is over. However it ends, every process that it started is gone."""
         try:
-            self._spawn(commands)
-            then = time.monotonic()
-            while not self._is_over():
-                if self._is_stopping():
-                    for watched in self._running:
-                        watched.stop(math.inf if watched.holds_state else STOP_SECONDS)
-                self._spawner.wait()
-                elapsed, then = time.monotonic() - then, time.monotonic()
-                for watched in list(self._running):
-                    if watched in self._running and (ending := self._poll(watched, elapsed)):
-                        self._remove(watched)
-                        self._after_ending(watched, ending)
-                self._after_polling(elapsed)
+            with pausing.together_with(lambda: [watched.child for watched in self._running]):
+                self._spawn(commands)
+                self._watch()
             self._before_killing()
         finally:
             for watched in self._running:
                 watched.child.kill()
+
+    def _watch(self) -> None:
+        then = time.monotonic()
+        while not self._is_over():
+            if self._is_stopping():
+                for watched in self._running:
+                    watched.stop(math.inf if watched.holds_state else STOP_SECONDS)
+            self._spawner.wait()
+            elapsed, then = time.monotonic() - then, time.monotonic()
+            for watched in list(self._running):
+                if watched in self._running and (ending := self._poll(watched, elapsed)):
+                    self._remove(watched)
+                    self._after_ending(watched, ending)
+            self._after_polling(elapsed)
 
     @abc.abstractmethod
     def _incarnation(self) -> str:

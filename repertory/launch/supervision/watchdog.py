@@ -1,11 +1,12 @@
 """Stall detection for the inline launcher. It has no process to kill, so it raises in the stuck thread."""
 
+import contextlib
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from repertory.core.compute.activity import Activity
+from repertory.core.activity import Activity
 from repertory.launch.nodes.heartbeat import ProgressMonitor
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
 from repertory.launch.supervision.stall_timer import StallTimer
@@ -69,3 +70,14 @@ class Watchdog:
             raise stalled
         if not stalled and callable(self._previous_handler):  # The signal was somebody else's.
             self._previous_handler(number, frame)
+
+
+@contextlib.contextmanager
+def giving_up_after(timeout: float | None) -> Iterator[None]:
+    """Leaves the `with` block, with no error, if its code stalls for `timeout` seconds."""
+    with Watchdog(timeout, lambda: False) as watchdog, contextlib.suppress(Stalled):
+        watchdog.armed = True
+        try:
+            yield
+        finally:
+            watchdog.armed = False

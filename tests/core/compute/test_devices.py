@@ -120,18 +120,29 @@ def test_the_learner_takes_every_device_and_its_run_resumes_on_fewer(launcher, t
     assert repertory.resume(tmp_path, steps=2800, launcher="inline").eval_return == 1
 
 
-# It notes every process that asks for its device, and then fails softly, as on a host with no such card.
+# It notes every process that loads it, and then fails softly, as on a host with no such card.
 PLUGIN = """
 import os
 from jax.extend.backend import register_backend_factory
 
 def start():
-    with open(os.environ["TOUCHED"], "a") as file:
-        print(os.getpid(), file=file)
     raise RuntimeError("no card")
 
 def initialize():
+    with open(os.environ["TOUCHED"], "a") as file:
+        print(os.getpid(), file=file)
     register_backend_factory("pretend", start, priority=-1, fail_quietly=True)
+"""
+# Acting must leave the plug-in alone, and the user's own later use of JAX must still find it.
+LOADER = """
+import os, jax, numpy, repertory
+policy = repertory.load_policy("run")
+for shape in (4, (3, 4), (3, 4), 4):
+    policy(numpy.ones(shape))
+print(os.path.exists("touched"))
+jax.devices()
+policy(numpy.ones((2, 4))), policy(numpy.ones(4))
+print(os.path.exists("touched"))
 """
 EAGER = "import jax.numpy as jnp\nfrom repertory.agents.ppo import make_agent\nCONSTANT = jnp.ones(3)\n"
 
@@ -146,6 +157,9 @@ def test_only_the_learner_touches_the_accelerator(any_launcher, tmp_path):
     done = harness.python("-m", "repertory", "train", *words, "--out", "run", env=env, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "touched").read_text().split() == [str(harness.pid(tmp_path / "run", "learner"))]
+    (tmp_path / "touched").unlink()
+    done = harness.python("-c", LOADER, env=env, cwd=tmp_path)
+    assert done.stdout == "False\nTrue\n", done.stderr
 
 
 @pytest.mark.parametrize(("precision", "halved"), [("float32", False), ("bfloat16", True)])

@@ -1,15 +1,19 @@
 import json
 
+import haiku as hk
 import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from repertory.core import networks
+from repertory.core import Task, networks
+from repertory.core.envs import masks
+from repertory.core.envs.actions import Actions
+from repertory.core.envs.observations import Observations
 from repertory.core.envs.space_json import from_json, to_json
-from repertory.core.envs.spaces import Actions, Observations
+from repertory.core.envs.spaces import leaves, pick
 from repertory.core.errors import UsageError
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
@@ -74,6 +78,53 @@ def test_any_action_lands_in_the_envs_own_space_and_dtype(space, wildness):
     assert all(space.contains(decoded[i, ...]) for i in range(4))
 
 
+@given(any_space)
+def test_any_observation_keeps_its_values(space):
+    space.seed(0)
+    value = space.sample()
+    encoded = encode(Observations(space), value)
+    for path, leaf in leaves(space):
+        np.testing.assert_allclose(
+            pick(encoded, path)[0] + getattr(leaf, "start", 0), pick(value, path), 1e-6
+        )
+
+
+@given(any_space, st.booleans())
+def test_any_nesting_of_actions_round_trips_through_the_array_that_agents_see(space, joint):
+    space.seed(0)
+    members = [space.sample() for _ in range(3)]
+    can_be_joint = Actions(space).is_nested and isinstance(Actions(space).seen, spaces.MultiDiscrete)
+    actions = Actions(space, joint and can_be_joint)
+    encoded = actions.encode(jax.tree.map(lambda *each: np.stack(each), *members))
+    assert all(actions.seen.contains(row) for row in encoded)
+    # A saved policy knows the space only from its JSON, and an export decodes under jit.
+    saved = Actions(from_json(to_json(space)), actions.joint)
+    traced = jax.jit(saved.decode)(encoded)
+    for index, (member, decoded) in enumerate(zip(members, saved.for_each_env(encoded), strict=True)):
+        assert not actions.is_nested or space.contains(decoded)
+        for path, _ in leaves(space):
+            for found in (pick(decoded, path), pick(traced, path)[index]):
+                np.testing.assert_allclose(np.float64(found), np.float64(pick(member, path)), atol=1e-4)
+
+
+@settings(max_examples=12)
+@given(any_space, st.integers(0, 99))
+def test_a_masked_policy_over_any_nesting_takes_only_allowed_options(space, seed):
+    actions, random = Actions(space), np.random.default_rng(seed)
+    assume(actions.choices)
+    only = [random.integers(size) for size in actions.choices]
+    mask = np.concatenate([np.arange(size) == each for size, each in zip(actions.choices, only, strict=True)])
+    task = Task(observation_space=masks.folded_space(spaces.Discrete(1), space), action_space=actions.seen)
+
+    def sample():
+        policy = networks.action_distribution(actions.seen, np.ones((1, 1), np.float32))
+        return networks.within_mask(task, {masks.KEY: mask[None]}, policy).sample(seed=hk.next_rng_key())
+
+    network, key = hk.transform(sample), jax.random.key(seed)
+    action = jax.jit(lambda key: network.apply(network.init(key), key))(key)
+    assert actions.chosen(np.asarray(action)).tolist() == [only]
+
+
 def test_each_bounded_dimension_spans_minus_one_to_one_and_the_rest_pass_through():
     top = np.finfo(np.float32).max
     actions = Actions(spaces.Box(np.float32([0, -10, 2, -top]), np.float32([1, 30, np.inf, top])))
@@ -101,5 +152,5 @@ def test_features_are_one_hot_choices_and_scaled_bytes():
 def test_unsupported_spaces_are_named_by_their_gymnasium_type():
     with pytest.raises(UsageError, match="type Text"):
         Observations(spaces.Dict(mission=spaces.Text(5)))
-    with pytest.raises(UsageError, match="type Tuple"):
-        Actions(spaces.Tuple([spaces.Discrete(2)]))
+    with pytest.raises(UsageError, match=r"action\[1\] is of type Sequence"):
+        Actions(spaces.Tuple([spaces.Discrete(2), spaces.Sequence(spaces.Discrete(2))]))

@@ -2,9 +2,11 @@
 
 import socket
 
+import harness
 import numpy as np
 import pytest
 
+import repertory
 from repertory.core.replay.priorities import PriorityScale, importance_weights
 from repertory.core.replay.service import MAX_EVENTS, Table, Unavailable
 from repertory.core.run.plan import Plan
@@ -145,3 +147,11 @@ def test_reverb_refuses_a_busy_port_and_a_client_does_not_wait_for_an_absent_ser
             reverb_service.serve(unlimited(), port, str(tmp_path))
     with pytest.raises(Unavailable):
         reverb_service.ReverbClient(f"127.0.0.1:{port}").status()
+
+
+@pytest.mark.slow
+@pytest.mark.reverb
+def test_an_actor_with_many_envs_does_not_flood_reverbs_log(tmp_path):
+    options = {"actors": 1, "envs_per_actor": 200, "eval_episodes": 0, "launcher": "launchpad"}
+    result = repertory.train(harness.TICKER, "CartPole-v1", steps=8000, out=tmp_path, **options)
+    assert result.updates > 1500 and "pending items" not in (tmp_path / "logs/actor-0.log").read_text()

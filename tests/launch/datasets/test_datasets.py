@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 from repertory.core import Dataset
 from repertory.core.run.dataset_sampler import DatasetSampler
+from repertory.launch.base import memory_limit
 from repertory.launch.datasets import convert, dataset_files, infer_spaces
-from repertory.launch.lookup.inspect_env import EnvInfo
+from repertory.launch.lookup.env_info import EnvInfo
 
 ENV_INFO = EnvInfo(None, spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,)))
 
@@ -166,12 +167,12 @@ def test_masks_join_the_observation_and_a_forbidden_action_is_refused():
 def test_the_memory_estimate_covers_the_peak(monkeypatch):
     data = {"observations": np.zeros((10**5, 30), np.uint8), "actions": np.zeros((10**5, 30), np.float32)}
     estimates, box = [], spaces.Box(-1, 1, (30,))
-    monkeypatch.setattr(convert.memory_limit, "require", lambda size, *rest, **more: estimates.append(size))
+    monkeypatch.setattr(memory_limit, "require", lambda size, *rest, **more: estimates.append(size))
     tracemalloc.start()
     load(data, EnvInfo(None, box, box), rewards=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < estimates[0] < 2 * peak
+    assert peak < max(estimates) < 2 * peak
 
 
 def test_nothing_is_unpickled(tmp_path):

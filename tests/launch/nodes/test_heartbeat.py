@@ -7,7 +7,7 @@ import typing
 import jax
 import pytest
 
-from repertory.core.compute.activity import Activity, doing
+from repertory.core.activity import Activity, doing
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.heartbeat import ProgressMonitor
 

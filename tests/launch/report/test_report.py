@@ -24,7 +24,8 @@ import repertory
 from repertory.agents import dqn
 from repertory.launch import cli
 from repertory.launch.lookup import origins
-from repertory.launch.report import aggregate, charts
+from repertory.launch.records.tensorboard import EventFile
+from repertory.launch.report import aggregate, charts, report_page
 
 FIXTURE = harness.FIXTURES / "launchpad-dqn-1"
 MARKUP = '<script>alert("x")</script><img src=x>'
@@ -66,6 +67,53 @@ def test_an_unfinished_seed_a_repeated_seed_and_a_folder_that_is_not_a_run_stay_
         (tmp_path / "page.html").read_text(),
     )
     assert rows == [("", "1 of 2", "9"), ("(2)", "1", "5")] and "left out" in capsys.readouterr().err
+
+
+def test_lambdas_that_differ_are_not_seeds_of_one_experiment(tmp_path):
+    def train(name, seed, env):
+        options = {"steps": 20, "eval_episodes": 1, "launcher": "inline"}
+        return str(repertory.train(agents.ticker, env, seed=seed, out=tmp_path / name, **options).out)
+
+    runs = [
+        train(f"{n}", n, lambda length=length: envs.Constant(length)) for n, length in enumerate([2, 2, 3])
+    ]
+    runs.append(train("other", 3, lambda length=2: envs.Constant(length + 2)))
+    assert cli.main(["report", *runs, "--out", str(tmp_path / "page.html")]) == 0
+    page = (tmp_path / "page.html").read_text()
+    rows = re.findall(r'(\(\d\))?</td><td class="n">(\d)</td><td class="n">(\d)</td>\n', page)
+    assert rows == [("", "2", "2"), ("(2)", "1", "3"), ("(3)", "1", "4")]
+
+
+def test_a_long_run_is_thinned_without_moving_its_score_or_its_curve(tmp_path):
+    out = Path(copy(tmp_path / "run", 0))
+    rows = ({"env_steps": n, "updates": n, "seconds": n / 9, "episode_return": n} for n in range(50_000))
+    (out / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    run = report_page._Run(out)
+    assert run.score("episode_return") == pytest.approx(47_499.5, abs=1)
+    assert len(run.series["episode_return"].value) < 4000
+    np.testing.assert_allclose(*run.curve("episode_return")[:2])
+
+
+def test_the_seeds_of_a_short_run_make_a_line_by_seconds_that_fills_its_chart():
+    seeds = [aggregate.thinned([(start, 0), (start + 0.4, 100)]) for start in (4, 4.5, 5)]
+    points = charts.chart("", "", {0: aggregate.combined(seeds, whole_range=True)})["lines"][0]["points"]
+    across = [float(point.split(",")[0]) for point in points.split()]
+    assert across[-1] - across[0] > 0.8 * (charts.RIGHT - charts.LEFT)
+
+
+@pytest.mark.reverb
+def test_tensorboard_hides_what_a_runs_first_rewind_undid(tmp_path):
+    events = EventFile(tmp_path)
+    for step in (1, 2, 3):
+        events.add(step, {"loss": 0})
+    events.forget_after(1)
+    events.add(2, {"loss": 1})
+    events.close()
+    code = (
+        "import sys; from tensorboard.backend.event_processing.plugin_event_accumulator import *\n"
+        "print([each.step for each in EventAccumulator(sys.argv[1]).Reload().Tensors('loss')])"
+    )
+    assert harness.python("-c", code, tmp_path).stdout == "[1, 2]\n"
 
 
 def test_a_factory_with_no_name_is_titled_by_its_parts():

@@ -38,12 +38,18 @@ def test_defaults_give_way_to_the_preset_then_the_file_then_flags(tmp_path):
     assert (job.run.steps, job.run.seed, job.config.warmup, job.config.batch) == (7, 4, 5, 9)
 
 
-def test_a_factory_with_settings_of_its_own_gets_no_preset():
-    def factory(task, config=sac.Config(batch=3)):  # noqa: B008
-        return sac.make_agent(task, config)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Extended(sac.Config):
+    batch: int = sac.Config.batch
+    extra: int = 1
 
-    assert resolve(agent="sac").config != sac.Config()  # The preset for this environment changes the config.
-    assert resolve(agent=factory).config == sac.Config(batch=3)
+
+@pytest.mark.parametrize("own", [sac.Config(batch=3), Extended()])
+def test_a_preset_fills_in_whatever_a_factorys_own_settings_leave_alone(own):
+    preset = resolve(agent="sac").config
+    job = resolve(agent=lambda task, config=own: sac.make_agent(task, config))
+    assert job.config.batch == own.batch != preset.batch
+    assert (job.config.hidden, job.run.steps) == (preset.hidden, 20_000) and preset.hidden != own.hidden
 
 
 def test_every_preset_is_valid():

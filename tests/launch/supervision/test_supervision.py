@@ -18,7 +18,7 @@ import pytest
 
 import repertory
 from repertory.agents import dqn
-from repertory.core.compute.activity import Activity
+from repertory.core.activity import Activity
 from repertory.core.loops.actor import Actor
 from repertory.launch.supervision import stall_timer
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import ray
 
+from repertory.core.activity import Activity, doing
 from repertory.core.compute import seeds
-from repertory.core.compute.activity import Activity, doing
 from repertory.core.errors import UsageError
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.replay.service import Client, ReplayRestarted, Unavailable

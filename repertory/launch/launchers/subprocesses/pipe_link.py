@@ -53,6 +53,8 @@ def run_in_child(role: str, number: int, pickled_job: bytes, replay: main_loop.R
     # These replace Launchpad's handlers, which would swallow the signals.
     signal.signal(signal.SIGINT, on_signal)
     signal.signal(signal.SIGTERM, on_signal)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, on_signal)
     faulthandler.register(signal.SIGUSR1)
     node = Node(role, number, os.environ["REPERTORY_INCARNATION"])
     start = StartPoint(**json.loads(os.environ["REPERTORY_START"]))

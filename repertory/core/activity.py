@@ -26,6 +26,7 @@ class Activity(str, enum.Enum):
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.stack: list[Activity] = []
+        self.milestones = [0]
 
 
 _THREAD = _PerThread()
@@ -34,6 +35,16 @@ _THREAD = _PerThread()
 def declared() -> list[Activity]:
     """The calling thread's activities, innermost last. The list stays current, and any thread may read it."""
     return _THREAD.stack
+
+
+def milestones() -> list[int]:
+    """How often the calling thread has noted progress, in a list of one that stays current."""
+    return _THREAD.milestones
+
+
+def note_progress() -> None:
+    """Says that one piece of a long task is done, such as making one of many environments."""
+    _THREAD.milestones[0] += 1
 
 
 @contextlib.contextmanager

@@ -1,0 +1,121 @@
+"""Gives a dataset's optional fields their standard names, so that none is dropped for its spelling."""
+
+import difflib
+import re
+
+import numpy as np
+
+from repertory.core.errors import UsageError
+from repertory.launch.datasets.columns import FIELDS, Column, Columns
+
+# Other spellings, in order of preference. Case and punctuation are ignored.
+_SPELLINGS = {
+    "terminals": ["terminations", "terminated", "terminateds", "termination", "terms", "is_terminated"],
+    "timeouts": [
+        "truncations",
+        "truncated",
+        "truncateds",
+        "truncation",
+        "truncs",
+        "is_truncated",
+        "time_limit_truncated",
+    ],
+    "next_observations": [
+        "next_obs",
+        "next_observation",
+        "obs_next",
+        "new_obs",
+        "obs2",
+        "next_states",
+        "next_state",
+    ],
+    "action_masks": ["action_mask"],
+    "next_action_masks": ["next_action_mask"],
+    "rewards": ["reward", "rew", "rews"],
+}
+# Stable-Baselines3 sets these at every kind of end.
+_DONES = ("dones", "done")
+# These names do not say reliably whether an episode terminated or was truncated.
+_AMBIGUOUS_ENDS = (
+    *_DONES,
+    "terminal",
+    "is_terminal",
+    "is_last",
+    "timeout",
+    "episode_starts",
+    "not_done",
+    "is_first",
+)
+# These are spelled like an optional field, and are known to mean something else.
+_SOMETHING_ELSE = ("obs", "observation", "action", "state", "states", "next_action", "next_actions")
+_NEAR = 0.85
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def _heads(columns: Columns) -> list[str]:
+    """The names of the top-level fields that are not standard ones."""
+    return sorted({name.partition("/")[0] for name in columns.fields} - set(FIELDS))
+
+
+def _spelled(columns: Columns, spellings: list[str] | tuple[str, ...]) -> str | None:
+    heads = _heads(columns)
+    return next((head for each in spellings for head in heads if _plain(head) == _plain(each)), None)
+
+
+def _rename(columns: Columns, head: str, field: str) -> None:
+    for name in columns.under(head):
+        renamed = field + name[len(head) :]
+        columns.fields[renamed], columns.origins[renamed] = columns.fields.pop(name), name
+
+
+def _terminals_from_dones(columns: Columns) -> None:
+    """With `timeouts` beside them, `dones` are not ambiguous: those that are no timeout are terminations."""
+    head, timeouts = _spelled(columns, _DONES), columns.fields.get("timeouts")
+    dones = columns.fields.get(head or "")
+    if "terminals" in columns.fields or dones is None or timeouts is None or dones.shape != timeouts.shape:
+        return
+    del columns.fields[str(head)]
+    columns.fields["terminals"] = Column(
+        dones.shape, dones.dtype, lambda: np.where(timeouts.read() != 0, dones.dtype.type(0), dones.read())
+    )
+    columns.origins["terminals"] = f"{head} that are no timeouts"
+
+
+def _refuse_near_misses(columns: Columns) -> None:
+    missing = [field for field in _SPELLINGS if not columns.under(field)]
+    if {"terminals", "timeouts"} & set(missing) and (head := _spelled(columns, _AMBIGUOUS_ENDS)):
+        raise UsageError(
+            f"The dataset has {head!r}, which is not read, since it does not say how an episode ends. "
+            "Give 'terminals' for episodes that terminate, and 'timeouts' for those that are cut short. "
+            "If 'dones' marks both kinds, it is enough to add 'timeouts'."
+        )
+    wanted = {_plain(each): field for field in missing for each in (field, *_SPELLINGS[field])}
+    spellings = [each for field in FIELDS for each in (field, *_SPELLINGS.get(field, ()))]
+    known = [_plain(each) for each in (*spellings, *_SOMETHING_ELSE)]
+    for head in _heads(columns):
+        nearest = difflib.get_close_matches(_plain(head), known, n=1, cutoff=_NEAR)
+        if nearest and nearest[0] in wanted and not _is_successor_of_unused(columns, head):
+            raise UsageError(
+                f"The dataset has {head!r} and no {wanted[nearest[0]]!r}. "
+                "Rename the field if that is what it holds, and otherwise leave it out."
+            )
+
+
+def _is_successor_of_unused(columns: Columns, head: str) -> bool:
+    """Beside `states`, which are then a simulator's own, `next_states` are not observations."""
+    return (
+        _plain(head).startswith("next") and _spelled(columns, [_plain(head).removeprefix("next")]) is not None
+    )
+
+
+def standardise(columns: Columns) -> None:
+    """Renames the fields that have another known spelling, and refuses those that only come near to one."""
+    for field, spellings in _SPELLINGS.items():
+        head = None if columns.under(field) else _spelled(columns, [field, *spellings])
+        if head and not _is_successor_of_unused(columns, head):
+            _rename(columns, head, field)
+    _terminals_from_dones(columns)
+    _refuse_near_misses(columns)

@@ -1,0 +1,95 @@
+"""All that a run needs to know about its environment, as one value."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+
+from repertory.core.envs import masks, space_json
+from repertory.core.envs import spaces as nested
+from repertory.core.envs.actions import Actions, choice_sizes
+from repertory.core.envs.factory import EnvMaker
+from repertory.core.envs.observations import Observations, is_float_image
+from repertory.core.task import Task
+
+
+class EnvRules(NamedTuple):
+    """The run settings that decide what a network's weights mean. A run keeps those that it began with.
+
+    None leaves a rule to be worked out from the environment.
+    """
+
+    scale_images: bool | None = None
+    action_masks: bool | None = None
+    explore_near_zero: bool | None = None
+
+    @staticmethod
+    def of_format_1(described: Any) -> "EnvRules":
+        """The rules of a policy or a checkpoint that records none, from its description of the spaces."""
+        observations, actions = (
+            space_json.from_json(described[name]) for name in ("observation_space", "action_space")
+        )
+        has_mask = isinstance(actions, spaces.Discrete) and masks.is_masked(
+            observations, choice_sizes(actions)
+        )
+        return EnvRules(scale_images=False, action_masks=has_mask, explore_near_zero=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvInfo:
+    """An environment's spaces and how to make it, with the rules by which agents see it.
+
+    Attributes:
+        make_env: makes a copy in any process. It is None for a run that has only a dataset.
+        observation_space: the environment's own, with its action mask added if it has one.
+        action_space: the environment's own.
+        time_limit: the most steps in an episode, if the environment says.
+        stacked: whether observations are stacked frames, which replay then stores once each.
+        masked: whether the environment gives action masks beside its observations.
+        rules: how images are scaled, whether masks are honoured, and how wide bounds are explored.
+        joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
+        why_only_one: why a process can hold only one copy of the environment, if that is so.
+    """
+
+    make_env: EnvMaker | None
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    time_limit: int | None = None
+    stacked: bool = False
+    masked: bool = False
+    rules: EnvRules = EnvRules()  # noqa: RUF009 (it is immutable)
+    joint_actions: bool = False
+    why_only_one: str | None = None
+
+    @property
+    def actions(self) -> Actions:
+        return Actions(self.action_space, self.joint_actions)
+
+    @property
+    def float_images(self) -> list[nested.Path]:
+        """The fields of the observation that are declared as images of floats from 0 to 255."""
+        return [path for path, leaf in nested.leaves(self.observation_space) if is_float_image(leaf)]
+
+    @property
+    def rules_in_effect(self) -> EnvRules:
+        """Each rule is on if the environment has a use for it, unless it was turned off."""
+        has_mask = masks.is_masked(self.observation_space, self.actions.choices)
+        uses = bool(self.float_images), has_mask, bool(self.actions.unit_scale)
+        return EnvRules(*(use and asked is not False for use, asked in zip(uses, self.rules, strict=True)))
+
+    def task(self, has_dataset: bool = False) -> Task:
+        """The environment as an agent's factory sees it."""
+        actions, rules = self.actions, self.rules_in_effect
+        return Task(
+            observation_space=Observations(self.observation_space, bool(rules.scale_images)).seen,
+            action_space=actions.seen,
+            time_limit=self.time_limit,
+            has_dataset=has_dataset,
+            action_scale=actions.unit_scale if rules.explore_near_zero else (),
+            action_masks=self.rules.action_masks is not False,
+            combined_choices=actions.choices if self.joint_actions else (),
+        )
+
+    def describe_spaces(self) -> dict[str, Any]:
+        """The spaces as plain data, as policies and checkpoints record them."""
+        return space_json.describe_spaces(self.observation_space, self.action_space, self.masked)

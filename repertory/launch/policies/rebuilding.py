@@ -1,0 +1,37 @@
+"""Restores the `policy` folder of a finished run, if it is missing or damaged."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+
+import jax
+
+from repertory.core.loops import fused_update
+from repertory.core.run.experiment import Experiment
+from repertory.core.storage import checkpoint
+from repertory.launch.base.console import say
+from repertory.launch.job.job import Job
+from repertory.launch.policies import policy_files
+from repertory.launch.policies.saving import PolicyWriter
+from repertory.launch.records import run_folder
+from repertory.launch.records.result import Result
+
+
+def ensure_policy(job: Job, experiment: Experiment, saved: Path, result: Result) -> Result:
+    """Returns the run's result, corrected if the policy that it described could not be had again."""
+    if policy_files.whole_params(job.out / "policy") is not None:
+        return result
+    # A run that ended at `stop_at_return` kept the parameters that were evaluated, which `best` has too.
+    params, source = policy_files.whole_params(job.out / "best"), "best"
+    if params is None or hashlib.sha256(params).hexdigest() != result.params_sha256:
+        shapes = jax.eval_shape(fused_update.without_weak_types, experiment.state_shapes)
+        published = jax.jit(experiment.agent.publish)(checkpoint.read_state(saved, shapes))
+        params, source = experiment.params.to_bytes(published), f"checkpoint {saved.name}"
+    writer = PolicyWriter(job, experiment)
+    with run_folder.writing(job.out):
+        writer.save(params)
+        if writer.sha256 != result.params_sha256:
+            result = dataclasses.replace(result, params_sha256=writer.sha256, eval_return=None)
+            run_folder.write_result(result)
+    say(f"The policy was missing or damaged, and has been rebuilt from {source}.")
+    return result
