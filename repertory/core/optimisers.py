@@ -21,7 +21,10 @@ _MIN_IMPROVEMENT = 0.01
 
 
 def _scaled(updates: Tree, factor: Array) -> Tree:
-    return jax.tree.map(lambda update: factor * update, updates)
+    # With jax_enable_x64 the factor may be float64, which would widen the updates and the optimiser's state.
+    return jax.tree.map(
+        lambda update: jnp.asarray(factor, jnp.promote_types(update.dtype, jnp.float32)) * update, updates
+    )
 
 
 def norm(tree: Tree) -> Array:

@@ -84,3 +84,11 @@ def test_every_agent_trains_and_acts_with_64_bit_jax(name, x64, tmp_path):
     assert repertory.train(**pin.options(name), out=tmp_path).updates > 0
     policy = repertory.load_policy(tmp_path)
     assert policy(policy.observation_space.sample()) in policy.action_space
+
+
+@pytest.mark.slow
+def test_64_bits_that_a_script_turned_on_reach_every_node(any_launcher, x64, tmp_path):
+    options = {**pin.options("reinforce"), "launcher": any_launcher, "eval_episodes": 1}
+    assert repertory.train(**options, out=tmp_path).eval_return > 0
+    done = harness.python("-m", "repertory", "eval", tmp_path, "--episodes", 1)
+    assert done.returncode == 0, done.stderr

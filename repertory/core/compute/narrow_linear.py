@@ -36,7 +36,4 @@ class Linear(hk.Linear):
 
     def __call__(self, inputs: Array) -> Array:  # type: ignore[override]
         w = hk.get_parameter("w", (inputs.shape[-1], self.output_size), inputs.dtype, init=self.w_init)
-        w = w.astype(
-            jnp.result_type(inputs, w)
-        )  # With 64-bit inputs, the gradient must still have w's dtype.
         return product(inputs, w) + hk.get_parameter("b", w.shape[1:], inputs.dtype, init=self.b_init)

@@ -12,11 +12,13 @@ _DISPATCH = "jax_cpu_enable_async_dispatch"
 
 def environment(role: str, experiment: Experiment, here: bool = True) -> dict[str, str]:
     """Environment variables for a node, on this machine if `here`. Only the learner sees an accelerator."""
+    # A script may have turned 64 bits on, and every node must trace the same dtypes as the launcher.
+    x64 = {"JAX_ENABLE_X64": "1"} if jax.config.jax_enable_x64 else {}  # type: ignore[attr-defined]
     if role != "learner":
-        return {**_threads(1, "NPROC", "OMP_NUM_THREADS"), "JAX_PLATFORMS": "cpu"}
+        return {**x64, **_threads(1, "NPROC", "OMP_NUM_THREADS"), "JAX_PLATFORMS": "cpu"}
     if experiment.is_small:
-        return _threads(1, "NPROC")
-    return _threads(cores.usable(), "NPROC") if here else {}  # XLA ignores a CPU quota.
+        return {**x64, **_threads(1, "NPROC")}
+    return {**x64, **_threads(cores.usable(), "NPROC")} if here else x64  # XLA ignores a CPU quota.
 
 
 def call_directly() -> None:
