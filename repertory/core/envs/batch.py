@@ -50,7 +50,7 @@ class EnvBatch:
         make_env: makes one environment from a seed.
         seeds: one for each environment.
         joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
-        at_most: whether fewer environments will do, if a process cannot hold that many.
+        allow_fewer: whether fewer environments will do, if a process cannot hold that many.
 
     Attributes:
         steps: the number of real steps taken, not counting resets.
@@ -62,10 +62,10 @@ class EnvBatch:
         make_env: Callable[[int], gymnasium.Env],
         seeds: Sequence[int],
         joint_actions: bool = False,
-        at_most: bool = False,
+        allow_fewer: bool = False,
     ) -> None:
         with contextlib.ExitStack() as stack:
-            self._envs = make_copies(make_env, seeds, stack, at_most).envs
+            self._envs = make_copies(make_env, seeds, stack, allow_fewer).envs
             self.observations = Observations(self._envs[0].observation_space)
             self.actions = Actions(self._envs[0].action_space, joint_actions)
             self.close = stack.pop_all().close

@@ -26,27 +26,27 @@ def make_copies(
     make_env: Callable[[int], gymnasium.Env],
     seeds: Sequence[int],
     stack: contextlib.ExitStack,
-    at_most: bool,
+    allow_fewer: bool,
     beside: Sequence[gymnasium.Env] = (),
 ) -> Copies:
     """One copy for each seed, each of which `stack` will close, after those that already exist `beside` them.
 
     Some simulators allow one instance in a process, and some factories always return the same object. With
-    `at_most`, that gives fewer copies. Without it, that is an error, so copies never step each other.
+    `allow_fewer`, that gives fewer copies. Without it, that is an error, so copies never step each other.
     """
     envs = {id(_innermost(env)): env for env in beside}
     for seed in seeds:
         try:
             with doing(Activity.LOADING):
                 env = make_env(seed)
-        except Exception as error:
-            if not (at_most and envs):
+        except (Exception, SystemExit) as error:
+            if not (allow_fewer and envs):
                 raise
             return Copies(list(envs.values()), f"a second copy fails with {one_line(error).rstrip('.')}")
         note_progress()
         if id(_innermost(env)) in envs:
             shortfall = "its factory returns the same object each time"
-            if not at_most:
+            if not allow_fewer:
                 raise ValueError(f"The environment's copies would step each other: {shortfall}.")
             return Copies(list(envs.values()), shortfall)
         envs[id(_innermost(env))] = stack.enter_context(contextlib.closing(env))

@@ -124,7 +124,12 @@ class MaskInObservation(gymnasium.Wrapper):
 
     def _flat(self, mask: Any) -> np.ndarray:
         """The usual kind of mask takes a quicker way, once the first has been checked in full."""
-        if self._has_checked and type(mask) is np.ndarray and mask.shape == self._shape:
+        if (
+            self._has_checked
+            and type(mask) is np.ndarray
+            and mask.shape == self._shape
+            and mask.dtype.kind != "f"
+        ):
             return mask != 0
         self._has_checked = type(mask) is np.ndarray
         return flatten(self.action_space, mask)

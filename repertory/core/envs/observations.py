@@ -48,9 +48,10 @@ def _without_ones(shape: tuple[int, ...]) -> list[int]:
 class _Field:
     """One leaf of an observation space."""
 
-    def __init__(self, path: nested.Path, own: Any, seen: Any) -> None:
+    def __init__(self, path: nested.Path, own: Any, seen: Any, checks_range: bool) -> None:
         self.path, self.name, self._own = path, nested.field_name(path), own
         self.shape, self.dtype = seen.shape, seen.dtype
+        self._checks_range = checks_range
         self._is_discrete = isinstance(own, spaces.Discrete | spaces.MultiDiscrete)
         self._choices = range(own.start, own.start + own.n) if isinstance(own, spaces.Discrete) else range(0)
 
@@ -72,7 +73,7 @@ class _Field:
         if self._is_discrete:
             counted = array - self._own.start
             sizes = self._own.n if isinstance(self._own, spaces.Discrete) else self._own.nvec
-            if not np.all((counted >= 0) & (counted < sizes) & (counted % 1 == 0)):
+            if self._checks_range and not np.all((counted >= 0) & (counted < sizes) & (counted % 1 == 0)):
                 raise self._misfit(array, "is outside")
             return counted
         # A value may be beyond a Box's bounds, but not so far that its integer type would wrap it around.
@@ -106,14 +107,15 @@ class Observations:
     """Turns an environment's observations into arrays of at most 32 bits, with discrete values from 0.
 
     `own` is the environment's space, and `seen` is the space that agents see. A field is one leaf of it.
+    Without `checks_range`, a discrete value may lie outside its space, and then has a one-hot of zeros.
     """
 
-    def __init__(self, space: spaces.Space, scale_images: bool = True) -> None:
+    def __init__(self, space: spaces.Space, scale_images: bool = True, checks_range: bool = True) -> None:
         nested.check_supported(space, "observation")
         self.own = space
         self.seen = nested.as_space(nested.map_space(lambda leaf: _as_seen(leaf, scale_images), space))
         self._fields = [
-            _Field(path, own, seen)
+            _Field(path, own, seen, checks_range)
             for (path, own), (_, seen) in zip(nested.leaves(space), nested.leaves(self.seen), strict=True)
         ]
         is_one_float_box = isinstance(space, spaces.Box) and self._fields[0].dtype.kind == "f"

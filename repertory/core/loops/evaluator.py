@@ -72,7 +72,7 @@ class Evaluator:
         every: int,
         max_steps: int | None,
     ) -> None:
-        self.envs = experiment.envs(node, min(episodes, MAX_ENVS), at_most=True)
+        self.envs = experiment.envs(node, min(episodes, MAX_ENVS), allow_fewer=True)
         self._experiment, self._report, self._stopping = experiment, report, stopping
         self._runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
         self._obs = jax.tree.leaves(self._runner.inputs.obs)

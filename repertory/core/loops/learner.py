@@ -266,7 +266,7 @@ class Learner:
             self._update_seconds = time.perf_counter() - self._began
         # Fetch these in one transfer, and before any arithmetic, which JAX would queue behind the next call.
         metrics, errors = jax.device_get((outputs.metrics, outputs.errors))
-        self.run_metrics.record_agents(_finite(metrics, updates))
+        self.run_metrics.record_agent_metrics(_finite(metrics, updates))
         self._params = outputs.params
         self.run_metrics.count_updates(updates)
         if errors is not None:

@@ -91,7 +91,7 @@ class RunMetrics:
         for name, value in metrics.items():
             self._values[name].append(value)
 
-    def record_agents(self, metrics: Mapping[str, float]) -> None:
+    def record_agent_metrics(self, metrics: Mapping[str, float]) -> None:
         """Does what `record` does, for an agent's metrics, which may not replace any of the run's own."""
         for name, value in metrics.items():
             is_taken = name in _RESERVED or str(name).startswith("time/")

@@ -82,12 +82,12 @@ class Experiment:
             self._compiled_step(count, greedy), rows, seeds.derive(self.seed, *node.seed_names)
         )
 
-    def envs(self, node: Node, count: int, at_most: bool = False) -> EnvBatch:
-        """A node's environments, each with a seed of its own. With `at_most`, there may be fewer."""
+    def envs(self, node: Node, count: int, allow_fewer: bool = False) -> EnvBatch:
+        """A node's environments, each with a seed of its own. With `allow_fewer`, there may be fewer."""
         assert self.make_env is not None
         env_seeds = [seeds.derive(self.seed, *node.seed_names, "env", i) for i in range(count)]
         seeds.seed_global_generators(self.seed, *node.seed_names, "making")
-        envs = EnvBatch(self.make_env, env_seeds, bool(self.task.combined_choices), at_most)
+        envs = EnvBatch(self.make_env, env_seeds, bool(self.task.combined_choices), allow_fewer)
         # A constructor may have set a fixed seed, which would give every actor the same random numbers.
         seeds.seed_global_generators(self.seed, *node.seed_names, "stepping")
         return envs

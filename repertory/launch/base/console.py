@@ -1,6 +1,7 @@
 """Messages for the user, on standard error, and what happens when nobody is reading any more."""
 
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -36,7 +37,9 @@ class _Forgiving:
             return
         try:
             method(*arguments)
-        except OSError:
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.EBADF):
+                return  # A full disk, say, may have room again for the next line.
             # Otherwise the text that is still buffered would fail again, when Python exits.
             with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())

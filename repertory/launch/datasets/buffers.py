@@ -28,24 +28,24 @@ def _change_all(
         columns.fields[name] = Column(shape(column.shape), column.dtype, functools.partial(read, column))
 
 
-def _drop_unfilled_rows(columns: Columns, steps: int) -> None:
-    """Drops the last rows if every field in them is zero. One such row of a discrete task may be real."""
-    filled = 0
-    # The smallest columns come first, since a full buffer usually shows in them.
-    for column in sorted(columns.under(*FIELDS).values(), key=lambda column: math.prod(column.shape)):
+def _drop_unfilled_rows(columns: Columns, sequences: int) -> None:
+    """Drops the rows at the end of each sequence in which every field is zero, unless all rows are so."""
+    fields = sorted(columns.under(*FIELDS).values(), key=lambda column: math.prod(column.shape))
+    filled = np.zeros(fields[0].shape[0], bool).reshape(sequences, -1)
+    for column in fields:  # The smallest come first, since they usually show that a buffer is full.
         values = column.read()
-        used = np.flatnonzero(values.any(axis=tuple(range(1, values.ndim))))
-        if (filled := max(filled, used[-1] + 1 if len(used) else 0)) == steps:
+        filled |= values.any(axis=tuple(range(1, values.ndim))).reshape(filled.shape)
+        if filled[:, -1].all():
             return
-    has_vectors = any(
-        each.dtype.kind == "f" and math.prod(each.shape[1:]) > 1
-        for each in columns.under("observations").values()
-    )
-    if filled and (steps - filled > 1 or has_vectors):
-        _change_all(columns, lambda shape: (int(filled), *shape[1:]), lambda values: values[:filled])
+    kept = np.logical_or.accumulate(filled[:, ::-1], axis=1)[:, ::-1].ravel()
+    count, observations = int(kept.sum()), columns.under("observations").values()
+    # In a discrete task, a single row of zeros may well be a real step.
+    has_vectors = any(each.dtype.kind == "f" and math.prod(each.shape[1:]) > 1 for each in observations)
+    if count and (len(kept) - count > 1 or has_vectors):
+        _change_all(columns, lambda shape: (count, *shape[1:]), lambda values: values[kept])
         columns.notices.append(
-            f"The last {steps - filled:,} of the dataset's {steps:,} rows are all zeros, as in a buffer that "
-            "was never filled, and are left out."
+            f"{len(kept) - count:,} of the dataset's {len(kept):,} rows are all zeros and have no step after "
+            "them, as in padding or a buffer that was never filled. They are left out."
         )
 
 
@@ -57,22 +57,25 @@ def _steps_axis(columns: Columns) -> int:
         return 0  # The mismatch is reported with the other checks of the fields.
     now, following = before.read(), after.read()
     rest = tuple(range(2, now.ndim))
-    down = np.mean((following[:-1] == now[1:]).all(axis=rest)) if len(now) > 1 else 0
-    return int(np.mean((following[:, :-1] == now[:, 1:]).all(axis=rest)) > down)
+    is_real = following.any(axis=rest)  # Padding matches padding along both axes.
+    down = (following[:-1] == now[1:]).all(axis=rest) & is_real[:-1]
+    across = (following[:, :-1] == now[:, 1:]).all(axis=rest) & is_real[:, :-1]
+    return int(across.sum() > down.sum())
 
 
-def _flatten_envs(columns: Columns) -> None:
+def _flatten_envs(columns: Columns) -> int:
+    """Puts sequences that lie side by side one after another, and returns how many there are."""
     fields = columns.under(*FIELDS)
     leading = {column.shape[:2] for column in fields.values()}
     per_step = columns.under(*_PER_STEP)
     if len(leading) != 1 or len(shape := leading.pop()) != 2 or not per_step:
-        return
+        return 1
     if shape[1] == 1:  # This is a buffer of one env only if the actions have an axis to spare.
         if all(len(each.shape) > 2 for each in columns.under("actions", "observations").values()):
             _change_all(columns, lambda shape: (shape[0], *shape[2:]), lambda values: values[:, 0])
-        return
+        return 1
     if any(math.prod(each.shape[2:]) != 1 for each in per_step.values()):
-        return
+        return 1
     if not columns.under("next_observations"):
         raise UsageError(
             f"The dataset's {next(iter(per_step))!r} has shape {shape}, which could be (steps, envs) or "
@@ -89,6 +92,7 @@ def _flatten_envs(columns: Columns) -> None:
         f"The dataset's arrays hold {shape[1 - axis]:,} sequences of {shape[axis]:,} steps side by side, "
         "and are read one sequence after another."
     )
+    return shape[1 - axis]
 
 
 def to_steps(columns: Columns) -> None:
@@ -103,5 +107,4 @@ def to_steps(columns: Columns) -> None:
         return
     if steps := sum(lengths.pop()):
         require_memory(sum(math.prod(each.shape) * each.dtype.itemsize for each in fields), steps)
-        _drop_unfilled_rows(columns, steps)
-        _flatten_envs(columns)
+        _drop_unfilled_rows(columns, sequences=_flatten_envs(columns))

@@ -36,16 +36,9 @@ _SPELLINGS = {
 # Stable-Baselines3 sets these at every kind of end.
 _DONES = ("dones", "done")
 # These names do not say reliably whether an episode terminated or was truncated.
-_AMBIGUOUS_ENDS = (
-    *_DONES,
-    "terminal",
-    "is_terminal",
-    "is_last",
-    "timeout",
-    "episode_starts",
-    "not_done",
-    "is_first",
-)
+_AMBIGUOUS_ENDS = (*_DONES, "terminal", "is_terminal", "is_last", "timeout", "episode_starts")
+# These may show ends that the two flags do not, but need not.
+_OTHER_ENDS = ("episode_ends", "is_first", "not_done")
 # These are spelled like an optional field, and are known to mean something else.
 _SOMETHING_ELSE = ("obs", "observation", "action", "state", "states", "next_action", "next_actions")
 _NEAR = 0.85
@@ -81,7 +74,7 @@ def _terminals_from_dones(columns: Columns) -> None:
     columns.fields["terminals"] = Column(
         dones.shape, dones.dtype, lambda: np.where(timeouts.read() != 0, dones.dtype.type(0), dones.read())
     )
-    columns.origins["terminals"] = f"{head} that are no timeouts"
+    columns.origins["terminals"] = f"{head} minus timeouts"
 
 
 def _refuse_near_misses(columns: Columns) -> None:
@@ -107,7 +100,8 @@ def _refuse_near_misses(columns: Columns) -> None:
 def _is_successor_of_unused(columns: Columns, head: str) -> bool:
     """Beside `states`, which are then a simulator's own, `next_states` are not observations."""
     return (
-        _plain(head).startswith("next") and _spelled(columns, [_plain(head).removeprefix("next")]) is not None
+        _plain(head).startswith("nextstate")
+        and _spelled(columns, [_plain(head).removeprefix("next")]) is not None
     )
 
 
@@ -117,5 +111,14 @@ def standardise(columns: Columns) -> None:
         head = None if columns.under(field) else _spelled(columns, [field, *spellings])
         if head and not _is_successor_of_unused(columns, head):
             _rename(columns, head, field)
+    for name in [
+        each for each in columns.under("info", "infos") if _plain(each).endswith("timelimittruncated")
+    ]:
+        if "timeouts" not in columns.fields:
+            columns.fields["timeouts"], columns.origins["timeouts"] = columns.fields.pop(name), name
     _terminals_from_dones(columns)
     _refuse_near_misses(columns)
+    if "timeouts" not in columns.fields and (head := _spelled(columns, _OTHER_ENDS)):
+        columns.notices.append(
+            f"{head!r} is not read. If any episode is cut short, mark its end in 'timeouts'."
+        )

@@ -1,5 +1,6 @@
 """Infers the observation and action spaces of a run that has a dataset and no environment."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -59,9 +60,9 @@ def _refuse_a_column_for_each_env(columns: Columns) -> None:
         or columns.under("rewards", "terminals", "timeouts")
     ):
         return
-    # A stack of frames may have as many frames as the action has dimensions.
-    has_wide_actions = any(len(each.shape) > 2 or each.dtype.kind != "f" for each in actions)
-    if any(len(each.shape) > 2 and (has_wide_actions or each.dtype != np.uint8) for each in observations):
+    # A stack of observations may well be as deep as a continuous action is wide.
+    actions_fit = any(len(each.shape) > 2 or each.dtype.kind != "f" for each in actions)
+    if actions_fit and any(len(each.shape) > 2 for each in observations):
         raise UsageError(
             f"The dataset's observations and actions both have a second axis of {second_axes.pop()[0]}, "
             f"as if laid out as (steps, envs). {BY_ENV_CURE} "
@@ -69,15 +70,23 @@ def _refuse_a_column_for_each_env(columns: Columns) -> None:
         )
 
 
-def from_columns(columns: Columns) -> EnvInfo:
+def from_description(described: Mapping[str, Any], with_masks: bool = True) -> EnvInfo:
+    """The spaces that a dataset or a checkpoint states."""
+    observations: Any = from_json(described["observation_space"])
+    masked = described["takes_mask"] and with_masks
+    if described["takes_mask"] and not with_masks:
+        observations = observations["observation"]
+    return EnvInfo(None, observations, from_json(described["action_space"]), masked=masked)
+
+
+def from_columns(columns: Columns, with_masks: bool = True) -> EnvInfo:
     """The spaces that the dataset declares, or else the smallest spaces that hold its data."""
-    if (stated := columns.spaces) is not None:
-        both = from_json(stated["observation_space"]), from_json(stated["action_space"])
-        return EnvInfo(None, *both, masked=stated["takes_mask"])
+    if columns.spaces is not None:
+        return from_description(columns.spaces, with_masks)
     convert.check_size(columns)
     _refuse_a_column_for_each_env(columns)
     observations, actions = _nested_space(columns, "observations"), _nested_space(columns, "actions")
-    if "action_masks" not in columns.fields or not choice_sizes(actions):
+    if not (with_masks and "action_masks" in columns.fields and choice_sizes(actions)):
         return EnvInfo(None, observations, actions)
     count = convert.column(columns, "action_masks").shape[-1]
     if isinstance(actions, spaces.Discrete):  # The data need not use every action.

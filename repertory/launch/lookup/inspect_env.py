@@ -31,22 +31,28 @@ def inspect(
     seed: int,
     rules: EnvRules,
     say: Say,
-    patience: contextlib.AbstractContextManager[Any],
+    stall_guard: contextlib.AbstractContextManager[Any],
+    tries_two: bool,
 ) -> EnvInfo:
-    """Makes the environment, tries it, sees whether a second copy can exist beside it, and closes both.
+    """Makes the environment, tries it and closes it.
 
-    `patience` is a context that gives up on code that hangs.
+    `stall_guard` is a context that gives up on code that hangs. With `tries_two`, it also finds out whether
+    a second copy can exist beside the first.
     """
     with (
         seeds.global_generators(seed),
         cleanup.new_processes_end_with_this_one(),
         contextlib.ExitStack() as stack,
     ):
-        (env,), _ = make_copies(make_env, [seed], stack, at_most=False)
+        (env,), _ = make_copies(make_env, [seed], stack, allow_fewer=False)
         trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None
-        with patience:
+        with stall_guard:
             trial.run(seed)
-            why_only_one = make_copies(make_env, [seed + 1], stack, at_most=True, beside=[env]).shortfall
+            if tries_two:
+                why_only_one = "a second copy never finishes starting"  # This stays if the guard gives up.
+                why_only_one = make_copies(
+                    make_env, [seed + 1], stack, allow_fewer=True, beside=[env]
+                ).shortfall
         spec = env.unwrapped.spec
         if spec is not None and callable(make_env.source) and spec.id in gymnasium.registry:
             make_env = dataclasses.replace(make_env, registered=env_names.registered_spec(spec.id))
@@ -81,13 +87,16 @@ def _samples(info: EnvInfo, trial: Trial, path: nested.Path) -> np.ndarray:
 
 
 def _images_are_scaled_already(info: EnvInfo, trial: Trial) -> bool:
-    """A wrapper that divides an image by 255 often leaves the space's bounds as they were."""
-    return any(0 < _samples(info, trial, path).max(initial=0) <= 1 for path in info.float_images)
+    """A wrapper that scales or standardises an image often leaves the space's bounds as they were."""
+    images = [_samples(info, trial, path) for path in info.float_images]
+    return any(values.min(initial=0) < 0 or 0 < values.max(initial=0) <= 1 for values in images)
 
 
 def _about_the_env(env: gymnasium.Env, make_env: EnvMaker, trial: Trial) -> Iterator[str]:
     if trial.failure:
-        yield f"The environment could not be checked here, nor any action mask found: {trial.failure}."
+        yield f"The environment could not be checked here: {trial.failure}."
+        if not (trial.observations or make_env.masked):
+            yield "If it gives action masks, add --action-masks true."
     if isinstance(env.unwrapped, FromDmEnv) and callable(make_env.source):
         if not takes_seed(make_env.source):
             yield (
@@ -103,7 +112,8 @@ def _about_images(info: EnvInfo, trial: Trial) -> Iterator[str]:
         name, values = nested.field_name(path[info.masked :]), _samples(info, trial, path)
         if path in info.float_images:
             if info.rules.scale_images is not False:
-                yield f"{name} is an image of floats from 0 to 255. The default networks scale it to [0, 1]."
+                doubt = " If its values are scaled already, add --scale-images false." * (not values.any())
+                yield f"{name} is a float image from 0 to 255. Default networks scale it to [0, 1].{doubt}"
             else:
                 seen = f" Its greatest value so far is {values.max():.3g}." if values.size else ""
                 yield f"{name} is declared from 0 to 255, and is not scaled (see --scale-images).{seen}"

@@ -108,7 +108,7 @@ def _agrees_with_result(folder: Path, params: list[np.ndarray]) -> bool:
     return best.is_file() and best.read_bytes() == (folder / PARAMS).read_bytes()
 
 
-def whole_params(folder: Path) -> bytes | None:
+def read_params_if_intact(folder: Path) -> bytes | None:
     """A policy's parameters as the learner publishes them, or None if any file is missing or damaged."""
     try:
         description = read_description(folder)

@@ -19,10 +19,10 @@ from repertory.launch.records.result import Result
 
 def ensure_policy(job: Job, experiment: Experiment, saved: Path, result: Result) -> Result:
     """Returns the run's result, corrected if the policy that it described could not be had again."""
-    if policy_files.whole_params(job.out / "policy") is not None:
+    if policy_files.read_params_if_intact(job.out / "policy") is not None:
         return result
     # A run that ended at `stop_at_return` kept the parameters that were evaluated, which `best` has too.
-    params, source = policy_files.whole_params(job.out / "best"), "best"
+    params, source = policy_files.read_params_if_intact(job.out / "best"), "best"
     if params is None or hashlib.sha256(params).hexdigest() != result.params_sha256:
         shapes = jax.eval_shape(fused_update.without_weak_types, experiment.state_shapes)
         published = jax.jit(experiment.agent.publish)(checkpoint.read_state(saved, shapes))

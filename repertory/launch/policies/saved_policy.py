@@ -95,7 +95,11 @@ class SavedPolicy:
             else EnvRules.of_format_1(description),
             joint_actions=description.get("joint_actions", False),
         )
-        self.observations, self.actions = Observations(self.observation_space), self._env.actions
+        # A space that was inferred from a dataset holds only what the data showed. Format 1 does not say.
+        self.observations = Observations(
+            self.observation_space, checks_range=description.get("has_env", False)
+        )
+        self.actions = self._env.actions
         self.memory: list[dict[str, Any]] = [
             {"shape": list(map(int, leaf["shape"])), "dtype": file_io.as_dtype(leaf["dtype"])}
             for leaf in description["carry"]

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import math
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -21,7 +22,7 @@ from repertory.launch.records import metrics_file
 
 def _best_score(out: Path) -> float:
     """The score to reach to replace `best`. The metrics have it too, in case `score.json` is damaged."""
-    if policy_files.whole_params(out / "best") is None:
+    if policy_files.read_params_if_intact(out / "best") is None:
         return -math.inf
     scores: list[Any] = [row.get("eval_return") for row in metrics_file.rows(out)]
     with contextlib.suppress(UsageError, KeyError):
@@ -90,6 +91,7 @@ class PolicyWriter:
             **job.env.describe_spaces(),
             "rules": job.env.rules_in_effect._asdict(),
             "joint_actions": job.env.joint_actions,
+            "has_env": job.env.make_env is not None,
             "seed": job.run.seed,
             "params": list(named_leaves(experiment.params.shapes)),
             "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],

@@ -37,11 +37,16 @@ def _find_env(description: dict[str, Any], out: Path) -> Any:
         raise UsageError(f"{error} Give --env to say where the environment is now.") from error
 
 
-def _settings(out: Path, description: dict[str, Any], env: str | None, env_kwargs: Any) -> RunSettings:
-    """The run's arguments for its environment are not given to another one.
+def _may_be_the_same(given: str, stored: str | None) -> bool:
+    """Whether `--env` may stand for the run's own environment, which has no name, or whose file has moved."""
+    if stored is None or origins.short_name(given) == origins.short_name(stored):
+        return True
+    file, _, function = stored.rpartition(":")
+    return file.endswith(".py") and not Path(file).exists() and given.endswith(f":{function}")
 
-    `env` is taken for the run's own if that has no name, or if only its folder differs.
-    """
+
+def _settings(out: Path, description: dict[str, Any], env: str | None, env_kwargs: Any) -> RunSettings:
+    """The run's arguments for its environment are not given to another one."""
     stored = run_folder.settings(out)
     run = fields.override(
         RunSettings(), {key: stored[key] for key in ("env_kwargs", "eval_max_steps") if key in stored}
@@ -50,7 +55,7 @@ def _settings(out: Path, description: dict[str, Any], env: str | None, env_kwarg
         return fields.override(run, {"env_kwargs": env_kwargs})
     if not (env and run.env_kwargs):
         return run
-    if description["env"] is None or origins.short_name(env) == origins.short_name(description["env"]):
+    if _may_be_the_same(env, description["env"]):
         say(f"{env} gets the run's env_kwargs, {run.env_kwargs}. --env-kwargs replaces them.")
         return run
     say(f"{env} does not get the run's env_kwargs, {run.env_kwargs}. Give its own with --env-kwargs.")
@@ -111,7 +116,7 @@ def score(
     with contextlib.ExitStack() as stack:
         stack.enter_context(seeds.global_generators(seed, purpose))
         with as_usage_error("Cannot make the environment"):
-            envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds, at_most=True)
+            envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds, allow_fewer=True)
         stack.callback(envs.close)
         _check_spaces(envs, policy, exactly=description["has_env"])
         # Actions are scaled by the bounds that the policy was trained with, which may be a dataset's.

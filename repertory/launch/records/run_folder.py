@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from repertory.launch.job.job import Job
 
 FORMAT = 2
-_CHECKPOINTED = "checkpointed"
+_HAS_SAVED = "has-saved"
 _RUN_FILES = (
     "config.toml",
     "result.json",
@@ -41,7 +41,7 @@ _RUN_FILES = (
     "policy",
     "best",
     "checkpoints",
-    _CHECKPOINTED,
+    _HAS_SAVED,
     "history.jsonl",
     "report.html",
 )
@@ -213,21 +213,20 @@ def read_result(out: Path) -> Result | None:
 def note_checkpoint(out: Path) -> None:
     """Leaves a mark outside `checkpoints`, by which a resume can tell that they have been deleted."""
     with contextlib.suppress(OSError):
-        (out / _CHECKPOINTED).touch()
+        (out / _HAS_SAVED).touch()
 
 
 def has_had_a_checkpoint(out: Path) -> bool:
     """Whether the run's records show that a checkpoint was once written."""
-    result = read_result(out)
-    if (out / _CHECKPOINTED).exists() or (result and result.status == "finished"):
+    result, history = read_result(out), json_lines.read(out / "history.jsonl")
+    # A run saves when it finishes or is stopped, and a resume that kept any updates had a checkpoint.
+    has_ended = result is not None and result.status != "failed" and result.params_sha256 is not None
+    went_on = any(row.get("event") == "resume" and row.get("updates") for row in history)
+    if (out / _HAS_SAVED).exists() or has_ended or went_on:
         return True
     if describe(out)["format"] > 1:
         return False
-    # Format 1 has no mark. But a run saves when it is stopped, and after `checkpoint_every` seconds.
+    # Format 1 has no mark, so for a run that was killed, the evidence is that a checkpoint was overdue.
     times = [row["seconds"] for row in metrics_file.rows(out) if row["updates"]]
     interval: Any = settings(out).get("checkpoint_every")
-    ran_long = times and metrics_file.is_number(interval) and times[-1] - times[0] > 1.1 * interval + 1
-    went_on = any(
-        row.get("event") == "resume" and row.get("updates") for row in json_lines.read(out / "history.jsonl")
-    )
-    return bool(ran_long or went_on or (result and result.status == "stopped" and result.params_sha256))
+    return bool(times) and metrics_file.is_number(interval) and times[-1] - times[0] > 1.1 * interval + 1

@@ -41,12 +41,16 @@ class Prepared(NamedTuple):
     sampler: DatasetSampler | None
 
 
-def prepare(agent: Any, env: Any, out: Path, layers: Layers, say: Say, arrays: Any = None) -> Prepared:
+def prepare(
+    agent: Any, env: Any, out: Path, layers: Layers, say: Say, arrays: Any = None, saved_spaces: Any = None
+) -> Prepared:
     """Resolves names and settings, checks any dataset, and traces the agent. Nothing is started or written.
 
-    `say` receives notices for the user. `arrays` is a dataset that is in no file yet.
+    `say` receives notices for the user. `arrays` and `saved_spaces` are as for `resolve`.
     """
-    job, built = _build_agent(resolve(agent, env, out, layers, arrays, say, watchdog.giving_up_after))
+    job, built = _build_agent(
+        resolve(agent, env, out, layers, arrays, say, watchdog.giving_up_after, saved_spaces)
+    )
     _check_sources(job, built)
     sampler, (name, source) = job.load_dataset(built, arrays, say), main_source(built)
     run = job.run if job.env.make_env else dataclasses.replace(job.run, eval_episodes=0)
@@ -134,12 +138,14 @@ def _check_inline_copies(job: Job) -> None:
 
 def _mention_surprises(job: Job, experiment: Experiment, say: Say) -> None:
     plan, source = experiment.plan, experiment.plan.source
+    wide = "The actions' bounds are so wide that they may be placeholders for unbounded actions."
     if job.run.explore_near_zero:
         say(
-            "The actions' bounds are so wide that they may stand in for none. So the policy-gradient "
-            "agents start to explore at a scale of 1. If the whole range is in use, add "
-            "--explore-near-zero false. Other agents always explore the whole range."
+            f"{wide} So the policy-gradient agents start to explore at a scale of 1, while others explore "
+            "the whole range. If good actions lie all over it, add --explore-near-zero false."
         )
+    elif job.env.actions.unit_scale:
+        say(f"{wide} This run uses their whole range (see --explore-near-zero).")
     if isinstance(source, Queue) and plan.batch != source.batch:
         say(f"A round has {plan.batch} rollouts, not {source.batch}: a multiple of envs_per_actor.")
     if isinstance(source, Replay) and plan.steps <= source.warmup:

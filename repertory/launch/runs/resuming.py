@@ -113,7 +113,8 @@ def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any
         in_file = stored_settings.in_folder(out, saved, agent)
         stored = stored_settings.still_valid(out, in_file, asked)
         layers = [(stored, f"{out / 'config.toml'}: "), given, (flags, "")]
-        prepared = preflight.prepare(agent, env, out, layers, say)
+        spaces = saved.manifest["spaces"] if saved else None
+        prepared = preflight.prepare(agent, env, out, layers, say, saved_spaces=spaces)
         actors_changed = prepared.job.run.actors != stored.get("actors")
         if (
             isinstance(prepared.experiment.plan.source, Queue)
@@ -121,7 +122,7 @@ def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any
             and "envs_per_actor" not in asked
         ):
             stored.pop("envs_per_actor", None)  # It was each actor's share of a round.
-            prepared = preflight.prepare(agent, env, out, layers, lambda notice: None)
+            prepared = preflight.prepare(agent, env, out, layers, lambda notice: None, saved_spaces=spaces)
         job, experiment, _ = prepared
         if saved is not None:
             _check_changes(job, experiment, saved)

@@ -54,12 +54,12 @@ class RunSettings:
     scale_images: Annotated[
         bool | None,
         about("have the default networks scale an image of floats from 0 to 255 as they do bytes"),
-        Listed(_RULES, default="true, unless its first values are all within [0, 1]"),
+        Listed(_RULES, default="true, unless its first values show that it is scaled already"),
     ] = None
     explore_near_zero: Annotated[
         bool | None,
         about("where action bounds are +/-100 or wider, policy-gradient agents start exploring at scale 1"),
-        Listed(_RULES, default="true"),
+        Listed(_RULES, default="true, unless the run has a dataset"),
     ] = None
     stop_at_return: Annotated[
         float | None,

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import sys
 import time
 
 import agents
@@ -21,6 +22,7 @@ from repertory.core import networks
 from repertory.core.envs.batch import EnvBatch
 from repertory.core.envs.factory import EnvMaker
 from repertory.launch import cli
+from repertory.launch.runs import preflight
 
 FILE = harness.SUPPORT / "awkward_envs.py"
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -127,6 +129,7 @@ def test_a_float_image_reaches_the_network_as_the_same_image_in_bytes_does(agent
         ({}, 1, "scale it to [0, 1]"),
         ({"scale_images": False}, 255, "is not scaled (see --scale-images)"),
         ({"env_kwargs": {"divisor": 255}}, 1, "greatest value so far is 1."),
+        ({"env_kwargs": {"divisor": -180}}, -1, "is not scaled (see --scale-images)"),
         ({"env_kwargs": {"high": 1e9}}, 255, "give its Box the bounds 0 and 255"),
     ],
 )
@@ -288,6 +291,28 @@ def test_copies_that_could_not_coexist_are_refused_with_the_cure(env, settings, 
         harness.prepare("dqn", env, **settings)
     with pytest.raises(ValueError, match="would step each other"):
         EnvBatch(EnvMaker(awkward_envs.same_object), [0, 1])
+
+
+def test_a_second_copy_that_exits_is_survived_and_none_is_made_where_none_is_needed():
+    def second_exits(made):
+        made.append(1)
+        return Quiz() if len(made) != 2 else sys.exit("one licence")
+
+    assert "SystemExit: one licence" in notices(functools.partial(second_exits, []), eval_episodes=0)
+    harness.prepare("ppo", functools.partial(second_exits, made := []), eval_episodes=0, envs_per_actor=1)
+    assert len(made) == 1
+
+
+def test_a_policy_is_not_narrowed_away_from_a_datasets_actions():
+    data = {"observations": np.arange(9) % 3, "actions": np.linspace(-100, 100, 9)}
+    prepared = preflight.prepare("bc", awkward_envs.WideBounds, harness.ROOT, [], print, data)
+    assert prepared.job.task.action_scale == ()
+
+
+def test_a_mask_of_logits_is_refused_even_if_the_first_ones_forbid_nothing(tmp_path):
+    env = quiz(info=lambda self: {"action_mask": np.array([0, 0, -np.inf if self.asked == 2 else 0])})
+    with pytest.raises(repertory.RunFailed, match="holds -inf"):
+        train("dqn", env, tmp_path, steps=50)
 
 
 def test_global_generators_follow_the_seed_differ_between_actors_and_are_given_back(launcher, tmp_path):

@@ -29,6 +29,7 @@ def account(data, env_info=ENV_INFO):
             for each in ("truncateds", "truncation", "time_outs", "Timeouts", "TimeLimit.truncated")
         ),
         *(("next_observations", each) for each in ("next_observation", "next_states", "next_obs", "new_obs")),
+        ("timeouts", "infos/TimeLimit.truncated"),
         ("terminals", "terminateds"),
         ("rewards", "reward"),
     ],
@@ -75,7 +76,7 @@ def in_a_buffer(data, unfilled):
 @pytest.mark.parametrize("unfilled", [1, 5])
 def test_a_buffers_unfilled_rows_are_left_out(unfilled):
     assert_same(load(in_a_buffer(full(), unfilled)), load(full()))
-    assert f"last {unfilled} of" in account(in_a_buffer(clean(), unfilled))
+    assert f"{unfilled} of the dataset's" in account(in_a_buffer(clean(), unfilled))
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -85,6 +86,8 @@ def test_several_envs_side_by_side_are_read_one_after_another(axis):
     side_by_side = {name: np.stack([one[name], other[name]], axis) for name in one}
     expected = load({name: np.concatenate([one[name], other[name]]) for name in one})
     assert_same(load(in_a_buffer(side_by_side, 2)), expected)
+    padded = {name: np.stack([in_a_buffer(each, 6)[name] for each in (one, other)], axis) for name in one}
+    assert_same(load(padded), expected)
     del side_by_side["next_observations"]
     with pytest.raises(ValueError, match=r"could be \(steps, envs\).*swapaxes"):
         load(side_by_side)
@@ -96,7 +99,7 @@ def test_a_second_axis_that_may_count_envs_is_not_taken_for_part_of_the_spaces()
         infer_spaces.from_columns(columns)
     with pytest.raises(ValueError, match=r"as \(steps, envs\)"):
         load(data, rewards=False)
-    frames = {"observations": np.ones((9, 4, 8, 8), np.uint8), "actions": np.ones((9, 4))}
+    frames = {"observations": np.ones((9, 4, 8)), "actions": np.ones((9, 4))}
     with dataset_files.opened(frames) as columns:
         assert infer_spaces.from_columns(columns).action_space.shape == (4,)
 

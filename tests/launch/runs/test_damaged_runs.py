@@ -32,7 +32,7 @@ FILES = [
         "metrics.jsonl",
         "history.jsonl",
         "nodes.json",
-        "checkpointed",
+        "has-saved",
     ],
     *["best/score.json", *(f"{folder}/{name}" for folder in ("policy", "best") for name in POLICY_FILES)],
     *(
@@ -135,7 +135,9 @@ def test_one_changed_bit_anywhere_in_a_policy_is_noticed_or_harmless(run, name):
     assert refused > 30
 
 
-@pytest.mark.parametrize("also", [[], ["result.json"], ["checkpointed"]])
+@pytest.mark.parametrize(
+    "also", [["result.json", "history.jsonl"], ["has-saved", "history.jsonl"], ["result.json", "has-saved"]]
+)
 def test_a_run_whose_checkpoints_are_gone_is_not_started_again(run, also, capsys):
     expected = actions(run)
     shutil.rmtree(run / "checkpoints")
@@ -145,9 +147,18 @@ def test_a_run_whose_checkpoints_are_gone_is_not_started_again(run, also, capsys
     assert "are gone" in capsys.readouterr().err and actions(run) == expected
 
 
+def test_a_run_with_no_env_keeps_its_spaces_and_acts_on_states_that_its_data_lacked(tmp_path):
+    data = {"observations": np.arange(40) % 4, "actions": np.arange(40) % 2, "action_mask": np.ones((40, 3))}
+    options = {"steps": 16, "launcher": "inline", "action_masks": False, **harness.SMALL}
+    repertory.train("bc", dataset=data, out=tmp_path, **options)
+    assert repertory.load_policy(tmp_path)(12) in (0, 1)
+    np.savez(tmp_path / "fewer.npz", observations=np.arange(40) % 3, actions=np.zeros(40, int))
+    assert repertory.resume(tmp_path, steps=32, dataset=tmp_path / "fewer.npz").updates == 32
+
+
 def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again(run):
     shutil.rmtree(run / "checkpoints")
-    for name in ("result.json", "checkpointed"):
+    for name in ("result.json", "has-saved", "history.jsonl"):
         (run / name).unlink()
     assert repertory.resume(run).status == "finished"
     harness.assert_never_backwards(run)
