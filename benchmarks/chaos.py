@@ -15,6 +15,7 @@ import collections
 import contextlib
 import itertools
 import json
+import math
 import os
 import random
 import shutil
@@ -33,7 +34,8 @@ from runs import repertory
 from repertory.core.storage import checkpoint
 from repertory.launch.records import json_lines
 
-STEPS = {"dqn": 100_000, "ppo": 300_000}
+# For each hundred faults, so that the run is long enough to take them all.
+STEPS = {"dqn": 100_000, "ppo": 400_000}
 INTERVAL, STALL, PATIENCE = 1.0, 3.0, 120.0
 DISK_MEGABYTES, FULL_SECONDS = 200, 3.0
 IN_NAMESPACE = "REPERTORY_CHAOS_NAMESPACE"
@@ -43,8 +45,8 @@ NODES = [("learner", 0), ("replay", 0), ("actor", 0), ("actor", 1), ("evaluator"
 class Run:
     """Watches a run from outside: its processes, its saves and its progress."""
 
-    def __init__(self, agent: str, seed: int, out: Path, log: Path) -> None:
-        words = ["train", agent, "CartPole-v1", "--steps", STEPS[agent], "--seed", seed, "--out", out]
+    def __init__(self, agent: str, steps: int, seed: int, out: Path, log: Path) -> None:
+        words = ["train", agent, "CartPole-v1", "--steps", steps, "--seed", seed, "--out", out]
         words += ["--actors", 2, "--replay-process", "--checkpoint-every", INTERVAL, "--stall-timeout", STALL]
         self.out, self.log, self.family, self.hit = out, log, set(), set()
         self.unsaved_hang_ups: list[str] = []
@@ -70,6 +72,8 @@ class Run:
             self.wait(lambda: all(self.process(*node) for node in NODES))
             before = self.newest_checkpoint()
             self.wait(lambda: self.newest_checkpoint() > before + 1)
+        if self.launcher.poll() is not None:
+            return
         self._sweep()
         self.launcher.send_signal(number)
         self.wait(lambda: False)
@@ -165,7 +169,7 @@ def deal(run: Run, steps: int, faults: int, dice: random.Random) -> tuple[collec
     """Returns how many faults of each kind were dealt, and how many of them fell in a save."""
     dealt, in_saves = collections.Counter(), 0
     for fault in range(faults):
-        aimed, freeze, mark = fault % 5 == 2, dice.random() < 0.3, 0.85 * steps * (fault + 1) / faults
+        aimed, freeze, mark = fault % 5 == 2, dice.random() < 0.3, 0.7 * steps * (fault + 1) / faults
         node = dice.choice(NODES[:2] if aimed else NODES)
         if not run.wait(lambda mark=mark, node=node: run.env_steps() >= mark and run.process(*node)):
             break
@@ -210,8 +214,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch, small_disk(Path(scratch, "disk")) as disk:
         out, kept = disk / "run", options.out or Path(scratch)
         kept.mkdir(parents=True, exist_ok=True)
-        run = Run(options.agent, options.seed, out, kept / "stderr")
-        dealt, in_saves = deal(run, STEPS[options.agent], options.faults, random.Random(options.seed))
+        steps = STEPS[options.agent] * math.ceil(options.faults / 100)
+        run = Run(options.agent, steps, options.seed, out, kept / "stderr")
+        dealt, in_saves = deal(run, steps, options.faults, random.Random(options.seed))
         run.wait(lambda: False)
         time.sleep(1)
         out = shutil.copytree(out, kept / "run")
