@@ -82,7 +82,7 @@ LAUNCHERS = {
     "ray": Launcher(
         load=_load_ray,
         packages=("ray",),
-        requirement="needs Linux or macOS, and the extra `ray`: pip install '.[ray]' in a clone",
+        requirement="needs the extra `ray`, on Linux or macOS: pip install '.[ray]' in a clone",
         own_settings=("ray_address",),
     ),
 }
