@@ -96,7 +96,7 @@ def agent_spaces() -> str:
 def _public_modules() -> list[Any]:
     names = [each.name for each in pkgutil.iter_modules(repertory.core.__path__) if not each.ispkg]
     modules = [importlib.import_module(f"repertory.core.{name}") for name in names]
-    return [module for module in modules if hasattr(module, "__all__")]
+    return [module for module in modules if getattr(module, "__all__", None)]
 
 
 def _names(module: Any) -> str:

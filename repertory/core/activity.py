@@ -8,6 +8,8 @@ import enum
 import threading
 from collections.abc import Iterator
 
+__all__: list[str] = []  # This is no part of the public kit.
+
 
 class Activity(str, enum.Enum):
     """What a node is doing. Each value completes the sentence "The node was ... for ten seconds"."""

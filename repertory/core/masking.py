@@ -1,4 +1,4 @@
-"""Applies the action mask in an observation to Q-values or to a policy. `networks` offers these names."""
+"""Applies the action mask in an observation to Q-values or to a policy."""
 
 from typing import Any
 
@@ -14,11 +14,9 @@ from repertory.core.maths import distrax
 from repertory.core.mixed_policy import MixedPolicy
 from repertory.core.task import Task
 
-FORBIDDEN = -1e9
-"""The logit or the value of an action that a mask forbids.
+__all__: list[str] = []  # These names are public in `networks`.
 
-It is finite, so that a probability of zero times its logarithm is zero and not NaN.
-"""
+FORBIDDEN = -1e9
 
 
 def _allowed(task: Task, obs: Tree) -> Array | None:

@@ -110,7 +110,7 @@ def transformer(size: int, layers: int, heads: int, window: int) -> Memory:
             kept.append(jnp.concatenate([caches[:, layer], x], axis=1)[:, -window:])
             x += _attend(x, caches[:, layer], age, heads)
             x += hk.Linear(size)(jax.nn.relu(hk.Linear(2 * size)(_normalised(x))))
-        return _normalised(x), (jnp.stack(kept, axis=1), age[:, -1] + 1)
+        return _normalised(x), (jnp.stack(kept, axis=1), (age[:, -1] + 1).astype(elapsed.dtype))
 
     return Memory(start, unroll)
 

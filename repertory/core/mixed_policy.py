@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from repertory.core.chunk import Array
 
+__all__: list[str] = []  # Agents get one from `networks.action_distribution`.
+
 
 def _join(continuous: Array, choices: Array) -> Array:
     return jnp.concatenate([continuous, choices.astype(continuous.dtype)], axis=-1)

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from repertory.core import masking
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.compute import narrow_linear
 from repertory.core.config import NetworkConfig
 from repertory.core.encoders import features
 from repertory.core.envs.actions import MixedActions
-from repertory.core.masking import FORBIDDEN, forbid, within_mask
+from repertory.core.masking import forbid, within_mask
 from repertory.core.maths import distrax
 from repertory.core.mixed_policy import MixedPolicy
 
@@ -33,6 +34,12 @@ __all__ = [
     "torso",
     "within_mask",
 ]
+
+FORBIDDEN = masking.FORBIDDEN
+"""The logit or the value of an action that a mask forbids.
+
+It is finite, so that a probability of zero times its logarithm is zero and not NaN.
+"""
 
 
 def mlp(x: Array, hidden: Sequence[int], activation: str = "relu", layer_norm: bool = False) -> Array:

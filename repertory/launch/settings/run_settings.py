@@ -53,7 +53,7 @@ class RunSettings:
     ] = None
     scale_images: Annotated[
         bool | None,
-        about("have the default networks scale an image of floats from 0 to 255 as they do bytes"),
+        about("have the built-in networks scale an image of floats from 0 to 255 as they do bytes"),
         Listed(_RULES, default="true, unless its first values show that it is scaled already"),
     ] = None
     explore_near_zero: Annotated[

@@ -51,6 +51,11 @@ def assert_unaltered(windows):
     np.testing.assert_array_equal(windows["weight"] > 0, ~FIRST[rows[:, 1:]])
 
 
+def steps_in_diaries(folder):
+    """The steps that all copies of Counting took, less the one with which the launcher tries its own."""
+    return sum(json.loads(file.read_text())["steps"] for file in folder.glob("*.json")) - 1
+
+
 def rows_by_env(windows, which):
     seeds, rows = windows["obs"][:, 0, 0], windows["obs"][:, which, 1]
     return {seed: sorted(rows[seeds == seed].ravel()) for seed in set(seeds)}
@@ -66,7 +71,7 @@ def test_a_queue_delivers_every_step_once_and_unaltered(launcher, max_lag, tmp_p
     by_env = rows_by_env(windows, slice(None, -1))
     assert len(by_env) == 4 and all(rows == list(range(len(rows))) for rows in by_env.values())
 
-    stepped = sum(json.loads(file.read_text())["steps"] for file in tmp_path.glob("*.json"))
+    stepped = steps_in_diaries(tmp_path)
     assert result.env_steps == harness.last(out, "env_steps") == stepped
     assert 2000 <= stepped <= 2000 + 2 * 2 * 3
     unfinished = stepped - windows["weight"].sum()
@@ -85,7 +90,7 @@ def test_replay_delivers_unaltered_windows_at_the_ratio_with_fresh_parameters(la
     )
     windows = kept(harness.final_state(out))
     assert_unaltered(windows)
-    stepped = sum(json.loads(file.read_text())["steps"] for file in tmp_path.glob("*.json"))
+    stepped = steps_in_diaries(tmp_path)
     assert result.env_steps == stepped and 3000 <= stepped <= 3000 + 2 * 2 * 4
     assert result.updates == pytest.approx(0.5 * (3000 - 100), abs=8)
     seeds = windows["obs"][:, 0, 0]

@@ -179,7 +179,7 @@ def test_every_state_has_its_bound(state, seconds):
 
 def test_the_first_of_a_row_of_faults_is_the_one_reported(tmp_path):
     class Failing(envs.Constant):
-        faults = itertools.count(1)
+        faults = itertools.count(0)  # The first goes to the launcher's trial, before the run.
 
         def step(self, action):
             raise KeyError(next(self.faults))
@@ -200,6 +200,7 @@ def test_a_learner_killed_as_the_run_ends_gets_its_actors_back(tmp_path):
                 learner = json.loads((tmp_path / "run/nodes.json").read_text())[0]["pid"]
                 os.kill(learner, signal.SIGSTOP)
                 shutil.rmtree(tmp_path / "run/checkpoints", ignore_errors=True)  # As if it had not saved yet.
+                (tmp_path / "run/has-saved").unlink(missing_ok=True)
                 os.kill(learner, signal.SIGKILL)
                 time.sleep(3)
 
