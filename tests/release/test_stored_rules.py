@@ -27,6 +27,8 @@ def test_a_stored_policy_acts_as_it_did_on_any_python_with_no_code(folder):
     assert_behaves_as_stored(folder)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @each_folder
 def test_a_stored_run_resumes_with_its_weights_meaning_what_they_did(folder, tmp_path, capsys):
     out = shutil.copytree(folder, tmp_path / folder.name)

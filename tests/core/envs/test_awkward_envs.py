@@ -56,10 +56,9 @@ def test_masks_from_a_method_are_honoured_in_training_scoring_and_loading(tmp_pa
 @pytest.mark.parametrize(
     ("agent", "form"),
     [
-        ("ppo", "flat"),
         ("ppo", "mixed"),
         ("dqn", "dict"),
-        *(slow("ppo", form) for form in ("nested", "binary", "observation", "tuple", "dict")),
+        *(slow("ppo", form) for form in ("flat", "nested", "binary", "observation", "tuple", "dict")),
         slow("dqn", "tuple"),
     ],
 )
@@ -112,7 +111,7 @@ def test_nested_actions_that_an_agent_cannot_serve_are_refused(agent, space, mes
         harness.prepare(agent, quiz(action_space=space, reward=lambda self, action: 0))
 
 
-@pytest.mark.parametrize("agent", ["dqn", "ppo"])
+@pytest.mark.parametrize("agent", [slow("dqn"), "ppo"])
 def test_a_float_image_reaches_the_network_as_the_same_image_in_bytes_does(agent, tmp_path):
     def trained(name, **options):
         out = train(
@@ -268,7 +267,7 @@ def test_a_bare_float_and_a_jax_reward_are_recorded_and_loaded(tmp_path):
     assert repertory.load_policy(out)(1.0) == 0
 
 
-@pytest.mark.parametrize("name", ["same_object", "OnlyOne"])
+@pytest.mark.parametrize("name", ["same_object", slow("OnlyOne")])
 def test_an_env_that_allows_one_copy_trains_with_one_in_each_process(name, any_launcher, tmp_path, capfd):
     options = {"launcher": any_launcher, "eval_episodes": 0 if any_launcher == "inline" else 10}
     out = train("dqn", f"{FILE}:{name}", tmp_path, steps=1500, **options).out
@@ -315,6 +314,8 @@ def test_a_mask_of_logits_is_refused_even_if_the_first_ones_forbid_nothing(tmp_p
         train("dqn", env, tmp_path, steps=50)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_global_generators_follow_the_seed_differ_between_actors_and_are_given_back(launcher, tmp_path):
     def draws(name, seed):
         (tmp_path / name).mkdir()

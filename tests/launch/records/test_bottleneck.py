@@ -25,6 +25,7 @@ def test_a_slow_env_and_a_slow_loss_are_each_named(launcher, part, settings, adv
     assert min(harness.last(tmp_path, f"time/{each}") for each in (part, waiting)) > 0.5
 
 
+@pytest.mark.slow
 def test_inline_the_time_spent_evaluating_counts(tmp_path, capfd):
     options = {"steps": 600, "eval_every": 50, "eval_episodes": 30, "launcher": "inline", "out": tmp_path}
     repertory.train(agents.ticker, envs.Paced, **options)

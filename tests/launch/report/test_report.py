@@ -101,6 +101,7 @@ def test_the_seeds_of_a_short_run_make_a_line_by_seconds_that_fills_its_chart():
     assert across[-1] - across[0] > 0.8 * (charts.RIGHT - charts.LEFT)
 
 
+@pytest.mark.slow
 @pytest.mark.reverb
 def test_tensorboard_hides_what_a_runs_first_rewind_undid(tmp_path):
     events = EventFile(tmp_path)
