@@ -48,7 +48,7 @@ def calls_a_second(call: Callable[[], Any], seconds: float) -> float:
 def update_call(experiment: Experiment) -> Callable[[], None]:
     """The learner's fused call, on one batch of real items left on the device."""
     plan, state = experiment.plan, fused_update.without_weak_types(experiment.agent.init(seeds.random_key(0)))
-    rollout, params = Rollout(experiment, Node("actor")), experiment.agent.publish(state)
+    rollout, params = Rollout(experiment.actor_setup, Node("actor")), experiment.agent.publish(state)
     rounds = -(-plan.batch // plan.envs_per_actor)
     items = np.concatenate([rollout.gather(params, 0) for _ in range(rounds)])[: plan.batch]
     inputs = jax.device_put(

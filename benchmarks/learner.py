@@ -56,7 +56,7 @@ def learner_on_full_replay(experiment: Experiment) -> Learner:
         MemoryClient(MemoryServer(experiment.table, 0)),
         Learner(experiment, lambda row: None, StartPoint()),
     )
-    rollout, params = Rollout(experiment, Node("actor")), experiment.params.zeros()
+    rollout, params = Rollout(experiment.actor_setup, Node("actor")), experiment.params.zeros()
     while client.status().inserted < experiment.table.size:
         client.insert(rollout.gather(params, 0), 1.0)
     learner.connect(client)

@@ -64,7 +64,10 @@ def updates(name: str, alone: Callable[[], Any]) -> None:
 def ppo() -> None:
     experiment = bare.workload("ppo", launcher="inline")
     params = experiment.agent.publish(jax.jit(experiment.agent.init)(seeds.random_key(0)))
-    rollout, env = Rollout(experiment, Node("actor")), gymnasium.make("CartPole-v1", disable_env_checker=True)
+    rollout, env = (
+        Rollout(experiment.actor_setup, Node("actor")),
+        gymnasium.make("CartPole-v1", disable_env_checker=True),
+    )
     actions = np.random.default_rng(0).integers(2, size=(128, 8))
     native = gymnasium.make_vec("CartPole-v1", 8, "vector_entry_point")
     env.reset(seed=0)

@@ -33,7 +33,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="Reverb and Launchpad need Python 3.10 on Linux x86-64"))
 
 
-@pytest.fixture(params=["inline", pytest.param("launchpad", marks=pytest.mark.reverb)])
+# `make test` has time for one launcher with processes. `make test-current` runs the same tests on the other.
+_SLOW_BESIDE_REVERB = [pytest.mark.slow] if HAS_REVERB else []
+_LAUNCHPAD = pytest.param("launchpad", marks=pytest.mark.reverb)
+_PROCESSES = pytest.param("processes", marks=_SLOW_BESIDE_REVERB)
+_SERVED = pytest.param("served", marks=_SLOW_BESIDE_REVERB)
+
+
+@pytest.fixture(params=["inline", _LAUNCHPAD, _PROCESSES])
 def launcher(request):
     return request.param
 
@@ -41,7 +48,8 @@ def launcher(request):
 @pytest.fixture(
     params=[
         "inline",
-        pytest.param("launchpad", marks=pytest.mark.reverb),
+        _LAUNCHPAD,
+        _PROCESSES,
         pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.slow]),
     ]
 )
@@ -49,7 +57,23 @@ def any_launcher(request):
     return request.param
 
 
-@pytest.fixture(params=["memory", pytest.param("reverb", marks=pytest.mark.reverb)])
+def _settings(name):
+    return {"launcher": "processes", "inference": "learner"} if name == "served" else {"launcher": name}
+
+
+@pytest.fixture(params=[_LAUNCHPAD, _PROCESSES, _SERVED])
+def apart(request):
+    """The settings for each way to run nodes as child processes of the launcher."""
+    return _settings(request.param)
+
+
+@pytest.fixture(params=["inline", _LAUNCHPAD, _PROCESSES, _SERVED])
+def where(request):
+    """The same as `apart`, and inline too."""
+    return _settings(request.param)
+
+
+@pytest.fixture(params=["memory", "socket", pytest.param("reverb", marks=pytest.mark.reverb)])
 def service(request, tmp_path):
     """Starts a replay service for a Table, and gives a function that connects one more client to it."""
     from harness import Services

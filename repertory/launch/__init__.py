@@ -6,7 +6,7 @@ Each folder may import `core`, and those below it in this list.
     api.py        `train`, `resume` and `load_policy`
     runs/         a run from start to end
     multihost/    `serve`, `join` and `replay`
-    launchers/    inline, launchpad and ray
+    launchers/    inline, processes, launchpad and ray
     supervision/  watching nodes, restarting them, and returning to a checkpoint
     nodes/        what a node does inside its process
     policies/     saving, loading, scoring and exporting a policy

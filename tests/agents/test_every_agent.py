@@ -30,12 +30,12 @@ STEPS = {
 }
 
 
-def train(agent, env, out, steps=None, launcher="inline", goal=None, **config):
+def train(agent, env, out, steps=None, where=None, goal=None, **config):
     """With a `goal`, the run starts from parameters that do not earn that return."""
     steps = steps or STEPS[agent]
     options = {"steps": steps, "eval_every": steps, "eval_episodes": 50, "config": {"agent": config}}
     run = repertory.train if goal is None else functools.partial(harness.train_from_a_bad_start, goal=goal)
-    return run(agent, env, launcher=launcher, out=out, **options)
+    return run(agent, env, out=out, **(where or {"launcher": "inline"}), **options)
 
 
 def test_none_is_left_out():
@@ -140,11 +140,10 @@ def test_the_online_q_learning_settings_learn(tmp_path):
     assert result.eval_return == 1
 
 
-@pytest.mark.reverb
 @pytest.mark.parametrize("agent", [slow("reinforce"), slow("impala"), slow("r2d2"), slow("dqn+rnd")])
-def test_each_kind_of_source_learns_across_processes(agent, tmp_path):
+def test_each_kind_of_source_learns_across_processes(apart, agent, tmp_path):
     steps = STEPS[agent.partition("+")[0]]
-    assert train(agent, envs.Delayed, tmp_path, steps, "launchpad", goal=1).eval_return == 1
+    assert train(agent, envs.Delayed, tmp_path, steps, apart, goal=1).eval_return == 1
 
 
 @pytest.mark.slow

@@ -64,10 +64,8 @@ def recurrent_agent(task):
 
 
 @pytest.mark.slow
-def test_a_recurrent_agent_remembers_in_training_in_evaluation_and_once_loaded(launcher, tmp_path):
-    result = harness.train_from_a_bad_start(
-        recurrent_agent, envs.Memory, steps=6000, launcher=launcher, out=tmp_path
-    )
+def test_a_recurrent_agent_remembers_in_training_in_evaluation_and_once_loaded(where, tmp_path):
+    result = harness.train_from_a_bad_start(recurrent_agent, envs.Memory, steps=6000, out=tmp_path, **where)
     assert result.eval_return == 1
     assert max(harness.series(tmp_path, "a2c/drift")) < 1e-4
     policy = repertory.load_policy(tmp_path)

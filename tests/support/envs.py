@@ -1,5 +1,6 @@
 """Small environments whose every answer is known."""
 
+import functools
 import json
 import os
 import random
@@ -18,14 +19,16 @@ class Counting(gymnasium.Env):
     """Shows its seed and its count of observations. Each step's reward is that count, so none is alike.
 
     Episodes take their lengths from `lengths` in turn, and end by termination and time limit in turn.
+    A copy that `skips` episodes starts at the count that it would have reached after them.
     """
 
     observation_space = spaces.Box(0, 2**31 - 1, (2,), np.int32)
     action_space = spaces.Discrete(3)
 
-    def __init__(self, lengths=(1, 2, 3, 4, 7), diary=None):
+    def __init__(self, lengths=(1, 2, 3, 4, 7), diary=None, skips=0):
         self.lengths, self.diary = lengths, diary
-        self.seeds, self.row, self.episode, self.steps = [], -1, -1, 0
+        self.seeds, self.episode, self.steps = [], skips - 1, 0
+        self.row = sum(lengths[episode % len(lengths)] + 1 for episode in range(skips)) - 1
 
     def reset(self, *, seed=None, options=None):
         self.seeds += [] if seed is None else [seed]
@@ -43,6 +46,20 @@ class Counting(gymnasium.Env):
         if self.diary and self.seeds:
             entry = {"seeds": self.seeds, "steps": self.steps, "pid": os.getpid()}
             (Path(self.diary) / f"{os.getpid()}-{id(self)}.json").write_text(json.dumps(entry))
+
+
+def batch_of(make_env, num_envs, mode="NextStep"):
+    return gymnasium.vector.SyncVectorEnv([make_env] * num_envs, autoreset_mode=mode)
+
+
+def counting_batch(num_envs, mode="NextStep", **kwargs):
+    """Copies of Counting whose episodes end at different times."""
+    copies = [functools.partial(Counting, skips=i, **kwargs) for i in range(num_envs)]
+    return gymnasium.vector.SyncVectorEnv(copies, autoreset_mode=mode)
+
+
+def native_cartpole(num_envs):
+    return gymnasium.make_vec("CartPole-v1", num_envs)
 
 
 def counting_rows(lengths, count):

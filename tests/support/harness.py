@@ -7,6 +7,8 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -23,6 +25,7 @@ from repertory.core.loops.learner import Learner
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.run.node import Node
 from repertory.core.storage import checkpoint, file_io
+from repertory.launch.launchers.processes.replay_socket import ReplayListener, SocketClient
 from repertory.launch.runs import preflight, training
 from repertory.launch.settings import overrides
 
@@ -31,6 +34,20 @@ ROOT = SUPPORT.parents[1]
 FIXTURES = ROOT / "tests/fixtures"
 TICKER = f"{SUPPORT / 'agents.py'}:ticker"
 SMALL = {"agent.hidden": [16]}
+
+
+def in_thread(function):
+    threading.Thread(target=function, daemon=True).start()
+
+
+def flags(settings):
+    """Run settings as the words of a command."""
+    return [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)]
+
+
+def replay_apart(settings):
+    """The flag that gives replay a process of its own, if the launcher has one."""
+    return ["--replay-process"] if settings["launcher"] == "launchpad" else []
 
 
 class Services:
@@ -42,6 +59,10 @@ class Services:
         if self._kind == "memory":
             server = MemoryServer(table, seed=0)
             return lambda: MemoryClient(server)
+        if self._kind == "socket":
+            path = os.path.join(self._stack.enter_context(tempfile.TemporaryDirectory()), "socket")
+            ReplayListener(path, MemoryServer(table, seed=0), in_thread)
+            return lambda: self._stack.enter_context(contextlib.closing(SocketClient(path)))
         from repertory.core.replay import reverb_service
 
         port = free_port()
@@ -65,7 +86,7 @@ def train_from_a_bad_start(agent, env, goal=1, **options):
 
     On a task with two observations and two actions, one untrained network in four is right by luck.
     """
-    flags, arrays = training.split_dataset({**options, "launcher": "inline"})
+    flags, arrays = training.split_dataset({**options, "launcher": "inline", "inference": None})
     out, config = flags.pop("out"), flags.pop("config", None)
     layers = [overrides.as_layer(config), (flags, "")]
     built = preflight.prepare(agent, env, out, layers, lambda notice: None, arrays).experiment
@@ -94,14 +115,16 @@ def _untrained_returns(experiment, count=20):
     carry = jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), experiment.carry_shapes)
     for seed in range(10):
         policy = functools.partial(act, seeds.random_key(seed, "init"), [carry])
-        with contextlib.closing(experiment.envs(Node("evaluator"), count)) as envs:
+        with contextlib.closing(experiment.actor_setup.single_envs(Node("evaluator"), count)) as envs:
             yield np.mean(evaluate(envs, policy, episodes=200).returns)
 
 
 def run_loops(experiment, service):
     """Steps actors and a learner in turn to the end, on either service. Returns them and the logged rows."""
     connect, rows = service(experiment.table), []
-    actors = [Actor(experiment, Node("actor", number)) for number in range(experiment.plan.actors)]
+    actors = [
+        Actor(experiment.actor_setup, Node("actor", number)) for number in range(experiment.plan.actors)
+    ]
     learner = Learner(experiment, rows.append, checkpoint.StartPoint())
     for worker in (*actors, learner):
         worker.connect(connect())

@@ -20,16 +20,19 @@ class Acted(NamedTuple):
     key: Array
 
 
+def where_rows(flags: Array, chosen: Tree, other: Tree) -> Tree:
+    """Takes the rows of `chosen` whose flag is set, and the rest from `other`."""
+    return jax.tree.map(
+        lambda yes, no: jnp.where(flags.reshape(-1, *(1,) * (jnp.ndim(no) - 1)), yes, no), chosen, other
+    )
+
+
 def step(
     policy: Policy, params: Tree, carry: Tree, obs: Tree, first: Array, context: Context, key: Array
 ) -> Acted:
     """Resets the memory of those environments that start an episode, then acts."""
     key, reset_key, act_key = jax.random.split(key, 3)
-
-    def choose(fresh: Array, kept: Array) -> Array:
-        return jnp.where(first.reshape(-1, *(1,) * (kept.ndim - 1)), fresh, kept)
-
-    before = jax.tree.map(choose, policy.reset(len(first), reset_key), carry)
+    before = where_rows(first, policy.reset(len(first), reset_key), carry)
     context = dataclasses.replace(context, rank=jnp.broadcast_to(context.rank, first.shape))
     action, carry, extras = policy.act(params, before, obs, context, act_key)
     return Acted(action, extras, before, carry, key)

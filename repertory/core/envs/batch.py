@@ -1,19 +1,21 @@
-"""Steps a batch of Gymnasium environments, and returns dm_env time steps."""
+"""The interface of a batch of environments, and the batch that is a list of single Gymnasium environments."""
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import dm_env
 import gymnasium
 import numpy as np
 
 from repertory.core.activity import note_progress
+from repertory.core.envs import vector_envs
 from repertory.core.envs.actions import Actions
 from repertory.core.envs.copies import make_copies
-from repertory.core.envs.observations import BadObservation, Observations
+from repertory.core.envs.observations import Observations
 
 FIRST, MID, LAST = (int(kind) for kind in dm_env.StepType)
+PAUSED = 3  # Not a step at all: the environment is waiting for others in its batch. It is never stored.
 
 
 def time_limit(env: gymnasium.Env) -> int | None:
@@ -23,6 +25,9 @@ def time_limit(env: gymnasium.Env) -> int | None:
         if isinstance(env, gymnasium.wrappers.TimeLimit):
             limits.append(env._max_episode_steps)
         env = env.env
+    if isinstance(env, vector_envs.OneOfBatch):
+        member = env.member
+        limits += filter(None, [time_limit(member) if member else env.declared_time_limit])
     return min(limits, default=None)
 
 
@@ -43,19 +48,45 @@ class Row(NamedTuple):
     fields: Sequence[np.ndarray]
 
 
+class Envs(Protocol):
+    """N environments, as an actor sees every kind of them.
+
+    Attributes:
+        steps: the number of real steps taken, not counting resets.
+        episodes: `(environment, return, length)` of finished episodes. The caller empties it.
+        resets_in_step: whether `step_into` resets the environments whose episodes have ended, while it steps
+            the others. If not, the caller must call `reset_ended_into` first.
+    """
+
+    steps: int
+    episodes: list[tuple[int, float, int]]
+    resets_in_step: bool
+
+    def __len__(self) -> int: ...
+
+    def reset_into(self, row: Row) -> None:
+        """Starts a new episode in every environment."""
+
+    def step_into(self, row: Row, actions: np.ndarray) -> None:
+        """Takes the agent's [N, ...] actions. At an episode's end, `row` gets its last observation."""
+
+    def reset_ended_into(self, row: Row) -> None:
+        """Starts a new episode wherever one has ended. The other environments' entries stay."""
+
+    def close(self) -> None: ...
+
+
 class EnvBatch:
-    """N environments stepped together. The step after an episode's last one resets that environment.
+    """`Envs` that are stepped one by one. The step after an episode's last one resets that environment.
 
     Args:
         make_env: makes one environment from a seed.
         seeds: one for each environment.
         joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
         allow_fewer: whether fewer environments will do, if a process cannot hold that many.
-
-    Attributes:
-        steps: the number of real steps taken, not counting resets.
-        episodes: `(environment, return, length)` of finished episodes. The caller empties it.
     """
+
+    resets_in_step = True
 
     def __init__(
         self,
@@ -68,7 +99,7 @@ class EnvBatch:
             self._envs = make_copies(make_env, seeds, stack, allow_fewer).envs
             self.observations = Observations(self._envs[0].observation_space)
             self.actions = Actions(self._envs[0].action_space, joint_actions)
-            self.close = stack.pop_all().close
+            self._closing = stack.pop_all()
         self.time_limit = time_limit(self._envs[0])
         self.steps = 0
         self.episodes: list[tuple[int, float, int]] = []
@@ -109,13 +140,7 @@ class EnvBatch:
                 self._start(row, i)
                 continue
             observation, gained, terminated, truncated, _ = self._envs[i].step(decoded[i])
-            try:
-                write(fields, i, observation)
-            except BadObservation:
-                if not terminated:
-                    raise
-                for field in fields:  # No target uses what follows a termination, so it may be a placeholder.
-                    field[i] = 0
+            write(fields, i, observation, terminated)
             if type(gained) is not float:
                 gained = float(gained) if isinstance(gained, int | np.generic) else as_reward(gained)
             kind[i], reward[i], discount[i] = MID, gained, 1
@@ -125,6 +150,13 @@ class EnvBatch:
             if terminated or truncated or lengths[i] == cap:
                 kind[i], discount[i], over[i] = LAST, not terminated, True
                 self.episodes.append((i, returns[i], lengths[i]))
+
+    def reset_ended_into(self, row: Row) -> None:
+        for i in np.flatnonzero(self._over).tolist():
+            self._start(row, i)
+
+    def close(self) -> None:
+        self._closing.close()
 
     def _new_row(self) -> Row:
         blanks = (MID, np.int8), (0, np.float32), (1, np.float32)

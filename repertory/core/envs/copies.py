@@ -8,6 +8,7 @@ import gymnasium
 
 from repertory.core.activity import Activity, doing, note_progress
 from repertory.core.envs.dm_env_adapter import FromDmEnv
+from repertory.core.envs.vector_envs import OneOfBatch
 from repertory.core.errors import one_line
 
 
@@ -19,7 +20,10 @@ class Copies(NamedTuple):
 
 
 def _innermost(env: gymnasium.Env) -> Any:
-    return env.unwrapped.adapted if isinstance(env.unwrapped, FromDmEnv) else env.unwrapped
+    inner = env.unwrapped
+    if isinstance(inner, OneOfBatch):
+        return inner.member.unwrapped if inner.member else inner.batch.unwrapped
+    return inner.adapted if isinstance(inner, FromDmEnv) else inner
 
 
 def make_copies(

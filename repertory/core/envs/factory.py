@@ -1,5 +1,6 @@
 """Making an environment in any process, from a Gymnasium spec or from a user's factory."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,7 +9,9 @@ from typing import Any
 import dm_env
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
 
+from repertory.core.envs import atari, vector_envs
 from repertory.core.envs.dm_env_adapter import FromDmEnv
 from repertory.core.envs.masks import MaskInObservation
 from repertory.core.errors import UsageError
@@ -20,49 +23,84 @@ OLD_GYM_CURE = (
 )
 
 
+def _parameter(factory: Callable[..., Any], name: str) -> inspect.Parameter | None:
+    try:
+        return inspect.signature(factory).parameters.get(name)
+    except (TypeError, ValueError):
+        return None
+
+
 def takes_seed(factory: Callable[..., Any]) -> bool:
     """Whether a factory has an argument named `seed`."""
-    try:
-        return "seed" in inspect.signature(factory).parameters
-    except (TypeError, ValueError):
-        return False
+    return _parameter(factory, "seed") is not None
 
 
-def _atari(spec: EnvSpec, kwargs: Mapping[str, Any]) -> gymnasium.Env:
-    """Standard Atari preprocessing: frame skip 4, 84x84 greyscale, 4 stacked frames, 30 minutes at most."""
-    env = gymnasium.make(spec, **{"disable_env_checker": True, **kwargs, "frameskip": 1})
-    env = gymnasium.wrappers.AtariPreprocessing(env, frame_skip=kwargs.get("frameskip", 4))
-    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.TimeLimit(env, 27_000), 4)
+def _checked(batch: VectorEnv, count: int) -> VectorEnv:
+    with contextlib.ExitStack() as stack:
+        stack.callback(batch.close)
+        vector_envs.check(batch, count)
+        stack.pop_all()
+    return batch
 
 
 @dataclasses.dataclass(frozen=True)
 class EnvMaker:
-    """Makes a copy of an environment from a seed, in any process.
+    """Makes a copy of an environment from a seed, in any process. A vector environment gives a batch of one.
 
     Attributes:
         source: a Gymnasium spec, or a user's factory.
         kwargs: arguments for the environment.
         registered: a spec that the factory looks up by id, which another process may not have registered.
         masked: whether to move the environment's action masks into its observations.
+        batched: whether the environment has batches of its own, which `batch` makes.
     """
 
     source: EnvSpec | Callable[..., Any]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     registered: EnvSpec | None = None
     masked: bool = False
+    batched: bool = False
 
     def __call__(self, seed: int) -> gymnasium.Env:
         return MaskInObservation(self._make(seed)) if self.masked else self._make(seed)
 
-    def _make(self, seed: int) -> gymnasium.Env:
+    def batch(self, count: int, seed: int) -> VectorEnv:
+        """Makes a vector environment of `count` copies. `masked` does not apply to it."""
         if isinstance(self.source, EnvSpec):
-            if self.source.namespace == "ALE" and self.kwargs.get("obs_type") != "ram":
-                return _atari(self.source, self.kwargs)
-            return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
+            return atari.batch(self.source, self.kwargs, count)
+        made = self._call_factory(seed, num_envs=count)
+        if not isinstance(made, VectorEnv):
+            raise UsageError(
+                f"The environment's factory returned a vector environment for num_envs=1, and "
+                f"{type(made).__name__} for num_envs={count}."
+            )
+        return _checked(made, count)
+
+    def _call_factory(self, seed: int, **size: int) -> Any:
+        assert callable(self.source)
         if self.registered is not None:
             gymnasium.registry.setdefault(self.registered.id, self.registered)
-        # dm_env has no seeded reset, so its seed can only go to the factory.
-        env = self.source(**{**({"seed": seed} if takes_seed(self.source) else {}), **self.kwargs})
+        # dm_env and EnvPool have no seeded reset, so their seed can only go to the factory.
+        return self.source(**{**({"seed": seed} if takes_seed(self.source) else {}), **size, **self.kwargs})
+
+    def _make(self, seed: int) -> gymnasium.Env:
+        if isinstance(self.source, EnvSpec):
+            if atari.is_preprocessed(self.source, self.kwargs):
+                return atari.single(self.source, self.kwargs)
+            return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
+        size = None if "num_envs" in self.kwargs else _parameter(self.source, "num_envs")
+        env = self._call_factory(seed, num_envs=1) if size else self._call_factory(seed)
+        if isinstance(env, VectorEnv):
+            if size:
+                return vector_envs.OneOfBatch(_checked(env, 1))
+            env.close()
+            raise UsageError(
+                "The environment's factory returned a vector environment. Such a factory needs an argument "
+                "named `num_envs`, which --envs-per-actor sets, and env_kwargs must leave it out."
+            )
+        if size and size.default not in (size.empty, 1):
+            env.close()  # To this factory `num_envs` means something else, so it keeps its default.
+            env = self._call_factory(seed)
         if isinstance(env, gymnasium.Env):
             return env
         if isinstance(env, dm_env.Environment) or hasattr(env, "observation_spec"):
@@ -70,5 +108,7 @@ class EnvMaker:
         is_old_gym = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
         raise UsageError(
             f"The environment's factory returned {type(env).__name__}, where one Gymnasium or dm_env "
-            "environment is needed." + f" That one is for the old Gym. {OLD_GYM_CURE}" * is_old_gym
+            "environment, or a Gymnasium VectorEnv, is needed."
+            + f" That one is for the old Gym. {OLD_GYM_CURE}"
+            * is_old_gym
         )

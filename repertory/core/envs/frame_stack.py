@@ -1,11 +1,10 @@
 """Stores each frame of a frame stack only once, and rebuilds the stacks in the learner."""
 
 import gymnasium
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from repertory.core.chunk import Array
+from repertory.core.envs import vector_envs
 
 
 def squeeze(stacks: np.ndarray) -> np.ndarray:
@@ -18,6 +17,9 @@ def restack(frames: Array, first: Array, start: Array, size: int) -> Array:
 
     At the start of an episode, the stack is padded with the episode's first frame.
     """
+    import jax  # An actor uses the rest of this module, and may have to go without JAX.
+    import jax.numpy as jnp
+
     depth, rows = len(frames) - len(first) + 1, jnp.arange(len(first))
     oldest = jax.lax.cummax(jnp.where(first, rows + depth - 1, 0))
     picks = jnp.maximum(rows[:, None] + jnp.arange(depth), oldest[:, None])
@@ -26,7 +28,7 @@ def restack(frames: Array, first: Array, start: Array, size: int) -> Array:
 
 def is_stacked(env: gymnasium.Env) -> bool:
     """Whether observations come straight from Gymnasium's frame stack, padded as `restack` expects."""
-    stack = gymnasium.wrappers.FrameStackObservation
+    stack, env = gymnasium.wrappers.FrameStackObservation, vector_envs.plain_member(env)
     if not isinstance(env, stack) or not isinstance(env.observation_space, gymnasium.spaces.Box):
         return False
     return env.padding_type == "reset"

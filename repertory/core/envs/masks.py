@@ -14,7 +14,7 @@ from repertory.core.envs import spaces as nested
 from repertory.core.envs.actions import choice_sizes
 
 KEY = "action_mask"
-_PLURAL = "action_masks"  # The name of sb3-contrib's method. Some environments use it in `info` too.
+PLURAL = "action_masks"  # The name of sb3-contrib's method. Some environments use it in `info` too.
 
 
 class BadMask(ValueError):
@@ -51,12 +51,12 @@ def is_masked(observation_space: spaces.Space, choices: tuple[int, ...]) -> bool
 
 def find(env: gymnasium.Env, info: Any) -> Any:
     """The mask that is in a step's `info`, or else that the env's `action_masks()` gives, or else None."""
-    for key in (KEY, _PLURAL) if isinstance(info, Mapping) else ():
+    for key in (KEY, PLURAL) if isinstance(info, Mapping) else ():
         if key in info:
             return info[key]
-    if not env.has_wrapper_attr(_PLURAL):
+    if not env.has_wrapper_attr(PLURAL):
         return None
-    method = env.get_wrapper_attr(_PLURAL)
+    method = env.get_wrapper_attr(PLURAL)
     return method() if callable(method) else method
 
 

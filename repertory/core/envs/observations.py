@@ -68,7 +68,7 @@ class _Field:
         array = self._as_numbers(value)
         if array.shape != (shape := batch + self.shape):
             if _without_ones(array.shape) != _without_ones(shape):
-                raise self.wrong_shape(array.shape)
+                raise self.wrong_shape(array.shape, batch)
             array = array.reshape(shape)
         if self._is_discrete:
             counted = array - self._own.start
@@ -83,8 +83,9 @@ class _Field:
                 raise self._misfit(array, "does not fit the dtype of")
         return array
 
-    def wrong_shape(self, shape: tuple[int, ...]) -> BadObservation:
-        return BadObservation(f"{self.name} has shape {shape}, where its space has {self.shape}.")
+    def wrong_shape(self, shape: tuple[int, ...], batch: tuple[int, ...] = ()) -> BadObservation:
+        stacked = f", and so a batch of {batch[0]} has {batch + self.shape}" if batch else ""
+        return BadObservation(f"{self.name} has shape {shape}, where its space has {self.shape}{stacked}.")
 
     def _as_numbers(self, value: Any) -> np.ndarray:
         try:
@@ -125,13 +126,27 @@ class Observations:
         """Allocates one array for each field, with room for `count` observations."""
         return [np.zeros((count, *field.shape), field.dtype) for field in self._fields]
 
-    def write(self, arrays: Sequence[np.ndarray], row: int, observation: Any) -> None:
-        """Copies an observation into `arrays`, or raises BadObservation. The env may reuse its buffers."""
+    def write(self, arrays: Sequence[np.ndarray], row: int, observation: Any, terminal: bool = False) -> None:
+        """Copies an observation into `arrays`, or raises BadObservation. The env may reuse its buffers.
+
+        No target uses a `terminal` observation, so that may be any placeholder, and is then stored as zeros.
+        """
         if type(observation) is np.ndarray and observation.shape == self._float_box_shape:
             arrays[0][row] = observation
             return
-        for array, field in zip(arrays, self._fields):  # noqa: B905 (strict is slower)
-            array[row] = field.convert(field.pick(observation), ())
+        try:
+            for array, field in zip(arrays, self._fields):  # noqa: B905 (strict is slower)
+                array[row] = field.convert(field.pick(observation), ())
+        except BadObservation:
+            if not terminal:
+                raise
+            for array in arrays:
+                array[row] = 0
+
+    def write_batch(self, arrays: Sequence[np.ndarray], observations: Any) -> None:
+        """Copies stacked observations into `arrays`, one for each of their rows, or raises BadObservation."""
+        for array, field in zip(arrays, self._fields, strict=True):
+            array[...] = field.convert(field.pick(observations), array.shape[:1])
 
     def convert(self, observation: Any, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
         """New arrays for one observation, as a batch of one, or for `batch` stacked ones."""

@@ -1,4 +1,4 @@
-"""The actor's loop. Each step writes one item for each of the actor's environments."""
+"""The actor's loop. Each step writes about one item for each of the actor's environments."""
 
 import time
 
@@ -10,7 +10,7 @@ from repertory.core.replay import messages
 from repertory.core.replay.messages import ParameterHeader
 from repertory.core.replay.service import Client
 from repertory.core.replay.subscriber import Subscriber
-from repertory.core.run.experiment import Experiment
+from repertory.core.run.actor_setup import ActorSetup
 from repertory.core.run.node import JOINED_PREFIX, Node
 
 _FLUSH_SECONDS = 0.1
@@ -19,28 +19,30 @@ _FLUSH_SECONDS = 0.1
 class Actor:
     """Gathers experience with the latest parameters, as far as the rate limiter and the step budget allow."""
 
-    def __init__(self, experiment: Experiment, node: Node) -> None:
-        self._experiment, self._plan, self._node = experiment, experiment.plan, node
-        self._rollout = Rollout(experiment, node)
-        self.envs = self._rollout.envs
+    def __init__(self, setup: ActorSetup, node: Node) -> None:
+        self._setup, self._plan, self._node = setup, setup.plan, node
+        self._rollout = Rollout(setup, node)
         self.finished = False
         self._steps_before = self._joins = 0
         self._is_joined_actor, self._last_hello = node.incarnation.startswith(JOINED_PREFIX), 0.0
 
     def connect(self, client: Client) -> None:
         """Connects to a replay service, or to the one that replaced it. The counts start again from zero."""
-        self._steps_before, self._items = self.envs.steps, 0
-        self._client, self._subscriber = client, Subscriber(client, self._experiment.params)
+        self._rollout.disconnect()
+        self._steps_before, self._items = self.env_steps, 0
+        self._client, self._subscriber = client, Subscriber(client, self._setup.decode_params)
         self._filled_groups: set[int] = set()
         self._round, self._joins = -1, self._joins + 1
 
     @property
+    def env_steps(self) -> int:
+        return self._rollout.env_steps
+
+    @property
     def count(self) -> dict[str, int]:
         """The steps taken since the last `connect`, under a name unique to this actor and connection."""
-        return {
-            f"{self._node.number}/{self._node.incarnation}/{self._joins}": self.envs.steps
-            - self._steps_before
-        }
+        name = f"{self._node.number}/{self._node.incarnation}/{self._joins}"
+        return {name: self.env_steps - self._steps_before}
 
     def step(self) -> bool:
         """Writes one item for each environment if that is allowed, and returns whether it did."""
@@ -70,7 +72,7 @@ class Actor:
         return True
 
     def close(self) -> None:
-        self.envs.close()
+        self._rollout.close()
 
     def _next_group(self, header: ParameterHeader) -> int | None:
         """Takes the next group of this round's slots that is assigned to this actor and not yet filled."""
@@ -85,10 +87,9 @@ class Actor:
     def _write(self, header: ParameterHeader, env_steps: int, group: int) -> None:
         """Gathers one item for each environment, and sends them with an event that reports the progress."""
         items = self._rollout.gather(self._subscriber.params, env_steps)
-        labels = self._experiment.items.labels(items)
+        labels = self._setup.record.labels(items)
         labels["version"], labels["slot"] = header.updates, group * len(items) + np.arange(len(items))
         self._items += len(items)
-        episodes = self.envs.episodes
         ((name, steps),) = self.count.items()
         event = {
             "from": self._node.actor_id,
@@ -96,10 +97,9 @@ class Actor:
             "env_steps": steps,
             "items": self._items,
             "version": header.updates,
-            "episodes": [[episode_return, length] for _, episode_return, length in episodes],
+            "episodes": self._rollout.take_episodes(),
             "seconds": dict(self._rollout.seconds),
         }
-        episodes.clear()
         self._rollout.seconds.clear()
         # The event is sent first, so that the learner has counted the steps of every item that it can see.
         self._client.post(messages.encode(event))

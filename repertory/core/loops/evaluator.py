@@ -72,16 +72,20 @@ class Evaluator:
         every: int,
         max_steps: int | None,
     ) -> None:
-        self.envs = experiment.envs(node, min(episodes, MAX_ENVS), allow_fewer=True)
+        self.envs = experiment.actor_setup.single_envs(node, min(episodes, MAX_ENVS), allow_fewer=True)
         self._experiment, self._report, self._stopping = experiment, report, stopping
         self._runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
         self._obs = jax.tree.leaves(self._runner.inputs.obs)
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
         self.finished = False
 
+    @property
+    def env_steps(self) -> int:
+        return self.envs.steps
+
     def connect(self, client: Client) -> None:
         """Connects to a replay service, or to the one that replaced it."""
-        self._client, self._subscriber = client, Subscriber(client, self._experiment.params)
+        self._client, self._subscriber = client, Subscriber(client, self._experiment.params.from_bytes)
         self._due = self._every
 
     def step(self) -> bool:
@@ -124,5 +128,5 @@ class Evaluator:
             buffer[0] = leaf
         runner.inputs.step_type[0] = np.where(first, FIRST, MID)
         runner.draw_keys()
-        runner.act(0)
+        runner.start(0)
         return runner.outputs.action[0]

@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,7 @@ class SumTree:
 class MemoryServer:
     """A ring buffer of items, whose keys count up from zero.
 
-    A writer that the rate limiter blocks waits for at most `wait_seconds` seconds.
+    Any thread may call it. A writer that the rate limiter blocks waits for at most `wait_seconds` seconds.
     """
 
     def __init__(self, table: Table, seed: int, wait_seconds: float = 0.0) -> None:
@@ -46,6 +47,7 @@ class MemoryServer:
         self._items = np.empty((table.size, table.item_bytes), np.uint8)
         self._priorities = np.ones(table.size)
         self._writing = threading.Condition()
+        self._count_changed = {name: threading.Condition() for name in ("inserted", "published")}
         self._tree = None if table.exponent is None else SumTree(table.size)
         self._random = np.random.default_rng(seed)
         self._inserted = self._sampled = self._published = 0
@@ -55,19 +57,30 @@ class MemoryServer:
     def status(self) -> Status:
         return Status(self._inserted, self._sampled, self._published, len(self._events))
 
+    def wait_for_change(self, count: str, seen: int, timeout: float) -> None:
+        """Waits until the status's count, "inserted" or "published", is no longer `seen`."""
+        with self._count_changed[count]:
+            self._count_changed[count].wait_for(lambda: getattr(self.status(), count) != seen, timeout)
+
     def offer(self, items: np.ndarray, priorities: np.ndarray) -> int:
         """Inserts as many of the items as the rate limiter allows, and returns how many that was."""
+        table, deadline, taken = self._table, time.monotonic() + self._wait_seconds, 0
         with self._writing:
-            self._writing.wait_for(lambda: self._table.can_insert(self.status()), self._wait_seconds)
-            start = self._inserted
-            for item in items:
-                if not self._table.can_insert(self.status()):
-                    break
-                self._items[self._inserted % self._table.size] = item
-                self._inserted += 1
-            if self._inserted > start:
-                self.update_priorities(np.arange(start, self._inserted), priorities[: self._inserted - start])
-            return self._inserted - start
+            while taken < len(items) and self._writing.wait_for(
+                lambda: table.can_insert(self.status()), deadline - time.monotonic()
+            ):
+                start = self._inserted
+                while taken < len(items) and table.can_insert(self.status()):
+                    self._items[self._inserted % table.size] = items[taken]
+                    self._inserted, taken = self._inserted + 1, taken + 1
+                keys = np.arange(start, self._inserted)
+                self.update_priorities(keys, priorities[taken - len(keys) : taken])
+                self._announce("inserted")
+        return taken
+
+    def _announce(self, count: str) -> None:
+        with self._count_changed[count]:
+            self._count_changed[count].notify_all()
 
     def sample(self, count: int) -> Sample:
         with self._writing:
@@ -102,6 +115,7 @@ class MemoryServer:
     def publish(self, message: bytes) -> None:
         self._message = message
         self._published += 1
+        self._announce("published")
 
     def latest(self) -> bytes:
         return self._message
@@ -136,19 +150,24 @@ class MemoryClient:
     """A `service.Client` of a MemoryServer. It holds the items that the rate limiter has not admitted yet."""
 
     def __init__(self, server: MemoryServer) -> None:
-        self._offer, self.save = server.offer, server.save
+        self._server, self._seen = server, Status(0, 0, 0, 0)
         self._pending: collections.deque[tuple[np.ndarray, np.ndarray]] = collections.deque()
-        self.status, self.sample, self.update_priorities = (
-            server.status,
-            server.sample,
-            server.update_priorities,
-        )
+        self.sample, self.update_priorities, self.save = server.sample, server.update_priorities, server.save
         self.publish, self.latest, self.post, self.drain = (
             server.publish,
             server.latest,
             server.post,
             server.drain,
         )
+
+    def status(self) -> Status:
+        self._seen = self._server.status()
+        return self._seen
+
+    def wait_for_change(self, count: str, timeout: float) -> None:
+        """Waits until "inserted" or "published" differs from the latest `status`, which saves polling it."""
+        if not self._pending:  # Otherwise it is `flush` that has to wait.
+            self._server.wait_for_change(count, getattr(self._seen, count), timeout)
 
     def insert(self, items: np.ndarray, priority: np.ndarray | float) -> None:
         check_priorities(priority)
@@ -161,7 +180,7 @@ class MemoryClient:
     def flush(self, timeout: float) -> bool:
         while self._pending:
             items, priorities = self._pending.popleft()
-            taken = self._offer(items, priorities)
+            taken = self._server.offer(items, priorities)
             if taken < len(items):
                 self._pending.appendleft((items[taken:], priorities[taken:]))
                 return False

@@ -5,7 +5,7 @@ into one column is the main source of throughput.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,32 +13,14 @@ import numpy as np
 
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.envs import frame_stack
-
-
-class ItemGeometry(NamedTuple):
-    """How windows lie in an item. A row is a real step, or the step of weight zero between two episodes.
-
-    Attributes:
-        pack: windows in an item.
-        length: rows in a window.
-        stride: rows from the start of one window to the start of the next.
-    """
-
-    pack: int
-    length: int
-    stride: int
-
-    @property
-    def span(self) -> int:
-        """Rows that an item holds."""
-        return (self.pack - 1) * self.stride + self.length
+from repertory.core.replay.item_record import ItemGeometry, ItemRecord
+from repertory.core.storage.trees import named_leaves
 
 
 class ItemLayout:
-    """A NumPy record type for an item: a Chunk of `span` steps, a carry for each window, and two labels.
+    """What an item holds: a Chunk of `span` steps, with a carry for each window.
 
-    The label `version` is the update count of the parameters that acted. The label `slot` is the item's
-    position in a synchronous round's batch. Weights are not stored, since `first` implies them.
+    Weights are not stored, since `first` implies them.
     """
 
     def __init__(
@@ -64,29 +46,24 @@ class ItemLayout:
         stored = self.shapes
         if stacked:
             stored = stored._replace(obs=rows(geometry.span + obs.shape[1], obs[:, 0]))
-        leaves, self._structure = jax.tree.flatten(stored)
-        self._names = [f"leaf{index}" for index in range(len(leaves))]
-        fields = [(name, leaf.dtype, leaf.shape) for name, leaf in zip(self._names, leaves, strict=True)]
-        self._record = np.dtype([("version", np.int64), ("slot", np.int32), *fields], align=True)
-        self.item_bytes = self._record.itemsize
+        self._structure = jax.tree.structure(stored)
+        fields = {name[1:]: (leaf.dtype, leaf.shape) for name, leaf in named_leaves(stored).items()}
+        self.record = ItemRecord(fields, stacked)
+        self.item_bytes, self.empty, self.labels = (
+            self.record.dtype.itemsize,
+            self.record.empty,
+            self.record.labels,
+        )
 
     @property
     def signature(self) -> str:
         """A description of the layout. Saved items can be read by any layout with the same signature."""
         geometry = self.geometry
-        return f"{geometry.pack} x {geometry.length} by {geometry.stride}: {self._record.descr}"
-
-    def empty(self, count: int) -> np.ndarray:
-        return np.zeros((count, self.item_bytes), np.uint8)
-
-    def labels(self, items: np.ndarray) -> np.ndarray:
-        """A view of [n, item_bytes] items as records, whose fields include `version` and `slot`."""
-        return items.view(self._record)[:, 0]
+        return f"{geometry.pack} x {geometry.length} by {geometry.stride}: {self.record.dtype.descr}"
 
     def chunk(self, items: np.ndarray) -> Chunk:
         """A view of [n, item_bytes] items as a Chunk. Writing to the Chunk changes the items."""
-        records = self.labels(items)
-        return jax.tree.unflatten(self._structure, [records[name] for name in self._names])
+        return jax.tree.unflatten(self._structure, self.record.fields(items))
 
     def window(self, items: Chunk, index: Array, importance: Array) -> Chunk:
         """Cuts window `index[i]` out of each item i, weighted by `importance[i]`. It runs under jit."""

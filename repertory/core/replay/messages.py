@@ -15,6 +15,10 @@ def decode(message: bytes) -> tuple[dict[str, Any], bytes]:
     return json.loads(header), payload
 
 
+def without_payload(message: bytes) -> bytes:
+    return message[: message.index(b"\n") + 1]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ParameterHeader:
     """The header that the learner publishes in front of its parameters. The field names are JSON keys.

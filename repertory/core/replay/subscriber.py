@@ -1,17 +1,18 @@
 """How actors and the evaluator receive the parameters that the learner publishes."""
 
+from collections.abc import Callable
+
 from repertory.core.chunk import Tree
 from repertory.core.replay import messages
 from repertory.core.replay.messages import ParameterHeader
 from repertory.core.replay.service import Client, Status
-from repertory.core.storage.trees import TreeLayout
 
 
 class Subscriber:
     """Holds the learner's latest header and parameters. `header` is None until the learner has published."""
 
-    def __init__(self, client: Client, layout: TreeLayout) -> None:
-        self._client, self._layout = client, layout
+    def __init__(self, client: Client, decode: Callable[[bytes], Tree]) -> None:
+        self._client, self._decode = client, decode
         self._published = 0
         self._params: Tree = None
         self.header: ParameterHeader | None = None
@@ -30,5 +31,5 @@ class Subscriber:
     def params(self) -> Tree:
         """The latest parameters as a tree, decoded on first use."""
         if self._params is None:
-            self._params = self._layout.from_bytes(self.payload)
+            self._params = self._decode(self.payload)
         return self._params

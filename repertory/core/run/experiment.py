@@ -11,10 +11,10 @@ from repertory.core.acting.policy_runner import CompiledStep, PolicyRunner
 from repertory.core.agent import Agent, Context, main_source
 from repertory.core.compute import seeds, xla
 from repertory.core.envs.actions import MixedActions
-from repertory.core.envs.batch import EnvBatch
 from repertory.core.envs.factory import EnvMaker
 from repertory.core.errors import UsageError
 from repertory.core.replay.items import ItemLayout
+from repertory.core.run.actor_setup import ActorSetup
 from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
 from repertory.core.storage.trees import TreeLayout
@@ -31,6 +31,7 @@ class Experiment:
         items: the layout of a replay item.
         table: the settings of the experience table and its rate limiter.
         batches: each source's batch size, by name.
+        compiled_step: gives the policy's step, from a number of environments and whether it is greedy.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Experiment:
             )
         self.items = ItemLayout(plan.geometry, task.observation, acted.action, acted.extras, carry, stacked)
         self.table = plan.table(self.items.item_bytes)
-        self._compiled_step = functools.cache(
+        self.compiled_step = functools.cache(
             functools.partial(CompiledStep, agent.policy, self.params.shapes, self.items.shapes)
         )
 
@@ -79,15 +80,21 @@ class Experiment:
     def policy_runner(self, node: Node, count: int, rows: int, greedy: bool) -> PolicyRunner:
         """Makes a node's PolicyRunner for `count` environments, with buffers for `rows` steps."""
         return PolicyRunner(
-            self._compiled_step(count, greedy), rows, seeds.derive(self.seed, *node.seed_names)
+            self.compiled_step(count, greedy), rows, seeds.derive(self.seed, *node.seed_names)
         )
 
-    def envs(self, node: Node, count: int, allow_fewer: bool = False) -> EnvBatch:
-        """A node's environments, each with a seed of its own. With `allow_fewer`, there may be fewer."""
-        assert self.make_env is not None
-        env_seeds = [seeds.derive(self.seed, *node.seed_names, "env", i) for i in range(count)]
-        seeds.seed_global_generators(self.seed, *node.seed_names, "making")
-        envs = EnvBatch(self.make_env, env_seeds, bool(self.task.combined_choices), allow_fewer)
-        # A constructor may have set a fixed seed, which would give every actor the same random numbers.
-        seeds.seed_global_generators(self.seed, *node.seed_names, "stepping")
-        return envs
+    @property
+    def actor_setup(self) -> ActorSetup:
+        """The setup of an actor that runs the policy itself, for all of its environments at once."""
+        count = self.plan.envs_per_actor
+        return ActorSetup(
+            plan=self.plan,
+            seed=self.seed,
+            make_env=self.make_env,
+            joint_actions=bool(self.task.combined_choices),
+            record=self.items.record,
+            groups=(count,),
+            make_runner=lambda node, group, rows: self.policy_runner(node, count, rows, greedy=False),
+            decode_params=self.params.from_bytes,
+            first_params=self.params.zeros,
+        )

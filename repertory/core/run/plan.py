@@ -5,7 +5,7 @@ import math
 import sys
 
 from repertory.core.errors import UsageError
-from repertory.core.replay.items import ItemGeometry
+from repertory.core.replay.item_record import ItemGeometry
 from repertory.core.replay.service import Table
 from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
 

@@ -5,6 +5,8 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
 
 _UNDO_CPU_ONLY = contextlib.ExitStack()
@@ -15,6 +17,18 @@ def has_plugin() -> bool:
     """Whether any of JAX's accelerator plug-ins is installed."""
     named = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     return named or bool(importlib.metadata.entry_points(group="jax_plugins"))
+
+
+def learner_has_one() -> bool:
+    """Whether a learner's process would find an accelerator. Only a process of its own may look for it."""
+    if not has_plugin() or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return False
+    look = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with contextlib.suppress(subprocess.SubprocessError):  # The learner will report what is wrong.
+        found = subprocess.run(look, env=environment, capture_output=True, text=True, timeout=120, check=True)
+        return found.stdout.split()[-1:] != ["cpu"]
+    return False
 
 
 def _skip_plugins() -> None:

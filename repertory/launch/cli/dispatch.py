@@ -12,7 +12,7 @@ import click
 
 import repertory
 from repertory.core.errors import UsageError, suggest
-from repertory.launch.base import accelerators, compile_cache
+from repertory.launch.base import accelerators, command_line, compile_cache
 from repertory.launch.base.console import say
 from repertory.launch.cli import (
     check,
@@ -100,7 +100,8 @@ def main(words: Sequence[str] | None = None) -> int:
         atexit.register(gc.freeze)
     typed = sys.argv[1:] if words is None else words
     try:
-        _dispatch(typed, owns_process=words is None)
+        with command_line.as_caller():
+            _dispatch(typed, owns_process=words is None)
     except (UsageError, RunFailed) as error:
         if error.__cause__ is not None and _asks_to_debug(typed):
             say("".join(traceback.format_exception(error.__cause__)).rstrip())

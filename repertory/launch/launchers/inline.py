@@ -17,6 +17,7 @@ from repertory.core.run.node import Node
 from repertory.launch.base import accelerators, cleanup, threads
 from repertory.launch.job.job import Job
 from repertory.launch.nodes import workers
+from repertory.launch.nodes.main_loop import Worker
 from repertory.launch.records.result import RunFailed
 from repertory.launch.supervision.restarts import Restarts
 from repertory.launch.supervision.run_supervisor import Launch
@@ -36,7 +37,7 @@ class _Workers:
         self._restarts = Restarts(launch.job, launch.state.writer)
         seed = seeds.derive(run.seed, *filter(None, ["replay", launch.state.writer.incarnation]))
         self._server = MemoryServer(launch.experiment.table.restoring(launch.start.items), seed)
-        self._workers: dict[Node, workers.Worker] = {}
+        self._workers: dict[Node, Worker] = {}
         self.watchdog = Watchdog(None if run.debug else run.stall_timeout, lambda: bool(signals.received))
         self.failure: RunFailed | None = None
 

@@ -36,6 +36,7 @@ class Launcher:
         packages: the packages that must be installed for it.
         requirement: how to get those, as a phrase to follow the word "It".
         own_settings: the run settings that only this launcher serves.
+        serves_policy: whether it has `--inference learner`.
     """
 
     load: Callable[[], LauncherModule]
@@ -43,6 +44,7 @@ class Launcher:
     packages: tuple[str, ...] = ()
     requirement: str = ""
     own_settings: tuple[str, ...] = ()
+    serves_policy: bool = False
 
     def is_installed(self) -> bool:
         """A launcher that has processes also needs a Unix, for its signals and its process groups."""
@@ -63,6 +65,12 @@ def _load_launchpad() -> LauncherModule:
     return program
 
 
+def _load_processes() -> LauncherModule:
+    from repertory.launch.launchers.processes import launcher
+
+    return launcher
+
+
 def _load_ray() -> LauncherModule:
     from repertory.launch.launchers.ray import cluster
 
@@ -79,6 +87,7 @@ LAUNCHERS = {
         ),
         own_settings=("replay_process", "port", "replay_host"),
     ),
+    "processes": Launcher(load=_load_processes, requirement="needs Linux or macOS", serves_policy=True),
     "ray": Launcher(
         load=_load_ray,
         packages=("ray",),

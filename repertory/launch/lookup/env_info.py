@@ -71,6 +71,13 @@ class EnvInfo:
         return [path for path, leaf in nested.leaves(self.observation_space) if is_float_image(leaf)]
 
     @property
+    def has_images(self) -> bool:
+        leaves = [leaf for _, leaf in nested.leaves(self.observation_space) if isinstance(leaf, spaces.Box)]
+        return bool(self.float_images) or any(
+            len(leaf.shape) + (leaf.dtype == "uint8") > 2 for leaf in leaves
+        )
+
+    @property
     def rules_in_effect(self) -> EnvRules:
         """Each rule is on if the environment has a use for it, unless it was turned off."""
         has_mask = masks.is_masked(self.observation_space, self.actions.choices)

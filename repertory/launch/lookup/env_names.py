@@ -1,6 +1,7 @@
 """From the name that a user types to an environment."""
 
 import dataclasses
+import difflib
 import importlib
 import importlib.util
 import re
@@ -9,6 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from repertory.core.envs.envpool_adapter import EnvPoolFactory
 from repertory.core.errors import UsageError
 from repertory.launch.lookup.factories import Factory
 from repertory.launch.lookup.user_code import find_function, import_code
@@ -45,8 +47,22 @@ def registered_spec(env_id: str) -> EnvSpec:
     return spec
 
 
+def _envpool_factory(task_id: str) -> EnvPoolFactory:
+    if not importlib.util.find_spec("envpool"):
+        raise UsageError(
+            f"envpool/{task_id} needs Repertory's extra `envpool`, on Python 3.11 or later: "
+            "pip install '.[envpool]' in a clone."
+        )
+    known = import_code("envpool").list_all_envs()
+    if task_id not in known:
+        nearest = difflib.get_close_matches(task_id, known, n=1)
+        hint = f"Did you mean 'envpool/{nearest[0]}'?" if nearest else "envpool.list_all_envs() lists them."
+        raise UsageError(f"EnvPool has no task {task_id!r}. {hint}")
+    return EnvPoolFactory(task_id)
+
+
 def find_env(env: str | EnvSpec | Factory) -> EnvSpec | Factory:
-    """A Gymnasium id, `module:Id`, `file.py:factory` or `module:factory`, as what other processes can use."""
+    """A Gymnasium id, `envpool/Id`, `module:Id` or a factory's name, as what other processes can use."""
     if callable(env) or isinstance(env, EnvSpec):
         return env
     if not isinstance(env, str):
@@ -58,6 +74,8 @@ def find_env(env: str | EnvSpec | Factory) -> EnvSpec | Factory:
     if not where:
         if env.endswith(".py"):
             raise UsageError(f"Unknown environment {env!r}. Name its factory too: {env}:make_env.")
+        if env.startswith("envpool/") and env not in gymnasium.registry:
+            return _envpool_factory(env.removeprefix("envpool/"))
         return registered_spec(env)
     module = import_code(where)
     if name in gymnasium.registry or not name.isidentifier():

@@ -10,13 +10,14 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.compute import seeds
-from repertory.core.envs import frame_stack, masks
+from repertory.core.envs import atari, frame_stack, masks
 from repertory.core.envs import spaces as nested
 from repertory.core.envs.actions import choice_sizes
 from repertory.core.envs.batch import time_limit
 from repertory.core.envs.copies import make_copies
 from repertory.core.envs.dm_env_adapter import FromDmEnv
 from repertory.core.envs.factory import EnvMaker, takes_seed
+from repertory.core.envs.vector_envs import OneOfBatch
 from repertory.launch.base import cleanup
 from repertory.launch.base.console import Say
 from repertory.launch.lookup import env_names
@@ -56,6 +57,7 @@ def inspect(
         spec = env.unwrapped.spec
         if spec is not None and callable(make_env.source) and spec.id in gymnasium.registry:
             make_env = dataclasses.replace(make_env, registered=env_names.registered_spec(spec.id))
+        make_env = dataclasses.replace(make_env, batched=_has_batches(make_env, env))
         wants_mask = trial.has_mask if rules.action_masks is None else rules.action_masks
         choices = choice_sizes(env.action_space)
         if wants_mask and choices and not masks.is_masked(env.observation_space, choices):
@@ -79,6 +81,13 @@ def inspect(
         ):
             say(notice)
         return info
+
+
+def _has_batches(make_env: EnvMaker, env: gymnasium.Env) -> bool:
+    source: Any = make_env.source
+    if atari.is_preprocessed(source, make_env.kwargs):
+        return atari.can_batch(source, make_env.kwargs)
+    return isinstance(env, OneOfBatch)
 
 
 def _samples(info: EnvInfo, trial: Trial, path: nested.Path) -> np.ndarray:

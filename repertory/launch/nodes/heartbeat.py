@@ -7,8 +7,6 @@ import threading
 import traceback
 from typing import Any
 
-import jax.monitoring
-
 from repertory.core import activity
 from repertory.core.activity import Activity
 
@@ -16,9 +14,15 @@ from repertory.core.activity import Activity
 _JAX_COMPILE_EVENTS = "/jax/core/compile/"
 
 
+def follow_jax_if_imported() -> None:
+    """Declares JAX's compilations as an activity, wherever they happen: an environment may call `jit` too."""
+    if "jax" in sys.modules:
+        _follow_jax()
+
+
 @functools.cache
 def _follow_jax() -> None:
-    """Declares JAX's compilations as an activity, wherever they happen: an environment may call `jit` too."""
+    import jax.monitoring
 
     def on_start(event: str, value: float, **_: Any) -> None:
         if event.startswith(_JAX_COMPILE_EVENTS):
@@ -41,7 +45,7 @@ class ProgressMonitor:
     """
 
     def __init__(self) -> None:
-        _follow_jax()
+        follow_jax_if_imported()
         self._thread_id, self._declared = threading.get_ident(), activity.declared()
         self._milestones = activity.milestones()
         self._steps = self._useful_steps = 0
@@ -54,8 +58,8 @@ class ProgressMonitor:
 
     def read(self) -> Activity:
         """What the thread has been doing since the previous reading."""
-        envs = getattr(self.worker, "envs", None)
-        progress = self._steps, self._useful_steps + self._milestones[0] + (0 if envs is None else envs.steps)
+        env_steps = getattr(self.worker, "env_steps", 0)
+        progress = self._steps, self._useful_steps + self._milestones[0] + env_steps
         before, self._last_progress = self._last_progress, progress
         if progress != before:
             return Activity.IDLE if progress[1] == before[1] else Activity.WORKING

@@ -1,4 +1,7 @@
-"""What a node does in a process of its own, whichever launcher started that process."""
+"""What a node does in a process of its own, whichever launcher started that process.
+
+It does not import JAX, which an actor under `--inference learner` goes without.
+"""
 
 import abc
 import contextlib
@@ -6,33 +9,57 @@ import sys
 import threading
 import time
 import traceback
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
-import cloudpickle
-
-from repertory.core.activity import Activity, doing
-from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
+from repertory.core.replay.in_memory import MemoryClient
 from repertory.core.replay.service import Client, ReplayRestarted, Unavailable
-from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
-from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.base import accelerators, threads
-from repertory.launch.job.job import Job
-from repertory.launch.nodes import messages, workers
+from repertory.launch.nodes import heartbeat, messages
 from repertory.launch.nodes.backoff import Backoff
-from repertory.launch.nodes.heartbeat import ProgressMonitor
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS, Message
 from repertory.launch.records.result import RunFailed
 
 _LONGEST_SLEEP = {"learner": 0.02, "actor": 0.02, "evaluator": HEARTBEAT_SECONDS / 2}
+# The count in replay's status that an idle node waits on. The evaluator skips most parameters, so it polls.
+_AWAITED_COUNT = {"learner": "inserted", "actor": "published"}
+_LONGEST_WAIT = 0.1
+
+
+class Worker(Protocol):
+    """An actor, the learner or the evaluator. Each `step` does a bounded amount of work."""
+
+    @property
+    def finished(self) -> bool: ...
+
+    def connect(self, client: Client) -> None:
+        """Starts to use a replay service."""
+
+    def step(self) -> bool:
+        """Does the next piece of work without waiting long for it, and says whether there was any."""
+
+    def close(self) -> None: ...
+
+
+class Work(NamedTuple):
+    """A node that is ready to run.
+
+    Attributes:
+        connect: connects to replay, or raises Unavailable if that would take long.
+        finish: has the worker save and report what it must, once it has finished or has been told to stop.
+    """
+
+    worker: Worker
+    connect: Callable[[], Client]
+    finish: Callable[[], None]
 
 
 class SupervisorLink(abc.ABC):
     """A node's connection to its supervisor. Create it in the thread that will do the node's work."""
 
     def __init__(self) -> None:
-        self.progress = ProgressMonitor()
+        self.progress = heartbeat.ProgressMonitor()
         threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
 
     @abc.abstractmethod
@@ -50,51 +77,49 @@ class SupervisorLink(abc.ABC):
                 self.send(messages.Heartbeat(self.progress.read()))
 
 
-class ReplayAccess(Protocol):
-    """How a launcher's nodes start and reach the replay service."""
-
-    def open(self, node: Node, job: Job, experiment: Experiment, start: StartPoint) -> None:
-        """Starts the server, if this node is the one that hosts it."""
-
-    def connect(self) -> Client:
-        """Connects to the server, or raises Unavailable if that would take long."""
+# Builds a node in its own process. It returns None for a replay server, which has no loop to run.
+SetUp = Callable[[Node, SupervisorLink], Work | None]
 
 
-def _connect(replay: ReplayAccess, link: SupervisorLink) -> Client | None:
+def _connect(work: Work, link: SupervisorLink) -> Client | None:
     """Tries until it succeeds, or gives None once told to stop. The supervisor decides when to give up."""
     while True:
         with contextlib.suppress(Unavailable):
-            return replay.connect()
+            return work.connect()
         link.progress.count_step(False)
-        if link.should_stop(0.05):
+        if link.should_stop(0.02):
             return None
 
 
-def _step_until_done(worker: workers.Worker, role: str, link: SupervisorLink) -> bool:
+def _step_until_done(worker: Worker, client: Client, role: str, link: SupervisorLink) -> bool:
     """Returns True once the worker has finished or is told to stop, and False if replay was restarted."""
     backoff, sleep = Backoff(_LONGEST_SLEEP[role]), 0.0
+    can_wait = client if isinstance(client, MemoryClient) and role in _AWAITED_COUNT else None
     while not (worker.finished or link.should_stop(sleep)):
         try:
             did_work = worker.step()
+            if can_wait and not (did_work or worker.finished):
+                can_wait.wait_for_change(_AWAITED_COUNT[role], _LONGEST_WAIT)
         except ReplayRestarted:
             return False
         except Unavailable:
             did_work = False
         link.progress.count_step(did_work)
-        sleep = backoff.after(did_work)
+        sleep = 0.0 if can_wait else backoff.after(did_work)
     return True
 
 
-def _work(node: Node, worker: workers.Worker, replay: ReplayAccess, link: SupervisorLink) -> None:
-    link.progress.worker = worker
-    while client := _connect(replay, link):
-        worker.connect(client)
-        if _step_until_done(worker, node.role, link):
+def _run(node: Node, work: Work, link: SupervisorLink) -> None:
+    link.progress.worker = work.worker
+    heartbeat.follow_jax_if_imported()
+    while client := _connect(work, link):
+        work.worker.connect(client)
+        if _step_until_done(work.worker, client, node.role, link):
             break
         if node.role == "learner":
             return link.send(messages.ReplayLost())
         client.close()
-    workers.finish(worker, link.send)
+    work.finish()
 
 
 def _flush_output() -> None:
@@ -103,7 +128,8 @@ def _flush_output() -> None:
         sys.stderr.flush()
 
 
-def _report_failure(node: Node, error: BaseException, link: SupervisorLink) -> None:
+def report_failure(node: Node, error: BaseException, link: SupervisorLink) -> None:
+    """Writes the exception that is being handled to the node's log, and tells the supervisor."""
     # Some bad input shows only in the learner's process, which alone knows its devices.
     is_refusal = isinstance(error, UsageError) and node.role == "learner"
     report = str(error) if is_refusal or isinstance(error, RunFailed) else traceback.format_exc().rstrip()
@@ -114,27 +140,12 @@ def _report_failure(node: Node, error: BaseException, link: SupervisorLink) -> N
         link.send(messages.Refused(report) if is_refusal else messages.Failed(report))
 
 
-def run_node(
-    node: Node, pickled_job: bytes, start: StartPoint, replay: ReplayAccess, link: SupervisorLink
-) -> None:
-    """Runs a node until the supervisor ends its process. It returns only after reporting a failure.
-
-    The job arrives pickled, so that a failure to import the user's code is reported like any other.
-    """
-    if node.role != "learner":  # The learner needs asynchronous calls, to fetch a batch during an update.
-        threads.call_directly()
-    accelerators.skip_plugins_if_cpu_only()
+def run_node(node: Node, set_up: SetUp, link: SupervisorLink) -> None:
+    """Runs a node until the supervisor ends its process. It returns only after reporting a failure."""
     try:
-        with doing(Activity.LOADING):
-            with seeds.importing():
-                job = cloudpickle.loads(pickled_job)
-            seeds.seed_global_generators(job.run.seed, *node.seed_names)
-            experiment = job.experiment()
-        replay.open(node, job, experiment, start)
-        if node.role != "replay":
-            worker = workers.create(node, job, experiment, start, link.send, link.should_stop)
-            with contextlib.closing(worker):
-                _work(node, worker, replay, link)
+        if work := set_up(node, link):
+            with contextlib.closing(work.worker):
+                _run(node, work, link)
         _flush_output()
         if node.role not in ("learner", "replay"):
             link.send(messages.Done())
@@ -143,4 +154,4 @@ def run_node(
             link.progress.count_step(False)
             time.sleep(HEARTBEAT_SECONDS / 2)
     except BaseException as error:
-        _report_failure(node, error, link)
+        report_failure(node, error, link)

@@ -1,11 +1,9 @@
 """The nodes that a run has, and the worker that does each one's job. They are the same for every launcher."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 from repertory.core.loops.actor import Actor
 from repertory.core.loops.evaluator import Evaluator
-from repertory.core.replay.service import Client
 from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
@@ -13,22 +11,8 @@ from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.checkpointing import CheckpointingLearner
+from repertory.launch.nodes.main_loop import Worker
 from repertory.launch.nodes.messages import Send
-
-
-class Worker(Protocol):
-    """An actor, the learner or the evaluator. Each `step` does a bounded amount of work."""
-
-    @property
-    def finished(self) -> bool: ...
-
-    def connect(self, client: Client) -> None:
-        """Starts to use a replay service."""
-
-    def step(self) -> bool:
-        """Does the next piece of work without waiting long for it, and says whether there was any."""
-
-    def close(self) -> None: ...
 
 
 def nodes_of(job: Job) -> list[Node]:
@@ -58,7 +42,7 @@ def create(
             job, experiment, sampler or job.load_dataset(experiment.agent), start, send
         )
     if node.role == "actor":
-        return Actor(experiment, node)
+        return Actor(experiment.actor_setup, node)
     assert job.run.eval_every is not None
     return Evaluator(
         experiment,

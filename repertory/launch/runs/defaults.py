@@ -5,10 +5,12 @@ import math
 from typing import Any
 
 from repertory.core.errors import UsageError
+from repertory.core.run.actor_setup import steps_batches
 from repertory.core.sources import Dataset, Replay, Source, has_rounds
-from repertory.launch.base import cores
+from repertory.launch.base import accelerators, command_line, cores
 from repertory.launch.base.console import Say
 from repertory.launch.launchers.registry import LAUNCHERS
+from repertory.launch.lookup.env_info import EnvInfo
 from repertory.launch.settings.run_settings import MOST_ENVS, RunSettings
 
 _STEPS, _OFFLINE_UPDATES = 100_000, 10_000
@@ -17,12 +19,18 @@ _GOAL_CHECK_STEPS = 5_000
 _EXPECTED_JOINED_ACTORS = 4
 
 
+def _implied_launcher(run: RunSettings) -> str | None:
+    if run.port or run.ray_address:
+        return "launchpad" if run.port else "ray"
+    return "processes" if run.inference == "learner" else None
+
+
 def _launcher(run: RunSettings, say: Say) -> Any:
     if run.debug:
         if run.launcher not in (None, "inline"):
             raise UsageError(f"debug runs inline, and launcher is {run.launcher}. Add --launcher inline.")
         return "inline"
-    if asked := run.launcher or ("launchpad" if run.port else "ray" if run.ray_address else None):
+    if asked := run.launcher or _implied_launcher(run):
         if not LAUNCHERS[asked].is_installed():
             others = " or ".join(name for name, each in LAUNCHERS.items() if each.is_installed())
             raise UsageError(
@@ -31,7 +39,14 @@ def _launcher(run: RunSettings, say: Say) -> Any:
         return asked
     if LAUNCHERS["launchpad"].is_installed():
         return "launchpad"
-    say(f"Running inline, in one process. The launchpad launcher {LAUNCHERS['launchpad'].requirement}.")
+    if not LAUNCHERS["processes"].is_installed():
+        say(f"Running inline, in one process. The processes launcher {LAUNCHERS['processes'].requirement}.")
+    elif not command_line.is_caller():  # A script may share objects with its environments.
+        say('Running inline, in one process. With launcher="processes", each actor has a process of its own.')
+    elif (run.actors or 1) > 1:
+        return "processes"
+    else:
+        say("Running inline, in one process. With --actors 2 or more, each actor has a process of its own.")
     return "inline"
 
 
@@ -40,6 +55,8 @@ def _check_deployment(run: RunSettings, source: Source, launcher: str) -> None:
         for name in each.own_settings:
             if getattr(run, name) and launcher != owner:
                 raise UsageError(f"{name} needs the {owner} launcher, and launcher is {launcher}.")
+    if run.inference == "learner" and not LAUNCHERS[launcher].serves_policy:
+        raise UsageError(f"--inference learner needs the processes launcher, and launcher is {launcher}.")
     if run.replay_host and (run.replay_process or not run.port):
         raise UsageError("replay_host needs a port, and no replay_process.")
     if run.port and isinstance(source, Dataset):
@@ -60,6 +77,13 @@ def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
     # The learner and the evaluator get a core each, where there are more than two.
     most = min(_MOST_ACTORS, max(min(cores.usable(), 2), cores.usable() - 2))
     return _largest_divisor(source.batch, most) if has_rounds(source) else most
+
+
+def _inference(run: RunSettings, launcher: str, actors: int, env: EnvInfo) -> Any:
+    """A small network acts sooner on an actor's CPU than a request could reach an accelerator."""
+    if run.inference or not LAUNCHERS[launcher].serves_policy:
+        return run.inference or "actors"
+    return "learner" if actors and env.has_images and accelerators.learner_has_one() else "actors"
 
 
 def _largest_divisor(number: int, most: int) -> int:
@@ -84,17 +108,9 @@ def _envs_per_actor(source: Source, actors: int) -> int:
 
 
 def complete(
-    run: RunSettings,
-    source: Source,
-    updates_per_epoch: float | None,
-    say: Say,
-    why_only_one: str | None = None,
+    run: RunSettings, source: Source, env: EnvInfo, updates_per_epoch: float | None, say: Say
 ) -> RunSettings:
-    """The settings with every default worked out.
-
-    `updates_per_epoch` is None unless the agent is offline. `why_only_one` is the reason that a process can
-    hold only one copy of the environment, if that is so.
-    """
+    """The settings with every default worked out. `updates_per_epoch` is None unless the agent is offline."""
     launcher = _launcher(run, say)
     _check_deployment(run, source, launcher)
     if run.replay_host and run.checkpoint_replay and isinstance(source, Replay):
@@ -105,8 +121,9 @@ def complete(
             raise UsageError("epochs is for an offline agent. Did you mean steps, or agent.epochs?")
         steps = math.ceil(run.epochs * updates_per_epoch)
     actors = _actors(run, source, launcher, say)
-    if why_only_one and (actors or run.port):
-        run = dataclasses.replace(run, envs_per_actor=_one_env_per_actor(run, why_only_one, say))
+    # One vector environment in a process is enough for any number of environments.
+    if env.why_only_one and (actors or run.port) and not steps_batches(env.make_env, source):
+        run = dataclasses.replace(run, envs_per_actor=_one_env_per_actor(run, env.why_only_one, say))
     # With `stop_at_return` the budget is often far too large, so evaluations cannot be spaced by it alone.
     longest_gap = steps if run.stop_at_return is None else _GOAL_CHECK_STEPS
     return dataclasses.replace(
@@ -114,6 +131,7 @@ def complete(
         steps=steps,
         epochs=None,
         launcher=launcher,
+        inference=_inference(run, launcher, actors, env),
         actors=actors,
         envs_per_actor=run.envs_per_actor
         or _envs_per_actor(source, actors + _EXPECTED_JOINED_ACTORS * bool(run.port)),

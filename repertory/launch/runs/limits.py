@@ -18,7 +18,7 @@ from repertory.launch.settings.run_settings import MOST_ENVS, RunSettings
 _MOST_WINDOWS = 1_000_000
 _REVERB_BYTES_PER_ITEM = 1500
 # The least that a node's process needs for itself, beside the libraries that all of them share.
-_BYTES_PER_PROCESS = 150e6
+_BYTES_PER_PROCESS, _BYTES_WITHOUT_JAX = 150e6, 25e6
 
 
 def check_source(source: Source) -> None:
@@ -46,9 +46,8 @@ def check_actors(run: RunSettings) -> None:
             f"machine is {MOST_ENVS:,}. Lower --actors or --envs-per-actor."
         )
     if not LAUNCHERS[str(run.launcher)].in_process:
-        memory_limit.require(
-            actors * _BYTES_PER_PROCESS, f"The processes of {actors:,} actors", cure="Lower --actors."
-        )
+        each = _BYTES_WITHOUT_JAX if run.inference == "learner" else _BYTES_PER_PROCESS
+        memory_limit.require(actors * each, f"The processes of {actors:,} actors", cure="Lower --actors.")
 
 
 def check_memory(experiment: Experiment, run: RunSettings, say: Say) -> None:

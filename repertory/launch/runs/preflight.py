@@ -11,14 +11,16 @@ import jax
 
 from repertory.core import gradient_check
 from repertory.core.agent import Agent, datasets, main_source
-from repertory.core.compute import devices
+from repertory.core.compute import devices, seeds
 from repertory.core.envs import spaces
 from repertory.core.errors import SpaceError, UsageError
 from repertory.core.loops import fused_update
+from repertory.core.run.actor_setup import steps_batches
 from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.experiment import Experiment
-from repertory.core.sources import Dataset, Queue, Replay
+from repertory.core.sources import Dataset, Queue, Replay, Source
 from repertory.core.storage import checkpoint
+from repertory.launch.base import cleanup
 from repertory.launch.base.console import Say
 from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.job.job import Job
@@ -55,15 +57,14 @@ def prepare(
     sampler, (name, source) = job.load_dataset(built, arrays, say), main_source(built)
     run = job.run if job.env.make_env else dataclasses.replace(job.run, eval_episodes=0)
     updates_per_epoch = sampler.updates_per_epoch(name) if sampler and isinstance(source, Dataset) else None
-    job = dataclasses.replace(
-        job, run=defaults.complete(run, source, updates_per_epoch, say, job.env.why_only_one)
-    )
+    job = dataclasses.replace(job, run=defaults.complete(run, source, job.env, updates_per_epoch, say))
     limits.check_actors(job.run)
     _check_inline_copies(job)
     with as_usage_error("Cannot build the agent"):
         experiment = job.experiment()
     _check_evaluator(job, sampler)
     limits.check_memory(experiment, job.run, say)
+    _check_batch(job, source)
     checkpoint.check_storable(experiment.state_shapes)
     devices.check_batches(experiment.batches, job.run.devices or 1)
     _mention_surprises(job, experiment, say)
@@ -124,7 +125,7 @@ def _check_inline_copies(job: Job) -> None:
     if not (make_env and job.env.why_only_one and LAUNCHERS[str(run.launcher)].in_process):
         return
     problem = f"A process can hold only one copy of the environment: {job.env.why_only_one}."
-    elsewhere = "Use --launcher launchpad or ray, which give each node a process"
+    elsewhere = "Use --launcher processes, which gives each node a process"
     if (run.actors or 0) + (run.eval_episodes > 0) > 1:
         raise UsageError(
             f"{problem} Inline, every node is in one process. "
@@ -134,6 +135,20 @@ def _check_inline_copies(job: Job) -> None:
         make_env(run.seed).close()
     except Exception as error:
         raise UsageError(f"{problem} Closing the first does not help. {elsewhere}.") from error
+
+
+def _check_batch(job: Job, source: Source) -> None:
+    """Has a factory of vector environments make one at the actors' size, which `EnvMaker.batch` checks."""
+    make_env, run = job.env.make_env, job.run
+    is_users = make_env and callable(make_env.source) and not job.env.why_only_one
+    if make_env and is_users and steps_batches(make_env, source) and (run.actors or run.port):
+        with (
+            as_usage_error("Cannot make the vector environment"),
+            seeds.global_generators(run.seed),
+            cleanup.new_processes_end_with_this_one(),
+        ):
+            for count in set(job.groups):
+                make_env.batch(count, run.seed).close()
 
 
 def _mention_surprises(job: Job, experiment: Experiment, say: Say) -> None:

@@ -68,6 +68,9 @@ def still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) 
     for owner, each in LAUNCHERS.items():
         if asked.get("launcher", kept.get("launcher")) != owner:
             kept = {name: value for name, value in kept.items() if name not in each.own_settings}
+    launcher = LAUNCHERS.get(str(asked.get("launcher", kept.get("launcher"))))
+    if not (launcher and launcher is stored_launcher):
+        kept.pop("inference", None)  # Each launcher has its own default.
     if kept.get("actors") == 0 and "port" not in kept:
         del kept["actors"]
     was_in_run_folder = str(kept.get("dataset")).endswith(f"/{OWN_DATASET}")

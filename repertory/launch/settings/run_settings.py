@@ -29,9 +29,16 @@ class RunSettings:
         int, about("the seed from which all other seeds are derived", ge=0), Listed(_TRAINING)
     ] = 0
     launcher: Annotated[
-        Literal["launchpad", "inline", "ray"] | None,
+        Literal["launchpad", "inline", "processes", "ray"] | None,
         about("what starts the run's processes; inline runs everything in one process"),
-        Listed(_HARDWARE, default="launchpad if it is installed, else inline; ray with --ray-address"),
+        Listed(
+            _HARDWARE, default="launchpad if it is installed; else inline, or processes with --actors above 1"
+        ),
+    ] = None
+    inference: Annotated[
+        Literal["actors", "learner"] | None,
+        about("where the policy runs; learner acts for all actors on its device, and needs processes"),
+        Listed(_HARDWARE, default="learner under processes with an accelerator and images, else actors"),
     ] = None
     actors: Annotated[
         int | None,

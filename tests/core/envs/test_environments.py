@@ -75,7 +75,7 @@ def test_an_observation_that_does_not_fit_its_space_is_named():
 def test_images_stay_bytes_in_replay():
     image = spaces.Box(0, 255, (32, 32, 3), np.uint8)
     experiment = harness.experiment("dqn", lambda: envs.Random(image, spaces.Discrete(2)), **harness.SMALL)
-    items = Rollout(experiment, Node("actor")).gather(experiment.params.zeros(), 0)
+    items = Rollout(experiment.actor_setup, Node("actor")).gather(experiment.params.zeros(), 0)
     assert experiment.items.chunk(items).obs.dtype == np.uint8
     assert items.shape[1] < 1.05 * (experiment.plan.span + 1) * 32 * 32 * 3
 

@@ -19,7 +19,7 @@ def test_stacked_frames_are_stored_once_and_come_back_as_the_env_showed_them(pac
     stack = lambda: gymnasium.wrappers.FrameStackObservation(envs.Counting(), 4)  # noqa: E731
     config = {"agent.pack": pack, "envs_per_actor": 1, **harness.SMALL}
     experiment = harness.experiment("dqn", stack, **config)
-    rollout, layout = Rollout(experiment, Node("actor")), experiment.items
+    rollout, layout = Rollout(experiment.actor_setup, Node("actor")), experiment.items
     items = layout.chunk(np.concatenate([rollout.gather(experiment.params.zeros(), 0) for _ in range(8)]))
     assert items.obs.shape == (8, experiment.plan.span + 4, 2)
     env, over, shown = stack(), True, []

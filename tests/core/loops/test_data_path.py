@@ -1,7 +1,6 @@
 """From an environment's step to the learner's batch, and back as a priority."""
 
 import functools
-import json
 
 import agents
 import envs
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from counting import assert_unaltered, kept, rows_by_env, steps_in_diaries
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,50 +22,12 @@ from repertory.core.replay.service import Status
 from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
 
-LENGTHS = (1, 2, 3, 4, 7)  # With a window of 3: one, one less, as many, one more, and many more.
-FIRST, TERMINAL, REWARD = map(np.array, zip(*envs.counting_rows(LENGTHS, 5000), strict=True))
-AGE = np.arange(5000) - np.maximum.accumulate(np.where(FIRST, np.arange(5000), 0))
-
-
-def kept(state):
-    """The recording_agent's windows, from its state or from a checkpoint of it."""
-    state = {name.strip("[']"): np.asarray(value) for name, value in state.items()}
-    count = state.pop("count")
-    assert 0 < count <= len(state["obs"])
-    return {name: value[:count].reshape(-1, *value.shape[2:]) for name, value in state.items()}
-
-
-def assert_unaltered(windows):
-    rows = windows["obs"][:, :, 1]
-    steps = rows[:, :-1]
-    assert (np.diff(rows) == 1).all() and (np.diff(windows["obs"][:, :, 0]) == 0).all()
-    expected = {
-        "first": FIRST[rows],
-        "terminal": TERMINAL[steps],
-        "reward": REWARD[steps],
-        "action": steps % 3,
-    }
-    expected.update(age=AGE[steps], carry=AGE[rows[:, 0]])
-    for name, values in expected.items():
-        np.testing.assert_array_equal(windows[name], values, name)
-    np.testing.assert_array_equal(windows["weight"] > 0, ~FIRST[rows[:, 1:]])
-
-
-def steps_in_diaries(folder):
-    """The steps that all copies of Counting took, less the one with which the launcher tries its own."""
-    return sum(json.loads(file.read_text())["steps"] for file in folder.glob("*.json")) - 1
-
-
-def rows_by_env(windows, which):
-    seeds, rows = windows["obs"][:, 0, 0], windows["obs"][:, which, 1]
-    return {seed: sorted(rows[seeds == seed].ravel()) for seed in set(seeds)}
-
 
 @pytest.mark.parametrize("max_lag", [0, 2])
-def test_a_queue_delivers_every_step_once_and_unaltered(launcher, max_lag, tmp_path):
+def test_a_queue_delivers_every_step_once_and_unaltered(where, max_lag, tmp_path):
     agent, out = agents.recording_agent(Queue(length=3, batch=4, max_lag=max_lag), room=400), tmp_path / "run"
     options = {"actors": 2, "envs_per_actor": 2, "eval_episodes": 0, "env_kwargs": {"diary": str(tmp_path)}}
-    result = repertory.train(agent, envs.Counting, steps=2000, launcher=launcher, out=out, **options)
+    result = repertory.train(agent, envs.Counting, steps=2000, out=out, **where, **options)
     windows = kept(harness.final_state(out))
     assert_unaltered(windows)
     by_env = rows_by_env(windows, slice(None, -1))
@@ -81,12 +43,12 @@ def test_a_queue_delivers_every_step_once_and_unaltered(launcher, max_lag, tmp_p
         assert (windows["obs"][:, 0, 0].reshape(-1, 4) == windows["obs"][:4, 0, 0]).all(), "ordered by slot"
 
 
-def test_replay_delivers_unaltered_windows_at_the_ratio_with_fresh_parameters(launcher, tmp_path):
+def test_replay_delivers_unaltered_windows_at_the_ratio_with_fresh_parameters(where, tmp_path):
     source = Replay(length=3, batch=16, warmup=100, ratio=0.5, pack=4, capacity=200)
     options = {"actors": 2, "envs_per_actor": 2, "eval_episodes": 0, "env_kwargs": {"diary": str(tmp_path)}}
     out = tmp_path / "run"
     result = repertory.train(
-        agents.recording_agent(source, 1500), envs.Counting, steps=3000, launcher=launcher, out=out, **options
+        agents.recording_agent(source, 1500), envs.Counting, steps=3000, out=out, **where, **options
     )
     windows = kept(harness.final_state(out))
     assert_unaltered(windows)
@@ -102,7 +64,7 @@ def test_replay_delivers_unaltered_windows_at_the_ratio_with_fresh_parameters(la
 def test_every_row_starts_exactly_one_stored_window(service, pack, stride):
     source = Replay(length=3, batch=1, warmup=0, ratio=None, pack=pack, stride=stride)
     experiment = harness.experiment(agents.recording_agent(source, 1), envs.Counting, envs_per_actor=2)
-    client, rollout = service(experiment.table)(), Rollout(experiment, Node("actor"))
+    client, rollout = service(experiment.table)(), Rollout(experiment.actor_setup, Node("actor"))
     for _ in range(15):
         client.insert(rollout.gather(jnp.int32(0), 0), 1.0)
     assert client.flush(10) and client.status().inserted == 30
@@ -137,7 +99,7 @@ def test_k_fused_updates_equal_k_single_ones():
     agent = experiment.agent
     state = start = fused_update.without_weak_types(agent.init(jax.random.PRNGKey(0)))
     items, random = (
-        Rollout(experiment, Node("actor")).gather(agent.publish(state), 0),
+        Rollout(experiment.actor_setup, Node("actor")).gather(agent.publish(state), 0),
         np.random.default_rng(0),
     )
     fetch = fused_update.Fetch(4, 10, items, random.random(8))
@@ -208,7 +170,7 @@ def test_awkward_mixes_finish_within_one_round_of_the_budget(service, source, ac
     options = {"actors": actors, "envs_per_actor": envs_per_actor, "steps": steps}
     experiment = harness.experiment(agents.recording_agent(source, 1), envs.Counting, **options)
     workers, learner, rows = harness.run_loops(experiment, service)
-    stepped = sum(actor.envs.steps for actor in workers)
+    stepped = sum(actor.env_steps for actor in workers)
     assert steps <= stepped == rows[-1]["env_steps"] <= steps + actors * envs_per_actor * experiment.plan.span
     assert (learner.run_metrics.updates > 0) == (steps > getattr(source, "warmup", 0))
 

@@ -37,9 +37,8 @@ def test_inline_the_result_is_the_same_in_another_interpreter(tmp_path):
     assert harness.trained_digest(tmp_path / "1") == harness.trained_digest(tmp_path / "2")
 
 
-@pytest.mark.reverb
 @pytest.mark.parametrize("agent", ["ppo", "a2c", "reinforce"])
-def test_across_processes_rounds_give_one_result_however_nodes_are_delayed(agent, tmp_path):
+def test_across_processes_rounds_give_one_result_however_nodes_are_delayed(apart, agent, tmp_path):
     words = [
         "train",
         agent,
@@ -51,7 +50,7 @@ def test_across_processes_rounds_give_one_result_however_nodes_are_delayed(agent
     ]
     for name in "ab":
         out = tmp_path / name
-        with harness.background(*words, "--agent.hidden", 8, "--out", out) as run:
+        with harness.background(*words, *harness.flags(apart), "--agent.hidden", 8, "--out", out) as run:
             harness.wait_until(lambda out=out: harness.is_learning(out))
             for role in ("actor", "learner") * (name == "b"):
                 os.kill(harness.pid(out, role), signal.SIGSTOP)

@@ -85,7 +85,12 @@ def test_replay_comes_back_with_its_priorities_also_when_saved_behind_a_blocked_
 
 
 @pytest.mark.parametrize(
-    "launcher", ["inline", pytest.param("launchpad", marks=[pytest.mark.reverb, pytest.mark.slow])]
+    "launcher",
+    [
+        "inline",
+        pytest.param("processes", marks=pytest.mark.slow),
+        pytest.param("launchpad", marks=[pytest.mark.reverb, pytest.mark.slow]),
+    ],
 )
 def test_learned_priorities_survive_a_resume(run, launcher):
     def saved():

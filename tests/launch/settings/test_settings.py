@@ -15,6 +15,7 @@ from gymnasium.spaces import Box
 import repertory
 from repertory.agents import dqn, sac
 from repertory.launch import cli
+from repertory.launch.base import command_line
 from repertory.launch.lookup import agent_names, factories
 from repertory.launch.runs import preflight
 from repertory.launch.settings import overrides, settings_file
@@ -125,7 +126,11 @@ def test_written_settings_read_back_the_same(kwargs, tmp_path):
         ("train dqn CartPole-v1 --steps 1.5", "steps should be a valid integer"),
         ("train dqn CartPole-v1 --steps true", "steps should be a number"),
         ("train dqn CartPole-v1 --actors 0", "actors should be at least 1"),
-        ("train dqn CartPole-v1 --launcher lanchpad", "launcher should be 'launchpad', 'inline' or 'ray'"),
+        (
+            "train dqn CartPole-v1 --launcher lanchpad",
+            "launcher should be 'launchpad', 'inline', 'processes' or 'ray'",
+        ),
+        ("train dqn CartPole-v1 --launcher inline --inference learner", "needs the processes launcher"),
         ("train dqn CartPole-v1 --agent.discount 1.5", "agent.discount should be less than or equal to 1"),
         ("train dqn CartPole-v1 --agent.learning_rate inf", "agent.learning_rate should be a finite number"),
         ("train dqn CartPole-v1 --agent.hidden 64,0", "agent.hidden should be greater than 0"),
@@ -213,6 +218,10 @@ def test_a_surprising_setting_is_pointed_out(flags, notice):
 def test_without_launchpad_the_default_says_so_and_asking_for_it_says_how_to_get_it():
     notices = []
     assert resolve(notices=notices).run.launcher == "inline" and "Running inline" in notices[0]
+    assert resolve(notices=notices, actors=2).run.launcher == "inline" and "processes" in notices[1]
+    with command_line.as_caller():
+        assert [resolve(actors=count).run.launcher for count in (1, 2)] == ["inline", "processes"]
+        assert resolve(actors=2, launcher="inline").run.launcher == "inline"
     with pytest.raises(ValueError, match=r"not installed.*Python 3\.10"):
         resolve(launcher="launchpad")
 

@@ -50,10 +50,9 @@ def test_ctrl_c_does_not_wait_for_an_env_that_hangs(any_launcher, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.reverb
 @pytest.mark.parametrize(("again", "status", "seconds"), [(True, 130, 2), (False, 1, 5)])
-def test_ctrl_c_with_a_frozen_learner_ends_and_a_second_ends_at_once(again, status, seconds, tmp_path):
-    with harness.background(*LONG, "--out", tmp_path) as run:
+def test_ctrl_c_with_a_frozen_learner_ends_and_a_second_ends_at_once(apart, again, status, seconds, tmp_path):
+    with harness.background(*LONG, *harness.flags(apart), "--out", tmp_path) as run:
         harness.wait_until(lambda: harness.is_learning(tmp_path))
         os.kill(harness.pid(tmp_path, "learner"), signal.SIGSTOP)
         run.send_signal(signal.SIGINT)
@@ -65,10 +64,15 @@ def test_ctrl_c_with_a_frozen_learner_ends_and_a_second_ends_at_once(again, stat
 
 
 @pytest.mark.slow
-@pytest.mark.reverb
-def test_sigterm_to_every_process_at_once_still_saves_the_run(tmp_path):
+def test_sigterm_to_every_process_at_once_still_saves_the_run(apart, tmp_path):
     with harness.background(
-        *LONG, "--replay-process", "--agent.update-seconds", 0.7, "--out", tmp_path
+        *LONG,
+        *harness.flags(apart),
+        *harness.replay_apart(apart),
+        "--agent.update-seconds",
+        0.7,
+        "--out",
+        tmp_path,
     ) as run:
         harness.wait_until(lambda: harness.is_learning(tmp_path))
         for pid in [*(node["pid"] for node in harness.nodes(tmp_path)), run.pid]:
@@ -77,32 +81,37 @@ def test_sigterm_to_every_process_at_once_still_saves_the_run(tmp_path):
     assert harness.final_state(tmp_path)["['count']"] > 0 and not harness.survivors(tmp_path)
 
 
-@pytest.mark.reverb
-def test_ctrl_c_while_the_nodes_start_ends_at_once(tmp_path):
-    with harness.background(*LONG, "--out", tmp_path) as run:
+def test_ctrl_c_while_the_nodes_start_ends_at_once(apart, tmp_path):
+    with harness.background(*LONG, *harness.flags(apart), "--out", tmp_path) as run:
         harness.wait_until((tmp_path / "nodes.json").exists)
         os.killpg(run.pid, signal.SIGINT)
         assert run.wait(5) == 130
     assert harness.result(tmp_path)["status"] == "stopped" and not harness.survivors(tmp_path)
 
 
-@pytest.mark.reverb
-def test_nothing_outlives_a_killed_launcher_and_its_run_resumes(tmp_path):
+def is_free(port):
     from repertory.core.replay import reverb_service
 
+    return reverb_service.is_free(port)
+
+
+def test_nothing_outlives_a_killed_launcher_and_its_run_resumes(apart, tmp_path):
     words = ["--env-kwargs", '{"helper": true}', "--envs-per-actor", 1, "--eval-episodes", 0, "--actors", 1]
-    with harness.background(*LONG, *words, "--checkpoint-every", 0.5, "--out", tmp_path) as run:
+    with harness.background(
+        *LONG, *harness.flags(apart), *words, "--checkpoint-every", 0.5, "--out", tmp_path
+    ) as run:
         harness.wait_until(lambda: harness.is_learning(tmp_path) and harness.checkpoints(tmp_path))
         with pytest.raises(ValueError, match="in use by a run that is still going"):
             repertory.resume(tmp_path)
         family = psutil.Process(run.pid).children(recursive=True)
         sockets = psutil.Process(harness.pid(tmp_path, "replay")).net_connections()
-        (port,) = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+        ports = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+        assert len(ports) == (apart["launcher"] == "launchpad")
         assert "sleep" in [each.name() for each in family]
         run.kill()
         harness.wait_until(lambda: not any(map(harness.is_alive, (each.pid for each in family))), 10)
     # A process shows as dead once its first thread is, a moment before the last one lets go of its sockets.
-    harness.wait_until(lambda: reverb_service.is_free(port), 5)
+    harness.wait_until(lambda: all(map(is_free, ports)), 5)
     saved = json.loads((harness.checkpoints(tmp_path)[-1] / "manifest.json").read_text())
     steps = max(saved["env_steps"], harness.last(tmp_path, "env_steps")) + 100  # Either may be the later one.
     assert repertory.resume(tmp_path, steps=steps, launcher="inline").env_steps >= steps
@@ -120,18 +129,16 @@ def test_a_budget_of_one_step_or_one_reached_by_blocked_actors_ends_promptly(lau
 
 
 @pytest.mark.slow
-@pytest.mark.reverb
-def test_two_runs_at_once_share_no_port_or_folder(tmp_path, monkeypatch):
+def test_two_runs_at_once_share_no_port_or_folder(apart, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    words = [*LONG, "--steps", 3000, "--eval-episodes", 0, "--actors", 1]
+    words = [*LONG, *harness.flags(apart), "--steps", 3000, "--eval-episodes", 0, "--actors", 1]
     with harness.background(*words) as one, harness.background(*words) as two:
         assert (one.wait(120), two.wait(120)) == (0, 0)
     assert [3000 <= harness.result(out)["env_steps"] <= 3032 for out in tmp_path.glob("runs/*")] == [True] * 2
 
 
 @pytest.mark.slow
-@pytest.mark.reverb
-def test_with_fast_actors_and_a_slow_learner_memory_levels_off(tmp_path):
+def test_with_fast_actors_and_a_slow_learner_memory_levels_off(apart, tmp_path):
     (tmp_path / "large.py").write_text(
         "import gymnasium, numpy as np\n"
         "def env():\n"
@@ -140,6 +147,7 @@ def test_with_fast_actors_and_a_slow_learner_memory_levels_off(tmp_path):
         "    return gymnasium.wrappers.TransformObservation(gymnasium.make('CartPole-v1'), make, space)"
     )
     words = ["--agent.source", "queue", "--agent.update-seconds", 0.3, "--eval-episodes", 0, "--steps", "1e8"]
+    words += harness.flags(apart)
     out, sizes = tmp_path / "run", []
     with harness.background("train", harness.TICKER, f"{tmp_path}/large.py:env", *words, "--out", out):
         for updates in (15, 45):
@@ -160,11 +168,10 @@ def test_replay_in_a_process_of_its_own_trains(tmp_path):
     assert not harness.survivors(tmp_path)
 
 
-@pytest.mark.reverb
-def test_a_factory_that_cannot_be_sent_is_refused_before_anything_starts(tmp_path):
+def test_a_factory_that_cannot_be_sent_is_refused_before_anything_starts(apart, tmp_path):
     lock = threading.Lock()
     with pytest.raises(ValueError, match="cannot be sent to other processes"):
-        repertory.train("dqn", lambda: lock and envs.Constant(), out=tmp_path / "run")
+        repertory.train("dqn", lambda: lock and envs.Constant(), out=tmp_path / "run", **apart)
     assert not (tmp_path / "run").exists()
 
 

@@ -37,8 +37,8 @@ ALONE = {"actors": 1, "eval_episodes": 0, "steps": 3000}
         slow("hang", r"(?s)actor 0 was stuck for \d+ s.*envs.py\", line \d+,? in step"),
     ],
 )
-def test_an_env_that_keeps_failing_ends_the_run_with_its_first_traceback(launcher, fault, message, tmp_path):
-    options = {"launcher": launcher, "out": tmp_path, "max_restarts": 1, "stall_timeout": 3, **ALONE}
+def test_an_env_that_keeps_failing_ends_the_run_with_its_first_traceback(where, fault, message, tmp_path):
+    options = {**where, "out": tmp_path, "max_restarts": 1, "stall_timeout": 3, **ALONE}
     with pytest.raises(repertory.RunFailed, match=message):
         repertory.train(agents.ticker, functools.partial(envs.Faulty, fault), **options)
     result = harness.result(tmp_path)
@@ -58,16 +58,17 @@ def test_an_actor_that_fails_once_is_replaced_and_the_run_finishes(launcher, sou
 
 
 @pytest.mark.slow
-@pytest.mark.reverb
-def test_an_actor_that_keeps_exiting_hard_ends_the_run_with_status_1(tmp_path):
+def test_an_actor_that_keeps_exiting_hard_ends_the_run_with_status_1(apart, tmp_path):
     words = ["--env-kwargs", '{"fault": "exit"}', "--eval-episodes", 0, "--actors", 1, "--out", tmp_path]
+    words += harness.flags(apart)
     done = harness.python("-m", "repertory", "train", harness.TICKER, f"{FILE}:Faulty", *words)
     assert done.returncode == 1 and "repertory: actor 0 exited with status 7" in done.stderr
     assert harness.result(tmp_path)["restarts"] == 5 and not harness.survivors(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "launcher", ["inline", pytest.param("launchpad", marks=[pytest.mark.reverb, pytest.mark.slow])]
+    "launcher",
+    ["inline", slow("processes"), pytest.param("launchpad", marks=[pytest.mark.reverb, pytest.mark.slow])],
 )
 def test_a_loss_that_turns_nan_ends_the_run_by_name_and_the_last_good_checkpoint_stays(launcher, tmp_path):
     def loss(config, net, target, batch, key):
@@ -95,14 +96,14 @@ def test_nan_that_no_loss_shows_never_reaches_a_checkpoint(tmp_path):
     assert not harness.checkpoints(tmp_path)
 
 
-@pytest.mark.reverb
-@pytest.mark.parametrize(
-    ("source", "flags"), [("replay", []), slow("rounds", ["--replay-process"]), slow("queue", [])]
-)
-def test_killed_nodes_are_replaced_with_fresh_seeds_and_actors_rejoin(source, flags, tmp_path):
+@pytest.mark.parametrize("source", ["replay", slow("rounds"), slow("queue")])
+def test_killed_nodes_are_replaced_with_fresh_seeds_and_actors_rejoin(apart, source, tmp_path):
     out, seeds = tmp_path / "run", tmp_path / "seeds"
+    flags = harness.replay_apart(apart) if source == "rounds" else []
     words = ["--agent.source", source, "--env-kwargs", json.dumps({"seeds": str(seeds)}), *flags]
-    with harness.background(*LONG, *words, "--envs-per-actor", 2, "--eval-episodes", 1, "--out", out) as run:
+    with harness.background(
+        *LONG, *harness.flags(apart), *words, "--envs-per-actor", 2, "--eval-episodes", 1, "--out", out
+    ) as run:
         harness.wait_until(lambda: harness.is_learning(out) and harness.checkpoints(out))
         survivor = harness.pid(out, "actor", 1)
         for role in ("actor", "evaluator", "learner", "replay"):
@@ -124,23 +125,22 @@ def test_killed_nodes_are_replaced_with_fresh_seeds_and_actors_rejoin(source, fl
 
 
 @pytest.mark.slow
-@pytest.mark.reverb
-def test_frozen_nodes_are_named_located_and_replaced_and_no_other_is_blamed(tmp_path):
-    words = ["--replay-process", "--stall-timeout", 3, "--eval-episodes", 0, "--out", tmp_path]
-    with harness.background(*LONG, *words) as run:
+def test_frozen_nodes_are_named_located_and_replaced_and_no_other_is_blamed(apart, tmp_path):
+    roles = ["actor", "learner", *["replay"] * len(harness.replay_apart(apart))]
+    words = [*harness.replay_apart(apart), "--stall-timeout", 3, "--eval-episodes", 0, "--out", tmp_path]
+    with harness.background(*LONG, *harness.flags(apart), *words) as run:
         harness.wait_until(lambda: harness.is_learning(tmp_path) and harness.checkpoints(tmp_path))
-        for role in ("actor", "learner", "replay"):
+        for role in roles:
             harness.signal_and_await_replacement(tmp_path, role, signal.SIGSTOP)
         run.send_signal(signal.SIGINT)
         assert run.wait(30) == 130
         blamed = re.findall(r"(?m)^(.*) was frozen for \d+ s.* File .* line \d+", run.stderr.read())
-    assert blamed == ["actor 0", "learner", "replay"] and harness.result(tmp_path)["restarts"] == 3
+    assert blamed == ["actor 0", *roles[1:]] and harness.result(tmp_path)["restarts"] == len(roles)
 
 
 @pytest.mark.slow
-@pytest.mark.reverb
-def test_a_learner_that_keeps_dying_ends_the_run_by_name(tmp_path):
-    with harness.background(*LONG, "--max-restarts", 0, "--out", tmp_path) as run:
+def test_a_learner_that_keeps_dying_ends_the_run_by_name(apart, tmp_path):
+    with harness.background(*LONG, *harness.flags(apart), "--max-restarts", 0, "--out", tmp_path) as run:
         harness.wait_until(lambda: harness.is_learning(tmp_path))
         os.kill(harness.pid(tmp_path, "learner"), signal.SIGKILL)
         assert run.wait(30) == 1 and "repertory: learner was killed by SIGKILL" in run.stderr.read()
@@ -156,8 +156,8 @@ def test_a_learner_that_keeps_dying_ends_the_run_by_name(tmp_path):
         {"agent.source": "rounds", "steps": 80, "env_kwargs": {"seconds": 0.08}},  # One round takes 6 s.
     ],
 )
-def test_compiling_waiting_and_slow_nodes_are_left_alone(launcher, settings, tmp_path):
-    options = {**ALONE, **settings, "stall_timeout": 2.5, "launcher": launcher, "out": tmp_path}
+def test_compiling_waiting_and_slow_nodes_are_left_alone(where, settings, tmp_path):
+    options = {**ALONE, **settings, "stall_timeout": 2.5, **where, "out": tmp_path}
     result = repertory.train(agents.ticker, envs.Paced, **options)
     assert result.updates > 0 and result.restarts == 0
 
@@ -189,8 +189,7 @@ def test_the_first_of_a_row_of_faults_is_the_one_reported(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.reverb
-def test_a_learner_killed_as_the_run_ends_gets_its_actors_back(tmp_path):
+def test_a_learner_killed_as_the_run_ends_gets_its_actors_back(apart, tmp_path):
     launcher = os.getpid()
 
     class Lingering(envs.Constant):
@@ -204,19 +203,21 @@ def test_a_learner_killed_as_the_run_ends_gets_its_actors_back(tmp_path):
                 os.kill(learner, signal.SIGKILL)
                 time.sleep(3)
 
-    options = {**ALONE, "agent.source": "rounds", "steps": 400, "out": tmp_path / "run"}
+    options = {**ALONE, **apart, "agent.source": "rounds", "steps": 400, "out": tmp_path / "run"}
     result = repertory.train(agents.ticker, Lingering, **options)
     assert (result.status, result.restarts) == ("finished", 1) and 400 <= result.env_steps < 480
     assert harness.final_state(tmp_path / "run")["['count']"] == result.updates > 4
 
 
 @pytest.mark.slow
-@pytest.mark.reverb
-def test_nodes_that_all_wait_for_each_other_do_not_wait_in_silence(tmp_path):
+@pytest.mark.parametrize("name", ["processes", pytest.param("launchpad", marks=pytest.mark.reverb)])
+def test_nodes_that_all_wait_for_each_other_do_not_wait_in_silence(name, tmp_path):
     def agent(task):
         Actor.step = Actor.step if os.getpid() == launcher else lambda self: False
         return agents.ticker(task)
 
     launcher = os.getpid()
     with pytest.raises(repertory.RunFailed, match="every other node had nothing to do"):
-        repertory.train(agent, envs.Constant, actors=1, stall_timeout=2, max_restarts=0, out=tmp_path)
+        repertory.train(
+            agent, envs.Constant, launcher=name, actors=1, stall_timeout=2, max_restarts=0, out=tmp_path
+        )

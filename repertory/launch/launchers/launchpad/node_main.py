@@ -1,5 +1,6 @@
 """The function that every Launchpad node runs, and its way to start and to reach Reverb."""
 
+import functools
 import os
 from typing import Any
 
@@ -11,6 +12,7 @@ from repertory.launch.base import addresses
 from repertory.launch.job.job import Job
 from repertory.launch.launchers.launchpad import connection
 from repertory.launch.launchers.subprocesses import pipe_link
+from repertory.launch.nodes import from_job
 from repertory.launch.nodes.checkpointing import REVERB_SCRATCH
 
 
@@ -49,4 +51,5 @@ def main(role: str, number: int, address: Any, pickled_job: bytes) -> None:
     """`address` is replay's, as text or as a Launchpad address."""
     if not isinstance(address, str):
         address = address.resolve().replace("localhost", "127.0.0.1")
-    pipe_link.run_in_child(role, number, pickled_job, _ReverbAccess(address))
+    set_up = functools.partial(from_job.set_up, pickled_job, pipe_link.start_fields(), _ReverbAccess(address))
+    pipe_link.run_in_child(role, number, set_up)

@@ -8,15 +8,14 @@ from typing import Any, Protocol
 import ray
 
 from repertory.core.activity import Activity, doing
-from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
-from repertory.core.replay.in_memory import MemoryClient, MemoryServer
+from repertory.core.replay.in_memory import MemoryClient
 from repertory.core.replay.service import Client, ReplayRestarted, Unavailable
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.job.job import Job
-from repertory.launch.nodes import main_loop
+from repertory.launch.nodes import from_job, main_loop
 from repertory.launch.nodes.messages import Message
 
 
@@ -74,8 +73,7 @@ class LearnerReplay:
         if not (job.out / "run.json").exists():
             where = f"Ray placed the learner on {socket.gethostname()}, which cannot see {job.out}"
             raise UsageError(f"{where}. Put --out on a shared disk, or start the run on that node.")
-        seed = seeds.derive(job.run.seed, "replay", node.incarnation)
-        self._actor.server = MemoryServer(experiment.table.restoring(start.items), seed, wait_seconds=0.1)
+        self._actor.server = from_job.replay_in_memory(node, experiment, start)
 
     def connect(self) -> Client:
         server: Any = self._actor.server or _RemoteServer(self._actor.learner)

@@ -6,6 +6,7 @@ This module imports little, since JAX must not load before the node's environmen
 import collections
 import contextlib
 import dataclasses
+import functools
 import os
 import socket
 import sys
@@ -114,10 +115,10 @@ class NodeActor:
             has = f"{socket.gethostname()} has Repertory {VERSION}"
             return self.send(messages.Refused(f"Ray's node {has}, and this host has {spec.version}."))
         try:
-            from repertory.core.storage.checkpoint import StartPoint
             from repertory.launch.launchers.ray import node_access
-            from repertory.launch.nodes import main_loop
+            from repertory.launch.nodes import from_job, main_loop
         except Exception:
             return self.send(messages.Failed(traceback.format_exc().rstrip()))
         replay, link = node_access.LearnerReplay(self), node_access.ActorLink(self)
-        main_loop.run_node(spec.node, spec.pickled_job, StartPoint(**spec.start), replay, link)
+        set_up = functools.partial(from_job.set_up, spec.pickled_job, spec.start, replay)
+        main_loop.run_node(spec.node, set_up, link)

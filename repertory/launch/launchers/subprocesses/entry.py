@@ -1,7 +1,8 @@
-"""The first code in a node's process: `python entry.py LAUNCHPAD_ENTRY FLAGS...`.
+"""The first code in a node's process: `python entry.py SCRIPT ARGUMENTS...`.
 
-Before anything slow is imported, it arranges for the process to be killed if the launcher dies. It also
-sets the launcher's import path, since Launchpad's own folder would otherwise shadow a user's `node.py`.
+Before anything slow is imported, it asks Linux to kill the process if the launcher dies. On every system,
+`base/cleanup.py` does that too. It also sets the launcher's import path, since the script's own folder would
+otherwise shadow a user's `node.py`.
 """
 
 import ctypes
@@ -16,7 +17,8 @@ import sys
 _PR_SET_PDEATHSIG = 1
 
 if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ["REPERTORY_LAUNCHER_PID"]):
         sys.exit("The launcher is gone.")
     faulthandler.register(signal.SIGUSR1)  # The supervisor sends this to get a stuck node's stack.

@@ -9,10 +9,9 @@ import socket
 import struct
 import threading
 import time
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from repertory.core.run.node import Node
-from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.nodes import main_loop, messages
 
 MESSAGE_LENGTH = struct.Struct("<Q")  # Precedes each message.
@@ -39,7 +38,12 @@ class _PipeLink(main_loop.SupervisorLink):
         return bool(self._stop_requests.poll(1000 * wait))  # The request is never read, so it stays.
 
 
-def run_in_child(role: str, number: int, pickled_job: bytes, replay: main_loop.ReplayAccess) -> NoReturn:
+def start_fields() -> dict[str, Any]:
+    """The fields of the StartPoint that this process was started with."""
+    return json.loads(os.environ["REPERTORY_START"])
+
+
+def run_in_child(role: str, number: int, set_up: main_loop.SetUp) -> NoReturn:
     """Runs a node in a process that `SubprocessSpawner` has started."""
     link = _PipeLink()
 
@@ -57,6 +61,5 @@ def run_in_child(role: str, number: int, pickled_job: bytes, replay: main_loop.R
         signal.signal(signal.SIGHUP, on_signal)
     faulthandler.register(signal.SIGUSR1)
     node = Node(role, number, os.environ["REPERTORY_INCARNATION"])
-    start = StartPoint(**json.loads(os.environ["REPERTORY_START"]))
-    main_loop.run_node(node, pickled_job, start, replay, link)
+    main_loop.run_node(node, set_up, link)
     os._exit(1)

@@ -108,7 +108,7 @@ class _Subprocess(Child):
     def kill(self) -> None:
         if self.pipe.fileno() < 0:
             return  # It has been killed already, and its id may belong to another process by now.
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self.pipe.close()

@@ -1,0 +1,63 @@
+"""The processes launcher: each node is a child process, under the one supervisor."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+import cloudpickle
+
+from repertory.core.run.experiment import Experiment
+from repertory.launch.base import compile_cache, threads
+from repertory.launch.base.cleanup import cleanup_after_exit
+from repertory.launch.job.job import Job
+from repertory.launch.launchers.processes import node_main
+from repertory.launch.launchers.processes.served_runner import ServedRunners
+from repertory.launch.launchers.subprocesses.spawner import SubprocessSpawner
+from repertory.launch.nodes import workers
+from repertory.launch.supervision.child import Command
+from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor
+
+_LONGEST_TEMPORARY_FOLDER = 70  # The path of a Unix socket may have about 100 bytes.
+
+
+def _write_inputs(folder: Path, job: Job, experiment: Experiment) -> None:
+    (folder / node_main.JOB).write_bytes(job.serialise())
+    if job.serves_policy:
+        shapes = [experiment.compiled_step(count, False).blank_rows() for count in job.groups]
+        setup = dataclasses.replace(
+            experiment.actor_setup,
+            groups=job.groups,
+            make_runner=ServedRunners(str(folder / node_main.SOCKET), experiment.seed, shapes),
+            decode_params=bytes,
+            first_params=None,
+        )
+        (folder / node_main.ACTOR_SETUP).write_bytes(cloudpickle.dumps(setup))
+
+
+def _commands(folder: str, job: Job, experiment: Experiment) -> list[Command]:
+    common = {"PYTHONUNBUFFERED": "1", **compile_cache.environment()}
+    return [
+        Command(
+            roles=[role, "replay"] if role == "learner" else [role],
+            number=number,
+            arguments=[node_main.__file__, folder, role, str(number)],
+            environment={**common, **threads.environment(role, experiment)},
+        )
+        for role, number, _ in workers.nodes_of(job)
+        if role != "replay"
+    ]
+
+
+def check(job: Job) -> None:
+    """Refuses a job that cannot be sent to other processes."""
+    job.serialise()
+
+
+def run(launch: Launch) -> None:
+    """Runs each node in a child process, with replay in the learner's memory."""
+    is_too_long = len(tempfile.gettempdir().encode()) > _LONGEST_TEMPORARY_FOLDER
+    folder = tempfile.mkdtemp(prefix="repertory-", dir="/tmp" if is_too_long else None)
+    with cleanup_after_exit([folder]) as register_groups:
+        _write_inputs(Path(folder), launch.job, launch.experiment)
+        commands = _commands(folder, launch.job, launch.experiment)
+        RunSupervisor(launch, SubprocessSpawner(register_groups)).run(commands)

@@ -1,0 +1,61 @@
+"""Builds a node from a Job, in the node's own process."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import cloudpickle
+
+from repertory.core.activity import Activity, doing
+from repertory.core.compute import seeds
+from repertory.core.replay.in_memory import MemoryServer
+from repertory.core.replay.service import Client
+from repertory.core.run.experiment import Experiment
+from repertory.core.run.node import Node
+from repertory.core.storage.checkpoint import StartPoint
+from repertory.launch.base import accelerators, threads
+from repertory.launch.job.job import Job
+from repertory.launch.nodes import heartbeat, workers
+from repertory.launch.nodes.main_loop import SupervisorLink, Work
+
+
+class ReplayAccess(Protocol):
+    """How a launcher's nodes start and reach the replay service."""
+
+    def open(self, node: Node, job: Job, experiment: Experiment, start: StartPoint) -> None:
+        """Starts the server, if this node is the one that hosts it."""
+
+    def connect(self) -> Client:
+        """Connects to the server, or raises Unavailable if that would take long."""
+
+
+def replay_in_memory(learner: Node, experiment: Experiment, start: StartPoint) -> MemoryServer:
+    """The server for a learner that keeps replay in its own memory, and serves it to other processes."""
+    seed = seeds.derive(experiment.seed, "replay", learner.incarnation)
+    return MemoryServer(experiment.table.restoring(start.items), seed, wait_seconds=0.1)
+
+
+def set_up(
+    pickled_job: bytes,
+    start_fields: Mapping[str, Any],
+    replay: ReplayAccess,
+    node: Node,
+    link: SupervisorLink,
+) -> Work | None:
+    """With its first three arguments given, this is a `main_loop.SetUp`.
+
+    The job arrives pickled, so that a failure to import the user's code is reported like any other.
+    """
+    heartbeat.follow_jax_if_imported()
+    if node.role != "learner":  # The learner needs asynchronous calls, to fetch a batch during an update.
+        threads.call_directly()
+    accelerators.skip_plugins_if_cpu_only()
+    with doing(Activity.LOADING):
+        with seeds.importing():
+            job = cloudpickle.loads(pickled_job)
+        seeds.seed_global_generators(job.run.seed, *node.seed_names)
+        experiment, start = job.experiment(), StartPoint(**start_fields)
+    replay.open(node, job, experiment, start)
+    if node.role == "replay":
+        return None
+    worker = workers.create(node, job, experiment, start, link.send, link.should_stop)
+    return Work(worker, replay.connect, lambda: workers.finish(worker, link.send))
