@@ -149,7 +149,8 @@ class Random(gymnasium.Env):
         return self._observe(), {}
 
     def step(self, action):
-        assert self.action_space.contains(action) and action.dtype == self.action_space.dtype
+        assert self.action_space.contains(action)
+        assert isinstance(action, tuple) or action.dtype == self.action_space.dtype
         self.t += 1
         return self._observe(), 1, self.t == 5, False, {}
 
@@ -199,7 +200,8 @@ class Cued(gymnasium.Env):
         return self._observe(), {}
 
     def step(self, action):
-        assert self.action_space.contains(action) and action.dtype == self.action_space.dtype
+        assert self.action_space.contains(action)
+        assert isinstance(action, tuple) or action.dtype == self.action_space.dtype
         self.t, reward = self.t + 1, float(self.is_right(action, self.cue))
         return self._observe(), reward, self.t == 5, False, {}
 

@@ -19,7 +19,13 @@ print(", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
 """
 _LOAD_LAUNCHER = "from repertory.launch.launchers.registry import LAUNCHERS; LAUNCHERS[{!r}].load()"
 _LOAD_REVERB = "; import repertory.core.replay.reverb_service"
-_EXTRAS = {"atari": ("ale_py", "cv2"), "datasets": ("h5py", "minari"), "video": ("av", "PIL", "pygame")}
+_EXTRAS = {
+    "atari": ("ale_py", "cv2"),
+    "envpool": ("envpool",),
+    "mujoco": ("mujoco",),
+    "datasets": ("h5py", "minari"),
+    "video": ("av", "PIL", "pygame"),
+}
 
 
 def _try(code: str) -> tuple[bool, str]:

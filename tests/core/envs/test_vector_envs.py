@@ -56,7 +56,7 @@ def counted(source, mode, times):
 
 
 def assert_real_steps_once_each(windows):
-    """Padding aside, each env's steps are unaltered, and none is missing or repeated. Returns their number."""
+    """Padding aside, each step is unaltered, and none is missing or repeated. Returns their number."""
     real = windows["weight"] > 0
     seeds, rows, after = (
         each[real] for each in (*np.moveaxis(windows["obs"][:, :-1], 2, 0), windows["obs"][:, 1:, 1])

@@ -173,7 +173,8 @@ def make_agent(task):
     act = lambda params, carry, obs, context, key: (jnp.zeros(len(obs), int), carry + 1, carry)
     policy = Policy(act, reset=lambda count, key: jnp.zeros(count))
     sources = {"rollouts": Queue(length=20, batch=4)}
-    return Agent(sources=sources, policy=policy, init=lambda key: jnp.zeros(()), update=update, publish=lambda s: s)
+    init = lambda key: jnp.zeros(())
+    return Agent(sources=sources, policy=policy, init=init, update=update, publish=lambda state: state)
 """
 
 
