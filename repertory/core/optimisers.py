@@ -31,8 +31,9 @@ def norm(tree: Tree) -> Array:
     """The global L2 norm of a tree of arrays."""
 
     def squares(leaf: Array) -> Array:
-        # On the CPU, XLA sums a matrix far faster if it is first multiplied by a vector of ones.
-        return jnp.sum(leaf**2 @ jnp.ones(leaf.shape[-1]) if leaf.ndim > 1 else leaf**2)
+        # On the CPU, jax 0.6 sums a matrix far faster if it is first multiplied by a vector of ones.
+        is_slow_to_sum = leaf.ndim > 1 and jax.__version_info__ < (0, 8)
+        return jnp.sum(leaf**2 @ jnp.ones(leaf.shape[-1]) if is_slow_to_sum else leaf**2)
 
     return jnp.sqrt(sum(map(squares, jax.tree.leaves(tree))))
 

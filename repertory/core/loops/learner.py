@@ -35,6 +35,7 @@ from repertory.core.storage.checkpoint import StartPoint
 _PUBLISH_EVERY = 64  # A busy learner publishes after this many updates. An idle one publishes at once.
 _VALIDATIONS_PER_RUN = 50
 _FLUSH_SECONDS = 0.1
+_DEVICE_POLL_SECONDS = 0.0002
 
 
 class _CallInFlight(NamedTuple):
@@ -43,6 +44,9 @@ class _CallInFlight(NamedTuple):
     outputs: fused_update.Outputs
     keys: Array
     updates: int
+
+    def is_done(self) -> bool:
+        return all(each.is_ready() for each in jax.tree.leaves(self.outputs) if hasattr(each, "is_ready"))
 
 
 def _finite(metrics: Mapping[str, Array], updates: int) -> dict[str, float]:
@@ -69,7 +73,7 @@ class Learner:
         actors_run_inline: bool = False,
     ) -> None:
         self._experiment, self._plan, self._log = experiment, experiment.plan, log
-        self._sampler = sampler
+        self._sampler, self._actors_run_inline = sampler, actors_run_inline
         self._devices = Devices(experiment.devices, experiment.batches)
         # `init` runs once, so optimising it would take more time than it saves.
         init = jax.jit(self._init, compiler_options={"xla_backend_optimization_level": 0})
@@ -96,6 +100,7 @@ class Learner:
         self._saved_blocks = start.replay(experiment.items.item_bytes)
         self._in_flight: _CallInFlight | None = None
         self._status = Status(0, 0, 0, 0)
+        self._publish_every = 1 if experiment.table.queue else _PUBLISH_EVERY
         self._began = self._update_seconds = 0.0
         self.started = self.finished = False
 
@@ -118,6 +123,8 @@ class Learner:
         elif self._feed.is_exhausted(self._status, self._header, self._dispatched):
             self.finish()
             return True
+        elif self._items_arrive_first():
+            did_work = True
         else:
             if (did_work := self._collect_results()) and self._plan.synchronous:
                 self._read_events()  # To see which actors can take the next round's slots.
@@ -172,6 +179,10 @@ class Learner:
         Not on the CPU: there jax 0.6 runs a call with donated arguments synchronously, so the host's work
         could not overlap it.
         """
+        return self._has_accelerator
+
+    @property
+    def _has_accelerator(self) -> bool:
         return jax.default_backend() != "cpu"
 
     @contextlib.contextmanager
@@ -227,6 +238,9 @@ class Learner:
         with self._timed_as_update():
             self.state, outputs = self._compiled(fetch.updates).ready()(self.state, inputs)
         self._dispatched += fetch.updates
+        if self._has_accelerator:  # The results then reach the host as soon as they exist.
+            will_publish = self._dispatched - self._header.updates >= self._publish_every
+            jax.copy_to_host_async(outputs if will_publish else outputs._replace(params=None))
         self._collect_results()
         self._in_flight = _CallInFlight(outputs, fetch.keys, self._dispatched)
         before, after = (
@@ -234,10 +248,22 @@ class Learner:
         )
         if self._validates and before != after:
             self._run_validation(inputs)
-        if self.run_metrics.updates - self._header.updates >= (
-            1 if self._experiment.table.queue else _PUBLISH_EVERY
-        ):
+        if self.run_metrics.updates - self._header.updates >= self._publish_every:
             self._publish()
+
+    def _items_arrive_first(self) -> bool:
+        """Waits for an accelerator to finish its call, unless new items come sooner, and says if they did.
+
+        The next batch can then be on the device before that call ends.
+        """
+        if not self._has_accelerator or self._actors_run_inline or self._plan.synchronous:
+            return False
+        with self._timed_as_update():
+            while self._in_flight and not self._in_flight.is_done():
+                if self._client.status().inserted != self._status.inserted:
+                    return True
+                time.sleep(_DEVICE_POLL_SECONDS)
+        return False
 
     def _run_validation(self, inputs: fused_update.Inputs) -> None:
         assert self._sampler is not None
@@ -259,8 +285,9 @@ class Learner:
         """
         if self._in_flight is None:
             return False
+        is_done = self._in_flight.is_done()
         (outputs, keys, updates), self._in_flight = self._in_flight, None
-        if not all(each.is_ready() for each in jax.tree.leaves(outputs) if hasattr(each, "is_ready")):
+        if not is_done:
             jax.block_until_ready(outputs)
             # The device was busy throughout this step, so the host's work counts as update time.
             self._update_seconds = time.perf_counter() - self._began

@@ -28,6 +28,7 @@ from repertory.launch.cli import (
     train,
 )
 from repertory.launch.cli.command import Command
+from repertory.launch.launchers.subprocesses import fork_server
 from repertory.launch.records.result import RunFailed
 
 _COMMANDS: dict[str, Command] = {
@@ -36,6 +37,8 @@ _COMMANDS: dict[str, Command] = {
 }
 # These commands may run a policy in this process.
 _RUN_A_POLICY = {"train", "resume", "eval", "record", "check"}
+# These commands may start nodes as child processes, as soon as they have checked their input.
+_START_NODES = {"train", "resume"}
 # These commands must work where JAX cannot be imported.
 _WITHOUT_JAX = {"doctor", "replay"}
 
@@ -59,11 +62,15 @@ def _no_command(name: str) -> None:
 @contextlib.contextmanager
 def _jax_set_up(name: str, owns_process: bool) -> Iterator[None]:
     """Configures JAX for a command. It must be entered before JAX opens a device."""
-    if owns_process and name in _RUN_A_POLICY:
-        from repertory.launch.base import threads
+    with contextlib.ExitStack() as stack:
+        if owns_process and name in _START_NODES:
+            stack.enter_context(fork_server.running())
+        if owns_process and name in _RUN_A_POLICY:
+            from repertory.launch.base import threads
 
-        threads.call_directly()
-    with contextlib.nullcontext() if name in _WITHOUT_JAX else accelerators.hidden_from_jax():
+            threads.call_directly()
+        if name not in _WITHOUT_JAX:
+            stack.enter_context(accelerators.hidden_from_jax())
         yield
 
 

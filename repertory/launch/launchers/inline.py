@@ -16,6 +16,7 @@ from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.run.node import Node
 from repertory.launch.base import accelerators, cleanup, threads
 from repertory.launch.job.job import Job
+from repertory.launch.launchers.subprocesses import fork_server
 from repertory.launch.nodes import workers
 from repertory.launch.nodes.main_loop import Worker
 from repertory.launch.records.result import RunFailed
@@ -129,6 +130,7 @@ def check(job: Job) -> None:
 def run(launch: Launch) -> None:
     """Steps the learner, the evaluator and the actors in turn until the run ends."""
     job, experiment = launch.job, launch.experiment
+    fork_server.close()
     accelerators.allow()
     threads.fit_inline(experiment)
     nodes = workers.nodes_of(job)

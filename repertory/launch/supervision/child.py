@@ -23,12 +23,14 @@ class Command:
         number: its index among those of its role.
         arguments: its command line, for a launcher that needs one.
         environment: environment variables to set in it.
+        needs_jax: whether it will import JAX, so that it may as well start with JAX imported.
     """
 
     roles: Sequence[str]
     number: int
     arguments: Sequence[str]
     environment: Mapping[str, str]
+    needs_jax: bool = True
 
 
 class Child(abc.ABC):

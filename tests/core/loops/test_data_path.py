@@ -1,6 +1,7 @@
 """From an environment's step to the learner's batch, and back as a priority."""
 
 import functools
+import threading
 
 import agents
 import envs
@@ -17,10 +18,13 @@ import repertory
 from repertory.core import Priority, Queue, Replay
 from repertory.core.errors import UsageError
 from repertory.core.loops import fused_update
+from repertory.core.loops.learner import Learner
 from repertory.core.loops.rollout import Rollout
+from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.replay.service import Status
 from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
+from repertory.core.storage.checkpoint import StartPoint
 
 
 @pytest.mark.parametrize("max_lag", [0, 2])
@@ -173,6 +177,24 @@ def test_awkward_mixes_finish_within_one_round_of_the_budget(service, source, ac
     stepped = sum(actor.env_steps for actor in workers)
     assert steps <= stepped == rows[-1]["env_steps"] <= steps + actors * envs_per_actor * experiment.plan.span
     assert (learner.run_metrics.updates > 0) == (steps > getattr(source, "warmup", 0))
+
+
+def test_on_an_accelerator_the_learner_takes_in_new_items_while_a_call_runs(monkeypatch):
+    monkeypatch.setattr(Learner, "_has_accelerator", True)
+    monkeypatch.setattr(Learner, "_donates", False)
+    experiment = harness.experiment(
+        agents.ticker, envs.Constant, **{"agent.source": "queue", "envs_per_actor": 2}
+    )
+    server, rollout = MemoryServer(experiment.table, 0), Rollout(experiment.actor_setup, Node("actor"))
+    learner, writer = Learner(experiment, lambda row: None, StartPoint()), MemoryClient(server)
+    learner.connect(MemoryClient(server))
+    for _ in range(2):
+        writer.insert(rollout.gather(jnp.int32(0), 0), 1.0)
+        learner.step()
+    assert server.status().sampled == 4
+    monkeypatch.setattr(type(learner._in_flight), "is_done", lambda call: False)  # The device stays busy.
+    threading.Timer(0.1, writer.insert, (rollout.gather(jnp.int32(0), 0), 1.0)).start()
+    assert learner.step() and learner.run_metrics.updates == 0 and server.status().inserted == 6
 
 
 @pytest.mark.slow

@@ -42,6 +42,7 @@ def _commands(folder: str, job: Job, experiment: Experiment) -> list[Command]:
             number=number,
             arguments=[node_main.__file__, folder, role, str(number)],
             environment={**common, **threads.environment(role, experiment)},
+            needs_jax=not (role == "actor" and job.serves_policy),
         )
         for role, number, _ in workers.nodes_of(job)
         if role != "replay"

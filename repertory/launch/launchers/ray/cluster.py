@@ -14,6 +14,7 @@ from repertory.launch.base import threads
 from repertory.launch.job.job import Job
 from repertory.launch.launchers.ray import session
 from repertory.launch.launchers.ray.spawner import RaySpawner
+from repertory.launch.launchers.subprocesses import fork_server
 from repertory.launch.lookup import origins
 from repertory.launch.nodes import workers
 from repertory.launch.supervision.child import Command
@@ -53,6 +54,7 @@ def check(job: Job) -> None:
 
 def run(launch: Launch) -> None:
     """Runs each node in a Ray actor, with replay in the learner's memory."""
+    fork_server.close()
     job, address = launch.job, launch.job.run.ray_address
     is_local = address is None and not ray.is_initialized()
     # A local Ray starts with a temporary HOME, and the nodes should have the user's.

@@ -16,7 +16,9 @@ import sys
 
 _PR_SET_PDEATHSIG = 1
 
-if __name__ == "__main__":
+
+def run(arguments: list[str]) -> None:
+    """Runs a script with its arguments."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ["REPERTORY_LAUNCHER_PID"]):
@@ -27,5 +29,9 @@ if __name__ == "__main__":
     from repertory.core.replay import libpython
 
     libpython.preload()
-    del sys.argv[0]
+    sys.argv[:] = arguments
     runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    run(sys.argv[1:])

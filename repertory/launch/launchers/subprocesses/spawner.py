@@ -17,7 +17,7 @@ import psutil
 
 from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.launchers.subprocesses import entry
+from repertory.launch.launchers.subprocesses import entry, fork_server
 from repertory.launch.launchers.subprocesses.pipe_link import MESSAGE_LENGTH
 from repertory.launch.nodes import messages
 from repertory.launch.supervision.child import Child, Command
@@ -42,6 +42,7 @@ class SubprocessSpawner:
         return child
 
     def wait(self) -> None:
+        fork_server.close()  # The first nodes have all been started.
         if connection.wait(list(self._pipes.values()), timeout=0.1):
             time.sleep(0.005)  # The pipe of a dying process is always readable, which would be a busy loop.
 
@@ -66,11 +67,15 @@ class _Subprocess(Child):
             "REPERTORY_START": json.dumps(dataclasses.asdict(start)),
         }
         with childs_end, open(log, "ab") as output:
+            environment = {**os.environ, **command.environment, **variables}
+            forked = command.needs_jax and fork_server.fork(
+                command.arguments, environment, output.fileno(), childs_end.fileno()
+            )
             # In a session of its own, the node does not get the terminal's Ctrl-C, and whatever it starts
             # can be killed along with it.
-            self.process = subprocess.Popen(
+            self.process = forked or subprocess.Popen(
                 [sys.executable, entry.__file__, *command.arguments],
-                env={**os.environ, **command.environment, **variables},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -116,6 +121,7 @@ class _Subprocess(Child):
 
     def describe_exit(self) -> str:
         status = self.process.returncode
+        assert status is not None
         if status == -signal.SIGKILL:
             return "was killed by SIGKILL, which a lack of memory can cause."
         if status >= 0:
