@@ -1,6 +1,6 @@
 """What a workload's parts can do with nothing around them: the jitted update, and the environment.
 
-python benchmarks/bare.py sac|dqn|ppo|impala
+python benchmarks/bare.py sac|dqn|ppo|impala|pong
 """
 
 import contextlib
@@ -88,9 +88,22 @@ def env_rate(name: str) -> float:
         return len(actions) * calls_a_second(call, 1.0)
 
 
+def pong_rate() -> float:
+    """ale-py's vector environment with 16 games and its default threads, on random actions."""
+    from ale_py.vector_env import AtariVectorEnv
+
+    batch = AtariVectorEnv(
+        "pong", 16, repeat_action_probability=0.25, reward_clipping=False, use_fire_reset=False
+    )
+    batch.reset(seed=0)
+    return 16 * calls_a_second(lambda: batch.step(np.random.randint(6, size=16)), 5.0)
+
+
 if __name__ == "__main__":
     name = sys.argv[1]
-    if sys.argv[2:] == ["--update"]:
+    if name == "pong":
+        print(json.dumps({"steps_per_second": pong_rate()}))
+    elif sys.argv[2:] == ["--update"]:
         print(update_rate(workload(name)))
     else:
         print(json.dumps({"updates_per_second": best_update_rate(name), "steps_per_second": env_rate(name)}))

@@ -1,7 +1,7 @@
 """Seeded random faults in a run, which must still solve CartPole.
 
     python benchmarks/chaos.py dqn [--faults 300] [--seed 0]
-    python benchmarks/chaos.py ppo
+    python benchmarks/chaos.py ppo [--launcher launchpad|processes|inference]
 
 Most faults kill or freeze a node. They are spread over the run's steps, so nodes may be hit while another
 is still coming back, and one in five is aimed at the learner or replay in the middle of a save. Of every
@@ -39,15 +39,20 @@ STEPS = {"dqn": 100_000, "ppo": 400_000}
 INTERVAL, STALL, PATIENCE = 1.0, 3.0, 120.0
 DISK_MEGABYTES, FULL_SECONDS = 200, 3.0
 IN_NAMESPACE = "REPERTORY_CHAOS_NAMESPACE"
+LAUNCHER_FLAGS = {
+    "launchpad": ["--replay-process"],
+    "processes": ["--launcher", "processes"],
+    "inference": ["--launcher", "processes", "--inference", "learner"],
+}
 NODES = [("learner", 0), ("replay", 0), ("actor", 0), ("actor", 1), ("evaluator", 0)]
 
 
 class Run:
     """Watches a run from outside: its processes, its saves and its progress."""
 
-    def __init__(self, agent: str, steps: int, seed: int, out: Path, log: Path) -> None:
+    def __init__(self, agent: str, steps: int, seed: int, out: Path, log: Path, flags: list[str]) -> None:
         words = ["train", agent, "CartPole-v1", "--steps", steps, "--seed", seed, "--out", out]
-        words += ["--actors", 2, "--replay-process", "--checkpoint-every", INTERVAL, "--stall-timeout", STALL]
+        words += ["--actors", 2, *flags, "--checkpoint-every", INTERVAL, "--stall-timeout", STALL]
         self.out, self.log, self.family, self.hit = out, log, set(), set()
         self.unsaved_hang_ups: list[str] = []
         self.start(*words, "--max-restarts", 1000)
@@ -205,6 +210,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("agent", choices=STEPS)
     parser.add_argument("--faults", type=int, default=300)
+    parser.add_argument("--launcher", choices=LAUNCHER_FLAGS, default="launchpad")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="keep the run and its messages here")
     options = parser.parse_args()
@@ -215,7 +221,7 @@ def main() -> int:
         out, kept = disk / "run", options.out or Path(scratch)
         kept.mkdir(parents=True, exist_ok=True)
         steps = STEPS[options.agent] * math.ceil(options.faults / 100)
-        run = Run(options.agent, steps, options.seed, out, kept / "stderr")
+        run = Run(options.agent, steps, options.seed, out, kept / "stderr", LAUNCHER_FLAGS[options.launcher])
         dealt, in_saves = deal(run, steps, options.faults, random.Random(options.seed))
         run.wait(lambda: False)
         time.sleep(1)

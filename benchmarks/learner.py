@@ -1,21 +1,24 @@
-"""The learner end to end against its bare update, on whatever devices JAX finds. It needs no Reverb.
+"""The learner against its bare update, on whatever devices JAX finds. It needs no Reverb.
 
     python benchmarks/learner.py [--precision bfloat16] [--devices N] [--seconds 5]
+    python benchmarks/learner.py --end-to-end [--only AGENT...]
 
-End to end is the real learner's loop on a full prioritised replay in memory: it samples, transfers, updates,
-returns priorities and publishes. The bare update is the same call on a batch that stays on the device.
+The first times the real learner's loop on a full prioritised replay in memory: it samples, transfers,
+updates, returns priorities and publishes. The bare update is the same call on a batch that stays on the
+device. The second checks whole runs of every agent: see end_to_end.py.
 """
 
 import argparse
 import statistics
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
-import gymnasium
+import end_to_end
 import jax
-import numpy as np
 from runs import print_row
+from tasks import noise_frames
 
 from repertory.core.compute.devices import Devices
 from repertory.core.loops import fused_update
@@ -27,27 +30,9 @@ from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.runs import preflight
 
-
-class Noise(gymnasium.Env):
-    """Atari's frames and actions, with no emulator."""
-
-    observation_space = gymnasium.spaces.Box(0, 255, (84, 84), np.uint8)
-    action_space = gymnasium.spaces.Discrete(6)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        return self.observation_space.sample(), {}
-
-    def step(self, action: int) -> Any:
-        return self.observation_space.sample(), float(action == 0), False, False, {}
-
-
-def frames() -> gymnasium.Env:
-    return gymnasium.wrappers.FrameStackObservation(Noise(), 4)
-
-
 CASES = {
     "MLP: sac, 2x256, batch 256": ("sac", "Pendulum-v1", {"hidden": [256, 256], "batch": 256}),
-    "CNN: dqn, Nature, 4x84x84, batch 32": ("dqn", frames, {"hidden": [512], "batch": 32, "pack": 8}),
+    "CNN: dqn, Nature, 4x84x84, batch 32": ("dqn", noise_frames, {"hidden": [512], "batch": 32, "pack": 8}),
 }
 
 
@@ -98,10 +83,15 @@ def main() -> None:
     parser.add_argument("--precision", default="float32")
     parser.add_argument("--devices", type=int)
     parser.add_argument("--seconds", type=float, default=5.0)
+    parser.add_argument("--end-to-end", action="store_true")
+    parser.add_argument("--only", nargs="+", metavar="AGENT", help="with --end-to-end, the agents to check")
     options = parser.parse_args()
+    if options.end_to_end:
+        flags = ["--precision", options.precision, *["--devices", options.devices] * bool(options.devices)]
+        sys.exit(not end_to_end.check_all(options.only, flags, options.seconds))
     used = jax.local_devices()[: options.devices]
     print(f"jax {jax.__version__}, {len(used)} x {used[0].device_kind}, {options.precision}\n")
-    print_row("network", "end to end, updates/s", "bare", "share")
+    print_row("network", "the learner's loop, updates/s", "bare", "share")
     print_row(*["---"] * 4)
     for name, (agent, env, own) in CASES.items():
         config = {"prioritised": True, "replay_ratio": None, "capacity": 4_096, **own}

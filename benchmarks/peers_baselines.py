@@ -16,7 +16,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
 
-TIMED_SECONDS = 10
+TIMED_SECONDS = 7
 # Steps, goal, and steps between evaluations.
 GOALS = {"ppo": (100_000, 475, 5_000), "sac": (20_000, -200, 1_000)}
 WIDE = {"net_arch": [256, 256]}

@@ -14,41 +14,58 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import portpicker
 import psutil
 from runs import print_row, repertory
 
 from repertory.core.loops.learner import Learner
-from repertory.core.replay import reverb_service
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.replay.service import Table
 from repertory.core.run.experiment import Experiment
 from repertory.core.storage import saved_replay
 from repertory.core.storage.checkpoint import StartPoint
+from repertory.launch.launchers.registry import LAUNCHERS
 from repertory.launch.records import json_lines
 from repertory.launch.runs import preflight
 from repertory.launch.settings import overrides
 
+if LAUNCHERS["launchpad"].is_installed():  # `size` and `server` need Reverb.
+    import portpicker
+
+    from repertory.core.replay import reverb_service
+
 HERE = Path(__file__).parent
 
 
-def actors() -> None:
+def _rate(count: int, flags: list[object]) -> float:
     """The rate is that of the run's last two fifths, by when every actor has started."""
-    print_row("actors", "steps/s", "share of linear")
-    one = None
-    for count in 1, 2, 4, 8, 16:
-        with tempfile.TemporaryDirectory() as out:
-            flags = ["--actors", count, "--envs-per-actor", 2, "--steps", 3_000 * count, "--eval-episodes", 0]
-            flags += ["--env-kwargs", '{"seconds": 0.005}']
-            repertory("train", "impala", f"{HERE / 'tasks.py'}:paced_cartpole", "--out", out, *flags)
-            rows = [
-                row
-                for row in json_lines.read(Path(out, "metrics.jsonl"))
-                if 1_800 <= row["env_steps"] / count < 3_000
-            ]
-        rate = np.polyfit(*([row[name] for row in rows] for name in ("seconds", "env_steps")), 1)[0]
-        one = one or rate
-        print_row(count, f"{rate:,.0f}", f"{rate / one / count:.0%}")
+    with tempfile.TemporaryDirectory() as out:
+        flags = [
+            *flags,
+            "--actors",
+            count,
+            "--envs-per-actor",
+            2,
+            "--steps",
+            3_000 * count,
+            "--eval-episodes",
+            0,
+        ]
+        flags += ["--env-kwargs", '{"seconds": 0.005}']
+        repertory("train", "impala", f"{HERE / 'tasks.py'}:paced_cartpole", "--out", out, *flags)
+        logged = json_lines.read(Path(out, "metrics.jsonl"))
+        rows = [row for row in logged if 1_800 <= row["env_steps"] / count < 3_000]
+    return np.polyfit(*([row[name] for row in rows] for name in ("seconds", "env_steps")), 1)[0]
+
+
+def actors() -> None:
+    """Steps a second, and their share of that many times the rate of one actor."""
+    ways = {"processes": ["--launcher", "processes"], "inference in the learner": ["--inference", "learner"]}
+    if LAUNCHERS["launchpad"].is_installed():
+        ways["launchpad"] = ["--launcher", "launchpad"]
+    print_row("", "1 actor", "16 actors", "share of linear")
+    for name, flags in ways.items():
+        one, many = _rate(1, flags), _rate(16, flags)
+        print_row(name, f"{one:,.0f}", f"{many:,.0f}", f"{many / one / 16:.1%}")
 
 
 def _experiment(agent: str, env: str, capacity: int, **flags: Any) -> Experiment:

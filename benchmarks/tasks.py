@@ -36,3 +36,27 @@ def paced_cartpole(seconds: float = 0.002) -> gymnasium.Env:
     return gymnasium.wrappers.TransformReward(
         gymnasium.make("CartPole-v1"), lambda r: time.sleep(seconds) or r
     )
+
+
+def cartpole_batch(num_envs: int) -> gymnasium.vector.VectorEnv:
+    """Gymnasium's own vectorised CartPole, which steps all copies in a few NumPy calls."""
+    return gymnasium.make_vec("CartPole-v1", num_envs, "vector_entry_point")
+
+
+class Noise(gymnasium.Env):
+    """Atari's frames and actions, with no emulator."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (84, 84), np.uint8)
+    action_space = gymnasium.spaces.Discrete(6)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action: int) -> Any:
+        self._steps += 1
+        return self.observation_space.sample(), float(action == 0), False, self._steps == 100, {}
+
+
+def noise_frames() -> gymnasium.Env:
+    return gymnasium.wrappers.FrameStackObservation(Noise(), 4)

@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(items):
 _SLOW_BESIDE_REVERB = [pytest.mark.slow] if HAS_REVERB else []
 _LAUNCHPAD = pytest.param("launchpad", marks=pytest.mark.reverb)
 _PROCESSES = pytest.param("processes", marks=_SLOW_BESIDE_REVERB)
-_SERVED = pytest.param("served", marks=_SLOW_BESIDE_REVERB)
+_INFERENCE = pytest.param("inference", marks=_SLOW_BESIDE_REVERB)
 
 
 @pytest.fixture(params=["inline", _LAUNCHPAD, _PROCESSES])
@@ -58,16 +58,16 @@ def any_launcher(request):
 
 
 def _settings(name):
-    return {"launcher": "processes", "inference": "learner"} if name == "served" else {"launcher": name}
+    return {"launcher": "processes", "inference": "learner"} if name == "inference" else {"launcher": name}
 
 
-@pytest.fixture(params=[_LAUNCHPAD, _PROCESSES, _SERVED])
+@pytest.fixture(params=[_LAUNCHPAD, _PROCESSES, _INFERENCE])
 def apart(request):
     """The settings for each way to run nodes as child processes of the launcher."""
     return _settings(request.param)
 
 
-@pytest.fixture(params=["inline", _LAUNCHPAD, _PROCESSES, _SERVED])
+@pytest.fixture(params=["inline", _LAUNCHPAD, _PROCESSES, _INFERENCE])
 def where(request):
     """The same as `apart`, and inline too."""
     return _settings(request.param)

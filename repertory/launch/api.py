@@ -30,8 +30,9 @@ def train(
     Args:
         agent: a built-in name, `file.py:factory`, `module:factory`, or a factory `(task) -> Agent`. A name
             may have add-ons after a plus, as in `dqn+rnd` or `sac+file.py:factory`.
-        env: a Gymnasium id, `module:Id`, `file.py:factory`, or a factory of one Gymnasium or dm_env
-            environment. An offline agent needs none, and then has no evaluator.
+        env: a Gymnasium id, `module:Id`, `envpool/Id`, `file.py:factory`, or a factory. That returns one
+            Gymnasium or dm_env environment, or takes `num_envs` and returns a Gymnasium VectorEnv.
+            An offline agent needs none, and then has no evaluator.
         out: the run folder. By default, a new one under `runs`.
         config: a TOML settings file, or a dict of the same shape.
         callback: is called in this process with each line of `metrics.jsonl`. If it returns True, the

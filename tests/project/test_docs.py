@@ -9,9 +9,11 @@ import runpy
 
 import harness
 import pytest
+from gymnasium.spaces import Discrete
 
 from repertory.launch import cli
 from repertory.launch.lookup import catalogue
+from repertory.launch.lookup.env_info import EnvInfo
 from repertory.launch.runs import defaults
 from repertory.launch.settings import fields
 from repertory.launch.settings.run_settings import RunSettings
@@ -148,7 +150,8 @@ def test_the_defaults_that_dqns_section_states_are_dqns():
 def test_the_worked_out_defaults_that_the_settings_page_states_are_the_codes():
     def resolved(**settings):
         source = config_of("dqn").replay()
-        return defaults.complete(RunSettings(launcher="inline", **settings), source, None, print)
+        env = EnvInfo(None, Discrete(2), Discrete(2))
+        return defaults.complete(RunSettings(launcher="inline", **settings), source, env, None, print)
 
     text = (ROOT / "docs/settings.md").read_text()
     assert f"The default is {resolved().envs_per_actor}." in text

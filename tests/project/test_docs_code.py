@@ -17,8 +17,10 @@ import pytest
 
 ROOT = harness.ROOT
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
-# `make` runs these tests, TensorBoard has a test of its own, and the last is no command.
-NOT_RUN = ("make ", ". .venv/", "tensorboard ", "repertory train AGENT")
+# These would take hours, so a test of their own runs them with fewer steps.
+LONG_RUNS = ("repertory train ppo HalfCheetah", "repertory train impala ALE/")
+# `make` runs these tests, TensorBoard has a test of its own, and the next is no command.
+NOT_RUN = ("make ", ". .venv/", "tensorboard ", "repertory train AGENT", *LONG_RUNS)
 # A page may use what the pages before it in its chain have made.
 CHAINS = {
     "tutorial": ["docs/tutorial.md"],
@@ -180,3 +182,11 @@ def test_the_manuals_ray_command_trains_on_ray(run_chain):
     run_chain("deployment", lambda code: "--launcher ray" in code)
     [run] = trained_runs(1)
     assert has_setting(run, 'launcher = "ray"')
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", LONG_RUNS)
+def test_the_long_examples_start_to_learn(start, tmp_path):
+    (line,) = {line for page in PAGES for line in page.read_text().splitlines() if line.startswith(start)}
+    done = harness.python("-m", *line.split(), "--steps", 2000, "--eval-episodes", 0, "--out", tmp_path)
+    assert done.returncode == 0 and result(tmp_path)["updates"] > 0, done.stderr

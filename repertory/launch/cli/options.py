@@ -30,7 +30,8 @@ ENV_HELP = {
     "ENV is one of": {
         "Id": "a Gymnasium id, such as CartPole-v1",
         "module:Id": "an id that the module registers when it is imported",
-        "file.py:factory": "a function or class that makes one environment, in a file",
+        "envpool/Id": "a task of EnvPool's, which is stepped as one batch",
+        "file.py:factory": "a function or class, in a file, that makes one environment or num_envs of them",
         "module:factory": "the same, in an importable module",
     }
 }

@@ -68,15 +68,15 @@ class Job:
         return self.env.task(self.has_dataset)
 
     @property
-    def serves_policy(self) -> bool:
+    def acts_in_learner(self) -> bool:
         """Whether the learner's process runs the policy for the actors."""
         return self.run.inference == "learner" and bool(self.run.actors)
 
     @property
     def groups(self) -> tuple[int, ...]:
-        """How an actor splits its environments. If it is served, one half steps while the other waits."""
+        """The sizes of an actor's groups. If the learner acts, one half steps while the other waits."""
         count = self.run.envs_per_actor or 0
-        splits = self.serves_policy and count > 1 and not self.env.why_only_one
+        splits = self.acts_in_learner and count > 1 and not self.env.why_only_one
         return (count - count // 2, count // 2) if splits else (count,)
 
     def log_file(self, node: Node) -> Path:

@@ -36,7 +36,7 @@ class Launcher:
         packages: the packages that must be installed for it.
         requirement: how to get those, as a phrase to follow the word "It".
         own_settings: the run settings that only this launcher serves.
-        serves_policy: whether it has `--inference learner`.
+        has_inference_server: whether it has `--inference learner`.
     """
 
     load: Callable[[], LauncherModule]
@@ -44,7 +44,7 @@ class Launcher:
     packages: tuple[str, ...] = ()
     requirement: str = ""
     own_settings: tuple[str, ...] = ()
-    serves_policy: bool = False
+    has_inference_server: bool = False
 
     def is_installed(self) -> bool:
         """A launcher that has processes also needs a Unix, for its signals and its process groups."""
@@ -87,7 +87,9 @@ LAUNCHERS = {
         ),
         own_settings=("replay_process", "port", "replay_host"),
     ),
-    "processes": Launcher(load=_load_processes, requirement="needs Linux or macOS", serves_policy=True),
+    "processes": Launcher(
+        load=_load_processes, requirement="needs Linux or macOS", has_inference_server=True
+    ),
     "ray": Launcher(
         load=_load_ray,
         packages=("ray",),

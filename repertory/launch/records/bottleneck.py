@@ -25,7 +25,7 @@ def advice(row: Mapping[str, Any], settings: Collection[str]) -> str:
     known = [each.replace("_", "-") for each in _SETTINGS.get(part, ()) if each in settings]
     own = " or ".join(f"--agent.{each}" for each in known[:2])
     change = {
-        "env": "Raise --actors, under any launcher but inline, if cores are spare or the environment mostly waits.",
+        "env": "Raise --actors, in processes of their own, if cores are spare or the env mostly waits.",
         "acting": "Raise --envs-per-actor, so that each call of the policy serves more of them.",
         "replay": f"Raise {own or 'the size of an item'}.",
         "update": f"Lower {own or 'the work in an update'}.",

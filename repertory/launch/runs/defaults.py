@@ -55,7 +55,7 @@ def _check_deployment(run: RunSettings, source: Source, launcher: str) -> None:
         for name in each.own_settings:
             if getattr(run, name) and launcher != owner:
                 raise UsageError(f"{name} needs the {owner} launcher, and launcher is {launcher}.")
-    if run.inference == "learner" and not LAUNCHERS[launcher].serves_policy:
+    if run.inference == "learner" and not LAUNCHERS[launcher].has_inference_server:
         raise UsageError(f"--inference learner needs the processes launcher, and launcher is {launcher}.")
     if run.replay_host and (run.replay_process or not run.port):
         raise UsageError("replay_host needs a port, and no replay_process.")
@@ -81,7 +81,7 @@ def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
 
 def _inference(run: RunSettings, launcher: str, actors: int, env: EnvInfo) -> Any:
     """A small network acts sooner on an actor's CPU than a request could reach an accelerator."""
-    if run.inference or not LAUNCHERS[launcher].serves_policy:
+    if run.inference or not LAUNCHERS[launcher].has_inference_server:
         return run.inference or "actors"
     return "learner" if actors and env.has_images and accelerators.learner_has_one() else "actors"
 

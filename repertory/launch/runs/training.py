@@ -124,7 +124,7 @@ def _say_start(verb: str, prepared: Prepared) -> None:
     job, run = prepared.job, prepared.job.run
     budget = f"{run.steps:,} {'updates' if prepared.experiment.plan.offline else 'steps'}"
     actors = f"{run.actors} x {run.envs_per_actor} envs" if run.actors else "no actors"
-    actors += ", acting in the learner" * job.serves_policy
+    actors += ", acting in the learner" * job.acts_in_learner
     actors += f", open on port {run.port}" if run.port else ""
     say(f"{verb} {job.title} for {budget} ({run.launcher}, {actors}) into {job.out}")
     if run.launcher == "launchpad" and not run.port:

@@ -27,7 +27,7 @@ from repertory.launch.base import accelerators
 from repertory.launch.launchers.processes.channel import Channel
 from repertory.launch.launchers.processes.replay_socket import ReplayListener, SocketClient
 
-SERVED = {"inference": "learner", "eval_episodes": 0}
+IN_LEARNER = {"inference": "learner", "eval_episodes": 0}
 FILE = harness.SUPPORT / "envs.py"
 
 
@@ -79,9 +79,7 @@ def is_jax_loaded(pid):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
-def test_served_actors_have_no_jax_and_a_run_has_no_port_and_leaves_no_file(
-    ending, tmp_path, tmp_path_factory
-):
+def test_actors_need_no_jax_and_a_run_has_no_port_and_leaves_no_file(ending, tmp_path, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("t")
     words = [
         "train",
@@ -89,7 +87,7 @@ def test_served_actors_have_no_jax_and_a_run_has_no_port_and_leaves_no_file(
         f"{FILE}:Paced",
         "--steps",
         "1e8",
-        *harness.flags(SERVED),
+        *harness.flags(IN_LEARNER),
         "--out",
         tmp_path,
     ]
@@ -112,7 +110,7 @@ def test_served_actors_have_no_jax_and_a_run_has_no_port_and_leaves_no_file(
 
 
 @pytest.mark.slow
-def test_each_served_environment_has_its_own_rank_and_random_numbers(tmp_path):
+def test_in_the_learner_each_environment_has_its_own_rank_and_random_numbers(tmp_path):
     def agent(task):
         def act(params, carry, obs, context, key):
             draw = jax.random.randint(key, carry.shape, 0, 2**30)
@@ -121,14 +119,14 @@ def test_each_served_environment_has_its_own_rank_and_random_numbers(tmp_path):
         recorder = agents.recording_agent(Queue(length=4, batch=6), room=10)(task)
         return dataclasses.replace(recorder, policy=dataclasses.replace(recorder.policy, act=act))
 
-    repertory.train(agent, envs.Counting, steps=100, actors=2, envs_per_actor=3, out=tmp_path, **SERVED)
+    repertory.train(agent, envs.Counting, steps=100, actors=2, envs_per_actor=3, out=tmp_path, **IN_LEARNER)
     windows = kept(harness.final_state(tmp_path))
     assert (windows["version"].reshape(-1, 6, 4) == np.array([0, 2, 4, 1, 3, 5])[:, None]).all()
     assert len(np.unique(windows["age"])) == windows["age"].size
 
 
 @pytest.mark.slow
-def test_a_served_policy_learns_under_a_mask_and_its_run_resumes_under_another_launcher(tmp_path):
+def test_acting_in_the_learner_honours_a_mask_and_its_run_resumes_under_another_launcher(tmp_path):
     options = {"steps": 5000, "actors": 2, "agent.n_step": 1, "inference": "learner", **harness.SMALL}
     result = harness.train_from_a_bad_start("dqn", envs.Masked, goal=3, out=tmp_path, **options)
     assert result.restarts == 0 and result.eval_return > 2.3
@@ -136,11 +134,11 @@ def test_a_served_policy_learns_under_a_mask_and_its_run_resumes_under_another_l
 
 
 @pytest.mark.slow
-def test_after_a_learners_death_served_episodes_start_again_so_no_memory_is_wrong(tmp_path):
+def test_after_a_learners_death_episodes_start_again_so_no_memory_is_wrong(tmp_path):
     out, agent = tmp_path / "run", tmp_path / "aged.py"
     agent.write_text(AGED)
     words = ["train", f"{agent}:make_agent", f"{agent}:Clock", "--steps", "1e8", "--checkpoint-every", 0.5]
-    with harness.background(*words, *harness.flags(SERVED), "--out", out):
+    with harness.background(*words, *harness.flags(IN_LEARNER), "--out", out):
         harness.wait_until(lambda: harness.is_learning(out) and harness.checkpoints(out))
         for role in ("learner", "actor", "learner"):
             harness.signal_and_await_replacement(out, role, signal.SIGKILL)
@@ -179,7 +177,7 @@ def make_agent(task):
 
 
 @pytest.mark.slow
-def test_a_served_policy_that_raises_ends_the_run_with_its_message(tmp_path):
+def test_a_policy_that_raises_in_the_learner_ends_the_run_with_its_message(tmp_path):
     def fail(count):
         if count > 3:
             raise KeyError("the policy broke")
@@ -192,7 +190,7 @@ def test_a_served_policy_that_raises_ends_the_run_with_its_message(tmp_path):
         return dataclasses.replace(agents.ticker(task), policy=Policy(act))
 
     with pytest.raises(repertory.RunFailed, match=r"(?s)learner failed.*the policy broke"):
-        repertory.train(agent, envs.Constant, out=tmp_path, **SERVED)
+        repertory.train(agent, envs.Constant, out=tmp_path, **IN_LEARNER)
     assert not harness.survivors(tmp_path)
 
 

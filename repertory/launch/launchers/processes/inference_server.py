@@ -13,14 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from repertory.core.acting.all_actors_step import AllActorsStep
 from repertory.core.acting.policy_runner import flat_rows
-from repertory.core.acting.served_step import ServedStep
 from repertory.core.chunk import Tree
 from repertory.core.replay.service import Client
 from repertory.core.replay.subscriber import Subscriber
 from repertory.core.run.experiment import Experiment
 from repertory.launch.launchers.processes import channel
-from repertory.launch.launchers.processes.served_runner import ANSWER, LAST_REQUEST, Place
+from repertory.launch.launchers.processes.remote_runner import ANSWER, LAST_REQUEST, Place
 
 _IDLE_SECONDS = 0.02  # How soon an idle server notices a new actor.
 
@@ -35,7 +35,7 @@ class _Batch:
         connections: each actor's socket, by its number.
     """
 
-    def __init__(self, step: ServedStep) -> None:
+    def __init__(self, step: AllActorsStep) -> None:
         self._step, shapes = step, [*step.arguments, *step.results]
         *starts, size = np.cumsum([0, *(channel.aligned(each.nbytes) for each in shapes)]).tolist()
         self.descriptor = channel.new_memory(size)
@@ -52,7 +52,7 @@ class _Batch:
         self._due = self._call_seconds = 0.0
 
     def places(self, actor: int) -> list[Place]:
-        """Where an actor's arrays lie in the shared memory, in the order that `ServedRunner` expects."""
+        """Where an actor's arrays lie in the shared memory, in the order that `RemoteRunner` expects."""
         contexts, *buffers = self._arguments
         inputs, outputs = self._step.step.inputs.split(buffers), self._step.step.outputs.split(self._results)
         rows = flat_rows(inputs, outputs)
@@ -98,7 +98,7 @@ class InferenceServer:
     def __init__(self, experiment: Experiment, groups: Sequence[int], replay: Client) -> None:
         device, actors, params = jax.local_devices()[-1], experiment.plan.actors, experiment.params
         self._steps = {
-            count: ServedStep(experiment.compiled_step(count, False), params.shapes, actors, count, device)
+            count: AllActorsStep(experiment.compiled_step(count, False), params.shapes, actors, count, device)
             for count in set(groups)
         }
         self._batches = [_Batch(self._steps[count]) for count in groups]

@@ -11,7 +11,7 @@ from repertory.launch.base import compile_cache, threads
 from repertory.launch.base.cleanup import cleanup_after_exit
 from repertory.launch.job.job import Job
 from repertory.launch.launchers.processes import node_main
-from repertory.launch.launchers.processes.served_runner import ServedRunners
+from repertory.launch.launchers.processes.remote_runner import RemoteRunners
 from repertory.launch.launchers.subprocesses.spawner import SubprocessSpawner
 from repertory.launch.nodes import workers
 from repertory.launch.supervision.child import Command
@@ -22,12 +22,12 @@ _LONGEST_TEMPORARY_FOLDER = 70  # The path of a Unix socket may have about 100 b
 
 def _write_inputs(folder: Path, job: Job, experiment: Experiment) -> None:
     (folder / node_main.JOB).write_bytes(job.serialise())
-    if job.serves_policy:
+    if job.acts_in_learner:
         shapes = [experiment.compiled_step(count, False).blank_rows() for count in job.groups]
         setup = dataclasses.replace(
             experiment.actor_setup,
             groups=job.groups,
-            make_runner=ServedRunners(str(folder / node_main.SOCKET), experiment.seed, shapes),
+            make_runner=RemoteRunners(str(folder / node_main.SOCKET), experiment.seed, shapes),
             decode_params=bytes,
             first_params=None,
         )
@@ -42,7 +42,7 @@ def _commands(folder: str, job: Job, experiment: Experiment) -> list[Command]:
             number=number,
             arguments=[node_main.__file__, folder, role, str(number)],
             environment={**common, **threads.environment(role, experiment)},
-            needs_jax=not (role == "actor" and job.serves_policy),
+            needs_jax=not (role == "actor" and job.acts_in_learner),
         )
         for role, number, _ in workers.nodes_of(job)
         if role != "replay"

@@ -28,7 +28,7 @@ class SocketAccess:
             return
         in_thread = functools.partial(self._in_thread, node)
         self._server = from_job.replay_in_memory(node, experiment, start)
-        if job.serves_policy:
+        if job.acts_in_learner:
             self._inference = InferenceServer(experiment, job.groups, MemoryClient(self._server))
             in_thread(self._inference.run)
         ReplayListener(

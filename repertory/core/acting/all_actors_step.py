@@ -13,7 +13,7 @@ from repertory.core.chunk import Array, Tree
 from repertory.core.compute.background_compile import BackgroundCompile
 
 
-class ServedStep:
+class AllActorsStep:
     """An actor's own step, mapped over all actors. It starts compiling at once, in the background.
 
     A call always has room for every actor, and each has its own key and Context. So an actor's result does

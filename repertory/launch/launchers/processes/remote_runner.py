@@ -29,7 +29,7 @@ class Place(NamedTuple):
         return np.ndarray(self.shape, self.dtype, memory, self.offset)
 
 
-class ServedRunner:
+class RemoteRunner:
     """A `Runner` for one group of an actor's environments. It connects at the start of its first rollout."""
 
     def __init__(self, path: str, actor: int, group: int, rows: StepRows, seed: int) -> None:
@@ -85,7 +85,7 @@ class ServedRunner:
 
 
 @dataclasses.dataclass(frozen=True)
-class ServedRunners:
+class RemoteRunners:
     """An `ActorSetup.make_runner` that can be sent to an actor.
 
     Attributes:
@@ -97,6 +97,6 @@ class ServedRunners:
     seed: int
     shapes: Sequence[StepRows]
 
-    def __call__(self, node: Node, group: int, rows: int) -> ServedRunner:
+    def __call__(self, node: Node, group: int, rows: int) -> RemoteRunner:
         seed = seeds.derive(self.seed, *node.seed_names, "group", group)
-        return ServedRunner(self.path, node.number, group, self.shapes[group].with_room_for(rows), seed)
+        return RemoteRunner(self.path, node.number, group, self.shapes[group].with_room_for(rows), seed)

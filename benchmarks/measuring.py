@@ -1,0 +1,74 @@
+"""Installs the peers, and measures one command of ours or of theirs, for speed.py."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).parent
+FIRST = "first_update_seconds"
+# Each environment's Python, and the file that lists its packages.
+_PEERS = {"peers": ("3.12", "peers.txt"), "sample-factory": ("3.11", "peers_sample_factory.txt")}
+
+
+def peers_python(name: str) -> Path:
+    """The interpreter of an environment that holds peers. It is installed on first use."""
+    folder, (version, packages) = HERE.parent / f".venv-{name}", _PEERS[name]
+    if not (folder / ".ready").exists():
+        uv = str(shutil.which("uv") or HERE.parent / ".tools/bin/uv")
+        subprocess.run(
+            ["sh", HERE.parent / "scripts/make-venv", version, folder],
+            env={**os.environ, "UV": uv},
+            check=True,
+        )
+        install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", folder / "bin/python"]
+        subprocess.run([*install, "-r", HERE / packages], check=True)
+        (folder / ".ready").touch()
+    return folder / "bin/python"
+
+
+def _first_actor(nodes: Path) -> int | None:
+    listed = json.loads(nodes.read_text()) if nodes.exists() else []
+    return next((node["pid"] for node in listed if node["role"] == "actor"), None)
+
+
+def measure(command: list[object], cache: Path) -> dict[str, float]:
+    """What the command reports, its seconds from start to exit, and its peak memory.
+
+    Memory is the sum of its processes' resident sizes, which counts a page that they share once for each.
+    """
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w+") as output:
+        began, peaks, env = time.time(), {}, {**os.environ, "XDG_CACHE_HOME": str(cache)}
+        process = psutil.Popen(list(map(str, command)), cwd=folder, env=env, stdout=output, stderr=output)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                sizes = {each.pid: each.memory_info().rss for each in [process, *process.children(True)]}
+                now = {
+                    "gigabytes": sum(sizes.values()),
+                    "actor_gigabytes": sizes.get(_first_actor(Path(folder, "run/nodes.json")), 0),
+                }
+                peaks = {name: max(size / 1e9, peaks.get(name, 0)) for name, size in now.items()}
+                process.wait(1)
+        seconds = time.time() - began
+        output.seek(0)
+        lines, result = output.readlines(), Path(folder, "run/result.json")
+        printed = [line for line in lines if line.startswith("{")]
+        if not (printed or result.exists()):
+            sys.exit(f"{command} failed:\n{''.join(lines[-20:])}")
+        found = json.loads(result.read_text() if result.exists() else printed[-1])
+        # Ours counts from the call of `train`, which is after Python's start and the imports.
+        if found.get(FIRST):
+            found[FIRST] += result.stat().st_mtime - began - found["seconds"]
+    goal = command[command.index("--stop-at-return") + 1] if "--stop-at-return" in command else None
+    if found.get("status", "finished") != "finished" or (goal is not None and found["eval_return"] < goal):
+        sys.exit(f"{command} did not get there: {found}")
+    if "first_update" in found:
+        found[FIRST] = found.pop("first_update") - began
+    return {**found, "seconds": seconds, **peaks}
