@@ -1,4 +1,4 @@
-"""The policy's step for one group of every actor's environments, as one call on the learner's device."""
+"""The policy's step for one split of every actor's environments, as one call on the learner's device."""
 
 from collections.abc import Sequence
 from typing import Any

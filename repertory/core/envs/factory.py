@@ -35,11 +35,17 @@ def takes_seed(factory: Callable[..., Any]) -> bool:
     return _parameter(factory, "seed") is not None
 
 
+def needs_num_envs(factory: Callable[..., Any]) -> bool:
+    """Whether a factory has an argument named `num_envs` with no default."""
+    return getattr(_parameter(factory, "num_envs"), "default", None) is inspect.Parameter.empty
+
+
 def _checked(batch: VectorEnv, count: int) -> VectorEnv:
     with contextlib.ExitStack() as stack:
         stack.callback(batch.close)
         vector_envs.check(batch, count)
         stack.pop_all()
+    vector_envs.protect_last_observations(batch)
     return batch
 
 
@@ -89,18 +95,19 @@ class EnvMaker:
                 return atari.single(self.source, self.kwargs)
             return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
         size = None if "num_envs" in self.kwargs else _parameter(self.source, "num_envs")
-        env = self._call_factory(seed, num_envs=1) if size else self._call_factory(seed)
+        # To a factory of single environments, `num_envs` means something else, so a default is tried first.
+        asks_for_one = size is not None and (self.batched or size.default in (size.empty, 1))
+        env = self._call_factory(seed, num_envs=1) if asks_for_one else self._call_factory(seed)
         if isinstance(env, VectorEnv):
-            if size:
+            if asks_for_one:
                 return vector_envs.OneOfBatch(_checked(env, 1))
             env.close()
+            if size is not None:
+                return dataclasses.replace(self, batched=True)._make(seed)
             raise UsageError(
                 "The environment's factory returned a vector environment. Such a factory needs an argument "
                 "named `num_envs`, which --envs-per-actor sets, and env_kwargs must leave it out."
             )
-        if size and size.default not in (size.empty, 1):
-            env.close()  # To this factory `num_envs` means something else, so it keeps its default.
-            env = self._call_factory(seed)
         if isinstance(env, gymnasium.Env):
             return env
         if isinstance(env, dm_env.Environment) or hasattr(env, "observation_spec"):

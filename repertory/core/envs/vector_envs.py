@@ -1,10 +1,12 @@
 """Gymnasium's vector environments: what they declare, how to read their results, and one as a single env."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from repertory.core.envs import masks, spaces
@@ -30,9 +32,25 @@ def check(batch: VectorEnv, count: int) -> None:
     if (found := getattr(batch, "num_envs", None)) != count:
         raise UsageError(
             f"The environment's factory was called with num_envs={count}, and its vector environment has "
-            f"num_envs={found}. It must make as many as it is asked for; --envs-per-actor sets that number."
+            f"num_envs={found}. It must make as many as it is asked for: each actor's share, and 1 for "
+            "checks and for evaluation."
         )
     autoreset_mode(batch)
+
+
+class _CopyLastObservation(gymnasium.Wrapper):
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            observation = copy.deepcopy(observation)
+        return observation, reward, terminated, truncated, info
+
+
+def protect_last_observations(batch: VectorEnv) -> None:
+    """In SAME_STEP mode Gymnasium resets a member, which may reuse its array, before copying `final_obs`."""
+    inner = batch.unwrapped
+    if isinstance(inner, SyncVectorEnv) and autoreset_mode(batch) == AutoresetMode.SAME_STEP:
+        inner.envs = [_CopyLastObservation(env) for env in inner.envs]
 
 
 def observation_of(space: gymnasium.Space, stacked: Any, i: int) -> Any:
@@ -90,6 +108,7 @@ class MaskFinder:
         """One mask for each environment, with None for any that has none, or just None if all have none.
 
         A game that is over may be unable to say what is allowed, so `skipped` members are not asked.
+        An AsyncVectorEnv can only ask all of them.
         """
         for key in (masks.KEY, masks.PLURAL):
             if key in info:
@@ -113,12 +132,16 @@ class OneOfBatch(gymnasium.Env):
         self.batch, self._mode, self._find_masks = batch, autoreset_mode(batch), MaskFinder(batch)
         self.observation_space, self.action_space = batch.single_observation_space, batch.single_action_space
         self.metadata, self.render_mode = dict(batch.metadata), batch.render_mode
+        inner = batch.unwrapped
+        spec = inner.get_attr("spec")[0] if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else inner.spec
+        self.spec = spec if isinstance(spec, EnvSpec) else None
 
     @property
     def member(self) -> gymnasium.Env | None:
         """The single environment inside, if the batch is a list of them in this process."""
         inner = self.batch.unwrapped
-        return inner.envs[0] if isinstance(inner, SyncVectorEnv) else None
+        first = inner.envs[0] if isinstance(inner, SyncVectorEnv) else None
+        return first.env if isinstance(first, _CopyLastObservation) else first
 
     @property
     def declared_time_limit(self) -> int | None:

@@ -1,4 +1,4 @@
-"""Steps a group of environments into preallocated arrays, and cuts the stream into items.
+"""Steps a split of environments into preallocated arrays, and cuts the stream into items.
 
 Consecutive items of an environment overlap, by just enough that no window is skipped or repeated.
 """
@@ -40,7 +40,7 @@ class _Rows:
 
 
 class Collector(abc.ABC):
-    """A group of environments and its policy's Runner, with the rows of the items in progress."""
+    """A split of environments and its policy's Runner, with the rows of the items in progress."""
 
     def __init__(self, setup: ActorSetup, envs: Envs, runner: Runner, seconds: dict[str, float]) -> None:
         self._plan, self._record, self._seconds = setup.plan, setup.record, seconds
@@ -54,7 +54,7 @@ class Collector(abc.ABC):
 
     @abc.abstractmethod
     def collect(self) -> Iterator[None]:
-        """Makes the next items. It yields after asking for actions, so that another group can step."""
+        """Makes the next items. It yields after asking for actions, so that another split can step."""
 
     def take_items(self) -> list[np.ndarray]:
         """The blocks of items that `collect` has made."""
@@ -199,9 +199,9 @@ class _OutOfStep(Collector):
         self._keep(kept.from_envs, self._rows.from_envs, self._all)
 
 
-def create(setup: ActorSetup, node: Node, group: int, envs: Envs, seconds: dict[str, float]) -> Collector:
-    """The Collector for one of an actor's groups. It adds the time that it takes to `seconds`."""
+def create(setup: ActorSetup, node: Node, split: int, envs: Envs, seconds: dict[str, float]) -> Collector:
+    """The Collector for one of an actor's splits. It adds the time that it takes to `seconds`."""
     if not envs.resets_in_step:
-        return _OutOfStep(setup, envs, setup.make_runner(node, group, 1), seconds)
+        return _OutOfStep(setup, envs, setup.make_runner(node, split, 1), seconds)
     kind = _WholeEpisodes if setup.plan.whole_episodes else _InStep
-    return kind(setup, envs, setup.make_runner(node, group, setup.plan.span + 1), seconds)
+    return kind(setup, envs, setup.make_runner(node, split, setup.plan.span + 1), seconds)

@@ -12,7 +12,7 @@ from repertory.core.run.node import Node
 
 
 class Rollout:
-    """Has a Collector for each group of environments, and lets them take turns.
+    """Has a Collector for each split of environments, and lets them take turns.
 
     Attributes:
         seconds: the time spent on acting and on the environments. The caller empties it.
@@ -22,11 +22,11 @@ class Rollout:
         self._plan = plan = setup.plan
         self.seconds: dict[str, float] = collections.defaultdict(float)
         places = np.linspace(0, 1, plan.actors * plan.envs_per_actor, dtype=np.float32)
-        self._ranks = np.split(places[node.number :: plan.actors], np.cumsum(setup.groups)[:-1])
+        self._ranks = np.split(places[node.number :: plan.actors], np.cumsum(setup.splits)[:-1])
         with contextlib.ExitStack() as stack:
             self._collectors = [
-                collectors.create(setup, node, group, envs, self.seconds)
-                for group, envs in enumerate(setup.groups_of_envs(node, stack))
+                collectors.create(setup, node, split, envs, self.seconds)
+                for split, envs in enumerate(setup.envs_by_split(node, stack))
             ]
             if setup.first_params:
                 # Act once now, so that the policy compiles while the learner does. The first real step resets

@@ -28,9 +28,9 @@ class ActorSetup:
 
     Attributes:
         joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
-        groups: how many environments are in each of an actor's groups, which take turns to step. With two,
+        splits: how many environments are in each of an actor's splits, which take turns to step. With two,
             one steps while the other waits for its actions.
-        make_runner: makes the policy's Runner, from the node, the group's index and a number of rows.
+        make_runner: makes the policy's Runner, from the node, the split's index and a number of rows.
         decode_params: turns the published bytes into what that Runner takes as parameters.
         first_params: gives parameters to act with once at the start, if the policy compiles in the actor.
     """
@@ -40,7 +40,7 @@ class ActorSetup:
     make_env: EnvMaker | None
     joint_actions: bool
     record: ItemRecord
-    groups: tuple[int, ...]
+    splits: tuple[int, ...]
     make_runner: Callable[[Node, int, int], Runner]
     decode_params: Callable[[bytes], Tree]
     first_params: Callable[[], Tree] | None
@@ -50,17 +50,17 @@ class ActorSetup:
         with self._making_envs(node, count) as (make_env, env_seeds):
             return EnvBatch(make_env, env_seeds, self.joint_actions, allow_fewer)
 
-    def groups_of_envs(self, node: Node, stack: contextlib.ExitStack) -> list[Envs]:
+    def envs_by_split(self, node: Node, stack: contextlib.ExitStack) -> list[Envs]:
         """An actor's environments, which `stack` will close."""
-        groups: list[Envs] = []
-        with self._making_envs(node, sum(self.groups)) as (make_env, env_seeds):
-            for count in self.groups:
+        splits: list[Envs] = []
+        with self._making_envs(node, sum(self.splits)) as (make_env, env_seeds):
+            for count in self.splits:
                 own, env_seeds = env_seeds[:count], env_seeds[count:]
                 kind: Any = VectorBatch if steps_batches(make_env, self.plan.source) else EnvBatch
-                groups.append(
+                splits.append(
                     stack.enter_context(contextlib.closing(kind(make_env, own, self.joint_actions)))
                 )
-        return groups
+        return splits
 
     @contextlib.contextmanager
     def _making_envs(self, node: Node, count: int) -> Iterator[tuple[EnvMaker, list[int]]]:

@@ -93,8 +93,8 @@ class Experiment:
             make_env=self.make_env,
             joint_actions=bool(self.task.combined_choices),
             record=self.items.record,
-            groups=(count,),
-            make_runner=lambda node, group, rows: self.policy_runner(node, count, rows, greedy=False),
+            splits=(count,),
+            make_runner=lambda node, split, rows: self.policy_runner(node, count, rows, greedy=False),
             decode_params=self.params.from_bytes,
             first_params=self.params.zeros,
         )

@@ -12,6 +12,7 @@ from gymnasium.spaces import MultiDiscrete
 from repertory.core.activity import Activity, doing
 from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.compute import seeds
+from repertory.core.envs.envpool_adapter import EnvPoolFactory
 from repertory.core.errors import SpaceError, UsageError, one_line
 from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.experiment import Experiment
@@ -59,7 +60,8 @@ class Job:
         if self.env.make_env is None:
             return f"{agent} on a dataset"
         if self.env_name:
-            return f"{agent} on {origins.short_name(self.env_name)}"
+            is_envpool = isinstance(self.env.make_env.source, EnvPoolFactory)
+            return f"{agent} on {self.env_name if is_envpool else origins.short_name(self.env_name)}"
         made = self.env.make_env.registered
         return f"{agent} on {origins.label(self.env.make_env.source)}" + (f" ({made.id})" if made else "")
 
@@ -73,11 +75,11 @@ class Job:
         return self.run.inference == "learner" and bool(self.run.actors)
 
     @property
-    def groups(self) -> tuple[int, ...]:
-        """The sizes of an actor's groups. If the learner acts, one half steps while the other waits."""
+    def splits(self) -> tuple[int, ...]:
+        """The sizes of an actor's splits. If the learner acts, one half steps while the other waits."""
         count = self.run.envs_per_actor or 0
-        splits = self.acts_in_learner and count > 1 and not self.env.why_only_one
-        return (count - count // 2, count // 2) if splits else (count,)
+        is_halved = self.acts_in_learner and count > 1 and not self.env.why_only_one
+        return (count - count // 2, count // 2) if is_halved else (count,)
 
     def log_file(self, node: Node) -> Path:
         return self.out / "logs" / f"{node.role}-{node.number}.log"

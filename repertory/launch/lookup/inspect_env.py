@@ -16,7 +16,7 @@ from repertory.core.envs.actions import choice_sizes
 from repertory.core.envs.batch import time_limit
 from repertory.core.envs.copies import make_copies
 from repertory.core.envs.dm_env_adapter import FromDmEnv
-from repertory.core.envs.factory import EnvMaker, takes_seed
+from repertory.core.envs.factory import EnvMaker, needs_num_envs, takes_seed
 from repertory.core.envs.vector_envs import OneOfBatch
 from repertory.launch.base import cleanup
 from repertory.launch.base.console import Say
@@ -25,6 +25,11 @@ from repertory.launch.lookup.env_info import EnvInfo, EnvRules
 from repertory.launch.lookup.env_trial import Trial
 
 _BRIGHT = 32  # An image with a value above this has not been scaled to [0, 1], nor standardised.
+# Gymnasium's wrappers that learn statistics, each with the setting that does the same inside an agent.
+_LEARNING_WRAPPERS = {
+    "NormalizeObservation": "--agent.normalise-observations",
+    "NormalizeReward": "--agent.normalise-returns",
+}
 
 
 def inspect(
@@ -106,14 +111,37 @@ def _about_the_env(env: gymnasium.Env, make_env: EnvMaker, trial: Trial) -> Iter
         yield f"The environment could not be checked here: {trial.failure}."
         if not (trial.observations or make_env.masked):
             yield "If it gives action masks, add --action-masks true."
-    if isinstance(env.unwrapped, FromDmEnv) and callable(make_env.source):
+    if not callable(make_env.source):
+        return
+    layers = list(_layers(env))
+    is_envpool = any(kind.__module__.startswith("envpool") for kind in type(layers[-1]).__mro__)
+    if is_envpool or isinstance(env.unwrapped, FromDmEnv):  # Their `reset` takes no seed.
+        kind = "EnvPool batch" if is_envpool else "dm_env environment"
         if not takes_seed(make_env.source):
-            yield (
-                "This dm_env environment is not seeded, so the run may not be reproducible. "
-                "Give its factory an argument named `seed`."
+            effect = (
+                "all actors may see the same episodes" if is_envpool else "the run may not be reproducible"
             )
+            yield f"This {kind} is not seeded, so {effect}. Give its factory an argument named `seed`."
         elif "seed" in make_env.kwargs:
-            yield "Every copy of this dm_env environment gets the same seed, from env_kwargs."
+            yield f"Every copy of this {kind} gets the same seed, from env_kwargs."
+    for name in sorted({type(layer).__name__ for layer in layers} & _LEARNING_WRAPPERS.keys()):
+        yield (
+            f"{name} has its own statistics in each actor and in the evaluator, and none is saved, so "
+            f"evaluation will differ from training. Policy-gradient agents have {_LEARNING_WRAPPERS[name]}."
+        )
+    if needs_num_envs(make_env.source) and not (make_env.batched or "num_envs" in make_env.kwargs):
+        yield "For num_envs=1 the factory returns no vector environment, so copies are stepped one by one."
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    """An environment's wrappers from the outside in, through any batch, and then the environment itself."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        yield from _layers(env.env)
+    elif isinstance(env, OneOfBatch):
+        yield from _layers(env.batch)
+    elif isinstance(env, gymnasium.vector.SyncVectorEnv):
+        yield from _layers(env.envs[0])
 
 
 def _about_images(info: EnvInfo, trial: Trial) -> Iterator[str]:

@@ -146,8 +146,9 @@ def _check_batch(job: Job, source: Source) -> None:
             as_usage_error("Cannot make the vector environment"),
             seeds.global_generators(run.seed),
             cleanup.new_processes_end_with_this_one(),
+            watchdog.giving_up_after(None if run.debug else run.stall_timeout),
         ):
-            for count in set(job.groups):
+            for count in set(job.splits) - {1}:  # The trial has made a batch of one already.
                 make_env.batch(count, run.seed).close()
 
 

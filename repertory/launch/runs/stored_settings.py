@@ -65,6 +65,8 @@ def still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) 
     stored_launcher = LAUNCHERS.get(kept.get("launcher", ""))
     if (stored_launcher and not stored_launcher.is_installed()) or str(asked.get("debug")).lower() == "true":
         kept.pop("launcher", None)
+    if asked.get("inference") == "learner" and not (stored_launcher and stored_launcher.has_inference_server):
+        kept.pop("launcher", None)  # That flag implies a launcher of its own.
     for owner, each in LAUNCHERS.items():
         if asked.get("launcher", kept.get("launcher")) != owner:
             kept = {name: value for name, value in kept.items() if name not in each.own_settings}

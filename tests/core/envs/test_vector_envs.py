@@ -17,6 +17,7 @@ from counting import AGE, REWARD, TERMINAL, assert_unaltered, kept, rows_by_env,
 from counting import FIRST as IS_FIRST
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers import vector
 
 import repertory
 from repertory.core import Queue, Replay
@@ -185,10 +186,65 @@ def test_a_batch_that_is_not_what_it_should_be_is_refused_at_the_start(factory, 
 
 def test_a_plain_environments_own_num_envs_argument_keeps_its_default():
     def factory(num_envs=3):
+        assert num_envs > 1
         return envs.Random(spaces.Discrete(num_envs), spaces.Discrete(2))
 
     job = harness.prepare("dqn", factory).job
     assert job.env.observation_space.n == 3 and not job.env.make_env.batched
+
+
+def test_a_batchs_default_size_is_replaced():
+    job = harness.prepare("dqn", functools.partial(envs.counting_batch, num_envs=5)).job
+    assert job.env.make_env.batched and job.env.make_env.batch(3, 0).num_envs == 3
+
+
+@every_mode
+def test_the_last_observation_is_kept_when_a_member_reuses_its_array(mode):
+    class Reusing(gymnasium.ObservationWrapper):
+        def __init__(self):
+            super().__init__(envs.Counting())
+            self.array = np.zeros(2, np.int32)
+
+        def observation(self, observation):
+            self.array[:] = observation
+            return self.array
+
+    agent = agents.recording_agent(Queue(length=30, batch=2), 1)
+    experiment = harness.experiment(agent, functools.partial(envs.batch_of, Reusing, mode=mode))
+    chunk, _ = gathered(experiment, 1, jnp.int32(0))
+    assert_unaltered({**chunk._asdict(), **chunk.extras})
+
+
+def own_envpool(num_envs):
+    import envpool
+
+    return envpool.make("CartPole-v1", env_type="gymnasium", num_envs=num_envs)
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "notice"),
+    [
+        (lambda num_envs: vector.NormalizeObservation(envs.native_cartpole(num_envs)), {}, "own statistics"),
+        (lambda: gymnasium.wrappers.NormalizeReward(envs.Constant()), {}, "--agent.normalise-returns"),
+        (lambda num_envs: envs.Constant(), {}, "stepped one by one"),
+        pytest.param(own_envpool, {}, "all actors may see the same episodes", marks=needs_envpool),
+        pytest.param("envpool/CartPole-v1", {"seed": 3}, "gets the same seed", marks=needs_envpool),
+    ],
+)
+def test_a_batch_that_would_mislead_gets_a_notice(env, kwargs, notice):
+    notices = []
+    harness.prepare("dqn", env, notices.append, env_kwargs=kwargs)
+    assert len(notices) == 1 and notice in notices[0]
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_an_id_that_a_script_registered_goes_along_with_its_batchs_factory(kind):
+    gymnasium.register("Own-v0", envs.Constant)
+    try:
+        job = harness.prepare("dqn", lambda num_envs: gymnasium.make_vec("Own-v0", num_envs, kind)).job
+    finally:
+        del gymnasium.registry["Own-v0"]
+    assert job.env.make_env.registered.id == "Own-v0"
 
 
 def test_one_vector_environment_in_a_process_is_enough_for_many_environments():
@@ -200,7 +256,7 @@ def test_one_vector_environment_in_a_process_is_enough_for_many_environments():
         return open_batches[-1]
 
     job = harness.prepare("dqn", factory, launcher="processes", inference="learner", envs_per_actor=6).job
-    assert job.env.why_only_one and job.groups == (6,)
+    assert job.env.why_only_one and job.splits == (6,)
 
 
 @pytest.mark.slow

@@ -36,6 +36,11 @@ def make():
     ("first", "expected"),
     [
         ("os.environ['OWN'] = 'set'", {"is_fork": True, "variable": "set", "precision": None}),
+        # The pool's process inherits the launcher's socket to the fork server.
+        (
+            "import multiprocessing; POOL = multiprocessing.get_context('fork').Pool(1)",
+            {"is_fork": True, "variable": None, "precision": None},
+        ),
         # JAX has read its variables before the fork, so only a new interpreter can honour this one.
         (
             "os.environ['JAX_DEFAULT_MATMUL_PRECISION'] = 'highest'",

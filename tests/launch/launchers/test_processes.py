@@ -131,6 +131,7 @@ def test_acting_in_the_learner_honours_a_mask_and_its_run_resumes_under_another_
     result = harness.train_from_a_bad_start("dqn", envs.Masked, goal=3, out=tmp_path, **options)
     assert result.restarts == 0 and result.eval_return > 2.3
     assert repertory.resume(tmp_path, steps=5200, launcher="inline").env_steps >= 5200
+    assert repertory.resume(tmp_path, steps=5400, inference="learner").env_steps >= 5400
 
 
 @pytest.mark.slow

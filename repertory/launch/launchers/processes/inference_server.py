@@ -26,7 +26,7 @@ _IDLE_SECONDS = 0.02  # How soon an idle server notices a new actor.
 
 
 class _Batch:
-    """The requests for one group of every actor's environments. Their arrays are in shared memory.
+    """The requests for one split of every actor's environments. Their arrays are in shared memory.
 
     A batch is served once every actor that is in the middle of a rollout has asked. It waits for a slow actor
     only as long as its previous call took, since a second call would then have been cheaper.
@@ -95,13 +95,13 @@ class InferenceServer:
     leave free.
     """
 
-    def __init__(self, experiment: Experiment, groups: Sequence[int], replay: Client) -> None:
+    def __init__(self, experiment: Experiment, splits: Sequence[int], replay: Client) -> None:
         device, actors, params = jax.local_devices()[-1], experiment.plan.actors, experiment.params
         self._steps = {
             count: AllActorsStep(experiment.compiled_step(count, False), params.shapes, actors, count, device)
-            for count in set(groups)
+            for count in set(splits)
         }
-        self._batches = [_Batch(self._steps[count]) for count in groups]
+        self._batches = [_Batch(self._steps[count]) for count in splits]
         self._subscriber = Subscriber(replay, lambda data: jax.device_put(params.from_bytes(data), device))
         self._arrivals: collections.deque[Any] = collections.deque()
         self._selector = selectors.DefaultSelector()
@@ -110,9 +110,9 @@ class InferenceServer:
         for step in self._steps.values():
             step.wait_until_compiled()
 
-    def admit(self, connection: channel.Channel, actor: int, group: int) -> None:
+    def admit(self, connection: channel.Channel, actor: int, split: int) -> None:
         """Gives an actor its places in the shared memory. Any thread may call it."""
-        batch = self._batches[group]
+        batch = self._batches[split]
         connection.send(batch.places(actor))
         socket.send_fds(connection.socket, [ANSWER], [batch.descriptor])
         self._arrivals.append(functools.partial(self._register, batch, actor, connection.socket))

@@ -23,10 +23,10 @@ _LONGEST_TEMPORARY_FOLDER = 70  # The path of a Unix socket may have about 100 b
 def _write_inputs(folder: Path, job: Job, experiment: Experiment) -> None:
     (folder / node_main.JOB).write_bytes(job.serialise())
     if job.acts_in_learner:
-        shapes = [experiment.compiled_step(count, False).blank_rows() for count in job.groups]
+        shapes = [experiment.compiled_step(count, False).blank_rows() for count in job.splits]
         setup = dataclasses.replace(
             experiment.actor_setup,
-            groups=job.groups,
+            splits=job.splits,
             make_runner=RemoteRunners(str(folder / node_main.SOCKET), experiment.seed, shapes),
             decode_params=bytes,
             first_params=None,

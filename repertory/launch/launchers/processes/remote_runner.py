@@ -30,10 +30,10 @@ class Place(NamedTuple):
 
 
 class RemoteRunner:
-    """A `Runner` for one group of an actor's environments. It connects at the start of its first rollout."""
+    """A `Runner` for one split of an actor's environments. It connects at the start of its first rollout."""
 
-    def __init__(self, path: str, actor: int, group: int, rows: StepRows, seed: int) -> None:
-        self._path, self._identity, self.rows = path, (actor, group), rows
+    def __init__(self, path: str, actor: int, split: int, rows: StepRows, seed: int) -> None:
+        self._path, self._identity, self.rows = path, (actor, split), rows
         self._keys, self._random = np.zeros((len(rows.step_type), 2), np.uint32), np.random.default_rng(seed)
         self._inputs = [self._keys, rows.step_type, *rows.obs]
         self._channel: Any = None
@@ -90,13 +90,13 @@ class RemoteRunners:
 
     Attributes:
         path: the learner's socket.
-        shapes: for each group, its StepRows with no rows in them.
+        shapes: for each split, its StepRows with no rows in them.
     """
 
     path: str
     seed: int
     shapes: Sequence[StepRows]
 
-    def __call__(self, node: Node, group: int, rows: int) -> RemoteRunner:
-        seed = seeds.derive(self.seed, *node.seed_names, "group", group)
-        return RemoteRunner(self.path, node.number, group, self.shapes[group].with_room_for(rows), seed)
+    def __call__(self, node: Node, split: int, rows: int) -> RemoteRunner:
+        seed = seeds.derive(self.seed, *node.seed_names, "split", split)
+        return RemoteRunner(self.path, node.number, split, self.shapes[split].with_room_for(rows), seed)

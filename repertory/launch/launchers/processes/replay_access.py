@@ -29,7 +29,7 @@ class SocketAccess:
         in_thread = functools.partial(self._in_thread, node)
         self._server = from_job.replay_in_memory(node, experiment, start)
         if job.acts_in_learner:
-            self._inference = InferenceServer(experiment, job.groups, MemoryClient(self._server))
+            self._inference = InferenceServer(experiment, job.splits, MemoryClient(self._server))
             in_thread(self._inference.run)
         ReplayListener(
             self._path, self._server, in_thread, self._inference.admit if self._inference else None

@@ -17,10 +17,14 @@ import sys
 _PR_SET_PDEATHSIG = 1
 
 
-def run(arguments: list[str]) -> None:
-    """Runs a script with its arguments."""
+def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def run(arguments: list[str]) -> None:
+    """Runs a script with its arguments."""
+    die_with_parent()
     if os.getppid() != int(os.environ["REPERTORY_LAUNCHER_PID"]):
         sys.exit("The launcher is gone.")
     faulthandler.register(signal.SIGUSR1)  # The supervisor sends this to get a stuck node's stack.

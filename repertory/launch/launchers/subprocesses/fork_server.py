@@ -10,6 +10,7 @@ import ctypes
 import importlib
 import json
 import os
+import signal
 import socket
 import sys
 import time
@@ -83,6 +84,9 @@ class _Server:
 
     def close(self) -> None:
         self._socket.close()
+        self._process.send_signal(
+            signal.SIGKILL
+        )  # A process that the user's code forked may hold the socket.
         self._process.wait()
 
 
@@ -116,6 +120,7 @@ def close() -> None:
 def _serve(requests: socket.socket) -> NoReturn:
     """Forks twice for each request, so that the node is orphaned, and the launcher becomes its parent."""
     try:
+        entry.die_with_parent()
         os.setsid()
         nothing = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):
