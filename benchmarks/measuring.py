@@ -43,6 +43,7 @@ def measure(command: list[object], cache: Path) -> dict[str, float]:
     """What the command reports, its seconds from start to exit, and its peak memory.
 
     Memory is the sum of its processes' resident sizes, which counts a page that they share once for each.
+    `shared_gigabytes` counts such a page once in all, as Linux's PSS does.
     """
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w+") as output:
         began, peaks, env = time.time(), {}, {**os.environ, "XDG_CACHE_HOME": str(cache)}
@@ -54,6 +55,7 @@ def measure(command: list[object], cache: Path) -> dict[str, float]:
                     "gigabytes": sum(sizes.values()),
                     "actor_gigabytes": sizes.get(_first_actor(Path(folder, "run/nodes.json")), 0),
                 }
+                now["shared_gigabytes"] = sum(psutil.Process(pid).memory_full_info().pss for pid in sizes)
                 peaks = {name: max(size / 1e9, peaks.get(name, 0)) for name, size in now.items()}
                 process.wait(1)
         seconds = time.time() - began

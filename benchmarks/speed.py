@@ -139,13 +139,14 @@ def report(results: dict[str, list[dict[str, float]]]) -> bool:
     def show(number: float) -> str:
         return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
-    print_row("case", "median", "each run", "seconds to the first update", "GB")
+    print_row("case", "median", "each run", "seconds to the first update", "GB; counting shared pages once")
     print_row(*["---"] * 5)
     for case, runs in results.items():
         figure = "seconds" if "solve" in case else UPDATES if case[:3] in ("sac", "dqn") else STEPS_A_SECOND
         first = show(median(case, FIRST)) if FIRST in runs[0] else ""
         unit, each = figure.replace("_per_second", "/s"), ", ".join(show(run[figure]) for run in runs)
-        print_row(case, f"{show(median(case, figure))} {unit}", each, first, show(median(case, "gigabytes")))
+        memory = "; ".join(show(median(case, name)) for name in ("gigabytes", "shared_gigabytes"))
+        print_row(case, f"{show(median(case, figure))} {unit}", each, first, memory)
     print()
     print_row("ours", "figure", "over", "ratio", "target", "met")
     print_row(*["---"] * 6)

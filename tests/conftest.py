@@ -21,10 +21,13 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1 --xla_cpu_multi_th
 HAS_REVERB = all(importlib.util.find_spec(name) for name in ("reverb", "launchpad"))
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
 def pytest_collection_modifyitems(items):
     if os.environ.get("REPERTORY_REQUIRE_REVERB") and not HAS_REVERB:
         raise pytest.UsageError("Reverb and Launchpad should be installed here, and are not.")
     for item in items:
+        if item.get_closest_marker("current") and HAS_REVERB:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("ray") and not os.environ.get("REPERTORY_ISOLATED"):
             item.add_marker(
                 pytest.mark.skip(reason="Ray's tests run under scripts/isolated, as in `make test`")
@@ -33,11 +36,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="Reverb and Launchpad need Python 3.10 on Linux x86-64"))
 
 
-# `make test` has time for one launcher with processes. `make test-current` runs the same tests on the other.
-_SLOW_BESIDE_REVERB = [pytest.mark.slow] if HAS_REVERB else []
 _LAUNCHPAD = pytest.param("launchpad", marks=pytest.mark.reverb)
-_PROCESSES = pytest.param("processes", marks=_SLOW_BESIDE_REVERB)
-_INFERENCE = pytest.param("inference", marks=_SLOW_BESIDE_REVERB)
+_PROCESSES = pytest.param("processes", marks=pytest.mark.current)
+_INFERENCE = pytest.param("inference", marks=pytest.mark.current)
 
 
 @pytest.fixture(params=["inline", _LAUNCHPAD, _PROCESSES])
@@ -73,7 +74,13 @@ def where(request):
     return _settings(request.param)
 
 
-@pytest.fixture(params=["memory", "socket", pytest.param("reverb", marks=pytest.mark.reverb)])
+@pytest.fixture(
+    params=[
+        "memory",
+        pytest.param("socket", marks=pytest.mark.current),
+        pytest.param("reverb", marks=pytest.mark.reverb),
+    ]
+)
 def service(request, tmp_path):
     """Starts a replay service for a Table, and gives a function that connects one more client to it."""
     from harness import Services

@@ -29,6 +29,7 @@ from repertory.core.run.node import Node
 from repertory.launch import cli
 from repertory.launch.lookup import env_names
 
+pytestmark = pytest.mark.current
 FILE = harness.SUPPORT / "envs.py"
 every_mode = pytest.mark.parametrize("mode", [mode.value for mode in AutoresetMode])
 needs_atari = pytest.mark.skipif(importlib.util.find_spec("ale_py") is None, reason="needs the extra atari")

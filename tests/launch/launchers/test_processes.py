@@ -27,6 +27,7 @@ from repertory.launch.base import accelerators
 from repertory.launch.launchers.processes.channel import Channel
 from repertory.launch.launchers.processes.replay_socket import ReplayListener, SocketClient
 
+pytestmark = pytest.mark.current
 IN_LEARNER = {"inference": "learner", "eval_episodes": 0}
 FILE = harness.SUPPORT / "envs.py"
 
