@@ -95,8 +95,12 @@ _servers: list[_Server] = []
 
 @contextlib.contextmanager
 def running() -> Iterator[None]:
-    """Starts the server, where that is safe. An accelerator's plug-in may not survive a fork."""
-    if sys.platform == "linux" and not accelerators.has_plugin():
+    """Starts the server, where that is safe.
+
+    An accelerator's plug-in may not survive a fork. Nor may a JAX that a script has used before calling the
+    command's `main`.
+    """
+    if sys.platform == "linux" and "jax" not in sys.modules and not accelerators.has_plugin():
         for name in _WHAT_NODES_IMPORT:
             importlib.import_module(name)
         _servers.append(_Server())
