@@ -1,6 +1,7 @@
 """Installs the peers, and measures one command of ours or of theirs, for speed.py."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -48,6 +49,7 @@ def measure(command: list[object], cache: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w+") as output:
         began, peaks, env = time.time(), {}, {**os.environ, "XDG_CACHE_HOME": str(cache)}
         process = psutil.Popen(list(map(str, command)), cwd=folder, env=env, stdout=output, stderr=output)
+        polls = itertools.count()
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 sizes = {each.pid: each.memory_info().rss for each in [process, *process.children(True)]}
@@ -55,8 +57,9 @@ def measure(command: list[object], cache: Path) -> dict[str, float]:
                     "gigabytes": sum(sizes.values()),
                     "actor_gigabytes": sizes.get(_first_actor(Path(folder, "run/nodes.json")), 0),
                 }
-                now["shared_gigabytes"] = sum(psutil.Process(pid).memory_full_info().pss for pid in sizes)
-                peaks = {name: max(size / 1e9, peaks.get(name, 0)) for name, size in now.items()}
+                if next(polls) % 5 == 0:  # This takes long enough to slow the run down.
+                    now["shared_gigabytes"] = sum(psutil.Process(pid).memory_full_info().pss for pid in sizes)
+                peaks.update({name: max(size / 1e9, peaks.get(name, 0)) for name, size in now.items()})
                 process.wait(1)
         seconds = time.time() - began
         output.seek(0)
