@@ -24,7 +24,7 @@ from repertory.core.loops import fused_update
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
-from repertory.launch.base import threads
+from repertory.launch.base import allocator, threads
 from repertory.launch.runs import preflight
 from repertory.launch.settings import overrides
 
@@ -100,6 +100,7 @@ def pong_rate() -> float:
 
 
 if __name__ == "__main__":
+    allocator.keep_freed_memory()
     name = sys.argv[1]
     if name == "pong":
         print(json.dumps({"steps_per_second": pong_rate()}))

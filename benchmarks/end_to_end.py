@@ -23,7 +23,7 @@ import repertory
 from repertory.core.compute import seeds
 from repertory.core.compute.devices import Devices
 from repertory.core.loops import fused_update
-from repertory.launch.base import threads
+from repertory.launch.base import allocator, threads
 from repertory.launch.lookup import catalogue
 from repertory.launch.runs import preflight
 from repertory.launch.settings import overrides
@@ -136,4 +136,5 @@ def _examine(out: Path, agent: str, env: str, seconds: float) -> None:
 
 
 if __name__ == "__main__":
+    allocator.keep_freed_memory()
     _examine(Path(sys.argv[1]), sys.argv[2], sys.argv[3], float(sys.argv[4]))

@@ -12,7 +12,7 @@ import click
 
 import repertory
 from repertory.core.errors import UsageError, suggest
-from repertory.launch.base import accelerators, command_line, compile_cache
+from repertory.launch.base import accelerators, allocator, command_line, compile_cache
 from repertory.launch.base.console import say
 from repertory.launch.cli import (
     check,
@@ -69,6 +69,7 @@ def _jax_set_up(name: str, owns_process: bool) -> Iterator[None]:
             from repertory.launch.base import threads
 
             threads.call_directly()
+            allocator.keep_freed_memory()
         if name not in _WITHOUT_JAX:
             stack.enter_context(accelerators.hidden_from_jax())
         yield

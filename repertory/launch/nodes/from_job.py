@@ -12,7 +12,7 @@ from repertory.core.replay.service import Client
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.base import accelerators, threads
+from repertory.launch.base import accelerators, allocator, threads
 from repertory.launch.job.job import Job
 from repertory.launch.nodes import heartbeat, workers
 from repertory.launch.nodes.main_loop import SupervisorLink, Work
@@ -49,6 +49,7 @@ def set_up(
     if node.role != "learner":  # The learner needs asynchronous calls, to fetch a batch during an update.
         threads.call_directly()
     accelerators.skip_plugins_if_cpu_only()
+    allocator.keep_freed_memory()
     with doing(Activity.LOADING):
         with seeds.importing():
             job = cloudpickle.loads(pickled_job)
