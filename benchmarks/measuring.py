@@ -14,9 +14,13 @@ from pathlib import Path
 import psutil
 
 HERE = Path(__file__).parent
-FIRST = "first_update_seconds"
+FIRST, COMPILING = "first_update_seconds", "compile_seconds"
 # Each environment's Python, and the file that lists its packages.
-_PEERS = {"peers": ("3.12", "peers.txt"), "sample-factory": ("3.11", "peers_sample_factory.txt")}
+_PEERS = {
+    "peers": ("3.12", "peers.txt"),
+    "rejax": ("3.11", "peers_rejax.txt"),
+    "sample-factory": ("3.11", "peers_sample_factory.txt"),
+}
 
 
 def peers_python(name: str) -> Path:
@@ -38,6 +42,20 @@ def peers_python(name: str) -> Path:
 def _first_actor(nodes: Path) -> int | None:
     listed = json.loads(nodes.read_text()) if nodes.exists() else []
     return next((node["pid"] for node in listed if node["role"] == "actor"), None)
+
+
+def _ours(results: list[Path], began: float) -> dict[str, float]:
+    """The first run's result, with the rates of all the runs of a sweep added up."""
+    found, *others = (json.loads(each.read_text()) for each in results)
+    if found.get(FIRST):
+        # Ours counts from the call of `train`, which is after Python's start and the imports.
+        first_update = found[FIRST] + results[0].stat().st_mtime - found["seconds"]
+        # run.json is written just before the launcher starts to trace and to compile.
+        compiling = first_update - results[0].with_name("run.json").stat().st_mtime
+        found.update({FIRST: first_update - began, COMPILING: compiling})
+        for rate in ("steps_per_second", "updates_per_second"):
+            found[rate] += sum(each[rate] for each in others)
+    return found
 
 
 def measure(command: list[object], cache: Path) -> dict[str, float]:
@@ -63,14 +81,11 @@ def measure(command: list[object], cache: Path) -> dict[str, float]:
                 process.wait(1)
         seconds = time.time() - began
         output.seek(0)
-        lines, result = output.readlines(), Path(folder, "run/result.json")
+        lines, results = output.readlines(), sorted(Path(folder).glob("run/**/result.json"))
         printed = [line for line in lines if line.startswith("{")]
-        if not (printed or result.exists()):
+        if not (printed or results):
             sys.exit(f"{command} failed:\n{''.join(lines[-20:])}")
-        found = json.loads(result.read_text() if result.exists() else printed[-1])
-        # Ours counts from the call of `train`, which is after Python's start and the imports.
-        if found.get(FIRST):
-            found[FIRST] += result.stat().st_mtime - began - found["seconds"]
+        found = _ours(results, began) if results else json.loads(printed[-1])
     goal = command[command.index("--stop-at-return") + 1] if "--stop-at-return" in command else None
     if found.get("status", "finished") != "finished" or (goal is not None and found["eval_return"] < goal):
         sys.exit(f"{command} did not get there: {found}")

@@ -1,4 +1,4 @@
-"""Our speed beside SBX's, Stable-Baselines3's, Sample Factory's and RLlib's, on the workloads in workloads/.
+"""Our speed beside that of SBX, Stable-Baselines3, Sample Factory, RLlib and rejax, on the files in workloads/.
 
     python benchmarks/speed.py [--only GROUP...] [--rounds 5] [--launcher processes] [--out FILE.json]
 
@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from measuring import FIRST, HERE, measure, peers_python
+from measuring import COMPILING, FIRST, HERE, measure, peers_python
 from runs import print_row
 
 ENVS = {"sac": "Pendulum-v1", "dqn": "CartPole-v1", "ppo": "CartPole-v1", "impala": "CartPole-v1"}
@@ -25,6 +25,14 @@ STEPS = {"sac": 1_500, "dqn": 20_000, "ppo": 160_000, "impala": 200_000}
 GOALS = {"ppo": (475, 5_000), "sac": (-200, 1_000)}
 UPDATES, STEPS_A_SECOND = "updates_per_second", "steps_per_second"
 WORKERS = 1, 2  # Each side counts at its best number of these. More do not pay on two cores.
+# For the compiled launcher: each case's workload, environment, steps and seeds.
+COMPILED = {
+    "ppo": ("ppo", "CartPole-v1", 600_000, 1),
+    "ppo-wide": ("ppo-wide", "CartPole-v1", 30 * 256 * 128, 1),
+    "ppo-16-seeds": ("ppo", "CartPole-v1", 60 * 1024, 16),
+    "dqn": ("dqn", "CartPole-v1", 16_000, 1),
+    "sac": ("sac", "Pendulum-v1", 1_500, 1),
+}
 # Our cases, the figure, the cases that it is divided by, and the bound on that ratio. A name stands for the
 # best of all cases that it begins, up to a comma.
 TARGETS = [
@@ -38,6 +46,11 @@ TARGETS = [
     ("impala", STEPS_A_SECOND, ["impala RLlib"], ">=", 8),
     *((name, FIRST, [f"{name} SB3"], "<=", 1.5) for name in ("sac", "dqn", "ppo")),
     *((f"{name} cached", FIRST, [f"{name} SB3"], "<=", 1) for name in ("sac", "dqn", "ppo")),
+    *(
+        (f"compiled {n}", STEPS_A_SECOND, [f"compiled {n} rejax"], ">=", 1.2 if "ppo" in n else 1)
+        for n in COMPILED
+    ),
+    *((f"compiled {n}", COMPILING, [f"compiled {n} rejax"], "<=", 1) for n in ("ppo", "ppo-16-seeds")),
     ("sac", "gigabytes", [], "<=", 0.8),
     ("sac inference", "actor_gigabytes", [], "<=", 0.1),
     *((f"solve-{n} inline", "seconds", [f"solve-{n} SBX", f"solve-{n} SB3"], "<=", 2 / 3) for n in GOALS),
@@ -120,10 +133,21 @@ def batch_cases(group: str, seed: int, launcher: str) -> Cases:
         yield "pong bare", [sys.executable, HERE / "bare.py", "pong"]
 
 
+def compiled_cases(seed: int) -> Cases:
+    for case, (name, env, steps, seeds) in COMPILED.items():
+        ours = train(name.partition("-")[0], f"gymnax/{env}", seed, *workload(name, steps))
+        if seeds > 1:
+            ours = [*("sweep" if word == "train" else word for word in ours), "--seeds", seeds]
+        yield f"compiled {case}", ours
+        yield f"compiled {case} rejax", [peers_python("rejax"), HERE / "peers_rejax.py", name, steps, seeds]
+
+
 def cases(group: str, seed: int, launcher: str) -> Cases:
     if group == "launchers":
         for name, each in itertools.product(["ppo", "dqn"], ["processes", "launchpad", "ray"]):
             yield f"{name} on {each}", dict(rate_cases(name, seed, each))[f"{name}, 2 actors"]
+    elif group == "compiled":
+        yield from compiled_cases(seed)
     elif group.startswith("solve-"):
         yield from solve_cases(group.removeprefix("solve-"), seed)
     else:
@@ -144,6 +168,7 @@ def report(results: dict[str, list[dict[str, float]]]) -> bool:
     for case, runs in results.items():
         figure = "seconds" if "solve" in case else UPDATES if case[:3] in ("sac", "dqn") else STEPS_A_SECOND
         first = show(median(case, FIRST)) if FIRST in runs[0] else ""
+        first += f"; {show(median(case, COMPILING))} compiling" if case.startswith("compiled") else ""
         unit, each = figure.replace("_per_second", "/s"), ", ".join(show(run[figure]) for run in runs)
         memory = "; ".join(show(median(case, name)) for name in ("gigabytes", "shared_gigabytes"))
         print_row(case, f"{show(median(case, figure))} {unit}", each, first, memory)
@@ -167,7 +192,7 @@ def report(results: dict[str, list[dict[str, float]]]) -> bool:
 
 
 def main() -> int:
-    usual = [*ENVS, "halfcheetah", "wide", "pong", *(f"solve-{name}" for name in GOALS)]
+    usual = [*ENVS, "halfcheetah", "wide", "pong", "compiled", *(f"solve-{name}" for name in GOALS)]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "--only", nargs="+", choices=[*usual, "launchers"], default=usual, help="launchers needs Python 3.10"

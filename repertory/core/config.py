@@ -70,8 +70,8 @@ LayerNorm = Annotated[bool, about("apply layer normalisation in each hidden laye
 LearningRate = Annotated[float, about("the optimiser's learning rate", gt=0)]
 """An optimiser's learning rate."""
 Optimiser = Annotated[
-    Literal["adam", "adamw", "rmsprop", "sgd", "adafactor"],
-    about("the optimiser: adam, adamw, rmsprop, sgd or adafactor"),
+    Literal["adam", "adamw", "rmsprop", "sgd", "adafactor", "radam"],
+    about("the optimiser: adam, adamw, radam, rmsprop, sgd or adafactor"),
 ]
 """The name of an optimiser that `optimisers.from_config` can build."""
 Schedule = Annotated[
@@ -137,7 +137,7 @@ class OptimiserConfig:
         ),
     ] = 3
     max_grad_norm: MaxGradNorm = None
-    momentum: Annotated[float, about("momentum of sgd, or beta1 of adam and adamw", ge=0, lt=1)] = 0.9
+    momentum: Annotated[float, about("momentum of sgd, or beta1 of adam, adamw and radam", ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, about("weight decay of adamw", ge=0)] = 1e-2
     accumulate: Annotated[
         int, about("gradients averaged into each optimiser step", ge=1, le=1_000_000_000)

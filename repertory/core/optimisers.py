@@ -82,7 +82,7 @@ def _scale_on_plateau(patience: int) -> optax.GradientTransformationExtraArgs:
 
 
 def from_config(config: OptimiserConfig, eps: float = 1e-8) -> optax.GradientTransformation:
-    """Builds the optimiser that the settings describe. `eps` is the epsilon of Adam, AdamW or RMSProp.
+    """Builds the optimiser that the settings describe. `eps` is the epsilon of RMSProp or of any Adam.
 
     Gradients are accumulated, then clipped, then passed to the optimiser, and the schedule scales the result.
     """
@@ -90,6 +90,7 @@ def from_config(config: OptimiserConfig, eps: float = 1e-8) -> optax.GradientTra
     optimiser: Any = {
         "adam": lambda: optax.adam(rate, momentum, eps=eps),
         "adamw": lambda: optax.adamw(rate, momentum, eps=eps, weight_decay=config.weight_decay),
+        "radam": lambda: optax.radam(rate, momentum, eps=eps),
         "rmsprop": lambda: optax.rmsprop(rate, decay=0.99, eps=eps, eps_in_sqrt=False),
         "sgd": lambda: optax.sgd(rate, momentum or None),
         "adafactor": lambda: optax.adafactor(rate),

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,9 +30,10 @@ def train(
     Args:
         agent: a built-in name, `file.py:factory`, `module:factory`, or a factory `(task) -> Agent`. A name
             may have add-ons after a plus, as in `dqn+rnd` or `sac+file.py:factory`.
-        env: a Gymnasium id, `module:Id`, `envpool/Id`, `file.py:factory`, or a factory. That returns one
-            Gymnasium or dm_env environment, or takes `num_envs` and returns a Gymnasium VectorEnv.
-            An offline agent needs none, and then has no evaluator.
+        env: a Gymnasium id, `module:Id`, `envpool/Id`, `gymnax/Id`, `brax/id`, `playground/Id`,
+            `file.py:factory`, or a factory. That returns one Gymnasium, dm_env or JAX environment, or takes
+            `num_envs` and returns a Gymnasium VectorEnv. An offline agent needs none, and then has no
+            evaluator.
         out: the run folder. By default, a new one under `runs`.
         config: a TOML settings file, or a dict of the same shape.
         callback: is called in this process with each line of `metrics.jsonl`. If it returns True, the
@@ -84,6 +85,49 @@ def resume(
         return resuming.resume(
             Path(out).expanduser().absolute(), agent, env, config, settings, Caller(started, callback)
         )
+
+
+def sweep(
+    agent: str | Callable[..., Any],
+    env: str | Callable[..., Any] | None = None,
+    *,
+    seeds: int = 1,
+    vary: Mapping[str, Sequence[Any]] | Sequence[str] | None = None,
+    jobs: int = 1,
+    out: str | os.PathLike[str] | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    **settings: Any,
+) -> list[Result]:
+    """Trains several seeds for each point in a grid of settings, and writes one report on them all.
+
+    Called again, it goes on with the runs that have not finished. It returns every run's Result.
+
+    Example:
+        sweep("ppo", "gymnax/CartPole-v1", seeds=8, vary={"agent.learning_rate": [3e-4, 1e-3]}, out="runs/a")
+
+    Args:
+        agent: as for `train`. Each run has a process of its own, which gets a copy of it and of `env`.
+        env: as for `train`.
+        seeds: how many seeds each setting gets. They count up from `seed`.
+        vary: the values of each setting to vary, or texts as for `--vary`. Every combination is run.
+        jobs: how many runs go at a time. Compiled, a setting's seeds are one program and count as one.
+        out: the folder that gets the run folders and `report.html`. By default, one under `runs`.
+        config: as for `train`.
+        callback: is called in this process with each run's rows of metrics, in which `run` is the name of
+            its folder. If it returns True, that run saves and stops. If it raises, they all do.
+        **settings: as for `train`.
+
+    Raises:
+        ValueError: on bad input, before anything has started.
+        RunFailed: if any run has failed, once the others have ended. It has their Results as `results`.
+        KeyboardInterrupt: as for `train`.
+    """
+    from repertory.launch.base import accelerators, console
+    from repertory.launch.runs.sweeps import sweeping
+
+    with console.surviving_closed_output(), accelerators.hidden_from_jax():
+        return sweeping.sweep(agent, env, seeds, vary, jobs, out, config, callback, settings)
 
 
 def load_policy(

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from repertory.core.acting import policy_step
 from repertory.core.acting.policy_runner import CompiledStep
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Tree
 from repertory.core.compute.background_compile import BackgroundCompile
+from repertory.core.selection import where_rows
 
 
 class AllActorsStep:
@@ -37,7 +37,7 @@ class AllActorsStep:
                 return step.trace(params, context, carry, buffers)
 
             results, after = jax.vmap(one)(carry, *arguments)
-            return results, policy_step.where_rows(asking, after, carry)
+            return results, where_rows(asking, after, carry)
 
         shapes = params, self.blank_carry(), np.zeros(actors, bool), *self.arguments
         where = jax.sharding.SingleDeviceSharding(device)

@@ -18,6 +18,7 @@ from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.compute import devices
 from repertory.core.compute.background_compile import BackgroundCompile
 from repertory.core.envs.batch import FIRST, PAUSED
+from repertory.core.selection import where_rows
 
 
 class StepInputs(NamedTuple):
@@ -87,7 +88,7 @@ class CompiledStep:
         acted = policy_step.step(
             self._policy, params, before, seen.obs, seen.step_type == FIRST, context, seen.key
         )
-        after = policy_step.where_rows(seen.step_type == PAUSED, carry, jax.tree.leaves(acted.carry))
+        after = where_rows(seen.step_type == PAUSED, carry, jax.tree.leaves(acted.carry))
         return self.outputs.join(self._kept(*acted[:3])), after
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from repertory.core.agent import Context, Policy
 from repertory.core.chunk import Array, Tree
+from repertory.core.selection import where_rows
 
 
 class Acted(NamedTuple):
@@ -18,13 +19,6 @@ class Acted(NamedTuple):
     before: Tree
     carry: Tree
     key: Array
-
-
-def where_rows(flags: Array, chosen: Tree, other: Tree) -> Tree:
-    """Takes the rows of `chosen` whose flag is set, and the rest from `other`."""
-    return jax.tree.map(
-        lambda yes, no: jnp.where(flags.reshape(-1, *(1,) * (jnp.ndim(no) - 1)), yes, no), chosen, other
-    )
 
 
 def step(

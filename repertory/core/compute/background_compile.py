@@ -1,6 +1,6 @@
 """Compiles in another thread. XLA takes seconds to compile an update, on one core and without the GIL."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -23,6 +23,10 @@ class BackgroundCompile:
             lowered, pool = jitted.lower(*shapes), ThreadPoolExecutor(1, "compiler")
             self._future = pool.submit(lowered.compile, xla.for_small_arrays(lowered, small) if small else {})
             pool.shutdown(wait=False)
+
+    def is_done(self, wait_seconds: float) -> bool:
+        """Whether `ready` would return at once, after waiting up to `wait_seconds` for that."""
+        return self._future is None or bool(wait([self._future], wait_seconds).done)
 
     def ready(self) -> Any:
         """Waits for the compilation to finish, and returns the compiled function."""

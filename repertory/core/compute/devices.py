@@ -67,6 +67,14 @@ class Devices:
         check_batches(batches, len(self.used))
         self._mesh = Mesh(np.array(self.used), ("batch",)) if len(self.used) > 1 else None
 
+    def __str__(self) -> str:
+        return f"{len(self.used)} x {self.used[0].device_kind}"
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """How much memory JAX may use on each one, or None for the CPU."""
+        return (self.used[0].memory_stats() or {}).get("bytes_limit")
+
     def put(self, tree: Tree, axis: int | None = None) -> Tree:
         """Starts a transfer to the devices without waiting. Arrays are split along `axis`, or replicated."""
         if self._mesh is None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dm_env
 import gymnasium
@@ -12,9 +12,14 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from repertory.core.envs import atari, vector_envs
+from repertory.core.envs.batch import time_limit
 from repertory.core.envs.dm_env_adapter import FromDmEnv
+from repertory.core.envs.jax_envs import libraries
 from repertory.core.envs.masks import MaskInObservation
 from repertory.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from repertory.core.envs.jax_envs.jax_env import JaxEnv
 
 OLD_GYM_CURE = (
     "Gymnasium needs `reset(*, seed=None, options=None)` to return `(observation, info)`, and `step` to "
@@ -59,6 +64,7 @@ class EnvMaker:
         registered: a spec that the factory looks up by id, which another process may not have registered.
         masked: whether to move the environment's action masks into its observations.
         batched: whether the environment has batches of its own, which `batch` makes.
+        is_jax: whether the factory returns a JAX environment.
     """
 
     source: EnvSpec | Callable[..., Any]
@@ -66,6 +72,8 @@ class EnvMaker:
     registered: EnvSpec | None = None
     masked: bool = False
     batched: bool = False
+    is_jax: bool = False
+    _kept: libraries.Kept = dataclasses.field(default_factory=libraries.Kept, compare=False, repr=False)
 
     def __call__(self, seed: int) -> gymnasium.Env:
         return MaskInObservation(self._make(seed)) if self.masked else self._make(seed)
@@ -74,6 +82,8 @@ class EnvMaker:
         """Makes a vector environment of `count` copies. `masked` does not apply to it."""
         if isinstance(self.source, EnvSpec):
             return atari.batch(self.source, self.kwargs, count)
+        if self.is_jax:
+            return libraries.on_host(self.jax_env(seed), count, seed)
         made = self._call_factory(seed, num_envs=count)
         if not isinstance(made, VectorEnv):
             raise UsageError(
@@ -81,6 +91,11 @@ class EnvMaker:
                 f"{type(made).__name__} for num_envs={count}."
             )
         return _checked(made, count)
+
+    def jax_env(self, seed: int) -> "JaxEnv":
+        """The environment as pure functions. It must be a JAX one, or Gymnasium's wrapper of a FuncEnv."""
+        with contextlib.closing(self._make(seed)) as env:
+            return libraries.behind(env) or libraries.adapt_wrapped(env, time_limit(env))
 
     def _call_factory(self, seed: int, **size: int) -> Any:
         assert callable(self.source)
@@ -94,6 +109,8 @@ class EnvMaker:
             if atari.is_preprocessed(self.source, self.kwargs):
                 return atari.single(self.source, self.kwargs)
             return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
+        if kept := self._kept.get(self.kwargs):
+            return vector_envs.OneOfBatch(libraries.on_host(kept, 1, seed))
         size = None if "num_envs" in self.kwargs else _parameter(self.source, "num_envs")
         # To a factory of single environments, `num_envs` means something else, so a default is tried first.
         asks_for_one = size is not None and (self.batched or size.default in (size.empty, 1))
@@ -112,10 +129,14 @@ class EnvMaker:
             return env
         if isinstance(env, dm_env.Environment) or hasattr(env, "observation_spec"):
             return FromDmEnv(env)
+        if adapted := libraries.adapt(env):
+            if not takes_seed(self.source):
+                self._kept.put(self.kwargs, adapted)
+            return vector_envs.OneOfBatch(libraries.on_host(adapted, 1, seed))
         is_old_gym = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
         raise UsageError(
             f"The environment's factory returned {type(env).__name__}, where one Gymnasium or dm_env "
-            "environment, or a Gymnasium VectorEnv, is needed."
+            "environment, a Gymnasium VectorEnv, or a JAX environment is needed."
             + f" That one is for the old Gym. {OLD_GYM_CURE}"
             * is_old_gym
         )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core.chunk import Tree
+from repertory.core.chunk import Array, Tree
 from repertory.core.envs import spaces as nested
 
 
@@ -53,6 +53,7 @@ class _Field:
         self.shape, self.dtype = seen.shape, seen.dtype
         self._checks_range = checks_range
         self._is_discrete = isinstance(own, spaces.Discrete | spaces.MultiDiscrete)
+        self._sizes: Any = own.n if isinstance(own, spaces.Discrete) else getattr(own, "nvec", None)
         self._choices = range(own.start, own.start + own.n) if isinstance(own, spaces.Discrete) else range(0)
 
     def pick(self, observation: Any) -> Any:
@@ -67,13 +68,12 @@ class _Field:
             return value - self._choices.start
         array = self._as_numbers(value)
         if array.shape != (shape := batch + self.shape):
-            if _without_ones(array.shape) != _without_ones(shape):
-                raise self.wrong_shape(array.shape, batch)
+            self.check_shape(array.shape, batch)
             array = array.reshape(shape)
         if self._is_discrete:
             counted = array - self._own.start
-            sizes = self._own.n if isinstance(self._own, spaces.Discrete) else self._own.nvec
-            if self._checks_range and not np.all((counted >= 0) & (counted < sizes) & (counted % 1 == 0)):
+            fits = (counted >= 0) & (counted < self._sizes) & (counted % 1 == 0)
+            if self._checks_range and not np.all(fits):
                 raise self._misfit(array, "is outside")
             return counted
         # A value may be beyond a Box's bounds, but not so far that its integer type would wrap it around.
@@ -82,6 +82,21 @@ class _Field:
             if not (limits.min - 1 < float(array.min()) and float(array.max()) < limits.max + 1):
                 raise self._misfit(array, "does not fit the dtype of")
         return array
+
+    def convert_traced(self, array: Array, unused: Array) -> tuple[Array, Array]:
+        """Does what `convert` does, under jit. It also says whether all rows fit, apart from `unused` ones."""
+        counted = array - self._own.start if self._is_discrete else array
+        converted = counted.astype(self.dtype)
+        if self.dtype.kind == "f":
+            return converted, np.True_
+        fits = converted == counted
+        if self._is_discrete:
+            fits &= (counted >= 0) & (counted < self._sizes)
+        return converted, (fits.reshape(len(fits), -1).all(1) | unused).all()
+
+    def check_shape(self, shape: tuple[int, ...], batch: tuple[int, ...] = ()) -> None:
+        if _without_ones(shape) != _without_ones(batch + self.shape):
+            raise self.wrong_shape(shape, batch)
 
     def wrong_shape(self, shape: tuple[int, ...], batch: tuple[int, ...] = ()) -> BadObservation:
         stacked = f", and so a batch of {batch[0]} has {batch + self.shape}" if batch else ""
@@ -154,6 +169,19 @@ class Observations:
         for array, field in zip(arrays, self._fields, strict=True):
             array[...] = field.convert(field.pick(observation), batch)
         return arrays
+
+    def check_shapes(self, observation: Any) -> None:
+        """Raises BadObservation unless one observation has every field, in its shape. It reads no value."""
+        for field in self._fields:
+            field.check_shape(getattr(field.pick(observation), "shape", (-1,)))
+
+    def convert_traced(self, observations: Tree, terminal: Array) -> tuple[Tree, dict[str, Array]]:
+        """Converts stacked observations under jit. It also gives, by field, whether they fit their space."""
+        converted = {
+            each.name: each.convert_traced(each.pick(observations), terminal) for each in self._fields
+        }
+        arrays, fits = zip(*converted.values(), strict=True)
+        return self.nest(arrays), dict(zip(converted, fits, strict=True))
 
     def nest(self, arrays: Sequence[np.ndarray]) -> Tree:
         """Arranges a flat list of fields in the Dict and Tuple structure of the space."""

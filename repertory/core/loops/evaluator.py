@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,6 +31,30 @@ class Scores:
     capped: int
 
 
+class MeanScores(NamedTuple):
+    mean_return: float
+    mean_length: float
+    capped: int
+
+
+def step_cap(max_steps: int | None, time_limit: int | None) -> int:
+    """The step at which an evaluation truncates an episode."""
+    return max_steps or time_limit or STEP_CAP
+
+
+def shares(episodes: int, envs: int) -> list[int]:
+    """How many episodes each environment runs. Taking the first ones to finish would favour short ones."""
+    return [len(range(i, episodes, envs)) for i in range(envs)]
+
+
+def as_row(scores: MeanScores, env_steps: int, updates: int) -> dict[str, Any]:
+    """An evaluation's row of metrics. The counts are those at which its parameters were published."""
+    if not math.isfinite(scores.mean_return):
+        raise FloatingPointError("NaN or infinity in reward.")
+    names = "eval_return", "eval_length", "eval_capped", "eval_env_steps", "eval_updates"
+    return dict(zip(names, (*scores, env_steps, updates), strict=True))
+
+
 def evaluate(
     envs: EnvBatch,
     act: Callable[[Tree, np.ndarray], np.ndarray],
@@ -38,13 +62,8 @@ def evaluate(
     max_steps: int | None = None,
     stopping: Callable[[], bool] = lambda: False,
 ) -> Scores | None:
-    """Runs exactly `episodes` episodes of `act(obs, first)`, or returns None if `stopping()` comes first.
-
-    Each environment runs a fixed share of the episodes. Taking the first ones to finish would favour short
-    episodes.
-    """
-    cap = max_steps or envs.time_limit or STEP_CAP
-    left = [len(range(i, episodes, len(envs))) for i in range(len(envs))]
+    """Runs exactly `episodes` episodes of `act(obs, first)`, or returns None if `stopping()` comes first."""
+    cap, left = step_cap(max_steps, envs.time_limit), shares(episodes, len(envs))
     finished: list[tuple[int, float, int]] = []
     time_step = envs.reset()
     while active := [i for i, count in enumerate(left) if count]:
@@ -103,15 +122,8 @@ class Evaluator:
         scores = evaluate(self.envs, self._act, self._episodes, self._max_steps, self._stopping)
         if scores is None:
             return False
-        if not all(map(math.isfinite, scores.returns)):
-            raise FloatingPointError("NaN or infinity in reward.")
-        row = {
-            "eval_return": float(np.mean(scores.returns)),
-            "eval_length": float(np.mean(scores.lengths)),
-            "eval_capped": scores.capped,
-            "eval_env_steps": header.env_steps,
-            "eval_updates": header.updates,
-        }
+        means = MeanScores(float(np.mean(scores.returns)), float(np.mean(scores.lengths)), scores.capped)
+        row = as_row(means, header.env_steps, header.updates)
         self._report(row, self._subscriber.payload)
         # The learner needs the score for a plateau schedule, and the time to find an inline run's bottleneck.
         event = {"eval_return": row["eval_return"], "seconds": time.perf_counter() - began}

@@ -18,6 +18,7 @@ from repertory.core.errors import UsageError
 from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Queue
 
+ERROR_NAME = "the Report's error"
 _MAX_ERROR_WEIGHT = 0.9  # An item's priority mixes its largest error with its mean, as in R2D2.
 
 
@@ -113,15 +114,22 @@ def without_weak_types(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
 
 
+def bound(function: Callable[..., Any], experiment: Experiment, devices: Devices) -> Callable[..., Any]:
+    """`updates` or `validate` for this experiment, in the form that suits these devices."""
+    function = functools.partial(function, experiment)
+    may_convolve = any(leaf.ndim >= 3 for leaf in jax.tree.leaves(experiment.state_shapes))
+    return (
+        convolutions.channels_last(function)
+        if may_convolve and devices.used[0].platform == "cpu"
+        else function
+    )
+
+
 def jit(function: Callable[..., Any], experiment: Experiment, devices: Devices, **options: Any) -> Any:
     """Jits `updates` or `validate` for this experiment and these devices."""
-    function = functools.partial(function, experiment)
     if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-        return function
-    may_convolve = any(leaf.ndim >= 3 for leaf in jax.tree.leaves(experiment.state_shapes))
-    if may_convolve and devices.used[0].platform == "cpu":
-        function = convolutions.channels_last(function)
-    return devices.jit(function, **options)
+        return functools.partial(function, experiment)
+    return devices.jit(bound(function, experiment, devices), **options)
 
 
 def compile_updates(

@@ -10,6 +10,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -49,12 +50,19 @@ class _CallInFlight(NamedTuple):
         return all(each.is_ready() for each in jax.tree.leaves(self.outputs) if hasattr(each, "is_ready"))
 
 
-def _finite(metrics: Mapping[str, Array], updates: int) -> dict[str, float]:
+def finite(metrics: Mapping[str, Array], updates: int) -> dict[str, float]:
     """Converts metrics to floats, and raises FloatingPointError if any is NaN or infinite."""
     numbers = {name: float(np.asarray(value)) for name, value in metrics.items()}
     if broken := [name for name, value in numbers.items() if not math.isfinite(value)]:
         raise FloatingPointError(f"NaN or infinity in {', '.join(broken)} by update {updates}.")
     return numbers
+
+
+def as_payload(experiment: Experiment, params: Tree) -> bytes:
+    """Parameters as bytes. Raises FloatingPointError if any of them is not finite."""
+    if broken := checkpoint.not_finite(params):
+        raise FloatingPointError(f"NaN or infinity in the parameter {broken[0]}.")
+    return experiment.params.to_bytes(params)
 
 
 class Learner:
@@ -74,7 +82,7 @@ class Learner:
     ) -> None:
         self._experiment, self._plan, self._log = experiment, experiment.plan, log
         self._sampler, self._actors_run_inline = sampler, actors_run_inline
-        self._devices = Devices(experiment.devices, experiment.batches)
+        self.devices = Devices(experiment.devices, experiment.batches)
         # `init` runs once, so optimising it would take more time than it saves.
         init = jax.jit(self._init, compiler_options={"xla_backend_optimization_level": 0})
         key = seeds.random_key(experiment.seed, "init")
@@ -91,12 +99,12 @@ class Learner:
             self.state = jax.device_put(start.state(self.state))
             self._params = jax.jit(experiment.agent.publish)(self.state)
             self._random.bit_generator.state = saved["random"]
-        self.state = self._devices.put(self.state)
+        self.state = self.devices.put(self.state)
         self._priority_scale = PriorityScale(**saved.get("priority_scale", {}))
         self._validates = bool(sampler and sampler.validation)
         self.run_metrics = RunMetrics(self._plan, saved, self._validates, actors_run_inline)
         self._dispatched = self.run_metrics.updates
-        self._validate = fused_update.jit(fused_update.validate, experiment, self._devices)
+        self._validate = fused_update.jit(fused_update.validate, experiment, self.devices)
         self._saved_blocks = start.replay(experiment.items.item_bytes)
         self._in_flight: _CallInFlight | None = None
         self._status = Status(0, 0, 0, 0)
@@ -154,7 +162,7 @@ class Learner:
             **self.run_metrics.to_save(),
             "updates": self._dispatched,
             "random": self._random.bit_generator.state,
-            "priority_scale": dataclasses.asdict(self._priority_scale),
+            "priority_scale": self._priority_scale._asdict(),
         }
         state = jax.tree.map(jnp.copy, self.state) if self._donates else self.state
         return checkpoint.Snapshot(state, progress, self._unbounded)
@@ -163,14 +171,11 @@ class Learner:
     def payload(self) -> bytes:
         """The parameters of the latest collected call, as bytes. Raises if any of them is not finite."""
         self._params = jax.device_get(self._params)
-        if broken := checkpoint.not_finite(self._params):
-            raise FloatingPointError(f"NaN or infinity in the parameter {broken[0]}.")
-        return self._experiment.params.to_bytes(self._params)
+        return as_payload(self._experiment, self._params)
 
-    @property
-    def hardware(self) -> str:
-        """The learner's devices in words, such as "1 x cpu"."""
-        return f"{len(self._devices.used)} x {self._devices.used[0].device_kind}"
+    def replay_writer(self) -> Callable[[Path], None]:
+        """A function that writes replay into a folder. Any thread may call it."""
+        return self._client.save
 
     @property
     def _donates(self) -> bool:
@@ -199,7 +204,7 @@ class Learner:
         inputs = fused_update.blank_inputs(
             self._experiment, self._sampler.draw(0, updates) if self._sampler else {}
         )
-        return fused_update.compile_updates(self._experiment, self._devices, shapes, inputs, self._donates)
+        return fused_update.compile_updates(self._experiment, self.devices, shapes, inputs, self._donates)
 
     def _restore(self) -> bool:
         """Inserts one more block of saved replay. After the last one, it publishes so that actors start."""
@@ -234,7 +239,7 @@ class Learner:
             self._experiment, fetch.position, self.run_metrics.evaluations, self.run_metrics.score
         )
         inputs = fused_update.make_inputs(self._experiment, fetch, datasets, context, self._random)
-        inputs = inputs.on(self._devices)  # This overlaps with the previous call.
+        inputs = inputs.on(self.devices)  # This overlaps with the previous call.
         with self._timed_as_update():
             self.state, outputs = self._compiled(fetch.updates).ready()(self.state, inputs)
         self._dispatched += fetch.updates
@@ -272,7 +277,7 @@ class Learner:
             found = jax.device_get(
                 self._validate(self.state, inputs._replace(datasets=self._sampler.validation))
             )
-        metrics = _finite({f"validation/{name}": value for name, value in found.items()}, self._dispatched)
+        metrics = finite({f"validation/{name}": value for name, value in found.items()}, self._dispatched)
         loss = sum(value for name, value in metrics.items() if name.endswith("/loss"))
         self.run_metrics.record_score(-loss)
         epoch = self._dispatched / self._sampler.updates_per_epoch(self._experiment.source_name)
@@ -293,12 +298,14 @@ class Learner:
             self._update_seconds = time.perf_counter() - self._began
         # Fetch these in one transfer, and before any arithmetic, which JAX would queue behind the next call.
         metrics, errors = jax.device_get((outputs.metrics, outputs.errors))
-        self.run_metrics.record_agent_metrics(_finite(metrics, updates))
+        self.run_metrics.record_agent_metrics(finite(metrics, updates))
         self._params = outputs.params
         self.run_metrics.count_updates(updates)
         if errors is not None:
-            _finite({"the Report's error": np.max(errors)}, updates)
-            self._client.update_priorities(keys, self._priority_scale.priorities(errors))
+            finite({fused_update.ERROR_NAME: np.max(errors)}, updates)
+            priorities, scale = self._priority_scale.after(errors.astype(np.float64))
+            self._priority_scale = PriorityScale(*map(float, scale))
+            self._client.update_priorities(keys, priorities)
         return True
 
     def _publish(self, finished: bool = False) -> None:

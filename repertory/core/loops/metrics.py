@@ -23,7 +23,7 @@ from repertory.core.run.plan import Plan
 
 PARTS = ("env", "acting", "replay", "update")
 _ROW_SECONDS = 1.0
-_ROWS_PER_RUN = 100
+ROWS_PER_RUN = 100
 _SAVED = ("env_steps", "episodes", "updates", "evaluations", "score")
 # The names of a run's own metrics. An agent's metric with one of them is logged as `agent/NAME`.
 _RESERVED = {"env_steps", "updates", "seconds", "episodes", "episode_return", "episode_length", "epoch"}
@@ -41,10 +41,19 @@ class RunMetrics:
     """
 
     def __init__(
-        self, plan: Plan, saved: Mapping[str, Any], validates: bool, actors_run_inline: bool
+        self,
+        plan: Plan,
+        saved: Mapping[str, Any],
+        validates: bool,
+        actors_run_inline: bool,
+        times_parts: bool = True,
     ) -> None:
-        """Inline actors take turns in one thread, so their times add up. Parallel actors' are averaged."""
-        self._plan, self._validates = plan, validates
+        """Inline actors take turns in one thread, so their times add up. Parallel actors' are averaged.
+
+        The parts of one compiled program cannot be timed, so `times_parts` is false for it.
+        """
+        self._plan, self._validates, self._times_parts = plan, validates, times_parts
+        self._stopped_at: float | None = None
         self._actors_run_inline, self.presence = actors_run_inline, ActorPresence()
         self._seconds = collections.defaultdict(float, dict.fromkeys(PARTS, 0.0))
         self.actors: dict[str, Mapping[str, Any]] = {}
@@ -113,7 +122,7 @@ class RunMetrics:
             return False
         first_update = self._first_update is not None and then < self._first_update[0]
         advanced = self._plan.position(self.env_steps - env_steps, self.updates - updates)
-        far = advanced >= self._plan.steps / _ROWS_PER_RUN
+        far = advanced >= self._plan.steps / ROWS_PER_RUN
         return first_update or far or time.monotonic() - then >= _ROW_SECONDS
 
     def row(self) -> dict[str, Any]:
@@ -127,6 +136,10 @@ class RunMetrics:
         self._last_row = self._now()
         return {**totals, **rates, **self._time_shares(), **means}
 
+    def stop_clock(self) -> None:
+        """Keeps whatever happens from now on out of the rates."""
+        self._stopped_at = self._now()[0]
+
     def rates_since_first_update(self) -> dict[str, float]:
         """The throughput since the first update, which leaves out start-up and compilation."""
         return self._rates(self._first_update or self._now())
@@ -136,7 +149,7 @@ class RunMetrics:
 
         The rest of the learner's time, and of the actors', is spent waiting on the replay service.
         """
-        if self._first_update is None or self.updates == self._first_update[2]:
+        if not self._times_parts or self._first_update is None or self.updates == self._first_update[2]:
             return {}
         elapsed = time.monotonic() - self._first_update[0]
         shares = {f"time/{part}": min(1.0, seconds / elapsed) for part, seconds in self._seconds.items()}
@@ -146,7 +159,7 @@ class RunMetrics:
         return shares
 
     def _now(self) -> tuple[float, int, int]:
-        return time.monotonic(), self.env_steps, self.updates
+        return self._stopped_at or time.monotonic(), self.env_steps, self.updates
 
     def _rates(self, since: tuple[float, int, int]) -> dict[str, float]:
         seconds, steps, updates = (now - then for now, then in zip(self._now(), since, strict=True))

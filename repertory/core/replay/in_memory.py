@@ -131,19 +131,14 @@ class MemoryServer:
 
         If an item is evicted during the save, the item that replaced it is saved instead.
         """
+
+        def read(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            with self._writing:
+                return self._items[block], self._priorities[block]
+
         table, inserted = self._table, self._inserted
         places = np.arange(max(0, inserted - table.size), inserted) % table.size
-        priorities, size = np.empty(len(places)), saved_replay.block_size(table.item_bytes)
-        folder.mkdir()
-        with open(folder / saved_replay.ITEMS, "wb") as file:
-            header = {"descr": "|u1", "fortran_order": False, "shape": (len(places), table.item_bytes)}
-            np.lib.format.write_array_header_1_0(file, header)
-            for start in range(0, len(places), size):
-                block = places[start : start + size]
-                with self._writing:
-                    items, priorities[start : start + size] = self._items[block], self._priorities[block]
-                file.write(items.data)
-        np.save(folder / saved_replay.PRIORITIES, priorities)
+        saved_replay.write(folder, places, table.item_bytes, read)
 
 
 class MemoryClient:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from repertory.core.activity import Activity, doing
-from repertory.core.chunk import Chunk
+from repertory.core.agent import Agent, datasets
+from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset
@@ -40,6 +42,7 @@ class DatasetSampler:
         """`data` is one long sequence, with no batch dimension. `validation` is the fraction to hold out."""
         self._data, self._sources, self._seed = data, sources, seed
         self._held = _held_out(data, validation, seeds.derive(seed, "validation"))
+        self._kept = ~self._held
         self._starts = {name: self._find_starts(source, held=False) for name, source in sources.items()}
         self._orders: dict[str, tuple[int, np.ndarray]] = {}
         if not all(map(len, self._starts.values())):
@@ -58,6 +61,10 @@ class DatasetSampler:
             starts = [self._order(name, int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)]
             drawn[name] = self._cut(np.concatenate(starts).reshape(updates, -1), source.length, held=False)
         return drawn
+
+    def for_device(self) -> Tree:
+        """The arrays that `draw_on_device` needs."""
+        return self._data, self._held, self._starts
 
     def _find_starts(self, source: Dataset, held: bool) -> np.ndarray:
         real = np.flatnonzero(~self._data.first[1:] & (self._held == held))
@@ -86,19 +93,34 @@ class DatasetSampler:
 
     def _cut(self, starts: np.ndarray, length: int, held: bool) -> Chunk:
         """Cuts windows of `length` steps at the rows `starts`, from the held-out or the training data."""
-        data, rows = self._data, starts[..., None] + np.arange(length + 1)
-        last = len(data.reward)
-        seen, steps = np.minimum(rows, last), np.minimum(rows[..., :-1], last - 1)
-        # A window that runs past the end of the data, or across the split, is padded with zero-weight steps.
-        first = data.first[seen] | (rows > last)
-        first[..., 1:] |= self._held[steps] != held
-        return Chunk(
-            obs=jax.tree.map(lambda leaf: leaf[seen], data.obs),
-            first=first,
-            action=data.action[steps],
-            reward=data.reward[steps],
-            terminal=data.terminal[steps],
-            extras=(),
-            weight=(~first[..., 1:]).astype(np.float32),
-            carry=None,
-        )
+        return _windows(self._data, self._kept if held else self._held, starts, length)
+
+
+def _windows(data: Chunk, excluded: Array, starts: Array, length: int) -> Chunk:
+    """It serves NumPy arrays and JAX's alike. `excluded` flags the rows that the windows may not use."""
+    xp = np if isinstance(starts, np.ndarray) else jnp
+    rows, last = starts[..., None] + np.arange(length + 1), len(data.reward)
+    seen, steps = xp.minimum(rows, last), xp.minimum(rows[..., :-1], last - 1)
+    # A window that runs past the end of the data, or across the split, is padded with zero-weight steps.
+    first = data.first[seen] | (rows > last)
+    first = xp.concatenate([first[..., :1], first[..., 1:] | excluded[steps]], axis=-1)
+    return Chunk(
+        obs=jax.tree.map(lambda leaf: leaf[seen], data.obs),
+        first=first,
+        action=data.action[steps],
+        reward=data.reward[steps],
+        terminal=data.terminal[steps],
+        extras=(),
+        weight=(~first[..., 1:]).astype(np.float32),
+        carry=None,
+    )
+
+
+def draw_on_device(arrays: Tree, agent: Agent, updates: int, key: Array) -> dict[str, Chunk]:
+    """Does what `DatasetSampler.draw` does, under jit and with replacement. `arrays` is from `for_device`."""
+    drawn = {}
+    for index, (name, source) in enumerate(datasets(agent).items()):
+        data, held, starts = arrays
+        picks = jax.random.choice(jax.random.fold_in(key, index), starts[name], (updates, source.batch))
+        drawn[name] = _windows(data, held, picks, source.length)
+    return drawn

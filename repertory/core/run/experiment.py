@@ -1,5 +1,6 @@
 """An agent, an environment and a plan, with the shapes that follow from them."""
 
+import copy
 import functools
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.acting import policy_step
+from repertory.core.acting.export import export_policy
 from repertory.core.acting.policy_runner import CompiledStep, PolicyRunner
 from repertory.core.agent import Agent, Context, main_source
 from repertory.core.compute import seeds, xla
@@ -32,6 +34,7 @@ class Experiment:
         table: the settings of the experience table and its rate limiter.
         batches: each source's batch size, by name.
         compiled_step: gives the policy's step, from a number of environments and whether it is greedy.
+        exported_policy: gives the policy as a `jax.export` program, from the keyword `greedy`.
     """
 
     def __init__(
@@ -69,6 +72,15 @@ class Experiment:
         self.compiled_step = functools.cache(
             functools.partial(CompiledStep, agent.policy, self.params.shapes, self.items.shapes)
         )
+        self.exported_policy = functools.cache(
+            functools.partial(export_policy, agent.policy, self.params.shapes, carry, task.observation)
+        )
+
+    def with_seed(self, seed: int) -> "Experiment":
+        """The same experiment for another seed. The two share what either has traced."""
+        other = copy.copy(self)
+        other.seed = seed
+        return other
 
     @property
     def is_small(self) -> bool:

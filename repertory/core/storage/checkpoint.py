@@ -15,31 +15,31 @@ import numpy as np
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.core.storage import file_io, saved_replay
-from repertory.core.storage.trees import named_leaves
+from repertory.core.storage.trees import is_key, named_leaves
 
-FORMAT = 1
-_STATE, _MANIFEST, _REPLAY = "state.safetensors", "manifest.json", "replay"
+FORMAT = 2  # It adds the environments' state. A checkpoint without that is written as format 1.
+_STATE, _ENVS, _MANIFEST, _REPLAY = "state.safetensors", "envs.safetensors", "manifest.json", "replay"
 
 
 class Snapshot(NamedTuple):
-    """The learner's arrays, its counters as plain data, and the names of arrays that may hold infinity."""
+    """The learner's arrays, its counters as plain data, and the names of arrays that may hold infinity.
+
+    Only a compiled run has `envs`: the state of its environments, and of its random streams.
+    """
 
     state: Tree
     progress: Mapping[str, Any]
     unbounded: Collection[str] = ()
+    envs: Tree = None
 
 
 class Damaged(Exception):
     """A checkpoint's files are missing, or have changed since they were written."""
 
 
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _arrays(tree: Tree) -> dict[str, np.ndarray]:
     leaves = named_leaves(tree).items()
-    return {name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf) for name, leaf in leaves}
+    return {name: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf) for name, leaf in leaves}
 
 
 def not_finite(tree: Tree) -> list[str]:
@@ -50,7 +50,7 @@ def not_finite(tree: Tree) -> list[str]:
 def check_storable(shapes: Tree) -> None:
     """Refuses a state with an array that could not be saved and read back, which would lose the run."""
     for name, leaf in named_leaves(shapes).items():
-        if not (_is_key(leaf) or leaf.dtype.name in file_io.DTYPES.values()):
+        if not (is_key(leaf) or leaf.dtype.name in file_io.DTYPES.values()):
             raise UsageError(
                 f"A checkpoint cannot hold the agent's {name}, whose dtype is {leaf.dtype}. "
                 f"Use one of {', '.join(file_io.DTYPES.values())}."
@@ -95,12 +95,15 @@ def save(
     try:
         partial.mkdir(parents=True)
         file_io.write_arrays(partial / _STATE, _arrays(snapshot.state))
+        if snapshot.envs is not None:
+            file_io.write_arrays(partial / _ENVS, _arrays(snapshot.envs))
         if save_replay is not None:
             save_replay(partial / _REPLAY)
         files = sorted(path for path in partial.rglob("*") if path.is_file())
         checksums = {path.relative_to(partial).as_posix(): _sha256(path, sync=True) for path in files}
+        version = 1 if snapshot.envs is None else 2
         file_io.write_json(
-            partial / _MANIFEST, {"format": FORMAT, **snapshot.progress, **about, "files": checksums}
+            partial / _MANIFEST, {"format": version, **snapshot.progress, **about, "files": checksums}
         )
         file_io.write(partial / f"{_MANIFEST}.sha256", _sha256(partial / _MANIFEST).encode())
         partial.rename(checkpoints / name)
@@ -139,17 +142,21 @@ def saved_items(folder: Path) -> int | None:
     return saved_replay.count(folder / _REPLAY) if (folder / _REPLAY).is_dir() else None
 
 
-def read_state(folder: Path, like: Tree) -> Tree:
+def has_envs(manifest: Mapping[str, Any]) -> bool:
+    return _ENVS in manifest["files"]
+
+
+def read_state(folder: Path, like: Tree, file: str = _STATE) -> Tree:
     """Reads the saved state, which must have exactly the names, shapes and dtypes of `like`."""
-    saved, leaves = file_io.read_arrays(folder / _STATE), []
+    saved, leaves = file_io.read_arrays(folder / file), []
     for name, leaf in named_leaves(like).items():
-        plain = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
+        plain = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
         array = saved.pop(name, None)
         if array is None or (array.shape, array.dtype) != (plain.shape, plain.dtype):
             has = "none" if array is None else f"{array.dtype}{list(array.shape)}"
             needs = f"{plain.dtype}{list(plain.shape)}"
             raise UsageError(f"{folder} does not fit the agent, which needs {name} as {needs}. It has {has}.")
-        leaves.append(jax.random.wrap_key_data(jnp.asarray(array)) if _is_key(leaf) else array)
+        leaves.append(jax.random.wrap_key_data(jnp.asarray(array)) if is_key(leaf) else array)
     if saved:
         raise UsageError(f"{folder} does not fit the agent, which has no {next(iter(saved))}.")
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
@@ -178,6 +185,9 @@ class StartPoint:
 
     def state(self, like: Tree) -> Tree:
         return read_state(Path(str(self.checkpoint)), like)
+
+    def envs(self, like: Tree) -> Tree:
+        return read_state(Path(str(self.checkpoint)), like, _ENVS)
 
     def replay(self, item_bytes: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields blocks of the items to restore, with their priorities."""

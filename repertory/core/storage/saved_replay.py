@@ -1,4 +1,4 @@
-"""Reads the replay in a checkpoint, whichever service saved it, without needing that service.
+"""The replay in a checkpoint. It is read without the service that saved it, and Reverb writes its own.
 
 Reverb's own restore is not used. It would bring back old events and parameters, and silently override a
 changed capacity or rate limiter.
@@ -7,7 +7,7 @@ changed capacity or rate limiter.
 import io
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,24 @@ ITEMS_PER_WRITER = 48  # With 50 or more items unconfirmed, a Reverb writer logs
 def block_size(item_bytes: int) -> int:
     """How many items to move at a time."""
     return max(1, min(ITEMS_PER_WRITER, _BLOCK_BYTES // item_bytes))
+
+
+def write(
+    folder: Path,
+    places: np.ndarray,
+    item_bytes: int,
+    read: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+) -> None:
+    """Saves the items at `places`, oldest first. `read` gives a few at a time, with their priorities."""
+    priorities, size = np.empty(len(places)), block_size(item_bytes)
+    folder.mkdir()
+    with open(folder / ITEMS, "wb") as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": (len(places), item_bytes)}
+        np.lib.format.write_array_header_1_0(file, header)
+        for start in range(0, len(places), size):
+            items, priorities[start : start + size] = read(places[start : start + size])
+            file.write(items.data)
+    np.save(folder / PRIORITIES, priorities)
 
 
 class _Inflating(io.RawIOBase):

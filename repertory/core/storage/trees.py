@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from repertory.core.chunk import Tree
@@ -12,6 +13,29 @@ from repertory.core.chunk import Tree
 def named_leaves(tree: Tree) -> dict[str, Any]:
     """A tree's leaves, in order, each under the path that leads to it."""
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether an array, or the shape of one, is of JAX's typed random keys."""
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def to_host(tree: Tree) -> Tree:
+    """Copies a tree into NumPy arrays. A typed random key becomes its raw numbers."""
+    return jax.tree.map(lambda leaf: np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf), tree)
+
+
+def from_host(arrays: Tree, like: Tree) -> Tree:
+    """The inverse of `to_host`. The result shares no memory with `arrays`, so it can be donated."""
+
+    def one(array: np.ndarray, like: Any) -> Any:
+        return (
+            jax.random.wrap_key_data(jnp.array(array), impl=like.dtype._impl)
+            if is_key(like)
+            else jnp.array(array)
+        )
+
+    return jax.tree.map(one, arrays, like)
 
 
 class TreeLayout:

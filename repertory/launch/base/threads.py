@@ -10,10 +10,14 @@ from repertory.launch.base import cores
 _DISPATCH = "jax_cpu_enable_async_dispatch"
 
 
+def precision_environment() -> dict[str, str]:
+    """A script may have turned 64 bits on, and every other process must trace the same dtypes."""
+    return {"JAX_ENABLE_X64": "1"} if jax.config.jax_enable_x64 else {}  # type: ignore[attr-defined]
+
+
 def environment(role: str, experiment: Experiment, here: bool = True) -> dict[str, str]:
     """Environment variables for a node, on this machine if `here`. Only the learner sees an accelerator."""
-    # A script may have turned 64 bits on, and every node must trace the same dtypes as the launcher.
-    x64 = {"JAX_ENABLE_X64": "1"} if jax.config.jax_enable_x64 else {}  # type: ignore[attr-defined]
+    x64 = precision_environment()
     if role != "learner":
         return {**x64, **_threads(1, "NPROC", "OMP_NUM_THREADS"), "JAX_PLATFORMS": "cpu"}
     if experiment.is_small:

@@ -25,6 +25,7 @@ from repertory.launch.cli import (
     report,
     resume,
     serve,
+    sweep,
     train,
 )
 from repertory.launch.cli.command import Command
@@ -33,7 +34,7 @@ from repertory.launch.records.result import RunFailed
 
 _COMMANDS: dict[str, Command] = {
     module.command.name: module.command
-    for module in (train, resume, evaluate, record, report, export, check, serve, join, replay, doctor)
+    for module in (train, resume, sweep, evaluate, record, report, export, check, serve, join, replay, doctor)
 }
 # These commands may run a policy in this process.
 _RUN_A_POLICY = {"train", "resume", "eval", "record", "check"}

@@ -31,6 +31,7 @@ ENV_HELP = {
         "Id": "a Gymnasium id, such as CartPole-v1",
         "module:Id": "an id that the module registers when it is imported",
         "envpool/Id": "a task of EnvPool's, which is stepped as one batch",
+        "gymnax/Id": "a JAX environment, as are brax/id and playground/Id",
         "file.py:factory": "a function or class, in a file, that makes one environment or num_envs of them",
         "module:factory": "the same, in an importable module",
     }

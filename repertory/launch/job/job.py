@@ -13,11 +13,13 @@ from repertory.core.activity import Activity, doing
 from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.compute import seeds
 from repertory.core.envs.envpool_adapter import EnvPoolFactory
+from repertory.core.envs.jax_envs.libraries import JaxEnvFactory
 from repertory.core.errors import SpaceError, UsageError, one_line
 from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
+from repertory.core.sources import Queue
 from repertory.core.task import Task
 from repertory.launch.base.console import Say
 from repertory.launch.datasets import convert, dataset_files
@@ -60,8 +62,8 @@ class Job:
         if self.env.make_env is None:
             return f"{agent} on a dataset"
         if self.env_name:
-            is_envpool = isinstance(self.env.make_env.source, EnvPoolFactory)
-            return f"{agent} on {self.env_name if is_envpool else origins.short_name(self.env_name)}"
+            names_a_library = isinstance(self.env.make_env.source, EnvPoolFactory | JaxEnvFactory)
+            return f"{agent} on {self.env_name if names_a_library else origins.short_name(self.env_name)}"
         made = self.env.make_env.registered
         return f"{agent} on {origins.label(self.env.make_env.source)}" + (f" ({made.id})" if made else "")
 
@@ -123,6 +125,8 @@ class Job:
         run, agent = self.run, self.agent()
         assert run.steps is not None and run.actors is not None and run.envs_per_actor is not None
         _, source = main_source(agent)
+        if run.launcher == "compiled" and isinstance(source, Queue):
+            source = dataclasses.replace(source, max_lag=0)  # Acting and learning take turns there.
         plan = Plan(source=source, steps=run.steps, actors=run.actors, envs_per_actor=run.envs_per_actor)
         return Experiment(
             agent, self.task, self.env.make_env, plan, run.seed, self.env.stacked, run.devices, run.precision

@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.compute import seeds
 from repertory.core.envs.factory import EnvMaker
+from repertory.core.envs.jax_envs.libraries import JaxEnvFactory
 from repertory.core.errors import UsageError
 from repertory.launch.base.console import Say
 from repertory.launch.base.user_errors import as_usage_error
@@ -47,7 +48,7 @@ def resolve(
     """
     factory = agent_names.find_agent(agent)
     source, env_name = (None, None) if env is None else (env_names.find_env(env), origins.name_of(env))
-    run, config = _apply_settings(factory, source, layers)
+    run, config = apply_settings(factory, source, layers)
     if arrays is not None:
         run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
     elif run.dataset is not None:
@@ -69,9 +70,10 @@ def resolve(
     )
 
 
-def _apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:
+def apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:
+    """The run's settings and the agent's config, from their defaults, any preset for `source`, and the layers."""
     run, config = RunSettings(), default_config(factory)
-    if isinstance(source, EnvSpec) and (owner := agent_names.preset_owner(factory)):
+    if isinstance(source, EnvSpec | JaxEnvFactory) and (owner := agent_names.preset_owner(factory)):
         built_in, chosen_by_factory = owner
         preset = settings_file.preset(built_in, source.id)
         table = {

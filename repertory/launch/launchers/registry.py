@@ -53,6 +53,12 @@ class Launcher:
         )
 
 
+def _load_compiled() -> LauncherModule:
+    from repertory.launch.launchers import compiled
+
+    return compiled
+
+
 def _load_inline() -> LauncherModule:
     from repertory.launch.launchers import inline
 
@@ -78,6 +84,7 @@ def _load_ray() -> LauncherModule:
 
 
 LAUNCHERS = {
+    "compiled": Launcher(load=_load_compiled, in_process=True),
     "inline": Launcher(load=_load_inline, in_process=True),
     "launchpad": Launcher(
         load=_load_launchpad,

@@ -16,6 +16,7 @@ AGENTS = {
     "impala": "asynchronous actor-critic with V-trace; any actions",
     "mpo": "maximum a posteriori policy optimisation; bounded Box actions",
     "ppo": "proximal policy optimisation; any actions",
+    "pqn": "Q-learning on many environments at once, with no replay; Discrete actions",
     "r2d2": "recurrent DQN; Discrete actions",
     "reinforce": "Monte Carlo policy gradient; any actions",
     "sac": "soft actor-critic; bounded Box actions",

@@ -49,6 +49,7 @@ class EnvInfo:
         rules: how images are scaled, whether masks are honoured, and how wide bounds are explored.
         joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
         why_only_one: why a process can hold only one copy of the environment, if that is so.
+        can_compile: whether the compiled launcher can run it.
     """
 
     make_env: EnvMaker | None
@@ -60,6 +61,7 @@ class EnvInfo:
     rules: EnvRules = EnvRules()  # noqa: RUF009 (it is immutable)
     joint_actions: bool = False
     why_only_one: str | None = None
+    can_compile: bool = False
 
     @property
     def actions(self) -> Actions:

@@ -1,17 +1,20 @@
 """From the name that a user types to an environment."""
 
+import contextlib
 import dataclasses
 import difflib
 import importlib
 import importlib.util
 import re
+import sys
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from repertory.core.envs.envpool_adapter import EnvPoolFactory
-from repertory.core.errors import UsageError
+from repertory.core.envs.jax_envs.libraries import LIBRARIES, JaxEnvFactory
+from repertory.core.errors import UsageError, suggest
 from repertory.launch.lookup.factories import Factory
 from repertory.launch.lookup.user_code import find_function, import_code
 
@@ -61,8 +64,25 @@ def _envpool_factory(task_id: str) -> EnvPoolFactory:
     return EnvPoolFactory(task_id)
 
 
+def _jax_env_factory(env_id: str) -> JaxEnvFactory:
+    namespace, _, name = env_id.partition("/")
+    library = LIBRARIES[namespace]
+    if not importlib.util.find_spec(library.module.partition(".")[0]):
+        python = "" if namespace == "gymnax" else ", on Python 3.11 or later"
+        raise UsageError(
+            f"{env_id} needs Repertory's extra `jax-envs`{python}: pip install '.[jax-envs]' in a clone."
+        )
+    with contextlib.redirect_stdout(sys.stderr):  # MJX prints warnings, which `eval --json` must not.
+        known = list(library.ids(import_code(library.module)))
+    if name not in known:
+        raise UsageError(
+            f"Unknown environment {env_id!r}. {suggest(env_id, (f'{namespace}/{each}' for each in known))}"
+        )
+    return JaxEnvFactory(env_id)
+
+
 def find_env(env: str | EnvSpec | Factory) -> EnvSpec | Factory:
-    """A Gymnasium id, `envpool/Id`, `module:Id` or a factory's name, as what other processes can use."""
+    """An id, with any library's name or `module:` before it, or a factory's name, as other processes need it."""
     if callable(env) or isinstance(env, EnvSpec):
         return env
     if not isinstance(env, str):
@@ -76,6 +96,8 @@ def find_env(env: str | EnvSpec | Factory) -> EnvSpec | Factory:
             raise UsageError(f"Unknown environment {env!r}. Name its factory too: {env}:make_env.")
         if env.startswith("envpool/") and env not in gymnasium.registry:
             return _envpool_factory(env.removeprefix("envpool/"))
+        if env.rpartition("/")[0] in LIBRARIES and env not in gymnasium.registry:
+            return _jax_env_factory(env)
         return registered_spec(env)
     module = import_code(where)
     if name in gymnasium.registry or not name.isidentifier():

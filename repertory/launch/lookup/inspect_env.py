@@ -17,6 +17,8 @@ from repertory.core.envs.batch import time_limit
 from repertory.core.envs.copies import make_copies
 from repertory.core.envs.dm_env_adapter import FromDmEnv
 from repertory.core.envs.factory import EnvMaker, needs_num_envs, takes_seed
+from repertory.core.envs.jax_envs import libraries
+from repertory.core.envs.observations import is_float_image
 from repertory.core.envs.vector_envs import OneOfBatch
 from repertory.launch.base import cleanup
 from repertory.launch.base.console import Say
@@ -52,9 +54,14 @@ def inspect(
     ):
         (env,), _ = make_copies(make_env, [seed], stack, allow_fewer=False)
         trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None
+        jax_env = libraries.behind(env)
         with stall_guard:
-            trial.run(seed)
-            if tries_two:
+            # Running a JAX environment means compiling it, and its shapes say all but how images are scaled.
+            if jax_env and not any(is_float_image(leaf) for _, leaf in nested.leaves(env.observation_space)):
+                trial.failure, trial.has_mask = None, jax_env.has_mask
+            else:
+                trial.run(seed)
+            if tries_two and not jax_env:
                 why_only_one = "a second copy never finishes starting"  # This stays if the guard gives up.
                 why_only_one = make_copies(
                     make_env, [seed + 1], stack, allow_fewer=True, beside=[env]
@@ -62,7 +69,8 @@ def inspect(
         spec = env.unwrapped.spec
         if spec is not None and callable(make_env.source) and spec.id in gymnasium.registry:
             make_env = dataclasses.replace(make_env, registered=env_names.registered_spec(spec.id))
-        make_env = dataclasses.replace(make_env, batched=_has_batches(make_env, env))
+        make_env = dataclasses.replace(make_env, batched=_has_batches(make_env, env), is_jax=bool(jax_env))
+        can_compile = bool(jax_env or libraries.func_env_inside(env))
         wants_mask = trial.has_mask if rules.action_masks is None else rules.action_masks
         choices = choice_sizes(env.action_space)
         if wants_mask and choices and not masks.is_masked(env.observation_space, choices):
@@ -76,6 +84,7 @@ def inspect(
             masked=make_env.masked,
             rules=rules,
             why_only_one=why_only_one,
+            can_compile=can_compile,
         )
         if rules.scale_images is None and _images_are_scaled_already(info, trial):
             info = dataclasses.replace(info, rules=rules._replace(scale_images=False))

@@ -9,6 +9,8 @@ import time
 from typing import Any
 
 from repertory.core.activity import Activity, doing
+from repertory.core.compute.devices import Devices
+from repertory.core.loops.compiled.seed_learner import SeedLearner
 from repertory.core.loops.learner import Learner
 from repertory.core.replay.service import Client, Unavailable
 from repertory.core.run.dataset_sampler import DatasetSampler
@@ -37,22 +39,16 @@ def describe_run(job: Job, experiment: Experiment) -> dict[str, Any]:
     }
 
 
-class CheckpointingLearner:
-    """A Learner that saves a checkpoint every `checkpoint_every` seconds, and once more at the end."""
+def mention_hardware(devices: Devices, send: Send) -> None:
+    if str(devices) != "1 x cpu":
+        send(Notice(f"The learner runs on {devices}."))
 
-    def __init__(
-        self,
-        job: Job,
-        experiment: Experiment,
-        sampler: DatasetSampler | None,
-        start: checkpoint.StartPoint,
-        send: Send,
-    ) -> None:
-        self._learner = Learner(
-            experiment, lambda row: send(messages.Metrics(row)), start, sampler, job.run.launcher == "inline"
-        )
-        if self._learner.hardware != "1 x cpu":
-            send(Notice(f"The learner runs on {self._learner.hardware}."))
+
+class Checkpointing:
+    """Steps a learner, and saves a checkpoint every `checkpoint_every` seconds and once more at the end."""
+
+    def __init__(self, job: Job, experiment: Experiment, learner: Learner | SeedLearner, send: Send) -> None:
+        self._learner = learner
         self._profiler = Profiler(job.out / "profile" if job.run.profile else None)
         self._job, self._send, self._description = job, send, describe_run(job, experiment)
         self._with_replay = job.run.checkpoint_replay and isinstance(experiment.plan.source, Replay)
@@ -67,10 +63,6 @@ class CheckpointingLearner:
     @property
     def finished(self) -> bool:
         return self._learner.finished
-
-    def connect(self, client: Client) -> None:
-        self._client = client
-        self._learner.connect(client)
 
     def step(self) -> bool:
         did_work = self._learner.step()
@@ -130,10 +122,12 @@ class CheckpointingLearner:
             checkpoint.save, folder, snapshot, self._description, keep=run.keep_checkpoints
         )
 
+        write_replay = self._learner.replay_writer() if with_replay else None
+
         def save() -> None:
             try:
                 try:
-                    write(self._client.save if with_replay else None)
+                    write(write_replay)
                 except OSError as error:
                     if not with_replay:
                         raise
@@ -167,3 +161,26 @@ class CheckpointingLearner:
         if error is not None:
             raise error
         return None
+
+
+class CheckpointingLearner(Checkpointing):
+    """The learner's worker, under every launcher that has actors."""
+
+    _learner: Learner
+
+    def __init__(
+        self,
+        job: Job,
+        experiment: Experiment,
+        sampler: DatasetSampler | None,
+        start: checkpoint.StartPoint,
+        send: Send,
+    ) -> None:
+        learner = Learner(
+            experiment, lambda row: send(messages.Metrics(row)), start, sampler, job.run.launcher == "inline"
+        )
+        mention_hardware(learner.devices, send)
+        super().__init__(job, experiment, learner, send)
+
+    def connect(self, client: Client) -> None:
+        self._learner.connect(client)

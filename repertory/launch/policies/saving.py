@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 
-from repertory.core.acting.export import export_policy
 from repertory.core.errors import UsageError
 from repertory.core.run.experiment import Experiment
 from repertory.core.storage import file_io
@@ -82,9 +81,7 @@ class PolicyWriter:
         job, experiment, files = self._job, self._experiment, {}
         carry = experiment.carry_shapes
         for mode, file in policy_files.EXPORTS.items():
-            shapes = experiment.params.shapes, carry, experiment.task.observation
-            program = export_policy(experiment.agent.policy, *shapes, greedy=mode == "greedy")
-            files[file] = bytes(program.serialize())
+            files[file] = bytes(experiment.exported_policy(greedy=mode == "greedy").serialize())
         description = {
             "agent": job.agent_name,
             "config": dataclasses.asdict(job.config),

@@ -1,6 +1,7 @@
 """How a run ends for its caller: with a Result, or with RunFailed."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -36,4 +37,10 @@ class Result:
 
 
 class RunFailed(RuntimeError):
-    """A node failed. The message names it and holds its traceback."""
+    """A node failed, or some of a sweep's runs did. The message names it and holds its traceback.
+
+    Attributes:
+        results: for a sweep, the Result of every run that has one.
+    """
+
+    results: Sequence[Result] = ()

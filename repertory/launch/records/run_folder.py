@@ -88,13 +88,17 @@ def discard(out: Path, also: str | None) -> None:
                 (out / name).unlink(missing_ok=True)
 
 
+def name_for(agent: Any, env: Any) -> str:
+    """The agent and the environment, as part of a folder's name."""
+    words = (origins.name_of(each) or "custom" for each in (agent, env) if each is not None)
+    return "-".join(re.sub(r"[^\w.-]+", "-", origins.short_name(word)) for word in words)
+
+
 def choose(out: Any, agent: Any, env: Any) -> Path:
     """The folder that was asked for, or a new name under `runs`."""
     if out is None:
-        words = (origins.name_of(each) or "custom" for each in (agent, env) if each is not None)
-        names = (re.sub(r"[^\w.-]+", "-", origins.short_name(word)) for word in words)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9 // 1000:06d}"
-        return Path("runs", "-".join([*names, stamp])).absolute()
+        return Path("runs", f"{name_for(agent, env)}-{stamp}").absolute()
     return Path(out).expanduser().absolute()
 
 
@@ -144,16 +148,19 @@ def locked(out: Path) -> Iterator[None]:
         lock.release()
 
 
-def write_description(job: "Job") -> None:
-    """Writes `config.toml` and then `run.json`, whose presence is what marks the folder as a run."""
-    description: dict[str, Any] = {"format": FORMAT, "agent": job.agent_name, "env": job.env_name}
-    description.update(title=job.title, has_env=job.env.make_env is not None, **_code_locations(job))
+def identity(job: "Job") -> dict[str, Any]:
+    """The fields of `run.json` that say which agent and which environment a run has."""
     unnamed: dict[str, Any] = {"agent": None if job.agent_name else job.factory}
     if job.env.make_env and not job.env_name:
         unnamed["env"] = job.env.make_env.source
-    description["fingerprints"] = {
-        part: fingerprint(each) for part, each in unnamed.items() if each is not None
-    }
+    fingerprints = {part: fingerprint(each) for part, each in unnamed.items() if each is not None}
+    return {"agent": job.agent_name, "env": job.env_name, "fingerprints": fingerprints}
+
+
+def write_description(job: "Job") -> None:
+    """Writes `config.toml` and then `run.json`, whose presence is what marks the folder as a run."""
+    description: dict[str, Any] = {"format": FORMAT, **identity(job)}
+    description.update(title=job.title, has_env=job.env.make_env is not None, **_code_locations(job))
     description["versions"] = {"python": platform.python_version()}
     for package in ("repertory", "jax", "gymnasium"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -76,16 +76,17 @@ class RunWriter:
         self._display.update(row, learning=is_learning)
         self._caller.hear(row)
 
-    def rewind(self, updates: int, env_steps: int) -> int:
+    def rewind(self, updates: int, env_steps: int, with_envs: bool = False) -> int:
         """Goes back to a checkpoint's counts, or to zeros. Returns the count of steps to go on from.
 
         Later rows move to a file of their own, so that `metrics.jsonl` describes only the learning that
-        the checkpoint holds.
+        the checkpoint holds. Steps that were taken before its next update still count, unless it is
+        `with_envs`, which will take those steps again.
         """
         kept, limit = 0, updates if env_steps or updates else -1
         for row in json_lines.read(self._metrics_file):
             if metrics_file.has_counts(row):
-                if row["updates"] > limit:
+                if row["updates"] > limit or (with_envs and row["env_steps"] > env_steps):
                     break
                 env_steps = max(env_steps, int(row["env_steps"]))
             kept += 1

@@ -6,7 +6,7 @@ from typing import Any
 
 from repertory.core.errors import UsageError
 from repertory.core.run.actor_setup import steps_batches
-from repertory.core.sources import Dataset, Replay, Source, has_rounds
+from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
 from repertory.launch.base import accelerators, command_line, cores
 from repertory.launch.base.console import Say
 from repertory.launch.launchers.registry import LAUNCHERS
@@ -25,18 +25,38 @@ def _implied_launcher(run: RunSettings) -> str | None:
     return "processes" if run.inference == "learner" else None
 
 
-def _launcher(run: RunSettings, say: Say) -> Any:
+def _others() -> str:
+    return " or ".join(name for name, each in LAUNCHERS.items() if each.is_installed() and name != "compiled")
+
+
+def _check_compiled(source: Source, env: EnvInfo) -> None:
+    if isinstance(source, Dataset):
+        raise UsageError(
+            f"The compiled launcher is for agents that gather experience, and this one learns from a dataset "
+            f"alone. Use --launcher {_others()}."
+        )
+    if not env.can_compile:
+        raise UsageError(
+            "The compiled launcher needs a JAX environment, with no Python wrapper, and this one runs in "
+            f"Python. Use --launcher {_others()}."
+        )
+
+
+def _launcher(run: RunSettings, source: Source, env: EnvInfo, say: Say) -> Any:
     if run.debug:
         if run.launcher not in (None, "inline"):
             raise UsageError(f"debug runs inline, and launcher is {run.launcher}. Add --launcher inline.")
         return "inline"
     if asked := run.launcher or _implied_launcher(run):
         if not LAUNCHERS[asked].is_installed():
-            others = " or ".join(name for name, each in LAUNCHERS.items() if each.is_installed())
             raise UsageError(
-                f"The {asked} launcher is not installed. It {LAUNCHERS[asked].requirement}. Or use {others}."
+                f"The {asked} launcher is not installed. It {LAUNCHERS[asked].requirement}. Or use {_others()}."
             )
+        if asked == "compiled":
+            _check_compiled(source, env)
         return asked
+    if env.make_env and env.make_env.is_jax and not (isinstance(source, Dataset) or run.replay_process):
+        return "compiled"
     if LAUNCHERS["launchpad"].is_installed():
         return "launchpad"
     if not LAUNCHERS["processes"].is_installed():
@@ -107,11 +127,22 @@ def _envs_per_actor(source: Source, actors: int) -> int:
     return max(2, min(_ENVS_PER_ACTOR, _ENVS_IN_ALL // max(1, actors)))
 
 
+def _compiled_envs(run: RunSettings, source: Source, actors: int, say: Say) -> int:
+    """A compiled run has no actors, and steps all of their environments as one batch."""
+    if isinstance(source, Queue) and not run.envs_per_actor:
+        count = _largest_divisor(source.batch, min(MOST_ENVS, source.batch))
+    else:
+        count = actors * (run.envs_per_actor or _envs_per_actor(source, actors))
+    if actors > 1:
+        say(f"The compiled launcher has no actors. It steps {count:,} environments as one batch.")
+    return count
+
+
 def complete(
     run: RunSettings, source: Source, env: EnvInfo, updates_per_epoch: float | None, say: Say
 ) -> RunSettings:
     """The settings with every default worked out. `updates_per_epoch` is None unless the agent is offline."""
-    launcher = _launcher(run, say)
+    launcher = _launcher(run, source, env, say)
     _check_deployment(run, source, launcher)
     if run.replay_host and run.checkpoint_replay and isinstance(source, Replay):
         say("Checkpoints are without replay, which is on another host.")
@@ -121,6 +152,8 @@ def complete(
             raise UsageError("epochs is for an offline agent. Did you mean steps, or agent.epochs?")
         steps = math.ceil(run.epochs * updates_per_epoch)
     actors = _actors(run, source, launcher, say)
+    if launcher == "compiled":
+        run, actors = dataclasses.replace(run, envs_per_actor=_compiled_envs(run, source, actors, say)), 1
     # One vector environment in a process is enough for any number of environments.
     if env.why_only_one and (actors or run.port) and not steps_batches(env.make_env, source):
         run = dataclasses.replace(run, envs_per_actor=_one_env_per_actor(run, env.why_only_one, say))

@@ -140,7 +140,7 @@ def _check_inline_copies(job: Job) -> None:
 def _check_batch(job: Job, source: Source) -> None:
     """Has a factory of vector environments make one at the actors' size, which `EnvMaker.batch` checks."""
     make_env, run = job.env.make_env, job.run
-    is_users = make_env and callable(make_env.source) and not job.env.why_only_one
+    is_users = make_env and callable(make_env.source) and not (job.env.why_only_one or make_env.is_jax)
     if make_env and is_users and steps_batches(make_env, source) and (run.actors or run.port):
         with (
             as_usage_error("Cannot make the vector environment"),

@@ -12,6 +12,7 @@ from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.core.loops import fused_update
 from repertory.core.run.experiment import Experiment
+from repertory.core.run.plan import Plan
 from repertory.core.sources import Queue
 from repertory.core.storage import checkpoint
 from repertory.core.storage.checkpoint import StartPoint
@@ -77,17 +78,22 @@ def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedChe
         raise UsageError(f"steps is the new total, and the run has already done {done:,}.")
 
 
+def finished_result(job: Job, plan: Plan) -> Result | None:
+    """The stored result, if the run has spent this job's budget or has met its goal."""
+    if (result := run_folder.read_result(job.out)) is None or result.status != "finished":
+        return None
+    goal = job.run.stop_at_return
+    met = goal is not None and result.eval_return is not None and result.eval_return >= goal
+    return result if met or plan.position(result.env_steps, result.updates) >= plan.steps else None
+
+
 def _result_if_finished(
     job: Job, experiment: Experiment, saved: recovery.VerifiedCheckpoint | None
 ) -> Result | None:
     """The stored result, if there is nothing left to do."""
-    if (result := run_folder.read_result(job.out)) is None:
+    if (result := finished_result(job, experiment.plan)) is None or saved is None:
         return None
     spent = experiment.plan.position(result.env_steps, result.updates) >= experiment.plan.steps
-    goal = job.run.stop_at_return
-    met = goal is not None and result.eval_return is not None and result.eval_return >= goal
-    if result.status != "finished" or not (spent or met) or saved is None:
-        return None
     hint = "Give a larger --steps" if spent else "Give a higher --stop-at-return, or none,"
     if stored_settings.changes(stored_settings.at_checkpoint(saved), job):
         say("The changed settings are not stored, since nothing is left to run.")
@@ -123,22 +129,28 @@ def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any
         ):
             stored.pop("envs_per_actor", None)  # It was each actor's share of a round.
             prepared = preflight.prepare(agent, env, out, layers, lambda notice: None, saved_spaces=spaces)
-        job, experiment, _ = prepared
-        if saved is not None:
-            _check_changes(job, experiment, saved)
-        if result := _result_if_finished(job, experiment, saved):
-            return result
-        training.check_launch(job)
-        if changes := stored_settings.changes(
-            stored_settings.at_checkpoint(saved) if saved else in_file, job
-        ):
-            say(f"Changed {changes}.")
-        if saved is not None:
-            run_folder.note_checkpoint(out)
+        opened = reopen(prepared, saved, in_file)
+        return opened if isinstance(opened, Result) else training.launch(opened, caller)
 
-        def find_start(state: RunState) -> StartPoint:
-            start = recovery.rewind(saved, job, experiment, state)
-            state.writer.add_to_history("resume", changed=changes)
-            return start
 
-        return training.launch("Resuming", prepared, caller, find_start)
+def reopen(
+    prepared: preflight.Prepared, saved: recovery.VerifiedCheckpoint | None, in_file: Mapping[str, Any]
+) -> training.Opened | Result:
+    """A job in a locked run folder, ready to go on. If nothing is left to do, it is the run's Result."""
+    job, experiment, _ = prepared
+    if saved is not None:
+        _check_changes(job, experiment, saved)
+    if result := _result_if_finished(job, experiment, saved):
+        return result
+    training.check_launch(job)
+    if changes := stored_settings.changes(stored_settings.at_checkpoint(saved) if saved else in_file, job):
+        say(f"Changed {changes}.")
+    if saved is not None:
+        run_folder.note_checkpoint(job.out)
+
+    def find_start(state: RunState) -> StartPoint:
+        start = recovery.rewind(saved, job, experiment, state)
+        state.writer.add_to_history("resume", changed=changes)
+        return start
+
+    return training.Opened("Resuming", prepared, find_start)

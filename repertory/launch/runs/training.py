@@ -1,9 +1,10 @@
 """One run from start to end: check it, claim its folder, launch it, and write its result and report."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from repertory.core.errors import UsageError
 from repertory.core.storage import checkpoint
@@ -40,19 +41,34 @@ def check_launch(job: Job) -> None:
     LAUNCHERS[str(job.run.launcher)].load().check(job)
 
 
+class Opened(NamedTuple):
+    """A job that has passed `check_launch`, and whose folder is locked."""
+
+    verb: str
+    prepared: Prepared
+    find_start: Callable[[RunState], StartPoint]
+
+
 def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any], caller: Caller) -> Result:
     """Runs `repertory.train`, whose docstring gives the arguments."""
     (flags, arrays), out = split_dataset(flags), run_folder.choose(out, agent, env)
-    own_dataset = None if arrays is None else OWN_DATASET
-    run_folder.check_free(out, own_dataset)
+    run_folder.check_free(out, None if arrays is None else OWN_DATASET)
     prepared = preflight.prepare(agent, env, out, [overrides.as_layer(config), (flags, "")], say, arrays)
     check_launch(prepared.job)
+    with opening(prepared, arrays) as opened:
+        return launch(opened, caller)
+
+
+@contextlib.contextmanager
+def opening(prepared: Prepared, arrays: Any) -> Iterator[Opened]:
+    """Claims the folder of a new run, for the length of a `with` block."""
+    out, own_dataset = prepared.job.out, None if arrays is None else OWN_DATASET
     with run_folder.locked(out):
         run_folder.check_free(out, own_dataset)  # Another run may have used the folder in the meantime.
         if arrays is not None:
             _store_dataset(arrays, out)
         try:
-            return launch("Training", prepared, caller, lambda state: StartPoint())
+            yield Opened("Training", prepared, lambda state: StartPoint())
         except UsageError:  # The learner refused to start. The corrected command should find the folder free.
             run_folder.discard(out, own_dataset)
             raise
@@ -65,57 +81,87 @@ def _store_dataset(arrays: Any, out: Path) -> None:
         dataset_files.write(out / OWN_DATASET, used, columns.spaces, compress=False)
 
 
-def launch(
-    verb: str, prepared: Prepared, caller: Caller, find_start: Callable[[RunState], StartPoint]
-) -> Result:
-    """Runs a job that has passed `check_launch`, and whose folder is locked."""
-    job, experiment, _ = prepared
-    with StopSignals() as signals:
+class _Recorded:
+    """A run whose records are open. It counts as failed unless `conclude` finds otherwise."""
+
+    def __init__(self, opened: Opened, caller: Caller, signals: StopSignals) -> None:
+        self._opened, self._caller, self._status = opened, caller, "failed"
+        job, experiment, _ = opened.prepared
         run_folder.write_description(job)
         with run_folder.writing(job.out):
             (job.out / "logs").mkdir(exist_ok=True)
             (job.out / "result.json").unlink(missing_ok=True)
-            _say_start(verb, prepared)
-            state, status = RunState(job, experiment, caller, signals), "failed"
-        try:
-            _run(prepared, state, find_start(state))
-            is_short = (
-                experiment.plan.position(**state.writer.counts) < experiment.plan.steps and not state.goal_met
+            _say_start(opened.verb, opened.prepared)
+            self._state = RunState(job, experiment, caller, signals)
+
+    def ready(self, announce_end: Callable[[], None]) -> Launch:
+        (job, experiment, sampler), state = self._opened.prepared, self._state
+        start = self._opened.find_start(state)
+        return Launch(
+            job=job,
+            experiment=experiment,
+            sampler=sampler,
+            start=start,
+            state=state,
+            announce_end=announce_end,
+        )
+
+    def conclude(self, failure: RunFailed | None) -> None:
+        """Takes what the launcher has said of the run."""
+        state, plan, self._failure = self._state, self._opened.prepared.experiment.plan, failure
+        if state.policy_error and not failure:
+            self._failure = RunFailed(
+                f"{state.policy_error} The checkpoint is whole, so `resume` can write it."
             )
-            status = "stopped" if signals.received or (caller.wants_to_stop and is_short) else "finished"
-        finally:
-            result = state.close("stopped" if signals.repeated else status)
-            checkpoint.clear_unfinished(job.out / "checkpoints")
-            if not signals.repeated:
-                _write_report(job.out)
-    _say_end(prepared, state, result)
-    if signals.received:
-        raise signals.exception()
+        if not self._failure:
+            is_short = plan.position(**state.writer.counts) < plan.steps and not state.goal_met
+            is_stopped = state.signals.received or (self._caller.wants_to_stop and is_short)
+            self._status = "stopped" if is_stopped else "finished"
+
+    def close(self) -> None:
+        out, is_impatient = self._opened.prepared.job.out, self._state.signals.repeated
+        self._result = self._state.close("stopped" if is_impatient else self._status)
+        checkpoint.clear_unfinished(out / "checkpoints")
+        if not is_impatient:
+            write_report([out], None)
+
+    def outcome(self) -> Result | RunFailed:
+        if not self._failure:
+            _say_end(self._opened.prepared, self._state, self._result)
+        return self._failure or self._result
+
+
+def launch(opened: Opened, caller: Caller) -> Result:
+    """Runs one job."""
+    (outcome,) = launch_together([(opened, caller)])
+    if isinstance(outcome, RunFailed):
+        raise outcome
     if caller.error is not None:
         raise caller.error
-    return result
+    return outcome
 
 
-def _run(prepared: Prepared, state: RunState, start: StartPoint) -> None:
-    job, experiment, sampler = prepared
-    with Announcer(job, experiment, state.signals) as announcer:
-        LAUNCHERS[str(job.run.launcher)].load().run(
-            Launch(
-                job=job,
-                experiment=experiment,
-                sampler=sampler,
-                start=start,
-                state=state,
-                announce_end=announcer.announce_end,
-            )
-        )
-    if state.policy_error:
-        raise RunFailed(f"{state.policy_error} The checkpoint is whole, so `resume` can write it.")
+def launch_together(runs: Sequence[tuple[Opened, Caller]]) -> list[Result | RunFailed]:
+    """Runs one job, or several seeds of a compiled one. A failure of just one of those is returned."""
+    job, experiment, _ = runs[0][0].prepared
+    launcher: Any = LAUNCHERS[str(job.run.launcher)].load()
+    with StopSignals() as signals, contextlib.ExitStack() as stack:
+        recorded = [stack.enter_context(contextlib.closing(_Recorded(*each, signals))) for each in runs]
+        announcer = Announcer(job, experiment, signals)
+        launches = [each.ready(announcer.announce_end) for each in recorded]
+        with announcer:
+            failures = launcher.run_together(launches) if len(runs) > 1 else launcher.run(*launches)
+        for index, each in enumerate(recorded):
+            each.conclude((failures or {}).get(index))
+    outcomes = [each.outcome() for each in recorded]
+    if signals.received and any(isinstance(each, Result) for each in outcomes):
+        raise signals.exception()
+    return outcomes
 
 
-def _write_report(out: Path) -> None:
+def write_report(folders: Sequence[Path], file: Path | None) -> None:
     try:
-        report_page.write([out], None)
+        report_page.write(folders, file)
     except UsageError as error:  # A report can be written later, so this is no reason to fail the run.
         say(str(error))
 
@@ -124,6 +170,8 @@ def _say_start(verb: str, prepared: Prepared) -> None:
     job, run = prepared.job, prepared.job.run
     budget = f"{run.steps:,} {'updates' if prepared.experiment.plan.offline else 'steps'}"
     actors = f"{run.actors} x {run.envs_per_actor} envs" if run.actors else "no actors"
+    if run.launcher == "compiled":
+        actors = f"{run.envs_per_actor} envs"
     actors += ", acting in the learner" * job.acts_in_learner
     actors += f", open on port {run.port}" if run.port else ""
     say(f"{verb} {job.title} for {budget} ({run.launcher}, {actors}) into {job.out}")

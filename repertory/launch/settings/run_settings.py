@@ -29,10 +29,14 @@ class RunSettings:
         int, about("the seed from which all other seeds are derived", ge=0), Listed(_TRAINING)
     ] = 0
     launcher: Annotated[
-        Literal["launchpad", "inline", "processes", "ray"] | None,
-        about("what starts the run's processes; inline runs everything in one process"),
+        Literal["launchpad", "inline", "processes", "ray", "compiled"] | None,
+        about(
+            "what starts the run's processes; inline runs everything in one, and compiled as one XLA program"
+        ),
         Listed(
-            _HARDWARE, default="launchpad if it is installed; else inline, or processes with --actors above 1"
+            _HARDWARE,
+            default="compiled for a JAX environment; else launchpad if it is installed; else inline, "
+            "or processes with --actors above 1",
         ),
     ] = None
     inference: Annotated[

@@ -58,6 +58,6 @@ def rewind(saved: VerifiedCheckpoint | None, job: Job, experiment: Experiment, s
         state.rewind(0, 0)
         return StartPoint()
     updates = saved.manifest["updates"]
-    env_steps = state.rewind(updates, saved.manifest["env_steps"])
+    env_steps = state.rewind(updates, saved.manifest["env_steps"], checkpoint.has_envs(saved.manifest))
     say(f"Going on from checkpoint {saved.folder.name}, at {env_steps:,} steps and {updates:,} updates.")
     return StartPoint(str(saved.folder), env_steps, _restorable_items(saved, experiment))

@@ -59,10 +59,10 @@ class RunState:
                 self.learner_done, self._rates = True, rates
                 self._count(actor_steps)
 
-    def rewind(self, updates: int, env_steps: int) -> int:
+    def rewind(self, updates: int, env_steps: int, with_envs: bool = False) -> int:
         """Goes back to a checkpoint's counts. Returns the count of steps to go on from."""
         self._expect_new_learner()
-        return self.writer.rewind(updates, env_steps)
+        return self.writer.rewind(updates, env_steps, with_envs)
 
     def close(self, status: str) -> Result:
         """Writes the run's last records."""

@@ -124,9 +124,10 @@ def test_events_come_once_in_order_and_never_hold_a_writer_back(service):
 @pytest.mark.parametrize("size", [1e-4, 1.0, 1e4])
 def test_new_items_get_a_priority_on_the_scale_of_the_rest(size):
     scale, errors = PriorityScale(), np.array([0.5, 1.0, 2.0]) * size
-    assert scale.priorities(errors).max() == pytest.approx(1.0, rel=0.01)  # As the warm-up's items have.
+    priorities, scale = scale.after(errors)
+    assert priorities.max() == pytest.approx(1.0, rel=0.01)  # As the warm-up's items have.
     for _ in range(100):
-        priorities = scale.priorities(errors / 20)
+        priorities, scale = scale.after(errors / 20)
     assert scale.for_new_items == priorities.max()
     assert priorities == pytest.approx([0.0125, 0.025, 0.05], rel=0.01)
 

@@ -1,0 +1,180 @@
+"""Calls the compiled programs from the host, for about a second at a time."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from repertory.core.chunk import Tree
+from repertory.core.compute.background_compile import BackgroundCompile
+from repertory.core.compute.devices import Devices
+from repertory.core.envs.jax_envs.jax_env import JaxEnv
+from repertory.core.loops import evaluator, metrics
+from repertory.core.loops.compiled.evaluation import Evaluation
+from repertory.core.loops.compiled.program import Limits, Orders, Program
+from repertory.core.loops.compiled.seed_axis import SeedAxis
+from repertory.core.loops.compiled.seed_learner import OnHost, Seed, SeedLearner
+from repertory.core.loops.compiled.step_count import StepCount
+from repertory.core.run.dataset_sampler import DatasetSampler
+from repertory.core.run.experiment import Experiment
+from repertory.core.storage import checkpoint, trees
+
+_CALL_SECONDS = 1.0
+_MOST_GROWTH = 8
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+
+
+class Evaluations(NamedTuple):
+    """A run's settings for evaluation. With no episodes, there is none."""
+
+    episodes: int
+    every: int
+    max_steps: int | None
+
+
+def _next_limit(limit: int, used: int, seconds: float) -> int:
+    """How much of some work the next call may do, given that the latest one did `used` in `seconds`."""
+    if not used:
+        return limit
+    fits = used * _CALL_SECONDS / max(seconds, 1e-6)
+    return max(1, int(min(fits, max(limit, _MOST_GROWTH * used), 2**30)))
+
+
+def _of_seed(tree: Tree, index: int) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index, ...], tree)
+
+
+class Driver:
+    """The device's side of one or several seeds. The constructor starts to compile, and `start` follows it.
+
+    Attributes:
+        learners: one for each seed.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        env: JaxEnv,
+        seeds: Sequence[Seed],
+        sampler: DatasetSampler | None,
+        evaluations: Evaluations,
+        devices: Devices,
+    ) -> None:
+        self._plan, self._seeds, self._evaluations, self._devices = (
+            experiment.plan,
+            seeds,
+            evaluations,
+            devices,
+        )
+        axis = SeedAxis(len(seeds))
+        program = Program(experiment, env, axis, devices)
+        self._fetched: dict[str, Tree] = {}
+        self._on_device: dict[str, Tree] = {}
+        self.learners = [
+            SeedLearner(experiment, seed, program.replay, self._on_host(index))
+            for index, seed in enumerate(seeds)
+        ]
+        self._keys = np.array([each.first_keys for each in self.learners])
+        self._datasets = jax.device_put(devices.put(sampler.for_device() if sampler else ()))
+        self._limits, self._evaluation_limit = Limits(1, 1), 1
+        # A call is short enough for a row of metrics at every hundredth of the run.
+        rows = self._plan.advance * (
+            self._plan.batch if self._plan.synchronous else self._plan.envs_per_actor
+        )
+        self._most_gathers = max(1, round(self._plan.steps / metrics.ROWS_PER_RUN / rows))
+
+        small = 2 if experiment.is_small and [each.platform for each in devices.used] == ["cpu"] else None
+        init = devices.jit(program.init, compiler_options=_QUICK_TO_COMPILE)
+        self._compiles = {"init": BackgroundCompile(init, self._keys)}
+        state = devices.shapes(init.eval_shape(self._keys))
+        advance = devices.jit(program.advance, donate_argnums=0)
+        arguments = self._orders([]), self._as_argument(self._limits), self._datasets
+        self._compiles["advance"] = BackgroundCompile(advance, state, *arguments, small=small)
+        self._publish = devices.jit(jax.vmap(experiment.agent.publish))
+        if evaluations.episodes:
+            self._evaluation = Evaluation(experiment, env, axis, evaluations.episodes, evaluations.max_steps)
+            start = devices.jit(self._evaluation.start, compiler_options=_QUICK_TO_COMPILE)
+            self._compiles["start evaluation"] = BackgroundCompile(start, self._keys[:, 0])
+            shapes = start.eval_shape(self._keys[:, 0]), self._publish.eval_shape(state.agent)
+            arguments = *devices.shapes(shapes), np.ones(len(seeds), bool), np.int32(1)
+            self._compiles["evaluate"] = BackgroundCompile(
+                devices.jit(self._evaluation.advance), *arguments, small=small
+            )
+
+    def has_compiled(self, wait_seconds: float) -> bool:
+        return all(each.is_done(wait_seconds) for each in self._compiles.values())
+
+    def start(self) -> list[int]:
+        """Makes the state, or restores it. Returns the seeds that had a checkpoint, but no envs in it."""
+        self._on_device["state"] = state = self._compiles["init"].ready()(self._keys)
+        unbounded, without_envs = checkpoint.not_finite(state.agent), []
+        if any(seed.start.checkpoint for seed in self._seeds):
+            arrays, shapes = trees.to_host(state), self._devices.shapes(state)
+            del state, self._on_device["state"]  # The device may have no room for two replays.
+            for index, (seed, learner) in enumerate(zip(self._seeds, self.learners, strict=True)):
+                if seed.start.checkpoint and not learner.restore(_of_seed(arrays, index)):
+                    without_envs.append(index)
+            self._on_device["state"] = self._devices.put(trees.from_host(arrays, shapes))
+        self.advance([])  # This publishes the parameters, and does nothing else.
+        for learner in self.learners:
+            learner.begin(unbounded)
+        return without_envs
+
+    def advance(self, running: Sequence[int]) -> None:
+        """Makes one call for the seeds with these indices. Their learners' `step` must follow."""
+        began, limits = time.perf_counter(), self._as_argument(self._limits)
+        self._fetched.clear()
+        state, results, params, used = self._compiles["advance"].ready()(
+            self._on_device["state"], self._orders(running), limits, self._datasets
+        )
+        self._on_device = {"state": state, "params": params, "results": results}
+        used, seconds = jax.device_get(used), time.perf_counter() - began
+        gathers, packs = (
+            _next_limit(*each, seconds) for each in zip(self._limits, map(int, used), strict=True)
+        )
+        self._limits = Limits(min(gathers, self._most_gathers), packs)
+
+    def evaluate(
+        self, wanted: Sequence[int], stopping: Callable[[], bool]
+    ) -> dict[int, evaluator.MeanScores] | None:
+        """Scores the seeds with these indices, or returns None if `stopping()` comes first."""
+        keys = np.array([each.key_for_evaluation() for each in self.learners])
+        state, is_wanted = self._compiles["start evaluation"].ready()(keys), self._flags(wanted)
+        while not stopping():
+            began, limit = time.perf_counter(), self._evaluation_limit
+            state = self._compiles["evaluate"].ready()(
+                state, self._on_device["params"], is_wanted, np.int32(limit)
+            )
+            totals = jax.device_get(state.totals)
+            if not totals.left[is_wanted].any():
+                return {index: self._evaluation.scores(_of_seed(totals, index)) for index in wanted}
+            self._evaluation_limit = _next_limit(limit, limit, time.perf_counter() - began)
+        return None
+
+    def _orders(self, running: Sequence[int]) -> Orders:
+        every = self._evaluations.every if self._evaluations.episodes else self._plan.steps
+        due = [min(self._plan.steps, (each.evaluated_at // every + 1) * every) for each in self.learners]
+        return Orders(
+            is_running=self._flags(running),
+            pause_at=StepCount.of(due),
+            evaluations=np.array([each.run_metrics.evaluations for each in self.learners], np.int32),
+            score=np.array([each.run_metrics.score for each in self.learners], np.float32),
+        )
+
+    def _flags(self, indices: Sequence[int]) -> np.ndarray:
+        return np.isin(np.arange(len(self._seeds)), indices)
+
+    def _as_argument(self, limits: Limits) -> Limits:
+        return Limits(*map(np.int32, limits))
+
+    def _on_host(self, index: int) -> OnHost:
+        return OnHost(*(functools.partial(self._fetch, name, index) for name in OnHost._fields))
+
+    def _fetch(self, name: str, index: int) -> Any:
+        """All seeds' arrays are copied at once, and then serve until the next call."""
+        if name not in self._fetched:
+            self._fetched[name] = trees.to_host(self._on_device[name])
+        return _of_seed(self._fetched[name], index)

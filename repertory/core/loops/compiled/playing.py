@@ -1,0 +1,166 @@
+"""A policy acting in copies of a JAX environment, and the items that it gathers, as pure functions.
+
+The rows are those that an actor writes: a step of weight zero leads from an episode's last observation to the
+next one's first.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from repertory.core.acting import policy_step
+from repertory.core.agent import Context
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.compute import devices
+from repertory.core.envs import masks
+from repertory.core.envs.actions import Actions, choice_sizes
+from repertory.core.envs.jax_envs import copies
+from repertory.core.envs.jax_envs.copies import Copies
+from repertory.core.envs.jax_envs.jax_env import JaxEnv
+from repertory.core.envs.observations import Observations
+from repertory.core.loops.compiled.seed_axis import SeedAxis
+from repertory.core.run.experiment import Experiment
+from repertory.core.selection import where_rows
+from repertory.core.storage.trees import named_leaves
+
+
+class Playing(NamedTuple):
+    """N environments in mid-episode, whether each one's observation starts a sequence, and the memory."""
+
+    envs: Copies
+    first: Array
+    carry: Tree
+
+
+class Row(NamedTuple):
+    """One step of N environments, in the fields of a Chunk. `carry` is the memory before the step."""
+
+    obs: Tree
+    first: Array
+    action: Array
+    reward: Array
+    terminal: Array
+    extras: Tree
+    carry: Tree
+
+
+class Episodes(NamedTuple):
+    """How many episodes have ended, and the sums of their returns and of their lengths."""
+
+    number: Array
+    returns: Array
+    lengths: Array
+
+
+class Gathered(NamedTuple):
+    """The result of `Player.gather`.
+
+    Attributes:
+        overlap: the last rows of the items, with which the next ones begin.
+        items: one for each environment.
+        steps: how many of the new rows are real steps.
+        faults: for each thing that can be wrong with the rows, as a sentence, whether it is.
+    """
+
+    playing: Playing
+    overlap: Row
+    items: Chunk
+    steps: Array
+    episodes: Episodes
+    faults: dict[str, Array]
+
+
+class Player:
+    """Runs an experiment's policy in a JaxEnv, for one seed."""
+
+    def __init__(self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis) -> None:
+        assert experiment.make_env is not None
+        self._experiment, self._env, self._seeds = experiment, env, seeds
+        self._is_masked = experiment.make_env.masked
+        self._observations = Observations(env.observation_space)
+        self._actions = Actions(env.action_space, bool(experiment.task.combined_choices))
+
+    def start(self, count: int, key: Array) -> Playing:
+        """The memory is blank, since the policy resets it at an episode's first observation."""
+        shapes = self._experiment.carry_shapes
+        carry = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
+        return Playing(copies.reset(self._env, count, key), jnp.ones(count, bool), carry)
+
+    def blank_overlap(self, playing: Playing) -> Row:
+        """Steps of weight zero, which stand before the first observations where windows overlap."""
+        plan, shapes, count = self._experiment.plan, self._experiment.items.shapes, len(playing.first)
+        zeros = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
+        row = Row(*(getattr(zeros, name) for name in Row._fields))
+        row = row._replace(obs=self._observe(playing)[0], first=playing.first)
+        return jax.tree.map(lambda leaf: jnp.repeat(leaf[:, None], plan.span - plan.advance, axis=1), row)
+
+    def step(
+        self, params: Tree, context: Context, playing: Playing, keys: Array, cap: int | None = None
+    ) -> tuple[Playing, Row]:
+        """Acts once in every environment, with three keys. `cap` truncates episodes, as a time limit does."""
+        obs, was_over = self._observe(playing)[0], playing.envs.ended
+        acted = policy_step.step(
+            self._experiment.agent.policy, params, playing.carry, obs, playing.first, context, keys[0]
+        )
+        actions = self._actions.decode(acted.action)
+        if self._experiment.plan.whole_episodes and not context.greedy:
+            stepped = copies.step(self._env, playing.envs, actions, keys[1], cap)
+            envs = where_rows(was_over, playing.envs, stepped)
+        else:
+            envs = copies.step_or_reset(self._env, playing.envs, actions, keys[1:], cap, self._seeds.anywhere)
+        reward, terminal = jnp.where(was_over, 0, envs.latest.reward), envs.latest.terminated & ~was_over
+        carry = jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, playing.carry)
+        row = Row(obs, playing.first, acted.action, reward, terminal, acted.extras, acted.before)
+        return Playing(envs, was_over, carry), row
+
+    def gather(self, params: Tree, context: Context, playing: Playing, overlap: Row, key: Array) -> Gathered:
+        """Steps until each environment has one more item."""
+        plan = self._experiment.plan
+        keys = jax.random.split(key, (plan.advance + 1, 3))
+        if plan.whole_episodes:
+            playing = self.start(len(playing.first), keys[-1, 0])
+
+        def one(before: Playing, keys: Array) -> tuple[Playing, Tree]:
+            cap = plan.span if plan.whole_episodes else None
+            after, row = self.step(params, context, devices.split(before), keys, cap)
+            progress = after.envs.ended, after.envs.episode_return, after.envs.length
+            return after, (row, progress, self._observe(before)[1])
+
+        playing, (rows, (ended, returns, lengths), fits) = jax.lax.scan(one, playing, keys[:-1])
+        rows = jax.tree.map(lambda old, new: jnp.concatenate([old, new.swapaxes(0, 1)], 1), overlap, rows)
+        last_obs, last_fits = self._observe(playing)
+        obs, first = jax.tree.map(
+            lambda most, last: jnp.concatenate([most, last[:, None]], 1), rows[:2], (last_obs, playing.first)
+        )
+        starts = jax.tree.map(lambda leaf: leaf[:, : plan.advance : plan.stride], rows.carry)
+        items = Chunk(obs, first, rows.action, rows.reward, rows.terminal, rows.extras, None, starts)
+        is_real = ~first[:, -plan.advance :].T
+        ended &= is_real
+        sums = (jnp.sum(each, where=ended, dtype=jnp.float32) for each in (returns, lengths))
+        faults = {f"{name} does not fit its space.": ~(fits[name].all() & last_fits[name]) for name in fits}
+        return Gathered(
+            playing=playing,
+            overlap=jax.tree.map(lambda leaf: leaf[:, plan.advance :], rows),
+            items=items,
+            steps=jnp.sum(is_real, dtype=jnp.int32),
+            episodes=Episodes(jnp.sum(ended, dtype=jnp.int32), *sums),
+            faults={**faults, **_not_finite(items)},
+        )
+
+    def _observe(self, playing: Playing) -> tuple[Tree, dict[str, Array]]:
+        """The observations as agents see them, and whether each of their fields fits its space."""
+        latest = playing.envs.latest
+        obs, fits = self._observations.convert_traced(latest.observation, latest.terminated)
+        if self._is_masked:
+            shape = len(playing.first), sum(choice_sizes(self._env.action_space))
+            obs = masks.fold(obs, (jnp.ones(shape) if latest.mask is None else latest.mask).astype(jnp.int8))
+        return obs, fits
+
+
+def _not_finite(items: Chunk) -> dict[str, Array]:
+    return {
+        f"NaN or infinity in {name[1:].replace('obs', 'observation', 1)}.": ~jnp.isfinite(leaf).all()
+        for name, leaf in named_leaves(items).items()
+        if jnp.issubdtype(leaf.dtype, jnp.floating)
+    }

@@ -1,0 +1,43 @@
+"""One progress display for all the runs of a sweep."""
+
+import dataclasses
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from repertory.core.run.plan import Plan
+from repertory.launch.records.display import Display
+
+_SUMMED, _AVERAGED = ("env_steps", "updates"), ("episode_return", "eval_return", "validation_loss")
+
+
+class SweepProgress:
+    """Shows the steps of all runs together, and the mean returns of those that are running."""
+
+    def __init__(self, plans: Mapping[Path, Plan]) -> None:
+        """Takes the plan of each run that is left, by its folder."""
+        whole = dataclasses.replace(
+            next(iter(plans.values())), steps=sum(each.steps for each in plans.values())
+        )
+        self._display, self._plans = Display(whole, live=True), plans
+        self._running: dict[Path, dict[str, Any]] = {}
+        self._ended = dict.fromkeys(_SUMMED, 0)
+        self.close = self._display.close
+
+    def update(self, out: Path, row: Mapping[str, Any]) -> None:
+        self._running.setdefault(out, {}).update(row)
+        rows = self._running.values()
+        shown: dict[str, Any] = {
+            name: done + sum(each[name] for each in rows) for name, done in self._ended.items()
+        }
+        for name in _AVERAGED:
+            if values := [each[name] for each in rows if name in each]:
+                shown[name] = statistics.fmean(values)
+        self._display.update(shown, learning=all(each["updates"] for each in rows))
+
+    def end(self, out: Path) -> None:
+        """Counts the whole budget of a run as done, however it ended."""
+        last, plan = self._running.pop(out, {}), self._plans[out]
+        self._ended["env_steps"] += 0 if plan.offline else plan.steps
+        self._ended["updates"] += plan.steps if plan.offline else last.get("updates", 0)
