@@ -87,7 +87,7 @@ def train_from_a_bad_start(agent, env, goal=1, **options):
     On a task with two observations and two actions, one untrained network in four is right by luck.
     """
     flags, arrays = training.split_dataset({**options, "launcher": "inline", "inference": None})
-    out, config = flags.pop("out"), flags.pop("config", None)
+    out, config, _ = flags.pop("out"), flags.pop("config", None), flags.pop("callback", None)
     layers = [overrides.as_layer(config), (flags, "")]
     built = preflight.prepare(agent, env, out, layers, lambda notice: None, arrays).experiment
     seed = next(

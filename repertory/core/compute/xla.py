@@ -27,4 +27,13 @@ def for_small_arrays(lowered: Any, optimisation: int) -> dict[str, Any]:
         "xla_disable_hlo_passes": "onednn-contraction-rewriter,cpu-parallel-task-assigner",
         "xla_backend_optimization_level": optimisation,
     }
+    return _unless_set(options)
+
+
+def less_optimised(level: int) -> dict[str, Any]:
+    """Compiler options for a program on which full optimisation would take more time than it saves."""
+    return _unless_set({"xla_backend_optimization_level": level})
+
+
+def _unless_set(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}

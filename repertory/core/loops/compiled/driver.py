@@ -9,12 +9,14 @@ import jax
 import numpy as np
 
 from repertory.core.chunk import Tree
+from repertory.core.compute import xla
 from repertory.core.compute.background_compile import BackgroundCompile
 from repertory.core.compute.devices import Devices
 from repertory.core.envs.jax_envs.jax_env import JaxEnv
 from repertory.core.loops import evaluator, metrics
 from repertory.core.loops.compiled.evaluation import Evaluation
-from repertory.core.loops.compiled.program import Limits, Orders, Program
+from repertory.core.loops.compiled.loop_state import Limits, Orders
+from repertory.core.loops.compiled.program import Program
 from repertory.core.loops.compiled.seed_axis import SeedAxis
 from repertory.core.loops.compiled.seed_learner import OnHost, Seed, SeedLearner
 from repertory.core.loops.compiled.step_count import StepCount
@@ -24,7 +26,7 @@ from repertory.core.storage import checkpoint, trees
 
 _CALL_SECONDS = 1.0
 _MOST_GROWTH = 8
-_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+_RUNS_ONCE = {"xla_backend_optimization_level": 0}
 
 
 class Evaluations(NamedTuple):
@@ -86,22 +88,24 @@ class Driver:
         )
         self._most_gathers = max(1, round(self._plan.steps / metrics.ROWS_PER_RUN / rows))
 
-        small = 2 if experiment.is_small and [each.platform for each in devices.used] == ["cpu"] else None
-        init = devices.jit(program.init, compiler_options=_QUICK_TO_COMPILE)
+        # On the CPU, a program of small arrays compiles a third sooner at this level, and runs about as fast.
+        small = 1 if experiment.is_small and [each.platform for each in devices.used] == ["cpu"] else None
+        options = xla.less_optimised(small) if small else None
+        init = devices.jit(program.init, compiler_options=_RUNS_ONCE)
         self._compiles = {"init": BackgroundCompile(init, self._keys)}
         state = devices.shapes(init.eval_shape(self._keys))
-        advance = devices.jit(program.advance, donate_argnums=0)
+        advance = devices.jit(program.advance, donate_argnums=0, compiler_options=options)
         arguments = self._orders([]), self._as_argument(self._limits), self._datasets
         self._compiles["advance"] = BackgroundCompile(advance, state, *arguments, small=small)
         self._publish = devices.jit(jax.vmap(experiment.agent.publish))
         if evaluations.episodes:
             self._evaluation = Evaluation(experiment, env, axis, evaluations.episodes, evaluations.max_steps)
-            start = devices.jit(self._evaluation.start, compiler_options=_QUICK_TO_COMPILE)
+            start = devices.jit(self._evaluation.start, compiler_options=_RUNS_ONCE)
             self._compiles["start evaluation"] = BackgroundCompile(start, self._keys[:, 0])
             shapes = start.eval_shape(self._keys[:, 0]), self._publish.eval_shape(state.agent)
             arguments = *devices.shapes(shapes), np.ones(len(seeds), bool), np.int32(1)
             self._compiles["evaluate"] = BackgroundCompile(
-                devices.jit(self._evaluation.advance), *arguments, small=small
+                devices.jit(self._evaluation.advance, compiler_options=options), *arguments, small=small
             )
 
     def has_compiled(self, wait_seconds: float) -> bool:

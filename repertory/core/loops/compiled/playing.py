@@ -64,6 +64,7 @@ class Gathered(NamedTuple):
     """
 
     playing: Playing
+    next_key: Array
     overlap: Row
     items: Chunk
     steps: Array
@@ -117,7 +118,7 @@ class Player:
     def gather(self, params: Tree, context: Context, playing: Playing, overlap: Row, key: Array) -> Gathered:
         """Steps until each environment has one more item."""
         plan = self._experiment.plan
-        keys = jax.random.split(key, (plan.advance + 1, 3))
+        keys = jax.random.split(key, (plan.advance + 1, 3))  # On the CPU, every split is slow to compile.
         if plan.whole_episodes:
             playing = self.start(len(playing.first), keys[-1, 0])
 
@@ -141,6 +142,7 @@ class Player:
         faults = {f"{name} does not fit its space.": ~(fits[name].all() & last_fits[name]) for name in fits}
         return Gathered(
             playing=playing,
+            next_key=keys[-1, 1],
             overlap=jax.tree.map(lambda leaf: leaf[:, plan.advance :], rows),
             items=items,
             steps=jnp.sum(is_real, dtype=jnp.int32),

@@ -1,7 +1,7 @@
 """The compiled program. One call gathers experience and learns from it, until a limit that the host sets.
 
-What a seed does next depends only on its own LoopState. So its results do not depend on where the host has cut
-the run into calls, or on a resume between two of them.
+What a seed does next depends only on its own LoopState. So its results do not depend on where the host has
+cut the run into calls, or on a resume between two of them.
 """
 
 import dataclasses
@@ -18,7 +18,8 @@ from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.compute import devices
 from repertory.core.envs.jax_envs.jax_env import JaxEnv
 from repertory.core.loops import fused_update
-from repertory.core.loops.compiled.playing import Episodes, Gathered, Player, Playing, Row
+from repertory.core.loops.compiled.loop_state import Experience, Limits, LoopState, Orders, Results, Tally
+from repertory.core.loops.compiled.playing import Gathered, Player
 from repertory.core.loops.compiled.seed_axis import SeedAxis
 from repertory.core.loops.compiled.step_count import StepCount
 from repertory.core.replay.on_device import DeviceReplay, Ring
@@ -30,72 +31,23 @@ from repertory.core.sources import Replay
 _ROUNDING = 1e-3  # Fewer steps than this are owed no update.
 
 
-class Experience(NamedTuple):
-    """The environments and the random streams. With these in a checkpoint, a resume is exact."""
-
-    playing: Playing
-    overlap: Row
-    acting_key: Array
-    learning_key: Array
-
-
-class LoopState(NamedTuple):
-    """All that one seed keeps on the device.
-
-    Attributes:
-        ring: replay, or None for an agent that learns in rounds.
-        owed: the steps that have not yet had their updates from replay. It is negative in the warm-up.
-    """
-
-    agent: Tree
-    experience: Experience
-    ring: Ring | None
-    steps: StepCount
-    owed: Array
-
-
-class Orders(NamedTuple):
-    """What the host tells one seed for a call. The seed gathers nothing more once it is at `pause_at`."""
-
-    is_running: Array
-    pause_at: StepCount
-    evaluations: Array
-    score: Array
-
-
-class Limits(NamedTuple):
-    """How often one call may gather items, and how often it may run a pack of updates."""
-
-    gathers: Array
-    packs: Array
-
-
-class Tally(NamedTuple):
-    """What one seed did in a call. It stops at its first fault, and at the first metric that is not finite.
-
-    Attributes:
-        packs: how often it ran a pack of updates.
-        metrics: the sums, over those, of the updates' mean metrics.
-        faults: as in `Gathered`.
-    """
-
-    packs: Array
-    episodes: Episodes
-    metrics: dict[str, Array]
-    faults: dict[str, Array]
-
-
-class Results(NamedTuple):
-    """What a call gives the host, for each seed. `is_waiting` says that it has nothing left to do."""
-
-    tally: Tally
-    steps: StepCount
-    is_waiting: Array
-
-
 class _Going(NamedTuple):
     state: LoopState
     tally: Tally
+
+
+class _Keys(NamedTuple):
+    """The keys for a pack of updates, and the one from which the next pack's come."""
+
+    following: Array
+    items: Array
+    offsets: Array
+    datasets: Array
+    updates: Array
+
+    @staticmethod
+    def of(state: LoopState) -> "_Keys":
+        return _Keys(*jax.random.split(state.experience.learning_key, len(_Keys._fields)))
 
 
 def _add(total: Tree, more: Tree) -> Tree:
@@ -200,24 +152,21 @@ class Program:
     def _gather_from(self, state: LoopState, experience: Experience) -> tuple[Experience, Gathered]:
         rank = np.linspace(0, 1, self._plan.envs_per_actor, dtype=np.float32)
         context = dataclasses.replace(self._context(state.steps.as_float()), rank=rank)
-        params, (next_key, key) = (
-            self._experiment.agent.publish(state.agent),
-            jax.random.split(experience.acting_key),
-        )
-        found = self._gather(params, context, experience.playing, experience.overlap, key)
-        return experience._replace(playing=found.playing, overlap=found.overlap, acting_key=next_key), found
+        params = self._experiment.agent.publish(state.agent)
+        found = self._gather(params, context, experience.playing, experience.overlap, experience.acting_key)
+        return Experience(found.playing, found.overlap, found.next_key, experience.learning_key), found
 
     def _update(
-        self, datasets: Tree, state: LoopState, orders: Orders, items: Chunk, importance: Array, key: Array
+        self, datasets: Tree, state: LoopState, orders: Orders, items: Chunk, importance: Array, keys: _Keys
     ) -> tuple[Tree, fused_update.Outputs]:
         """Runs a pack of updates. Schedules follow the steps that have had their updates."""
-        plan, (key, offsets_key, datasets_key) = self._plan, jax.random.split(key, 3)
-        context = self._context(state.steps.as_float() - state.owed)
+        plan, context = self._plan, self._context(state.steps.as_float() - state.owed)
+        offsets = (jax.random.bits(keys.offsets, (plan.batch,), jnp.uint32) % plan.pack).astype(jnp.int32)
         inputs = fused_update.Inputs(
-            *devices.split((items, jax.random.randint(offsets_key, (plan.batch,), 0, plan.pack), importance)),
-            dataset_sampler.draw_on_device(datasets, self._experiment.agent, plan.pack, datasets_key),
+            *devices.split((items, offsets, importance)),
+            dataset_sampler.draw_on_device(datasets, self._experiment.agent, plan.pack, keys.datasets),
             dataclasses.replace(context, evaluations=orders.evaluations, score=orders.score),
-            key,
+            keys.updates,
         )
         return self._updates(state.agent, inputs)
 
@@ -227,8 +176,8 @@ class Program:
             items = jax.tree.map(
                 lambda leaf: jnp.resize(leaf, (self._plan.batch, *leaf.shape[1:])), found.items
             )
-            importance, key = jnp.ones(self._plan.batch, jnp.float32), state.experience.learning_key
-            _, outputs = self._update(datasets, state, orders, items, importance, key)
+            importance = jnp.ones(self._plan.batch, jnp.float32)
+            _, outputs = self._update(datasets, state, orders, items, importance, _Keys.of(state))
             metrics = {name: jnp.float32(0) for name in _metrics(outputs)}
             return Tally(jnp.int32(0), found.episodes, metrics, found.faults)
 
@@ -246,12 +195,12 @@ class Program:
         experience, (items, counts) = jax.lax.scan(gather, state.experience, length=groups)
         items = jax.tree.map(lambda leaf: leaf.reshape(plan.batch, *leaf.shape[2:]), items)
         steps, episodes, faults = jax.tree.map(lambda leaf: leaf.sum(0).astype(leaf.dtype), counts)
-        next_key, key = jax.random.split(experience.learning_key)
-        agent, outputs = self._update(datasets, state, orders, items, jnp.ones(plan.batch, jnp.float32), key)
+        keys = _Keys.of(state)
+        agent, outputs = self._update(datasets, state, orders, items, jnp.ones(plan.batch, jnp.float32), keys)
         new = _Going(
             state._replace(
                 agent=agent,
-                experience=experience._replace(learning_key=next_key),
+                experience=experience._replace(learning_key=keys.following),
                 steps=state.steps.plus(steps),
             ),
             _add(tally, Tally(1, episodes, _metrics(outputs), faults)),
@@ -273,19 +222,19 @@ class Program:
     def _learn_from_replay(self, datasets: Tree, going: _Going, orders: Orders) -> _Going:
         (state, tally), has_turn, source = going, self._may_learn(going, orders), self._source
         assert state.ring is not None and source is not None
-        ring, (next_key, sample_key, key) = state.ring, jax.random.split(state.experience.learning_key, 3)
-        places, items, importance = self.replay.sample(ring, self._plan.batch, sample_key)
+        ring, keys = state.ring, _Keys.of(state)
+        places, items, importance = self.replay.sample(ring, self._plan.batch, keys.items)
         if source.priority:
             progress = self._context(state.steps.as_float() - state.owed).progress
             importance = importance_weights(importance, source.priority.importance, progress)
-        agent, outputs = self._update(datasets, state, orders, items, importance, key)
+        agent, outputs = self._update(datasets, state, orders, items, importance, keys)
         if outputs.errors is not None:
             ring = self.replay.update_priorities(ring, places, outputs.errors, has_turn)
         # With no replay ratio, one pack of updates follows each gathering.
         owed = state.owed - source.pack / source.ratio if source.ratio else jnp.zeros_like(state.owed)
         new = _Going(
             state._replace(
-                agent=agent, experience=state.experience._replace(learning_key=next_key), owed=owed
+                agent=agent, experience=state.experience._replace(learning_key=keys.following), owed=owed
             ),
             tally._replace(packs=tally.packs + 1, metrics=_add(tally.metrics, _metrics(outputs))),
         )

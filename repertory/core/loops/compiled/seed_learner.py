@@ -12,7 +12,7 @@ from repertory.core.chunk import Tree
 from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.core.loops import fused_update, learner
-from repertory.core.loops.compiled.program import LoopState, Results
+from repertory.core.loops.compiled.loop_state import LoopState, Results
 from repertory.core.loops.compiled.step_count import StepCount
 from repertory.core.loops.metrics import RunMetrics
 from repertory.core.replay.on_device import DeviceReplay

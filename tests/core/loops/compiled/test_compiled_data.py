@@ -99,7 +99,8 @@ def test_an_item_with_a_large_error_is_drawn_more_and_weighs_less(tmp_path):
 @pytest.fixture(scope="module")
 def prioritised():
     source = Replay(pack=1, capacity=300, warmup=0, priority=Priority(exponent=0.5))
-    experiment = harness.experiment(agents.recording_agent(source, 1), jax_envs.Counting, steps=10_000)
+    agent = agents.recording_agent(source, 1, lambda chunk: chunk.reward)
+    experiment = harness.experiment(agent, jax_envs.Counting, steps=10_000)
     replay = DeviceReplay(experiment.table, experiment.items)
     shapes = experiment.items.shapes
 

@@ -1,0 +1,71 @@
+"""What the compiled program keeps between calls, and what it exchanges with the host."""
+
+from typing import NamedTuple
+
+from repertory.core.chunk import Array, Tree
+from repertory.core.loops.compiled.playing import Episodes, Playing, Row
+from repertory.core.loops.compiled.step_count import StepCount
+from repertory.core.replay.on_device import Ring
+
+
+class Experience(NamedTuple):
+    """The environments and the random streams. With these in a checkpoint, a resume is exact."""
+
+    playing: Playing
+    overlap: Row
+    acting_key: Array
+    learning_key: Array
+
+
+class LoopState(NamedTuple):
+    """All that one seed keeps on the device.
+
+    Attributes:
+        ring: replay, or None for an agent that learns in rounds.
+        owed: the steps that have not yet had their updates from replay. It is negative in the warm-up.
+    """
+
+    agent: Tree
+    experience: Experience
+    ring: Ring | None
+    steps: StepCount
+    owed: Array
+
+
+class Orders(NamedTuple):
+    """What the host tells one seed for a call. The seed gathers nothing more once it is at `pause_at`."""
+
+    is_running: Array
+    pause_at: StepCount
+    evaluations: Array
+    score: Array
+
+
+class Limits(NamedTuple):
+    """How often one call may gather items, and how often it may run a pack of updates."""
+
+    gathers: Array
+    packs: Array
+
+
+class Tally(NamedTuple):
+    """What one seed did in a call. It stops at its first fault, and at the first metric that is not finite.
+
+    Attributes:
+        packs: how often it ran a pack of updates.
+        metrics: the sums, over those, of the updates' mean metrics.
+        faults: as in `Gathered`.
+    """
+
+    packs: Array
+    episodes: Episodes
+    metrics: dict[str, Array]
+    faults: dict[str, Array]
+
+
+class Results(NamedTuple):
+    """What a call gives the host, for each seed. `is_waiting` says that it has nothing left to do."""
+
+    tally: Tally
+    steps: StepCount
+    is_waiting: Array
