@@ -18,6 +18,7 @@ nav:
       - running.md
       - agents.md
       - environments.md
+      - compiled.md
       - data.md
       - policies.md
       - deployment.md

@@ -1,10 +1,12 @@
 """Trains, resumes and exports every agent on this host's devices, for `learner.py --end-to-end`.
 
-Each row is a short run under the processes launcher. Its rates stand beside the bare update: the run's own
-compiled call on a batch that stays on the device. The export must act as the saved policy does. Every part
-runs in a process of its own, since only one process at a time can have an accelerator's memory.
+Each row is a short run under the processes launcher or, if gymnax is installed, the compiled one. Its
+rates stand beside the bare update: the run's own compiled call on a batch that stays on the device. The
+export must act as the saved policy does. Every part runs in a process of its own, since only one process at a
+time can have an accelerator's memory.
 """
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -30,7 +32,7 @@ from repertory.launch.settings import overrides
 
 _FRAMES = f"{Path(__file__).with_name('tasks.py')}:noise_frames"
 _CONTINUOUS = ("ddpg", "mpo", "sac", "td3")
-_ON_POLICY = ("a2c", "awr", "impala", "ppo", "reinforce")
+_ON_POLICY = ("a2c", "awr", "impala", "ppo", "pqn", "reinforce")
 
 
 def _cases(dataset: Path) -> Iterator[tuple[str, str, int, list[object]]]:
@@ -46,6 +48,10 @@ def _cases(dataset: Path) -> Iterator[tuple[str, str, int, list[object]]]:
         flags = ["--actors", 2, "--agent.hidden", 512, "--inference", inference]
         yield "dqn", _FRAMES, 2_000, [*flags, "--agent.batch", 32, "--agent.replay-ratio", 0.25]
         yield "impala", _FRAMES, 3_000, flags
+    if importlib.util.find_spec("gymnax"):
+        yield "ppo", "gymnax/CartPole-v1", 200_000, []
+        yield "dqn", "gymnax/CartPole-v1", 20_000, []
+        yield "pqn", "gymnax/Breakout-MinAtar", 80_000, []
 
 
 def _run(*words: object) -> str:
@@ -57,7 +63,8 @@ def _run(*words: object) -> str:
 
 def _check(out: Path, agent: str, env: str, steps: int, flags: Sequence[object], seconds: float) -> list[str]:
     """The cells of one row. Raises RuntimeError if any part fails."""
-    common = "--launcher", "processes", "--eval-episodes", 0, "--max-restarts", 0, "--out", out
+    launcher = "compiled" if env.startswith("gymnax/") else "processes"
+    common = "--launcher", launcher, "--eval-episodes", 0, "--max-restarts", 0, "--out", out
     _run("-m", "repertory", "train", agent, env, "--steps", steps, *common, *flags)
     first = json.loads((out / "result.json").read_text())
     _run("-m", "repertory", "resume", out, "--steps", steps + steps // 2)

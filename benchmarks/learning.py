@@ -2,6 +2,7 @@
 
     python benchmarks/learning.py [--only dqn CartPole-v1] [--out DIR] [--curves FILE.png]
 
+A JAX environment is always compiled, and Brax's row needs Python 3.11 or later.
 Exits 1 if a median misses its target. With --out, runs that have finished there are not repeated.
 """
 
@@ -22,7 +23,7 @@ MINATAR = "--agent.replay-ratio 0.0625 --agent.hidden 128 --agent.batch 32 --age
 
 
 class Row(NamedTuple):
-    """A task is a Gymnasium id or a factory in tasks.py. A row with no target is there for comparison."""
+    """A task is an id or a factory in tasks.py. A row with no target is there for comparison."""
 
     agent: str
     task: str
@@ -37,7 +38,9 @@ class Row(NamedTuple):
         return f"{self.agent} {self.flags}".strip()
 
     def folder(self, root: Path, launcher: str, seed: int) -> Path:
-        return root / "-".join([*self.name.replace("--agent.", "").split(), self.task, launcher, str(seed)])
+        return root / "-".join(
+            [*self.name.replace("--agent.", "").split(), self.task.replace("/", "-"), launcher, str(seed)]
+        )
 
 
 ROWS = [
@@ -67,6 +70,13 @@ ROWS = [
     Row("ppo", "Hopper-v5", 1_000_000, 2000, "2,383 on v4 (CleanRL)", seeds=1),
     Row("sac", "HalfCheetah-v5", 100_000, 4000, "6,156 on v4 (SimbaV2)", seeds=1),
     Row("dqn", "minatar_breakout", 1_000_000, 9, "about 9 (MinAtar)", MINATAR, seeds=1),
+    Row("pqn", "CartPole-v1", 200_000, 475),
+    Row("ppo", "gymnax/CartPole-v1", 100_000, 475),
+    Row("dqn", "gymnax/CartPole-v1", 100_000, 475),
+    Row("pqn", "gymnax/CartPole-v1", 200_000, 475),
+    Row("sac", "gymnax/Pendulum-v1", 20_000, -175),
+    Row("pqn", "gymnax/Breakout-MinAtar", 10_000_000, 28, seeds=1),
+    Row("ppo", "brax/inverted_pendulum", 100_000, 900, seeds=1),
 ]
 
 
@@ -112,8 +122,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         root, launcher = options.out or Path(scratch), options.launcher
         for row in rows:
-            env = row.task if row.task[0].isupper() else f"{TASKS}:{row.task}"
-            flags = ["--launcher", launcher, "--actors", 2, *row.flags.split()]
+            is_jax = "/" in row.task
+            env = row.task if is_jax or row.task[0].isupper() else f"{TASKS}:{row.task}"
+            flags = [*([] if is_jax else ["--launcher", launcher, "--actors", 2]), *row.flags.split()]
             returns = [
                 score(row.folder(root, launcher, seed), row.agent, env, row.steps, seed, *flags)
                 for seed in range(row.seeds)

@@ -1,4 +1,4 @@
-"""Our speed beside that of SBX, Stable-Baselines3, Sample Factory, RLlib and rejax, on the files in workloads/.
+"""Our speed beside that of SBX, Stable-Baselines3, Sample Factory, RLlib and rejax, on workloads/.
 
     python benchmarks/speed.py [--only GROUP...] [--rounds 5] [--launcher processes] [--out FILE.json]
 

@@ -22,4 +22,7 @@ def munchausen_loss(config, net, target, batch, key, tau=0.03, alpha=0.9):
 make_agent = functools.partial(dqn.make_agent, loss=munchausen_loss)
 
 if __name__ == "__main__":
+    # Actors step Gymnasium's CartPole in Python.
     repertory.train(make_agent, "CartPole-v1", stop_at_return=475)
+    # The same loss and gymnax's CartPole are one XLA program. This needs the extra jax-envs.
+    repertory.train(make_agent, "gymnax/CartPole-v1", stop_at_return=475)

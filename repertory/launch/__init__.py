@@ -3,10 +3,10 @@
 Each folder may import `core`, and those below it in this list.
 
     cli/          the command line
-    api.py        `train`, `resume` and `load_policy`
+    api.py        `train`, `resume`, `sweep` and `load_policy`
     runs/         a run from start to end
     multihost/    `serve`, `join` and `replay`
-    launchers/    inline, processes, launchpad and ray
+    launchers/    inline, processes, launchpad, ray and compiled
     supervision/  watching nodes, restarting them, and returning to a checkpoint
     nodes/        what a node does inside its process
     policies/     saving, loading, scoring and exporting a policy

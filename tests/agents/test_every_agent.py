@@ -23,6 +23,7 @@ STEPS = {
     "impala": 12_000,
     "mpo": 5_000,
     "ppo": 12_000,
+    "pqn": 12_000,
     "r2d2": 10_000,
     "reinforce": 3_000,
     "sac": 4_500,
@@ -43,7 +44,8 @@ def test_none_is_left_out():
 
 
 @pytest.mark.parametrize(
-    "agent", ["a2c", "awr", "bootstrapped-dqn", "impala", "reinforce", "dqn", "ppo", slow("r2d2")]
+    "agent",
+    ["a2c", "awr", "bootstrapped-dqn", "impala", "reinforce", "dqn", "ppo", slow("pqn"), slow("r2d2")],
 )
 def test_it_credits_a_delayed_reward(agent, tmp_path):
     assert train(agent, envs.Delayed, tmp_path, goal=1).eval_return == 1
@@ -91,7 +93,9 @@ def test_it_remembers(agent, memory, tmp_path):
     assert train(agent, envs.Memory, tmp_path, goal=1, memory=memory).eval_return == 1
 
 
-@pytest.mark.parametrize("agent", ["dqn", *map(slow, ["a2c", "bootstrapped-dqn", "r2d2", "reinforce"])])
+@pytest.mark.parametrize(
+    "agent", ["dqn", *map(slow, ["a2c", "bootstrapped-dqn", "pqn", "r2d2", "reinforce"])]
+)
 def test_it_honours_an_action_mask(agent, tmp_path):
     train(agent, envs.Masked, tmp_path, goal=3, **{"n_step": 1} if agent == "dqn" else {})
     policy = repertory.load_policy(tmp_path)
@@ -140,7 +144,9 @@ def test_the_online_q_learning_settings_learn(tmp_path):
     assert result.eval_return == 1
 
 
-@pytest.mark.parametrize("agent", [slow("reinforce"), slow("impala"), slow("r2d2"), slow("dqn+rnd")])
+@pytest.mark.parametrize(
+    "agent", [slow("reinforce"), slow("impala"), slow("pqn"), slow("r2d2"), slow("dqn+rnd")]
+)
 def test_each_kind_of_source_learns_across_processes(apart, agent, tmp_path):
     steps = STEPS[agent.partition("+")[0]]
     assert train(agent, envs.Delayed, tmp_path, steps, apart, goal=1).eval_return == 1

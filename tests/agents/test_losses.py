@@ -22,6 +22,7 @@ from repertory.agents import (
     impala,
     mpo,
     ppo,
+    pqn,
     r2d2,
     reinforce,
     rnd,
@@ -60,6 +61,25 @@ def test_dqn(double, huber, errors, losses):
     loss, report = dqn.q_loss(dqn.Config(discount=0.5, double=double, huber=huber), net, target, batch, KEY)
     np.testing.assert_allclose(report.error, errors)
     np.testing.assert_allclose(loss, losses)
+
+
+def test_pqns_returns_mix_at_lambda_and_stop_at_each_kind_of_end():
+    # Two steps to a time limit, the filler, a step that terminates, the filler, and a step that goes on.
+    first = np.array([[1, 0, 0, 1, 0, 1, 0]], bool)
+    terminal, reward = np.array([[0, 0, 0, 1, 0, 0]], bool), np.float32([[1, 2, 0, 3, 0, 4]])
+    chunk = Chunk((), first, (), reward, terminal, (), 1.0 - first[:, 1:], ())
+    q = np.float32([[[5, 0], [0, 10], [20, 0], [1, 2], [99, 0], [0, 7], [8, 6]]])
+    second = 2 + 0.5 * 20
+    expected = [1 + 0.5 * (0.25 * second + 0.75 * 10), second, 3, 4 + 0.5 * 8]
+    returns = pqn.q_lambda_returns(chunk, q, discount=0.5, lambda_=0.25)
+    np.testing.assert_allclose(returns[0, np.array([0, 1, 3, 5])], expected)
+
+
+def test_pqn_regresses_the_chosen_actions_value():
+    batch = pqn.Steps(np.array([0, 1]), np.array([1, 0]), np.float32([5, 3]), np.ones(2))
+    loss, report = pqn.q_lambda_loss(pqn.Config(), SimpleNamespace(q=table([1, 2], [4, 6])), None, batch, KEY)
+    np.testing.assert_allclose(loss, [4.5, 0.5])
+    assert report.metrics["value"] == 4
 
 
 MEAN, STD = np.float32([0.3, -1.0, 0.0]), np.float32([0.5, 2.0, 1.0])

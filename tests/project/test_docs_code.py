@@ -26,6 +26,7 @@ CHAINS = {
     "tutorial": ["docs/tutorial.md"],
     "readme": ["README.md", "docs/data.md"],
     "running": ["docs/running.md", "docs/reliability.md", "docs/policies.md"],
+    "compiled": ["docs/compiled.md"],
     "writing": ["docs/writing-agents.md"],
     "deployment": ["docs/deployment.md"],
 }
@@ -86,7 +87,7 @@ def logged(run, name):
 
 def trained_runs(count):
     """Every run in the working folder, once it is known that each has learned and written its files."""
-    runs = sorted(Path("runs").iterdir())
+    runs = sorted(file.parent for file in Path("runs").rglob("run.json"))
     assert len(runs) == count, runs
     for run in runs:
         assert result(run)["status"] in ("finished", "stopped") and result(run)["updates"] > 0, run
@@ -107,6 +108,13 @@ def test_every_page_with_code_is_in_a_chain():
 def test_the_readmes_loss_is_the_examples():
     [code] = [code for language, code in blocks(ROOT / "README.md") if language == "python"]
     assert code in (ROOT / "examples/custom_loss.py").read_text()
+
+
+@runs_the_manual
+def test_the_compiled_policy_scores_on_gymnasiums_environment(run_chain):
+    printed = run_chain("compiled")
+    assert has_setting(*trained_runs(1), 'launcher = "compiled"')
+    assert float(re.search(r"Return ([\d.]+)", printed)[1]) > LEARNED
 
 
 @runs_the_manual
@@ -131,8 +139,9 @@ def test_the_tutorials_loss_learns_and_is_plotted(run_chain):
 @runs_the_manual
 def test_the_readme_solves_cartpole_and_its_policy_is_recorded_and_imitated(run_chain):
     printed = run_chain("readme")
-    runs = trained_runs(5)
-    assert max(result(run)["eval_return"] or 0 for run in runs) >= 475
+    runs = trained_runs(6)
+    solved = [run for run in runs if (result(run)["eval_return"] or 0) >= 475]
+    assert sorted(has_setting(run, 'launcher = "compiled"') for run in solved) == [False, True]
     assert "over 100 episodes" in printed and "Wrote 5,000 steps to demos.npz" in printed
     with np.load("demos.npz") as demos:
         assert demos["observations"].shape == (5000, 3)
@@ -143,7 +152,7 @@ def test_the_readme_solves_cartpole_and_its_policy_is_recorded_and_imitated(run_
 @runs_the_manual
 def test_a_run_is_followed_resumed_scored_filmed_and_exported(run_chain):
     printed = run_chain("running")
-    trained_runs(3)
+    trained_runs(3 + 4)
     assert result("runs/acrobot")["env_steps"] >= 15_000 and has_setting("runs/acrobot", "batch = 128")
     assert '"resume"' in Path("runs/acrobot/history.jsonl").read_text()
     assert "Acrobot-v1" in Path("compared.html").read_text()

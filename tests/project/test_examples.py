@@ -85,5 +85,5 @@ def test_a_custom_agents_settings_become_flags(capsys):
 def test_the_sweep_ends_with_a_page_of_two_groups_of_three(tmp_path):
     done = harness.python(EXAMPLES / "sweep.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    page = (tmp_path / "runs/sweep.html").read_text()
+    page = (tmp_path / "runs/sweep/report.html").read_text()
     assert re.findall(r'learning_rate = ([\d.]+)</td><td class="n">3<', page) == ["0.0001", "0.001"]

@@ -62,3 +62,11 @@ def test_a_recording_loads_whole():
     _, experiment, sampler = harness.prepare("bc", None, dataset=FIXTURES / "dataset-1.npz", validation=0)
     assert sampler.updates_per_epoch("dataset") * 128 == 2 * 10
     assert experiment.task.action_space.n == 2
+
+
+@pytest.mark.current
+def test_a_compiled_run_resumes_with_its_environments_and_its_replay(tmp_path, capsys):
+    out = shutil.copytree(FIXTURES / "compiled-dqn-2", tmp_path / "run")
+    before, said = harness.result(out), repertory.resume(out, steps=600) and capsys.readouterr().err
+    assert "refilled" not in said and "new episodes" not in said
+    assert harness.final_state(out)[".count"] == harness.result(out)["updates"] > before["updates"] > 0

@@ -21,7 +21,7 @@ class BadMask(ValueError):
     """An action mask does not fit the action space."""
 
 
-def fold(observation: Any, flat_mask: np.ndarray) -> dict[str, Any]:
+def fold(observation: Any, flat_mask: Any) -> dict[str, Any]:
     """Combines an observation and its mask into one Dict observation."""
     return {KEY: flat_mask, "observation": observation}
 

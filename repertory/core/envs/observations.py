@@ -84,7 +84,7 @@ class _Field:
         return array
 
     def convert_traced(self, array: Array, unused: Array) -> tuple[Array, Array]:
-        """Does what `convert` does, under jit. It also says whether all rows fit, apart from `unused` ones."""
+        """Does what `convert` does, under jit. It also says whether all rows fit, but for `unused` ones."""
         counted = array - self._own.start if self._is_discrete else array
         converted = counted.astype(self.dtype)
         if self.dtype.kind == "f":

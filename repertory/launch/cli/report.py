@@ -12,7 +12,7 @@ from repertory.launch.cli.command import Command
     "report",
     cls=Command,
     usage="DIR [DIR ...] [flags]",
-    lists={"Arguments": {"DIR": "a run folder; the run may still be going"}},
+    lists={"Arguments": {"DIR": "a run folder, or a sweep's folder; the runs may still be going"}},
 )
 @click.argument("folders", metavar="DIR", type=Path, nargs=-1, required=True)
 @click.option(

@@ -71,7 +71,7 @@ def resolve(
 
 
 def apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:
-    """The run's settings and the agent's config, from their defaults, any preset for `source`, and the layers."""
+    """The run's settings and the agent's config, from the defaults, any preset, and the layers."""
     run, config = RunSettings(), default_config(factory)
     if isinstance(source, EnvSpec | JaxEnvFactory) and (owner := agent_names.preset_owner(factory)):
         built_in, chosen_by_factory = owner

@@ -53,7 +53,8 @@ def _check_fit(launch: Launch, seed_count: int, devices: Devices) -> None:
         whose = f"The replay of {seed_count} seeds" if seed_count > 1 else "Replay"
         raise UsageError(
             f"{whose} would take {size / 1e9:,.1f} GB on the device ({devices}), which has room for "
-            f"{room / 1e9:,.1f} GB. Lower agent.capacity, or use --launcher processes, whose replay is on the host."
+            f"{room / 1e9:,.1f} GB. Lower agent.capacity, or use --launcher processes, whose replay is "
+            "on the host."
         )
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class LauncherModule(Protocol):
-    """The two functions that a launcher's module has."""
+    """The two functions that a launcher's module has. The compiled one also has `run_together`."""
 
     def check(self, job: "Job") -> None:
         """Raises UsageError if this launcher cannot run the job. Nothing has been started or written yet."""

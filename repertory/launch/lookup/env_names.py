@@ -82,7 +82,7 @@ def _jax_env_factory(env_id: str) -> JaxEnvFactory:
 
 
 def find_env(env: str | EnvSpec | Factory) -> EnvSpec | Factory:
-    """An id, with any library's name or `module:` before it, or a factory's name, as other processes need it."""
+    """An id, `library/Id`, `module:Id` or a factory's name, as what other processes can use."""
     if callable(env) or isinstance(env, EnvSpec):
         return env
     if not isinstance(env, str):

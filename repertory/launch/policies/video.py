@@ -14,6 +14,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.envs.factory import EnvMaker
+from repertory.core.envs.jax_envs import libraries
+from repertory.core.envs.jax_envs.libraries import JaxEnvFactory
 from repertory.core.errors import UsageError
 from repertory.core.storage import file_io
 from repertory.launch.base import output_files
@@ -96,8 +98,9 @@ def _rendering(make_env: EnvMaker) -> EnvMaker:
     parameters: Sequence[Any] = (
         [] if isinstance(source, EnvSpec) else list(inspect.signature(source).parameters.values())
     )
-    if isinstance(source, EnvSpec) or any(
-        each.name == "render_mode" or each.kind == each.VAR_KEYWORD for each in parameters
+    if not isinstance(source, JaxEnvFactory) and (
+        isinstance(source, EnvSpec)
+        or any(each.name == "render_mode" or each.kind == each.VAR_KEYWORD for each in parameters)
     ):
         return dataclasses.replace(make_env, kwargs={**make_env.kwargs, "render_mode": "rgb_array"})
     return make_env
@@ -120,6 +123,10 @@ def film(file: Path, **how: Any) -> dict[str, Any]:
     def wrap(env: gymnasium.Env) -> gymnasium.Env:
         if filmed:
             return env
+        if libraries.behind(env.unwrapped):
+            raise UsageError(
+                "--video cannot film a JAX environment. If Gymnasium has the same task, give it as --env."
+            )
         filmed.append(_Filming(env, kind))
         return filmed[0]
 

@@ -148,14 +148,24 @@ def _number(value: Any) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
+def _runs_in(folder: Path) -> list[Path]:
+    """A run folder itself, or the run folders directly in another one, such as a sweep's."""
+    return (
+        [folder]
+        if (folder / "run.json").is_file()
+        else sorted(each.parent for each in folder.glob("*/run.json"))
+    )
+
+
 def write(folders: Sequence[Path], file: Path | None) -> Path:
     """Writes the report, and returns its path.
 
     Without `file`, one run's report goes into its run folder, and a comparison goes into the current folder.
     """
-    found = {out.resolve(): out for out in folders if (out / "run.json").is_file()}
+    inside = {out: _runs_in(out) for out in folders}
+    found = {run.resolve(): run for runs in inside.values() for run in runs}
     for out in folders if found else ():  # A pattern such as `runs/*` often matches other things too.
-        if out.resolve() not in found:
+        if not inside[out]:
             say(f"{out} is not a run folder, so it is left out.")
     runs = [_Run(out) for out in found.values() or folders]
     groups, file = (

@@ -50,7 +50,8 @@ def _launcher(run: RunSettings, source: Source, env: EnvInfo, say: Say) -> Any:
     if asked := run.launcher or _implied_launcher(run):
         if not LAUNCHERS[asked].is_installed():
             raise UsageError(
-                f"The {asked} launcher is not installed. It {LAUNCHERS[asked].requirement}. Or use {_others()}."
+                f"The {asked} launcher is not installed. It {LAUNCHERS[asked].requirement}. "
+                f"Or use {_others()}."
             )
         if asked == "compiled":
             _check_compiled(source, env)

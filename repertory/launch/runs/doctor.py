@@ -22,6 +22,7 @@ _LOAD_REVERB = "; import repertory.core.replay.reverb_service"
 _EXTRAS = {
     "atari": ("ale_py", "cv2"),
     "envpool": ("envpool",),
+    "jax-envs": ("gymnax",),
     "mujoco": ("mujoco",),
     "datasets": ("h5py", "minari"),
     "video": ("av", "PIL", "pygame"),

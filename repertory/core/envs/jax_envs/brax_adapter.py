@@ -47,8 +47,8 @@ def _without_training_wrappers(env: Any) -> tuple[Any, int, int]:
     while inner := vars(inner).get("env"):
         if type(inner).__name__ in _FOR_TRAINING:
             raise UsageError(
-                f"{type(env).__name__} has Brax's {type(inner).__name__} inside it. Wrap the bare environment: "
-                "Repertory batches it, limits its episodes and resets it."
+                f"{type(env).__name__} has Brax's {type(inner).__name__} inside it. Wrap the bare "
+                "environment: Repertory batches it, limits its episodes and resets it."
             )
     if config.get("impl", "jax") != "jax":
         raise UsageError(

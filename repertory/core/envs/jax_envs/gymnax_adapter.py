@@ -49,7 +49,7 @@ def _check_unwrapped(env: Any) -> None:
         owner = next((kind for kind in type(env).__mro__ if {name, f"{name}_env"} & vars(kind).keys()), None)
         if owner and f"{name}_env" not in vars(owner):
             raise UsageError(
-                f"{owner.__name__} changes gymnax's `{name}`, and Repertory calls `{name}_env`, so as to keep "
+                f"{owner.__name__} changes gymnax's `{name}`, and Repertory calls `{name}_env`, to keep "
                 f"each episode's last observation. Have it change `{name}_env`, or leave it out: Repertory "
                 "logs episodes and flattens observations itself."
             )

@@ -80,11 +80,11 @@ class JaxEnv:
         self._state, before = _shapes(first.state), None
         while self._state != before:
             before, stepped = self._state, jax.eval_shape(self._step, self._state, action, key)
-            if jax.tree.structure(stepped.state) != jax.tree.structure(before):
+            fields: Any = jax.tree.structure(stepped.state), jax.tree.structure(before)
+            if fields[0] != fields[1]:
                 raise UsageError(
                     "The environment's state has other fields after a step than after a reset, so it "
-                    f"cannot be compiled. They are {jax.tree.structure(stepped.state)} and "
-                    f"{jax.tree.structure(before)}."
+                    f"cannot be compiled. They are {fields[0]} and {fields[1]}."
                 )
             self._state = jax.tree.map(_wide_enough, before, stepped.state)
         self.has_mask = bool(self._options) and any(each.mask is not None for each in (first, stepped))

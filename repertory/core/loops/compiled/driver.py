@@ -95,7 +95,7 @@ class Driver:
         self._compiles = {"init": BackgroundCompile(init, self._keys)}
         state = devices.shapes(init.eval_shape(self._keys))
         advance = devices.jit(program.advance, donate_argnums=0, compiler_options=options)
-        arguments = self._orders([]), self._as_argument(self._limits), self._datasets
+        arguments: Tree = self._orders([]), self._as_argument(self._limits), self._datasets
         self._compiles["advance"] = BackgroundCompile(advance, state, *arguments, small=small)
         self._publish = devices.jit(jax.vmap(experiment.agent.publish))
         if evaluations.episodes:

@@ -129,9 +129,9 @@ class Program:
             used = Limits(rounds, rounds)
         is_waiting = ~(self._may_gather(going, orders) | self._may_learn(going, orders))
         params = each(self._experiment.agent.publish)(going.state.agent)
-        return *self._seeds.leave(
-            (going.state, Results(going.tally, going.state.steps, is_waiting), params)
-        ), used
+        results = Results(going.tally, going.state.steps, is_waiting)
+        state, results, params = self._seeds.leave((going.state, results, params))
+        return state, results, params, used
 
     def _may_gather(self, going: _Going, orders: Orders) -> Array:
         return orders.is_running & _is_sound(going.tally) & (going.state.steps.minus(orders.pause_at) < 0)
@@ -162,8 +162,11 @@ class Program:
         """Runs a pack of updates. Schedules follow the steps that have had their updates."""
         plan, context = self._plan, self._context(state.steps.as_float() - state.owed)
         offsets = (jax.random.bits(keys.offsets, (plan.batch,), jnp.uint32) % plan.pack).astype(jnp.int32)
+        items, offsets, importance = devices.split((items, offsets, importance))
         inputs = fused_update.Inputs(
-            *devices.split((items, offsets, importance)),
+            items,
+            offsets,
+            importance,
             dataset_sampler.draw_on_device(datasets, self._experiment.agent, plan.pack, keys.datasets),
             dataclasses.replace(context, evaluations=orders.evaluations, score=orders.score),
             keys.updates,

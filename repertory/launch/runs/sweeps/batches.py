@@ -1,6 +1,7 @@
 """From the points of a grid to batches of runs, and from the folders of an earlier try to what is left."""
 
 import json
+import pickle
 import random
 import zlib
 from collections.abc import Mapping, Sequence
@@ -75,10 +76,8 @@ def why_seeds_differ(job: Job) -> str | None:
     if callable(make_env.source) and takes_seed(make_env.source) and "seed" not in make_env.kwargs:
         return "the environment's factory takes a seed"
 
-    def generators() -> str:
-        return repr(
-            [random.getstate(), np.random.get_state(legacy=True)[1].tolist(), np.random.get_state()[2:]]
-        )
+    def generators() -> Any:
+        return random.getstate(), pickle.dumps(np.random.get_state())
 
     with seeds.global_generators(job.run.seed):
         before = generators()

@@ -95,9 +95,8 @@ class _Sweep:
             and out not in self.failures
         ):
             score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
-            say(
-                f"{out.name}: {result.status} after {result.env_steps:,} steps and {result.updates:,} updates.{score}"
-            )
+            done = f"{result.env_steps:,} steps and {result.updates:,} updates"
+            say(f"{out.name}: {result.status} after {done}.{score}")
         elif out in self.failures or not self._is_stopping:
             how = (
                 f"exited with status {exit_status}"

@@ -38,8 +38,8 @@ def serialise(batch: Batch) -> bytes:
         return cloudpickle.dumps(batch)
     except Exception as error:
         raise UsageError(
-            f"Each run of a sweep has a process of its own, to which the agent, the environment or the dataset "
-            f"cannot be sent. {one_line(error)}. Create such objects inside the factory."
+            f"Each run of a sweep has a process of its own, to which the agent, the environment or the "
+            f"dataset cannot be sent. {one_line(error)}. Create such objects inside the factory."
         ) from error
 
 

@@ -1,0 +1,199 @@
+"""The adapters, on the real libraries. Each is stepped as an actor steps it."""
+
+import functools
+import importlib.util
+import json
+import sys
+
+import gymnasium
+import harness
+import jax
+import jax.numpy as jnp
+import jax_envs
+import numpy as np
+import pytest
+
+import repertory
+from repertory.core.envs.factory import EnvMaker
+from repertory.launch.cli import main
+from repertory.launch.lookup import env_names
+
+pytestmark = pytest.mark.current
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+needs_brax = pytest.mark.skipif(sys.version_info < (3, 11), reason="Brax and Playground need Python 3.11")
+
+
+def made(env, **kwargs):
+    return EnvMaker(env_names.find_env(env), kwargs)(0)
+
+
+def episode(env, action, seed=None):
+    """The observations, the rewards, and the last step's two flags."""
+    seen, rewards, flags = [env.reset(seed=seed)[0]], [], (False, False)
+    while not any(flags):
+        observation, reward, *flags, _ = env.step(action)
+        seen.append(observation)
+        rewards.append(float(reward))
+    return np.array(seen), rewards, tuple(flags)
+
+
+def test_gymnaxs_cartpole_is_gymnasiums_step_for_step_with_its_last_observation():
+    ours, theirs = made("gymnax/CartPole-v1"), gymnasium.make("CartPole-v1")
+    assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
+    seen, rewards, flags = episode(ours, 1, seed=3)
+    theirs.reset()
+    theirs.unwrapped.state = seen[0]
+    expected = [theirs.step(1) for _ in rewards]
+    np.testing.assert_allclose(seen[1:], [each[0] for each in expected], atol=1e-5)
+    assert rewards == [each[1] for each in expected] and flags == expected[-1][2:4] == (True, False)
+    assert len({ours.reset()[0].tobytes() for _ in range(5)}) == 5
+
+    # gymnax has one flag for both kinds of end. A fall on the very last step is still a termination.
+    for limit, ending in ((len(rewards), (True, True)), (len(rewards) - 1, (False, True))):
+        cut, _, flags = episode(made("gymnax/CartPole-v1", max_steps_in_episode=limit), 1, seed=3)
+        assert flags == ending and np.array_equal(cut, seen[: limit + 1])
+
+
+def test_a_factory_may_return_a_gymnax_env_alone_or_with_its_params():
+    import gymnax
+
+    env, params = gymnax.make("Pendulum-v1")
+    for made_by_factory, limit in ((env, 200), ((env, params.replace(max_steps_in_episode=7)), 7)):
+        assert harness.prepare("sac", lambda each=made_by_factory: each).job.env.time_limit == limit
+
+
+def test_a_gymnax_wrapper_that_would_be_passed_over_is_refused():
+    import gymnax
+    from gymnax.wrappers import LogWrapper
+
+    with pytest.raises(ValueError, match=r"LogWrapper changes gymnax's `step`.* change `step_env`"):
+        harness.prepare("dqn", lambda: LogWrapper(gymnax.make("CartPole-v1")[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_every_gymnax_id_gives_observations_that_fit():
+    import gymnax
+
+    # The first of these downloads its data, and the second fails in gymnax 0.0.9's own `step` too.
+    for name in sorted(set(gymnax.registered_envs) - {"MNISTBandit-bsuite", "SimpleBandit-bsuite"}):
+        job, experiment, _ = harness.prepare("ppo", f"gymnax/{name}", **harness.SMALL)
+        assert job.env.time_limit and job.title == f"ppo on gymnax/{name}"
+        envs = experiment.actor_setup.single_envs(harness.Node("evaluator"), 1)
+        envs.reset()
+        assert np.isfinite(envs.step(experiment.task.action).reward).all(), name
+
+
+def test_ids_are_suggested_and_a_registered_one_wins(monkeypatch):
+    with pytest.raises(ValueError, match="Did you mean 'gymnax/CartPole-v1'"):
+        env_names.find_env("gymnax/Cartpole")
+    spec = gymnasium.envs.registration.EnvSpec("gymnax/CartPole-v1", "envs:Delayed")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert env_names.find_env(spec.id) is spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ValueError, match="needs Repertory's extra `jax-envs`, on Python 3"):
+        env_names.find_env("brax/ant")
+
+
+def brax_counter():
+    """Counts its steps from a random start, and ends when it is told to."""
+    from brax import envs
+
+    class Counter(envs.Env):
+        action_size, observation_size, backend = 1, 1, None
+
+        def reset(self, rng):
+            start = jax.random.uniform(rng, (1,))
+            obs = {"state": start, "privileged_state": start}
+            return envs.State(None, obs, jnp.zeros(()), jnp.zeros(()))
+
+        def step(self, state, action):
+            obs = jax.tree.map(lambda leaf: leaf + 1, state.obs)
+            return state.replace(obs=obs, reward=1.0, done=1.0 * (action[0] > 0))
+
+    return Counter()
+
+
+@needs_brax
+def test_braxs_training_wrappers_give_their_limit_and_lose_nothing():
+    from brax import envs
+    from brax.envs.wrappers import training
+
+    env = made(lambda: training.wrap(brax_counter(), episode_length=6, action_repeat=2))
+    assert list(env.observation_space) == ["state"]
+    starts = []
+    for _ in range(3):
+        seen, rewards, flags = episode(env, np.array([-1], np.float32))
+        counts = [float(each["state"][0]) for each in seen]
+        assert np.diff(counts) == pytest.approx([2, 2, 2]) and (rewards, flags) == ([2, 2, 2], (False, True))
+        starts.append(counts[0])
+    assert len(set(starts)) == 3
+    assert episode(env, np.array([1], np.float32))[1:] == ([1], (True, False))
+    with pytest.raises(ValueError, match="has Brax's AutoResetWrapper inside it"):
+        made(lambda: envs.Wrapper(training.wrap(brax_counter())))
+
+
+@needs_brax
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("env", ["brax/inverted_pendulum", "playground/CartpoleBalance"])
+def test_a_physics_engine_trains_resumes_and_is_scored(env, tmp_path, capsys):
+    options = {"env_kwargs": {"episode_length": 10}, "eval_episodes": 2, "agent.length": 16, **harness.SMALL}
+    repertory.train("a2c", env, steps=300, out=tmp_path, **options)
+    assert repertory.resume(tmp_path, steps=600).env_steps >= 600
+    assert (
+        max(harness.series(tmp_path, "episode_length")) <= 10
+        and "new episodes" not in capsys.readouterr().err
+    )
+    done = harness.python("-m", "repertory", "eval", tmp_path, "--episodes", 3, "--json")
+    assert len(json.loads(done.stdout)["returns"]) == 3, done.stderr
+
+
+def test_gymnasiums_own_jax_ids_are_compiled_only_when_asked(tmp_path):
+    assert harness.prepare("ppo", "phys2d/CartPole-v0", launcher=None).job.run.launcher != "compiled"
+    options = {"launcher": "compiled", "env_kwargs": {"max_episode_steps": 4}, "agent.source": "rounds"}
+    assert (
+        repertory.train(harness.TICKER, "phys2d/CartPole-v0", steps=50, out=tmp_path, **options).eval_return
+        == 4
+    )
+    with pytest.raises(ValueError, match="no Python wrapper"):
+        wrapped = gymnasium.wrappers.ClipReward(gymnasium.make("phys2d/CartPole-v0"), 0, 0.5)
+        harness.prepare("ppo", lambda: wrapped, launcher="compiled")
+
+
+class _InNumPy(jax_envs.Endless):
+    def reward(self, state, action, next_state, rng, params=None):
+        return float(np.sin(action))
+
+
+class _Growing(jax_envs.Endless):
+    def transition(self, state, action, rng, params=None):
+        return {**state, "action": action}
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (functools.partial(jax_envs.Endless, shape=(3,)), r"has shape \(3,\), where its space has \(1,\)"),
+        (_InNumPy, r"Cannot make the environment.*TracerArrayConversionError.*test_jax_libraries.py"),
+        (_Growing, "other fields after a step than after a reset"),
+    ],
+)
+def test_an_environment_that_cannot_be_compiled_is_refused_with_the_cause(env, message):
+    with pytest.raises(ValueError, match=message):
+        harness.prepare("dqn", env)
+
+
+@pytest.mark.slow
+def test_a_jax_environment_learns_under_the_other_launchers(where, tmp_path):
+    options = {"steps": 3000, "eval_episodes": 50, "actors": 2, **where}
+    assert harness.train_from_a_bad_start("dqn", jax_envs.Delayed, out=tmp_path, **options).eval_return == 1
+
+
+@pytest.mark.slow
+def test_a_policy_from_gymnax_plays_gymnasiums_environment(tmp_path, capsys):
+    repertory.train("ppo", "gymnax/CartPole-v1", stop_at_return=300, out=tmp_path)
+    assert main(["eval", str(tmp_path), "--env", "CartPole-v1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["mean_return"] > 200
+    assert main(["eval", str(tmp_path), "--video", str(tmp_path / "a.gif")]) == 2
+    assert "JAX environment" in capsys.readouterr().err
