@@ -39,17 +39,7 @@ HERE = Path(__file__).parent
 def _rate(count: int, flags: list[object]) -> float:
     """The rate is that of the run's last two fifths, by when every actor has started."""
     with tempfile.TemporaryDirectory() as out:
-        flags = [
-            *flags,
-            "--actors",
-            count,
-            "--envs-per-actor",
-            2,
-            "--steps",
-            3_000 * count,
-            "--eval-episodes",
-            0,
-        ]
+        flags = [*flags, "--actors", count, "--steps", 3_000 * count, "--eval-episodes", 0]
         flags += ["--env-kwargs", '{"seconds": 0.005}']
         repertory("train", "impala", f"{HERE / 'tasks.py'}:paced_cartpole", "--out", out, *flags)
         logged = json_lines.read(Path(out, "metrics.jsonl"))
@@ -59,9 +49,13 @@ def _rate(count: int, flags: list[object]) -> float:
 
 def actors() -> None:
     """Steps a second, and their share of that many times the rate of one actor."""
-    ways = {"processes": ["--launcher", "processes"], "inference in the learner": ["--inference", "learner"]}
+    ways = {
+        "processes": ["--launcher", "processes", "--envs-per-actor", 2],
+        "inference in the learner": ["--inference", "learner", "--envs-per-actor", 2],
+        "the same with 8 environments an actor": ["--inference", "learner", "--envs-per-actor", 8],
+    }
     if LAUNCHERS["launchpad"].is_installed():
-        ways["launchpad"] = ["--launcher", "launchpad"]
+        ways["launchpad"] = ["--launcher", "launchpad", "--envs-per-actor", 2]
     print_row("", "1 actor", "16 actors", "share of linear")
     for name, flags in ways.items():
         one, many = _rate(1, flags), _rate(16, flags)
