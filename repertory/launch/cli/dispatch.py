@@ -12,7 +12,7 @@ import click
 
 import repertory
 from repertory.core.errors import UsageError, suggest
-from repertory.launch.base import accelerators, allocator, command_line, compile_cache
+from repertory.launch.base import accelerators, allocator, command_line, compile_cache, leaving
 from repertory.launch.base.console import say
 from repertory.launch.cli import (
     check,
@@ -65,6 +65,7 @@ def _jax_set_up(name: str, owns_process: bool) -> Iterator[None]:
     """Configures JAX for a command. It must be entered before JAX opens a device."""
     with contextlib.ExitStack() as stack:
         if owns_process and name in _START_NODES:
+            stack.enter_context(leaving.at_once_if_compiling())
             stack.enter_context(fork_server.running())
         if owns_process and name in _RUN_A_POLICY:
             from repertory.launch.base import threads

@@ -23,6 +23,7 @@ from repertory.launch.nodes import messages
 from repertory.launch.nodes.checkpointing import Checkpointing, mention_hardware
 from repertory.launch.records.result import RunFailed
 from repertory.launch.supervision.run_supervisor import Launch
+from repertory.launch.supervision.watchdog import Stalled, Watchdog
 
 _LEARNER = Node("learner")
 
@@ -159,6 +160,22 @@ def _compile(launches: Sequence[Launch]) -> Driver:
         )
 
 
+def _compile_unless_stopped(launches: Sequence[Launch]) -> Driver | None:
+    """A physics engine takes a minute to trace and compile, and a signal does not wait for that."""
+    signals = launches[0].state.signals
+    with Watchdog(None, lambda: bool(signals.received)) as watchdog, contextlib.suppress(Stalled):
+        watchdog.armed = watchdog.may_interrupt = True
+        try:
+            driver = _compile(launches)
+            launches[0].state.policy_writer.prepare()  # This overlaps with the compilation, in other threads.
+        finally:
+            watchdog.armed = False
+        while not signals.received:
+            if driver.has_compiled(wait_seconds=0.1):
+                return driver
+    return None
+
+
 def run_together(launches: Sequence[Launch]) -> dict[int, RunFailed]:
     """Runs jobs that differ only in their seeds and folders. Returns, by index, why any of them failed."""
     fork_server.close()
@@ -167,11 +184,8 @@ def run_together(launches: Sequence[Launch]) -> dict[int, RunFailed]:
     for launch in launches:
         launch.state.writer.list_nodes([(_LEARNER.role, _LEARNER.number, socket.gethostname(), os.getpid())])
     with _as_run_failure(launches):
-        driver = _compile(launches)
-        launches[0].state.policy_writer.prepare()  # This overlaps with the compilation, in other threads.
-        while not driver.has_compiled(wait_seconds=0.1):
-            if launches[0].state.signals.received:
-                return {}
+        if (driver := _compile_unless_stopped(launches)) is None:
+            return {}
         for index in driver.start():
             say(f"{launches[index].job.out} has no saved environments that fit, so new episodes start.")
         with contextlib.closing(_Runs(launches, driver)) as runs:

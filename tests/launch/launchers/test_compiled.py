@@ -241,6 +241,16 @@ def test_after_a_signal_it_ends_within_five_seconds_and_resumes_exactly(number, 
     harness.assert_never_backwards(cut)
 
 
+@pytest.mark.slow
+def test_ctrl_c_does_not_wait_for_the_program_to_be_traced(tmp_path):
+    with harness.background(
+        "train", harness.TICKER, DELAYED, "--agent.compile-seconds", 12, "--out", tmp_path
+    ) as process:
+        harness.wait_until((tmp_path / "nodes.json").exists)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(5) == 130 and harness.result(tmp_path)["status"] == "stopped"
+
+
 _ON_FOUR_DEVICES = """
 import sys, re, numpy as np, harness, jax_envs, repertory
 from repertory.core.loops.compiled.driver import Driver

@@ -194,10 +194,12 @@ class Program:
             experience, found = self._gather_from(state, experience)
             return experience, (found.items, (found.steps, found.episodes, found.faults))
 
-        groups = plan.batch // plan.envs_per_actor
-        experience, (items, counts) = jax.lax.scan(gather, state.experience, length=groups)
-        items = jax.tree.map(lambda leaf: leaf.reshape(plan.batch, *leaf.shape[2:]), items)
-        steps, episodes, faults = jax.tree.map(lambda leaf: leaf.sum(0).astype(leaf.dtype), counts)
+        if (groups := plan.batch // plan.envs_per_actor) == 1:  # A scan of one would only slow tracing down.
+            experience, (items, (steps, episodes, faults)) = gather(state.experience, None)
+        else:
+            experience, (items, counts) = jax.lax.scan(gather, state.experience, length=groups)
+            items = jax.tree.map(lambda leaf: leaf.reshape(plan.batch, *leaf.shape[2:]), items)
+            steps, episodes, faults = jax.tree.map(lambda leaf: leaf.sum(0).astype(leaf.dtype), counts)
         keys = _Keys.of(state)
         agent, outputs = self._update(datasets, state, orders, items, jnp.ones(plan.batch, jnp.float32), keys)
         new = _Going(

@@ -62,7 +62,12 @@ def check_same_experiment(job: Job) -> None:
     stored = run_folder.describe(job.out)
     if any(stored[name] != value for name, value in run_folder.identity(job).items()):
         raise UsageError(f"{job.out} has a run of another agent or environment. Choose another --out.")
-    if changes := stored_settings.changes(_essential(run_folder.settings(job.out)), job):
+    settings = run_folder.settings(job.out)
+    if isinstance(steps := settings.get("steps"), int) and steps > (job.run.steps or 0):
+        raise UsageError(
+            f"{job.out} has a run of {steps:,} steps, and a sweep can only raise --steps. Choose another --out."
+        )
+    if changes := stored_settings.changes(_essential(settings), job):
         raise UsageError(
             f"{job.out} has a run with other settings: this sweep changes {changes}. Choose another --out."
         )

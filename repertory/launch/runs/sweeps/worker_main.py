@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from repertory.core.compute import seeds
 from repertory.core.errors import UsageError, one_line
-from repertory.launch.base import accelerators, allocator, threads
+from repertory.launch.base import accelerators, allocator, leaving, threads
 from repertory.launch.job.job import Job
 from repertory.launch.job.resolve import OWN_DATASET
 from repertory.launch.launchers.registry import LAUNCHERS
@@ -96,7 +96,7 @@ def main() -> None:
         threads.call_directly()
         allocator.keep_freed_memory()
         try:
-            with accelerators.hidden_from_jax():
+            with leaving.at_once_if_compiling(), accelerators.hidden_from_jax():
                 with seeds.importing():
                     batch = pickle.load(answers)
                 _run(batch, tell)

@@ -76,7 +76,7 @@ def test_a_grid_leaves_ordinary_runs_and_one_report_and_goes_on_where_it_stopped
     def sweep(**options):
         vary = {"agent.gain": [1, 2.5]}
         return repertory.sweep(
-            harness.TICKER, envs.Constant, vary=vary, seed=5, out=tmp_path, **QUICK, **options
+            harness.TICKER, envs.Constant, vary=vary, seed=5, out=tmp_path, **{**QUICK, **options}
         )
 
     def stop_one(row):
@@ -102,6 +102,8 @@ def test_a_grid_leaves_ordinary_runs_and_one_report_and_goes_on_where_it_stopped
     assert (tmp_path / "report.html").read_text() == page
     with pytest.raises(ValueError, match=r"other settings: this sweep changes agent.pack from 4 to 8"):
         sweep(**{"agent.pack": 8})
+    with pytest.raises(ValueError, match="can only raise --steps"):
+        sweep(steps=300)
     with pytest.raises(ValueError, match="another agent or environment"):
         repertory.sweep(harness.TICKER, envs.Delayed, vary=["agent.gain=1"], seed=5, out=tmp_path, **QUICK)
 
