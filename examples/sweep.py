@@ -6,7 +6,8 @@ import repertory
 def is_hopeless(row):
     """Receives each run's rows of metrics, and stops that run by returning True.
 
-    This is also the place for `wandb.log`, or Optuna's `trial.report`.
+    This is also the place for `wandb.log`, or Optuna's `trial.report`. The report scores only the seeds
+    that finish, so stopping runs suits a search, and would flatter a comparison.
     """
     return row["env_steps"] > 5_000 and row.get("eval_return", 500) < 25
 

@@ -101,7 +101,8 @@ def sweep(
 ) -> list[Result]:
     """Trains several seeds for each point in a grid of settings, and writes one report on them all.
 
-    Called again, it goes on with the runs that have not finished. It returns every run's Result.
+    Called again with the same `out`, it goes on with the runs that have not finished.
+    It returns every run's Result.
 
     Example:
         sweep("ppo", "gymnax/CartPole-v1", seeds=8, vary={"agent.learning_rate": [3e-4, 1e-3]}, out="runs/a")
@@ -112,7 +113,7 @@ def sweep(
         seeds: how many seeds each setting gets. They count up from `seed`.
         vary: the values of each setting to vary, or texts as for `--vary`. Every combination is run.
         jobs: how many runs go at a time. Compiled, a setting's seeds are one program and count as one.
-        out: the folder that gets the run folders and `report.html`. By default, one under `runs`.
+        out: the folder that gets the run folders and `report.html`. By default, a new one under `runs`.
         config: as for `train`.
         callback: is called in this process with each run's rows of metrics, in which `run` is the name of
             its folder. If it returns True, that run saves and stops. If it raises, they all do.

@@ -68,5 +68,5 @@ def test_a_recording_loads_whole():
 def test_a_compiled_run_resumes_with_its_environments_and_its_replay(tmp_path, capsys):
     out = shutil.copytree(FIXTURES / "compiled-dqn-2", tmp_path / "run")
     before, said = harness.result(out), repertory.resume(out, steps=600) and capsys.readouterr().err
-    assert "refilled" not in said and "new episodes" not in said
+    assert "refilled" not in said and "New episodes" not in said
     assert harness.final_state(out)[".count"] == harness.result(out)["updates"] > before["updates"] > 0

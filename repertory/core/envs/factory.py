@@ -73,7 +73,9 @@ class EnvMaker:
     masked: bool = False
     batched: bool = False
     is_jax: bool = False
-    _kept: libraries.Kept = dataclasses.field(default_factory=libraries.Kept, compare=False, repr=False)
+    _cache: libraries.JaxEnvCache = dataclasses.field(
+        default_factory=libraries.JaxEnvCache, compare=False, repr=False
+    )
 
     def __call__(self, seed: int) -> gymnasium.Env:
         return MaskInObservation(self._make(seed)) if self.masked else self._make(seed)
@@ -109,8 +111,8 @@ class EnvMaker:
             if atari.is_preprocessed(self.source, self.kwargs):
                 return atari.single(self.source, self.kwargs)
             return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
-        if kept := self._kept.get(self.kwargs):
-            return vector_envs.OneOfBatch(libraries.on_host(kept, 1, seed))
+        if cached := self._cache.get(self.kwargs):
+            return vector_envs.OneOfBatch(libraries.on_host(cached, 1, seed))
         size = None if "num_envs" in self.kwargs else _parameter(self.source, "num_envs")
         # To a factory of single environments, `num_envs` means something else, so a default is tried first.
         asks_for_one = size is not None and (self.batched or size.default in (size.empty, 1))
@@ -131,7 +133,7 @@ class EnvMaker:
             return FromDmEnv(env)
         if adapted := libraries.adapt(env):
             if not takes_seed(self.source):
-                self._kept.put(self.kwargs, adapted)
+                self._cache.put(self.kwargs, adapted)
             return vector_envs.OneOfBatch(libraries.on_host(adapted, 1, seed))
         is_old_gym = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
         raise UsageError(

@@ -1,7 +1,7 @@
 """Replay as a ring of items on the device, with pure functions for the compiled launcher's program.
 
-A function that takes `has_turn` changes nothing without it. That is for a seed that runs only because another
-one in its program has to, and it never copies the ring.
+A function that takes `is_active` changes nothing where that is false, and never copies the ring. That is for
+a seed that runs only because another one in its program has to.
 """
 
 from collections.abc import Iterable
@@ -50,14 +50,14 @@ class DeviceReplay:
         weights = None if self._exponent is None else jnp.zeros(blocks * _BLOCK, jnp.float32)
         return Ring(items, weights, jnp.int32(0), jnp.int32(0), jax.tree.map(jnp.float32, PriorityScale()))
 
-    def insert(self, ring: Ring, items: Chunk, has_turn: Array) -> Ring:
+    def insert(self, ring: Ring, items: Chunk, is_active: Array) -> Ring:
         """Writes items over the oldest ones."""
         count = len(items.first)
-        places = self._or_nowhere((ring.position + jnp.arange(count)) % self._size, has_turn)
+        places = self._or_nowhere((ring.position + jnp.arange(count)) % self._size, is_active)
         ring = ring._replace(
             items=jax.tree.map(lambda kept, new: kept.at[places].set(new, mode="drop"), ring.items, items),
-            position=(ring.position + count * has_turn) % self._size,
-            held=jnp.minimum(ring.held + count * has_turn, self._size),
+            position=(ring.position + count * is_active) % self._size,
+            held=jnp.minimum(ring.held + count * is_active, self._size),
         )
         if ring.weights is None:
             return ring
@@ -76,15 +76,15 @@ class DeviceReplay:
             chances = ring.weights[places]
         return places, jax.tree.map(lambda leaf: leaf[places], ring.items), chances
 
-    def update_priorities(self, ring: Ring, places: Array, errors: Array, has_turn: Array) -> Ring:
+    def update_priorities(self, ring: Ring, places: Array, errors: Array, is_active: Array) -> Ring:
         """An item that was drawn twice gets the larger priority, in whichever order the device writes."""
         assert ring.weights is not None
         priorities, scale = ring.scale.after(errors.astype(jnp.float32))
-        places = self._or_nowhere(places, has_turn)
+        places = self._or_nowhere(places, is_active)
         weights = ring.weights.at[places].set(0, mode="drop")
         return ring._replace(
             weights=weights.at[places].max(priorities**self._exponent, mode="drop"),
-            scale=jax.tree.map(lambda new, old: jnp.where(has_turn, new, old), scale, ring.scale),
+            scale=jax.tree.map(lambda new, old: jnp.where(is_active, new, old), scale, ring.scale),
         )
 
     def save(self, ring: Ring, folder: Path) -> None:
@@ -116,8 +116,8 @@ class DeviceReplay:
             ring.held[...] += len(items)
         ring.position[...] = (oldest + ring.held) % self._size
 
-    def _or_nowhere(self, places: Array, has_turn: Array) -> Array:
-        return jnp.where(has_turn, places, self._size + _BLOCK)
+    def _or_nowhere(self, places: Array, is_active: Array) -> Array:
+        return jnp.where(is_active, places, self._size + _BLOCK)
 
 
 def _draw(weights: Array, uniform: Array) -> Array:

@@ -16,7 +16,7 @@ from repertory.launch.cli.command import Command
     usage="AGENT ENV --seeds N [--vary KEY=A,B,...]... [flags]",
     lists=options.AGENT_HELP | options.ENV_HELP,
     takes_agent_flags=True,
-    epilog="Run the same command again to go on with the runs that have not finished.",
+    epilog="Run it again with the same --out to go on with the runs that have not finished.",
 )
 @click.argument("agent")
 @click.argument("env")
@@ -30,7 +30,7 @@ from repertory.launch.cli.command import Command
 @options.whole_number(
     "--jobs", 1, "number of runs at a time; compiled, a setting's seeds count as one", default=1
 )
-@click.option("--out", metavar="DIR", help="the folder for all run folders (default: one under runs/)")
+@click.option("--out", metavar="DIR", help="the folder for all run folders (default: a new one under runs/)")
 @options.run_settings
 def command(
     agent: str,

@@ -50,6 +50,8 @@ def _check_fit(launch: Launch, seed_count: int, devices: Devices) -> None:
     size = seed_count * experiment.table.size * experiment.items.item_bytes
     # The CPU's devices share its memory, where a checkpoint needs room for one more copy.
     room = devices.memory_bytes or memory_limit.total_bytes() / (count + launch.job.run.checkpoint_replay)
+    if launch.job.run.checkpoint_replay and size <= room:
+        memory_limit.require(size, "A checkpoint's copy of replay", cure="Add --checkpoint-replay false.")
     if size > room:
         whose = f"The replay of {seed_count} seeds" if seed_count > 1 else "Replay"
         raise UsageError(
@@ -89,6 +91,11 @@ class _Runs:
                 self._evaluate([index for index in paused if index not in self.failures])
         self._finish([index for index in self.running if self._launches[index].state.stop_requested])
 
+    def failure(self, index: int) -> RunFailed | None:
+        """Why a run that has ended failed, if it did. None of its saves is still under way after this."""
+        self._workers[index].close()
+        return self.failures.get(index)
+
     def close(self) -> None:
         """Waits for the saves that are under way, unless a second signal has come."""
         if not self._launches[0].state.signals.repeated:
@@ -114,7 +121,11 @@ class _Runs:
             self.running.remove(index)
         for index in indices:
             with self._guarded(index):
-                self._workers[index].finish()
+                self._workers[index].start_last_save()
+        for index in indices:
+            with self._guarded(index):
+                if index not in self.failures:
+                    self._workers[index].wait_for_last_save()
 
     @contextlib.contextmanager
     def _guarded(self, index: int) -> Iterator[None]:
@@ -176,8 +187,11 @@ def _compile_unless_stopped(launches: Sequence[Launch]) -> Driver | None:
     return None
 
 
-def run_together(launches: Sequence[Launch]) -> dict[int, RunFailed]:
-    """Runs jobs that differ only in their seeds and folders. Returns, by index, why any of them failed."""
+def run_together(launches: Sequence[Launch]) -> Iterator[tuple[int, RunFailed | None]]:
+    """Runs jobs that differ only in their seeds and folders.
+
+    As each one ends, this yields its index, and why it failed if it did.
+    """
     fork_server.close()
     accelerators.allow()
     threads.fit_inline(launches[0].experiment)
@@ -185,15 +199,17 @@ def run_together(launches: Sequence[Launch]) -> dict[int, RunFailed]:
         launch.state.writer.list_nodes([(_LEARNER.role, _LEARNER.number, socket.gethostname(), os.getpid())])
     with _as_run_failure(launches):
         if (driver := _compile_unless_stopped(launches)) is None:
-            return {}
-        for index in driver.start():
-            say(f"{launches[index].job.out} has no saved environments that fit, so new episodes start.")
+            yield from dict.fromkeys(range(len(launches))).items()
+            return
+        for why in set(driver.start().values()):
+            say(f"New episodes start, since {why}.")
         with contextlib.closing(_Runs(launches, driver)) as runs:
-            while runs.running:
+            while before := list(runs.running):
                 runs.step()
-    return runs.failures
+                yield from ((index, runs.failure(index)) for index in before if index not in runs.running)
 
 
 def run(launch: Launch) -> None:
-    for failure in run_together([launch]).values():
+    ((_, failure),) = run_together([launch])
+    if failure:
         raise failure

@@ -42,6 +42,10 @@ def _parts(thing: Any, user: types.FunctionType | None, depth: int) -> Iterator[
         yield thing
     elif isinstance(thing, types.ModuleType | type):
         yield thing.__name__
+    elif type(thing).__module__.startswith(("jax.", "jaxlib.")) and hasattr(thing, "sharding"):
+        from repertory.core.storage import trees  # It imports JAX, which some commands go without.
+
+        yield trees.to_host(thing).tobytes()
     elif isinstance(thing, np.ndarray):
         yield thing.shape if thing.dtype.hasobject else thing.tobytes()
     elif depth > _DEEPEST:

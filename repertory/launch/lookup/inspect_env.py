@@ -56,9 +56,8 @@ def inspect(
         trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None
         jax_env = libraries.behind(env)
         with stall_guard:
-            # Running a JAX environment means compiling it, and its shapes say all but how images are scaled.
-            if jax_env and not any(is_float_image(leaf) for _, leaf in nested.leaves(env.observation_space)):
-                trial.failure, trial.has_mask = None, jax_env.has_mask
+            if jax_env and _shapes_tell_all(env, jax_env.has_mask):
+                trial.failure = None
             else:
                 trial.run(seed)
             if tries_two and not jax_env:
@@ -95,6 +94,13 @@ def inspect(
         ):
             say(notice)
         return info
+
+
+def _shapes_tell_all(env: gymnasium.Env, has_mask: bool) -> bool:
+    """To try a JAX environment is to compile it. Only a mask or a float image needs its values seen."""
+    space = env.observation_space
+    has_float_image = any(is_float_image(leaf) for _, leaf in nested.leaves(space))
+    return not (has_mask or has_float_image or masks.is_masked(space, choice_sizes(env.action_space)))
 
 
 def _has_batches(make_env: EnvMaker, env: gymnasium.Env) -> bool:

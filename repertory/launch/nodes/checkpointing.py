@@ -79,21 +79,25 @@ class Checkpointing:
 
     def finish(self) -> None:
         """Saves the last checkpoint, unless the learner is still restoring one and so has nothing new."""
-        learner, with_replay = self._learner, self._with_replay
         self._profiler.stop()
-        if not learner.started:
-            return
-        replay_answers = self._stop_learning()
-        rates = learner.run_metrics.rates_since_first_update()
+        if self._learner.started:
+            self.start_last_save()
+            self.wait_for_last_save()
+
+    def start_last_save(self) -> None:
+        with_replay, replay_answers = self._with_replay, self._stop_learning()
+        self._rates = self._learner.run_metrics.rates_since_first_update()
         if with_replay and not replay_answers:
             self._send(Notice("Replay does not answer, so the last checkpoint is without it."))
             with_replay = False
         self._finish_save()
         self._start_save(with_replay, is_last=True)
+
+    def wait_for_last_save(self) -> None:
         if problem := self._finish_save():
             raise RunFailed(problem)
-        actor_steps = {name: event["env_steps"] for name, event in learner.run_metrics.actors.items()}
-        self._send(messages.LearnerDone(rates, actor_steps))
+        actor_steps = {name: event["env_steps"] for name, event in self._learner.run_metrics.actors.items()}
+        self._send(messages.LearnerDone(self._rates, actor_steps))
 
     def close(self) -> None:
         self._profiler.stop()

@@ -88,17 +88,13 @@ def discard(out: Path, also: str | None) -> None:
                 (out / name).unlink(missing_ok=True)
 
 
-def name_for(agent: Any, env: Any) -> str:
-    """The agent and the environment, as part of a folder's name."""
-    words = (origins.name_of(each) or "custom" for each in (agent, env) if each is not None)
-    return "-".join(re.sub(r"[^\w.-]+", "-", origins.short_name(word)) for word in words)
-
-
 def choose(out: Any, agent: Any, env: Any) -> Path:
     """The folder that was asked for, or a new name under `runs`."""
     if out is None:
+        words = (origins.name_of(each) or "custom" for each in (agent, env) if each is not None)
+        names = (re.sub(r"[^\w.-]+", "-", origins.short_name(word)) for word in words)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9 // 1000:06d}"
-        return Path("runs", f"{name_for(agent, env)}-{stamp}").absolute()
+        return Path("runs", "-".join([*names, stamp])).absolute()
     return Path(out).expanduser().absolute()
 
 

@@ -84,8 +84,9 @@ def _store_dataset(arrays: Any, out: Path) -> None:
 class _Recorded:
     """A run whose records are open. It counts as failed unless `conclude` finds otherwise."""
 
-    def __init__(self, opened: Opened, caller: Caller, signals: StopSignals) -> None:
-        self._opened, self._caller, self._status = opened, caller, "failed"
+    def __init__(self, opened: Opened, caller: Caller, signals: StopSignals, is_one_of_many: bool) -> None:
+        self._opened, self._caller, self._is_one_of_many = opened, caller, is_one_of_many
+        self._result: Result | None = None
         job, experiment, _ = opened.prepared
         run_folder.write_description(job)
         with run_folder.writing(job.out):
@@ -106,29 +107,32 @@ class _Recorded:
             announce_end=announce_end,
         )
 
-    def conclude(self, failure: RunFailed | None) -> None:
-        """Takes what the launcher has said of the run."""
-        state, plan, self._failure = self._state, self._opened.prepared.experiment.plan, failure
+    def conclude(self, failure: RunFailed | None) -> Result | RunFailed:
+        """Takes what the launcher has said of the run's end, and closes its records."""
+        state, plan = self._state, self._opened.prepared.experiment.plan
         if state.policy_error and not failure:
-            self._failure = RunFailed(
-                f"{state.policy_error} The checkpoint is whole, so `resume` can write it."
-            )
-        if not self._failure:
-            is_short = plan.position(**state.writer.counts) < plan.steps and not state.goal_met
-            is_stopped = state.signals.received or (self._caller.wants_to_stop and is_short)
-            self._status = "stopped" if is_stopped else "finished"
+            failure = RunFailed(f"{state.policy_error} The checkpoint is whole, so `resume` can write it.")
+        if failure:
+            self.close()
+            return failure
+        is_short = plan.position(**state.writer.counts) < plan.steps and not state.goal_met
+        is_stopped = (state.signals.received and not state.goal_met) or (
+            self._caller.wants_to_stop and is_short
+        )
+        result = self.close("stopped" if is_stopped else "finished")
+        _say_end(self._opened.prepared, state, result)
+        return result
 
-    def close(self) -> None:
-        out, is_impatient = self._opened.prepared.job.out, self._state.signals.repeated
-        self._result = self._state.close("stopped" if is_impatient else self._status)
-        checkpoint.clear_unfinished(out / "checkpoints")
-        if not is_impatient:
-            write_report([out], None)
-
-    def outcome(self) -> Result | RunFailed:
-        if not self._failure:
-            _say_end(self._opened.prepared, self._state, self._result)
-        return self._failure or self._result
+    def close(self, status: str = "failed") -> Result:
+        """Only the first call has any effect."""
+        out, signals = self._opened.prepared.job.out, self._state.signals
+        if self._result is None:
+            self._result = self._state.close("stopped" if signals.repeated else status)
+            checkpoint.clear_unfinished(out / "checkpoints")
+            # After a signal, many seeds' reports would hold up the exit, and their sweep has one of its own.
+            if not (signals.repeated or (signals.received and self._is_one_of_many)):
+                write_report([out], None)
+        return self._result
 
 
 def launch(opened: Opened, caller: Caller) -> Result:
@@ -146,14 +150,16 @@ def launch_together(runs: Sequence[tuple[Opened, Caller]]) -> list[Result | RunF
     job, experiment, _ = runs[0][0].prepared
     launcher: Any = LAUNCHERS[str(job.run.launcher)].load()
     with StopSignals() as signals, contextlib.ExitStack() as stack:
-        recorded = [stack.enter_context(contextlib.closing(_Recorded(*each, signals))) for each in runs]
+        recorded = [
+            stack.enter_context(contextlib.closing(_Recorded(*each, signals, len(runs) > 1))) for each in runs
+        ]
         announcer = Announcer(job, experiment, signals)
         launches = [each.ready(announcer.announce_end) for each in recorded]
         with announcer:
-            failures = launcher.run_together(launches) if len(runs) > 1 else launcher.run(*launches)
-        for index, each in enumerate(recorded):
-            each.conclude((failures or {}).get(index))
-    outcomes = [each.outcome() for each in recorded]
+            ends = launcher.run_together(launches) if len(runs) > 1 else [(0, launcher.run(*launches))]
+        # A seed is concluded as soon as it ends, so that no later signal or crash can reopen it.
+        by_index = {index: recorded[index].conclude(failure) for index, failure in ends}
+    outcomes = [by_index[index] for index in range(len(runs))]
     if signals.received and any(isinstance(each, Result) for each in outcomes):
         raise signals.exception()
     return outcomes

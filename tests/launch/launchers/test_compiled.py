@@ -171,7 +171,11 @@ def test_evaluation_caps_an_endless_episode_and_says_so(tmp_path):
     ],
 )
 def test_a_run_that_is_stopped_and_resumed_ends_bit_for_bit_the_same(agent, own, tmp_path):
-    options, whole, cut = {"steps": 3000, "eval_every": 400, **own}, tmp_path / "whole", tmp_path / "cut"
+    options, whole, cut = (
+        {"steps": 3000, "eval_every": 400, "env_kwargs": {"unused": (1, 2)}, **own},
+        tmp_path / "whole",
+        tmp_path / "cut",
+    )
     repertory.train(agent, DELAYED, out=whole, **options)
     stopped = repertory.train(agent, DELAYED, out=cut, callback=lambda row: row["env_steps"] > 0, **options)
     assert stopped.status == "stopped" and stopped.env_steps < 500
@@ -190,7 +194,7 @@ def test_a_run_moves_to_another_launcher_and_back_with_its_replay(tmp_path, caps
     second = repertory.resume(tmp_path, agent, steps=800, launcher="inline")
     third = repertory.resume(tmp_path, agent, steps=1200, launcher="compiled")
     said = capsys.readouterr().err
-    assert "refilled" not in said and said.count("new episodes start") == 1
+    assert "refilled" not in said and said.count("New episodes start") == 1
     assert first.updates < second.updates < third.updates == pytest.approx(0.25 * 1000, abs=40)
     steps = jax_envs.assert_counted(counting.kept(harness.final_state(tmp_path)))
     assert set(steps[:100]) & set(steps[-1000:])

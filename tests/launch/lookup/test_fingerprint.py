@@ -5,6 +5,7 @@ import functools
 import http
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
 
 from repertory.launch.lookup.fingerprint import fingerprint
@@ -22,6 +23,7 @@ def make():
         (Path("easy"), Path("hard")),
         (http.HTTPStatus.OK, http.HTTPStatus.GONE),
         ({1}, {2}),
+        (jnp.ones(2), jnp.zeros(2)),
         ({"a": 1}, {"a": 2}),
     ],
 )

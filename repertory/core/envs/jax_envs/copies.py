@@ -15,7 +15,7 @@ from repertory.core.selection import where_rows
 
 
 class Copies(NamedTuple):
-    """Where N copies stand. Every array has a leading dimension of N.
+    """The state of N copies of an environment. Every array has a leading dimension of N.
 
     Attributes:
         latest: the result of each copy's latest reset or step.

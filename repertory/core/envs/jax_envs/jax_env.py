@@ -126,12 +126,12 @@ class JaxEnv:
             nested.pick(outcome.observation, path).reshape(seen.shape).astype(dtype)
             for (path, seen), dtype in leaves
         ]
-        mask = jnp.ones(self._options, bool) if outcome.mask is None else outcome.mask != 0
+        mask = jnp.ones(self._options) if outcome.mask is None else outcome.mask
         return Outcome(
             jax.tree.map(fitted, outcome.state, self._state),
             self._observations.nest(fields),
             outcome.reward.reshape(()).astype(np.float32),
             outcome.terminated.reshape(()) != 0,
             outcome.truncated.reshape(()) != 0,
-            mask.reshape(-1) if self.has_mask else None,
+            mask.reshape(-1).astype(np.float32) if self.has_mask else None,
         )

@@ -73,14 +73,14 @@ def adapt(made: Any) -> "JaxEnv | None":
     return None
 
 
-class Kept:
+class JaxEnvCache:
     """Holds a JaxEnv, which has no state, so that all copies in a process share it and its compilation."""
 
     def __init__(self) -> None:
         self._env: JaxEnv | None = None
 
     def __reduce__(self) -> Any:
-        return Kept, ()  # Another process makes its own.
+        return JaxEnvCache, ()  # Another process makes its own.
 
     def get(self, kwargs: Mapping[str, Any]) -> "JaxEnv | None":
         """The JaxEnv, unless it was made with other arguments, or before JAX was given its accelerator."""

@@ -15,7 +15,7 @@ from repertory.core.compute.devices import Devices
 from repertory.core.envs.jax_envs.jax_env import JaxEnv
 from repertory.core.loops import evaluator, metrics
 from repertory.core.loops.compiled.evaluation import Evaluation
-from repertory.core.loops.compiled.loop_state import Limits, Orders
+from repertory.core.loops.compiled.loop_state import HostInputs, Limits
 from repertory.core.loops.compiled.program import Program
 from repertory.core.loops.compiled.seed_axis import SeedAxis
 from repertory.core.loops.compiled.seed_learner import OnHost, Seed, SeedLearner
@@ -95,7 +95,7 @@ class Driver:
         self._compiles = {"init": BackgroundCompile(init, self._keys)}
         state = devices.shapes(init.eval_shape(self._keys))
         advance = devices.jit(program.advance, donate_argnums=0, compiler_options=options)
-        arguments: Tree = self._orders([]), self._as_argument(self._limits), self._datasets
+        arguments: Tree = self._host_inputs([]), self._as_argument(self._limits), self._datasets
         self._compiles["advance"] = BackgroundCompile(advance, state, *arguments, small=small)
         self._publish = devices.jit(jax.vmap(experiment.agent.publish))
         if evaluations.episodes:
@@ -111,28 +111,22 @@ class Driver:
     def has_compiled(self, wait_seconds: float) -> bool:
         return all(each.is_done(wait_seconds) for each in self._compiles.values())
 
-    def start(self) -> list[int]:
-        """Makes the state, or restores it. Returns the seeds that had a checkpoint, but no envs in it."""
-        self._on_device["state"] = state = self._compiles["init"].ready()(self._keys)
-        unbounded, without_envs = checkpoint.not_finite(state.agent), []
-        if any(seed.start.checkpoint for seed in self._seeds):
-            arrays, shapes = trees.to_host(state), self._devices.shapes(state)
-            del state, self._on_device["state"]  # The device may have no room for two replays.
-            for index, (seed, learner) in enumerate(zip(self._seeds, self.learners, strict=True)):
-                if seed.start.checkpoint and not learner.restore(_of_seed(arrays, index)):
-                    without_envs.append(index)
-            self._on_device["state"] = self._devices.put(trees.from_host(arrays, shapes))
+    def start(self) -> dict[int, str]:
+        """Makes the state, or restores it. For each seed whose saved envs cannot be used, it returns why."""
+        self._on_device["state"] = self._compiles["init"].ready()(self._keys)
+        unbounded = checkpoint.not_finite(self._on_device["state"].agent)
+        why_new_envs = self._restore() if any(seed.start.checkpoint for seed in self._seeds) else {}
         self.advance([])  # This publishes the parameters, and does nothing else.
         for learner in self.learners:
             learner.begin(unbounded)
-        return without_envs
+        return why_new_envs
 
     def advance(self, running: Sequence[int]) -> None:
         """Makes one call for the seeds with these indices. Their learners' `step` must follow."""
         began, limits = time.perf_counter(), self._as_argument(self._limits)
         self._fetched.clear()
         state, results, params, used = self._compiles["advance"].ready()(
-            self._on_device["state"], self._orders(running), limits, self._datasets
+            self._on_device["state"], self._host_inputs(running), limits, self._datasets
         )
         self._on_device = {"state": state, "params": params, "results": results}
         used, seconds = jax.device_get(used), time.perf_counter() - began
@@ -158,10 +152,25 @@ class Driver:
             self._evaluation_limit = _next_limit(limit, limit, time.perf_counter() - began)
         return None
 
-    def _orders(self, running: Sequence[int]) -> Orders:
+    def _restore(self) -> dict[int, str]:
+        state, empty_items = self._on_device.pop("state"), None
+        if state.ring and not any(seed.start.items for seed in self._seeds):
+            state, empty_items = state.with_items(None), state.ring.items
+        arrays, shapes = trees.to_host(state), self._devices.shapes(state)
+        del state  # The device may have no room for two replays.
+        why_new_envs = {
+            index: why
+            for index, (seed, learner) in enumerate(zip(self._seeds, self.learners, strict=True))
+            if seed.start.checkpoint and (why := learner.restore(_of_seed(arrays, index)))
+        }
+        state = self._devices.put(trees.from_host(arrays, shapes))
+        self._on_device["state"] = state.with_items(empty_items) if empty_items else state
+        return why_new_envs
+
+    def _host_inputs(self, running: Sequence[int]) -> HostInputs:
         every = self._evaluations.every if self._evaluations.episodes else self._plan.steps
         due = [min(self._plan.steps, (each.evaluated_at // every + 1) * every) for each in self.learners]
-        return Orders(
+        return HostInputs(
             is_running=self._flags(running),
             pause_at=StepCount.of(due),
             evaluations=np.array([each.run_metrics.evaluations for each in self.learners], np.int32),
@@ -180,5 +189,7 @@ class Driver:
     def _fetch(self, name: str, index: int) -> Any:
         """All seeds' arrays are copied at once, and then serve until the next call."""
         if name not in self._fetched:
-            self._fetched[name] = trees.to_host(self._on_device[name])
+            state = self._on_device["state"]
+            parts = {**self._on_device, "state": state.with_items(None), "ring": state.ring}
+            self._fetched[name] = trees.to_host(parts[name])
         return _of_seed(self._fetched[name], index)

@@ -10,7 +10,7 @@ from repertory.core.acting import policy_step
 from repertory.core.chunk import Array, Tree
 from repertory.core.envs.jax_envs.jax_env import JaxEnv
 from repertory.core.loops import evaluator
-from repertory.core.loops.compiled.playing import Player, Playing
+from repertory.core.loops.compiled.device_actor import ActorState, DeviceActor
 from repertory.core.loops.compiled.seed_axis import SeedAxis
 from repertory.core.run.experiment import Experiment
 
@@ -27,7 +27,7 @@ class Totals(NamedTuple):
 
 
 class Evaluating(NamedTuple):
-    playing: Playing
+    actor_state: ActorState
     totals: Totals
     key: Array
 
@@ -38,7 +38,7 @@ class Evaluation:
     def __init__(
         self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis, episodes: int, max_steps: int | None
     ) -> None:
-        self._player, self._seeds, self._episodes = Player(experiment, env, seeds), seeds, episodes
+        self._actor, self._seeds, self._episodes = DeviceActor(experiment, env, seeds), seeds, episodes
         self._cap, self._time_limit = evaluator.step_cap(max_steps, env.time_limit), env.time_limit
 
     def start(self, keys: Array) -> Evaluating:
@@ -47,7 +47,7 @@ class Evaluation:
         def one(key: Array) -> Evaluating:
             key, reset_key = jax.random.split(key)
             left, zeros = jnp.array(evaluator.shares(self._episodes, count)), jnp.zeros(count, jnp.float32)
-            return Evaluating(self._player.start(count, reset_key), Totals(left, zeros, zeros, zeros), key)
+            return Evaluating(self._actor.start(count, reset_key), Totals(left, zeros, zeros, zeros), key)
 
         return self._seeds.leave(self._seeds.each(one)(self._seeds.enter(keys)))
 
@@ -69,8 +69,8 @@ class Evaluation:
 
     def _step(self, state: Evaluating, params: Tree) -> Evaluating:
         keys, context = jax.random.split(state.key, 4), policy_step.trained_context(greedy=True)
-        playing, _ = self._player.step(params, context, state.playing, keys[1:], self._cap)
-        envs, counts = playing.envs, playing.envs.ended & (state.totals.left > 0)
+        actor_state, _ = self._actor.step(params, context, state.actor_state, keys[1:], self._cap)
+        envs, counts = actor_state.envs, actor_state.envs.ended & (state.totals.left > 0)
         more = -1, envs.episode_return, envs.length, envs.length == self._cap
         totals = (total + jnp.where(counts, each, 0) for total, each in zip(state.totals, more, strict=True))
-        return Evaluating(playing, Totals(*totals), keys[0])
+        return Evaluating(actor_state, Totals(*totals), keys[0])

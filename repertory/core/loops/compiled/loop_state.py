@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from repertory.core.chunk import Array, Tree
-from repertory.core.loops.compiled.playing import Episodes, Playing, Row
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.loops.compiled.device_actor import ActorState, Episodes, Row
 from repertory.core.loops.compiled.step_count import StepCount
 from repertory.core.replay.on_device import Ring
 
@@ -11,7 +11,7 @@ from repertory.core.replay.on_device import Ring
 class Experience(NamedTuple):
     """The environments and the random streams. With these in a checkpoint, a resume is exact."""
 
-    playing: Playing
+    actor_state: ActorState
     overlap: Row
     acting_key: Array
     learning_key: Array
@@ -22,17 +22,21 @@ class LoopState(NamedTuple):
 
     Attributes:
         ring: replay, or None for an agent that learns in rounds.
-        owed: the steps that have not yet had their updates from replay. It is negative in the warm-up.
+        steps_to_learn: the steps that still await their updates from replay. In the warm-up it is negative.
     """
 
     agent: Tree
     experience: Experience
     ring: Ring | None
     steps: StepCount
-    owed: Array
+    steps_to_learn: Array
+
+    def with_items(self, items: Chunk | None) -> "LoopState":
+        """The same state with other items in its ring, if it has one."""
+        return self._replace(ring=self.ring and self.ring._replace(items=items))  # type: ignore[arg-type]
 
 
-class Orders(NamedTuple):
+class HostInputs(NamedTuple):
     """What the host tells one seed for a call. The seed gathers nothing more once it is at `pause_at`."""
 
     is_running: Array
@@ -48,7 +52,7 @@ class Limits(NamedTuple):
     packs: Array
 
 
-class Tally(NamedTuple):
+class CallTotals(NamedTuple):
     """What one seed did in a call. It stops at its first fault, and at the first metric that is not finite.
 
     Attributes:
@@ -66,6 +70,6 @@ class Tally(NamedTuple):
 class Results(NamedTuple):
     """What a call gives the host, for each seed. `is_waiting` says that it has nothing left to do."""
 
-    tally: Tally
+    totals: CallTotals
     steps: StepCount
     is_waiting: Array

@@ -36,8 +36,8 @@ class SeedAxis:
         found = jnp.any(flags)
         return jax.lax.pmax(found.astype(jnp.int32), _NAME) > 0 if self._is_mapped else found
 
-    def only_if(self, has_turn: Array, new: Tree, old: Tree) -> Tree:
+    def only_if(self, is_active: Array, new: Tree, old: Tree) -> Tree:
         """Inside `each`, undoes the work of a seed that only ran because another one had to."""
         if not self._is_mapped:
             return new
-        return jax.tree.map(lambda new, old: jnp.where(has_turn, new, old), new, old)
+        return jax.tree.map(lambda new, old: jnp.where(is_active, new, old), new, old)

@@ -1,6 +1,7 @@
 """One seed of a compiled program, as the host sees it: its metrics, its parameters and its checkpoints."""
 
 import functools
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from repertory.core.loops import fused_update, learner
 from repertory.core.loops.compiled.loop_state import LoopState, Results
 from repertory.core.loops.compiled.step_count import StepCount
 from repertory.core.loops.metrics import RunMetrics
-from repertory.core.replay.on_device import DeviceReplay
+from repertory.core.replay.on_device import DeviceReplay, Ring
 from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Replay
 from repertory.core.storage import checkpoint
@@ -31,11 +32,15 @@ class Seed(NamedTuple):
 
 
 class OnHost(NamedTuple):
-    """Functions that fetch one seed's part of what is on the device, as NumPy arrays."""
+    """Functions that fetch one seed's part of what is on the device, as NumPy arrays.
+
+    `state` leaves out the items in replay, which may take most of the memory.
+    """
 
     results: Callable[[], Results]
     state: Callable[[], LoopState]
     params: Callable[[], Tree]
+    ring: Callable[[], Ring]
 
 
 def _overwrite(arrays: Tree, values: Tree) -> None:
@@ -74,22 +79,22 @@ class SeedLearner:
 
     def step(self) -> bool:
         """Raises if the call met a fault, such as a NaN."""
-        (tally, steps, is_waiting), metrics = self._on_host.results(), self.run_metrics
-        if faults := [fault for fault, happened in tally.faults.items() if happened]:
+        (totals, steps, is_waiting), metrics = self._on_host.results(), self.run_metrics
+        if faults := [fault for fault, happened in totals.faults.items() if happened]:
             # A NaN in an observation makes one in the action too, and the cause is the better message.
             cause = next((each for each in faults if "observation" in each), faults[0])
             raise ValueError(f"{cause} That was by step {steps.exact():,}.")
         self.is_waiting = bool(is_waiting)
-        if not tally.packs and steps.exact() == metrics.env_steps:
+        if not totals.packs and steps.exact() == metrics.env_steps:
             return False
-        metrics.env_steps, ended = int(steps.exact()), int(tally.episodes.number)
+        metrics.env_steps, ended = int(steps.exact()), int(totals.episodes.number)
         if ended:
             metrics.episodes += ended
-            returns, lengths = (float(total) / ended for total in tally.episodes[1:])
+            returns, lengths = (float(total) / ended for total in totals.episodes[1:])
             metrics.record({"episode_return": returns, "episode_length": lengths})
-        if packs := int(tally.packs):
+        if packs := int(totals.packs):
             updates = metrics.updates + packs * self._experiment.plan.pack
-            sums = learner.finite(tally.metrics, updates)
+            sums = learner.finite(totals.metrics, updates)
             sums.pop(fused_update.ERROR_NAME, None)
             metrics.record_agent_metrics({name: total / packs for name, total in sums.items()})
             metrics.count_updates(updates)
@@ -118,18 +123,16 @@ class SeedLearner:
             progress["ring"] = {
                 "position": int(ring.position),
                 "held": int(ring.held),
-                "owed": float(state.owed),
+                "steps_to_learn": float(state.steps_to_learn),
             }
         progress["envs_made_with"] = self._envs_made_with
         return checkpoint.Snapshot(state.agent, progress, self._unbounded, state.experience)
 
     def replay_writer(self) -> Callable[[Path], None]:
-        ring = self._on_host.state().ring
-        assert ring is not None
-        return functools.partial(self._replay.save, ring)
+        return functools.partial(self._replay.save, self._on_host.ring())
 
-    def restore(self, state: LoopState) -> bool:
-        """Overwrites a new state of NumPy arrays with the checkpoint's. Says whether that had the envs."""
+    def restore(self, state: LoopState) -> str | None:
+        """Overwrites a new state of NumPy arrays with the checkpoint's. Says why, if the envs stay new."""
         start, saved, source = self._seed.start, self._saved, self._experiment.plan.source
         _overwrite(state.agent, start.state(state.agent))
         _overwrite(state.steps, StepCount.of(start.env_steps))
@@ -141,16 +144,18 @@ class SeedLearner:
             self._replay.restore(state.ring, start.replay(self._experiment.items.item_bytes), oldest)
             _overwrite(state.ring.scale, state.ring.scale._replace(**saved.get("priority_scale", {})))
             warmup_left = max(0, source.warmup - start.items * self._experiment.plan.advance)
-            state.owed[...] = was["owed"] if is_whole else -warmup_left
-        if saved.get("envs_made_with") != self._envs_made_with:
-            return False
+            state.steps_to_learn[...] = was["steps_to_learn"] if is_whole else -warmup_left
+        if not checkpoint.has_envs(saved):
+            return "the checkpoint is from another launcher"
+        if saved["envs_made_with"] != self._envs_made_with:
+            return "env_kwargs have changed"
         try:
             _overwrite(state.experience, start.envs(state.experience))
-        except UsageError:  # Their number has changed, or the fields of their state.
-            return False
-        return True
+        except UsageError:
+            return "the number of environments, their state's fields or the items' layout has changed"
+        return None
 
     @property
     def _envs_made_with(self) -> str:
         assert self._experiment.make_env is not None
-        return repr(sorted(self._experiment.make_env.kwargs.items()))
+        return json.dumps(self._experiment.make_env.kwargs, sort_keys=True, default=str)

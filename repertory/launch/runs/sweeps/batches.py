@@ -1,20 +1,18 @@
 """From the points of a grid to batches of runs, and from the folders of an earlier try to what is left."""
 
-import json
 import pickle
 import random
 import zlib
-from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tomlkit
 
 from repertory.core.compute import seeds
 from repertory.core.envs.factory import takes_seed
 from repertory.core.envs.jax_envs.libraries import JaxEnvFactory
 from repertory.core.errors import UsageError
+from repertory.launch.datasets import dataset_files
+from repertory.launch.datasets.columns import FIELDS
 from repertory.launch.job.job import Job
 from repertory.launch.job.resolve import OWN_DATASET
 from repertory.launch.launchers.registry import LAUNCHERS
@@ -22,7 +20,6 @@ from repertory.launch.lookup import factories
 from repertory.launch.records import run_folder
 from repertory.launch.runs import stored_settings
 from repertory.launch.runs.sweeps.worker_main import Batch
-from repertory.launch.settings import settings_file
 
 # A sweep that goes on may change these settings, as `resume` may. The others say what the experiment is.
 _MAY_CHANGE = {"steps", "eval_every", "stop_at_return", "stall_timeout", "max_restarts", "profile", "debug"}
@@ -31,46 +28,42 @@ _MAY_CHANGE |= {"launcher", "inference", "actors", "envs_per_actor", "devices"}
 _MAY_CHANGE |= {name for launcher in LAUNCHERS.values() for name in launcher.own_settings}
 
 
-def _essential(settings: Mapping[str, Any]) -> dict[str, Any]:
-    has_own_dataset = str(settings.get("dataset")).endswith(OWN_DATASET)  # Its path moves with the folder.
-    return {
-        name: value
-        for name, value in settings.items()
-        if name not in _MAY_CHANGE and not (name == "dataset" and has_own_dataset)
-    }
+def dataset_digest(dataset: Any) -> str:
+    """A digest of the fields that a run uses, which is the same for arrays and for a run's copy of them."""
+    with dataset_files.opened(dataset) as columns:
+        arrays = {name: np.ascontiguousarray(each.read()) for name, each in columns.under(*FIELDS).items()}
+    return repr([(name, array.shape, zlib.crc32(array.data)) for name, array in sorted(arrays.items())])
 
 
-def default_folder(jobs: Sequence[Job]) -> Path:
-    """A folder that the same sweep finds again, with more steps or seeds too."""
-    described = [
-        [
-            run_folder.identity(job),
-            _essential(tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()),
-        ]
-        for job in jobs
-    ]
-    name = run_folder.name_for(jobs[0].agent_name or jobs[0].factory, jobs[0].env_name)
-    return Path(
-        "runs", f"sweep-{name}-{zlib.crc32(json.dumps(described, default=str).encode()):08x}"
-    ).absolute()
+def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
+    """Refuses a run folder from another sweep, whose results would pass for this one's.
 
-
-def check_same_experiment(job: Job) -> None:
-    """Refuses a run folder from another sweep, whose results would pass for this one's."""
+    Returns the changes of settings that it allows, as a phrase. `arrays_digest` is for a dataset of arrays.
+    """
     if not (job.out / "run.json").exists():
-        return run_folder.check_free(job.out)
-    stored = run_folder.describe(job.out)
+        run_folder.check_free(job.out)
+        return ""
+    stored, settings, own_dataset = (
+        run_folder.describe(job.out),
+        run_folder.settings(job.out),
+        job.out / OWN_DATASET,
+    )
+
+    def refuse(why: str) -> UsageError:
+        return UsageError(f"{job.out} has a run {why}. Choose another --out.")
+
     if any(stored[name] != value for name, value in run_folder.identity(job).items()):
-        raise UsageError(f"{job.out} has a run of another agent or environment. Choose another --out.")
-    settings = run_folder.settings(job.out)
+        raise refuse("of another agent or environment, or of a factory whose code has changed since")
+    if arrays_digest:
+        if not own_dataset.exists() or dataset_digest(own_dataset) != arrays_digest:
+            raise refuse("on another dataset")
+        del settings["dataset"]  # Its path moves with the folder.
     if isinstance(steps := settings.get("steps"), int) and steps > (job.run.steps or 0):
-        raise UsageError(
-            f"{job.out} has a run of {steps:,} steps, and a sweep can only raise --steps. Choose another --out."
-        )
-    if changes := stored_settings.changes(_essential(settings), job):
-        raise UsageError(
-            f"{job.out} has a run with other settings: this sweep changes {changes}. Choose another --out."
-        )
+        raise refuse(f"of {steps:,} steps, and a sweep can only raise --steps")
+    essential = {name: value for name, value in settings.items() if name not in _MAY_CHANGE}
+    if changes := stored_settings.changes(essential, job):
+        raise refuse(f"with other settings: this sweep changes {changes}")
+    return stored_settings.changes(settings, job)
 
 
 def why_seeds_differ(job: Job) -> str | None:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import queue
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from repertory.core.errors import UsageError
 from repertory.core.run.plan import Plan
 from repertory.launch.base.console import say
 from repertory.launch.job import resolve
+from repertory.launch.job.job import Job
 from repertory.launch.lookup import agent_names
 from repertory.launch.records import run_folder
 from repertory.launch.records.callback import Caller
@@ -41,7 +43,7 @@ class _Sweep:
 
     def __init__(self, plans: Mapping[Path, Plan], callback: Callback, signals: StopSignals) -> None:
         self._callers = {out: Caller(0, callback) for out in plans}
-        self._progress, self._signals = SweepProgress(plans), signals
+        self._plans, self._progress, self._signals = plans, SweepProgress(plans), signals
         self._workers: set[Worker] = set()
         self._heard: queue.Queue[Heard] = queue.Queue()
         self.failures: dict[Path, str] = {}
@@ -82,18 +84,17 @@ class _Sweep:
         else:
             self._workers.remove(worker)
             worker.close()
-            for out in folders:
-                self._conclude(out, content, worker.log)
+            for each in worker.batch.folders:
+                self._conclude(worker.batch.job_for(each), content, worker.log)
 
-    def _conclude(self, out: Path, exit_status: int, log: Path) -> None:
+    def _conclude(self, job: Job, exit_status: int, log: Path) -> None:
+        out, result = job.out, run_folder.read_result(job.out)
         self._progress.end(out)
-        result = run_folder.read_result(out)
-        if (
-            result
-            and result.status != "failed"
-            and (exit_status == 0 or self._is_stopping)
-            and out not in self.failures
-        ):
+        # A compiled seed may have finished before its process failed.
+        if has_finished := resuming.finished_result(job, self._plans[out]):
+            self.failures.pop(out, None)
+        ended_well = (exit_status == 0 or self._is_stopping) and out not in self.failures
+        if result and result.status != "failed" and (has_finished or ended_well):
             score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
             done = f"{result.env_steps:,} steps and {result.updates:,} updates"
             say(f"{out.name}: {result.status} after {done}.{score}")
@@ -124,11 +125,14 @@ def _prepare(
     return found
 
 
-def _left_to_run(batch: Batch, plan: Plan) -> list[Batch]:
+def _left_to_run(batch: Batch, plan: Plan, arrays_digest: str | None) -> list[Batch]:
     """Leaves out the runs that have finished. Compiled, the rest share one process if they can."""
     jobs = {seed: batch.job_for(seed) for seed in batch.folders}
-    for job in jobs.values():
-        batches.check_same_experiment(job)
+    for changes in {batches.check_same_experiment(job, arrays_digest) for job in jobs.values()} - {""}:
+        say(
+            f"This sweep changes {changes}. Runs that have nothing left to do stay as they are, and those "
+            "that go on may differ from runs that had the new settings from the start."
+        )
     workers.serialise(batch)
     left = {seed: job.out for seed, job in jobs.items() if not resuming.finished_result(job, plan)}
     together = batch.job.run.launcher == "compiled" and len(left) > 1
@@ -165,7 +169,8 @@ def sweep(
     runnable = [each.job for each in prepared if isinstance(each, Prepared)]
     if jobs > 1 and any(job.run.port for job in runnable):
         raise UsageError("Runs that go at once cannot share a port. Leave out --port, or --jobs.")
-    out = batches.default_folder(runnable) if out is None else Path(out).expanduser().absolute()
+    is_new_folder, out = out is None, run_folder.choose(out, agent, env)
+    arrays_digest = None if arrays is None else batches.dataset_digest(arrays)
     if (out / "run.json").exists():
         raise UsageError(
             f"{out} holds a run, and a sweep needs a folder for all of its runs. Choose another --out."
@@ -179,14 +184,14 @@ def sweep(
                 say(f"{point.label}: cannot run. {each}")
                 failures.update(dict.fromkeys(folders.values(), str(each)))
                 continue
-            for batch in _left_to_run(Batch(each.job, folders, arrays), each.experiment.plan):
+            for batch in _left_to_run(Batch(each.job, folders, arrays), each.experiment.plan, arrays_digest):
                 left.append(batch)
                 plans.update(dict.fromkeys(batch.folders.values(), each.experiment.plan))
         done = len(everything) - len(plans) - len(failures)
-        say(
-            f"Sweeping {runnable[0].title} into {out}: {len(everything):,} runs"
-            + f", of which {done:,} have finished" * bool(done)
-        )
+        count = f"{len(everything):,} run{'s' * (len(everything) > 1)}" + f", {done:,} finished" * bool(done)
+        say(f"Sweeping {runnable[0].title} into {out}: {count}")
+        if is_new_folder:
+            say(f"To go on after a stop, run it again with --out {shlex.quote(str(out))}")
         return _work_through(left, plans, jobs, callback, out, everything, failures)
 
 

@@ -143,7 +143,7 @@ def test_a_physics_engine_trains_resumes_and_is_scored(env, tmp_path, capsys):
     assert repertory.resume(tmp_path, steps=600).env_steps >= 600
     assert (
         max(harness.series(tmp_path, "episode_length")) <= 10
-        and "new episodes" not in capsys.readouterr().err
+        and "New episodes" not in capsys.readouterr().err
     )
     done = harness.python("-m", "repertory", "eval", tmp_path, "--episodes", 3, "--json")
     assert len(json.loads(done.stdout)["returns"]) == 3, done.stderr
@@ -166,6 +166,11 @@ class _InNumPy(jax_envs.Endless):
         return float(np.sin(action))
 
 
+class _MaskOfLogits(jax_envs.Masked):
+    def state_info(self, state, params=None):
+        return {"action_mask": jnp.array([0, 0, -jnp.inf])}
+
+
 class _Growing(jax_envs.Endless):
     def transition(self, state, action, rng, params=None):
         return {**state, "action": action}
@@ -176,6 +181,7 @@ class _Growing(jax_envs.Endless):
     [
         (functools.partial(jax_envs.Endless, shape=(3,)), r"has shape \(3,\), where its space has \(1,\)"),
         (_InNumPy, r"Cannot make the environment.*TracerArrayConversionError.*test_jax_libraries.py"),
+        (_MaskOfLogits, "The action mask holds -inf. It needs 1 to allow"),
         (_Growing, "other fields after a step than after a reset"),
     ],
 )

@@ -117,14 +117,14 @@ def test_the_ring_draws_in_proportion_to_priority_and_never_an_empty_place(prior
     errors = np.arange(1, 201, dtype=np.float32) ** 2
 
     @jax.jit
-    def draws(has_turn):
+    def draws(is_active):
         ring = replay.insert(replay.empty(), numbered(0, 200), True)
         ring = replay.insert(ring, numbered(200, 50), False)
-        ring = replay.update_priorities(ring, jnp.arange(200), jnp.asarray(errors), has_turn)
+        ring = replay.update_priorities(ring, jnp.arange(200), jnp.asarray(errors), is_active)
         return replay.sample(ring, 50_000, jax.random.PRNGKey(0))[1].reward[:, 0]
 
-    for has_turn, weights in ((True, np.sqrt(errors / errors.max() + 1e-4)), (False, np.ones(200))):
-        counts = np.bincount(np.asarray(draws(has_turn), int), minlength=200)
+    for is_active, weights in ((True, np.sqrt(errors / errors.max() + 1e-4)), (False, np.ones(200))):
+        counts = np.bincount(np.asarray(draws(is_active), int), minlength=200)
         expected = 50_000 * weights / weights.sum()
         assert len(counts) == 200 and np.sum((counts - expected) ** 2 / expected) < 270  # Chi-squared, 0.999.
 

@@ -91,7 +91,7 @@ def test_a_grid_leaves_ordinary_runs_and_one_report_and_goes_on_where_it_stopped
     assert (
         again[0] == results[0]
         and again[1].status == "finished"
-        and "1 have finished" in capsys.readouterr().err
+        and "2 runs, 1 finished" in capsys.readouterr().err
     )
     for each, gain in zip(again, (1, 2.5), strict=True):
         assert harness.final_state(each.out)["['hidden']"] == gain * each.updates > 0
@@ -216,3 +216,25 @@ def test_it_sweeps_an_offline_agent_on_arrays(tmp_path):
     dataset = {"observations": sides[:, None] * 1.0, "actions": sides, "terminals": np.ones(200, bool)}
     for result in repertory.sweep("bc", seeds=2, steps=300, dataset=dataset, launcher="inline", out=tmp_path):
         assert repertory.load_policy(result.out)([[0.0], [1.0]]).tolist() == [0, 1]
+    options = {"seeds": 2, "steps": 300, "launcher": "inline", "out": tmp_path}
+    assert repertory.sweep("bc", dataset=dataset, **options)[-1] == result
+    with pytest.raises(ValueError, match="has a run on another dataset"):
+        repertory.sweep("bc", dataset={**dataset, "actions": 1 - sides}, **options)
+
+
+@pytest.mark.slow
+def test_a_compiled_seed_that_has_ended_stays_finished_whatever_happens_to_the_rest(tmp_path):
+    def stop_all_once_one_has_finished(row):
+        if any(tmp_path.glob("*/result.json")):
+            raise KeyError
+
+    options = {"seeds": 4, "steps": 10**6, "eval_every": 256, "eval_episodes": 2, "stop_at_return": 1}
+    options.update(
+        {"out": tmp_path, "agent.learning_rate": 1e-9, **harness.SMALL}
+    )  # Only luck meets the goal.
+    with pytest.raises(KeyError):
+        repertory.sweep("pqn", jax_envs.Delayed, callback=stop_all_once_one_has_finished, **options)
+    before = [run_folder.read_result(tmp_path / f"seed={seed}") for seed in range(4)]
+    assert {each.status for each in before} == {"finished", "stopped"}
+    for old, new in zip(before, repertory.sweep("pqn", jax_envs.Delayed, **options), strict=True):
+        assert new.eval_return == 1 and (new == old) == (old.status == "finished")

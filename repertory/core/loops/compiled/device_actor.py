@@ -25,7 +25,7 @@ from repertory.core.selection import where_rows
 from repertory.core.storage.trees import named_leaves
 
 
-class Playing(NamedTuple):
+class ActorState(NamedTuple):
     """N environments in mid-episode, whether each one's observation starts a sequence, and the memory."""
 
     envs: Copies
@@ -54,7 +54,7 @@ class Episodes(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """The result of `Player.gather`.
+    """The result of `DeviceActor.gather`.
 
     Attributes:
         overlap: the last rows of the items, with which the next ones begin.
@@ -63,7 +63,7 @@ class Gathered(NamedTuple):
         faults: for each thing that can be wrong with the rows, as a sentence, whether it is.
     """
 
-    playing: Playing
+    actor_state: ActorState
     next_key: Array
     overlap: Row
     items: Chunk
@@ -72,7 +72,7 @@ class Gathered(NamedTuple):
     faults: dict[str, Array]
 
 
-class Player:
+class DeviceActor:
     """Runs an experiment's policy in a JaxEnv, for one seed."""
 
     def __init__(self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis) -> None:
@@ -82,57 +82,63 @@ class Player:
         self._observations = Observations(env.observation_space)
         self._actions = Actions(env.action_space, bool(experiment.task.combined_choices))
 
-    def start(self, count: int, key: Array) -> Playing:
+    def start(self, count: int, key: Array) -> ActorState:
         """The memory is blank, since the policy resets it at an episode's first observation."""
         shapes = self._experiment.carry_shapes
         carry = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
-        return Playing(copies.reset(self._env, count, key), jnp.ones(count, bool), carry)
+        return ActorState(copies.reset(self._env, count, key), jnp.ones(count, bool), carry)
 
-    def blank_overlap(self, playing: Playing) -> Row:
+    def blank_overlap(self, actor_state: ActorState) -> Row:
         """Steps of weight zero, which stand before the first observations where windows overlap."""
-        plan, shapes, count = self._experiment.plan, self._experiment.items.shapes, len(playing.first)
+        plan, shapes, count = self._experiment.plan, self._experiment.items.shapes, len(actor_state.first)
         zeros = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
         row = Row(*(getattr(zeros, name) for name in Row._fields))
-        row = row._replace(obs=self._observe(playing)[0], first=playing.first)
+        row = row._replace(obs=self._observe(actor_state)[0], first=actor_state.first)
         return jax.tree.map(lambda leaf: jnp.repeat(leaf[:, None], plan.span - plan.advance, axis=1), row)
 
     def step(
-        self, params: Tree, context: Context, playing: Playing, keys: Array, cap: int | None = None
-    ) -> tuple[Playing, Row]:
+        self, params: Tree, context: Context, actor_state: ActorState, keys: Array, cap: int | None = None
+    ) -> tuple[ActorState, Row]:
         """Acts once in every environment, with three keys. `cap` truncates episodes, as a time limit does."""
-        obs, was_over = self._observe(playing)[0], playing.envs.ended
+        obs, was_over = self._observe(actor_state)[0], actor_state.envs.ended
         acted = policy_step.step(
-            self._experiment.agent.policy, params, playing.carry, obs, playing.first, context, keys[0]
+            self._experiment.agent.policy, params, actor_state.carry, obs, actor_state.first, context, keys[0]
         )
         actions = self._actions.decode(acted.action)
         if self._experiment.plan.whole_episodes and not context.greedy:
-            stepped = copies.step(self._env, playing.envs, actions, keys[1], cap)
-            envs = where_rows(was_over, playing.envs, stepped)
+            stepped = copies.step(self._env, actor_state.envs, actions, keys[1], cap)
+            envs = where_rows(was_over, actor_state.envs, stepped)
         else:
-            envs = copies.step_or_reset(self._env, playing.envs, actions, keys[1:], cap, self._seeds.anywhere)
+            envs = copies.step_or_reset(
+                self._env, actor_state.envs, actions, keys[1:], cap, self._seeds.anywhere
+            )
         reward, terminal = jnp.where(was_over, 0, envs.latest.reward), envs.latest.terminated & ~was_over
-        carry = jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, playing.carry)
-        row = Row(obs, playing.first, acted.action, reward, terminal, acted.extras, acted.before)
-        return Playing(envs, was_over, carry), row
+        carry = jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, actor_state.carry)
+        row = Row(obs, actor_state.first, acted.action, reward, terminal, acted.extras, acted.before)
+        return ActorState(envs, was_over, carry), row
 
-    def gather(self, params: Tree, context: Context, playing: Playing, overlap: Row, key: Array) -> Gathered:
+    def gather(
+        self, params: Tree, context: Context, actor_state: ActorState, overlap: Row, key: Array
+    ) -> Gathered:
         """Steps until each environment has one more item."""
         plan = self._experiment.plan
         keys = jax.random.split(key, (plan.advance + 1, 3))  # On the CPU, every split is slow to compile.
         if plan.whole_episodes:
-            playing = self.start(len(playing.first), keys[-1, 0])
+            actor_state = self.start(len(actor_state.first), keys[-1, 0])
 
-        def one(before: Playing, keys: Array) -> tuple[Playing, Tree]:
+        def one(before: ActorState, keys: Array) -> tuple[ActorState, Tree]:
             cap = plan.span if plan.whole_episodes else None
             after, row = self.step(params, context, devices.split(before), keys, cap)
             progress = after.envs.ended, after.envs.episode_return, after.envs.length
             return after, (row, progress, self._observe(before)[1])
 
-        playing, (rows, (ended, returns, lengths), fits) = jax.lax.scan(one, playing, keys[:-1])
+        actor_state, (rows, (ended, returns, lengths), fits) = jax.lax.scan(one, actor_state, keys[:-1])
         rows = jax.tree.map(lambda old, new: jnp.concatenate([old, new.swapaxes(0, 1)], 1), overlap, rows)
-        last_obs, last_fits = self._observe(playing)
+        last_obs, last_fits = self._observe(actor_state)
         obs, first = jax.tree.map(
-            lambda most, last: jnp.concatenate([most, last[:, None]], 1), rows[:2], (last_obs, playing.first)
+            lambda most, last: jnp.concatenate([most, last[:, None]], 1),
+            rows[:2],
+            (last_obs, actor_state.first),
         )
         starts = jax.tree.map(lambda leaf: leaf[:, : plan.advance : plan.stride], rows.carry)
         items = Chunk(obs, first, rows.action, rows.reward, rows.terminal, rows.extras, None, starts)
@@ -141,7 +147,7 @@ class Player:
         sums = (jnp.sum(each, where=ended, dtype=jnp.float32) for each in (returns, lengths))
         faults = {f"{name} does not fit its space.": ~(fits[name].all() & last_fits[name]) for name in fits}
         return Gathered(
-            playing=playing,
+            actor_state=actor_state,
             next_key=keys[-1, 1],
             overlap=jax.tree.map(lambda leaf: leaf[:, plan.advance :], rows),
             items=items,
@@ -150,13 +156,15 @@ class Player:
             faults={**faults, **_not_finite(items)},
         )
 
-    def _observe(self, playing: Playing) -> tuple[Tree, dict[str, Array]]:
+    def _observe(self, actor_state: ActorState) -> tuple[Tree, dict[str, Array]]:
         """The observations as agents see them, and whether each of their fields fits its space."""
-        latest = playing.envs.latest
+        latest = actor_state.envs.latest
         obs, fits = self._observations.convert_traced(latest.observation, latest.terminated)
         if self._is_masked:
-            shape = len(playing.first), sum(choice_sizes(self._env.action_space))
-            obs = masks.fold(obs, (jnp.ones(shape) if latest.mask is None else latest.mask).astype(jnp.int8))
+            shape = len(actor_state.first), sum(choice_sizes(self._env.action_space))
+            obs = masks.fold(
+                obs, (jnp.ones(shape) if latest.mask is None else latest.mask != 0).astype(jnp.int8)
+            )
         return obs, fits
 
 
