@@ -22,7 +22,7 @@ ROOT = harness.ROOT
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 # The benchmarks' scripts have flags and names of their own.
 MANUAL = [page for page in PAGES if page.name != "benchmarks.md"]
-COMMANDS = "train resume eval record report export check serve join replay doctor".split()  # noqa: SIM905
+COMMANDS = "train resume sweep eval record report export check serve join replay doctor".split()  # noqa: SIM905
 OTHER_LIBRARIES = {"Stable-Baselines3", "CleanRL", "Acme"}
 OTHER_TOOLS_FLAGS = {"--xla-gpu-deterministic-ops", "--logdir", "--dport", "--end-to-end"}
 OTHER_TOOLS_NAMES = {"pkg_resources"}

@@ -61,7 +61,8 @@ def test_an_unfinished_seed_a_repeated_seed_and_a_folder_that_is_not_a_run_stay_
         for name, seed, score in [("a", 0, 9), ("b", 1, 1), ("c", 0, 5)]
     ]
     (tmp_path / "b/result.json").unlink()
-    assert cli.main(["report", *runs, str(tmp_path), "--out", str(tmp_path / "page.html")]) == 0
+    (tmp_path / "notes").mkdir()
+    assert cli.main(["report", *runs, str(tmp_path / "notes"), "--out", str(tmp_path / "page.html")]) == 0
     rows = re.findall(
         r'(\(2\))?</td><td class="n">([\w ]+)</td><td class="n">(\d)</td>\n',
         (tmp_path / "page.html").read_text(),

@@ -49,7 +49,8 @@ def test_a_resume_goes_on_where_the_run_was_under_any_launcher_and_actor_count(r
     first = next(row for row in new if "progress" in row)
     assert first["progress"] == pytest.approx(0.5, abs=0.03)
     assert first["most_lag"] > 50, "it learns from the steps that were saved"
-    assert max(row.get("most_lag", 0) for row in new) < 450, "no actor used parameters from the beginning"
+    # A full replay spans 500 updates. Parameters from the beginning would be up to 950 old.
+    assert max(row.get("most_lag", 0) for row in new) < 550, "no actor used parameters from the beginning"
 
 
 def test_networks_optimisers_normalisers_and_random_keys_all_go_on(tmp_path):
@@ -169,8 +170,8 @@ def test_a_checkpoint_cut_short_gives_way_to_the_one_before(run, file, capsys):
 
 def test_with_no_sound_checkpoint_or_a_newer_format_a_resume_is_refused(run):
     manifest = harness.checkpoints(run)[-1] / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 2}))
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 99}))
+    with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         repertory.resume(run, steps=3000)
     for folder in harness.checkpoints(run):
         (folder / "manifest.json").unlink()

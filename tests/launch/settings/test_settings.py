@@ -6,6 +6,7 @@ import re
 
 import envs
 import gymnasium
+import gymnax
 import harness
 import psutil
 import pytest
@@ -58,7 +59,9 @@ def test_every_preset_is_valid():
     for agent, tasks in presets.items():
         for env, preset in tasks.items():
             run, config = RunSettings(), factories.default_config(agent_names.find_agent(agent))
-            assert gymnasium.spec(env) and overrides.apply(run, config, preset.unwrap()) != (run, config)
+            library, _, name = env.rpartition("/")
+            assert name in gymnax.registered_envs if library == "gymnax" else gymnasium.spec(env)
+            assert overrides.apply(run, config, preset.unwrap()) != (run, config)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +131,7 @@ def test_written_settings_read_back_the_same(kwargs, tmp_path):
         ("train dqn CartPole-v1 --actors 0", "actors should be at least 1"),
         (
             "train dqn CartPole-v1 --launcher lanchpad",
-            "launcher should be 'launchpad', 'inline', 'processes' or 'ray'",
+            "launcher should be 'launchpad', 'inline', 'processes', 'ray' or 'compiled'",
         ),
         ("train dqn CartPole-v1 --launcher inline --inference learner", "needs the processes launcher"),
         ("train dqn CartPole-v1 --agent.discount 1.5", "agent.discount should be less than or equal to 1"),
