@@ -1,11 +1,12 @@
-"""How a run scales past a small machine: with actors, with replay's size, and on one replay server.
+"""How a run scales: with actors, with compiled seeds, with replay's size, and on one replay server.
 
-python benchmarks/scaling.py [actors] [size] [server]
+python benchmarks/scaling.py [actors] [seeds] [size] [server]
 """
 
 import contextlib
 import multiprocessing
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -60,6 +61,31 @@ def actors() -> None:
     for name, flags in ways.items():
         one, many = _rate(1, flags), _rate(16, flags)
         print_row(name, f"{one:,.0f}", f"{many:,.0f}", f"{many / one / 16:.1%}")
+
+
+def _memory_while_training(agent: str, steps: int, count: int) -> list[float]:
+    """Gigabytes that a compiled sweep's processes hold, five times a second from its first metrics on."""
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "repertory", "sweep", agent, "gymnax/CartPole-v1", "--out", out]
+        command += ["--seeds", str(count), "--steps", str(steps), "--eval-episodes", "0"]
+        process, sizes = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), []
+        while process.poll() is None:
+            has_begun = any(file.stat().st_size for file in Path(out).glob("*/metrics.jsonl"))
+            if has_begun and not any(Path(out).glob("*/result.json")):
+                with contextlib.suppress(psutil.Error):
+                    sizes.append(sum(each.memory_info().rss for each in [process, *process.children(True)]))
+            time.sleep(0.2)
+        if process.returncode:
+            sys.exit(f"{command} failed.")
+    return [size / 1e9 for size in sizes]
+
+
+def seeds() -> None:
+    """The memory of a compiled sweep: the median of each third of its run."""
+    print_row("agent", "seeds", "GB in the first third", "the second", "the last")
+    for agent, steps, count in [("ppo", 2_000_000, 1), *(("dqn", 30_000, count) for count in (1, 4, 16))]:
+        thirds = np.array_split(_memory_while_training(agent, steps, count), 3)
+        print_row(agent, count, *(f"{np.median(third):.2f}" for third in thirds))
 
 
 def _experiment(agent: str, env: str, capacity: int, **flags: Any) -> Experiment:
@@ -169,5 +195,5 @@ def server() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["actors", "size", "server"]:
-        {"actors": actors, "size": size, "server": server}[name]()
+    for name in sys.argv[1:] or ["actors", "seeds", "size", "server"]:
+        {"actors": actors, "seeds": seeds, "size": size, "server": server}[name]()
