@@ -148,6 +148,6 @@ def test_a_ring_that_has_wrapped_is_saved_oldest_first_and_restored_exactly(prio
 
 @hypothesis.given(strategies.integers(0, 10**13), strategies.integers(0, 2**30), strategies.integers(-3, 3))
 def test_steps_are_counted_exactly_beyond_32_bits(start, more, off):
-    total = StepCount.of(start).plus(np.int32(more))
+    total = jax.jit(StepCount.plus)(StepCount.of(start), np.int32(more))
     assert total.exact() == start + more and total.low.dtype == np.int32
     assert np.sign(total.minus(StepCount.of(max(0, start + more + off)))) == np.sign(min(start + more, -off))

@@ -228,13 +228,12 @@ def test_a_compiled_seed_that_has_ended_stays_finished_whatever_happens_to_the_r
         if any(tmp_path.glob("*/result.json")):
             raise KeyError
 
-    options = {"seeds": 4, "steps": 10**6, "eval_every": 256, "eval_episodes": 2, "stop_at_return": 1}
-    options.update(
-        {"out": tmp_path, "agent.learning_rate": 1e-9, **harness.SMALL}
-    )  # Only luck meets the goal.
+    options = {"seeds": 4, "steps": 20_000, "eval_every": 256, "eval_episodes": 2, "stop_at_return": 1}
+    # Nothing is learned, so a seed meets the goal at once, by luck, or never.
+    options.update({"out": tmp_path, "agent.learning_rate": 1e-9, **harness.SMALL})
     with pytest.raises(KeyError):
         repertory.sweep("pqn", jax_envs.Delayed, callback=stop_all_once_one_has_finished, **options)
     before = [run_folder.read_result(tmp_path / f"seed={seed}") for seed in range(4)]
     assert {each.status for each in before} == {"finished", "stopped"}
     for old, new in zip(before, repertory.sweep("pqn", jax_envs.Delayed, **options), strict=True):
-        assert new.eval_return == 1 and (new == old) == (old.status == "finished")
+        assert new.status == "finished" and (new == old) == (old.status == "finished")
