@@ -71,8 +71,8 @@ def test_a_custom_loss_trains_resumes_and_loads_under_every_launcher(any_launche
 def test_an_example_learns_as_a_script(name, least, tmp_path):
     done = harness.python(EXAMPLES / f"{name}.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    (out,) = tmp_path.glob("runs/*")
-    assert harness.result(out)["eval_return"] >= least
+    returns = [harness.result(out)["eval_return"] for out in tmp_path.glob("runs/*")]
+    assert len(returns) == (2 if name == "custom_loss" else 1) and min(returns) >= least
 
 
 def test_a_custom_agents_settings_become_flags(capsys):
