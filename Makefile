@@ -33,7 +33,9 @@ test-ci: setup
 test-current: .venv-current/.ready
 	sh scripts/isolated .venv-current/bin/python $(PYTEST) -m "not slow and not reverb"
 
+# Brax, Playground and EnvPool need a later Python than 3.10, so their slow tests run on the current one.
 test-all: lint docs test-current
+	sh scripts/isolated .venv-current/bin/python $(PYTEST) -m slow -k "brax or playground or envpool"
 	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m "not installs"
 	$(REVERB) .venv/bin/python $(PYTEST) -m installs
 
