@@ -10,6 +10,8 @@ from collections.abc import Iterator
 
 __all__: list[str] = []  # This is no part of the public kit.
 
+COMPILER_THREAD = "compiler"  # The name of a thread that compiles in the background starts with this.
+
 
 class Activity(str, enum.Enum):
     """What a node is doing. Each value completes the sentence "The node was ... for ten seconds"."""
@@ -37,6 +39,10 @@ _THREAD = _PerThread()
 def declared() -> list[Activity]:
     """The calling thread's activities, innermost last. The list stays current, and any thread may read it."""
     return _THREAD.stack
+
+
+def is_compiling_in_background() -> bool:
+    return any(thread.name.startswith(COMPILER_THREAD) for thread in threading.enumerate())
 
 
 def milestones() -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from repertory.core.activity import Activity, doing
+from repertory.core.activity import COMPILER_THREAD, Activity, doing
 from repertory.core.chunk import Tree
 from repertory.core.compute import xla
 
@@ -20,7 +20,7 @@ class BackgroundCompile:
         """For a function of small arrays on one CPU device, `small` is XLA's optimisation level, 1 to 3."""
         self._jitted, self._future = jitted, None
         if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            lowered, pool = jitted.lower(*shapes), ThreadPoolExecutor(1, "compiler")
+            lowered, pool = jitted.lower(*shapes), ThreadPoolExecutor(1, COMPILER_THREAD)
             self._future = pool.submit(lowered.compile, xla.for_small_arrays(lowered, small) if small else {})
             pool.shutdown(wait=False)
 

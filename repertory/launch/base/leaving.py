@@ -4,8 +4,9 @@ import contextlib
 import os
 import signal
 import sys
-import threading
 from collections.abc import Iterator
+
+from repertory.core import activity
 
 
 @contextlib.contextmanager
@@ -15,9 +16,7 @@ def at_once_if_compiling() -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit) as stop:
         status = stop.code if isinstance(stop, SystemExit) else 128 + signal.SIGINT
-        if isinstance(status, int) and any(
-            each.name.startswith("compiler") for each in threading.enumerate()
-        ):
+        if isinstance(status, int) and activity.is_compiling_in_background():
             with contextlib.suppress(Exception):
                 sys.stdout.flush()
             os._exit(status)

@@ -199,7 +199,7 @@ def run_together(launches: Sequence[Launch]) -> Iterator[tuple[int, RunFailed | 
         launch.state.writer.list_nodes([(_LEARNER.role, _LEARNER.number, socket.gethostname(), os.getpid())])
     with _as_run_failure(launches):
         if (driver := _compile_unless_stopped(launches)) is None:
-            yield from dict.fromkeys(range(len(launches))).items()
+            yield from ((index, None) for index in range(len(launches)))
             return
         for why in set(driver.start().values()):
             say(f"New episodes start, since {why}.")

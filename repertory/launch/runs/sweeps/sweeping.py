@@ -170,7 +170,8 @@ def sweep(
     if jobs > 1 and any(job.run.port for job in runnable):
         raise UsageError("Runs that go at once cannot share a port. Leave out --port, or --jobs.")
     is_new_folder, out = out is None, run_folder.choose(out, agent, env)
-    arrays_digest = None if arrays is None else batches.dataset_digest(arrays)
+    # A new folder has no earlier run whose dataset could differ.
+    arrays_digest = batches.dataset_digest(arrays) if arrays is not None and out.exists() else None
     if (out / "run.json").exists():
         raise UsageError(
             f"{out} holds a run, and a sweep needs a folder for all of its runs. Choose another --out."

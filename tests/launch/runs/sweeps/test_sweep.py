@@ -235,5 +235,6 @@ def test_a_compiled_seed_that_has_ended_stays_finished_whatever_happens_to_the_r
         repertory.sweep("pqn", jax_envs.Delayed, callback=stop_all_once_one_has_finished, **options)
     before = [run_folder.read_result(tmp_path / f"seed={seed}") for seed in range(4)]
     assert {each.status for each in before} == {"finished", "stopped"}
+    assert all(each.eval_return == 1 for each in before if each.status == "finished")
     for old, new in zip(before, repertory.sweep("pqn", jax_envs.Delayed, **options), strict=True):
         assert new.status == "finished" and (new == old) == (old.status == "finished")
