@@ -170,13 +170,13 @@ def sweep(
     if jobs > 1 and any(job.run.port for job in runnable):
         raise UsageError("Runs that go at once cannot share a port. Leave out --port, or --jobs.")
     is_new_folder, out = out is None, run_folder.choose(out, agent, env)
-    # A new folder has no earlier run whose dataset could differ.
-    arrays_digest = batches.dataset_digest(arrays) if arrays is not None and out.exists() else None
     if (out / "run.json").exists():
         raise UsageError(
             f"{out} holds a run, and a sweep needs a folder for all of its runs. Choose another --out."
         )
     with run_folder.locked(out):
+        has_earlier_runs = any(out.glob("*/run.json"))
+        arrays_digest = batches.dataset_digest(arrays) if arrays is not None and has_earlier_runs else None
         everything, left, plans, failures = list[Path](), list[Batch](), dict[Path, Plan](), dict[Path, str]()
         for point, each in zip(points, prepared, strict=True):
             folders = {seed: out / point.folder_name(seed) for seed in range(first_seed, first_seed + seeds)}
