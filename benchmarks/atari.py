@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+from measuring import resident_sizes
 from runs import print_row
 
 RUNS = {
@@ -40,7 +41,7 @@ def main() -> None:
             run, peak = psutil.Popen(command, stderr=subprocess.PIPE, text=True), 0
             while run.poll() is None:
                 with contextlib.suppress(psutil.Error):
-                    peak = max(peak, sum(each.memory_info().rss for each in (run, *run.children())))
+                    peak = max(peak, sum(resident_sizes(run).values()))
                 time.sleep(0.5)
             if run.returncode:
                 sys.exit(run.stderr.read())

@@ -1,4 +1,4 @@
-"""Installs the peers, and measures one command of ours or of theirs, for speed.py."""
+"""Installs the peers, and measures the speed and memory of one command of ours or of theirs."""
 
 import contextlib
 import itertools
@@ -39,6 +39,11 @@ def peers_python(name: str) -> Path:
     return folder / "bin/python"
 
 
+def resident_sizes(process: psutil.Process) -> dict[int, int]:
+    """The resident bytes of a process and of all its descendants, by process id."""
+    return {each.pid: each.memory_info().rss for each in [process, *process.children(recursive=True)]}
+
+
 def _first_actor(nodes: Path) -> int | None:
     listed = json.loads(nodes.read_text()) if nodes.exists() else []
     return next((node["pid"] for node in listed if node["role"] == "actor"), None)
@@ -70,7 +75,7 @@ def measure(command: list[object], cache: Path) -> dict[str, float]:
         polls = itertools.count()
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                sizes = {each.pid: each.memory_info().rss for each in [process, *process.children(True)]}
+                sizes = resident_sizes(process)
                 now = {
                     "gigabytes": sum(sizes.values()),
                     "actor_gigabytes": sizes.get(_first_actor(Path(folder, "run/nodes.json")), 0),

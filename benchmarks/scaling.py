@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+from measuring import resident_sizes
 from runs import print_row, repertory
 
 from repertory.core.loops.learner import Learner
@@ -73,7 +74,7 @@ def _memory_while_training(agent: str, steps: int, count: int) -> list[float]:
             has_begun = any(file.stat().st_size for file in Path(out).glob("*/metrics.jsonl"))
             if has_begun and not any(Path(out).glob("*/result.json")):
                 with contextlib.suppress(psutil.Error):
-                    sizes.append(sum(each.memory_info().rss for each in [process, *process.children(True)]))
+                    sizes.append(sum(resident_sizes(process).values()))
             time.sleep(0.2)
         if process.returncode:
             sys.exit(f"{command} failed.")
