@@ -22,9 +22,9 @@ class Subscriber:
         """Fetches the published message if it has changed, and returns the service's status."""
         status = self._client.status()
         if status.published != self._published:
-            self._published = status.published
             fields, self.payload = messages.decode(self._client.latest())
             self.header, self._params = ParameterHeader(**fields), None
+            self._published = status.published  # This comes last, so that a failed fetch is tried again.
         return status
 
     @property

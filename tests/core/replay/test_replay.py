@@ -1,5 +1,6 @@
 """One suite for both implementations of the replay service."""
 
+import dataclasses
 import socket
 
 import harness
@@ -7,8 +8,10 @@ import numpy as np
 import pytest
 
 import repertory
+from repertory.core.replay import messages
 from repertory.core.replay.priorities import PriorityScale, importance_weights
 from repertory.core.replay.service import MAX_EVENTS, Table, Unavailable
+from repertory.core.replay.subscriber import Subscriber
 from repertory.core.run.plan import Plan
 from repertory.core.sources import Queue, Replay
 
@@ -111,6 +114,23 @@ def test_only_the_latest_message_is_published_with_its_trailing_zeros(service):
     learner.publish(b"one")
     learner.publish(b"longer\0\0")
     assert (actor.status().published, actor.latest(), actor.latest()) == (2, b"longer\0\0", b"longer\0\0")
+
+
+def test_parameters_whose_fetch_failed_are_fetched_again(service, monkeypatch):
+    connect = service(unlimited())
+    learner, evaluator = connect(), connect()
+    last = messages.ParameterHeader(updates=9, env_steps=0, inserted=0, priority=1, leases=[], finished=True)
+    learner.publish(messages.encode(dataclasses.asdict(last), b"final"))
+    subscriber = Subscriber(evaluator, bytes.decode)
+
+    def does_not_answer():
+        raise Unavailable
+
+    with monkeypatch.context() as outage, pytest.raises(Unavailable):
+        outage.setattr(evaluator, "latest", does_not_answer)
+        subscriber.refresh()
+    subscriber.refresh()
+    assert (subscriber.header, subscriber.params) == (last, "final")
 
 
 def test_events_come_once_in_order_and_never_hold_a_writer_back(service):
