@@ -176,7 +176,12 @@ def test_a_factory_that_cannot_be_sent_is_refused_before_anything_starts(apart, 
 
 
 CALLER = """
-import logging, signal, sys, threading, psutil, repertory
+import logging, pathlib, signal, sys, threading, psutil, repertory
+
+def native_threads():
+    # LLVM's pool grows whenever tracing happens to find its threads busy, up to one thread for each core.
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    return psutil.Process().num_threads() - sum(name.startswith("llvm-worker") for name in names)
 
 def surroundings():
     handlers = [signal.getsignal(number) for number in range(1, 32)]
@@ -189,7 +194,7 @@ held, options = [], dict(steps=400, actors=1, eval_episodes=0, launcher="{launch
 for out in "{outs}":
     result = repertory.train("{agent}", "CartPole-v1", out=out, **options)
     assert result.updates > 0 and surroundings() == before, (surroundings(), before)
-    held.append((threading.active_count(), psutil.Process().num_threads(), psutil.Process().num_fds()))
+    held.append((threading.active_count(), native_threads(), psutil.Process().num_fds()))
 if "{launcher}" == "ray":  # Its client keeps a pool of threads, and a socket or two of each cluster.
     (_, threads, files), last = held[0], held[-1]
     assert last[0] == 1 and last[1] <= threads + 2 and last[2] <= files + 2 * len(held), held
