@@ -26,6 +26,41 @@ def minatar_breakout() -> gymnasium.Env:
     return BaseEnv("breakout")
 
 
+class BitFlip(gymnasium.Env):
+    """The task of the HER paper. Each action flips one bit, and a step costs 1 unless it reaches the goal."""
+
+    def __init__(self, bits: int) -> None:
+        keys = "observation", "achieved_goal", "desired_goal"
+        self.observation_space = gymnasium.spaces.Dict(
+            {key: gymnasium.spaces.MultiBinary(bits) for key in keys}
+        )
+        self.action_space, self._bits = gymnasium.spaces.Discrete(bits), bits
+
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
+        return np.all(achieved_goal == desired_goal, axis=-1) - 1.0
+
+    def compute_terminated(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
+        return np.all(achieved_goal == desired_goal, axis=-1)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self._state, self._goal = self.np_random.integers(2, size=(2, self._bits), dtype=np.int8)
+        return self._observe(), {}
+
+    def step(self, action: int) -> Any:
+        self._state[action] ^= 1
+        is_there = bool(self.compute_terminated(self._state, self._goal, {}))
+        return self._observe(), is_there - 1.0, is_there, False, {"is_success": is_there}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        state = self._state.copy()
+        return {"observation": state, "achieved_goal": state, "desired_goal": self._goal}
+
+
+def bit_flip(bits: int = 15) -> gymnasium.Env:
+    return gymnasium.wrappers.TimeLimit(BitFlip(bits), bits)
+
+
 def pendulum_reversed() -> gymnasium.Env:
     """Pays for what Pendulum punishes, so that its expert is a deliberately bad teacher."""
     return gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1"), lambda reward: -float(reward))

@@ -5,7 +5,7 @@ Pomerleau 1991.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 import optax
@@ -14,7 +14,6 @@ from repertory.core import config as common
 from repertory.core import networks, normalise, optimisers
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.config import about
 from repertory.core.nets import Network, with_mode
 from repertory.core.returns import first_obs
 from repertory.core.sources import Dataset
@@ -33,7 +32,7 @@ class Config(common.OptimiserConfig, common.NetworkConfig):
     schedule: common.Schedule = "cosine"
     learning_rate: common.LearningRate = 2e-3
     max_grad_norm: common.MaxGradNorm = 10.0
-    normalise_observations: Annotated[bool, about("standardise floating-point observations")] = True
+    normalise_observations: common.NormaliseObservations = True
 
 
 def cloning_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:

@@ -21,8 +21,10 @@ from repertory.core import networks, optimisers
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
+from repertory.core.errors import UsageError
 from repertory.core.maths import distrax
 from repertory.core.nets import Network
+from repertory.core.networks import squashed
 from repertory.core.returns import first_obs, n_step, regress
 from repertory.core.task import Task
 from repertory.core.trainer import Loss, Objective, Target, Trainer
@@ -36,7 +38,13 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
 
     discount: common.Discount = 0.99
     critics: Annotated[int, about("number of critics; the losses use their minimum", ge=1, le=1_000)] = 2
-    reward_scale: Annotated[float, about("factor that multiplies every reward", gt=0)] = 1.0
+    target_critics: Annotated[
+        int | None,
+        about("targets take the least of this many random critics; the actor, the mean of all", ge=1),
+    ] = None
+    actor_every: common.ActorEvery = 1
+    entropy_in_target: Annotated[bool, about("count the next action's entropy in the critics' target")] = True
+    reward_scale: common.RewardScale = 1.0
     alpha: Annotated[float, about("initial temperature: the weight of the entropy", gt=0)] = 1.0
     learn_alpha: Annotated[bool, about("tune alpha so that the entropy meets its target")] = True
     target_entropy: Annotated[float, about("entropy that alpha is tuned toward, per action dimension")] = -1.0
@@ -44,16 +52,17 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     target_every: common.TargetEvery = 1
 
 
-def squashed(gaussian: Any) -> Any:
-    """The distribution of tanh(u), over whole actions, where u follows the actor's Gaussian."""
-    return distrax.Transformed(gaussian, distrax.Block(distrax.Tanh(), 1))
-
-
 def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """Each critic regresses on r + discount * (min Q_target(s', a') - alpha log pi(a'|s')), for one a'."""
     step = n_step(batch, config.discount)
     a_t, log_pi_t = squashed(net.actor(step.next_obs)).sample_and_log_prob(seed=key)
-    v_t = jnp.min(target.critic(step.next_obs, a_t), axis=1) - jnp.exp(net.log_alpha()) * log_pi_t
+    q_t = target.critic(step.next_obs, a_t)
+    if config.target_critics:  # As in REDQ (Chen et al. 2021, arXiv 2101.05982).
+        order = jax.random.permutation(jax.random.fold_in(key, 1), q_t.shape[1])
+        q_t = q_t[:, order[: config.target_critics]]
+    v_t = jnp.min(q_t, axis=1)
+    if config.entropy_in_target:
+        v_t -= jnp.exp(net.log_alpha()) * log_pi_t
     return regress(net.critic(step.obs, step.action), config.reward_scale * step.reward + step.discount * v_t)
 
 
@@ -61,7 +70,7 @@ def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) 
     """alpha log pi(a|s) - min Q(s, a), with gradients through the sampled action."""
     obs = first_obs(batch)
     action, log_pi = squashed(net.actor(obs)).sample_and_log_prob(seed=key)
-    q = jnp.min(net.critic(obs, action), axis=1)
+    q = (jnp.mean if config.target_critics else jnp.min)(net.critic(obs, action), axis=1)
     chex.assert_equal_shape([q, log_pi])
     return jnp.exp(net.log_alpha()) * log_pi - q, Report({"entropy": -log_pi})
 
@@ -101,6 +110,10 @@ def make_agent(
         alpha_optimiser: trains alpha, in place of `optimiser`. Give it if that one has weight decay.
     """
     task.require_actions(spaces.Box, bounded=True)
+    if critic is None and (config.target_critics or 0) > config.critics:
+        raise UsageError(
+            f"agent.target_critics ({config.target_critics}) is above agent.critics ({config.critics})."
+        )
     space, size = task.observation_space, task.action_space.shape[0]
 
     def default_actor(obs: Tree) -> Any:
@@ -121,8 +134,10 @@ def make_agent(
     objectives = {"critic": Objective(critic_loss, trains={"critic": optimiser})}
     # Alpha is trained before the actor, so that XLA can share one actor forward pass between the two.
     if config.learn_alpha:
-        objectives["alpha"] = Objective(alpha_loss, trains={"log_alpha": alpha_optimiser})
-    objectives["actor"] = Objective(actor_loss, trains={"actor": optimiser})
+        objectives["alpha"] = Objective(
+            alpha_loss, trains={"log_alpha": alpha_optimiser}, every=config.actor_every
+        )
+    objectives["actor"] = Objective(actor_loss, trains={"actor": optimiser}, every=config.actor_every)
     trainer = Trainer(
         nets={
             "actor": Network(actor or default_actor, task.observation),

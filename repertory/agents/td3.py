@@ -5,18 +5,16 @@ Fujimoto et al. 2018 (arXiv 1802.09477).
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
-import jax
-import jax.numpy as jnp
 import optax
 
 from repertory.core import deterministic, optimisers
-from repertory.core.agent import Agent, Report
-from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.agent import Agent
+from repertory.core.chunk import Array, Tree
 from repertory.core.config import about
 from repertory.core.deterministic import actor_loss
-from repertory.core.returns import n_step, regress
+from repertory.core.deterministic import smoothed_critic_loss as critic_loss
 from repertory.core.task import Task
 from repertory.core.trainer import Loss, Objective
 
@@ -33,15 +31,6 @@ class Config(deterministic.DeterministicConfig):
     ] = 2
     target_noise: Annotated[float, about("standard deviation of the target policy's noise", ge=0)] = 0.2
     target_noise_clip: Annotated[float, about("largest size of the target policy's noise", ge=0)] = 0.5
-
-
-def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
-    """Each critic regresses on r + discount * min Q_target(s', pi_target(s') + clipped noise)."""
-    step, limit = n_step(batch, config.discount), config.target_noise_clip
-    noise = jnp.clip(config.target_noise * jax.random.normal(key, step.action.shape), -limit, limit)
-    a_t = jnp.clip(target.actor(step.next_obs) + noise, -1, 1)
-    v_t = jnp.min(target.critic(step.next_obs, a_t), axis=1)
-    return regress(net.critic(step.obs, step.action), step.reward + step.discount * v_t)
 
 
 def make_agent(

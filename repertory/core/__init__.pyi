@@ -1,5 +1,17 @@
 # lazy_loader reads these imports at run time, and needs them to be relative. Type checkers read `__all__`.
-from . import adversarial, config, deterministic, memory, nets, networks, normalise, optimisers, q_learning
+from . import (
+    adversarial,
+    config,
+    deterministic,
+    hindsight,
+    memory,
+    nets,
+    networks,
+    normalise,
+    optimisers,
+    q_learning,
+    unit_norm,
+)
 from .actor_critic import ActorCritic, ActorCriticConfig, FeedForward
 from .agent import Agent, Context, Policy, Report, datasets, main_source
 from .chunk import Array, Chunk, Tree
@@ -18,6 +30,7 @@ from .returns import (
     real_mean,
     regress,
     standardise,
+    two_hot,
     vtrace,
 )
 from .sources import Dataset, Priority, Queue, Replay, Source
@@ -60,6 +73,7 @@ __all__ = [
     "distrax",
     "first_obs",
     "gae",
+    "hindsight",
     "main_source",
     "memory",
     "n_step",
@@ -76,6 +90,8 @@ __all__ = [
     "rlax",
     "standardise",
     "torso",
+    "two_hot",
+    "unit_norm",
     "vtrace",
     "with_mode",
 ]

@@ -39,7 +39,7 @@ class ActorCriticConfig(common.MemoryConfig, common.OptimiserConfig, common.Netw
     shared: Annotated[bool, about("share the hidden layers between the policy and the value")] = False
     log_std: Annotated[float, about("initial log standard deviation of Box actions")] = -0.5
     full_covariance: Annotated[bool, about("learn a full covariance matrix for Box actions")] = False
-    normalise_observations: Annotated[bool, about("standardise floating-point observations")] = True
+    normalise_observations: common.NormaliseObservations = True
     normalise_returns: Annotated[bool, about("divide rewards by the return's standard deviation")] = True
 
 

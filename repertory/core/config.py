@@ -13,9 +13,11 @@ from repertory.core.sources import Priority, Replay
 
 __all__ = [
     "Activation",
+    "ActorEvery",
     "Batch",
     "Capacity",
     "Discount",
+    "Encoder",
     "EntropyWeight",
     "GaeLambda",
     "Hidden",
@@ -27,12 +29,14 @@ __all__ = [
     "MemoryKind",
     "NStep",
     "NetworkConfig",
+    "NormaliseObservations",
     "Optimiser",
     "OptimiserConfig",
     "Pack",
     "Prioritised",
     "ReplayConfig",
     "ReplayRatio",
+    "RewardScale",
     "Rollouts",
     "Schedule",
     "TargetEvery",
@@ -65,6 +69,11 @@ Activation = Annotated[
     Literal["relu", "tanh", "elu", "gelu"], about("activation function of the hidden layers")
 ]
 """The name of an activation function in `jax.nn`."""
+Encoder = Annotated[
+    Literal["auto", "flat", "small", "nature", "resnet"],
+    about("image encoder: flat, small, nature or resnet; auto chooses by image size"),
+]
+"""The name of an image encoder that `networks.features` can build."""
 LayerNorm = Annotated[bool, about("apply layer normalisation in each hidden layer")]
 """Whether each hidden layer has layer normalisation."""
 LearningRate = Annotated[float, about("the optimiser's learning rate", gt=0)]
@@ -87,6 +96,8 @@ TargetRate = Annotated[
 """The Polyak averaging rate of a target network, for `Target.rate`."""
 TargetEvery = Annotated[int, about("updates between target network updates", ge=1, le=1_000_000_000)]
 """The number of updates between target network updates, for `Target.every`."""
+ActorEvery = Annotated[int, about("critic updates for each update of the actor", ge=1, le=1_000_000_000)]
+"""The number of critic updates for each update of the actor, for `Objective.every`."""
 MemoryKind = Annotated[
     Literal["lstm", "transformer"] | None, about("the network's memory: none, lstm or transformer")
 ]
@@ -115,6 +126,10 @@ Warmup = Annotated[int, about("environment steps before the first update", ge=0)
 """The number of steps gathered before the first update, for `Replay.warmup`."""
 ReplayRatio = Annotated[float | None, about("updates for each environment step; none sets no limit", gt=0)]
 """The number of updates for each environment step, or None for no limit, for `Replay.ratio`."""
+RewardScale = Annotated[float, about("factor that multiplies every reward", gt=0)]
+"""The factor by which a loss multiplies rewards."""
+NormaliseObservations = Annotated[bool, about("standardise floating-point observations")]
+"""Whether the agent is wrapped in `normalise.normalise_observations`."""
 NStep = Annotated[int, about("rewards summed in a target before it bootstraps", ge=1, le=100_000)]
 """The n of n-step returns."""
 Prioritised = Annotated[bool, about("sample replay by TD error instead of uniformly")]
@@ -148,10 +163,7 @@ class OptimiserConfig:
 class NetworkConfig:
     """The settings that shape an agent's default networks."""
 
-    encoder: Annotated[
-        Literal["auto", "flat", "small", "nature", "resnet"],
-        about("image encoder: flat, small, nature or resnet; auto chooses by image size"),
-    ] = "auto"
+    encoder: Encoder = "auto"
     hidden: Hidden = (256, 256)
     activation: Activation = "relu"
     layer_norm: LayerNorm = False

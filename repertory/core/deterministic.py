@@ -1,4 +1,4 @@
-"""What DDPG and TD3 share: a deterministic actor, its critics, and exploration noise."""
+"""What DDPG, TD3 and TD3+BC share: a deterministic actor, its critics, and exploration noise."""
 
 import dataclasses
 import functools
@@ -15,11 +15,18 @@ from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
 from repertory.core.nets import Network
-from repertory.core.returns import first_obs
+from repertory.core.returns import first_obs, n_step, regress
 from repertory.core.task import Task
 from repertory.core.trainer import Objective, Target, Trainer
 
-__all__ = ["DeterministicConfig", "actor_loss", "assemble", "noisy_policy"]
+__all__ = [
+    "DeterministicConfig",
+    "actor_loss",
+    "assemble",
+    "make_trainer",
+    "noisy_policy",
+    "smoothed_critic_loss",
+]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +47,17 @@ def actor_loss(config: Any, net: Any, target: Any, batch: Chunk, key: Array) -> 
     """-Q(s, pi(s)), where Q is the first critic."""
     obs = first_obs(batch)
     return -net.critic(obs, net.actor(obs))[:, 0], Report()
+
+
+def smoothed_critic_loss(
+    config: Any, net: Any, target: Any, batch: Chunk, key: Array
+) -> tuple[Array, Report]:
+    """TD3's: each critic regresses on r + discount * min Q_target(s', pi_target(s') + clipped noise)."""
+    step, limit = n_step(batch, config.discount), config.target_noise_clip
+    noise = jnp.clip(config.target_noise * jax.random.normal(key, step.action.shape), -limit, limit)
+    a_t = jnp.clip(target.actor(step.next_obs) + noise, -1, 1)
+    v_t = jnp.min(target.critic(step.next_obs, a_t), axis=1)
+    return regress(net.critic(step.obs, step.action), step.reward + step.discount * v_t)
 
 
 def noisy_policy(
@@ -72,21 +90,21 @@ def noisy_policy(
     return Policy(act, reset)
 
 
-def assemble(
+def make_trainer(
     task: Task,
-    config: DeterministicConfig,
+    config: Any,
     objectives: Mapping[str, Objective],
     *,
     critics: int,
     delay: int,
     actor: Callable[[Tree], Array] | None,
     critic: Callable[[Tree, Array], Array] | None,
-) -> Agent:
-    """Builds an agent whose losses may call `actor` and `critic`, on `net` and on `target`.
+) -> Trainer:
+    """Builds a Trainer whose losses may call `actor` and `critic`, on `net` and on `target`.
 
     Args:
         task: the environment's spaces. Its actions must be a bounded Box.
-        config: the settings.
+        config: the settings: those of a NetworkConfig, and `target_rate`.
         objectives: the losses, by name.
         critics: how many default critics to build.
         delay: updates between target network updates.
@@ -100,7 +118,7 @@ def assemble(
         return jnp.tanh(networks.head(networks.body(config, space, obs), size, 0.1))
 
     critic = critic or functools.partial(networks.critics, config, space, critics)
-    trainer = Trainer(
+    return Trainer(
         nets={
             "actor": Network(actor or default_actor, task.observation),
             "critic": Network(critic, task.observation, task.action),
@@ -109,6 +127,21 @@ def assemble(
         targets=dict.fromkeys(["actor", "critic"], Target(rate=config.target_rate, every=delay)),
         config=config,
     )
+
+
+def assemble(
+    task: Task,
+    config: DeterministicConfig,
+    objectives: Mapping[str, Objective],
+    *,
+    critics: int,
+    delay: int,
+    actor: Callable[[Tree], Array] | None,
+    critic: Callable[[Tree, Array], Array] | None,
+) -> Agent:
+    """An agent that explores with noise and learns from replay. It takes `make_trainer`'s arguments."""
+    trainer = make_trainer(task, config, objectives, critics=critics, delay=delay, actor=actor, critic=critic)
+    size = task.action_space.shape[0]
     return Agent(
         sources={"experience": config.replay()},
         policy=noisy_policy(config, size, lambda params, obs, key: trainer.bind(params, key).actor(obs)),

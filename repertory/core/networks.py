@@ -31,6 +31,7 @@ __all__ = [
     "head",
     "mlp",
     "over_time",
+    "squashed",
     "torso",
     "within_mask",
 ]
@@ -124,6 +125,11 @@ def _gaussian(x: Array, size: int, log_std: float, full_covariance: bool) -> Any
         return distrax.Independent(distrax.Normal(mean, std), 1)
     mixing = hk.get_parameter("mixing", (size, size), init=jnp.zeros)
     return distrax.MultivariateNormalTri(mean, std[:, None] * (jnp.eye(size) + jnp.tril(mixing, -1)))
+
+
+def squashed(gaussian: Any) -> Any:
+    """The distribution of tanh(u), over whole actions, where u follows the actor's Gaussian."""
+    return distrax.Transformed(gaussian, distrax.Block(distrax.Tanh(), 1))
 
 
 def flat(tree: Tree) -> Tree:

@@ -14,11 +14,15 @@ from repertory.core.encoders import float_images_already_scaled
 from repertory.core.envs import masks
 from repertory.core.envs.observations import is_float_image
 from repertory.core.envs.spaces import leaves
+from repertory.core.errors import UsageError
+from repertory.core.returns import real_mean
+from repertory.core.sources import RUNNING_RETURN, Replay
 from repertory.core.task import Task
 
-__all__ = ["Moments", "Normalised", "normalise_observations", "normalise_returns"]
+__all__ = ["Moments", "Normalised", "bound_values", "normalise_observations", "normalise_returns"]
 
 _CLIP = 10.0
+_BATCHES_AVERAGED = 100
 
 
 class Moments(NamedTuple):
@@ -138,6 +142,59 @@ def normalise_returns(agent: Agent, discount: float) -> Agent:
     return dataclasses.replace(
         agent,
         init=lambda key: Normalised(agent.init(key), (Moments.start(), jnp.zeros(source.batch))),
+        update=update,
+        publish=lambda state: agent.publish(state.inner),
+    )
+
+
+class _ReturnScale(NamedTuple):
+    """What `bound_values` knows of the rewards in replay. All but `largest` are means over recent batches."""
+
+    batches: Array
+    running_return: Array
+    squared_return: Array
+    reward: Array
+    continuing: Array
+    largest: Array
+
+
+def bound_values(agent: Agent, discount: float, limit: float) -> Agent:
+    """Divides the rewards of an agent that learns from replay, so that its values stay within `limit`.
+
+    As in FlashSAC, the divisor is the standard deviation of the running return G, or max |G| / limit if that
+    is more. G can understate the values: a time limit cuts it short, and it leaves out what an add-on adds to
+    the rewards. So the divisor also keeps any one reward, and twice the value of the mean reward, in bounds.
+    """
+    name, source = main_source(agent)
+    if not isinstance(source, Replay):
+        raise UsageError("bound_values needs an agent that learns from replay.")
+
+    def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
+        action, carry, extras = agent.policy.act(params, carry, obs, context, key)
+        return action, carry, {"inner": extras, RUNNING_RETURN: jnp.zeros(len(action), jnp.float32)}
+
+    def update(state: Normalised, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
+        chunk, old = batches[name], state.statistics
+        running, count = chunk.extras[RUNNING_RETURN], jnp.minimum(old.batches + 1, _BATCHES_AVERAGED)
+        samples = running, running**2, chunk.reward, 1.0 - chunk.terminal
+        means = [
+            mean + (real_mean(each, chunk.weight) - mean) / count
+            for mean, each in zip(old[1:-1], samples, strict=True)
+        ]
+        sizes = jnp.where(chunk.weight > 0, jnp.maximum(jnp.abs(running), jnp.abs(chunk.reward)), 0)
+        new = _ReturnScale._make([count, *means, jnp.maximum(old.largest, jnp.max(sizes))])
+        deviation = jnp.sqrt(jnp.maximum(new.squared_return - new.running_return**2, 0) + 1e-8)
+        mean_value = jnp.abs(new.reward) / jnp.maximum(1 - discount * new.continuing, 1e-4)
+        divisor = jnp.maximum(deviation, jnp.maximum(new.largest, 2 * mean_value) / limit)
+        scaled = chunk._replace(reward=chunk.reward / divisor, extras=chunk.extras["inner"])
+        inner, report = agent.update(state.inner, {**batches, name: scaled}, context, key)
+        return Normalised(inner, new), Report({**report.metrics, "reward_divisor": divisor}, report.error)
+
+    return dataclasses.replace(
+        agent,
+        sources={**agent.sources, name: dataclasses.replace(source, running_return=discount)},
+        policy=dataclasses.replace(agent.policy, act=act),
+        init=lambda key: Normalised(agent.init(key), _ReturnScale(*jnp.zeros(6, jnp.float32))),
         update=update,
         publish=lambda state: agent.publish(state.inner),
     )

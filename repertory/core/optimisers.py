@@ -45,9 +45,10 @@ def _clip(max_norm: float) -> optax.GradientTransformation:
     )
 
 
-def _scale_by_progress(schedule: str) -> optax.GradientTransformationExtraArgs:
+def _scale_by_progress(schedule: str, final_share: float) -> optax.GradientTransformationExtraArgs:
     def update(updates: Tree, state: Tree, params: Tree = None, *, context: Context, **_: Any) -> Any:
-        return _scaled(updates, _SCHEDULES[schedule](context.progress)), state
+        factor = _SCHEDULES[schedule](context.progress)
+        return _scaled(updates, final_share + (1 - final_share) * factor if final_share else factor), state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
@@ -81,10 +82,13 @@ def _scale_on_plateau(patience: int) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def from_config(config: OptimiserConfig, eps: float = 1e-8) -> optax.GradientTransformation:
+def from_config(
+    config: OptimiserConfig, eps: float = 1e-8, final_share: float = 0.0
+) -> optax.GradientTransformation:
     """Builds the optimiser that the settings describe. `eps` is the epsilon of RMSProp or of any Adam.
 
     Gradients are accumulated, then clipped, then passed to the optimiser, and the schedule scales the result.
+    A linear or cosine schedule ends at `final_share` of the learning rate.
     """
     rate, momentum = config.learning_rate, config.momentum
     optimiser: Any = {
@@ -101,4 +105,4 @@ def from_config(config: OptimiserConfig, eps: float = 1e-8) -> optax.GradientTra
         optimiser = optax.MultiSteps(optimiser, config.accumulate).gradient_transformation()
     if config.schedule == "plateau":
         return optax.chain(optimiser, _scale_on_plateau(config.patience))
-    return optax.chain(optimiser, _scale_by_progress(config.schedule))
+    return optax.chain(optimiser, _scale_by_progress(config.schedule, final_share))

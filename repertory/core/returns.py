@@ -23,6 +23,7 @@ __all__ = [
     "real_mean",
     "regress",
     "standardise",
+    "two_hot",
     "vtrace",
 ]
 
@@ -134,6 +135,20 @@ def real_mean(values: Array, weight: Array) -> Array:
 def first_obs(chunk: Chunk) -> Tree:
     """The [B, ...] first observations of a chunk's windows."""
     return jax.tree.map(lambda leaf: leaf[:, 0], chunk.obs)
+
+
+def two_hot(values: Array, probabilities: Array, atoms: Array) -> Array:
+    """Projects B distributions over [B, K] values onto evenly spaced atoms, as [B, atoms] probabilities.
+
+    A value is clipped to the atoms' range. Its probability is then split between its two neighbours, so
+    that the mean stays the same (Bellemare et al. 2017, arXiv 1707.06887).
+    """
+    last, rows = len(atoms) - 1, jnp.arange(len(values))[:, None]
+    place = jnp.clip((values - atoms[0]) / (atoms[-1] - atoms[0]), 0, 1) * last
+    below = jnp.minimum(place.astype(jnp.int32), last - 1)
+    upper = probabilities * (place - below)
+    projected = jnp.zeros((len(values), len(atoms)), upper.dtype)
+    return projected.at[rows, below].add(probabilities - upper).at[rows, below + 1].add(upper)
 
 
 def regress(q_tm1: Array, target: Array) -> tuple[Array, Report]:

@@ -3,8 +3,12 @@
 import dataclasses
 
 from repertory.core.errors import UsageError
+from repertory.core.hindsight import Hindsight
 
-__all__ = ["Dataset", "Priority", "Queue", "Replay", "Source", "has_rounds"]
+__all__ = ["RUNNING_RETURN", "Dataset", "Priority", "Queue", "Replay", "Source", "has_rounds"]
+
+RUNNING_RETURN = "running_return"
+"""The key in a Chunk's extras of G_t = discount * G_{t-1} + r_t, which starts from zero in each episode."""
 
 
 def _at_least(source: object, **floors: int) -> None:
@@ -42,6 +46,9 @@ class Replay:
             one compiled call.
         stride: steps from the start of one window to the start of the next.
         priority: the settings of prioritised replay. None samples uniformly.
+        running_return: with this discount, actors compute each step's running return. The policy's extras
+            must be a dict, in which they overwrite the float under `RUNNING_RETURN`.
+        hindsight: how actors store each episode again with other goals. The copies count toward `capacity`.
     """
 
     length: int = 1
@@ -52,6 +59,8 @@ class Replay:
     pack: int = 16
     stride: int = 1
     priority: Priority | None = None
+    running_return: float | None = None
+    hindsight: Hindsight | None = None
 
     def __post_init__(self) -> None:
         _at_least(self, length=1, batch=1, capacity=1, warmup=0, pack=1, stride=1)
@@ -59,6 +68,8 @@ class Replay:
             raise UsageError(f"Replay.ratio must be above 0, or None, not {self.ratio}.")
         if self.stride > self.length:
             raise UsageError(f"Replay.stride ({self.stride}) above length ({self.length}) would skip steps.")
+        if self.hindsight and self.stride > 1:
+            raise UsageError(f"Replay.hindsight needs a stride of 1, not {self.stride}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,7 +99,8 @@ class Queue:
 class Dataset:
     """Windows from the run's `--dataset`, shuffled anew for each epoch.
 
-    An agent with no other source is offline, and no actors start. A Dataset's Chunks have no extras.
+    An agent with no other source is offline, and no actors start. A Dataset's Chunks have no extras,
+    but for any running return.
 
     Attributes:
         length: steps in a window.
@@ -96,6 +108,7 @@ class Dataset:
         stride: steps from the start of one window to the start of the next.
         rewards: whether the data must have rewards. If it need not and has none, they are zero.
         terminals: whether the data must say where episodes terminate. With `rewards`, it always must.
+        running_return: with this discount, the extras hold each step's `RUNNING_RETURN`.
     """
 
     length: int = 1
@@ -103,6 +116,7 @@ class Dataset:
     stride: int = 1
     rewards: bool = False
     terminals: bool = False
+    running_return: float | None = None
 
     def __post_init__(self) -> None:
         _at_least(self, length=1, batch=1, stride=1)

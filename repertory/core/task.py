@@ -7,9 +7,10 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Tree
+from repertory.core.envs import goals
 from repertory.core.envs.actions import MixedActions
-from repertory.core.envs.spaces import map_space
-from repertory.core.errors import SpaceError
+from repertory.core.envs.spaces import describe, map_space
+from repertory.core.errors import SpaceError, UsageError
 
 __all__ = ["MixedActions", "Task"]
 
@@ -29,6 +30,7 @@ class Task:
             dimension. It is empty unless the environment's bounds are so wide that they stand in for none.
         action_masks: whether a mask in the observation is to be honoured.
         combined_choices: if each Discrete action stands for a combination of several choices, their sizes.
+        goal_functions: which of `compute_reward` and `compute_terminated` the environment has.
     """
 
     observation_space: Any
@@ -38,6 +40,7 @@ class Task:
     action_scale: tuple[float, ...] = ()
     action_masks: bool = True
     combined_choices: tuple[int, ...] = ()
+    goal_functions: tuple[str, ...] = ()
 
     @property
     def observation(self) -> Tree:
@@ -56,3 +59,21 @@ class Task:
             raise SpaceError(f"it needs {' or '.join(kind.__name__ for kind in kinds)} actions")
         if bounded and isinstance(space, spaces.Box) and not space.is_bounded():
             raise SpaceError("it needs a Box with finite bounds, not an unbounded one")
+
+    def require_goals(self) -> None:
+        """Raises UsageError, with what is missing, unless the environment has Gymnasium-Robotics' goals."""
+        parts = goals.goal_spaces(self.observation_space)
+        missing = [f"the key {key!r}" for key in goals.KEYS if key not in parts]
+        missing += ["compute_reward"] * ("compute_reward" not in self.goal_functions)
+        if missing:
+            raise goals.NoGoals(
+                f"Hindsight needs a Dict observation with the keys {', '.join(goals.KEYS)}, and the method "
+                "compute_reward(achieved_goal, desired_goal, info). "
+                f"The environment lacks {', '.join(missing)}."
+            )
+        achieved, desired = parts["achieved_goal"], parts["desired_goal"]
+        if achieved.shape is None or achieved.shape != desired.shape:
+            raise UsageError(
+                "Hindsight puts achieved goals in the place of desired ones, so both must be arrays of one "
+                f"shape. Their spaces are {describe(achieved)} and {describe(desired)}."
+            )

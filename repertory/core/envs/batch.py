@@ -1,5 +1,6 @@
 """The interface of a batch of environments, and the batch that is a list of single Gymnasium environments."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from repertory.core.activity import note_progress
-from repertory.core.envs import vector_envs
+from repertory.core.envs import goals, vector_envs
 from repertory.core.envs.actions import Actions
 from repertory.core.envs.copies import make_copies
 from repertory.core.envs.observations import Observations
@@ -56,13 +57,21 @@ class Envs(Protocol):
         episodes: `(environment, return, length)` of finished episodes. The caller empties it.
         resets_in_step: whether `step_into` resets the environments whose episodes have ended, while it steps
             the others. If not, the caller must call `reset_ended_into` first.
+        observation_space: one environment's own.
+        infos: None, or a queue for each environment that the caller has put there. Every real step then adds
+            a copy of its `info`.
     """
 
     steps: int
     episodes: list[tuple[int, float, int]]
     resets_in_step: bool
+    observation_space: gymnasium.Space
+    infos: list[collections.deque[dict[str, Any]]] | None
 
     def __len__(self) -> int: ...
+
+    def member(self, i: int) -> Any:
+        """The Gymnasium environment that steps environment `i`. It may be a whole vector environment."""
 
     def reset_into(self, row: Row) -> None:
         """Starts a new episode in every environment."""
@@ -101,7 +110,8 @@ class EnvBatch:
             self.actions = Actions(self._envs[0].action_space, joint_actions)
             self._closing = stack.pop_all()
         self.time_limit = time_limit(self._envs[0])
-        self.steps = 0
+        self.observation_space, self.steps = self.observations.own, 0
+        self.infos: list[collections.deque[dict[str, Any]]] | None = None
         self.episodes: list[tuple[int, float, int]] = []
         self._seeds: list[int | None] = list(seeds)
         self._over = [True] * len(self)
@@ -110,6 +120,9 @@ class EnvBatch:
 
     def __len__(self) -> int:
         return len(self._envs)
+
+    def member(self, i: int) -> Any:
+        return self._envs[i]
 
     def reset(self) -> dm_env.TimeStep:
         """Starts a new episode in every environment."""
@@ -139,7 +152,9 @@ class EnvBatch:
             if over[i]:
                 self._start(row, i)
                 continue
-            observation, gained, terminated, truncated, _ = self._envs[i].step(decoded[i])
+            observation, gained, terminated, truncated, info = self._envs[i].step(decoded[i])
+            if self.infos:
+                self.infos[i].append(goals.copy_of_info(info))
             write(fields, i, observation, terminated)
             if type(gained) is not float:
                 gained = float(gained) if isinstance(gained, int | np.generic) else as_reward(gained)

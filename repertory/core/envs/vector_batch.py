@@ -1,5 +1,6 @@
 """Steps a Gymnasium vector environment as one batch, in any of its three autoreset modes."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from repertory.core.activity import Activity, doing
-from repertory.core.envs import masks, vector_envs
+from repertory.core.envs import goals, masks, vector_envs
 from repertory.core.envs.actions import Actions
 from repertory.core.envs.batch import FIRST, LAST, MID, Row
 from repertory.core.envs.factory import EnvMaker
@@ -31,7 +32,8 @@ class VectorBatch:
         self._find_masks = vector_envs.MaskFinder(batch) if make_env.masked else None
         self._seed: int | None = seeds[0]
         self.resets_in_step = self._mode == AutoresetMode.NEXT_STEP
-        self.steps = 0
+        self.observation_space, self.steps = self._space, 0
+        self.infos: list[collections.deque[dict[str, Any]]] | None = None
         self.episodes: list[tuple[int, float, int]] = []
         self._ended = np.zeros(len(seeds), bool)
         self._returns, self._lengths = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64)
@@ -39,6 +41,9 @@ class VectorBatch:
 
     def __len__(self) -> int:
         return len(self._ended)
+
+    def member(self, i: int) -> Any:
+        return self._batch
 
     def reset_into(self, row: Row) -> None:
         seed, self._seed = self._seed, None
@@ -58,6 +63,11 @@ class VectorBatch:
         self._returns += rewards
         self._lengths += 1
         self.steps += int(np.count_nonzero(stepped))
+        if self.infos:
+            for i in np.flatnonzero(stepped).tolist():
+                own = vector_envs.info_of(info, i)
+                is_reset = ended[i] and self._mode == AutoresetMode.SAME_STEP
+                self.infos[i].append(goals.copy_of_info(own.get("final_info") if is_reset else own))
         self._start_ended(row)
         if ended.any():
             vector_envs.check_not_reset(self._mode, info)

@@ -11,8 +11,11 @@ from typing import Any
 import numpy as np
 
 from repertory.core.acting.runner import Runner, StepRows
+from repertory.core.compute import seeds
 from repertory.core.envs import frame_stack
 from repertory.core.envs.batch import FIRST, LAST, PAUSED, EnvBatch, Envs, Row
+from repertory.core.loops.relabelling import Relabeller
+from repertory.core.loops.running_returns import RunningReturns
 from repertory.core.run.actor_setup import ActorSetup
 from repertory.core.run.node import Node
 
@@ -42,14 +45,22 @@ class _Rows:
 class Collector(abc.ABC):
     """A split of environments and its policy's Runner, with the rows of the items in progress."""
 
-    def __init__(self, setup: ActorSetup, envs: Envs, runner: Runner, seconds: dict[str, float]) -> None:
+    def __init__(
+        self, setup: ActorSetup, envs: Envs, runner: Runner, seconds: dict[str, float], seed: int
+    ) -> None:
+        """`seed` is for any relabelling."""
         self._plan, self._record, self._seconds = setup.plan, setup.record, seconds
         self.envs, self.runner, self._rows = envs, runner, _Rows(runner.rows)
+        self._running_returns = RunningReturns(setup, len(envs))
+        hindsight = setup.plan.hindsight
+        self._relabeller = Relabeller(setup, hindsight, envs, seed) if hindsight else None
         self.restart()
 
     def restart(self) -> None:
         """Drops the items in progress, and starts a new episode in every environment."""
         self._items: list[np.ndarray] = []
+        if self._relabeller:
+            self._relabeller.restart()
         self.envs.reset_into(self._rows.for_envs[0])
 
     @abc.abstractmethod
@@ -87,7 +98,10 @@ class Collector(abc.ABC):
             field[...] = source[: field.shape[1]].swapaxes(0, 1)
             if field.dtype.kind == "f" and not np.isfinite(field).all():
                 raise FloatingPointError(f"NaN or infinity in {name.replace('obs', 'observation', 1)}.")
+        self._running_returns.fill(items, which)
         self._items.append(items)
+        if self._relabeller:
+            self._items += self._relabeller.follow(items, which)
 
 
 class _InStep(Collector):
@@ -133,9 +147,9 @@ class _OutOfStep(Collector):
     present row, from which each environment's entries are copied to its place in `_kept`.
     """
 
-    def __init__(self, setup: ActorSetup, envs: Envs, runner: Runner, seconds: dict[str, float]) -> None:
+    def __init__(self, setup: ActorSetup, envs: Envs, runner: Runner, *others: Any) -> None:
         self._kept, self._all = _Rows(runner.rows.with_room_for(setup.plan.span + 1)), np.arange(len(envs))
-        super().__init__(setup, envs, runner, seconds)
+        super().__init__(setup, envs, runner, *others)
 
     def restart(self) -> None:
         super().restart()
@@ -201,7 +215,8 @@ class _OutOfStep(Collector):
 
 def create(setup: ActorSetup, node: Node, split: int, envs: Envs, seconds: dict[str, float]) -> Collector:
     """The Collector for one of an actor's splits. It adds the time that it takes to `seconds`."""
+    seed = seeds.derive(setup.seed, *node.seed_names, "hindsight", split)
     if not envs.resets_in_step:
-        return _OutOfStep(setup, envs, setup.make_runner(node, split, 1), seconds)
+        return _OutOfStep(setup, envs, setup.make_runner(node, split, 1), seconds, seed)
     kind = _WholeEpisodes if setup.plan.whole_episodes else _InStep
-    return kind(setup, envs, setup.make_runner(node, split, setup.plan.span + 1), seconds)
+    return kind(setup, envs, setup.make_runner(node, split, setup.plan.span + 1), seconds, seed)

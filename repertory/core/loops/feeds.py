@@ -144,8 +144,8 @@ class StreamFeed(Feed):
             self._budget_is_spent and self._is_caught_up(done)
         ):
             sample = self._client.sample(self._plan.batch)
-            # The rate limiter counts rows, including those between episodes. Discarding a sample now and then
-            # keeps the ratio one of updates to real steps.
+            # The rate limiter counts rows, including those between episodes and relabelled ones. Discarding
+            # a sample now and then keeps the ratio one of updates to real steps.
             if self._ratio and self._is_caught_up(done):
                 status = status._replace(sampled=status.sampled + self._plan.batch)
                 continue
@@ -181,7 +181,10 @@ class StreamFeed(Feed):
 
     def actors_need_header(self, status: Status, header: ParameterHeader) -> bool:
         bound = header.steps_at_most(status.inserted, self._plan.advance)
-        return status.inserted != header.inserted and bound >= self._plan.steps
+        # Actors estimate the step count from the items, and relabelled ones would put that far too high.
+        return status.inserted != header.inserted and (
+            bound >= self._plan.steps or bool(self._plan.hindsight)
+        )
 
     def _is_caught_up(self, done: int) -> bool:
         """Whether the learner has made all the updates that the steps so far call for.

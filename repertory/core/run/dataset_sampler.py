@@ -1,5 +1,6 @@
 """Samples a dataset for the learner: windows in shuffled epochs, with a fraction held out for validation."""
 
+import itertools
 from collections.abc import Mapping
 
 import jax
@@ -11,7 +12,7 @@ from repertory.core.agent import Agent, datasets
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
-from repertory.core.sources import Dataset
+from repertory.core.sources import RUNNING_RETURN, Dataset
 
 _PARTS = 20
 _MAX_VALIDATION_STEPS = 20_000  # The most held-out steps that one validation scores.
@@ -31,6 +32,14 @@ def _held_out(data: Chunk, share: float, seed: int) -> np.ndarray:
     return chosen[part] & (share > 0)
 
 
+def _running_returns(data: Chunk, discount: float) -> np.ndarray:
+    steps = zip(data.first[:-1].tolist(), data.reward.tolist(), strict=True)
+    totals = itertools.accumulate(
+        steps, lambda total, step: (0 if step[0] else discount * total) + step[1], initial=0.0
+    )
+    return np.fromiter(totals, np.float32)[1:]
+
+
 class DatasetSampler:
     """A batch depends only on the seed and the update count, so a resumed run continues where it stopped.
 
@@ -40,6 +49,8 @@ class DatasetSampler:
 
     def __init__(self, data: Chunk, sources: Mapping[str, Dataset], seed: int, validation: float) -> None:
         """`data` is one long sequence, with no batch dimension. `validation` is the fraction to hold out."""
+        discounts = {each.running_return for each in sources.values() if each.running_return is not None}
+        data = data._replace(extras={each: _running_returns(data, each) for each in discounts})
         self._data, self._sources, self._seed = data, sources, seed
         self._held = _held_out(data, validation, seeds.derive(seed, "validation"))
         self._kept = ~self._held
@@ -59,7 +70,7 @@ class DatasetSampler:
             places = np.arange(done * source.batch, (done + updates) * source.batch)
             epochs, places = np.divmod(places, len(self._starts[name]))
             starts = [self._order(name, int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)]
-            drawn[name] = self._cut(np.concatenate(starts).reshape(updates, -1), source.length, held=False)
+            drawn[name] = self._cut(np.concatenate(starts).reshape(updates, -1), source, held=False)
         return drawn
 
     def for_device(self) -> Tree:
@@ -85,32 +96,31 @@ class DatasetSampler:
         batches = -(-min(len(starts[name]), max(1, _MAX_VALIDATION_STEPS // main.length)) // main.batch)
         random = np.random.default_rng(seeds.derive(self._seed, "validation", "order"))
         return {
-            name: self._cut(
-                np.resize(random.permutation(starts[name]), (batches, each.batch)), each.length, True
-            )
+            name: self._cut(np.resize(random.permutation(starts[name]), (batches, each.batch)), each, True)
             for name, each in self._sources.items()
         }
 
-    def _cut(self, starts: np.ndarray, length: int, held: bool) -> Chunk:
-        """Cuts windows of `length` steps at the rows `starts`, from the held-out or the training data."""
-        return _windows(self._data, self._kept if held else self._held, starts, length)
+    def _cut(self, starts: np.ndarray, source: Dataset, held: bool) -> Chunk:
+        """Cuts the source's windows at the rows `starts`, from the held-out or the training data."""
+        return _windows(self._data, self._kept if held else self._held, starts, source)
 
 
-def _windows(data: Chunk, excluded: Array, starts: Array, length: int) -> Chunk:
+def _windows(data: Chunk, excluded: Array, starts: Array, source: Dataset) -> Chunk:
     """It serves NumPy arrays and JAX's alike. `excluded` flags the rows that the windows may not use."""
     xp = np if isinstance(starts, np.ndarray) else jnp
-    rows, last = starts[..., None] + np.arange(length + 1), len(data.reward)
+    rows, last = starts[..., None] + np.arange(source.length + 1), len(data.reward)
     seen, steps = xp.minimum(rows, last), xp.minimum(rows[..., :-1], last - 1)
     # A window that runs past the end of the data, or across the split, is padded with zero-weight steps.
     first = data.first[seen] | (rows > last)
     first = xp.concatenate([first[..., :1], first[..., 1:] | excluded[steps]], axis=-1)
+    discount = source.running_return
     return Chunk(
         obs=jax.tree.map(lambda leaf: leaf[seen], data.obs),
         first=first,
         action=data.action[steps],
         reward=data.reward[steps],
         terminal=data.terminal[steps],
-        extras=(),
+        extras=() if discount is None else {RUNNING_RETURN: data.extras[discount][steps]},
         weight=(~first[..., 1:]).astype(np.float32),
         carry=None,
     )
@@ -122,5 +132,5 @@ def draw_on_device(arrays: Tree, agent: Agent, updates: int, key: Array) -> dict
     for index, (name, source) in enumerate(datasets(agent).items()):
         data, held, starts = arrays
         picks = jax.random.choice(jax.random.fold_in(key, index), starts[name], (updates, source.batch))
-        drawn[name] = _windows(data, held, picks, source.length)
+        drawn[name] = _windows(data, held, picks, source)
     return drawn

@@ -5,6 +5,7 @@ import math
 import sys
 
 from repertory.core.errors import UsageError
+from repertory.core.hindsight import Hindsight
 from repertory.core.replay.item_record import ItemGeometry
 from repertory.core.replay.service import Table
 from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
@@ -77,6 +78,10 @@ class Plan:
         return isinstance(self.source, Queue) and self.source.episodes
 
     @property
+    def hindsight(self) -> Hindsight | None:
+        return self.source.hindsight if isinstance(self.source, Replay) else None
+
+    @property
     def limited(self) -> bool:
         """Whether the learner ever has to wait for the actors, once it has begun."""
         return isinstance(self.source, Queue) or getattr(self.source, "ratio", None) is not None
@@ -101,8 +106,9 @@ class Plan:
             size = self.batch * max(1, source.max_lag)
             return Table(item_bytes=item_bytes, size=size, queue=True, min_diff=0, max_diff=size)
         # Every zero-weight row follows at least one real step, so a run writes at most twice its steps in
-        # rows. The table need not be larger than that.
+        # rows, and as many again for each relabelled copy. The table need not be larger than that.
         most_items = math.ceil(2 * self.steps / self.advance) + 2 * self.actors * self.envs_per_actor
+        most_items *= 1 + (self.hindsight.copies if self.hindsight else 0)
         table = Table(
             item_bytes=item_bytes,
             size=max(self.warmup_items, min(source.capacity // self.advance, most_items)),

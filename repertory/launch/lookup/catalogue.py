@@ -13,7 +13,9 @@ AGENTS = {
     "bootstrapped-dqn": "a DQN ensemble that explores deeply; Discrete actions",
     "ddpg": "deep deterministic policy gradient; bounded Box actions",
     "dqn": "deep Q-learning; Discrete actions",
+    "flash-sac": "soft actor-critic that needs far fewer steps; bounded Box actions",
     "impala": "asynchronous actor-critic with V-trace; any actions",
+    "iql": "implicit Q-learning from a dataset with rewards; any actions",
     "mpo": "maximum a posteriori policy optimisation; bounded Box actions",
     "ppo": "proximal policy optimisation; any actions",
     "pqn": "Q-learning on many environments at once, with no replay; Discrete actions",
@@ -21,10 +23,13 @@ AGENTS = {
     "reinforce": "Monte Carlo policy gradient; any actions",
     "sac": "soft actor-critic; bounded Box actions",
     "td3": "twin delayed DDPG; bounded Box actions",
+    "td3-bc": "TD3 with behaviour cloning, from a dataset with rewards; bounded Box actions",
 }
 ADD_ONS = {
     "airl": "adversarial inverse RL from a dataset of demonstrations",
     "gail": "adversarial imitation of a dataset of demonstrations",
+    "her": "hindsight experience replay, for environments with goals",
+    "rlpd": "half of each batch from a dataset of prior experience",
     "rnd": "an exploration bonus by random network distillation",
 }
 

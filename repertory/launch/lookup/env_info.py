@@ -50,6 +50,7 @@ class EnvInfo:
         joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
         why_only_one: why a process can hold only one copy of the environment, if that is so.
         can_compile: whether the compiled launcher can run it.
+        goal_functions: which of `compute_reward` and `compute_terminated` it has.
     """
 
     make_env: EnvMaker | None
@@ -62,6 +63,7 @@ class EnvInfo:
     joint_actions: bool = False
     why_only_one: str | None = None
     can_compile: bool = False
+    goal_functions: tuple[str, ...] = ()
 
     @property
     def actions(self) -> Actions:
@@ -97,6 +99,7 @@ class EnvInfo:
             action_scale=actions.unit_scale if rules.explore_near_zero else (),
             action_masks=self.rules.action_masks is not False,
             combined_choices=actions.choices if self.joint_actions else (),
+            goal_functions=self.goal_functions,
         )
 
     def describe_spaces(self) -> dict[str, Any]:

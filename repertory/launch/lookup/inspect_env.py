@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.compute import seeds
-from repertory.core.envs import atari, frame_stack, masks
+from repertory.core.envs import atari, frame_stack, goals, masks
 from repertory.core.envs import spaces as nested
 from repertory.core.envs.actions import choice_sizes
 from repertory.core.envs.batch import time_limit
@@ -84,6 +84,7 @@ def inspect(
             rules=rules,
             why_only_one=why_only_one,
             can_compile=can_compile,
+            goal_functions=tuple(goals.find_functions(env)),
         )
         if rules.scale_images is None and _images_are_scaled_already(info, trial):
             info = dataclasses.replace(info, rules=rules._replace(scale_images=False))

@@ -16,6 +16,7 @@ import numpy as np
 from repertory.core.acting import policy_step
 from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.compute import seeds
+from repertory.core.envs import goals
 from repertory.core.errors import SpaceError, UsageError
 from repertory.core.sources import Dataset, Replay
 from repertory.core.task import Task
@@ -52,7 +53,8 @@ def _has_memory(agent: Agent, task: Task) -> bool:
     key = seeds.random_key(0)
     if not jax.tree.leaves(jax.eval_shape(carry_after, task.observation, key)):
         return False
-    one, other = (jax.tree.leaves(carry_after(task.observation + shift, key)) for shift in (0, 1))
+    shifted = jax.tree.map(lambda leaf: leaf + 1, task.observation)
+    one, other = (jax.tree.leaves(carry_after(obs, key)) for obs in (task.observation, shifted))
     return not all(map(np.array_equal, one, other))
 
 
@@ -68,18 +70,32 @@ class _AgentUnderTest:
     def __init__(self, agent: str, flags: Mapping[str, Any]) -> None:
         self._name, self._flags, self._factory = agent, flags, agent_names.find_agent(agent)
         _, self._config = overrides.apply(RunSettings(), factories.default_config(self._factory), flags)
+        self._needs_goals = False
 
-    def build(self, env: gymnasium.Env) -> tuple[Agent, Task] | None:
+    def build(self, probe: gymnasium.Env) -> tuple[Agent, Task] | None:
         """The agent for a probe, with its Task, or None if the agent cannot serve the probe's actions."""
-        task = EnvInfo(None, env.observation_space, env.action_space, time_limit=3).task()
-        with contextlib.suppress(SpaceError), as_usage_error("Cannot build the agent"):
-            return factories.build_agent(self._factory, task, config=self._config), task
-        return None
+        env = probes.WithGoals(probe) if self._needs_goals else probe
+        functions = tuple(goals.find_functions(env))
+        task = EnvInfo(None, env.observation_space, env.action_space, 3, goal_functions=functions).task()
+        try:
+            with as_usage_error("Cannot build the agent"):
+                return factories.build_agent(self._factory, task, config=self._config), task
+        except SpaceError:
+            return None
+        except goals.NoGoals:
+            if self._needs_goals:
+                raise
+            self._needs_goals = True
+            return self.build(probe)
 
-    def train_on(self, make_env: Callable[[], Any]) -> dict[str, bool]:
+    def train_on(self, make_probe: Callable[[], Any]) -> dict[str, bool]:
         """Trains the agent on a probe, and says whether it has each ability that the probe tests."""
-        built = self.build(make_env())
+        built, needs_goals = self.build(make_probe()), self._needs_goals
         assert built is not None
+
+        def make_env() -> Any:
+            return probes.WithGoals(make_probe()) if needs_goals else make_probe()
+
         options: dict[str, Any] = {"steps": _budget(built[0]), "launcher": "inline", **self._flags}
         self.steps, source = options["steps"], main_source(built[0])[1]
         if isinstance(source, Replay) and self.steps <= source.warmup:

@@ -35,6 +35,11 @@ def _check_compiled(source: Source, env: EnvInfo) -> None:
             f"The compiled launcher is for agents that gather experience, and this one learns from a dataset "
             f"alone. Use --launcher {_others()}."
         )
+    if isinstance(source, Replay) and source.hindsight:
+        raise UsageError(
+            "The compiled launcher cannot serve +her, which calls compute_reward in Python. "
+            f"Use --launcher {_others()}."
+        )
     if not env.can_compile:
         raise UsageError(
             "The compiled launcher needs a JAX environment, with no Python wrapper, and this one runs in "

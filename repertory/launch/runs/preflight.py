@@ -27,7 +27,7 @@ from repertory.launch.job.job import Job
 from repertory.launch.job.resolve import Layers, resolve
 from repertory.launch.launchers.registry import LAUNCHERS
 from repertory.launch.lookup import agent_names, catalogue, factories
-from repertory.launch.runs import defaults, limits
+from repertory.launch.runs import defaults, goal_trial, limits
 from repertory.launch.supervision import watchdog
 
 
@@ -65,6 +65,8 @@ def prepare(
     _check_evaluator(job, sampler)
     limits.check_memory(experiment, job.run, say)
     _check_batch(job, source)
+    if experiment.plan.hindsight:
+        goal_trial.check(job, say)
     checkpoint.check_storable(experiment.state_shapes)
     devices.check_batches(experiment.batches, job.run.devices or 1)
     _mention_surprises(job, experiment, say)
@@ -104,7 +106,8 @@ def _check_sources(job: Job, agent: Agent) -> None:
         raise UsageError(f"{name} learns from a dataset. Give one with --dataset.")
     if job.has_dataset and not datasets(agent):
         raise UsageError(
-            f"{name} has no use for a dataset. bc and awr do, and so do the add-ons +gail and +airl."
+            f"{name} has no use for a dataset. bc, awr, iql and td3-bc do, and so do the add-ons +rlpd, "
+            "+gail and +airl."
         )
     if not (job.env.make_env or isinstance(main_source(agent)[1], Dataset)):
         raise UsageError(f"{name} gathers its own experience, so it needs an environment.")

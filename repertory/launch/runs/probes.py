@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import gymnasium
+import jax
 import numpy as np
 from gymnasium import spaces
 
@@ -158,7 +159,36 @@ class Recall(gymnasium.Env):
         return {"memory": all(map(is_right, range(_CASES)))}
 
 
-def demonstrations(make_env: Callable[[], Any], at_random: bool, steps: int = 3000) -> dict[str, np.ndarray]:
+class WithGoals(gymnasium.ObservationWrapper):
+    """A probe for an agent that needs goals. They are constant, so relabelled steps must teach the same."""
+
+    def __init__(self, probe: Any) -> None:
+        super().__init__(probe)
+        goal = spaces.Box(0, 1, (1,))
+        parts = {"observation": probe.observation_space, "achieved_goal": goal, "desired_goal": goal}
+        self.observation_space, self._probe = spaces.Dict(parts), probe
+        self.best = probe.best
+
+    def observation(self, observation: Any) -> dict[str, Any]:
+        goal = np.zeros((*np.shape(observation)[:-1], 1), np.float32)
+        return {"observation": observation, "achieved_goal": goal, "desired_goal": goal}
+
+    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> float:
+        return float(info["reward"])
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, _ = super().step(action)
+        return observation, reward, terminated, truncated, {"reward": reward}
+
+    def examine(self, policy: Policy) -> dict[str, bool]:
+        def with_goals(observation: Any) -> Any:
+            return policy(self.observation(observation))
+
+        with_goals.reset = policy.reset  # type: ignore[attr-defined]
+        return self._probe.examine(with_goals)
+
+
+def demonstrations(make_env: Callable[[], Any], at_random: bool, steps: int = 3000) -> dict[str, Any]:
     """A dataset of the best actions, or of random ones."""
     env, rows = make_env(), []
     env.action_space.seed(0)
@@ -169,4 +199,4 @@ def demonstrations(make_env: Callable[[], Any], at_random: bool, steps: int = 30
         rows.append((obs, action, reward, terminated, truncated, following))
         obs = env.reset()[0] if terminated or truncated else following
     names = "observations", "actions", "rewards", "terminals", "timeouts", "next_observations"
-    return {name: np.array(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)}
+    return dict(zip(names, jax.tree.map(lambda *column: np.array(column), *rows), strict=True))

@@ -22,15 +22,20 @@ from repertory.core.envs.observations import Observations
 from repertory.core.loops.compiled.seed_axis import SeedAxis
 from repertory.core.run.experiment import Experiment
 from repertory.core.selection import where_rows
+from repertory.core.sources import RUNNING_RETURN
 from repertory.core.storage.trees import named_leaves
 
 
 class ActorState(NamedTuple):
-    """N environments in mid-episode, whether each one's observation starts a sequence, and the memory."""
+    """N environments in mid-episode, whether each one's observation starts a sequence, and the memory.
+
+    `running_return` is None unless the agent's source asks for it.
+    """
 
     envs: Copies
     first: Array
     carry: Tree
+    running_return: Array
 
 
 class Row(NamedTuple):
@@ -78,6 +83,7 @@ class DeviceActor:
     def __init__(self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis) -> None:
         assert experiment.make_env is not None
         self._experiment, self._env, self._seeds = experiment, env, seeds
+        self._return_discount = getattr(experiment.plan.source, "running_return", None)
         self._is_masked = experiment.make_env.masked
         self._observations = Observations(env.observation_space)
         self._actions = Actions(env.action_space, bool(experiment.task.combined_choices))
@@ -86,7 +92,8 @@ class DeviceActor:
         """The memory is blank, since the policy resets it at an episode's first observation."""
         shapes = self._experiment.carry_shapes
         carry = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
-        return ActorState(copies.reset(self._env, count, key), jnp.ones(count, bool), carry)
+        running_return = None if self._return_discount is None else jnp.zeros(count, jnp.float32)
+        return ActorState(copies.reset(self._env, count, key), jnp.ones(count, bool), carry, running_return)
 
     def blank_overlap(self, actor_state: ActorState) -> Row:
         """Steps of weight zero, which stand before the first observations where windows overlap."""
@@ -114,8 +121,12 @@ class DeviceActor:
             )
         reward, terminal = jnp.where(was_over, 0, envs.latest.reward), envs.latest.terminated & ~was_over
         carry = jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, actor_state.carry)
-        row = Row(obs, actor_state.first, acted.action, reward, terminal, acted.extras, acted.before)
-        return ActorState(envs, was_over, carry), row
+        extras, running_return = acted.extras, actor_state.running_return
+        if running_return is not None:
+            running_return = jnp.where(actor_state.first, 0, self._return_discount * running_return) + reward
+            extras = {**extras, RUNNING_RETURN: running_return}
+        row = Row(obs, actor_state.first, acted.action, reward, terminal, extras, acted.before)
+        return ActorState(envs, was_over, carry, running_return), row
 
     def gather(
         self, params: Tree, context: Context, actor_state: ActorState, overlap: Row, key: Array

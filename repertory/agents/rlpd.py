@@ -1,0 +1,68 @@
+"""Reinforcement learning with prior data: an add-on that fills half of each batch from a dataset.
+
+Ball et al. 2023 (arXiv 2302.02948). The paper's large ensemble of layer-normed critics is a setting of `sac`.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+
+from repertory.core.agent import Agent, Context, Report, datasets, main_source
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.config import about
+from repertory.core.errors import UsageError
+from repertory.core.sources import Dataset, Replay, Source
+from repertory.core.task import Task
+
+__all__ = ["Config", "add_on"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """RLPD's settings. They are listed beside the wrapped agent's own."""
+
+    prior_share: Annotated[float, about("fraction of each batch that is from the dataset", gt=0, lt=1)] = 0.5
+
+
+def _mixed(own: Chunk, prior: Chunk) -> Chunk:
+    """One batch, with the agent's own windows first."""
+    extras, structure = jax.tree.flatten(own.extras)
+    recorded = jax.tree.leaves(prior.extras)  # A dataset can give a running return, and nothing else.
+    if len(extras) != len(recorded):
+        raise UsageError("+rlpd cannot serve an agent whose policy records extras, since a dataset has none.")
+    prior = prior._replace(extras=jax.tree.unflatten(structure, recorded))
+    return jax.tree.map(lambda *both: jnp.concatenate(both), own, prior)
+
+
+def add_on(agent: Agent, task: Task, config: Config = Config()) -> Agent:
+    """Mixes the run's dataset into every batch, whose size stays the same. There is no pre-training.
+
+    Args:
+        agent: an agent that learns from replay, such as `sac`. Its losses see one batch, as before.
+        task: the environment's spaces.
+        config: the settings.
+    """
+    name, replay = main_source(agent)
+    if not isinstance(replay, Replay) or datasets(agent):
+        raise UsageError("+rlpd needs an agent that learns from replay alone, such as sac or dqn.")
+    prior = round(config.prior_share * replay.batch)
+    if not 0 < prior < replay.batch:
+        raise UsageError(
+            f"A share of {config.prior_share} of a batch of {replay.batch} leaves one part empty. "
+            "Raise agent.batch, or change agent.prior_share."
+        )
+
+    def update(state: Tree, batches: Mapping[str, Chunk], context: Context, key: Array) -> tuple[Any, Report]:
+        state, report = agent.update(state, {name: _mixed(batches[name], batches["prior"])}, context, key)
+        return state, Report(report.metrics, None if report.error is None else report.error[:-prior])
+
+    sources: dict[str, Source] = {
+        name: dataclasses.replace(replay, batch=replay.batch - prior),
+        "prior": Dataset(
+            length=replay.length, batch=prior, rewards=True, running_return=replay.running_return
+        ),
+    }
+    return dataclasses.replace(agent, sources=sources, update=update)
