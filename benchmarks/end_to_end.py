@@ -19,6 +19,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from random_play import random_play
 from runs import print_row
 
 import repertory
@@ -31,7 +32,7 @@ from repertory.launch.runs import preflight
 from repertory.launch.settings import overrides
 
 _FRAMES = f"{Path(__file__).with_name('tasks.py')}:noise_frames"
-_CONTINUOUS = ("ddpg", "mpo", "sac", "td3")
+_CONTINUOUS = ("ddpg", "flash-sac", "mpo", "sac", "td3", "td3-bc")
 _ON_POLICY = ("a2c", "awr", "impala", "ppo", "pqn", "reinforce")
 
 
@@ -40,9 +41,14 @@ def _cases(dataset: Path) -> Iterator[tuple[str, str, int, list[object]]]:
     for agent in sorted(catalogue.AGENTS, key=lambda name: name != "dqn"):
         env = "Pendulum-v1" if agent in _CONTINUOUS else "CartPole-v1"
         steps = 40_000 if agent in _ON_POLICY else 1_800 if agent in _CONTINUOUS else 6_000
-        yield agent, env, steps, ["--dataset", dataset] if agent == "bc" else ["--actors", 2]
+        flags = ["--actors", 2, *(["--agent.warmup", 1000] if agent == "flash-sac" else [])]
+        if agent == "td3-bc":
+            np.savez(swings := dataset.with_name("pendulum.npz"), **random_play(env, 20))
+            flags = ["--dataset", swings]
+        yield agent, env, steps, ["--dataset", dataset] if agent in ("bc", "iql") else flags
     yield "dqn+rnd", "CartPole-v1", 6_000, ["--actors", 2]
-    for agent in ("dqn+gail", "ppo+airl"):
+    yield "dqn+her", _FRAMES.replace("noise_frames", "bit_flip"), 6_000, ["--actors", 2]
+    for agent in ("dqn+gail", "dqn+rlpd", "ppo+airl"):
         yield agent, "CartPole-v1", 6_000, ["--actors", 2, "--dataset", dataset]
     for inference in ("actors", "learner"):
         flags = ["--actors", 2, "--agent.hidden", 512, "--inference", inference]
@@ -104,8 +110,8 @@ def _check_export(out: Path, experiment: Any) -> None:
     """The export runs on the default device, and the saved policy on the CPU."""
     space, export = experiment.task.observation_space, repertory.load_export(out / "policy.jax")
     space.seed(0)
-    observations = np.array([space.sample() for _ in range(64)])
-    if jax.tree.leaves(experiment.carry_shapes):
+    observations = jax.tree.map(lambda *rows: np.array(rows), *(space.sample() for _ in range(64)))
+    if jax.tree.leaves(experiment.carry_shapes) and not experiment.agent.policy.carry_is_noise:
         exported, _ = export.call(observations, np.zeros((64, export.in_avals[-1].shape[1]), np.uint32))
     else:
         exported = export.call(observations)

@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import gymnasium
 import numpy as np
+from random_play import random_play
 from runs import print_row, repertory, score
 
 ENV, BAD_ENV = "Pendulum-v1", f"{Path(__file__).with_name('tasks.py')}:pendulum_reversed"
@@ -29,19 +29,6 @@ ROWS = [
 ]
 
 
-def random_play(episodes: int) -> dict[str, np.ndarray]:
-    env, rows = gymnasium.make(ENV), []
-    env.action_space.seed(0)
-    for episode in range(episodes):
-        (obs, _), over = env.reset(seed=episode), False
-        while not over:
-            following, reward, terminated, over, _ = env.step(action := env.action_space.sample())
-            rows.append((obs, action, reward, terminated, over, following))
-            obs = following
-    names = "observations", "actions", "rewards", "terminals", "timeouts", "next_observations"
-    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
-
-
 def prepare(root: Path) -> dict[str, float]:
     """Writes the three datasets, and returns each teacher's return. The bad one minimises it."""
     returns = {}
@@ -52,7 +39,9 @@ def prepare(root: Path) -> dict[str, float]:
             repertory("record", root / f"teacher-{name}", "--episodes", 25, "--out", root / f"{name}.npz")
     if not (root / "mixed.npz").exists():
         with np.load(root / "expert.npz") as expert:
-            mixed = {name: np.concatenate([expert[name], values]) for name, values in random_play(25).items()}
+            mixed = {
+                name: np.concatenate([expert[name], values]) for name, values in random_play(ENV, 25).items()
+            }
         np.savez(root / "mixed.npz", **mixed)
     return {**returns, "mixed": returns["expert"]}
 
@@ -67,7 +56,7 @@ def main() -> int:
     options, medians, missed = parser.parse_args(), {}, False
     with tempfile.TemporaryDirectory() as scratch:
         root = options.out or Path(scratch)
-        teachers, chance = prepare(root), random_play(300)["rewards"].sum() / 300
+        teachers, chance = prepare(root), random_play(ENV, 300)["rewards"].sum() / 300
         print(
             "Returns: random {0:.0f}, teacher {expert:.0f}, bad teacher {bad:.0f}\n".format(
                 chance, **teachers

@@ -1,13 +1,15 @@
 """The learning table of docs/benchmarks.md: each final policy over 100 episodes, for seeds 0, 1 and 2.
 
-    python benchmarks/learning.py [--only dqn CartPole-v1] [--out DIR] [--curves FILE.png]
+    python benchmarks/learning.py [--only dqn CartPole-v1] [--seeds 1 2] [--out DIR] [--curves FILE.png]
 
 A JAX environment is always compiled, and Brax's row needs Python 3.11 or later.
-Exits 1 if a median misses its target. With --out, runs that have finished there are not repeated.
+Exits 1 if a median misses its target. With --out, runs that have finished there are not repeated, and
+one that was cut short goes on. Several of these commands can share a DIR, each with rows or seeds of its own.
 """
 
 import argparse
 import json
+import re
 import statistics
 import sys
 import tempfile
@@ -15,10 +17,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from runs import print_row, score
+from runs import evaluation, print_row
 
 TASKS = Path(__file__).with_name("tasks.py")
-BLIND = "cartpole_without_velocities"
+BLIND, BITS, SMALL_CNN = "cartpole_without_velocities", "bit_flip", "small_cnn_ppo"
+UNTIL_14 = "--stop-at-return 14 --eval-episodes 4 --eval-every 250000"
 MINATAR = "--agent.replay-ratio 0.0625 --agent.hidden 128 --agent.batch 32 --agent.capacity 100000"
 
 
@@ -32,15 +35,15 @@ class Row(NamedTuple):
     published: str = ""
     flags: str = ""
     seeds: int = 3
+    launcher: str | None = None
 
     @property
     def name(self) -> str:
         return f"{self.agent} {self.flags}".strip()
 
     def folder(self, root: Path, launcher: str, seed: int) -> Path:
-        return root / "-".join(
-            [*self.name.replace("--agent.", "").split(), self.task.replace("/", "-"), launcher, str(seed)]
-        )
+        name = f"{self.name.replace('--agent.', '')} {self.task} {self.launcher or launcher} {seed}"
+        return root / re.sub(r"[ /:-]+", "-", name)
 
 
 ROWS = [
@@ -66,9 +69,6 @@ ROWS = [
     Row("bootstrapped-dqn", "deep_sea", 42_000, 0.9, "solves sizes 10 to 50 (bsuite)"),
     Row("dqn+rnd", "deep_sea", 42_000, 0.9),
     Row("dqn", "deep_sea", 42_000, None, "solves none (bsuite)"),
-    Row("ppo", "LunarLander-v3", 1_000_000, 200, "242 on v2 (Zoo)", seeds=1),
-    Row("ppo", "Hopper-v5", 1_000_000, 2000, "2,383 on v4 (CleanRL)", seeds=1),
-    Row("sac", "HalfCheetah-v5", 100_000, 4000, "6,156 on v4 (SimbaV2)", seeds=1),
     Row("dqn", "minatar_breakout", 1_000_000, 9, "about 9 (MinAtar)", MINATAR, seeds=1),
     Row("pqn", "CartPole-v1", 200_000, 475),
     Row("ppo", "gymnax/CartPole-v1", 100_000, 475),
@@ -78,6 +78,36 @@ ROWS = [
     Row("pqn", "gymnax/Breakout-MinAtar", 10_000_000, 28, seeds=1),
     Row("ppo", "brax/inverted_pendulum", 100_000, 900, seeds=1),
 ]
+# These take minutes or hours each. Inline, a run needs one core, so that others can run beside it.
+ROWS += [
+    row._replace(launcher="inline")
+    for row in [
+        Row("ppo", "LunarLander-v3", 1_000_000, 200, "242 on v2 (Zoo)"),
+        Row("ppo", "Hopper-v5", 1_000_000, 2200, "2,383 on v4 (CleanRL)"),
+        Row("ppo", "HalfCheetah-v5", 1_000_000, 3000, "1,443 on v4 (CleanRL); 5,819 on v3 (Zoo)"),
+        Row("flash-sac", "Walker2d-v5", 100_000, 2500, "3,299 on v4 (FlashSAC)"),
+        Row("sac", "Walker2d-v5", 100_000, None, "690 on v4 (SimbaV2)"),
+        Row("flash-sac", "HalfCheetah-v5", 100_000, 7500, "9,815 on v4 (FlashSAC)", seeds=1),
+        Row("sac", "HalfCheetah-v5", 100_000, 4000, "6,156 on v4 (SimbaV2)", seeds=1),
+        Row("flash-sac", "Humanoid-v5", 100_000, 2500, "6,138 on v4 (FlashSAC)", seeds=1),
+        Row("sac", "Humanoid-v5", 100_000, None, "632 on v4 (SimbaV2)", seeds=1),
+        Row("dqn+her", BITS, 40_000, 0.9, "1 (Andrychowicz et al.)"),
+        Row("dqn", BITS, 40_000, None, "0 (Andrychowicz et al.)"),
+        Row("sac+her", "highway_env:parking-v0", 100_000, -10, "-6.76 with TQC (Zoo)", seeds=1),
+        Row(SMALL_CNN, "ALE/Pong-v5", 4_000_000, 10, "", UNTIL_14, seeds=1),
+    ]
+]
+
+
+def result(row: Row, root: Path, launcher: str, seed: int) -> float:
+    """The mean return, or on the bit-flipping task the share of episodes that reach their goal."""
+    env = row.task if set(row.task) & set("/:-") else f"{TASKS}:{row.task}"
+    where = ["--launcher", row.launcher] if row.launcher else ["--launcher", launcher, "--actors", 2]
+    is_jax = row.task.startswith(("gymnax/", "brax/"))
+    agent = f"{TASKS.with_name(row.agent)}.py:make_agent" if row.agent == SMALL_CNN else row.agent
+    flags = [*([] if is_jax else where), *row.flags.split()]
+    scores = evaluation(row.folder(root, launcher, seed), agent, env, row.steps, seed, *flags)
+    return float(np.mean(np.array(scores["returns"]) > -15)) if row.task == BITS else scores["mean_return"]
 
 
 def draw(rows: list[Row], root: Path, launcher: str, file: Path) -> None:
@@ -109,6 +139,7 @@ def main() -> int:
     parser.add_argument(
         "--only", nargs="+", default=[], help="rows that have all of these agents, tasks or values"
     )
+    parser.add_argument("--seeds", nargs="+", type=int, help="in place of each row's own")
     parser.add_argument("--launcher", default="launchpad")
     parser.add_argument("--out", type=Path)
     parser.add_argument("--curves", type=Path, help="draw the learning curves into this image")
@@ -122,13 +153,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         root, launcher = options.out or Path(scratch), options.launcher
         for row in rows:
-            is_jax = "/" in row.task
-            env = row.task if is_jax or row.task[0].isupper() else f"{TASKS}:{row.task}"
-            flags = [*([] if is_jax else ["--launcher", launcher, "--actors", 2]), *row.flags.split()]
-            returns = [
-                score(row.folder(root, launcher, seed), row.agent, env, row.steps, seed, *flags)
-                for seed in range(row.seeds)
-            ]
+            returns = [result(row, root, launcher, seed) for seed in options.seeds or range(row.seeds)]
             median, each = statistics.median(returns), ", ".join(f"{value:.4g}" for value in returns)
             missed |= row.target is not None and median < row.target
             name, steps = row.name.replace("--agent.", ""), f"{row.steps // 1000:,}k"

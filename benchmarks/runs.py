@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 
 def repertory(*words: object) -> str:
@@ -14,31 +15,30 @@ def repertory(*words: object) -> str:
     return done.stdout
 
 
-def score(out: Path, agent: str, env: str, steps: int, seed: int, *flags: object) -> float:
-    """The final policy's mean return over 100 episodes."""
+def train(out: Path, agent: str, env: str, steps: int, seed: int, *flags: object) -> None:
+    """Trains, or goes on with a run that was cut short. There is no evaluator unless `flags` ask for one."""
+    if (out / "run.json").exists():
+        repertory("resume", out)
+    else:
+        no_evaluator = () if "--eval-episodes" in flags else ("--eval-episodes", 0)
+        repertory("train", agent, env, "--steps", steps, "--seed", seed, "--out", out, *no_evaluator, *flags)
+
+
+def evaluation(out: Path, agent: str, env: str, steps: int, seed: int, *flags: object) -> dict[str, Any]:
+    """What `repertory eval --json` says of the final policy over 100 episodes, and the run's `env_steps`."""
     kept = out / "score.json"
     if not kept.exists():
-        if (out / "run.json").exists():
-            repertory("resume", out)
-        else:
-            # These runs need no evaluator, which would only take a core from them.
-            repertory(
-                "train",
-                agent,
-                env,
-                "--steps",
-                steps,
-                "--seed",
-                seed,
-                "--eval-episodes",
-                0,
-                "--out",
-                out,
-                *flags,
-            )
+        train(out, agent, env, steps, seed, *flags)
         # Each run is scored on episodes of its own, so that one lucky set of starts cannot inflate a result.
-        kept.write_text(repertory("eval", out, "--episodes", 100, "--seed", seed, "--json"))
-    return json.loads(kept.read_text())["mean_return"]
+        scores = json.loads(repertory("eval", out, "--episodes", 100, "--seed", seed, "--json"))
+        last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+        kept.write_text(json.dumps({**scores, "env_steps": last["env_steps"], "seconds": last["seconds"]}))
+    return json.loads(kept.read_text())
+
+
+def score(out: Path, agent: str, env: str, steps: int, seed: int, *flags: object) -> float:
+    """The final policy's mean return over 100 episodes."""
+    return evaluation(out, agent, env, steps, seed, *flags)["mean_return"]
 
 
 def print_row(*cells: object) -> None:

@@ -16,6 +16,7 @@ from gymnasium import spaces
 
 import repertory.core
 from repertory.core import Task
+from repertory.core.envs import goals
 from repertory.core.errors import SpaceError, UsageError
 from repertory.launch.lookup import agent_names, catalogue, factories
 from repertory.launch.settings import flags
@@ -50,7 +51,13 @@ def _module(name: str) -> Any:
 
 
 def _builds(name: str, actions: Any, has_dataset: bool, refusal: type[Exception]) -> bool:
-    task = Task(observation_space=spaces.Box(-1, 1, (3,)), action_space=actions, has_dataset=has_dataset)
+    observations = spaces.Dict(dict.fromkeys(goals.KEYS, spaces.Box(-1, 1, (3,))))
+    task = Task(
+        observation_space=observations,
+        action_space=actions,
+        has_dataset=has_dataset,
+        goal_functions=goals.FUNCTIONS,
+    )
     factory = agent_names.find_agent(name)
     try:
         factory(task, factories.default_config(factory))

@@ -188,7 +188,7 @@ def make_agent(
 
     agent = Agent(
         sources={"experience": config.replay()},
-        policy=Policy(act, reset),
+        policy=Policy(act, reset, carry_is_noise=True),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},

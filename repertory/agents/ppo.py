@@ -32,7 +32,8 @@ class Config(ActorCriticConfig):
     """PPO's settings."""
 
     rollouts: common.Rollouts = 8
-    length: common.Length = 128
+    length: common.Length = 256
+    learning_rate: common.LearningRate = 3e-4
     minibatch: Annotated[int, about("environment steps in each minibatch", ge=1)] = 128
     sequence: Annotated[int, about("with memory: length of a minibatch's sequences", ge=1)] = 16
     epochs: Annotated[int, about("passes over each batch of rollouts", ge=1, le=10_000)] = 10

@@ -29,12 +29,18 @@ class Config:
 
 def _mixed(own: Chunk, prior: Chunk) -> Chunk:
     """One batch, with the agent's own windows first."""
-    extras, structure = jax.tree.flatten(own.extras)
-    recorded = jax.tree.leaves(prior.extras)  # A dataset can give a running return, and nothing else.
-    if len(extras) != len(recorded):
-        raise UsageError("+rlpd cannot serve an agent whose policy records extras, since a dataset has none.")
-    prior = prior._replace(extras=jax.tree.unflatten(structure, recorded))
-    return jax.tree.map(lambda *both: jnp.concatenate(both), own, prior)
+    extras = jax.tree.unflatten(jax.tree.structure(own.extras), jax.tree.leaves(prior.extras))
+    return jax.tree.map(lambda *both: jnp.concatenate(both), own, prior._replace(extras=extras))
+
+
+def _count_extras(agent: Agent, task: Task) -> int:
+    def extras(key: Array) -> Tree:
+        params, carry = agent.publish(agent.init(key)), agent.policy.reset(1, key)
+        return agent.policy.act(
+            params, carry, jax.tree.map(jnp.asarray, task.observation), Context(rank=jnp.zeros(1)), key
+        )[2]
+
+    return len(jax.tree.leaves(jax.eval_shape(extras, jax.ShapeDtypeStruct((2,), jnp.uint32))))
 
 
 def add_on(agent: Agent, task: Task, config: Config = Config()) -> Agent:
@@ -48,6 +54,8 @@ def add_on(agent: Agent, task: Task, config: Config = Config()) -> Agent:
     name, replay = main_source(agent)
     if not isinstance(replay, Replay) or datasets(agent):
         raise UsageError("+rlpd needs an agent that learns from replay alone, such as sac or dqn.")
+    if _count_extras(agent, task) > (replay.running_return is not None):
+        raise UsageError("+rlpd cannot serve an agent whose policy records extras, since a dataset has none.")
     prior = round(config.prior_share * replay.batch)
     if not 0 < prior < replay.batch:
         raise UsageError(

@@ -73,11 +73,13 @@ class Policy:
         reset: `(N, key) -> carry`, which gives the memory that an episode starts with.
         log_prob: `(params, chunk) -> [B, T]` log-probabilities of the chunk's actions. It is None for a
             policy with no density.
+        carry_is_noise: whether the carry only shapes exploration. A saved greedy policy then has no memory.
     """
 
     act: Callable[[Tree, Tree, Tree, Context, Array], tuple[Array, Tree, Tree]]
     reset: Callable[[int, Array], Tree] = _no_memory
     log_prob: Callable[[Tree, Chunk], Array] | None = None
+    carry_is_noise: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ STEPS = {
     "bootstrapped-dqn": 2_000,
     "ddpg": 2_500,
     "dqn": 3_000,
+    "flash-sac": 3_000,
     "impala": 12_000,
     "mpo": 5_000,
     "ppo": 12_000,
@@ -34,13 +35,14 @@ STEPS = {
 def train(agent, env, out, steps=None, where=None, goal=None, **config):
     """With a `goal`, the run starts from parameters that do not earn that return."""
     steps = steps or STEPS[agent]
+    config = {**harness.QUICK_FLASH_SAC, **config} if agent == "flash-sac" else config
     options = {"steps": steps, "eval_every": steps, "eval_episodes": 50, "config": {"agent": config}}
     run = repertory.train if goal is None else functools.partial(harness.train_from_a_bad_start, goal=goal)
     return run(agent, env, out=out, **(where or {"launcher": "inline"}), **options)
 
 
 def test_none_is_left_out():
-    assert {*STEPS, "bc"} == set(catalogue.AGENTS)  # bc is in test_offline.
+    assert {*STEPS, *harness.OFFLINE} == set(catalogue.AGENTS)  # Those are in test_offline.
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ def test_it_soon_moves_towards_the_best_action(agent, steps, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["a2c", "awr", "ddpg", "impala", "mpo", "ppo", "reinforce", "sac", "td3"])
+@pytest.mark.parametrize("agent", ["a2c", "awr", "impala", "ppo", "reinforce", *harness.CONTINUOUS])
 def test_it_finds_the_best_action_in_several_dimensions(agent, tmp_path):
     # A clipped Gaussian's best mean is too far out until its scale has shrunk, which takes many updates.
     steps = {"a2c": 60_000, "impala": 60_000, "mpo": 8_000}.get(agent)
@@ -71,13 +73,14 @@ def test_it_finds_the_best_action_in_several_dimensions(agent, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", sorted(set(STEPS) - {"dqn", "ppo", "sac"}))  # Those are in test_probes.
 def test_its_values_bootstrap_at_a_time_limit(agent, tmp_path):
-    continuous = agent in ("ddpg", "mpo", "td3")
+    continuous = agent in harness.CONTINUOUS
     env = functools.partial(envs.Constant, length=2, terminated=False, truncated=True, continuous=continuous)
     plain = {"normalise_returns": False} if agent in ("a2c", "awr", "impala", "reinforce") else {}
     plain.update({"target_rate": 0.05, "hidden": [32]} if agent in ("ddpg", "td3") else {})
     train(agent, env, tmp_path, discount=0.5, **plain)
-    (name,) = {name for row in harness.metrics(tmp_path) for name in row if name.endswith("/value")}
-    assert harness.last(tmp_path, name) == pytest.approx(2.0, rel=0.08)
+    logged = {name: value for row in harness.metrics(tmp_path) for name, value in row.items()}
+    (value,) = (logged[name] for name in logged if name.endswith("/value") and name != "alpha/value")
+    assert value * logged.get("reward_divisor", 1) == pytest.approx(2.0, rel=0.08)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,9 @@ from repertory.agents import (
     bootstrapped_dqn,
     ddpg,
     dqn,
+    flash_sac,
     impala,
+    iql,
     mpo,
     ppo,
     pqn,
@@ -28,6 +30,7 @@ from repertory.agents import (
     rnd,
     sac,
     td3,
+    td3_bc,
 )
 from repertory.core import Agent, Chunk, Context, Policy, Replay, Report, Task, distrax
 from repertory.core.actor_critic import Outputs
@@ -123,6 +126,78 @@ def test_sacs_actor_follows_the_lower_critic():
 def test_sacs_entropy_target_is_minus_the_action_dimensions():
     loss, _ = sac.alpha_loss(sac.Config(), SAC_NET, None, SAC_BATCH, KEY)
     np.testing.assert_allclose(loss, math.log(0.2) * (-drawn(2)[1] + 3), rtol=1e-4)
+
+
+def test_sacs_target_takes_the_lowest_of_random_critics_and_its_actor_the_mean_of_all():
+    net = SimpleNamespace(
+        **{**vars(SAC_NET), "critic": lambda obs, _: jnp.tile(jnp.float32([1, 2, 6]), (2, 1))}
+    )
+    config = sac.Config(discount=0.5, critics=3, target_critics=2, entropy_in_target=False)
+    keys = jax.random.split(KEY, 300)
+    errors = jax.vmap(lambda key: sac.critic_loss(config, net, net, SAC_BATCH, key)[1].error[0])(keys)
+    # Two pairs in three hold the critic at 1, for a target of 1.5. The third has a target of 2.
+    values, counts = np.unique(np.round(3 * errors, 3), return_counts=True)
+    assert values == pytest.approx([1 + 0 + 4, 0.5 + 0.5 + 4.5])
+    assert counts[0] == pytest.approx(100, abs=25)
+    np.testing.assert_allclose(
+        sac.actor_loss(config, net, None, SAC_BATCH, KEY)[0], 0.2 * drawn(2)[1] - 3, 1e-4
+    )
+    with pytest.raises(ValueError, match=r"target_critics \(3\) is above agent.critics \(2\)"):
+        harness.prepare("sac", envs.Aim, **{"agent.target_critics": 3})
+
+
+def categorical(now, following):
+    """Two critics over the atoms -5, 0 and 5. It insists on a batch that has both observations."""
+
+    def critic(obs, action, **mode):
+        calls.append((obs.tolist(), mode))
+        return jnp.log(jnp.float32([now, following]))[obs]
+
+    calls = critic.calls = []
+    return critic
+
+
+FLASH = flash_sac.Config(atoms=3, discount=0.5)
+ONLINE = [[0.2, 0.3, 0.5], [0.6, 0.3, 0.1]]
+
+
+def test_flash_sacs_critics_match_the_moved_distribution_of_the_lower_target():
+    net = SimpleNamespace(actor=actor, critic=categorical(ONLINE, ONLINE[::-1]), log_alpha=SAC_NET.log_alpha)
+    target = SimpleNamespace(critic=categorical(ONLINE, [[0.1, 0.1, 0.8], [0.25, 0.5, 0.25]]))
+    batch = SAC_BATCH._replace(reward=np.float32([[3.5], [-2]]))
+    loss, report = flash_sac.critic_loss(FLASH, net, target, batch, KEY)
+    moved = 3.5 + 0.5 * (np.array([-5, 0, 5]) - 0.2 * drawn(2)[1][0])
+    assert 0 < moved[0] < moved[1] < 5 < moved[2]
+    top = 0.25 * moved[0] / 5 + 0.5 * moved[1] / 5 + 0.25
+    wanted = np.array([[0, 1 - top, top], [0.4, 0.6, 0]])
+    np.testing.assert_allclose(loss, -wanted @ np.log(ONLINE).sum(0), rtol=1e-4)
+    assert report.error[1] == pytest.approx((3.5 + 0.5) / 2), "the critics' means are 1.5 and -2.5"
+    assert net.critic.calls == [([0, 0, 1, 1], {})]
+    assert target.critic.calls == [([0, 0, 1, 1], {"training": True})]
+
+
+def test_flash_sacs_actor_follows_the_lower_mean_and_alpha_the_entropy_of_a_narrow_gaussian():
+    net = SimpleNamespace(
+        actor=actor, critic=categorical(ONLINE, ONLINE[:1] * 2), log_alpha=SAC_NET.log_alpha
+    )
+    loss, _ = flash_sac.actor_loss(FLASH, net, None, SAC_BATCH, KEY)
+    np.testing.assert_allclose(loss, 0.2 * drawn(4)[1][:2] + 2.5, rtol=1e-4)
+    loss, _ = flash_sac.alpha_loss(FLASH, net, None, SAC_BATCH, KEY)
+    np.testing.assert_allclose(loss, 0.2 * (-drawn(2)[1] + 0.4782 * 3), rtol=1e-3)
+
+
+def test_iqls_three_losses():
+    coin = distrax.Categorical(probs=np.full((3, 2), 0.5))
+    net = SimpleNamespace(value=table(2, 10), actor=lambda obs: coin, critic=lambda *_: jnp.ones((3, 2)))
+    # The lower target critic gives 1, 2.5 and 9, so the advantages are -1, 0.5 and 7.
+    target = SimpleNamespace(critic=lambda *_: jnp.float32([[1, 5], [3, 2.5], [9, 9]]))
+    batch = transitions(reward=[1, 2, 0], terminal=[False, True, False], action=[0, 1, 0])
+    inputs = iql.Config(discount=0.5, expectile=0.8, beta=2, reward_scale=3), net, target, batch, KEY
+    np.testing.assert_allclose(iql.value_loss(*inputs)[0], [0.2, 0.8 * 0.25, 0.8 * 49], rtol=1e-5)
+    np.testing.assert_allclose(
+        iql.actor_loss(*inputs)[0], np.log(2) * np.array([np.exp(-2), np.e, 100]), 1e-5
+    )
+    np.testing.assert_allclose(iql.critic_loss(*inputs)[0], [(3 + 5 - 1) ** 2, (6 - 1) ** 2, (5 - 1) ** 2])
 
 
 def fixed_outputs(policy, values):
@@ -319,6 +394,14 @@ def test_td3_clips_the_targets_noise_and_then_its_action():
     action = np.where(jax.random.normal(KEY, (2, 3))[0] > 0, 1.0, 0.4)
     y = np.array([1 + 0.5 * -2 * (action.sum() + 8), 2])
     np.testing.assert_allclose(loss, ((y - 1.5) ** 2 + (y - 2.5) ** 2) / 2, rtol=1e-5)
+
+
+def test_td3_bc_scales_the_value_by_its_size_and_passes_no_gradient_through_that():
+    def loss(action):
+        return td3_bc.actor_loss(td3_bc.Config(), deterministic(action, 10), None, SAC_BATCH, KEY)[0][0]
+
+    # Q is 30 times the action, and so -6. The dataset's action is 0.5.
+    assert jax.value_and_grad(loss)(-0.2) == pytest.approx((0.7**2 + 2.5, 2 * -0.7 - 2.5 / 6 * 30))
 
 
 def test_mpo_weighs_samples_and_measures_its_kl_in_deviations():

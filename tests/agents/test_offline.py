@@ -56,6 +56,38 @@ def test_offline_awr_prefers_the_better_half_of_the_data_where_bc_cannot(tmp_pat
     assert worst_miss(tmp_path / "awr") < 0.75 * worst_miss(tmp_path / "bc")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["iql", "td3-bc"])
+def test_it_finds_the_best_action_in_random_data_under_every_launcher(any_launcher, agent, tmp_path):
+    config = {"agent": {"hidden": [64, 64], "learning_rate": 2e-3, "target_rate": 0.05}}
+    options = {"steps": 1500, "launcher": any_launcher, "config": config}
+    repertory.train(agent, envs.Aim, dataset=aiming(2000, noise=1), out=tmp_path, **options)
+    assert worst_miss(tmp_path) < 0.25, "cloning this data misses by 0.5"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("agent", "continuous", "name"),
+    [("iql", False, "value/mean"), ("iql", True, "value/mean"), ("td3-bc", True, "critic/value")],
+)
+@pytest.mark.parametrize(("ending", "value"), [("terminals", 1), ("timeouts", 2)])
+def test_its_values_bootstrap_at_a_time_limit_alone(agent, continuous, name, ending, value, tmp_path):
+    random, ones = np.random.default_rng(0), np.ones((500, 1))
+    actions = random.uniform(-1, 1, (500, 2)) if continuous else random.integers(2, size=500)
+    data = {
+        "observations": ones,
+        "next_observations": ones,
+        "actions": actions,
+        "rewards": ones,
+        "terminals": 0 * ones,
+        ending: ones,
+    }
+    config = {"agent": {"hidden": [16], "learning_rate": 5e-3, "target_rate": 0.1, "discount": 0.5}}
+    env = functools.partial(envs.Constant, continuous=continuous)
+    repertory.train(agent, env, dataset=data, steps=800, launcher="inline", out=tmp_path, config=config)
+    assert harness.last(tmp_path, name) == pytest.approx(value, rel=0.03)
+
+
 def test_with_no_env_it_trains_and_its_rate_follows_the_validation_loss(tmp_path, capsys):
     random = np.random.default_rng(0)  # Noise, which can only be learned by heart.
     data = {"observations": random.normal(size=(60, 4)), "actions": random.integers(2, size=60)}

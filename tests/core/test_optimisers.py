@@ -72,3 +72,11 @@ def test_evaluations_reach_the_learner(launcher, tmp_path):
     options = {"steps": 40_000, "eval_every": 500, "env_kwargs": {"length": 3}, "actors": 1}
     repertory.train(lambda task: agent, envs.Constant, launcher=launcher, out=tmp_path, **options)
     assert harness.last(tmp_path, "heard") == 3
+
+
+@pytest.mark.parametrize(("progress", "share"), [(0.0, 1), (0.5, 0.75), (1.0, 0.5)])
+def test_a_schedule_can_end_above_zero(progress, share):
+    config = OptimiserConfig(optimiser="sgd", learning_rate=1.0, momentum=0, schedule="cosine")
+    optimiser, one = optimisers.from_config(config, final_share=0.5), jnp.ones(1)
+    update, _ = optimiser.update(one, optimiser.init(one), one, context=Context(progress=progress))
+    assert update[0] == pytest.approx(-share)

@@ -58,7 +58,7 @@ def has_docstring(module, name):
     if inspect.ismodule(value):
         return bool(value.__doc__)
     if inspect.isfunction(value):
-        module = inspect.getmodule(value)
+        module, name = inspect.getmodule(value), value.__name__
     for node, following in itertools.pairwise([*ast.parse(inspect.getsource(module)).body, None]):
         if getattr(node, "name", None) == name:
             return bool(ast.get_docstring(node))

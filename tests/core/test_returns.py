@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from repertory.core import Chunk, gae, n_step, vtrace
 from repertory.core.normalise import Moments
-from repertory.core.returns import n_step_returns
+from repertory.core.returns import n_step_returns, two_hot
 
 
 def windows(lengths, size, count=24):
@@ -86,3 +86,11 @@ def test_n_step_returns_over_a_sequence_agree_with_each_windows_own(lengths):
     returns = jax.jit(n_step_returns, static_argnums=3)(long, np.float32(long.obs), 0.5, 3)
     real = long.weight[:, 0] > 0
     np.testing.assert_allclose(returns[real, 0], (folded.reward + folded.discount * folded.next_obs)[real])
+
+
+@given(st.lists(st.floats(-8, 8, width=32), min_size=4, max_size=4))
+def test_two_hot_splits_each_value_between_its_neighbours(values):
+    atoms, chances = np.linspace(-5, 5, 11, dtype=np.float32), np.float32([0.1, 0.2, 0.3, 0.4])
+    nearness = np.maximum(0, 1 - np.abs(np.clip(values, -5, 5)[:, None] - atoms))
+    projected = two_hot(np.float32([values]), chances[None], atoms)
+    np.testing.assert_allclose(projected[0], chances @ nearness, atol=1e-5)

@@ -9,6 +9,7 @@ import pin
 import pytest
 
 import repertory
+from repertory.agents import ppo
 
 RELEASE = harness.FIXTURES / "release-0.1.0"
 
@@ -26,6 +27,17 @@ def test_a_stored_run_goes_on_from_its_own_state_and_replay(name, tmp_path, caps
     counts = [key for key in stored if key.endswith(".count") and ".optimisers" not in key]
     gained = result.updates / before["updates"]
     assert counts and all(resumed[key] == pytest.approx(gained * stored[key]) for key in counts)
+
+
+def test_a_run_keeps_a_default_that_has_changed_since(tmp_path):
+    out = shutil.copytree(RELEASE / "runs/ppo", tmp_path / "run")
+    text = (out / "config.toml").read_text()
+    assert "learning_rate = 0.001\n" in text and ppo.Config().learning_rate != 0.001
+    (out / "config.toml").write_text(
+        text.replace("learning_rate = 0.001\n", "")
+    )  # The checkpoint has it too.
+    repertory.resume(out, steps=400)
+    assert "learning_rate = 0.001\n" in (out / "config.toml").read_text()
 
 
 @pytest.mark.parametrize("name", pin.RUNS)

@@ -34,6 +34,16 @@ ROOT = SUPPORT.parents[1]
 FIXTURES = ROOT / "tests/fixtures"
 TICKER = f"{SUPPORT / 'agents.py'}:ticker"
 SMALL = {"agent.hidden": [16]}
+# The agents that learn only from a dataset, and the others that take only Box actions.
+OFFLINE, CONTINUOUS = ("bc", "iql", "td3-bc"), ("ddpg", "flash-sac", "mpo", "sac", "td3")
+QUICK_FLASH_SAC = {
+    "critic_width": 16,
+    "actor_width": 16,
+    "blocks": 1,
+    "batch": 64,
+    "warmup": 500,
+    "learning_rate": 3e-3,
+}
 
 
 def in_thread(function):

@@ -39,7 +39,7 @@ def _words_to_carry(state: Array, memory: list[dict[str, Any]]) -> list[Array]:
 
 
 def _program(policy: SavedPolicy) -> Any:
-    (count,), memory = export.symbolic_shape("n"), policy.memory
+    (count,), memory, remembers = export.symbolic_shape("n"), policy.memory, policy.remembers
     own, seen = policy.observation_space, policy.observations.seen
 
     # The file keeps this function's name, which is how it records the format's version.
@@ -50,11 +50,14 @@ def _program(policy: SavedPolicy) -> Any:
             (spaces.pick(obs, path) - getattr(leaf, "start", 0)).astype(wanted.dtype)
             for (path, leaf), (_, wanted) in zip(spaces.leaves(own), spaces.leaves(seen), strict=True)
         ]
-        carry = _words_to_carry(rest[-1], memory) if memory else []
-        first = rest[-1][:, 0] == 0 if memory else jnp.ones(count, bool)
+        if remembers:
+            carry, first = _words_to_carry(rest[-1], memory), rest[-1][:, 0] == 0
+        else:
+            carry = [jnp.zeros((count, *leaf["shape"]), leaf["dtype"]) for leaf in memory]
+            first = jnp.ones(count, bool)
         action, carry = policy.program.call(policy.params, carry, fields, first, seeds.random_key(0))
         action = policy.actions.decode(action)
-        return (action, _carry_to_words(carry, count)) if memory else action
+        return (action, _carry_to_words(carry, count)) if remembers else action
 
     def shape(leaf: Any) -> Any:
         return jax.ShapeDtypeStruct(
@@ -63,7 +66,7 @@ def _program(policy: SavedPolicy) -> Any:
 
     shapes = spaces.map_space(shape, own)
     arguments = [shapes["observation"], shapes[masks.KEY]] if policy.takes_mask else [shapes]
-    if memory:
+    if remembers:
         size = 1 + sum(math.prod(leaf["shape"]) for leaf in memory)
         arguments.append(jax.ShapeDtypeStruct((count, size), np.uint32))
     return export_for_all_platforms(repertory_policy_1, *arguments)
@@ -77,7 +80,7 @@ def write(out: Path, file: Path, best: bool, agent: str | None) -> str:
     with output_files.writing(file):
         file_io.write(file, bytes(program.serialize()))
     arguments = "observations" + ", masks" * policy.takes_mask
-    if not policy.memory:
+    if not policy.remembers:
         return f"actions = policy.call({arguments})"
     size = program.in_avals[-1].shape[1]
     return f"actions, state = policy.call({arguments}, state), from a state of (N, {size}) uint32 zeros"

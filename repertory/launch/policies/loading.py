@@ -39,7 +39,7 @@ class LoadedPolicy:
             observation = masks.fold(observation, flat)
         batch = saved.observations.batch_shape(observation)
         count = batch[0] if batch else 1
-        if saved.memory and saved.batch_size not in (None, count):
+        if saved.remembers and saved.batch_size not in (None, count):
             raise ValueError(
                 f"The policy remembers {saved.batch_size} episodes, not {count}. Call reset() first."
             )

@@ -48,6 +48,7 @@ class SavedPolicy:
         actions: converts the policy's actions to the environment's own.
         takes_mask: whether an action mask is part of each observation.
         memory: the shape and the dtype of each array of the policy's carry.
+        remembers: whether its actions depend on that carry.
         program: the exported acting function, which takes `params` first.
         batch_size: how many episodes the carry now holds, or None if they have yet to start.
     """
@@ -62,6 +63,7 @@ class SavedPolicy:
             raise
         except (LookupError, TypeError, ValueError, AssertionError) as error:
             raise policy_files.damaged(folder / policy_files.DESCRIPTION, one_line(error)) from error
+        self.remembers = bool(self.memory) and (sample or not description.get("carry_is_noise"))
         self.batch_size: int | None = None
         self._key, self._carry = seeds.random_key(seed, "policy"), self._blank_carry(0)
         name = policy_files.EXPORTS["sample" if sample else "greedy"]

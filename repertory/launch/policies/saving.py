@@ -92,5 +92,6 @@ class PolicyWriter:
             "seed": job.run.seed,
             "params": list(named_leaves(experiment.params.shapes)),
             "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],
+            "carry_is_noise": experiment.agent.policy.carry_is_noise,
         }
         return policy_files.fixed_files(description, files)

@@ -8,7 +8,7 @@ import numpy as np
 from repertory.core.compute import seeds
 from repertory.core.envs import goals, masks
 from repertory.core.envs.batch import as_reward
-from repertory.core.errors import UsageError, one_line
+from repertory.core.errors import UsageError
 from repertory.launch.base import cleanup
 from repertory.launch.base.console import Say
 from repertory.launch.job.job import Job
@@ -33,12 +33,15 @@ def check(job: Job, say: Say) -> None:
         except Exception:
             return  # The environment's own trial has reported this already.
         own: Any = observation["observation"] if masks.is_folded(env.observation_space) else observation
-        step = np.array([own["achieved_goal"]]), np.array([own["desired_goal"]]), [info]
+        parts = goals.goal_spaces(env.observation_space)
+        achieved, desired = (np.array([own[key]], parts[key].dtype) for key in goals.KEYS[1:])
         functions = goals.GoalFunctions(env)
         try:
-            (computed,), _ = functions.reward(*step), functions.terminated(*step)
+            (computed,), _ = (
+                each(achieved, desired, [info]) for each in (functions.reward, functions.terminated)
+            )
         except Exception as error:
-            raise UsageError(f"The environment's goal functions fail. {one_line(error)}") from error
+            raise UsageError(f"The environment's goal functions fail. {error}") from error
         if not np.isclose(as_reward(reward), computed):
             say(
                 f"A step paid {as_reward(reward):.4g} where compute_reward gives {computed:.4g}. Relabelled "

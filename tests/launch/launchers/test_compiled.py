@@ -13,6 +13,7 @@ import jax
 import jax_envs
 import numpy as np
 import pytest
+from harness import CONTINUOUS
 
 import repertory
 from repertory.core import Replay
@@ -23,7 +24,6 @@ from repertory.launch.records import run_folder
 pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 DELAYED = f"{jax_envs.__file__}:Delayed"
-CONTINUOUS = ("ddpg", "mpo", "sac", "td3")
 SMALL_DQN = {"agent.hidden": [16], "agent.warmup": 100, "agent.capacity": 600, "agent.batch": 16}
 
 
@@ -70,7 +70,7 @@ def test_a_replay_too_large_for_an_accelerator_is_refused(tmp_path, monkeypatch)
     "agent",
     [
         "pqn",
-        *map(slow, sorted(set(catalogue.AGENTS) - {"pqn", "bc"})),
+        *map(slow, sorted(set(catalogue.AGENTS) - {"pqn", *harness.OFFLINE})),
         *map(slow, ["dqn+rnd", "ppo+rnd"]),
     ],
 )
@@ -78,6 +78,7 @@ def test_every_online_agent_credits_a_delayed_reward(agent, tmp_path):
     env = functools.partial(jax_envs.Delayed, continuous=agent in CONTINUOUS)
     steps = 5_000 if agent in (*CONTINUOUS, "dqn", "dqn+rnd", "bootstrapped-dqn") else 20_000
     small = {"agent.hidden": [32, 32], "agent.learning_rate": 3e-3} if agent in CONTINUOUS else {}
+    small = {"config": {"agent": harness.QUICK_FLASH_SAC}} if agent == "flash-sac" else small
     result = harness.train_from_a_bad_start(agent, env, steps=steps, eval_episodes=50, out=tmp_path, **small)
     assert result.eval_return > 0.93 and run_folder.settings(tmp_path)["launcher"] == "compiled"
 

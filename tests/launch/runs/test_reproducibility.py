@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import goal_envs
 import harness
 import numpy as np
 import pytest
@@ -14,15 +15,16 @@ from repertory.launch.lookup import catalogue
 pytestmark = [pytest.mark.slow, pytest.mark.ci]
 
 
-@pytest.mark.parametrize("agent", [*catalogue.AGENTS, "dqn+rnd", "td3+gail"])
+@pytest.mark.parametrize("agent", [*catalogue.AGENTS, "dqn+rnd", "dqn+her", "td3+gail", "sac+rlpd"])
 def test_inline_one_seed_gives_one_result(agent, tmp_path):
-    continuous = agent.partition("+")[0] in ("ddpg", "mpo", "sac", "td3")
-    options = {"steps": 1300, "launcher": "inline", "eval_episodes": 0, "actors": 2, "agent.hidden": [8]}
-    if agent in ("bc", "td3+gail"):
+    continuous = agent.partition("+")[0] in (*harness.CONTINUOUS, "td3-bc")
+    options = {"steps": 1300, "launcher": "inline", "eval_episodes": 0, "actors": 2}
+    options["config"] = {"agent": harness.QUICK_FLASH_SAC if agent == "flash-sac" else {"hidden": [8]}}
+    if agent in (*harness.OFFLINE, "td3+gail", "sac+rlpd"):
         data = np.random.default_rng(0).random((50, 4))
         options["dataset"] = {"observations": data[:, : 4 - continuous], "actions": data[:, 0].round()}
-        options["dataset"]["terminals"] = data[:, 1] < 0.1
-    env = "Pendulum-v1" if continuous else "CartPole-v1"
+        options["dataset"].update(terminals=data[:, 1] < 0.1, rewards=data[:, 2])
+    env = "Pendulum-v1" if continuous else goal_envs.Grid if agent == "dqn+her" else "CartPole-v1"
     one, two = (repertory.train(agent, env, out=tmp_path / name, **options) for name in "ab")
     assert harness.trained_digest(one.out) == harness.trained_digest(two.out)
 
