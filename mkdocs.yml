@@ -20,6 +20,7 @@ nav:
       - environments.md
       - compiled.md
       - data.md
+      - goals.md
       - policies.md
       - deployment.md
       - reliability.md

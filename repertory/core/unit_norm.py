@@ -57,6 +57,10 @@ def rms_norm(x: Array) -> Array:
 
 def residual_body(x: Array, width: int, blocks: int, training: bool) -> Array:
     """FlashSAC's body, from [N, F] inputs to [N, width] features. Each block widens four times inside."""
+    if training:
+        # If all rows are alike, as in a bandit, every batch norm would divide by almost zero, and its running
+        # statistics would be useless. Such rows are spread around their value.
+        x += jnp.all(x == x[0]) * jnp.sin(jnp.arange(len(x), dtype=x.dtype))[:, None]
     x = linear(batch_norm(x, training), width)
     for _ in range(blocks):
         wide = jax.nn.relu(batch_norm(linear(x, 4 * width), training))

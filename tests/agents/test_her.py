@@ -144,7 +144,7 @@ def test_copies_count_toward_neither_the_budget_nor_the_ratio_and_a_run_resumes(
     options = {"actors": 2, "envs_per_actor": 2, "eval_episodes": 0, **where}
     result = repertory.train(watcher, Walk, steps=2000, out=tmp_path, **options)
     assert 2000 <= result.env_steps <= 2100 and result.updates == pytest.approx(0.25 * (2000 - 200), abs=8)
-    assert harness.last(tmp_path, "relabelled") == pytest.approx(0.75, abs=0.08)
+    assert np.mean(harness.series(tmp_path, "relabelled")) == pytest.approx(0.75, abs=0.06)
     for row in harness.metrics(tmp_path):  # Exploration schedules follow the real steps too.
         assert row.get("actors_steps", 0) <= row["env_steps"] + 500
     result = repertory.resume(tmp_path, agent=watcher, steps=3000)

@@ -26,6 +26,7 @@ CHAINS = {
     "tutorial": ["docs/tutorial.md"],
     "readme": ["README.md", "docs/data.md"],
     "running": ["docs/running.md", "docs/reliability.md", "docs/policies.md"],
+    "goals": ["docs/goals.md"],
     "compiled": ["docs/compiled.md"],
     "writing": ["docs/writing-agents.md"],
     "deployment": ["docs/deployment.md"],
@@ -63,7 +64,8 @@ def run_page(page, folder, wanted):
 @pytest.fixture
 def run_chain(tmp_path, monkeypatch):
     """Runs a chain's blocks in a new working folder, and returns their standard output."""
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for folder in ("examples", "benchmarks"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
 
     def run(name, wanted=lambda code: True):
@@ -139,14 +141,22 @@ def test_the_tutorials_loss_learns_and_is_plotted(run_chain):
 @runs_the_manual
 def test_the_readme_solves_cartpole_and_its_policy_is_recorded_and_imitated(run_chain):
     printed = run_chain("readme")
-    runs = trained_runs(6)
+    runs = trained_runs(8)
     solved = [run for run in runs if (result(run)["eval_return"] or 0) >= 475]
     assert sorted(has_setting(run, 'launcher = "compiled"') for run in solved) == [False, True]
     assert "over 100 episodes" in printed and "Wrote 5,000 steps to demos.npz" in printed
     with np.load("demos.npz") as demos:
         assert demos["observations"].shape == (5000, 3)
     cloned = [losses for run in runs if (losses := logged(run, "validation_loss"))]
-    assert len(cloned) == 2 and all(min(losses) < losses[0] for losses in cloned)
+    assert len(cloned) == 3 and all(min(losses) < losses[0] for losses in cloned)
+
+
+@runs_the_manual
+def test_hindsight_learns_to_flip_bits_and_takes_the_manuals_strategy(run_chain):
+    run_chain("goals")
+    trained_runs(2)
+    assert result("runs/bits")["eval_return"] > -5, "a policy that never reaches the goal gets -8"
+    assert has_setting("runs/final", "her_copies = 1")
 
 
 @runs_the_manual

@@ -71,7 +71,7 @@ def test_a_loaded_policy_has_its_released_methods():
     assert list(breaks("policy", {"members": pinned("loaded_policy")}, now)) == []
 
 
-# BUILD_NOTES.md tells users how to ask for the released values, and test_released_runs.py that runs keep them.
+# docs/agents.md says how to ask for the released values. Stored runs keep theirs: see test_released_runs.py.
 BETTER_DEFAULTS = {"ppo": {"length": 256, "learning_rate": 3e-4}}
 
 
