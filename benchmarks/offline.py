@@ -47,7 +47,7 @@ TASKS = [
     Task(Teacher("ppo", "Hopper-v5", 1_000_000, 1300, 10_000, 100_000), 4500, 30_000),
 ]
 PRIOR = Teacher("ppo", "Hopper-v5", 1_000_000, 2500, 10_000, 100_000)
-ENSEMBLE = "--agent.layer-norm", "true"
+LAYER_NORM = "--agent.layer-norm", "true"
 
 
 def mean_return(data: dict[str, np.ndarray]) -> float:
@@ -88,14 +88,14 @@ def print_results(agent: str, env: str, what: str, values: list[float]) -> float
 
 
 def offline_misses(task: Task, root: Path, only: set[str], seeds: list[int]) -> bool:
-    """Whether an agent is no better than `bc`, or worse than the teacher's recorded episodes."""
+    """Whether an agent is no better than `bc`, or worse than the teacher, whether that explores or not."""
     env, medians = task.teacher.env, {}
     for agent in (each for each in ("bc", "iql", "td3-bc") if only <= {each, env}):
         flags = *INLINE, "--dataset", mixed_data(task, root)
         returns = [score(root / f"{agent}-{env}-{n}", agent, env, task.updates, n, *flags) for n in seeds]
         medians[agent] = print_results(agent, env, "return", returns)
     cloned = medians.pop("bc", -np.inf)
-    return any(each <= cloned or each < recording(task.teacher, root)[1] for each in medians.values())
+    return any(each <= cloned or each < max(recording(task.teacher, root)[1:]) for each in medians.values())
 
 
 def prior_data_misses(root: Path, only: set[str], seeds: list[int]) -> bool:
@@ -103,7 +103,7 @@ def prior_data_misses(root: Path, only: set[str], seeds: list[int]) -> bool:
     env, medians = PRIOR.env, {}
     for agent in (each for each in ("sac+rlpd", "sac") if only <= {each, env}):
         flags = [*INLINE, "--stop-at-return", GOAL, "--eval-episodes", 10, "--eval-every", 5000]
-        flags += ["--dataset", recording(PRIOR, root)[0], *ENSEMBLE] if agent == "sac+rlpd" else []
+        flags += ["--dataset", recording(PRIOR, root)[0], *LAYER_NORM] if agent == "sac+rlpd" else []
         runs = [evaluation(root / f"{agent}-{env}-{n}", agent, env, 500_000, n, *flags) for n in seeds]
         medians[agent] = print_results(agent, env, f"steps to {GOAL:,}", [run["env_steps"] for run in runs])
     return medians.get("sac+rlpd", 0) > medians.get("sac", np.inf) / 2

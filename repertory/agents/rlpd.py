@@ -14,6 +14,7 @@ from repertory.core.agent import Agent, Context, Report, datasets, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
 from repertory.core.errors import UsageError
+from repertory.core.returns import real_mean
 from repertory.core.sources import Dataset, Replay, Source
 from repertory.core.task import Task
 
@@ -29,6 +30,8 @@ class Config:
 
 def _mixed(own: Chunk, prior: Chunk) -> Chunk:
     """One batch, with the agent's own windows first."""
+    # Importance weights are at most 1, and would leave the agent's part with less than its share of the loss.
+    own = own._replace(weight=own.weight / jnp.maximum(real_mean(own.weight, own.weight), 1e-8))
     extras = jax.tree.unflatten(jax.tree.structure(own.extras), jax.tree.leaves(prior.extras))
     return jax.tree.map(lambda *both: jnp.concatenate(both), own, prior._replace(extras=extras))
 
@@ -64,12 +67,12 @@ def add_on(agent: Agent, task: Task, config: Config = Config()) -> Agent:
         )
 
     def update(state: Tree, batches: Mapping[str, Chunk], context: Context, key: Array) -> tuple[Any, Report]:
-        state, report = agent.update(state, {name: _mixed(batches[name], batches["prior"])}, context, key)
+        state, report = agent.update(state, {name: _mixed(batches[name], batches["rlpd"])}, context, key)
         return state, Report(report.metrics, None if report.error is None else report.error[:-prior])
 
     sources: dict[str, Source] = {
         name: dataclasses.replace(replay, batch=replay.batch - prior),
-        "prior": Dataset(
+        "rlpd": Dataset(
             length=replay.length, batch=prior, rewards=True, running_return=replay.running_return
         ),
     }

@@ -76,7 +76,7 @@ def add_on(
     name, _ = main_source(agent)
     if datasets(agent):
         raise UsageError(
-            "+rnd cannot wrap an agent that reads a dataset. With +gail or +airl, put +rnd first."
+            "+rnd cannot wrap an agent that reads a dataset. With +gail, +airl or +rlpd, put +rnd first."
         )
 
     def flatten(obs: Tree) -> Array:

@@ -23,7 +23,7 @@ from repertory.core.errors import UsageError
 from repertory.core.nets import Network
 from repertory.core.normalise import Moments
 from repertory.core.returns import real_mean
-from repertory.core.sources import Dataset, Queue
+from repertory.core.sources import RUNNING_RETURN, Dataset, Queue
 from repertory.core.task import Task
 from repertory.core.trainer import Loss, Objective, Trainer
 
@@ -197,7 +197,7 @@ def imitate(
         optimiser: the discriminator's optimiser. None means Adam.
     """
     name, source = main_source(agent)
-    if isinstance(source, Dataset) or "demonstrations" in agent.sources:
+    if isinstance(source, Dataset) or agent.sources.keys() & {"demonstrations", "rlpd"}:
         raise UsageError("Adversarial imitation needs an agent that gathers its own experience for a reward.")
     size = config.discriminator_batch
     steps_per_pass = max(1, source.batch * source.length // size) if isinstance(source, Queue) else 1
@@ -253,9 +253,12 @@ def imitate(
         # discriminator that has just been fitted to it.
         logits = trainer.bind(state.discriminator.nets, reward_key).discriminator(own)
         reward = (_rewards(config, logits, endings) * real).reshape(chunk.reward.shape)
-        inner, report = agent.update(
-            state.inner, {**others, name: chunk._replace(reward=reward)}, context, inner_key
-        )
+        rewarded = chunk._replace(reward=reward)
+        if (
+            getattr(source, "running_return", None) is not None
+        ):  # The actors computed it from the true reward.
+            rewarded = rewarded._replace(extras={**chunk.extras, RUNNING_RETURN: reward})
+        inner, report = agent.update(state.inner, {**others, name: rewarded}, context, inner_key)
         logged = {
             **jax.tree.map(jnp.mean, metrics.metrics),
             "discriminator/reward": real_mean(reward, chunk.weight),

@@ -158,9 +158,8 @@ class Trainer:
         error = None
         for index, (name, objective) in enumerate(self._objectives.items()):
             learn = functools.partial(self._learn, name, batch, context, jax.random.fold_in(key, index))
-            state, report = (
-                learn(state) if objective.every == 1 else _learn_periodically(objective.every, learn, state)
-            )
+            is_due = objective.every == 1 or context.validating
+            state, report = learn(state) if is_due else _learn_periodically(objective.every, learn, state)
             metrics.update(report.metrics)
             error = report.error if error is None else error
         targets = {

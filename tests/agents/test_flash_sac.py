@@ -1,5 +1,9 @@
 """FlashSAC's networks and exploration. Its losses are in test_losses.py."""
 
+import functools
+
+import envs
+import gymnasium
 import harness
 import jax
 import jax.numpy as jnp
@@ -81,3 +85,20 @@ def test_its_greedy_policy_has_no_memory_to_reset_or_to_pass_to_an_export(tmp_pa
     np.testing.assert_allclose(
         repertory.load_export(tmp_path / "policy.jax").call(observations), actions, atol=1e-5
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("add_on", "divisor"), [("gail", (0, 1)), ("rlpd", (1000, 5000))])
+def test_the_rewards_that_it_learns_from_set_its_scale(add_on, divisor, tmp_path):
+    """The environment pays 100 a step, and the dataset 5,000. The discriminator pays about 1 at most."""
+    ones, constant = np.ones((100, 1)), functools.partial(envs.Constant, continuous=True)
+    data = {"observations": ones, "actions": ones @ [[0.5, 0.5]], "rewards": 5000 * ones, "terminals": ones}
+    options = {
+        "steps": 700,
+        "launcher": "inline",
+        "eval_episodes": 0,
+        "config": {"agent": harness.QUICK_FLASH_SAC},
+    }
+    env = lambda: gymnasium.wrappers.TransformReward(constant(), lambda reward: 100 * reward)  # noqa: E731
+    repertory.train(f"flash-sac+{add_on}", env, dataset=data, out=tmp_path, **options)
+    assert divisor[0] < harness.last(tmp_path, "reward_divisor") < divisor[1]

@@ -125,17 +125,23 @@ def test_each_steps_goal_is_uniform_over_its_future():
 
 
 def test_a_users_strategy_is_used_and_held_to_its_episode():
-    def final(episode, goals, random, start=0):
+    def final(episode, goals, random, **changes):
         desired = np.broadcast_to(episode.achieved[-1], episode.achieved.shape)
-        yield Stretch(
-            start, desired[0], goals.reward(episode.achieved, desired, episode.infos), episode.terminal
-        )
+        reward = goals.reward(episode.achieved, desired, episode.infos)
+        yield Stretch(0, desired[0], reward, episode.terminal)._replace(**changes)
 
     env = functools.partial(Walk, lengths=(9,))
     steps = stored_steps(env, 10, functools.partial(watcher, relabel=final))
     assert set(steps["goal"][steps["goal"] != OWN_GOAL] % 100_000) == {9}
-    with pytest.raises(ValueError, match="9 steps from step 1 does not lie in its episode of 9"):
-        stored_steps(env, 10, functools.partial(watcher, relabel=functools.partial(final, start=1)))
+    faults = {
+        "9 steps from step 1 does not lie in its episode of 9": functools.partial(final, start=1),
+        "a reward and a terminal flag for each step": functools.partial(final, terminal=False),
+        "NaN or infinity in a Stretch": functools.partial(final, reward=np.full(9, np.nan)),
+        "more steps than `copies` copies": lambda *inputs: [*final(*inputs)] * 2,
+    }
+    for message, relabel in faults.items():
+        with pytest.raises((ValueError, FloatingPointError), match=message):
+            stored_steps(env, 10, functools.partial(watcher, relabel=relabel))
 
 
 @pytest.mark.slow
@@ -149,6 +155,23 @@ def test_copies_count_toward_neither_the_budget_nor_the_ratio_and_a_run_resumes(
         assert row.get("actors_steps", 0) <= row["env_steps"] + 500
     result = repertory.resume(tmp_path, agent=watcher, steps=3000)
     assert result.updates == pytest.approx(0.25 * (3000 - 200), abs=12)
+
+
+@pytest.mark.slow
+def test_with_no_ratio_copies_are_no_part_of_the_warm_up_and_the_policy_can_be_rebuilt(tmp_path, monkeypatch):
+    options = {
+        "steps": 800,
+        "launcher": "inline",
+        "eval_episodes": 0,
+        "agent.replay_ratio": None,
+        **harness.SMALL,
+    }
+    assert repertory.train("dqn+her", goal_envs.Grid, out=tmp_path, **options).updates == 0
+    assert repertory.resume(tmp_path, steps=1300).updates > 0
+    observation, _ = goal_envs.Grid().reset(seed=0)
+    action = repertory.load_policy(tmp_path)(observation)
+    monkeypatch.setattr("repertory.core.acting.export.deserialize", None)
+    assert repertory.load_policy(tmp_path)(observation) == action
 
 
 @pytest.mark.slow

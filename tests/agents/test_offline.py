@@ -86,6 +86,8 @@ def test_its_values_bootstrap_at_a_time_limit_alone(agent, continuous, name, end
     env = functools.partial(envs.Constant, continuous=continuous)
     repertory.train(agent, env, dataset=data, steps=800, launcher="inline", out=tmp_path, config=config)
     assert harness.last(tmp_path, name) == pytest.approx(value, rel=0.03)
+    if agent == "td3-bc":  # Validation measures the actor too, whether or not it is due for an update.
+        assert harness.last(tmp_path, "validation/actor/cloning") == pytest.approx(1 / 3, rel=0.25)
 
 
 def test_with_no_env_it_trains_and_its_rate_follows_the_validation_loss(tmp_path, capsys):

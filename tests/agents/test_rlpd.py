@@ -25,7 +25,13 @@ def taster(task, config=rlpd.Config()):  # noqa: B008
         (chunk,) = batches.values()
         prior = jnp.sum(chunk.reward[:, 0] == 5)
         return state + 1, Report(
-            {"prior": prior, "batch": len(chunk.reward), "last": chunk.reward[-1, 0]}, chunk.reward[:, 0]
+            {
+                "prior": prior,
+                "batch": len(chunk.reward),
+                "last": chunk.reward[-1, 0],
+                "weight": jnp.mean(chunk.weight, where=chunk.weight > 0),
+            },
+            chunk.reward[:, 0],
         )
 
     agent = Agent(
@@ -46,6 +52,7 @@ def test_its_share_of_every_batch_is_prior_data(launcher, settings, prior, tmp_p
     assert repertory.train(taster, envs.Constant, dataset=PRIOR, out=tmp_path, **options).updates == 200
     seen = [set(harness.series(tmp_path, name)) for name in ("prior", "batch", "last")]
     assert seen == [{prior}, {20}, {5}]
+    np.testing.assert_allclose(harness.series(tmp_path, "weight"), 1, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +63,7 @@ def test_its_share_of_every_batch_is_prior_data(launcher, settings, prior, tmp_p
         ("ppo+rlpd", PRIOR, {}, "needs an agent that learns from replay alone"),
         ("iql+rlpd", PRIOR, {}, "needs an agent that learns from replay alone"),
         ("bootstrapped-dqn+rlpd", PRIOR, {}, "policy records extras"),
+        ("dqn+rlpd+gail", PRIOR, {}, "gathers its own experience"),
         ("dqn+rlpd", PRIOR, {"agent.batch": 1}, "leaves one part empty"),
     ],
 )

@@ -1,5 +1,6 @@
 """A tiny run of every agent and add-on, as a release stored it. Its arrays are keyed by names in the code."""
 
+import functools
 import json
 import shutil
 
@@ -10,6 +11,8 @@ import pytest
 
 import repertory
 from repertory.agents import ppo
+from repertory.launch.job import resolve
+from repertory.launch.runs import resuming
 
 RELEASE = harness.FIXTURES / "release-0.1.0"
 
@@ -38,6 +41,15 @@ def test_a_run_keeps_a_default_that_has_changed_since(tmp_path):
     )  # The checkpoint has it too.
     repertory.resume(out, steps=400)
     assert "learning_rate = 0.001\n" in (out / "config.toml").read_text()
+
+
+@pytest.mark.parametrize(("has_config", "notices"), [(False, 1), (True, 0)])
+def test_a_factory_that_stored_no_settings_is_told_of_ppos_new_defaults(has_config, notices, capsys):
+    agent = functools.partial(ppo.make_agent) if has_config else lambda task: ppo.make_agent(task)
+    job = resolve.resolve(agent, "CartPole-v1", RELEASE, [])
+    for version in (1, 2):
+        resuming._mention_changed_defaults(job, {"format": version})
+    assert capsys.readouterr().err.count("PPO's defaults have changed") == notices
 
 
 @pytest.mark.parametrize("name", pin.RUNS)

@@ -133,13 +133,22 @@ class StreamFeed(Feed):
         if self._replay and self._ratio:
             # The replay ratio leaves out the steps from before a resume that earned no update, and the
             # rest of the warm-up.
-            warmup_left = max(0, self._replay.warmup - restored * self._plan.advance)
+            held = restored * self._plan.advance
+            held = min(held, run_metrics.env_steps) if self._plan.hindsight else held
+            warmup_left = max(0, self._replay.warmup - held)
             self._steps_without_updates = (
                 run_metrics.env_steps - run_metrics.updates / self._ratio + warmup_left
             )
         self._last_item, self._polls = (-1, 0.0), 0
 
     def take(self, status: Status, done: int) -> Fetch | None:
+        if (
+            self._replay
+            and self._replay.hindsight
+            and not self._ratio
+            and self._run_metrics.env_steps < self._replay.warmup
+        ):
+            return None  # The table counts relabelled steps toward its warm-up, and they are no part of it.
         while self._table.can_sample(status, self._plan.batch) and not (
             self._budget_is_spent and self._is_caught_up(done)
         ):

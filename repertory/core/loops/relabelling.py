@@ -29,6 +29,22 @@ def _cut(rows: _Rows, start: int, stop: int | None = None) -> _Rows:
     return {name: array[start:stop] for name, array in rows.items()}
 
 
+def _check(stretch: Stretch, episode: Episode) -> None:
+    shapes, goal = [np.shape(each) for each in stretch[1:]], episode.desired.shape[1:]
+    if shapes != [goal, *[(np.size(stretch.reward),)] * 2]:
+        raise ValueError(
+            f"A Stretch needs a goal of shape {goal}, and a reward and a terminal flag for each step. "
+            f"Their shapes are {shapes}."
+        )
+    if not 0 <= stretch.start < stretch.start + len(stretch.reward) <= len(episode.reward):
+        raise ValueError(
+            f"A Stretch of {len(stretch.reward)} steps from step {stretch.start} does not lie in its episode "
+            f"of {len(episode.reward)}."
+        )
+    if not (np.isfinite(stretch.reward).all() and np.isfinite(stretch.goal).all()):
+        raise FloatingPointError("NaN or infinity in a Stretch's reward or goal.")
+
+
 class Relabeller:
     """Follows the items of a split of environments. It has those environments keep each step's `info`."""
 
@@ -79,7 +95,13 @@ class Relabeller:
         )
         infos = [self._infos[env].popleft() for _ in range(steps)]
         episode = Episode(achieved, desired, rows["reward"][:steps], rows["terminal"][:steps], infos)
+        allowed = self._hindsight.copies * steps
         for stretch in self._hindsight.relabel(episode, self._functions[env], self._random):
+            _check(stretch, episode)
+            if (allowed := allowed - len(stretch.reward)) < 0:
+                raise ValueError(
+                    "Hindsight's `relabel` gives more steps than `copies` copies of the episode."
+                )
             self._relabelled += self._as_episodes(rows, stretch)
             note_progress()
 
@@ -89,11 +111,6 @@ class Relabeller:
 
     def _as_episodes(self, rows: _Rows, stretch: Stretch) -> Iterator[_Rows]:
         steps, start = len(stretch.reward), 0
-        if not (0 <= stretch.start < stretch.start + steps < len(rows["first"])):
-            raise ValueError(
-                f"A Stretch of {steps} steps from step {stretch.start} does not lie in its episode of "
-                f"{len(rows['first']) - 1}."
-            )
         for stop in [*(np.flatnonzero(stretch.terminal[:-1]) + 1), steps]:
             own = _cut(rows, stretch.start + start, stretch.start + stop + 1)
             desired = f"{self._prefix}['desired_goal']"

@@ -96,6 +96,7 @@ class SavedPolicy:
             if "rules" in description
             else EnvRules.of_format_1(description),
             joint_actions=description.get("joint_actions", False),
+            goal_functions=tuple(description.get("goal_functions", ())),
         )
         # A space that was inferred from a dataset holds only what the data showed. Format 1 does not say.
         self.observations = Observations(

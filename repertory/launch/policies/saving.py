@@ -88,6 +88,7 @@ class PolicyWriter:
             **job.env.describe_spaces(),
             "rules": job.env.rules_in_effect._asdict(),
             "joint_actions": job.env.joint_actions,
+            "goal_functions": job.env.goal_functions,
             "has_env": job.env.make_env is not None,
             "seed": job.run.seed,
             "params": list(named_leaves(experiment.params.shapes)),

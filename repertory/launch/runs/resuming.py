@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from repertory.core.storage import checkpoint
 from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
+from repertory.launch.lookup import catalogue
 from repertory.launch.policies import rebuilding
 from repertory.launch.records import run_folder
 from repertory.launch.records.callback import Caller
@@ -78,6 +80,20 @@ def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedChe
         raise UsageError(f"steps is the new total, and the run has already done {done:,}.")
 
 
+def _mention_changed_defaults(job: Job, description: Mapping[str, Any]) -> None:
+    """A run keeps only the settings that it has stored. One of format 1 began with other defaults for PPO."""
+    may_use_ppo = not catalogue.is_built_in(job.agent_name) and catalogue.module_of("ppo") in sys.modules
+    if (
+        description["format"] == 1
+        and may_use_ppo
+        and not {"length", "learning_rate"} <= set(fields.hints(job.config))
+    ):
+        say(
+            "PPO's defaults have changed since this run began, and its factory builds settings that the run "
+            "has not stored. For the earlier defaults, give it ppo.Config(length=128, learning_rate=1e-3)."
+        )
+
+
 def finished_result(job: Job, plan: Plan) -> Result | None:
     """The stored result, if the run has spent this job's budget or has met its goal."""
     if (result := run_folder.read_result(job.out)) is None or result.status != "finished":
@@ -129,6 +145,7 @@ def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any
         ):
             stored.pop("envs_per_actor", None)  # It was each actor's share of a round.
             prepared = preflight.prepare(agent, env, out, layers, lambda notice: None, saved_spaces=spaces)
+        _mention_changed_defaults(prepared.job, description)
         opened = reopen(prepared, saved, in_file)
         return opened if isinstance(opened, Result) else training.launch(opened, caller)
 
