@@ -1,9 +1,12 @@
 """Where an agent's batches come from."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 from repertory.core.errors import UsageError
-from repertory.core.hindsight import Hindsight
+
+if TYPE_CHECKING:  # It imports Gymnasium, which `--help` does without.
+    from repertory.core.hindsight import Hindsight
 
 __all__ = ["RUNNING_RETURN", "Dataset", "Priority", "Queue", "Replay", "Source", "has_rounds"]
 
@@ -60,7 +63,7 @@ class Replay:
     stride: int = 1
     priority: Priority | None = None
     running_return: float | None = None
-    hindsight: Hindsight | None = None
+    hindsight: "Hindsight | None" = None
 
     def __post_init__(self) -> None:
         _at_least(self, length=1, batch=1, capacity=1, warmup=0, pack=1, stride=1)

@@ -10,6 +10,8 @@ import surface
 import repertory
 
 RELEASE = harness.FIXTURES / "release-0.1.0"
+# docs/agents.md says how to ask for the released values. Stored runs keep theirs: see test_released_runs.py.
+BETTER_DEFAULTS = {"ppo": {"length": 256, "learning_rate": 3e-4}}
 
 
 def pinned(part):
@@ -63,16 +65,14 @@ def test_the_comparison_finds_each_kind_of_break(changed, why):
 def test_every_released_name_is_there_and_takes_the_same_arguments(path):
     module, released = importlib.import_module(path), pinned("names")[path]
     now = {name: surface.describe(getattr(module, name)) for name in released if hasattr(module, name)}
-    assert list(breaks(path, {"members": released}, {"members": now})) == []
+    better = BETTER_DEFAULTS.get(path.rpartition(".")[2], {})
+    allowed = {f"{path}.Config: {name} has another default" for name in better}
+    assert set(breaks(path, {"members": released}, {"members": now})) == allowed
 
 
 def test_a_loaded_policy_has_its_released_methods():
     now = surface.describe(type(repertory.load_policy(RELEASE / "runs/dqn")))
     assert list(breaks("policy", {"members": pinned("loaded_policy")}, now)) == []
-
-
-# docs/agents.md says how to ask for the released values. Stored runs keep theirs: see test_released_runs.py.
-BETTER_DEFAULTS = {"ppo": {"length": 256, "learning_rate": 3e-4}}
 
 
 @pytest.mark.parametrize("agent", pinned("settings"))
