@@ -91,8 +91,8 @@ ROWS += [
         Row("sac", "HalfCheetah-v5", 100_000, 4000, "6,156 on v4 (SimbaV2)", seeds=1),
         Row("flash-sac", "Humanoid-v5", 100_000, 2500, "6,138 on v4 (FlashSAC)", seeds=1),
         Row("sac", "Humanoid-v5", 100_000, None, "632 on v4 (SimbaV2)", seeds=1),
-        Row("dqn+her", BITS, 40_000, 0.9, "1 (Andrychowicz et al.)"),
-        Row("dqn", BITS, 40_000, None, "0 (Andrychowicz et al.)"),
+        Row("dqn+her", BITS, 40_000, 0.9, "over 0.9 on 10 bits by 5k (SB3)"),
+        Row("dqn", BITS, 40_000, None),
         Row("sac+her", "highway_env:parking-v0", 100_000, -10, "-6.76 with TQC (Zoo)", seeds=1),
         Row(SMALL_CNN, "ALE/Pong-v5", 4_000_000, 10, "", UNTIL_14, seeds=1),
     ]

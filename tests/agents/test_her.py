@@ -19,6 +19,7 @@ from repertory.core.loops import relabelling
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.node import Node
 
+pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -70,10 +71,10 @@ def stored_steps(env, gathers=60, agent=watcher):
     [
         Walk,
         pytest.param(functools.partial(Walk, discrete=True), id="Discrete goals with a start"),
-        pytest.param(goal_envs.MaskedWalk, marks=pytest.mark.current),
-        pytest.param(goal_envs.OnlyBatches, marks=pytest.mark.current),
+        goal_envs.MaskedWalk,
+        goal_envs.OnlyBatches,
         *(
-            pytest.param(functools.partial(goal_envs.walks, mode=mode), id=mode, marks=pytest.mark.current)
+            pytest.param(functools.partial(goal_envs.walks, mode=mode), id=mode)
             for mode in ("NextStep", "SameStep", "Disabled")
         ),
         slow(functools.partial(goal_envs.walks, kind="Async"), id="Async"),

@@ -13,7 +13,7 @@ AGENTS = {
     "bootstrapped-dqn": "a DQN ensemble that explores deeply; Discrete actions",
     "ddpg": "deep deterministic policy gradient; bounded Box actions",
     "dqn": "deep Q-learning; Discrete actions",
-    "flash-sac": "soft actor-critic that needs far fewer steps; bounded Box actions",
+    "flash-sac": "soft actor-critic with batch norm and categorical critics; bounded Box actions",
     "impala": "asynchronous actor-critic with V-trace; any actions",
     "iql": "implicit Q-learning from a dataset with rewards; any actions",
     "mpo": "maximum a posteriori policy optimisation; bounded Box actions",

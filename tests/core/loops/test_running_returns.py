@@ -17,6 +17,7 @@ from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.node import Node
 from repertory.core.sources import RUNNING_RETURN
 
+pytestmark = pytest.mark.current
 KEY = jax.random.PRNGKey(0)
 
 
@@ -50,7 +51,6 @@ def test_actors_carry_them_from_item_to_item_and_start_each_episode_afresh(env):
     np.testing.assert_allclose(items.extras[RUNNING_RETURN], np.array(expected)[items.obs[:, :-1, 1]], 1e-6)
 
 
-@pytest.mark.current
 def test_the_compiled_launcher_gives_them_too(tmp_path):
     def update(state, batches, context, key):
         chunk = batches["replay"]
