@@ -24,7 +24,7 @@ from repertory.core.config import about
 from repertory.core.maths import distrax
 from repertory.core.nets import Network, with_mode
 from repertory.core.networks import squashed
-from repertory.core.returns import n_step, two_hot
+from repertory.core.returns import first_obs, n_step, two_hot
 from repertory.core.task import Task
 from repertory.core.trainer import Loss, Objective, Target, Trainer
 
@@ -96,7 +96,7 @@ def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) 
 
 def alpha_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """alpha * (entropy - its target), which raises alpha while the entropy is too low."""
-    action, log_pi = squashed(net.actor(n_step(batch, config.discount).obs)).sample_and_log_prob(seed=key)
+    action, log_pi = squashed(net.actor(first_obs(batch))).sample_and_log_prob(seed=key)
     wanted = action.shape[1] / 2 * math.log(2 * math.pi * math.e * config.target_std**2)
     alpha = jnp.exp(net.log_alpha())
     return alpha * (-log_pi - wanted), Report({"value": alpha})

@@ -26,11 +26,9 @@ class Config(deterministic.DeterministicConfig):
     """TD3's settings."""
 
     critics: Annotated[int, about("number of critics; targets use their minimum", ge=1, le=1_000)] = 2
-    delay: Annotated[
-        int, about("critic updates for each actor and target update", ge=1, le=1_000_000_000)
-    ] = 2
-    target_noise: Annotated[float, about("standard deviation of the target policy's noise", ge=0)] = 0.2
-    target_noise_clip: Annotated[float, about("largest size of the target policy's noise", ge=0)] = 0.5
+    delay: deterministic.Delay = 2
+    target_noise: deterministic.TargetNoise = 0.2
+    target_noise_clip: deterministic.TargetNoiseClip = 0.5
 
 
 def make_agent(

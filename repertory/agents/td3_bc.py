@@ -32,11 +32,9 @@ class Config(common.OptimiserConfig, common.NetworkConfig):
     batch: common.Batch = 256
     discount: common.Discount = 0.99
     alpha: Annotated[float, about("weight of the value against cloning; 0 is behaviour cloning", ge=0)] = 2.5
-    delay: Annotated[
-        int, about("critic updates for each actor and target update", ge=1, le=1_000_000_000)
-    ] = 2
-    target_noise: Annotated[float, about("standard deviation of the target policy's noise", ge=0)] = 0.2
-    target_noise_clip: Annotated[float, about("largest size of the target policy's noise", ge=0)] = 0.5
+    delay: deterministic.Delay = 2
+    target_noise: deterministic.TargetNoise = 0.2
+    target_noise_clip: deterministic.TargetNoiseClip = 0.5
     target_rate: common.TargetRate = 0.005
     learning_rate: common.LearningRate = 3e-4
     normalise_observations: common.NormaliseObservations = True

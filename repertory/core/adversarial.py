@@ -254,9 +254,8 @@ def imitate(
         logits = trainer.bind(state.discriminator.nets, reward_key).discriminator(own)
         reward = (_rewards(config, logits, endings) * real).reshape(chunk.reward.shape)
         rewarded = chunk._replace(reward=reward)
-        if (
-            getattr(source, "running_return", None) is not None
-        ):  # The actors computed it from the true reward.
+        # The actors have computed any running return from the true reward.
+        if getattr(source, "running_return", None) is not None:
             rewarded = rewarded._replace(extras={**chunk.extras, RUNNING_RETURN: reward})
         inner, report = agent.update(state.inner, {**others, name: rewarded}, context, inner_key)
         logged = {

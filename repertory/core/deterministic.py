@@ -20,13 +20,23 @@ from repertory.core.task import Task
 from repertory.core.trainer import Objective, Target, Trainer
 
 __all__ = [
+    "Delay",
     "DeterministicConfig",
+    "TargetNoise",
+    "TargetNoiseClip",
     "actor_loss",
     "assemble",
     "make_trainer",
     "noisy_policy",
     "smoothed_critic_loss",
 ]
+
+Delay = Annotated[int, about("critic updates for each actor and target update", ge=1, le=1_000_000_000)]
+"""The number of critic updates for each update of the actor and of the target networks."""
+TargetNoise = Annotated[float, about("standard deviation of the target policy's noise", ge=0)]
+"""The scale of the noise that `smoothed_critic_loss` adds to the target's action."""
+TargetNoiseClip = Annotated[float, about("largest size of the target policy's noise", ge=0)]
+"""The size at which that noise is clipped."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -70,7 +70,7 @@ class Relabeller:
 
         Those of a long episode are spread over several calls, so that no write is very large.
         """
-        fields = dict(zip(self._record.names, self._record.fields(items), strict=True))
+        fields = self._record.by_name(items)
         for place, env in enumerate(np.arange(len(self._envs))[which]):
             # An item's later rows are also the first of the next one.
             rows = {name: field[place, : self._plan.advance].copy() for name, field in fields.items()}
@@ -130,7 +130,7 @@ class Relabeller:
         rows, advance = _joined(self._relabelled), self._plan.advance
         starts = np.arange(0, len(rows["first"]) - self._plan.span, advance)
         items = self._record.empty(len(starts))
-        for name, field in zip(self._record.names, self._record.fields(items), strict=True):
+        for name, field in self._record.by_name(items).items():
             field[...] = rows[name][starts[:, None] + np.arange(field.shape[1])]
         for item in items[:, None]:
             self._running_returns.fill(item)

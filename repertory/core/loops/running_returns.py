@@ -7,7 +7,7 @@ import numpy as np
 from repertory.core.run.actor_setup import ActorSetup
 from repertory.core.sources import RUNNING_RETURN
 
-FIELD = f"extras[{RUNNING_RETURN!r}]"
+_FIELD = f"extras[{RUNNING_RETURN!r}]"
 
 
 class RunningReturns:
@@ -15,15 +15,15 @@ class RunningReturns:
 
     def __init__(self, setup: ActorSetup, count: int) -> None:
         self._record, self._advance = setup.record, setup.plan.advance
-        self._discount = getattr(setup.plan.source, "running_return", None)
+        self._discount = setup.plan.return_discount
         self._before_next_item = np.zeros(count, np.float32)
 
     def fill(self, items: np.ndarray, which: Any = slice(None)) -> None:
         """Writes the returns into `items`, which are the next item of each of the streams `which`."""
         if self._discount is None:
             return
-        fields = dict(zip(self._record.names, self._record.fields(items), strict=True))
-        total, returns = self._before_next_item[which], fields[FIELD]
+        fields = self._record.by_name(items)
+        total, returns = self._before_next_item[which], fields[_FIELD]
         for row in range(returns.shape[1]):
             total = np.where(fields["first"][:, row], 0, self._discount * total) + fields["reward"][:, row]
             returns[:, row] = total

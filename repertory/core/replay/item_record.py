@@ -53,3 +53,7 @@ class ItemRecord:
         """A view of each field of [n, item_bytes] items."""
         records = self.labels(items)
         return [records[key] for key in self._keys]
+
+    def by_name(self, items: np.ndarray) -> dict[str, np.ndarray]:
+        """The same views as `fields`, under their `names`."""
+        return dict(zip(self.names, self.fields(items), strict=True))

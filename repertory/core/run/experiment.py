@@ -19,7 +19,7 @@ from repertory.core.replay.items import ItemLayout
 from repertory.core.run.actor_setup import ActorSetup
 from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
-from repertory.core.sources import RUNNING_RETURN, Replay
+from repertory.core.sources import RUNNING_RETURN
 from repertory.core.storage.trees import TreeLayout
 from repertory.core.task import Task
 
@@ -69,7 +69,7 @@ class Experiment:
                 f"{acted.action.dtype}. {task.action_space} needs {task.action.shape}, {task.action.dtype}."
             )
         has_room = isinstance(acted.extras, dict) and RUNNING_RETURN in acted.extras
-        if isinstance(plan.source, Replay) and plan.source.running_return is not None and not has_room:
+        if plan.return_discount is not None and not has_room:
             raise UsageError(f"Replay.running_return needs a policy whose extras have {RUNNING_RETURN!r}.")
         self.items = ItemLayout(plan.geometry, task.observation, acted.action, acted.extras, carry, stacked)
         self.table = plan.table(self.items.item_bytes)

@@ -82,6 +82,11 @@ class Plan:
         return self.source.hindsight if isinstance(self.source, Replay) else None
 
     @property
+    def return_discount(self) -> float | None:
+        """The discount of the running return that actors compute, if the source asks for one."""
+        return self.source.running_return if isinstance(self.source, Replay) else None
+
+    @property
     def limited(self) -> bool:
         """Whether the learner ever has to wait for the actors, once it has begun."""
         return isinstance(self.source, Queue) or getattr(self.source, "ratio", None) is not None

@@ -83,7 +83,7 @@ class DeviceActor:
     def __init__(self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis) -> None:
         assert experiment.make_env is not None
         self._experiment, self._env, self._seeds = experiment, env, seeds
-        self._return_discount = getattr(experiment.plan.source, "running_return", None)
+        self._return_discount = experiment.plan.return_discount
         self._is_masked = experiment.make_env.masked
         self._observations = Observations(env.observation_space)
         self._actions = Actions(env.action_space, bool(experiment.task.combined_choices))
