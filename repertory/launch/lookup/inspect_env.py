@@ -74,6 +74,8 @@ def inspect(
         choices = choice_sizes(env.action_space)
         if wants_mask and choices and not masks.is_masked(env.observation_space, choices):
             make_env, env = dataclasses.replace(make_env, masked=True), masks.MaskInObservation(env)
+        # After a failed step, an AsyncVectorEnv's worker is gone, and cannot be asked for anything.
+        may_ask = not trial.failure or "desired_goal" in goals.goal_spaces(env.observation_space)
         info = EnvInfo(
             make_env,
             env.observation_space,
@@ -84,7 +86,7 @@ def inspect(
             rules=rules,
             why_only_one=why_only_one,
             can_compile=can_compile,
-            goal_functions=tuple(goals.find_functions(env)),
+            goal_functions=tuple(goals.find_functions(env)) if may_ask else (),
         )
         if rules.scale_images is None and _images_are_scaled_already(info, trial):
             info = dataclasses.replace(info, rules=rules._replace(scale_images=False))

@@ -333,3 +333,17 @@ def test_atari_is_stepped_in_batches_with_each_frame_stored_once_unless_its_sett
     assert not harness.prepare(
         "dqn", "ALE/Pong-v5", env_kwargs={"difficulty": 1}, **settings
     ).job.env.make_env.batched
+
+
+class FailingStep(envs.Constant):
+    def step(self, action):
+        raise RuntimeError("a rare fault")
+
+
+@pytest.mark.current
+def test_an_async_batch_whose_worker_fails_in_the_trial_is_left_to_the_actors():
+    said = []
+    harness.prepare(
+        "dqn", lambda num_envs: gymnasium.vector.AsyncVectorEnv([FailingStep] * num_envs), said.append
+    )
+    assert "could not be checked here: RuntimeError: a rare fault" in " ".join(said)
