@@ -33,9 +33,10 @@ test-ci: setup
 test-current: .venv-current/.ready
 	sh scripts/isolated .venv-current/bin/python $(PYTEST) -m "not slow and not reverb"
 
-# Brax, Playground and EnvPool need a later Python than 3.10, so their slow tests run on the current one.
+# Brax, Playground, EnvPool, ONNX and the trackers need a later Python than 3.10,
+# so their slow tests run on the current one.
 test-all: lint docs test-current
-	sh scripts/isolated .venv-current/bin/python $(PYTEST) -m slow -k "brax or playground or envpool"
+	sh scripts/isolated .venv-current/bin/python $(PYTEST) -m slow -k "brax or playground or envpool or onnx or gets_every_row"
 	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m "not installs"
 	$(REVERB) .venv/bin/python $(PYTEST) -m installs
 

@@ -1,11 +1,38 @@
 """Distributed actor-learner reinforcement learning on JAX.
 
-`train`, `resume`, `sweep`, `load_policy` and `load_export` run agents. `repertory.core` is for writing them.
+The functions here train agents, and load, compare and export the results. `repertory.core` is for writing
+agents.
 """
 
-from repertory.launch.api import load_export, load_policy, resume, sweep, train
+from repertory.launch.api import (
+    export,
+    load_agent,
+    load_export,
+    load_metrics,
+    load_policy,
+    report,
+    resume,
+    sweep,
+    train,
+    tune,
+)
+from repertory.launch.records.curriculum import ActorEnvs
 from repertory.launch.records.result import Result, RunFailed
 from repertory.version import VERSION
 
 __version__ = VERSION
-__all__ = ["Result", "RunFailed", "load_export", "load_policy", "resume", "sweep", "train"]
+__all__ = [
+    "ActorEnvs",
+    "Result",
+    "RunFailed",
+    "export",
+    "load_agent",
+    "load_export",
+    "load_metrics",
+    "load_policy",
+    "report",
+    "resume",
+    "sweep",
+    "train",
+    "tune",
+]

@@ -105,6 +105,7 @@ def make_agent(
         objectives={"q": Objective(loss, trains={"q": optimiser or optimisers.from_config(config)})},
         targets={"q": Target(every=config.target_every)},
         config=config,
+        q_values=lambda net, obs: jnp.mean(_values(config, net, net, obs), axis=1),
     )
 
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:

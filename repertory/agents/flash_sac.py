@@ -167,6 +167,7 @@ def make_agent(
         },
         targets={"critic": Target(rate=config.target_rate)},
         config=config,
+        q_values=lambda net, *step: jnp.mean(jax.nn.softmax(net.critic(*step)) @ atoms(config), axis=1),
     )
 
     def reset(count: int, key: Array) -> Tree:

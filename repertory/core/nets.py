@@ -1,8 +1,10 @@
 """Haiku functions with their parameters bound, so that a loss can call `net.q(obs)`."""
 
+import contextlib
+import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import haiku as hk
@@ -11,8 +13,9 @@ import jax
 from repertory.core.chunk import Array, Tree
 from repertory.core.compute import precision
 from repertory.core.errors import UsageError, suggest
+from repertory.core.flax_nets import from_flax, is_flax
 
-__all__ = ["Bound", "Network", "Variables", "with_mode"]
+__all__ = ["Bound", "Network", "Variables", "from_flax", "with_mode"]
 
 
 class _NoSuchNetwork(AttributeError, UsageError):
@@ -26,14 +29,40 @@ class Variables(NamedTuple):
     state: Tree
 
 
+class Call(NamedTuple):
+    """One call of a network. Another call that runs in its `context` sees observations as it did."""
+
+    bound: "Bound"
+    args: tuple[Any, ...]
+    output: Any
+    context: contextvars.Context
+
+
+_WATCHED: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar("watched", default=None)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[Call]]:
+    """Collects the calls of networks that are made inside the `with` block."""
+    token = _WATCHED.set(calls := list[Call]())
+    try:
+        yield calls
+    finally:
+        _WATCHED.reset(token)
+
+
 def with_mode(function: Callable[..., Any], training: bool) -> Callable[..., Any]:
-    """Returns `function` with its `training` argument set, or unchanged if it has no such argument."""
+    """Returns `function` with its `training` argument set, or unchanged if it has no such argument.
+
+    A Flax module becomes a haiku function first.
+    """
+    function = from_flax(function) if is_flax(function) else function
     takes_training = "training" in inspect.signature(function).parameters
     return functools.partial(function, training=training) if takes_training else function
 
 
 class Network:
-    """A haiku function and example arguments to initialise it with.
+    """A haiku function, or a Flax module, and example arguments to initialise it with.
 
     A function with an argument named `training` is told whether the current objective trains it.
 
@@ -70,7 +99,9 @@ class Bound:
         variables: Mapping[str, Variables],
         key: Array | None = None,
         training: Collection[str] = (),
+        owner: Any = None,
     ) -> None:
+        self._owner = owner
         self._networks, self._variables = networks, dict(variables)
         self._key, self._training, self._calls = key, training, 0
 
@@ -88,4 +119,6 @@ class Bound:
         output, state = self._networks[name]._apply(variables, key, training, args, kwargs)
         if training:
             self._variables[name] = variables._replace(state=state)
+        if (calls := _WATCHED.get()) is not None:
+            calls.append(Call(self, args, output, contextvars.copy_context()))
         return output

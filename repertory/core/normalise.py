@@ -1,7 +1,7 @@
 """Add-ons that normalise observations and rewards. Their statistics are part of the learner's state."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -57,6 +57,40 @@ class Normalised(NamedTuple):
 
     inner: Tree
     statistics: Tree
+
+
+def normalisers(tree: Tree) -> Iterator[Normalised]:
+    """Each normaliser's part of a state or of published parameters, from the outside in."""
+    for part in jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, Normalised)):
+        if isinstance(part, Normalised):
+            yield part
+            yield from normalisers(part.inner)
+
+
+def is_for_observations(normaliser: Normalised) -> bool:
+    """Such statistics are a dict from the index of an observation's field to its Moments."""
+    return isinstance(normaliser.statistics, dict)
+
+
+def has_observation_statistics(agent: Agent) -> bool:
+    state = jax.eval_shape(agent.init, jax.ShapeDtypeStruct((2,), jnp.uint32))
+    return any(map(is_for_observations, normalisers(state)))
+
+
+def reward_divisor(state: Tree) -> Array:
+    """The number by which the normalisers in a learner's state divide rewards, and so values."""
+    divisor: Array = 1.0
+    for each in normalisers(state):
+        if isinstance(each.statistics, _ReturnScale):
+            divisor *= each.statistics.divisor
+        elif not is_for_observations(each):
+            divisor *= jnp.sqrt(_floored(each.statistics[0]).variance + 1e-8)
+    return divisor
+
+
+def _floored(returns: Moments) -> Moments:
+    """Rewards are not centred, so a standard deviation that is small beside the mean would clip them all."""
+    return returns._replace(variance=jnp.maximum(returns.variance, (2 * returns.mean / _CLIP) ** 2))
 
 
 def normalise_observations(agent: Agent, task: Task) -> Agent:
@@ -132,10 +166,7 @@ def normalise_returns(agent: Agent, discount: float) -> Agent:
         totals = jnp.resize(totals, chunk.reward.shape[:1])
         totals, returns = jax.lax.scan(accumulate, totals, (chunk.reward.T, chunk.first[:, :-1].T))
         moments = moments.add(returns.T, chunk.weight > 0)
-        # Rewards are not centred, so a standard deviation that is small beside the mean would clip them all.
-        # The variance has a floor to prevent that.
-        floored = moments._replace(variance=jnp.maximum(moments.variance, (2 * moments.mean / _CLIP) ** 2))
-        scaled = chunk._replace(reward=floored.scale(chunk.reward))
+        scaled = chunk._replace(reward=_floored(moments).scale(chunk.reward))
         inner, report = agent.update(state.inner, {**batches, name: scaled}, context, key)
         return Normalised(inner, (moments, jnp.resize(totals, (source.batch,)))), report
 
@@ -148,7 +179,7 @@ def normalise_returns(agent: Agent, discount: float) -> Agent:
 
 
 class _ReturnScale(NamedTuple):
-    """What `bound_values` knows of the rewards in replay. All but `largest` are means over recent batches."""
+    """What `bound_values` knows of the rewards in replay. The middle four are means over recent batches."""
 
     batches: Array
     running_return: Array
@@ -156,6 +187,7 @@ class _ReturnScale(NamedTuple):
     reward: Array
     continuing: Array
     largest: Array
+    divisor: Array
 
 
 def bound_values(agent: Agent, discount: float, limit: float) -> Agent:
@@ -179,22 +211,23 @@ def bound_values(agent: Agent, discount: float, limit: float) -> Agent:
         samples = running, running**2, chunk.reward, 1.0 - chunk.terminal
         means = [
             mean + (real_mean(each, chunk.weight) - mean) / count
-            for mean, each in zip(old[1:-1], samples, strict=True)
+            for mean, each in zip(old[1:-2], samples, strict=True)
         ]
         sizes = jnp.where(chunk.weight > 0, jnp.maximum(jnp.abs(running), jnp.abs(chunk.reward)), 0)
-        new = _ReturnScale._make([count, *means, jnp.maximum(old.largest, jnp.max(sizes))])
+        new = _ReturnScale._make([count, *means, jnp.maximum(old.largest, jnp.max(sizes)), 0])
         deviation = jnp.sqrt(jnp.maximum(new.squared_return - new.running_return**2, 0) + 1e-8)
         mean_value = jnp.abs(new.reward) / jnp.maximum(1 - discount * new.continuing, 1e-4)
         divisor = jnp.maximum(deviation, jnp.maximum(new.largest, 2 * mean_value) / limit)
         scaled = chunk._replace(reward=chunk.reward / divisor, extras=chunk.extras["inner"])
         inner, report = agent.update(state.inner, {**batches, name: scaled}, context, key)
-        return Normalised(inner, new), Report({**report.metrics, "reward_divisor": divisor}, report.error)
+        metrics = {**report.metrics, "reward_divisor": divisor}
+        return Normalised(inner, new._replace(divisor=divisor)), Report(metrics, report.error)
 
     return dataclasses.replace(
         agent,
         sources={**agent.sources, name: dataclasses.replace(source, running_return=discount)},
         policy=dataclasses.replace(agent.policy, act=act),
-        init=lambda key: Normalised(agent.init(key), _ReturnScale(*jnp.zeros(6, jnp.float32))),
+        init=lambda key: Normalised(agent.init(key), _ReturnScale(*jnp.zeros(7, jnp.float32))),
         update=update,
         publish=lambda state: agent.publish(state.inner),
     )

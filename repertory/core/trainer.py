@@ -106,6 +106,8 @@ class Trainer:
         objectives: the losses, by name. A name is the prefix of that loss's metrics, as in `q/loss`.
         targets: the networks that have a target network, by name.
         config: passed to every loss as its first argument.
+        q_values: tells `load_agent` how to get Q-values, where they are not simply a network's output. It is
+            `(net, obs) -> [N, actions]` for an agent that acts by them, and else `(net, obs, action) -> [N]`.
 
     Example:
         ```python
@@ -124,9 +126,10 @@ class Trainer:
         objectives: Mapping[str, Objective],
         targets: Mapping[str, Target] | None = None,
         config: Any = None,
+        q_values: Callable[..., Array] | None = None,
     ) -> None:
         self._nets, self._objectives, self._targets = nets, objectives, targets or {}
-        self._config = config
+        self._config, self.q_values = config, q_values
         for name in [*self._targets, *(net for each in objectives.values() for net in each.trains)]:
             if name not in nets:
                 raise UsageError(f"The Trainer has no network {name!r}. {suggest(name, nets)}")
@@ -144,7 +147,7 @@ class Trainer:
 
     def bind(self, nets: Mapping[str, Variables], key: Array | None = None) -> Any:
         """Makes some or all of `state.nets` callable by name, as in `.q(obs)`, and not in training mode."""
-        return Bound(self._nets, nets, key)
+        return Bound(self._nets, nets, key, owner=self)
 
     def step(
         self, state: TrainerState, batch: Tree, context: Context, key: Array

@@ -10,6 +10,7 @@ from repertory.launch.records.callback import Caller
 from repertory.launch.records.result import Result
 
 if TYPE_CHECKING:
+    from repertory.launch.policies.inspecting import LoadedAgent
     from repertory.launch.policies.loading import LoadedPolicy
 
 
@@ -19,7 +20,7 @@ def train(
     *,
     out: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    callback: Callable[[dict[str, Any]], object] | None = None,
+    callback: Callable[..., object] | str | None = None,
     **settings: Any,
 ) -> Result:
     """Trains an agent, and returns when the run has ended.
@@ -37,7 +38,9 @@ def train(
         out: the run folder. By default, a new one under `runs`.
         config: a TOML settings file, or a dict of the same shape.
         callback: is called in this process with each line of `metrics.jsonl`. If it returns True, the
-            run saves and stops. If it raises, the run saves and stops, and `train` raises the same.
+            run saves and stops. If it raises, the run saves and stops, and `train` raises the same. If it
+            takes a second argument, that is the actors' environments, as `ActorEnvs`. It may also be named,
+            as `file.py:function`.
         **settings: the command line's flags, such as `steps`, `seed`, `launcher`, `actors` and
             `envs_per_actor`. They win over `config`. `dataset` may also be a dict of arrays or a
             MinariDataset.
@@ -61,7 +64,7 @@ def resume(
     env: str | Callable[..., Any] | None = None,
     *,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    callback: Callable[[dict[str, Any]], object] | None = None,
+    callback: Callable[..., object] | str | None = None,
     **settings: Any,
 ) -> Result:
     """Goes on with a run from its last checkpoint. It returns and raises as `train` does.
@@ -96,7 +99,7 @@ def sweep(
     jobs: int = 1,
     out: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    callback: Callable[[dict[str, Any]], object] | None = None,
+    callback: Callable[..., object] | str | None = None,
     **settings: Any,
 ) -> list[Result]:
     """Trains several seeds for each point in a grid of settings, and writes one report on them all.
@@ -131,6 +134,48 @@ def sweep(
         return sweeping.sweep(agent, env, seeds, vary, jobs, out, config, callback, settings)
 
 
+def tune(
+    agent: str | Callable[..., Any],
+    env: str | Callable[..., Any] | None = None,
+    *,
+    trials: int,
+    search: Mapping[str, str | Sequence[Any]] | Sequence[str] | None = None,
+    metric: str | None = None,
+    jobs: int = 1,
+    out: str | os.PathLike[str] | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    callback: Callable[..., object] | str | None = None,
+    **settings: Any,
+) -> Path:
+    """Searches for the settings that end with the best evaluation, and returns the path of `best.toml`.
+
+    `config` accepts that file. Called again with the same `out`, it goes on with the study. It needs the
+    extra `tune`, and raises as `sweep` does, except that it fails only if every trial has.
+
+    Example:
+        best = tune("ppo", "CartPole-v1", trials=20, search={"agent.learning_rate": "1e-4:1e-2:log"})
+
+    Args:
+        agent: as for `sweep`.
+        env: as for `sweep`.
+        trials: how many runs the study has in all, including those that are pruned or fail.
+        search: for each setting, `LOW:HIGH`, `LOW:HIGH:log` or a list of choices; or texts as for `--search`.
+            By default it is the agent's own search space, less the settings that are given a value.
+        metric: what to maximise: `eval_return`, `eval_success` or `eval_info/KEY`. By default, the first.
+            An offline run with no environment minimises its validation loss.
+        jobs: how many trials go at a time.
+        out: the folder that gets the trials, the study and `best.toml`. By default, a new one under `runs`.
+        config: as for `train`.
+        callback: as for `sweep`.
+        **settings: as for `train`.
+    """
+    from repertory.launch.base import accelerators, console
+    from repertory.launch.runs.sweeps import tuning
+
+    with console.surviving_closed_output(), accelerators.hidden_from_jax():
+        return tuning.tune(agent, env, trials, search, metric, jobs, out, config, callback, settings)
+
+
 def load_policy(
     path: str | os.PathLike[str],
     *,
@@ -149,6 +194,89 @@ def load_policy(
     from repertory.launch.policies.loading import LoadedPolicy
 
     return LoadedPolicy(Path(path).expanduser(), sample, seed, agent)
+
+
+def load_agent(
+    path: str | os.PathLike[str], *, agent: str | Callable[..., Any] | None = None
+) -> "LoadedAgent":
+    """Rebuilds a run's agent from its code, to look at its Q-values, values and action probabilities.
+
+    Example:
+        load_agent("runs/a").q_values(observations)
+
+    Args:
+        path: a run folder, or the `policy` or `best` folder inside one.
+        agent: the factory, if the agent is not built in.
+    """
+    from repertory.launch.policies.inspecting import LoadedAgent
+
+    return LoadedAgent(Path(path).expanduser(), agent)
+
+
+def load_metrics(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The lines of a run's `metrics.jsonl`, as the rows of a table.
+
+    For a folder of runs, such as a sweep's, each row also has its folder's name as `run`, its `seed`, and
+    the settings that differ among the runs.
+
+    Example:
+        pandas.DataFrame(load_metrics("runs/a"))
+    """
+    from repertory.launch.report import tables
+
+    return tables.rows(Path(path).expanduser())
+
+
+def report(
+    folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str] | Result],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    metric: str | Sequence[str] = (),
+    x: str | None = None,
+    label: str | Sequence[str] = (),
+) -> Path:
+    """Writes a web page, a figure or a table on some runs, and returns its path.
+
+    Runs that differ only in their seed form a group, which is shown by its interquartile mean and a 95%
+    bootstrap interval.
+
+    Example:
+        report(["runs/baseline", "runs/mine"], "figure.pdf", metric="eval_success")
+
+    Args:
+        folders: one or several run folders, folders of runs such as a sweep's, or Results.
+        out: the file, whose suffix chooses among `.html`, `.svg`, `.pdf`, `.png` and `.csv`. By default it is
+            `report.html`, in the folder if there is one, and otherwise in the current folder.
+        metric: one or several names from `metrics.jsonl`. By default it is the evaluations' return.
+        x: `env_steps`, `updates` or `seconds`. By default it is steps, or offline, updates.
+        label: a name for each group, in the order in which they first appear, in place of what differs.
+    """
+    from repertory.launch.report import writing
+
+    return writing.write(folders, out, metric, x, label)
+
+
+def export(
+    path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    agent: str | Callable[..., Any] | None = None,
+) -> Path:
+    """Writes a run's greedy policy as one file, and returns its path.
+
+    Args:
+        path: a run folder.
+        out: the file. One that ends in `.onnx` is for ONNX Runtime, and any other is for `load_export`.
+        best: take the policy that evaluated best, and not the last one.
+        agent: the factory, if the agent is not built in. ONNX always needs it.
+    """
+    from repertory.launch.base import accelerators
+    from repertory.launch.policies import exporting
+
+    with accelerators.hidden_from_jax():
+        exporting.write(Path(path).expanduser(), file := Path(out).expanduser(), best, agent)
+    return file
 
 
 def load_export(file: str | os.PathLike[str]) -> Any:

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import os
 import re
 from types import SimpleNamespace
 
@@ -66,13 +67,20 @@ def test_a_custom_loss_trains_resumes_and_loads_under_every_launcher(any_launche
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
-    ("name", "least"), [("custom_loss", 475), ("crossq", -250), ("custom_network", 475), ("custom_env", -5)]
+    ("name", "least"),
+    [
+        ("custom_loss", 475),
+        ("flax_network", 475),
+        ("crossq", -250),
+        ("custom_network", 475),
+        ("custom_env", -5),
+    ],
 )
 def test_an_example_learns_as_a_script(name, least, tmp_path):
     done = harness.python(EXAMPLES / f"{name}.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     returns = [harness.result(out)["eval_return"] for out in tmp_path.glob("runs/*")]
-    assert len(returns) == (2 if name == "custom_loss" else 1) and min(returns) >= least
+    assert len(returns) == (2 if name in ("custom_loss", "flax_network") else 1) and min(returns) >= least
 
 
 def test_a_custom_agents_settings_become_flags(capsys):
@@ -87,3 +95,47 @@ def test_the_sweep_ends_with_a_page_of_two_groups_of_three(tmp_path):
     assert done.returncode == 0, done.stderr
     page = (tmp_path / "runs/sweep/report.html").read_text()
     assert re.findall(r'learning_rate = ([\d.]+)</td><td class="n">3<', page) == ["0.0001", "0.001"]
+
+
+@pytest.mark.slow
+def test_weights_and_biases_gets_every_row(tmp_path):
+    pytest.importorskip("wandb")
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    quiet = {
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_DATA_DIR": str(tmp_path),
+        "WANDB_CACHE_DIR": str(tmp_path),
+    }
+    done = harness.python(EXAMPLES / "track_wandb.py", cwd=tmp_path, env=os.environ | quiet)
+    assert done.returncode == 0, done.stderr
+    (out,), (log,) = tmp_path.glob("runs/*"), tmp_path.glob("wandb/offline-*/*.wandb")
+    data, records, place = log.read_bytes(), [b""], 7
+    while place < len(data):  # The file is a LevelDB log: blocks of 32 KiB, in which a record may be split.
+        place += (left := -place % 2**15) * (left < 7)
+        size, part = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
+        records[-1] += data[place + 7 : (place := place + 7 + size)]
+        records += [b""] * (part in (1, 4))
+    items = [item for record in records for item in Record.FromString(record).history.item]
+    logged = [float(item.value_json) for item in items if "eval_return" in (item.key, *item.nested_key)]
+    assert logged == harness.series(out, "eval_return")
+
+
+@pytest.mark.slow
+def test_mlflow_gets_every_row(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    mlflow = pytest.importorskip("mlflow")
+    done = harness.python(EXAMPLES / "track_mlflow.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (out,), client = tmp_path.glob("runs/*"), mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("repertory").experiment_id])
+    logged = sorted(
+        (each.step, each.value) for each in client.get_metric_history(run.info.run_id, "eval_return")
+    )
+    assert logged == sorted(
+        {*zip(*(harness.series(out, name) for name in ("eval_env_steps", "eval_return")), strict=True)}
+    )
+
+
+def test_the_study_is_short():
+    assert len((EXAMPLES / "study.py").read_text().splitlines()) < 60

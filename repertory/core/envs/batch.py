@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from repertory.core.activity import note_progress
-from repertory.core.envs import goals, vector_envs
+from repertory.core.envs import episode_info, goals, vector_envs
 from repertory.core.envs.actions import Actions
 from repertory.core.envs.copies import make_copies
 from repertory.core.envs.observations import Observations
@@ -49,12 +49,21 @@ class Row(NamedTuple):
     fields: Sequence[np.ndarray]
 
 
+class Finished(NamedTuple):
+    """An episode that has ended, with its environment's index and the numbers in its last `info`."""
+
+    env: int
+    episode_return: float
+    length: int
+    info: dict[str, float]
+
+
 class Envs(Protocol):
     """N environments, as an actor sees every kind of them.
 
     Attributes:
         steps: the number of real steps taken, not counting resets.
-        episodes: `(environment, return, length)` of finished episodes. The caller empties it.
+        episodes: the finished episodes. The caller empties it.
         resets_in_step: whether `step_into` resets the environments whose episodes have ended, while it steps
             the others. If not, the caller must call `reset_ended_into` first.
         observation_space: one environment's own.
@@ -63,7 +72,7 @@ class Envs(Protocol):
     """
 
     steps: int
-    episodes: list[tuple[int, float, int]]
+    episodes: list[Finished]
     resets_in_step: bool
     observation_space: gymnasium.Space
     infos: list[collections.deque[dict[str, Any]]] | None
@@ -112,7 +121,7 @@ class EnvBatch:
         self.time_limit = time_limit(self._envs[0])
         self.observation_space, self.steps = self.observations.own, 0
         self.infos: list[collections.deque[dict[str, Any]]] | None = None
-        self.episodes: list[tuple[int, float, int]] = []
+        self.episodes: list[Finished] = []
         self._seeds: list[int | None] = list(seeds)
         self._over = [True] * len(self)
         self._returns = [0.0] * len(self)
@@ -164,7 +173,7 @@ class EnvBatch:
             lengths[i] += 1
             if terminated or truncated or lengths[i] == cap:
                 kind[i], discount[i], over[i] = LAST, not terminated, True
-                self.episodes.append((i, returns[i], lengths[i]))
+                self.episodes.append(Finished(i, returns[i], lengths[i], episode_info.numbers_in(info)))
 
     def reset_ended_into(self, row: Row) -> None:
         for i in np.flatnonzero(self._over).tolist():

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import dm_env
@@ -11,9 +11,10 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from repertory.core.envs import atari, vector_envs
+from repertory.core.envs import vector_envs, wrappers
+from repertory.core.envs.adapters import atari
+from repertory.core.envs.adapters.dm_env_adapter import FromDmEnv
 from repertory.core.envs.batch import time_limit
-from repertory.core.envs.dm_env_adapter import FromDmEnv
 from repertory.core.envs.jax_envs import libraries
 from repertory.core.envs.masks import MaskInObservation
 from repertory.core.errors import UsageError
@@ -65,6 +66,7 @@ class EnvMaker:
         masked: whether to move the environment's action masks into its observations.
         batched: whether the environment has batches of its own, which `batch` makes.
         is_jax: whether the factory returns a JAX environment.
+        wrapped_in: the wrappers of `--wrapper`, innermost first.
     """
 
     source: EnvSpec | Callable[..., Any]
@@ -73,15 +75,32 @@ class EnvMaker:
     masked: bool = False
     batched: bool = False
     is_jax: bool = False
+    wrapped_in: Sequence[wrappers.Wrapper] = ()
     _cache: libraries.JaxEnvCache = dataclasses.field(
         default_factory=libraries.JaxEnvCache, compare=False, repr=False
     )
 
     def __call__(self, seed: int) -> gymnasium.Env:
-        return MaskInObservation(self._make(seed)) if self.masked else self._make(seed)
+        env = self._make(seed)
+        if self.wrapped_in and isinstance(env, vector_envs.OneOfBatch) and self._wraps_batch(env):
+            env = vector_envs.OneOfBatch(wrappers.apply(self.wrapped_in, env.batch))
+        else:
+            env = wrappers.apply(self.wrapped_in, env)
+        return MaskInObservation(env) if self.masked else env
 
     def batch(self, count: int, seed: int) -> VectorEnv:
         """Makes a vector environment of `count` copies. `masked` does not apply to it."""
+        return wrappers.apply(self.wrapped_in, self._make_batch(count, seed))
+
+    @property
+    def _has_batch_wrappers(self) -> bool:
+        return any(each.is_class_of(VectorEnv) for each in self.wrapped_in)
+
+    def _wraps_batch(self, env: vector_envs.OneOfBatch) -> bool:
+        """A JAX environment, like an Atari game, is given whichever form its wrappers need."""
+        return self._has_batch_wrappers or not libraries.behind(env)
+
+    def _make_batch(self, count: int, seed: int) -> VectorEnv:
         if isinstance(self.source, EnvSpec):
             return atari.batch(self.source, self.kwargs, count)
         if self.is_jax:
@@ -109,6 +128,8 @@ class EnvMaker:
     def _make(self, seed: int) -> gymnasium.Env:
         if isinstance(self.source, EnvSpec):
             if atari.is_preprocessed(self.source, self.kwargs):
+                if self._has_batch_wrappers and atari.can_batch(self.source, self.kwargs):
+                    return vector_envs.OneOfBatch(atari.batch(self.source, self.kwargs, 1))
                 return atari.single(self.source, self.kwargs)
             return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
         if cached := self._cache.get(self.kwargs):

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv
 
-from repertory.core.envs import masks
+from repertory.core.envs import masks, wrappers
 from repertory.core.errors import UsageError, one_line
 
 KEYS = ("observation", "achieved_goal", "desired_goal")
@@ -34,16 +33,11 @@ def find_functions(env: Any) -> dict[str, Callable[..., Any]]:
 
 
 def _find(env: Any, name: str) -> Any:
-    if hasattr(env, name):
-        return getattr(env, name)
-    if isinstance(env, gymnasium.Wrapper | VectorWrapper):
-        return _find(env.env, name)
-    if isinstance(getattr(env, "batch", None), VectorEnv):
-        return _find(env.batch, name)
-    if isinstance(env, SyncVectorEnv):
-        return _find(env.envs[0], name)
-    if isinstance(env, AsyncVectorEnv) and all(env.call("has_wrapper_attr", name)):
-        return lambda *arguments: env.call(name, *arguments)[0]
+    for layer in wrappers.layers(env):
+        if hasattr(layer, name):
+            return getattr(layer, name)
+    if isinstance(layer, AsyncVectorEnv) and all(layer.call("has_wrapper_attr", name)):
+        return lambda *arguments: layer.call(name, *arguments)[0]
     return None
 
 

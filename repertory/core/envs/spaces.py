@@ -11,6 +11,7 @@ from repertory.core.errors import UsageError
 
 LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 Path = tuple[Any, ...]
+_HOW_TO_DROP = """ To keep only some keys: --wrapper 'gymnasium.wrappers:FilterObservation=[["key"]]'."""
 
 
 def map_space(function: Callable[[Any], Any], space: spaces.Space) -> Tree:
@@ -84,5 +85,5 @@ def check_supported(space: spaces.Space, whole: str) -> None:
             raise UsageError(
                 f"{field_name(path, whole)} is of type {type(leaf).__name__}, which is not supported. Wrap "
                 "the environment so that it has only Box, Discrete, MultiDiscrete or MultiBinary, in any "
-                "Dict or Tuple." + " gymnasium.wrappers.FilterObservation can leave a key out." * can_drop
+                "Dict or Tuple." + _HOW_TO_DROP * can_drop
             )

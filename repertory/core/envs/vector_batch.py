@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from repertory.core.activity import Activity, doing
-from repertory.core.envs import goals, masks, vector_envs
+from repertory.core.envs import episode_info, goals, masks, vector_envs
 from repertory.core.envs.actions import Actions
-from repertory.core.envs.batch import FIRST, LAST, MID, Row
+from repertory.core.envs.batch import FIRST, LAST, MID, Finished, Row
 from repertory.core.envs.factory import EnvMaker
 from repertory.core.envs.observations import BadObservation, Observations
 
@@ -34,7 +34,7 @@ class VectorBatch:
         self.resets_in_step = self._mode == AutoresetMode.NEXT_STEP
         self.observation_space, self.steps = self._space, 0
         self.infos: list[collections.deque[dict[str, Any]]] | None = None
-        self.episodes: list[tuple[int, float, int]] = []
+        self.episodes: list[Finished] = []
         self._ended = np.zeros(len(seeds), bool)
         self._returns, self._lengths = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64)
         self._held_back: list[np.ndarray] = []
@@ -65,15 +65,14 @@ class VectorBatch:
         self.steps += int(np.count_nonzero(stepped))
         if self.infos:
             for i in np.flatnonzero(stepped).tolist():
-                own = vector_envs.info_of(info, i)
-                is_reset = ended[i] and self._mode == AutoresetMode.SAME_STEP
-                self.infos[i].append(goals.copy_of_info(own.get("final_info") if is_reset else own))
+                self.infos[i].append(goals.copy_of_info(self._info_of_step(info, i, ended[i])))
         self._start_ended(row)
         if ended.any():
             vector_envs.check_not_reset(self._mode, info)
             self._ended, step_type[ended], which = ended, LAST, np.flatnonzero(ended).tolist()
-            self.episodes += zip(
-                which, self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True
+            last = [episode_info.numbers_in(info and self._info_of_step(info, i, True)) for i in which]
+            self.episodes += map(
+                Finished, which, self._returns[ended].tolist(), self._lengths[ended].tolist(), last
             )
             if self._mode == AutoresetMode.SAME_STEP:
                 self._held_back = [field[ended] for field in row.fields]
@@ -92,6 +91,11 @@ class VectorBatch:
 
     def close(self) -> None:
         self._batch.close()
+
+    def _info_of_step(self, info: Mapping[str, Any], i: int, has_ended: bool) -> Any:
+        """After a reset in the same step, all but `final_info` is about the new episode."""
+        own = vector_envs.info_of(info, i)
+        return own.get("final_info") if has_ended and self._mode == AutoresetMode.SAME_STEP else own
 
     def _one_each(self, name: str, values: Any, dtype: type) -> np.ndarray:
         array: np.ndarray = np.asarray(values, dtype)

@@ -86,6 +86,8 @@ class Actor:
 
     def _write(self, header: ParameterHeader, env_steps: int, group: int) -> None:
         """Gathers one item for each environment, and sends them with an event that reports the progress."""
+        if self._setup.has_curriculum:
+            self._rollout.change_envs(header.env_changes)
         items = self._rollout.gather(self._subscriber.params, env_steps)
         labels = self._setup.record.labels(items)
         labels["version"], labels["slot"] = header.updates, group * len(items) + np.arange(len(items))

@@ -11,7 +11,8 @@ import numpy as np
 
 from repertory.core.acting import policy_step
 from repertory.core.chunk import Tree
-from repertory.core.envs.batch import FIRST, MID, EnvBatch
+from repertory.core.envs.batch import FIRST, MID, EnvBatch, Finished
+from repertory.core.envs.episode_info import InfoMeans
 from repertory.core.replay import messages
 from repertory.core.replay.service import Client
 from repertory.core.replay.subscriber import Subscriber
@@ -29,12 +30,14 @@ class Scores:
     returns: list[float]
     lengths: list[int]
     capped: int
+    info: InfoMeans
 
 
 class MeanScores(NamedTuple):
     mean_return: float
     mean_length: float
     capped: int
+    info: InfoMeans
 
 
 def step_cap(max_steps: int | None, time_limit: int | None) -> int:
@@ -52,7 +55,8 @@ def as_row(scores: MeanScores, env_steps: int, updates: int) -> dict[str, Any]:
     if not math.isfinite(scores.mean_return):
         raise FloatingPointError("NaN or infinity in reward.")
     names = "eval_return", "eval_length", "eval_capped", "eval_env_steps", "eval_updates"
-    return dict(zip(names, (*scores, env_steps, updates), strict=True))
+    row = dict(zip(names, (*scores[:3], env_steps, updates), strict=True))
+    return {**row, **scores.info.as_metrics("eval_success", "eval_info/")}
 
 
 def evaluate(
@@ -64,7 +68,7 @@ def evaluate(
 ) -> Scores | None:
     """Runs exactly `episodes` episodes of `act(obs, first)`, or returns None if `stopping()` comes first."""
     cap, left = step_cap(max_steps, envs.time_limit), shares(episodes, len(envs))
-    finished: list[tuple[int, float, int]] = []
+    finished: list[Finished] = []
     time_step = envs.reset()
     while active := [i for i, count in enumerate(left) if count]:
         if stopping():
@@ -72,9 +76,10 @@ def evaluate(
         time_step = envs.step(act(time_step.observation, time_step.step_type == FIRST), active, cap)
         while envs.episodes:
             finished.append(envs.episodes.pop(0))
-            left[finished[-1][0]] -= 1
-    _, returns, lengths = zip(*finished, strict=True)
-    return Scores(list(returns), list(lengths), 0 if cap == envs.time_limit else lengths.count(cap))
+            left[finished[-1].env] -= 1
+    _, returns, lengths, infos = zip(*finished, strict=True)
+    capped = 0 if cap == envs.time_limit else lengths.count(cap)
+    return Scores(list(returns), list(lengths), capped, InfoMeans.of(infos))
 
 
 class Evaluator:
@@ -91,7 +96,8 @@ class Evaluator:
         every: int,
         max_steps: int | None,
     ) -> None:
-        self.envs = experiment.actor_setup.single_envs(node, min(episodes, MAX_ENVS), allow_fewer=True)
+        setup = dataclasses.replace(experiment.actor_setup, make_env=experiment.make_eval_env)
+        self.envs = setup.single_envs(node, min(episodes, MAX_ENVS), allow_fewer=True)
         self._experiment, self._report, self._stopping = experiment, report, stopping
         self._runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
         self._obs = jax.tree.leaves(self._runner.inputs.obs)
@@ -118,11 +124,8 @@ class Evaluator:
             return False
         self._due = (position // self._every + 1) * self._every
         began = time.perf_counter()
-        self._runner.set_parameters(self._subscriber.params, policy_step.trained_context(greedy=True))
-        scores = evaluate(self.envs, self._act, self._episodes, self._max_steps, self._stopping)
-        if scores is None:
+        if (means := self.score(self._subscriber.params)) is None:
             return False
-        means = MeanScores(float(np.mean(scores.returns)), float(np.mean(scores.lengths)), scores.capped)
         row = as_row(means, header.env_steps, header.updates)
         self._report(row, self._subscriber.payload)
         # The learner needs the score for a plateau schedule, and the time to find an inline run's bottleneck.
@@ -130,6 +133,16 @@ class Evaluator:
         self._client.post(messages.encode(event))
         self.finished = header.finished
         return True
+
+    def score(self, params: Tree) -> MeanScores | None:
+        """Runs one evaluation, or returns None if the run stops first."""
+        self._runner.set_parameters(params, policy_step.trained_context(greedy=True))
+        scores = evaluate(self.envs, self._act, self._episodes, self._max_steps, self._stopping)
+        if scores is None:
+            return None
+        return MeanScores(
+            float(np.mean(scores.returns)), float(np.mean(scores.lengths)), scores.capped, scores.info
+        )
 
     def close(self) -> None:
         self.envs.close()

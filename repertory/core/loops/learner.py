@@ -79,7 +79,10 @@ class Learner:
         start: StartPoint,
         sampler: DatasetSampler | None = None,
         actors_run_inline: bool = False,
+        env_changes: Callable[[], str] = str,
     ) -> None:
+        """`env_changes` gives a curriculum's changes so far, which the learner passes on to the actors."""
+        self._env_changes = env_changes
         self._experiment, self._plan, self._log = experiment, experiment.plan, log
         self._sampler, self._actors_run_inline = sampler, actors_run_inline
         self.devices = Devices(experiment.devices, experiment.batches)
@@ -136,8 +139,10 @@ class Learner:
         else:
             if (did_work := self._collect_results()) and self._plan.synchronous:
                 self._read_events()  # To see which actors can take the next round's slots.
-            if self._header.updates != self.run_metrics.updates or self._feed.actors_need_header(
-                self._status, self._header
+            if (
+                self._header.updates != self.run_metrics.updates
+                or self._feed.actors_need_header(self._status, self._header)
+                or self._header.env_changes != self._env_changes()
             ):
                 self._publish()
                 did_work = True
@@ -316,6 +321,7 @@ class Learner:
             priority=self._priority_scale.for_new_items,
             leases=self._feed.assignments(),
             finished=finished,
+            env_changes=self._env_changes(),
         )
         self._client.publish(messages.encode(dataclasses.asdict(header), self.payload))
         self._header = header

@@ -18,6 +18,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from repertory.core.envs import episode_info
 from repertory.core.loops.actor_presence import ActorPresence
 from repertory.core.run.plan import Plan
 
@@ -29,6 +30,7 @@ _SAVED = ("env_steps", "episodes", "updates", "evaluations", "score")
 _RESERVED = {"env_steps", "updates", "seconds", "episodes", "episode_return", "episode_length", "epoch"}
 _RESERVED |= {"steps_per_second", "updates_per_second", "joined_actors", "policy_lag", "validation_loss"}
 _RESERVED |= {"eval_return", "eval_length", "eval_capped", "eval_env_steps", "eval_updates", "eval_seconds"}
+_RESERVED |= {"episode_success", "eval_success"}
 
 
 class RunMetrics:
@@ -62,6 +64,7 @@ class RunMetrics:
         )
         self.items, self.version = 0, self.updates
         self._values: dict[str, list[float]] = collections.defaultdict(list)
+        self._has_success_flag = False
         self._last_row = self._now()
         self._first_update: tuple[float, int, int] | None = None
 
@@ -92,8 +95,20 @@ class RunMetrics:
         for part, seconds in event["seconds"].items():
             self.add_time(part, seconds / max(1, clocks))
         self.episodes += len(event["episodes"])
-        for episode_return, length in event["episodes"]:
+        for episode_return, length, info in event["episodes"]:
             self.record({"episode_return": episode_return, "episode_length": length})
+            if info or self._has_success_flag:
+                self._record_info(info)
+
+    def _record_info(self, info: Mapping[str, float]) -> None:
+        """Once any episode has had a success flag, one without it counts as a failure."""
+        flag = episode_info.success_flag(info)
+        self._has_success_flag |= flag is not None
+        success = float(bool(flag)) if self._has_success_flag else None
+        self.record_info_means(episode_info.InfoMeans(success, dict(info)))
+
+    def record_info_means(self, means: episode_info.InfoMeans) -> None:
+        self.record(means.as_metrics("episode_success", "info/"))
 
     def record(self, metrics: Mapping[str, float]) -> None:
         """Adds values to the means of the next row."""

@@ -6,6 +6,7 @@ import contextlib
 import numpy as np
 
 from repertory.core.chunk import Tree
+from repertory.core.envs import changes
 from repertory.core.loops import collectors
 from repertory.core.run.actor_setup import ActorSetup
 from repertory.core.run.node import Node
@@ -35,14 +36,23 @@ class Rollout:
                 for each in self._collectors:
                     each.runner.start(0)
             self.close = stack.pop_all().close
+        self._follower = changes.Follower(
+            each.envs.member(i) for each in self._collectors for i in range(len(each.envs))
+        )
+
+    def change_envs(self, text: str) -> None:
+        """Applies a curriculum's changes. Any from before the first step reach the first episodes."""
+        if self._follower.catch_up(text) and not self.env_steps:
+            for each in self._collectors:
+                each.restart()
 
     @property
     def env_steps(self) -> int:
         """The number of real steps taken, not counting resets."""
         return sum(each.envs.steps for each in self._collectors)
 
-    def take_episodes(self) -> list[tuple[float, int]]:
-        """The return and the length of each episode that has finished since the previous call."""
+    def take_episodes(self) -> list[tuple[float, int, dict[str, float]]]:
+        """The return, length and last numbers of each episode that has finished since the previous call."""
         finished = [episode[1:] for each in self._collectors for episode in each.envs.episodes]
         for each in self._collectors:
             each.envs.episodes.clear()

@@ -30,6 +30,7 @@ class ParameterHeader:
         priority: the priority that actors give to new items.
         leases: in a synchronous round, the id of the actor assigned to each group of slots.
         finished: whether these are the run's final parameters.
+        env_changes: a curriculum's changes to the actors' environments so far, from `changes.encode`.
     """
 
     updates: int
@@ -38,6 +39,7 @@ class ParameterHeader:
     priority: float
     leases: list[str]
     finished: bool
+    env_changes: str = ""
 
     def steps_at_most(self, inserted: int, rows_per_item: int) -> int:
         """An upper bound on the run's steps at the time when the table has received `inserted` items."""

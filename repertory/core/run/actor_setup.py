@@ -33,6 +33,8 @@ class ActorSetup:
         make_runner: makes the policy's Runner, from the node, the split's index and a number of rows.
         decode_params: turns the published bytes into what that Runner takes as parameters.
         first_params: gives parameters to act with once at the start, if the policy compiles in the actor.
+        has_curriculum: whether the actor makes the changes to its environments that the learner publishes.
+            Otherwise it ignores them, since anyone who can reach Reverb could send some.
     """
 
     plan: Plan
@@ -44,6 +46,7 @@ class ActorSetup:
     make_runner: Callable[[Node, int, int], Runner]
     decode_params: Callable[[bytes], Tree]
     first_params: Callable[[], Tree] | None
+    has_curriculum: bool
 
     def single_envs(self, node: Node, count: int, allow_fewer: bool = False) -> EnvBatch:
         """Environments that can be stepped one by one. With `allow_fewer`, there may be fewer."""

@@ -44,6 +44,7 @@ class DatasetSampler:
     """A batch depends only on the seed and the update count, so a resumed run continues where it stopped.
 
     Attributes:
+        data: the whole dataset, as one sequence.
         validation: by source, [batches, batch, ...] held-out windows. Empty where none are held out.
     """
 
@@ -51,7 +52,7 @@ class DatasetSampler:
         """`data` is one long sequence, with no batch dimension. `validation` is the fraction to hold out."""
         discounts = {each.running_return for each in sources.values() if each.running_return is not None}
         data = data._replace(extras={each: _running_returns(data, each) for each in discounts})
-        self._data, self._sources, self._seed = data, sources, seed
+        self.data, self._sources, self._seed = data, sources, seed
         self._held = _held_out(data, validation, seeds.derive(seed, "validation"))
         self._kept = ~self._held
         self._starts = {name: self._find_starts(source, held=False) for name, source in sources.items()}
@@ -75,10 +76,10 @@ class DatasetSampler:
 
     def for_device(self) -> Tree:
         """The arrays that `draw_on_device` needs."""
-        return self._data, self._held, self._starts
+        return self.data, self._held, self._starts
 
     def _find_starts(self, source: Dataset, held: bool) -> np.ndarray:
-        real = np.flatnonzero(~self._data.first[1:] & (self._held == held))
+        real = np.flatnonzero(~self.data.first[1:] & (self._held == held))
         return real[:: source.stride]
 
     def _order(self, name: str, epoch: int) -> np.ndarray:
@@ -102,7 +103,7 @@ class DatasetSampler:
 
     def _cut(self, starts: np.ndarray, source: Dataset, held: bool) -> Chunk:
         """Cuts the source's windows at the rows `starts`, from the held-out or the training data."""
-        return _windows(self._data, self._kept if held else self._held, starts, source)
+        return _windows(self.data, self._kept if held else self._held, starts, source)
 
 
 def _windows(data: Chunk, excluded: Array, starts: Array, source: Dataset) -> Chunk:

@@ -48,7 +48,10 @@ class Experiment:
         stacked: bool,
         devices: int | None,
         precision: str,
+        make_eval_env: EnvMaker | None = None,
+        has_curriculum: bool = False,
     ) -> None:
+        self.make_eval_env, self.has_curriculum = make_eval_env or make_env, has_curriculum
         self.devices, self.precision = devices, precision
         self.agent, self.task, self.make_env, self.plan, self.seed = agent, task, make_env, plan, seed
         self.source_name, _ = main_source(agent)
@@ -113,4 +116,5 @@ class Experiment:
             make_runner=lambda node, split, rows: self.policy_runner(node, count, rows, greedy=False),
             decode_params=self.params.from_bytes,
             first_params=self.params.zeros,
+            has_curriculum=self.has_curriculum,
         )

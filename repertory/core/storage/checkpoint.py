@@ -114,7 +114,7 @@ def save(
         shutil.rmtree(old.rename(checkpoints / f".partial-{old.name}"))
 
 
-def verify(folder: Path) -> dict[str, Any]:
+def verify(folder: Path, with_replay: bool = True) -> dict[str, Any]:
     """Checks every checksum of a checkpoint, and returns its manifest.
 
     A damaged checkpoint raises Damaged. One from a later release raises TooNew, so that callers do not skip
@@ -130,7 +130,7 @@ def verify(folder: Path) -> dict[str, Any]:
         if _sha256(folder / _MANIFEST) != (folder / f"{_MANIFEST}.sha256").read_text(errors="replace"):
             raise Damaged(f"{_MANIFEST} does not match its checksum")
         for name, expected in manifest["files"].items():
-            if _sha256(folder / name) != expected:
+            if (with_replay or not name.startswith(_REPLAY)) and _sha256(folder / name) != expected:
                 raise Damaged(f"{name} does not match its checksum")
     except OSError as error:
         raise Damaged(f"{Path(error.filename).name} cannot be read") from error
@@ -144,6 +144,11 @@ def saved_items(folder: Path) -> int | None:
 
 def has_envs(manifest: Mapping[str, Any]) -> bool:
     return _ENVS in manifest["files"]
+
+
+def read_arrays(folder: Path) -> dict[str, np.ndarray]:
+    """The saved state's arrays, by their paths in it."""
+    return file_io.read_arrays(folder / _STATE)
 
 
 def read_state(folder: Path, like: Tree, file: str = _STATE) -> Tree:

@@ -10,7 +10,7 @@ from repertory.core.errors import UsageError
 # Suffixes that promise a particular format.
 _FORMATS = {".onnx", ".pt", ".pth", ".tflite", ".keras", ".pb", ".safetensors", ".pkl", ".pickle", ".zip"}
 _FORMATS |= {".npz", ".npy", ".h5", ".hdf5", ".csv", ".parquet", ".json", ".jsonl", ".toml", ".py", ".md"}
-_FORMATS |= {".html", ".pdf", ".png", ".jpg", ".svg", ".gif", ".mp4"}
+_FORMATS |= {".html", ".pdf", ".png", ".jpg", ".svg", ".gif", ".mp4", ".eps", ".jpeg", ".tif", ".xlsx"}
 _RUN_RECORDS = ("policy", "best", "checkpoints", "dataset.npz")
 
 

@@ -14,11 +14,13 @@ import repertory
 from repertory.core.errors import UsageError, suggest
 from repertory.launch.base import accelerators, allocator, command_line, compile_cache, leaving
 from repertory.launch.base.console import say
-from repertory.launch.cli import (
+from repertory.launch.cli.command import Command
+from repertory.launch.cli.commands import (
     check,
     doctor,
     evaluate,
     export,
+    inspect,
     join,
     record,
     replay,
@@ -27,14 +29,29 @@ from repertory.launch.cli import (
     serve,
     sweep,
     train,
+    tune,
 )
-from repertory.launch.cli.command import Command
 from repertory.launch.launchers.subprocesses import fork_server
 from repertory.launch.records.result import RunFailed
 
 _COMMANDS: dict[str, Command] = {
     module.command.name: module.command
-    for module in (train, resume, sweep, evaluate, record, report, export, check, serve, join, replay, doctor)
+    for module in (
+        train,
+        resume,
+        sweep,
+        tune,
+        evaluate,
+        inspect,
+        record,
+        report,
+        export,
+        check,
+        serve,
+        join,
+        replay,
+        doctor,
+    )
 }
 # These commands may run a policy in this process.
 _RUN_A_POLICY = {"train", "resume", "eval", "record", "check"}

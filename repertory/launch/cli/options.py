@@ -51,14 +51,16 @@ def converted_to(hint: Any, expected: str) -> Callable[[click.Context, click.Par
     return convert
 
 
-def whole_number(flag: str, least: int, help: str, default: int | None = None) -> Decorator:
+def whole_number(
+    flag: str, least: int, help: str, default: int | None = None, required: bool = False
+) -> Decorator:
     """A flag that takes a count, which may be written as 1e5."""
     hint, expected = Annotated[int, pydantic.Field(ge=least)], f"a whole number of at least {least}"
     return click.option(
         flag,
         metavar="N",
         type=str,
-        default=default,
+        **({"required": True} if required else {"default": default}),  # type: ignore[arg-type]
         show_default=default is not None,
         callback=converted_to(hint, expected),
         help=help,
@@ -67,7 +69,7 @@ def whole_number(flag: str, least: int, help: str, default: int | None = None) -
 
 def given(values: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out the flags that were not typed, so that they do not override a settings file or a preset."""
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if value not in (None, ())}
 
 
 def _combined(*decorators: Decorator) -> Decorator:
@@ -81,7 +83,15 @@ def _combined(*decorators: Decorator) -> Decorator:
 
 run_settings = _combined(
     click.option("--config", metavar="FILE", help="a TOML settings file, which flags override"),
-    *(click.option(each.flag, cls=SettingOption, described=each) for each in flags.describe(RunSettings())),
+    click.option(
+        "--callback",
+        metavar="FUNCTION",
+        help="file.py:function or module:function, which is called with each line of metrics",
+    ),
+    *(
+        click.option(each.flag, cls=SettingOption, described=each, multiple=each.repeats)
+        for each in flags.describe(RunSettings())
+    ),
 )
 new_run = _combined(
     click.argument("agent"),
@@ -100,7 +110,7 @@ saved_policy = _combined(
     click.option(
         "--agent",
         metavar="AGENT",
-        help="your own agent's factory, if JAX can no longer read the saved policy function",
+        help="your own agent's factory: for inspect, for ONNX, or if JAX can no longer read the saved policy",
     ),
 )
 
@@ -120,5 +130,8 @@ def playing(episodes: int) -> Decorator:
             "--env-kwargs",
             metavar="JSON",
             help="arguments for the environment (default: the run's, unless --env is another one)",
+        ),
+        click.option(
+            "--wrapper", metavar="SPEC", multiple=True, help="wrappers in place of the run's, or none"
         ),
     )

@@ -10,9 +10,9 @@ import cloudpickle
 from gymnasium.spaces import MultiDiscrete
 
 from repertory.core.activity import Activity, doing
-from repertory.core.agent import Agent, datasets, main_source
+from repertory.core.agent import Agent, Context, datasets, main_source
 from repertory.core.compute import seeds
-from repertory.core.envs.envpool_adapter import EnvPoolFactory
+from repertory.core.envs.adapters.envpool_adapter import EnvPoolFactory
 from repertory.core.envs.jax_envs.libraries import JaxEnvFactory
 from repertory.core.errors import SpaceError, UsageError, one_line
 from repertory.core.run.dataset_sampler import DatasetSampler
@@ -25,10 +25,21 @@ from repertory.launch.base.console import Say
 from repertory.launch.datasets import convert, dataset_files
 from repertory.launch.lookup import origins
 from repertory.launch.lookup.env_info import EnvInfo
-from repertory.launch.lookup.factories import Factory, build_agent
+from repertory.launch.lookup.factories import Factory, build_agent, with_normaliser
 from repertory.launch.settings.run_settings import RunSettings
 
 _MOST_COMBINATIONS = 10_000
+
+
+def _without_random_warmup(agent: Agent) -> Agent:
+    """Replay still fills before the first update. The policy is told that those steps are behind it."""
+    warmup = getattr(main_source(agent)[1], "warmup", 0)
+
+    def act(params: Any, carry: Any, obs: Any, context: Context, key: Any) -> Any:
+        later = dataclasses.replace(context, steps=context.steps + warmup)
+        return agent.policy.act(params, carry, obs, later, key)
+
+    return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, act=act))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +55,9 @@ class Job:
         run: the run's own settings.
         out: the run folder.
         has_dataset: whether the run has a dataset. A joined host knows this, but not where the dataset is.
+        eval_env: the environment for evaluation, if it differs from `env`.
+        has_curriculum: whether a callback changes the actors' environments, or did before a resume.
+        skips_warmup: whether the policy acts from the start as it would after any random warm-up.
     """
 
     agent_name: str | None
@@ -54,6 +68,9 @@ class Job:
     run: RunSettings
     out: Path
     has_dataset: bool
+    eval_env: EnvInfo | None = None
+    has_curriculum: bool = False
+    skips_warmup: bool = False
 
     @property
     def title(self) -> str:
@@ -99,7 +116,10 @@ class Job:
     def agent(self) -> Agent:
         """Calls the agent's factory. Any random numbers that it draws are the same in every node."""
         with seeds.global_generators(self.run.seed, "agent"):
-            return build_agent(self.factory, self.task, config=self.config)
+            agent = build_agent(self.factory, self.task, config=self.config)
+        if self.run.add_normaliser:
+            agent = with_normaliser(agent, self.task)
+        return _without_random_warmup(agent) if self.skips_warmup else agent
 
     def with_agent(self) -> tuple["Job", Agent]:
         """The agent, and the job in the form in which it can serve it. Raises SpaceError if there is none.
@@ -129,7 +149,16 @@ class Job:
             source = dataclasses.replace(source, max_lag=0)  # Acting and learning take turns there.
         plan = Plan(source=source, steps=run.steps, actors=run.actors, envs_per_actor=run.envs_per_actor)
         return Experiment(
-            agent, self.task, self.env.make_env, plan, run.seed, self.env.stacked, run.devices, run.precision
+            agent,
+            self.task,
+            self.env.make_env,
+            plan,
+            run.seed,
+            self.env.stacked,
+            run.devices,
+            run.precision,
+            make_eval_env=self.eval_env.make_env if self.eval_env else None,
+            has_curriculum=self.has_curriculum,
         )
 
     @doing(Activity.LOADING)

@@ -11,12 +11,13 @@ from gymnasium.envs.registration import EnvSpec
 from repertory.core.compute import seeds
 from repertory.core.envs.factory import EnvMaker
 from repertory.core.envs.jax_envs.libraries import JaxEnvFactory
+from repertory.core.envs.spaces import describe
 from repertory.core.errors import UsageError
 from repertory.launch.base.console import Say
 from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.datasets import dataset_files, infer_spaces
 from repertory.launch.job.job import Job
-from repertory.launch.lookup import agent_names, env_names, inspect_env, origins
+from repertory.launch.lookup import agent_names, env_names, inspect_env, origins, wrapper_names
 from repertory.launch.lookup.env_info import EnvInfo, EnvRules
 from repertory.launch.lookup.factories import Factory, default_config
 from repertory.launch.settings import overrides, settings_file
@@ -28,6 +29,8 @@ Layers = Sequence[tuple[Mapping[str, Any], str]]
 StallGuard = Callable[[float | None], contextlib.AbstractContextManager[Any]]
 # The file, in the run folder, that will hold a dataset that was given as arrays.
 OWN_DATASET = "dataset.npz"
+# What `config.toml` has in the place of an eval_env such as a lambda.
+_NO_NAME = "a factory with no name"
 
 
 def resolve(
@@ -53,11 +56,16 @@ def resolve(
         run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
     elif run.dataset is not None:
         run = dataclasses.replace(run, dataset=str(dataset_files.locate(run.dataset)))
+    init_from = run.init_from and str(Path(run.init_from).expanduser().resolve())
+    run = dataclasses.replace(run, wrapper=wrapper_names.as_stored(run.wrapper), init_from=init_from)
     if source is None:
         info = _from_dataset(run.dataset if arrays is None else arrays, run, saved_spaces)
     else:
         info = _inspect(source, env_name, run, say, stall_guard)
     run = dataclasses.replace(run, **info.rules_in_effect._asdict())  # type: ignore[arg-type]
+    eval_env = None
+    if run.eval_env is not None or run.eval_env_kwargs is not None:
+        run, eval_env = _inspect_eval_env(source, info, run, say, stall_guard)
     return Job(
         agent_name=origins.name_of(agent),
         env_name=env_name,
@@ -67,6 +75,8 @@ def resolve(
         run=run,
         out=out,
         has_dataset=run.dataset is not None,
+        eval_env=eval_env,
+        skips_warmup=run.init_from is not None,
     )
 
 
@@ -85,10 +95,16 @@ def apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSe
     return run, config
 
 
+def env_maker(source: Any, run: RunSettings) -> EnvMaker:
+    """The environment with the run's arguments and wrappers. Nothing is known yet of its kind."""
+    specs = wrapper_names.as_stored(run.wrapper)
+    return EnvMaker(source, run.env_kwargs, wrapped_in=tuple(map(wrapper_names.find, specs)))
+
+
 def _inspect(
     source: Any, env_name: str | None, run: RunSettings, say: Say, stall_guard: StallGuard
 ) -> EnvInfo:
-    make_env, seed = EnvMaker(source, run.env_kwargs), seeds.derive(run.seed, "preflight")
+    make_env, seed = env_maker(source, run), seeds.derive(run.seed, "preflight")
     # Some simulators crash on a second copy, so none is made if the settings already rule one out.
     has_one_node = (run.actors or 1) + (run.eval_episodes > 0) == 1
     has_processes = run.launcher not in (None, "inline")
@@ -98,9 +114,38 @@ def _inspect(
         return inspect_env.inspect(make_env, seed, _rules(run), say, guard, tries_two=not needs_one)
 
 
+def _inspect_eval_env(
+    source: Any, info: EnvInfo, run: RunSettings, say: Say, stall_guard: StallGuard
+) -> tuple[RunSettings, EnvInfo | None]:
+    """It gets the run's wrappers and rules. The settings come back with its name as the run stores it."""
+    if source is None:
+        raise UsageError("eval_env needs a run with an environment. Give it as the run's ENV instead.")
+    if not run.eval_episodes:
+        say("eval_env and eval_env_kwargs have no effect, since eval_episodes is 0.")
+    if run.eval_env == _NO_NAME:
+        raise UsageError("The run's eval_env has no importable name. Give it again, or give none.")
+    name = None if run.eval_env is None else origins.name_of(run.eval_env) or _NO_NAME
+    own = source if run.eval_env is None else env_names.find_env(run.eval_env)
+    kwargs = run.eval_env_kwargs
+    if kwargs is None:
+        kwargs = run.env_kwargs if own == source else {}
+    one_copy = dataclasses.replace(run, env_kwargs=kwargs, envs_per_actor=1, actors=1)
+    found = _inspect(own, "for evaluation", one_copy, lambda notice: None, stall_guard)
+    for part in ("observation_space", "action_space"):
+        if found.describe_spaces()[part] != info.describe_spaces()[part]:
+            raise UsageError(
+                f"The evaluation's environment needs the same spaces as the training one. Its {part} is "
+                f"{describe(getattr(found, part))}, where that has {describe(getattr(info, part))}."
+            )
+    say(f"Evaluations are on {name or 'the same environment'}" + f", with {kwargs}" * bool(kwargs) + ".")
+    return dataclasses.replace(run, eval_env=name), found
+
+
 def _from_dataset(dataset: Any, run: RunSettings, saved_spaces: Mapping[str, Any] | None) -> EnvInfo:
     if dataset is None:
         raise UsageError("Give an environment, or a dataset for an offline agent.")
+    if run.wrapper:
+        raise UsageError("A wrapper needs an environment, and this run has only a dataset.")
     if saved_spaces is not None:
         info = infer_spaces.from_description(saved_spaces)
     else:

@@ -6,6 +6,7 @@ import os
 import socket
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from repertory.core.compute import seeds
 from repertory.core.compute.devices import Devices
@@ -21,6 +22,7 @@ from repertory.launch.job.job import Job
 from repertory.launch.launchers.subprocesses import fork_server
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.checkpointing import Checkpointing, mention_hardware
+from repertory.launch.records import curriculum
 from repertory.launch.records.result import RunFailed
 from repertory.launch.supervision.run_supervisor import Launch
 from repertory.launch.supervision.watchdog import Stalled, Watchdog
@@ -160,13 +162,20 @@ def _compile(launches: Sequence[Launch]) -> Driver:
     # The checks before the run made the environment in the same way, and that one may be used again here.
     with seeds.global_generators(env_seed := seeds.derive(run.seed, "preflight")):
         env = make_env.jax_env(env_seed)
+        make_eval_env: Any = first.experiment.make_eval_env
+        eval_env = env if make_eval_env is make_env else make_eval_env.jax_env(env_seed)
     with seeds.global_generators(run.seed, "learner"):
         return Driver(
             first.experiment,
             env,
-            [Seed(each.job.run.seed, each.start, functools.partial(_log, each)) for each in launches],
+            [
+                Seed(
+                    each.job.run.seed, each.start, functools.partial(_log, each), curriculum.Reader(each.job)
+                )
+                for each in launches
+            ],
             first.sampler,
-            Evaluations(run.eval_episodes, run.eval_every, run.eval_max_steps),
+            Evaluations(run.eval_episodes, run.eval_every, run.eval_max_steps, eval_env),
             devices,
         )
 

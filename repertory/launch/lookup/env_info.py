@@ -51,6 +51,8 @@ class EnvInfo:
         why_only_one: why a process can hold only one copy of the environment, if that is so.
         can_compile: whether the compiled launcher can run it.
         goal_functions: which of `compute_reward` and `compute_terminated` it has.
+        has_params: whether it is a JAX environment, which a curriculum changes through its params.
+        attributes: the names that a curriculum can set or call, or None if they are not known.
     """
 
     make_env: EnvMaker | None
@@ -64,6 +66,8 @@ class EnvInfo:
     why_only_one: str | None = None
     can_compile: bool = False
     goal_functions: tuple[str, ...] = ()
+    has_params: bool = False
+    attributes: frozenset[str] | None = None
 
     @property
     def actions(self) -> Actions:

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from repertory.core.envs.envpool_adapter import EnvPoolFactory
+from repertory.core.envs.adapters.envpool_adapter import EnvPoolFactory
 from repertory.core.envs.jax_envs.libraries import LIBRARIES, JaxEnvFactory
 from repertory.core.errors import UsageError, suggest
 from repertory.launch.lookup.factories import Factory

@@ -10,12 +10,13 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.compute import seeds
-from repertory.core.envs import atari, frame_stack, goals, masks
+from repertory.core.envs import changes, frame_stack, goals, masks, wrappers
 from repertory.core.envs import spaces as nested
 from repertory.core.envs.actions import choice_sizes
+from repertory.core.envs.adapters import atari
+from repertory.core.envs.adapters.dm_env_adapter import FromDmEnv
 from repertory.core.envs.batch import time_limit
 from repertory.core.envs.copies import make_copies
-from repertory.core.envs.dm_env_adapter import FromDmEnv
 from repertory.core.envs.factory import EnvMaker, needs_num_envs, takes_seed
 from repertory.core.envs.jax_envs import libraries
 from repertory.core.envs.observations import is_float_image
@@ -56,7 +57,7 @@ def inspect(
         trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None
         jax_env = libraries.behind(env)
         with stall_guard:
-            if jax_env and _shapes_tell_all(env, jax_env.has_mask):
+            if jax_env and not make_env.wrapped_in and _shapes_tell_all(env, jax_env.has_mask):
                 trial.failure = None
             else:
                 trial.run(seed)
@@ -69,7 +70,7 @@ def inspect(
         if spec is not None and callable(make_env.source) and spec.id in gymnasium.registry:
             make_env = dataclasses.replace(make_env, registered=env_names.registered_spec(spec.id))
         make_env = dataclasses.replace(make_env, batched=_has_batches(make_env, env), is_jax=bool(jax_env))
-        can_compile = bool(jax_env or libraries.func_env_inside(env))
+        can_compile = not make_env.wrapped_in and bool(jax_env or libraries.func_env_inside(env))
         wants_mask = trial.has_mask if rules.action_masks is None else rules.action_masks
         choices = choice_sizes(env.action_space)
         if wants_mask and choices and not masks.is_masked(env.observation_space, choices):
@@ -87,6 +88,8 @@ def inspect(
             why_only_one=why_only_one,
             can_compile=can_compile,
             goal_functions=tuple(goals.find_functions(env)) if may_ask else (),
+            has_params=any(libraries.behind(layer) for layer in wrappers.layers(env)),
+            attributes=None if trial.failure else changes.public_names(env),
         )
         if rules.scale_images is None and _images_are_scaled_already(info, trial):
             info = dataclasses.replace(info, rules=rules._replace(scale_images=False))
@@ -109,7 +112,9 @@ def _shapes_tell_all(env: gymnasium.Env, has_mask: bool) -> bool:
 def _has_batches(make_env: EnvMaker, env: gymnasium.Env) -> bool:
     source: Any = make_env.source
     if atari.is_preprocessed(source, make_env.kwargs):
-        return atari.can_batch(source, make_env.kwargs)
+        return (
+            isinstance(env, OneOfBatch) if make_env.wrapped_in else atari.can_batch(source, make_env.kwargs)
+        )
     return isinstance(env, OneOfBatch)
 
 
@@ -129,9 +134,14 @@ def _about_the_env(env: gymnasium.Env, make_env: EnvMaker, trial: Trial) -> Iter
         yield f"The environment could not be checked here: {trial.failure}."
         if not (trial.observations or make_env.masked):
             yield "If it gives action masks, add --action-masks true."
+    layers = list(wrappers.layers(env))
+    for name in sorted({type(layer).__name__ for layer in layers} & _LEARNING_WRAPPERS.keys()):
+        yield (
+            f"{name} has its own statistics in each actor and in the evaluator, and none is saved, so "
+            f"evaluation will differ from training. Policy-gradient agents have {_LEARNING_WRAPPERS[name]}."
+        )
     if not callable(make_env.source):
         return
-    layers = list(_layers(env))
     is_envpool = any(kind.__module__.startswith("envpool") for kind in type(layers[-1]).__mro__)
     if is_envpool or isinstance(env.unwrapped, FromDmEnv):  # Their `reset` takes no seed.
         kind = "EnvPool batch" if is_envpool else "dm_env environment"
@@ -142,24 +152,8 @@ def _about_the_env(env: gymnasium.Env, make_env: EnvMaker, trial: Trial) -> Iter
             yield f"This {kind} is not seeded, so {effect}. Give its factory an argument named `seed`."
         elif "seed" in make_env.kwargs:
             yield f"Every copy of this {kind} gets the same seed, from env_kwargs."
-    for name in sorted({type(layer).__name__ for layer in layers} & _LEARNING_WRAPPERS.keys()):
-        yield (
-            f"{name} has its own statistics in each actor and in the evaluator, and none is saved, so "
-            f"evaluation will differ from training. Policy-gradient agents have {_LEARNING_WRAPPERS[name]}."
-        )
     if needs_num_envs(make_env.source) and not (make_env.batched or "num_envs" in make_env.kwargs):
         yield "For num_envs=1 the factory returns no vector environment, so copies are stepped one by one."
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    """An environment's wrappers from the outside in, through any batch, and then the environment itself."""
-    yield env
-    if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        yield from _layers(env.env)
-    elif isinstance(env, OneOfBatch):
-        yield from _layers(env.batch)
-    elif isinstance(env, gymnasium.vector.SyncVectorEnv):
-        yield from _layers(env.envs[0])
 
 
 def _about_images(info: EnvInfo, trial: Trial) -> Iterator[str]:

@@ -18,7 +18,7 @@ from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.job.job import Job
 from repertory.launch.job.resolve import resolve
 from repertory.launch.launchers.launchpad import connection
-from repertory.launch.lookup import catalogue, env_names
+from repertory.launch.lookup import catalogue, env_names, wrapper_names
 from repertory.launch.multihost.serving import SHARED_SETTINGS
 from repertory.launch.settings import fields
 from repertory.launch.settings.run_settings import RunSettings
@@ -66,16 +66,21 @@ def build(
     try:
         names = agent or _servers_agent(description["agent"]), env or _servers_env(description["env"])
         shared = {name: description["settings"][name] for name in SHARED_SETTINGS}
-        digests, has_dataset = dict(description["shapes"]), bool(description["has_dataset"])
+        digests, wrappers = dict(description["shapes"]), list(description["wrappers"])
+        facts: Any = {
+            name: bool(description[name]) for name in ("has_dataset", "has_curriculum", "skips_warmup")
+        }
     except (LookupError, TypeError) as error:
         raise UsageError(f"The server's description of its run is incomplete. {one_line(error)}") from error
     if "env_kwargs" not in own:
         _check_env_kwargs(shared["env_kwargs"])
+    if wrappers != [wrapper_names.short_name(each) for each in own.get("wrapper", ())]:
+        raise UsageError(f"The run's wrappers are {wrappers}. Give the same here, each with --wrapper.")
     actors_only = {**own, "eval_episodes": 0, "launcher": "launchpad"}
     job = resolve(*names, out, [(shared, _FROM_SERVER), (actors_only, "")])
     # An actor reads no dataset, but its agent must be built as the learner's is.
     with as_usage_error("Cannot build the agent"):
-        job, _ = dataclasses.replace(job, has_dataset=has_dataset).with_agent()
+        job, _ = dataclasses.replace(job, **facts).with_agent()
         experiment = job.experiment()
     if job.env.why_only_one and job.run.envs_per_actor != 1:
         raise UsageError(

@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from repertory.core.run.experiment import Experiment
 from repertory.launch.job.job import Job
 from repertory.launch.launchers.launchpad import connection
-from repertory.launch.lookup import catalogue
+from repertory.launch.lookup import catalogue, wrapper_names
 from repertory.launch.lookup.env_info import EnvRules
 from repertory.launch.settings import settings_file
 from repertory.launch.supervision.signals import StopSignals
@@ -28,6 +28,7 @@ SHARED_SETTINGS: tuple[str, ...] = (
     "env_kwargs",
     "stall_timeout",
     "max_restarts",
+    "add_normaliser",
     "agent",
 )
 SHARED_SETTINGS += EnvRules._fields
@@ -41,7 +42,10 @@ def describe(job: Job, experiment: Experiment) -> dict[str, Any]:
         "agent": job.agent_name if catalogue.is_built_in(job.agent_name) else None,
         "env": source.id if isinstance(source, EnvSpec) and source.id == job.env_name else None,
         "settings": {name: stored[name] for name in SHARED_SETTINGS},
+        "skips_warmup": job.skips_warmup,
         "has_dataset": job.has_dataset,
+        "has_curriculum": job.has_curriculum,
+        "wrappers": [wrapper_names.short_name(str(each)) for each in job.run.wrapper],
         "shapes": connection.shape_digests(job, experiment),
         "ended": False,
     }

@@ -21,7 +21,7 @@ from repertory.launch.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.messages import Notice, Send
 from repertory.launch.nodes.profiler import Profiler
-from repertory.launch.records import run_folder
+from repertory.launch.records import curriculum, run_folder
 from repertory.launch.records.result import RunFailed
 from repertory.launch.settings import settings_file
 
@@ -181,7 +181,12 @@ class CheckpointingLearner(Checkpointing):
         send: Send,
     ) -> None:
         learner = Learner(
-            experiment, lambda row: send(messages.Metrics(row)), start, sampler, job.run.launcher == "inline"
+            experiment,
+            lambda row: send(messages.Metrics(row)),
+            start,
+            sampler,
+            job.run.launcher == "inline",
+            curriculum.Reader(job),
         )
         mention_hardware(learner.devices, send)
         super().__init__(job, experiment, learner, send)

@@ -1,4 +1,4 @@
-"""`repertory export`: a greedy policy, parameters and all, as one `jax.export` file."""
+"""`repertory export`: a greedy policy, parameters and all, as one `jax.export` or ONNX file."""
 
 import math
 from pathlib import Path
@@ -15,6 +15,7 @@ from repertory.core.compute import seeds
 from repertory.core.envs import masks, spaces
 from repertory.core.storage import file_io
 from repertory.launch.base import output_files
+from repertory.launch.policies import onnx_export
 from repertory.launch.policies.saved_policy import SavedPolicy, choose
 
 
@@ -72,15 +73,23 @@ def _program(policy: SavedPolicy) -> Any:
     return export_for_all_platforms(repertory_policy_1, *arguments)
 
 
-def write(out: Path, file: Path, best: bool, agent: str | None) -> str:
-    """Writes a run's policy to `file`, and returns a line of code that shows how to call it."""
-    output_files.check(file, ".jax", "a file for jax.export")
+def _for_jax(policy: SavedPolicy) -> tuple[bytes, str]:
+    program, arguments = _program(policy), "observations" + ", masks" * policy.takes_mask
+    call = f"actions = policy.call({arguments})"
+    if policy.remembers:
+        size = program.in_avals[-1].shape[1]
+        call = f"actions, state = policy.call({arguments}, state), from a state of (N, {size}) uint32 zeros"
+    return bytes(
+        program.serialize()
+    ), f"Load it with repertory.load_export or jax.export.deserialize, and then: {call}"
+
+
+def write(out: Path, file: Path, best: bool, agent: Any) -> str:
+    """Writes a run's policy to `file`, and returns a sentence on how to call it."""
+    is_onnx = file.suffix.lower() == ".onnx"
+    output_files.check(file, ".onnx" if is_onnx else ".jax", "ONNX or a file for jax.export")
     policy = SavedPolicy(choose(out, best), False, 0, agent)
-    program = _program(policy)
+    data, usage = onnx_export.convert(policy, agent) if is_onnx else _for_jax(policy)
     with output_files.writing(file):
-        file_io.write(file, bytes(program.serialize()))
-    arguments = "observations" + ", masks" * policy.takes_mask
-    if not policy.remembers:
-        return f"actions = policy.call({arguments})"
-    size = program.in_avals[-1].shape[1]
-    return f"actions, state = policy.call({arguments}, state), from a state of (N, {size}) uint32 zeros"
+        file_io.write(file, data)
+    return f"{usage}."

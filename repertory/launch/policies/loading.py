@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from repertory.core.envs import masks
-from repertory.core.envs.observations import Observations
 from repertory.launch.policies.saved_policy import SavedPolicy
 
 
@@ -21,8 +19,6 @@ class LoadedPolicy:
     def __init__(self, path: Path, sample: bool, seed: int, agent: Any) -> None:
         self._saved = SavedPolicy(path, sample, seed, agent)
         self.observation_space, self.action_space = self._saved.observation_space, self._saved.action_space
-        if self._saved.takes_mask:
-            self._without_mask = Observations(self._saved.observation_space["observation"])  # type: ignore[index]
 
     def __call__(self, observation: Any, mask: Any = None) -> Any:
         """An action of the environment's own space, or a stack of them.
@@ -30,23 +26,14 @@ class LoadedPolicy:
         `mask` is `info["action_mask"]` or `env.action_masks()`. For stacked observations, stack flat masks.
         """
         saved = self._saved
-        if saved.takes_mask != (mask is not None):
-            needed = 'needs mask=info["action_mask"], or mask=env.action_masks()'
-            raise ValueError(f"This policy {needed if saved.takes_mask else 'was trained with no mask'}.")
-        if saved.takes_mask:
-            is_stack = self._without_mask.batch_shape(observation)
-            flat = np.asarray(mask) != 0 if is_stack else masks.flatten(self.action_space, mask)
-            observation = masks.fold(observation, flat)
-        batch = saved.observations.batch_shape(observation)
-        count = batch[0] if batch else 1
+        fields, is_stack = saved.as_seen(observation, mask)
+        count = len(fields[0])
         if saved.remembers and saved.batch_size not in (None, count):
             raise ValueError(
                 f"The policy remembers {saved.batch_size} episodes, not {count}. Call reset() first."
             )
-        actions = saved.act(
-            saved.observations.convert(observation, batch), np.full(count, saved.batch_size is None)
-        )
-        return saved.actions.decode(actions) if batch else saved.actions.for_each_env(actions)[0]
+        actions = saved.act(fields, np.full(count, saved.batch_size is None))
+        return saved.actions.decode(actions) if is_stack else saved.actions.for_each_env(actions)[0]
 
     def reset(self) -> None:
         """Starts a new episode. A policy with memory needs this; for any other it does no harm."""

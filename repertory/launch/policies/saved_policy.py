@@ -2,18 +2,20 @@
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from repertory.core.acting import export
+from repertory.core.agent import Agent
 from repertory.core.chunk import Tree
 from repertory.core.compute import devices, seeds
-from repertory.core.envs import space_json
+from repertory.core.envs import masks, space_json
 from repertory.core.envs.observations import Observations
 from repertory.core.errors import UsageError, one_line
 from repertory.core.storage import file_io
+from repertory.core.task import Task
 from repertory.launch.base import accelerators
 from repertory.launch.lookup.env_info import EnvInfo, EnvRules
 from repertory.launch.policies import policy_files
@@ -40,6 +42,16 @@ def _find_folder(path: Path) -> Path:
     raise UsageError((f"{path} holds no policy." if path.is_dir() else f"There is no folder {path}.") + cure)
 
 
+class Rebuilt(NamedTuple):
+    """An agent from its code, with the saved parameters as a tree, and the shapes of one episode's carry."""
+
+    agent: Agent
+    config: Any
+    task: Task
+    params: Tree
+    carry: Tree
+
+
 class SavedPolicy:
     """A stored policy, which acts on the CPU, on batches of observations in the form that agents see.
 
@@ -50,12 +62,15 @@ class SavedPolicy:
         memory: the shape and the dtype of each array of the policy's carry.
         remembers: whether its actions depend on that carry.
         program: the exported acting function, which takes `params` first.
+        folder: where it is stored.
+        description: its `policy.json`.
+        env: the spaces and the rules that it was trained with.
         batch_size: how many episodes the carry now holds, or None if they have yet to start.
     """
 
     def __init__(self, path: Path, sample: bool, seed: int, agent: Any) -> None:
-        folder = _find_folder(path)
-        description = policy_files.read_description(folder)
+        self.folder = folder = _find_folder(path)
+        self.description = description = policy_files.read_description(folder)
         try:
             self._describe(description)
             self.params = policy_files.read_params(folder, description)
@@ -72,7 +87,7 @@ class SavedPolicy:
                 self._use(export.deserialize(policy_files.read_export(folder, description, name)))
             except Exception as error:
                 why = f"JAX cannot read {folder / name} ({one_line(error)})"
-                self._use(self._rebuild(description, agent, sample, why))
+                self._use(self._export_again(agent, sample, why))
 
     def act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
         """An action for each observation. The memory is reset wherever `first` is true."""
@@ -84,11 +99,51 @@ class SavedPolicy:
         self._key = np.asarray(key)
         return np.asarray(action)
 
+    def as_seen(self, observation: Any, mask: Any) -> tuple[list[np.ndarray], bool]:
+        """The fields of one observation or of several stacked, as a batch, and whether they were stacked."""
+        if self.takes_mask != (mask is not None):
+            needed = 'needs mask=info["action_mask"], or mask=env.action_masks()'
+            raise ValueError(f"This policy {needed if self.takes_mask else 'was trained with no mask'}.")
+        if self.takes_mask:
+            is_stack = self._without_mask.batch_shape(observation)
+            flat = np.asarray(mask) != 0 if is_stack else masks.flatten(self.action_space, mask)
+            observation = masks.fold(observation, flat)
+        batch = self.observations.batch_shape(observation)
+        return self.observations.convert(observation, batch), bool(batch)
+
+    def rebuild(self, agent: Any, why: str) -> Rebuilt:
+        """Builds the agent again from its factory. Custom code runs only if the caller has named it.
+
+        `why` says what that is needed for, as the start of a sentence.
+        """
+        from repertory.core.storage.trees import named_leaves
+        from repertory.launch.lookup import agent_names, catalogue, factories
+        from repertory.launch.settings import fields
+
+        description, task = self.description, self.env.task(self.description.get("has_dataset", False))
+        if agent is None and not catalogue.is_built_in(description.get("agent")):
+            name = description.get("agent") or "the factory that it was trained with"
+            raise UsageError(f"{why}. To rebuild the policy, pass its agent: {name}.")
+        factory = agent_names.find_agent(agent or description["agent"])
+        config = fields.override(factories.default_config(factory), description["config"], "agent.")
+        with seeds.global_generators(description.get("seed", 0), "agent"):
+            built = factories.build_agent(factory, task, config=config)
+        if description.get("add_normaliser"):
+            built = factories.with_normaliser(built, task)
+        shapes = jax.eval_shape(lambda key: built.publish(built.init(key)), self._key)
+        saved = {name: array.shape for name, array in zip(description["params"], self.params, strict=True)}
+        if {name: leaf.shape for name, leaf in named_leaves(shapes).items()} != saved:
+            raise UsageError(f"{why}, and the saved parameters do not fit the agent's networks.")
+        carry = jax.eval_shape(lambda key: built.policy.reset(1, key), self._key)
+        return Rebuilt(
+            built, config, task, jax.tree.unflatten(jax.tree.structure(shapes), self.params), carry
+        )
+
     def _describe(self, description: dict[str, Any]) -> None:
         self.observation_space = space_json.from_json(description["observation_space"])
         self.action_space = space_json.from_json(description["action_space"])
         self.takes_mask = bool(description["takes_mask"])
-        self._env = EnvInfo(
+        self.env = EnvInfo(
             None,
             self.observation_space,
             self.action_space,
@@ -102,7 +157,9 @@ class SavedPolicy:
         self.observations = Observations(
             self.observation_space, checks_range=description.get("has_env", False)
         )
-        self.actions = self._env.actions
+        self.actions = self.env.actions
+        if self.takes_mask:
+            self._without_mask = Observations(self.observation_space["observation"])  # type: ignore[index]
         self.memory: list[dict[str, Any]] = [
             {"shape": list(map(int, leaf["shape"])), "dtype": file_io.as_dtype(leaf["dtype"])}
             for leaf in description["carry"]
@@ -130,23 +187,7 @@ class SavedPolicy:
             params, *examples = devices.on_host((self.params, *inputs))
             return functools.partial(jax.jit(step).lower(params, *examples).compile(), params)
 
-    def _rebuild(self, description: dict[str, Any], agent: Any, sample: bool, why: str) -> Any:
-        """Exports the policy again from its factory. Custom code runs only if the caller has named it."""
-        from repertory.core.storage.trees import named_leaves
-        from repertory.launch.lookup import agent_names, catalogue, factories
-        from repertory.launch.settings import fields
-
-        if agent is None and not catalogue.is_built_in(description.get("agent")):
-            name = description.get("agent") or "the factory that it was trained with"
-            raise UsageError(f"{why}. To rebuild the policy, pass its agent: {name}.")
-        factory = agent_names.find_agent(agent or description["agent"])
-        config = fields.override(factories.default_config(factory), description["config"], "agent.")
-        task = self._env.task()
-        with seeds.global_generators(description.get("seed", 0), "agent"):
-            built = factories.build_agent(factory, task, config=config)
-        params = jax.eval_shape(lambda key: built.publish(built.init(key)), self._key)
-        saved = {name: array.shape for name, array in zip(description["params"], self.params, strict=True)}
-        if {name: leaf.shape for name, leaf in named_leaves(params).items()} != saved:
-            raise UsageError(f"{why}, and the saved parameters do not fit the agent's networks.")
-        carry = jax.eval_shape(lambda key: built.policy.reset(1, key), self._key)
-        return export.export_policy(built.policy, params, carry, task.observation, greedy=not sample)
+    def _export_again(self, agent: Any, sample: bool, why: str) -> Any:
+        built, _, task, params, carry = self.rebuild(agent, why)
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
+        return export.export_policy(built.policy, shapes, carry, task.observation, greedy=not sample)

@@ -90,6 +90,8 @@ class PolicyWriter:
             "joint_actions": job.env.joint_actions,
             "goal_functions": job.env.goal_functions,
             "has_env": job.env.make_env is not None,
+            "has_dataset": job.has_dataset,
+            "add_normaliser": bool(job.run.add_normaliser),
             "seed": job.run.seed,
             "params": list(named_leaves(experiment.params.shapes)),
             "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from repertory.core.errors import UsageError
 from repertory.core.loops import evaluator
 from repertory.launch.base.console import say
 from repertory.launch.base.user_errors import as_usage_error
+from repertory.launch.job.resolve import env_maker
 from repertory.launch.lookup import env_names, origins
 from repertory.launch.policies.saved_policy import SavedPolicy, choose
 from repertory.launch.records import run_folder
@@ -46,11 +47,15 @@ def _may_be_the_same(given: str, stored: str | None) -> bool:
 
 
 def _settings(out: Path, description: dict[str, Any], env: str | None, env_kwargs: Any) -> RunSettings:
-    """The run's arguments for its environment are not given to another one."""
+    """The run's arguments for its environment are not given to another one. Its wrappers are."""
     stored = run_folder.settings(out)
     run = fields.override(
-        RunSettings(), {key: stored[key] for key in ("env_kwargs", "eval_max_steps") if key in stored}
+        RunSettings(),
+        {key: stored[key] for key in ("env_kwargs", "eval_max_steps", "wrapper") if key in stored},
     )
+    has_eval_env = any(stored.get(key, "none") != "none" for key in ("eval_env", "eval_env_kwargs"))
+    if has_eval_env and not env and env_kwargs is None:
+        say("This plays the training environment. For the run's evaluation one, give --env or --env-kwargs.")
     if env_kwargs is not None:
         return fields.override(run, {"env_kwargs": env_kwargs})
     if not (env and run.env_kwargs):
@@ -62,7 +67,7 @@ def _settings(out: Path, description: dict[str, Any], env: str | None, env_kwarg
     return dataclasses.replace(run, env_kwargs={})
 
 
-def _check_spaces(envs: EnvBatch, policy: SavedPolicy, exactly: bool) -> None:
+def check_spaces(observation_space: Any, action_space: Any, policy: SavedPolicy, exactly: bool) -> None:
     """Refuses an environment that the policy does not fit.
 
     Spaces that were inferred from a dataset have that dataset's bounds, so `exactly` is false for them, and
@@ -74,7 +79,7 @@ def _check_spaces(envs: EnvBatch, policy: SavedPolicy, exactly: bool) -> None:
             (path, leaf.shape, isinstance(leaf, gymnasium.spaces.Box)) for path, leaf in spaces.leaves(space)
         ]
 
-    pairs = (envs.observations.own, policy.observation_space), (envs.actions.own, policy.action_space)
+    pairs = (observation_space, policy.observation_space), (action_space, policy.action_space)
     for theirs, ours in pairs:
         if (
             space_json.from_json(space_json.to_json(theirs)) != ours
@@ -83,8 +88,8 @@ def _check_spaces(envs: EnvBatch, policy: SavedPolicy, exactly: bool) -> None:
         ):
             raise UsageError(f"The policy was trained on {ours}, and the environment has {theirs}.")
     own = policy.action_space
-    if isinstance(own, gymnasium.spaces.Discrete) and int(own.start + own.n - 1) not in envs.actions.own:
-        raise UsageError(f"The policy was trained on {own}, and the environment has {envs.actions.own}.")
+    if isinstance(own, gymnasium.spaces.Discrete) and int(own.start + own.n - 1) not in action_space:
+        raise UsageError(f"The policy was trained on {own}, and the environment has {action_space}.")
 
 
 def score(
@@ -98,6 +103,7 @@ def score(
     env: str | None,
     agent: str | None,
     env_kwargs: Any = None,
+    wrapper: Sequence[str] = (),
     purpose: str = "eval",
     wrap: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env,
     adapt: Callable[[EnvMaker], EnvMaker] = lambda make_env: make_env,
@@ -109,16 +115,20 @@ def score(
     """
     description = run_folder.describe(out)
     run = _settings(out, description, env, env_kwargs)
+    if wrapper:
+        run = fields.override(run, {"wrapper": wrapper})
+    if run.wrapper:
+        run_folder.expose_code(description)
     source = env_names.find_env(env) if env else _find_env(description, out)
     policy = SavedPolicy(choose(out, best), sample, seed, agent)
-    make_env = adapt(EnvMaker(source, run.env_kwargs, masked=policy.takes_mask))
+    make_env = adapt(dataclasses.replace(env_maker(source, run), masked=policy.takes_mask))
     env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluator.MAX_ENVS))]
     with contextlib.ExitStack() as stack:
         stack.enter_context(seeds.global_generators(seed, purpose))
         with as_usage_error("Cannot make the environment"):
             envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds, allow_fewer=True)
         stack.callback(envs.close)
-        _check_spaces(envs, policy, exactly=description["has_env"])
+        check_spaces(envs.observations.own, envs.actions.own, policy, exactly=description["has_env"])
         # Actions are scaled by the bounds that the policy was trained with, which may be a dataset's.
         envs.observations, envs.actions = policy.observations, policy.actions
         try:
@@ -133,4 +143,6 @@ def score(
         "mean_length": statistics.fmean(scores.lengths),
         "capped": scores.capped,
         "returns": scores.returns,
+        **({} if scores.info.success_rate is None else {"success_rate": scores.info.success_rate}),
+        "info": scores.info.means,
     }

@@ -23,6 +23,7 @@ _SHOWN = {
     "validation": "validation_loss",
     "return": "episode_return",
     "eval": "eval_return",
+    "success": "eval_success",
 }
 
 

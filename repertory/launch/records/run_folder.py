@@ -22,9 +22,9 @@ from gymnasium.envs.registration import EnvSpec
 from repertory.core.errors import UsageError
 from repertory.core.storage import file_io
 from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.lookup import catalogue, origins
+from repertory.launch.lookup import catalogue, origins, wrapper_names
 from repertory.launch.lookup.fingerprint import fingerprint
-from repertory.launch.records import json_lines, metrics_file
+from repertory.launch.records import curriculum, json_lines, metrics_file
 from repertory.launch.records.result import Result
 from repertory.launch.settings import settings_file
 
@@ -44,6 +44,7 @@ _RUN_FILES = (
     _HAS_SAVED,
     "history.jsonl",
     "report.html",
+    curriculum.FILE_NAME,
 )
 
 
@@ -78,9 +79,13 @@ def holds(out: Path, agent: str, env: str) -> bool:
     return (found.get("agent"), found.get("env")) == (origins.name_of(agent), origins.name_of(env))
 
 
-def discard(out: Path, also: str | None) -> None:
-    """Removes the files of a run that never began. `check_free` has shown that none was there before."""
-    if not any((out / name).exists() for name in ("policy", "checkpoints/000001")):
+def discard(out: Path, also: str | None, has_warm_start: bool) -> None:
+    """Removes the files of a run that never began. `check_free` has shown that none was there before.
+
+    With `--init-from`, a run has a policy and a checkpoint before it begins.
+    """
+    has_saved = any((out / name).exists() for name in ("policy", "checkpoints/000001"))
+    if not (any(row["updates"] for row in metrics_file.rows(out)) if has_warm_start else has_saved):
         for name in filter(None, ["run.json", *_RUN_FILES, also]):
             if (out / name).is_dir():
                 shutil.rmtree(out / name, ignore_errors=True)
@@ -107,6 +112,8 @@ def _code_locations(job: "Job") -> dict[str, Any]:
     modules = [
         name.rpartition(":")[0] for name in (job.env_name or "", *catalogue.split_name(job.agent_name or ""))
     ]
+    modules += [wrapper_names.module_of(str(each)) for each in job.run.wrapper]
+    modules.append(str(job.run.eval_env).rpartition(":")[0])
     if spec is not None:
         entry: Any = spec.entry_point
         if callable(entry):

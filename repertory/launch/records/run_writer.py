@@ -68,7 +68,9 @@ class RunWriter:
             self._first_update_seconds = round(time.monotonic() - self._caller.started, 3)
         if bottleneck.name(fields):
             self.time_shares = fields
-        curves = {name: value for name, value in fields.items() if not name.endswith("env_steps")}
+        curves = {
+            name: value for name, value in fields.items() if name not in ("env_steps", "eval_env_steps")
+        }
         counts = (row.get(f"eval_{name}", row[name]) for name in self.counts)
         with self.tolerating_disk_errors("the metrics"):
             json_lines.append(self._metrics_file, [row])

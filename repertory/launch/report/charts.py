@@ -19,7 +19,7 @@ from repertory.launch.report.aggregate import Curve
 LEFT, RIGHT, TOP, BOTTOM = 56, 428, 10, 200
 
 
-def _import_matplotlib() -> None:
+def import_matplotlib() -> None:
     """Imports matplotlib even if MPLBACKEND names a backend that is not installed, which would be an error.
 
     A run inherits such a value when a notebook starts it in another virtual environment.
@@ -55,7 +55,7 @@ def _axis(low: float, high: float) -> tuple[np.ndarray, list[str]]:
 
 def chart(title: str, x_label: str, curves: Mapping[int, Curve]) -> dict[str, Any]:
     """All that the template needs to draw one chart. Each curve's key is the number of its colour."""
-    _import_matplotlib()
+    import_matplotlib()
     from matplotlib.transforms import Bbox, BboxTransform
 
     heights = np.concatenate([part for curve in curves.values() for part in curve[1:] if part is not None])

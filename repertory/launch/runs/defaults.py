@@ -29,7 +29,7 @@ def _others() -> str:
     return " or ".join(name for name, each in LAUNCHERS.items() if each.is_installed() and name != "compiled")
 
 
-def _check_compiled(source: Source, env: EnvInfo) -> None:
+def _check_compiled(run: RunSettings, source: Source, env: EnvInfo) -> None:
     if isinstance(source, Dataset):
         raise UsageError(
             f"The compiled launcher is for agents that gather experience, and this one learns from a dataset "
@@ -40,10 +40,13 @@ def _check_compiled(source: Source, env: EnvInfo) -> None:
             "The compiled launcher cannot serve +her, which calls compute_reward in Python. "
             f"Use --launcher {_others()}."
         )
+    if run.wrapper:
+        raise UsageError(f"The compiled launcher cannot run a --wrapper. Use --launcher {_others()}.")
     if not env.can_compile:
+        either = " or its --eval-env" * (run.eval_env is not None)
         raise UsageError(
-            "The compiled launcher needs a JAX environment, with no Python wrapper, and this one runs in "
-            f"Python. Use --launcher {_others()}."
+            f"The compiled launcher needs a JAX environment, with no Python wrapper, and this one{either} "
+            f"runs in Python. Use --launcher {_others()}."
         )
 
 
@@ -59,9 +62,10 @@ def _launcher(run: RunSettings, source: Source, env: EnvInfo, say: Say) -> Any:
                 f"Or use {_others()}."
             )
         if asked == "compiled":
-            _check_compiled(source, env)
+            _check_compiled(run, source, env)
         return asked
-    if env.make_env and env.make_env.is_jax and not (isinstance(source, Dataset) or run.replay_process):
+    is_jax = env.can_compile and env.make_env and env.make_env.is_jax
+    if is_jax and not (isinstance(source, Dataset) or run.replay_process):
         return "compiled"
     if LAUNCHERS["launchpad"].is_installed():
         return "launchpad"

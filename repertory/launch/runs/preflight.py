@@ -44,7 +44,14 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    agent: Any, env: Any, out: Path, layers: Layers, say: Say, arrays: Any = None, saved_spaces: Any = None
+    agent: Any,
+    env: Any,
+    out: Path,
+    layers: Layers,
+    say: Say,
+    arrays: Any = None,
+    saved_spaces: Any = None,
+    has_curriculum: bool = False,
 ) -> Prepared:
     """Resolves names and settings, checks any dataset, and traces the agent. Nothing is started or written.
 
@@ -57,7 +64,11 @@ def prepare(
     sampler, (name, source) = job.load_dataset(built, arrays, say), main_source(built)
     run = job.run if job.env.make_env else dataclasses.replace(job.run, eval_episodes=0)
     updates_per_epoch = sampler.updates_per_epoch(name) if sampler and isinstance(source, Dataset) else None
-    job = dataclasses.replace(job, run=defaults.complete(run, source, job.env, updates_per_epoch, say))
+    can_compile = all(each.can_compile for each in filter(None, [job.env, job.eval_env]))
+    run = defaults.complete(
+        run, source, dataclasses.replace(job.env, can_compile=can_compile), updates_per_epoch, say
+    )
+    job = dataclasses.replace(job, run=run, has_curriculum=has_curriculum)
     limits.check_actors(job.run)
     _check_inline_copies(job)
     with as_usage_error("Cannot build the agent"):

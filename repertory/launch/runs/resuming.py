@@ -1,6 +1,7 @@
 """`resume`: a run, from its last checkpoint. A changed setting is applied or refused, never ignored."""
 
 import dataclasses
+import functools
 import json
 import sys
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
 from repertory.launch.lookup import catalogue
 from repertory.launch.policies import rebuilding
-from repertory.launch.records import run_folder
+from repertory.launch.records import curriculum, run_folder
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.result import Result
 from repertory.launch.runs import preflight, stored_settings, training
@@ -57,6 +58,8 @@ def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedChe
         if saved_settings[name] not in (asked, getattr(job.run, name)):
             was = fields.spell(saved_settings[name])
             raise UsageError(f"{name} cannot change on a resume. It was {was}.")
+    if saved_settings.get("init_from", "none") != fields.spell(job.run.init_from):
+        raise UsageError("init_from cannot change on a resume. It is for a new run.")
     if json.loads(json.dumps(job.env.describe_spaces())) != saved.manifest["spaces"]:
         raise UsageError(f"The environment's spaces are not those that {job.out} was trained on.")
     before = stored_settings.config_at_checkpoint(job, saved)
@@ -136,7 +139,11 @@ def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any
         stored = stored_settings.still_valid(out, in_file, asked)
         layers = [(stored, f"{out / 'config.toml'}: "), given, (flags, "")]
         spaces = saved.manifest["spaces"] if saved else None
-        prepared = preflight.prepare(agent, env, out, layers, say, saved_spaces=spaces)
+        env_changes = curriculum.read(out)
+        prepare = functools.partial(
+            preflight.prepare, saved_spaces=spaces, has_curriculum=caller.has_curriculum or bool(env_changes)
+        )
+        prepared = prepare(agent, env, out, layers, say)
         actors_changed = prepared.job.run.actors != stored.get("actors")
         if (
             isinstance(prepared.experiment.plan.source, Queue)
@@ -144,8 +151,10 @@ def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any
             and "envs_per_actor" not in asked
         ):
             stored.pop("envs_per_actor", None)  # It was each actor's share of a round.
-            prepared = preflight.prepare(agent, env, out, layers, lambda notice: None, saved_spaces=spaces)
+            prepared = prepare(agent, env, out, layers, lambda notice: None)
         _mention_changed_defaults(prepared.job, description)
+        if env_changes and not caller.has_curriculum:
+            say("The environments get the changes that a callback has made. For more, give it again.")
         opened = reopen(prepared, saved, in_file)
         return opened if isinstance(opened, Result) else training.launch(opened, caller)
 

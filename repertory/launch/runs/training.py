@@ -19,8 +19,9 @@ from repertory.launch.multihost.serving import Announcer
 from repertory.launch.records import bottleneck, run_folder
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.result import Result, RunFailed
-from repertory.launch.report import report_page
+from repertory.launch.report import writing
 from repertory.launch.runs import preflight
+from repertory.launch.runs.init_from import adopting, starting
 from repertory.launch.runs.preflight import Prepared
 from repertory.launch.settings import fields, overrides, settings_file
 from repertory.launch.supervision.run_state import RunState
@@ -53,7 +54,8 @@ def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any],
     """Runs `repertory.train`, whose docstring gives the arguments."""
     (flags, arrays), out = split_dataset(flags), run_folder.choose(out, agent, env)
     run_folder.check_free(out, None if arrays is None else OWN_DATASET)
-    prepared = preflight.prepare(agent, env, out, [overrides.as_layer(config), (flags, "")], say, arrays)
+    layers = adopting.with_source_settings(agent, [overrides.as_layer(config), (flags, "")], say)
+    prepared = preflight.prepare(agent, env, out, layers, say, arrays, has_curriculum=caller.has_curriculum)
     check_launch(prepared.job)
     with opening(prepared, arrays) as opened:
         return launch(opened, caller)
@@ -63,14 +65,17 @@ def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any],
 def opening(prepared: Prepared, arrays: Any) -> Iterator[Opened]:
     """Claims the folder of a new run, for the length of a `with` block."""
     out, own_dataset = prepared.job.out, None if arrays is None else OWN_DATASET
+    warm_start = starting.WarmStart(prepared, arrays) if prepared.job.run.init_from else None
     with run_folder.locked(out):
         run_folder.check_free(out, own_dataset)  # Another run may have used the folder in the meantime.
         if arrays is not None:
             _store_dataset(arrays, out)
         try:
-            yield Opened("Training", prepared, lambda state: StartPoint())
+            if warm_start:
+                warm_start.save()
+            yield Opened("Training", prepared, warm_start.begin if warm_start else lambda state: StartPoint())
         except UsageError:  # The learner refused to start. The corrected command should find the folder free.
-            run_folder.discard(out, own_dataset)
+            run_folder.discard(out, own_dataset, has_warm_start=bool(warm_start))
             raise
 
 
@@ -93,7 +98,7 @@ class _Recorded:
             (job.out / "logs").mkdir(exist_ok=True)
             (job.out / "result.json").unlink(missing_ok=True)
             _say_start(opened.verb, opened.prepared)
-            self._state = RunState(job, experiment, caller, signals)
+            self._state = RunState(job, experiment, caller.follow(job), signals)
 
     def ready(self, announce_end: Callable[[], None]) -> Launch:
         (job, experiment, sampler), state = self._opened.prepared, self._state
@@ -167,7 +172,7 @@ def launch_together(runs: Sequence[tuple[Opened, Caller]]) -> list[Result | RunF
 
 def write_report(folders: Sequence[Path], file: Path | None) -> None:
     try:
-        report_page.write(folders, file)
+        writing.write(folders, file)
     except UsageError as error:  # A report can be written later, so this is no reason to fail the run.
         say(str(error))
 

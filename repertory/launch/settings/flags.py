@@ -21,11 +21,13 @@ class Listed:
         group: the heading above the flag.
         value_name: a name for the value, where the one derived from its type would say too little.
         default: what the run does when the field is left at None.
+        repeats: whether the flag is given once for each of the field's values.
     """
 
     group: str = ""
     value_name: str = ""
     default: str = ""
+    repeats: bool = False
 
 
 class Flag(NamedTuple):
@@ -39,6 +41,7 @@ class Flag(NamedTuple):
         default: the default as text.
         help: the field's help line.
         is_switch: whether the flag may be given without a value, which then means true.
+        repeats: whether the flag may be given several times.
     """
 
     setting: str
@@ -48,6 +51,7 @@ class Flag(NamedTuple):
     default: str
     help: str
     is_switch: bool
+    repeats: bool
 
 
 def describe(settings: Any, prefix: str = "") -> list[Flag]:
@@ -68,9 +72,10 @@ def describe(settings: Any, prefix: str = "") -> list[Flag]:
                 flag=f"--{prefix}{name.replace('_', '-')}",
                 group=listed.group,
                 value_name=f"[{value_name}]" if is_switch else value_name,
-                default=worked_out or _as_typed(default),
+                default=worked_out or _as_typed(None if listed.repeats and not default else default),
                 help=" ".join(filter(None, (getattr(note, "description", None) for note in notes))),
                 is_switch=is_switch,
+                repeats=listed.repeats,
             )
         )
     return flags

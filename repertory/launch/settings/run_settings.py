@@ -1,7 +1,11 @@
 """The settings of a run, as opposed to those of its agent."""
 
 import dataclasses
+import os
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
+
+import pydantic
 
 from repertory.core.config import about
 from repertory.launch.settings.flags import Listed
@@ -10,6 +14,15 @@ _TRAINING, _EVALUATION, _DATASETS = "Training", "Evaluation", "Datasets"
 _RECOVERY, _HARDWARE, _DEBUGGING = "Checkpoints and restarts", "Processes and devices", "Debugging"
 _RULES = "How agents see the environment"
 MOST_ENVS = 100_000
+
+
+def _one_or_many(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [each for each in values if each is not None and str(each).lower() != "none"]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,6 +70,18 @@ class RunSettings:
     env_kwargs: Annotated[
         dict[str, Any], about("keyword arguments for the environment"), Listed(_TRAINING)
     ] = dataclasses.field(default_factory=dict)
+    wrapper: Annotated[
+        tuple[str | Callable[..., Any], ...],
+        pydantic.BeforeValidator(_one_or_many),
+        about("module:Class or file.py:callable, with any JSON arguments after an =; repeat it for several"),
+        Listed(_TRAINING, "SPEC", repeats=True),
+    ] = ()
+    init_from: Annotated[
+        str | None,
+        pydantic.BeforeValidator(_path_as_text),
+        about("start from the networks and normalisers of another run, or of its `best` folder"),
+        Listed(_TRAINING, "DIR"),
+    ] = None
     action_masks: Annotated[
         bool | None,
         about("honour the environment's action masks"),
@@ -71,6 +96,11 @@ class RunSettings:
         bool | None,
         about("where action bounds are +/-100 or wider, policy-gradient agents start exploring at scale 1"),
         Listed(_RULES, default="true, unless the run has a dataset"),
+    ] = None
+    add_normaliser: Annotated[
+        bool | None,
+        about("standardise observations for an agent that does not do so itself"),
+        Listed(_RULES, default="true if the run of --init-from did"),
     ] = None
     stop_at_return: Annotated[
         float | None,
@@ -91,6 +121,16 @@ class RunSettings:
         int | None,
         about("truncate evaluation episodes after this many steps", ge=1),
         Listed(_EVALUATION, default="the environment's time limit, or 10000 if it has none"),
+    ] = None
+    eval_env: Annotated[
+        str | Callable[..., Any] | None,
+        about("evaluate on this environment, which must have the same spaces"),
+        Listed(_EVALUATION, "ENV", default="the training environment"),
+    ] = None
+    eval_env_kwargs: Annotated[
+        dict[str, Any] | None,
+        about("keyword arguments for the evaluation's environment, in place of env_kwargs"),
+        Listed(_EVALUATION, default="env_kwargs, unless eval_env is another environment"),
     ] = None
     dataset: Annotated[
         str | None,

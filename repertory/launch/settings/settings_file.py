@@ -48,12 +48,12 @@ def _survives_toml(value: Any) -> bool:
 def to_toml(run: RunSettings, config: Any) -> str:
     """All settings as TOML. Reading the text back and applying it gives the same settings."""
     values = {name: _none_as_text(getattr(run, name)) for name in fields.hints(run)}
-    if not _survives_toml(run.env_kwargs):
+    for name in (each for each in ("env_kwargs", "eval_env_kwargs") if not _survives_toml(values[each])):
         try:
-            values["env_kwargs"] = json.dumps(run.env_kwargs)
+            values[name] = json.dumps(values[name])
         except TypeError as error:
             raise UsageError(
-                f"env_kwargs must be plain data ({error}). Pass other objects in an environment factory."
+                f"{name} must be plain data ({error}). Pass other objects in an environment factory."
             ) from error
     agent = {name: _none_as_text(getattr(config, name)) for name in fields.hints(config)}
     for name, value in agent.items():

@@ -34,7 +34,7 @@ def test_only_a_termination_has_discount_zero(terminated, truncated, discount):
     steps = [batch.reset()] + [batch.step(np.zeros(1, int)) for _ in range(3)]
     assert [step.step_type[0] for step in steps] == [FIRST, MID, LAST, FIRST]
     assert [step.discount[0] for step in steps] == [1, 1, discount, 1]
-    assert (batch.steps, batch.episodes) == (2, [(0, 2.0, 2)])
+    assert (batch.steps, batch.episodes) == (2, [(0, 2.0, 2, {})])
 
 
 def test_dm_env_terminations_and_time_limits_stay_apart():
@@ -157,7 +157,9 @@ def test_evaluation_caps_an_env_that_never_ends(max_steps, length):
 
 def test_evaluation_respects_a_factorys_own_long_time_limit():
     batch = batch_of(lambda: gymnasium.wrappers.TimeLimit(envs.Constant(terminated=False), STEP_CAP + 5))
-    assert evaluate(batch, idle, episodes=1) == Scores([STEP_CAP + 5], [STEP_CAP + 5], capped=0)
+    assert evaluate(batch, idle, episodes=1) == Scores(
+        [STEP_CAP + 5], [STEP_CAP + 5], capped=0, info=(None, {})
+    )
 
 
 SCRIPT = """

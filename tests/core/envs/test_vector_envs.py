@@ -90,7 +90,7 @@ def test_a_round_holds_every_step_that_a_batch_took_in_it(mode, length):
     windows, rollout = counted(Queue(length=length, batch=3), mode, 20)
     assert len(windows["obs"]) == 3 * 20
     assert assert_real_steps_once_each(windows) == rollout.env_steps > 10 * length
-    episodes = rollout.take_episodes()
+    episodes = [each[:2] for each in rollout.take_episodes()]
     assert {(1, 1), (3 + 4, 2)} <= set(episodes) and {length for _, length in episodes} <= {1, 2, 3, 4, 7}
 
 
@@ -322,7 +322,8 @@ def test_atari_batches_show_what_single_games_show(game, monkeypatch):
             difference = np.abs(rows[0].fields[0].astype(int) - rows[1].fields[0])
             assert difference.max() <= 1, rows[0].step_type
             single.step_into(rows[0], action), batch.step_into(rows[1], action)
-        assert single.episodes == batch.episodes and len(batch.episodes) >= 2
+        assert [each[:3] for each in single.episodes] == [each[:3] for each in batch.episodes]
+        assert len(batch.episodes) >= 2
 
 
 @needs_atari

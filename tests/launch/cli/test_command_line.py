@@ -28,9 +28,11 @@ def calls(monkeypatch):
         "repertory.resume",
         "repertory.launch.multihost.joining.join",
         "repertory.launch.runs.check_agent.check",
-        "repertory.launch.report.report_page.write",
     ):
         monkeypatch.setattr(target, lambda **arguments: seen.append(arguments))
+    monkeypatch.setattr(
+        "repertory.report", lambda folders, out, **others: seen.append({"folders": folders, "file": out})
+    )
     return seen
 
 

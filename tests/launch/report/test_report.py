@@ -25,7 +25,7 @@ from repertory.agents import dqn
 from repertory.launch import cli
 from repertory.launch.lookup import origins
 from repertory.launch.records.tensorboard import EventFile
-from repertory.launch.report import aggregate, charts, report_page
+from repertory.launch.report import aggregate, charts, run_groups
 
 FIXTURE = harness.FIXTURES / "launchpad-dqn-1"
 MARKUP = '<script>alert("x")</script><img src=x>'
@@ -89,7 +89,7 @@ def test_a_long_run_is_thinned_without_moving_its_score_or_its_curve(tmp_path):
     out = Path(copy(tmp_path / "run", 0))
     rows = ({"env_steps": n, "updates": n, "seconds": n / 9, "episode_return": n} for n in range(50_000))
     (out / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    run = report_page._Run(out)
+    run = run_groups.Run(out)
     assert run.score("episode_return") == pytest.approx(47_499.5, abs=1)
     assert len(run.series["episode_return"].value) < 4000
     np.testing.assert_allclose(*run.curve("episode_return")[:2])
@@ -182,9 +182,9 @@ import os, sys
 from pathlib import Path
 os.environ["MPLBACKEND"] = {backend!r}
 import repertory.launch.runs.training
-from repertory.launch.report import report_page
+from repertory.launch.report import writing
 assert "matplotlib" not in sys.modules
-report_page.write([Path({str(FIXTURE)!r})], Path("page.html"))
+writing.write([Path({str(FIXTURE)!r})], Path("page.html"))
 assert "matplotlib.ticker" in sys.modules and "matplotlib.figure" not in sys.modules
 assert os.environ["MPLBACKEND"] != "svg" or sys.modules["matplotlib"].get_backend() == "svg"
 """

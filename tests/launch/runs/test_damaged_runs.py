@@ -19,7 +19,7 @@ import repertory
 from repertory.agents import dqn
 from repertory.core.errors import UsageError
 from repertory.launch import cli
-from repertory.launch.report import report_page
+from repertory.launch.report import writing
 
 AGENT, ENV = f"{harness.SUPPORT / 'agents.py'}:drifter", f"{harness.SUPPORT / 'envs.py'}:Aim"
 OBSERVATIONS = np.array([[99.0], [101.0]])
@@ -81,7 +81,7 @@ def check_damage(original, folder, name, how, place):
         with contextlib.suppress(UsageError):
             assert actions(out / policy) == actions(original / policy)
     with contextlib.suppress(UsageError):
-        report_page.write([out], None)
+        writing.write([out], None)
     policy_files = {file: file.read_bytes() for file in out.glob("policy/*")}
     try:
         result = repertory.resume(out)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from repertory.core.chunk import Array, Tree
 from repertory.core.envs import spaces as nested
-from repertory.core.envs.jax_envs.jax_env import JaxEnv, Outcome
+from repertory.core.envs.jax_envs.jax_env import JaxEnv, Outcome, numbers_in
 from repertory.core.errors import UsageError
 
 _BRAX_EPISODE_LENGTH = 1000
@@ -68,21 +68,23 @@ def adapt(wrapped: Any) -> JaxEnv:
     env, length, repeat = _without_training_wrappers(wrapped)
 
     @jax.jit
-    def reset(key: Array) -> Outcome:
+    def reset(key: Array, params: None = None) -> Outcome:
         state = env.reset(key)
         return Outcome(state, _observation(state))
 
     def step_once(state: Any, action: Array) -> Any:
         return env.step(jax.tree.map(jnp.asarray, state), action)  # A step may write to the state's dicts.
 
-    def step(state: Any, action: Array, key: Array) -> Outcome:
+    def step(state: Any, action: Array, key: Array, params: None) -> Outcome:
         state, step_again = step_once(state, action), jax.jit(step_once)
         reward = state.reward
         for _ in range(repeat - 1):
             ended, following = state.done != 0, step_again(state, action)
             reward += jnp.where(ended, 0, following.reward)
             state = jax.tree.map(lambda old, new, ended=ended: jnp.where(ended, old, new), state, following)
-        return Outcome(state, _observation(state), reward, state.done)
+        return Outcome(
+            state, _observation(state), reward, state.done, info=numbers_in({**state.info, **state.metrics})
+        )
 
     shapes = jax.eval_shape(reset, jax.ShapeDtypeStruct((2,), np.uint32)).observation
     observation_space = nested.as_space(

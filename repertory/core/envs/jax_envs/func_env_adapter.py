@@ -5,29 +5,35 @@ from typing import Any
 import jax
 
 from repertory.core.chunk import Array, Tree
-from repertory.core.envs.jax_envs.jax_env import JaxEnv, Outcome, mask_in
+from repertory.core.envs.jax_envs.jax_env import JaxEnv, Outcome, mask_in, numbers_in
 
 
 def adapt(env: Any, time_limit: int | None = None) -> JaxEnv:
     """A FuncEnv has no time limit of its own, so one comes from the caller or from `max_episode_steps`."""
-    params = getattr(env, "default_params", None)
-    given = () if params is None else (params,)  # Its methods may have defaults of their own, or no params.
 
-    def seen(state: Tree, key: Array) -> Outcome:
-        mask = mask_in(env.state_info(state, *given))
-        return Outcome(state, env.observation(state, key, *given), mask=mask)
+    def call(name: str, params: Any, *arguments: Any) -> Any:
+        """Its methods may have default params of their own, or take none."""
+        return getattr(env, name)(*arguments, *([] if params is None else [params]))
 
-    def reset(key: Array) -> Outcome:
+    def seen(state: Tree, key: Array, params: Any) -> Outcome:
+        info = call("state_info", params, state)
+        observation = call("observation", params, state, key)
+        return Outcome(state, observation, mask=mask_in(info), info=numbers_in(info))
+
+    def reset(key: Array, params: Any) -> Outcome:
         state_key, observation_key = jax.random.split(key)
-        return seen(env.initial(state_key, *given), observation_key)
+        return seen(call("initial", params, state_key), observation_key, params)
 
-    def step(before: Tree, action: Tree, key: Array) -> Outcome:
+    def step(before: Tree, action: Tree, key: Array, params: Any) -> Outcome:
         keys = jax.random.split(key, 4)
-        state = env.transition(before, action, keys[0], *given)
-        return seen(state, keys[1])._replace(
-            reward=env.reward(before, action, state, keys[2], *given),
-            terminated=env.terminal(state, keys[3], *given),
+        state = call("transition", params, before, action, keys[0])
+        after = seen(state, keys[1], params)
+        return after._replace(
+            reward=call("reward", params, before, action, state, keys[2]),
+            terminated=call("terminal", params, state, keys[3]),
+            info={**(after.info or {}), **numbers_in(call("transition_info", params, before, action, state))},
         )
 
     limit = time_limit or getattr(env, "max_episode_steps", None)
-    return JaxEnv(reset, step, env.observation_space, env.action_space, limit)
+    params = getattr(env, "default_params", None)
+    return JaxEnv(reset, step, env.observation_space, env.action_space, limit, params)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Array, Tree
-from repertory.core.envs.jax_envs.jax_env import JaxEnv, Outcome, mask_in
+from repertory.core.envs.jax_envs.jax_env import JaxEnv, Outcome, mask_in, numbers_in
 from repertory.core.errors import UsageError
 
 
@@ -63,11 +63,11 @@ def adapt(env: Any, params: Any = None) -> JaxEnv:
     if limit is not None and limit == 1 and not hasattr(env, "is_truncated"):
         limit = None
 
-    def reset(key: Array) -> Outcome:
+    def reset(key: Array, params: Any) -> Outcome:
         observation, state = env.reset_env(key, params)
         return Outcome(state, observation)
 
-    def step(before: Tree, action: Tree, key: Array) -> Outcome:
+    def step(before: Tree, action: Tree, key: Array, params: Any) -> Outcome:
         observation, state, reward, done, info = env.step_env(key, before, action, params)
         terminated = done
         if limit is not None:
@@ -77,9 +77,11 @@ def adapt(env: Any, params: Any = None) -> JaxEnv:
         truncated = jnp.logical_and(done, jnp.logical_not(terminated))
         if hasattr(env, "is_truncated"):
             truncated |= env.is_truncated(state, params)
+        numbers = numbers_in(info)
+        numbers.pop("discount", None)  # Every gymnax environment has it, and it only repeats `done`.
         return Outcome(
-            state, observation, reward, jnp.logical_and(done, terminated), truncated, mask_in(info)
+            state, observation, reward, jnp.logical_and(done, terminated), truncated, mask_in(info), numbers
         )
 
     observation_space, action_space = _space(env.observation_space(params)), _space(env.action_space(params))
-    return JaxEnv(reset, step, observation_space, action_space, None if limit is None else int(limit))
+    return JaxEnv(reset, step, observation_space, action_space, None if limit is None else int(limit), params)

@@ -1,6 +1,8 @@
 """One interface for every JAX environment, and the checks of one that need only its shapes."""
 
-from collections.abc import Callable
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +11,18 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Array, Tree
-from repertory.core.envs import masks
+from repertory.core.envs import episode_info, masks
 from repertory.core.envs import spaces as nested
 from repertory.core.envs.actions import Actions, choice_sizes
 from repertory.core.envs.observations import BadObservation, Observations
-from repertory.core.errors import UsageError
+from repertory.core.errors import UsageError, one_line
 
 
 class Outcome(NamedTuple):
-    """What one copy gives for a reset or a step. `mask` is None unless it comes beside the observation."""
+    """What one copy gives for a reset or a step. `mask` is None unless it comes beside the observation.
+
+    `info` has the step's numbers by name, which a JaxEnv gives as float32, and as zeros after a reset.
+    """
 
     state: Tree
     observation: Tree
@@ -25,6 +30,12 @@ class Outcome(NamedTuple):
     terminated: Array = False
     truncated: Array = False
     mask: Array | None = None
+    info: Mapping[str, Array] | None = None
+
+
+def numbers_in(info: Any) -> dict[str, Array]:
+    """The entries of an `info` dict that are single numbers."""
+    return {str(key): value for key, value in (info or {}).items() if episode_info.is_number(value)}
 
 
 def mask_in(info: Any) -> Array | None:
@@ -42,6 +53,10 @@ def _wide_enough(before: Any, after: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(np.broadcast_shapes(before.shape, after.shape), dtype)
 
 
+def _replaced(params: Any, changed: Mapping[str, Array]) -> Any:
+    return dataclasses.replace(params, **changed) if changed else params
+
+
 class JaxEnv:
     """An environment as two pure functions for one copy. It never resets by itself.
 
@@ -49,8 +64,9 @@ class JaxEnv:
     `reset` and `step` give results of the same shapes and dtypes, as a loop needs them.
 
     Args:
-        reset: `key -> Outcome`.
-        step: `(state, action, key) -> Outcome`.
+        reset: `(key, params) -> Outcome`.
+        step: `(state, action, key, params) -> Outcome`.
+        params: the environment's params, if it has any. A curriculum can change the fields of a dataclass.
 
     Attributes:
         time_limit: the most steps that an episode can have, if the environment says.
@@ -59,27 +75,32 @@ class JaxEnv:
 
     def __init__(
         self,
-        reset: Callable[[Array], Outcome],
-        step: Callable[[Tree, Tree, Array], Outcome],
+        reset: Callable[[Array, Any], Outcome],
+        step: Callable[[Tree, Tree, Array, Any], Outcome],
         observation_space: spaces.Space,
         action_space: spaces.Space,
         time_limit: int | None,
+        params: Any = None,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.time_limit = time_limit
         self._observations, self._options = Observations(observation_space), sum(choice_sizes(action_space))
         # A physics engine takes seconds to trace, and with jit that is done only once.
-        self._reset, self._step = jax.jit(reset), jax.jit(step)
+        self._reset = jax.jit(lambda key, changed: reset(key, _replaced(params, changed)))
+        self._step = jax.jit(
+            lambda state, action, key, changed: step(state, action, key, _replaced(params, changed))
+        )
+        self._params, self._changed = params, dict[str, Array]()
         key, actions = jax.ShapeDtypeStruct((2,), np.uint32), Actions(action_space)
         action = jax.eval_shape(
             lambda: jax.tree.map(
                 lambda leaf: leaf[0], actions.decode(jnp.zeros((1, *actions.seen.shape), actions.seen.dtype))
             )
         )
-        first = jax.eval_shape(self._reset, key)
+        self._action, first = action, jax.eval_shape(self._reset, key, {})
         self._state, before = _shapes(first.state), None
         while self._state != before:
-            before, stepped = self._state, jax.eval_shape(self._step, self._state, action, key)
+            before, stepped = self._state, jax.eval_shape(self._step, self._state, action, key, {})
             fields: Any = jax.tree.structure(stepped.state), jax.tree.structure(before)
             if fields[0] != fields[1]:
                 raise UsageError(
@@ -88,6 +109,7 @@ class JaxEnv:
                 )
             self._state = jax.tree.map(_wide_enough, before, stepped.state)
         self.has_mask = bool(self._options) and any(each.mask is not None for each in (first, stepped))
+        self._info_keys = list(stepped.info or ())
         for outcome in (first, stepped):
             self._check(outcome)
         # Fields are not narrowed to their space's dtype here, so that a value outside it can be noticed.
@@ -97,10 +119,43 @@ class JaxEnv:
         ]
 
     def reset(self, key: Array) -> Outcome:
-        return self._regular(self._reset(key))
+        return self._regular(self._reset(key, self._changed))
 
     def step(self, state: Tree, action: Tree, key: Array) -> Outcome:
-        return self._regular(self._step(state, action, key))
+        return self._regular(self._step(state, action, key, self._changed))
+
+    @property
+    def params(self) -> dict[str, Array]:
+        """The params that can change while the environment runs, with their present values."""
+        fields = vars(self._params) if dataclasses.is_dataclass(self._params) else {}
+        numeric = {
+            name: value
+            for name, value in fields.items()
+            if isinstance(value, int | float | np.ndarray | jax.Array) and name != "max_steps_in_episode"
+        }
+        return {**numeric, **self._changed}
+
+    def with_params(self, changed: Mapping[str, Array]) -> "JaxEnv":
+        """The same environment with other values of these params, which may be traced."""
+        other = copy.copy(self)
+        other._changed = dict(changed)
+        return other
+
+    def as_param(self, name: str, value: Any) -> np.ndarray:
+        """A new value for one of `params`, as an array. Raises UsageError if it cannot take that place."""
+        old, new = np.asarray(self.params[name]), np.asarray(value)
+        if new.dtype.kind not in "biuf" or new.shape != old.shape:
+            raise UsageError(f"The param {name!r} needs numbers of shape {old.shape}, not {value!r}.")
+        array = new.astype(jax.dtypes.canonicalize_dtype(np.result_type(old, new)))
+        try:
+            env, key = self.with_params({name: array}), jax.ShapeDtypeStruct((2,), np.uint32)
+            jax.eval_shape(env.reset, key), jax.eval_shape(env.step, self._state, self._action, key)
+        except Exception as error:
+            raise UsageError(
+                f"The param {name!r} cannot change during a run, since the environment needs its value in "
+                f"order to compile. {one_line(error)}"
+            ) from error
+        return array
 
     def _check(self, outcome: Outcome) -> None:
         try:
@@ -134,4 +189,5 @@ class JaxEnv:
             outcome.terminated.reshape(()) != 0,
             outcome.truncated.reshape(()) != 0,
             mask.reshape(-1).astype(np.float32) if self.has_mask else None,
+            {key: jnp.float32((outcome.info or {}).get(key, 0)).reshape(()) for key in self._info_keys},
         )

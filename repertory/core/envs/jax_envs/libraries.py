@@ -105,7 +105,7 @@ def on_host(env: "JaxEnv", count: int, seed: int) -> gymnasium.vector.VectorEnv:
 
 def behind(env: gymnasium.Env) -> "JaxEnv | None":
     """The JaxEnv of a batch of one from `on_host`, or None for any other environment."""
-    return getattr(env.batch, "jax_env", None) if isinstance(env, OneOfBatch) else None
+    return getattr(env.batch.unwrapped, "jax_env", None) if isinstance(env, OneOfBatch) else None
 
 
 def adapt_wrapped(env: gymnasium.Env, time_limit: int | None) -> "JaxEnv":

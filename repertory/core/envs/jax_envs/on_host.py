@@ -17,15 +17,15 @@ from repertory.core.envs.jax_envs.jax_env import JaxEnv
 
 # The environment is a static argument, so that all batches of one size share a compilation.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _reset(env: JaxEnv, count: int, key: Array) -> tuple[Copies, Array]:
+def _reset(env: JaxEnv, count: int, params: Tree, key: Array) -> tuple[Copies, Array]:
     key, reset_key = jax.random.split(key)
-    return copies.reset(env, count, reset_key), key
+    return copies.reset(env.with_params(params), count, reset_key), key
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _step(env: JaxEnv, before: Copies, actions: Tree, key: Array) -> tuple[Copies, Array]:
+def _step(env: JaxEnv, params: Tree, before: Copies, actions: Tree, key: Array) -> tuple[Copies, Array]:
     keys = jax.random.split(key, 3)
-    return copies.step_or_reset(env, before, actions, keys[1:]), keys[0]
+    return copies.step_or_reset(env.with_params(params), before, actions, keys[1:]), keys[0]
 
 
 class JaxBatch(VectorEnv):
@@ -38,20 +38,28 @@ class JaxBatch(VectorEnv):
         self.observation_space = batch_space(env.observation_space, num_envs)
         self.action_space = batch_space(env.action_space, num_envs)
         self._key: Array = np.array([0, seed], np.uint32)
+        self._changed: dict[str, np.ndarray] = {}
+
+    @property
+    def params_now(self) -> dict[str, Array]:
+        return self.jax_env.with_params(self._changed).params
+
+    def set_param(self, name: str, value: Any) -> None:
+        self._changed[name] = self.jax_env.as_param(name, value)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         key = self._key if seed is None else np.array([0, seed], np.uint32)
-        self._copies, self._key = _reset(self.jax_env, self.num_envs, key)
+        self._copies, self._key = _reset(self.jax_env, self.num_envs, self._changed, key)
         observations, *_, info = self._results()
         return observations, info
 
     def step(self, actions: Any) -> Any:
-        self._copies, self._key = _step(self.jax_env, self._copies, actions, self._key)
+        self._copies, self._key = _step(self.jax_env, self._changed, self._copies, actions, self._key)
         return self._results()
 
     def render(self) -> None:
         """A JAX environment gives no frames."""
 
     def _results(self) -> tuple[Any, ...]:
-        *results, mask = jax.tree.map(np.asarray, self._copies.latest[1:])
-        return *results, {} if mask is None else {masks.KEY: mask}
+        *results, mask, info = jax.tree.map(np.array, self._copies.latest[1:])  # Wrappers write to them.
+        return *results, info if mask is None else {**info, masks.KEY: mask}

@@ -4,6 +4,7 @@ The rows are those that an actor writes: a step of weight zero leads from an epi
 next one's first.
 """
 
+import copy
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from repertory.core.envs.jax_envs import copies
 from repertory.core.envs.jax_envs.copies import Copies
 from repertory.core.envs.jax_envs.jax_env import JaxEnv
 from repertory.core.envs.observations import Observations
+from repertory.core.loops.compiled.info_totals import InfoTotals
 from repertory.core.loops.compiled.seed_axis import SeedAxis
 from repertory.core.run.experiment import Experiment
 from repertory.core.selection import where_rows
@@ -51,11 +53,12 @@ class Row(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """How many episodes have ended, and the sums of their returns and of their lengths."""
+    """How many episodes have ended, and the sums of their returns, lengths and last numbers."""
 
     number: Array
     returns: Array
     lengths: Array
+    info: InfoTotals
 
 
 class Gathered(NamedTuple):
@@ -87,6 +90,12 @@ class DeviceActor:
         self._is_masked = experiment.make_env.masked
         self._observations = Observations(env.observation_space)
         self._actions = Actions(env.action_space, bool(experiment.task.combined_choices))
+
+    def with_env_params(self, changed: Tree) -> "DeviceActor":
+        """The same actor, in the environment with the params that a curriculum has set."""
+        other = copy.copy(self)
+        other._env = self._env.with_params(changed)
+        return other
 
     def start(self, count: int, key: Array) -> ActorState:
         """The memory is blank, since the policy resets it at an episode's first observation."""
@@ -140,10 +149,10 @@ class DeviceActor:
         def one(before: ActorState, keys: Array) -> tuple[ActorState, Tree]:
             cap = plan.span if plan.whole_episodes else None
             after, row = self.step(params, context, devices.split(before), keys, cap)
-            progress = after.envs.ended, after.envs.episode_return, after.envs.length
+            progress = after.envs.ended, after.envs.episode_return, after.envs.length, after.envs.latest.info
             return after, (row, progress, self._observe(before)[1])
 
-        actor_state, (rows, (ended, returns, lengths), fits) = jax.lax.scan(one, actor_state, keys[:-1])
+        actor_state, (rows, (ended, returns, lengths, info), fits) = jax.lax.scan(one, actor_state, keys[:-1])
         rows = jax.tree.map(lambda old, new: jnp.concatenate([old, new.swapaxes(0, 1)], 1), overlap, rows)
         last_obs, last_fits = self._observe(actor_state)
         obs, first = jax.tree.map(
@@ -155,7 +164,7 @@ class DeviceActor:
         items = Chunk(obs, first, rows.action, rows.reward, rows.terminal, rows.extras, None, starts)
         is_real = ~first[:, -plan.advance :].T
         ended &= is_real
-        sums = (jnp.sum(each, where=ended, dtype=jnp.float32) for each in (returns, lengths))
+        returns, lengths = (jnp.sum(each, where=ended, dtype=jnp.float32) for each in (returns, lengths))
         faults = {f"{name} does not fit its space.": ~(fits[name].all() & last_fits[name]) for name in fits}
         return Gathered(
             actor_state=actor_state,
@@ -163,7 +172,7 @@ class DeviceActor:
             overlap=jax.tree.map(lambda leaf: leaf[:, plan.advance :], rows),
             items=items,
             steps=jnp.sum(is_real, dtype=jnp.int32),
-            episodes=Episodes(jnp.sum(ended, dtype=jnp.int32), *sums),
+            episodes=Episodes(jnp.sum(ended, dtype=jnp.int32), returns, lengths, InfoTotals.of(info, ended)),
             faults={**faults, **_not_finite(items)},
         )
 

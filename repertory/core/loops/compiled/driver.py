@@ -14,6 +14,7 @@ from repertory.core.compute.background_compile import BackgroundCompile
 from repertory.core.compute.devices import Devices
 from repertory.core.envs.jax_envs.jax_env import JaxEnv
 from repertory.core.loops import evaluator, metrics
+from repertory.core.loops.compiled.env_params import EnvParams
 from repertory.core.loops.compiled.evaluation import Evaluation
 from repertory.core.loops.compiled.loop_state import HostInputs, Limits
 from repertory.core.loops.compiled.program import Program
@@ -35,6 +36,7 @@ class Evaluations(NamedTuple):
     episodes: int
     every: int
     max_steps: int | None
+    env: JaxEnv
 
 
 def _next_limit(limit: int, used: int, seconds: float) -> int:
@@ -82,6 +84,8 @@ class Driver:
         self._keys = np.array([each.first_keys for each in self.learners])
         self._datasets = jax.device_put(devices.put(sampler.for_device() if sampler else ()))
         self._limits, self._evaluation_limit = Limits(1, 1), 1
+        self._env_params = EnvParams(env, [seed.env_changes for seed in seeds])
+        self._first_env_params = self._env_params.now()
         # A call is short enough for a row of metrics at every hundredth of the run.
         rows = self._plan.advance * (
             self._plan.batch if self._plan.synchronous else self._plan.envs_per_actor
@@ -92,18 +96,21 @@ class Driver:
         small = 1 if experiment.is_small and [each.platform for each in devices.used] == ["cpu"] else None
         options = xla.less_optimised(small) if small else None
         init = devices.jit(program.init, compiler_options=_RUNS_ONCE)
-        self._compiles = {"init": BackgroundCompile(init, self._keys)}
-        state = devices.shapes(init.eval_shape(self._keys))
+        self._compiles = {"init": BackgroundCompile(init, self._keys, self._first_env_params)}
+        state = devices.shapes(init.eval_shape(self._keys, self._first_env_params))
         advance = devices.jit(program.advance, donate_argnums=0, compiler_options=options)
-        arguments: Tree = self._host_inputs([]), self._as_argument(self._limits), self._datasets
-        self._compiles["advance"] = BackgroundCompile(advance, state, *arguments, small=small)
+        self._compile_advance = functools.partial(BackgroundCompile, advance, state, small=small)
+        self._env_param_types: Any = None
+        self._advance_for(self._host_inputs([]))
         self._publish = devices.jit(jax.vmap(experiment.agent.publish))
         if evaluations.episodes:
-            self._evaluation = Evaluation(experiment, env, axis, evaluations.episodes, evaluations.max_steps)
+            self._evaluation = Evaluation(
+                experiment, evaluations.env, axis, evaluations.episodes, evaluations.max_steps
+            )
             start = devices.jit(self._evaluation.start, compiler_options=_RUNS_ONCE)
             self._compiles["start evaluation"] = BackgroundCompile(start, self._keys[:, 0])
             shapes = start.eval_shape(self._keys[:, 0]), self._publish.eval_shape(state.agent)
-            arguments = *devices.shapes(shapes), np.ones(len(seeds), bool), np.int32(1)
+            arguments: Tree = *devices.shapes(shapes), np.ones(len(seeds), bool), np.int32(1)
             self._compiles["evaluate"] = BackgroundCompile(
                 devices.jit(self._evaluation.advance, compiler_options=options), *arguments, small=small
             )
@@ -113,7 +120,7 @@ class Driver:
 
     def start(self) -> dict[int, str]:
         """Makes the state, or restores it. For each seed whose saved envs cannot be used, it returns why."""
-        self._on_device["state"] = self._compiles["init"].ready()(self._keys)
+        self._on_device["state"] = self._compiles["init"].ready()(self._keys, self._first_env_params)
         unbounded = checkpoint.not_finite(self._on_device["state"].agent)
         why_new_envs = self._restore() if any(seed.start.checkpoint for seed in self._seeds) else {}
         self.advance([])  # This publishes the parameters, and does nothing else.
@@ -123,10 +130,11 @@ class Driver:
 
     def advance(self, running: Sequence[int]) -> None:
         """Makes one call for the seeds with these indices. Their learners' `step` must follow."""
-        began, limits = time.perf_counter(), self._as_argument(self._limits)
+        host = self._host_inputs(running)
+        program, began = self._advance_for(host).ready(), time.perf_counter()
         self._fetched.clear()
-        state, results, params, used = self._compiles["advance"].ready()(
-            self._on_device["state"], self._host_inputs(running), limits, self._datasets
+        state, results, params, used = program(
+            self._on_device["state"], host, self._as_argument(self._limits), self._datasets
         )
         self._on_device = {"state": state, "params": params, "results": results}
         used, seconds = jax.device_get(used), time.perf_counter() - began
@@ -148,9 +156,17 @@ class Driver:
             )
             totals = jax.device_get(state.totals)
             if not totals.left[is_wanted].any():
-                return {index: self._evaluation.scores(_of_seed(totals, index)) for index in wanted}
+                sums = totals, jax.device_get(state.info)
+                return {index: self._evaluation.scores(*_of_seed(sums, index)) for index in wanted}
             self._evaluation_limit = _next_limit(limit, limit, time.perf_counter() - began)
         return None
+
+    def _advance_for(self, host: HostInputs) -> BackgroundCompile:
+        """A param is a constant until a curriculum first sets it, so the program then compiles again."""
+        if (types := {name: each.dtype for name, each in host.env_params.items()}) != self._env_param_types:
+            self._env_param_types, limits = types, self._as_argument(self._limits)
+            self._compiles["advance"] = self._compile_advance(host, limits, self._datasets)
+        return self._compiles["advance"]
 
     def _restore(self) -> dict[int, str]:
         state, empty_items = self._on_device.pop("state"), None
@@ -175,6 +191,7 @@ class Driver:
             pause_at=StepCount.of(due),
             evaluations=np.array([each.run_metrics.evaluations for each in self.learners], np.int32),
             score=np.array([each.run_metrics.score for each in self.learners], np.float32),
+            env_params=self._env_params.now(),
         )
 
     def _flags(self, indices: Sequence[int]) -> np.ndarray:

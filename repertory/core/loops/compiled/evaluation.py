@@ -11,6 +11,7 @@ from repertory.core.chunk import Array, Tree
 from repertory.core.envs.jax_envs.jax_env import JaxEnv
 from repertory.core.loops import evaluator
 from repertory.core.loops.compiled.device_actor import ActorState, DeviceActor
+from repertory.core.loops.compiled.info_totals import InfoTotals
 from repertory.core.loops.compiled.seed_axis import SeedAxis
 from repertory.core.run.experiment import Experiment
 
@@ -29,6 +30,7 @@ class Totals(NamedTuple):
 class Evaluating(NamedTuple):
     actor_state: ActorState
     totals: Totals
+    info: InfoTotals
     key: Array
 
 
@@ -47,7 +49,9 @@ class Evaluation:
         def one(key: Array) -> Evaluating:
             key, reset_key = jax.random.split(key)
             left, zeros = jnp.array(evaluator.shares(self._episodes, count)), jnp.zeros(count, jnp.float32)
-            return Evaluating(self._actor.start(count, reset_key), Totals(left, zeros, zeros, zeros), key)
+            actor_state = self._actor.start(count, reset_key)
+            info = InfoTotals.of(actor_state.envs.latest.info, jnp.zeros(count, bool))
+            return Evaluating(actor_state, Totals(left, zeros, zeros, zeros), info, key)
 
         return self._seeds.leave(self._seeds.each(one)(self._seeds.enter(keys)))
 
@@ -61,11 +65,13 @@ class Evaluation:
         )
         return self._seeds.leave(state)
 
-    def scores(self, totals: Totals) -> evaluator.MeanScores:
+    def scores(self, totals: Totals, info: InfoTotals) -> evaluator.MeanScores:
         """From one seed's totals, on the host."""
         returns, lengths, capped = (float(np.sum(each, dtype=np.float64)) for each in totals[1:])
         cut_short = 0 if self._cap == self._time_limit else int(capped)
-        return evaluator.MeanScores(returns / self._episodes, lengths / self._episodes, cut_short)
+        return evaluator.MeanScores(
+            returns / self._episodes, lengths / self._episodes, cut_short, info.means(self._episodes)
+        )
 
     def _step(self, state: Evaluating, params: Tree) -> Evaluating:
         keys, context = jax.random.split(state.key, 4), policy_step.trained_context(greedy=True)
@@ -73,4 +79,5 @@ class Evaluation:
         envs, counts = actor_state.envs, actor_state.envs.ended & (state.totals.left > 0)
         more = -1, envs.episode_return, envs.length, envs.length == self._cap
         totals = (total + jnp.where(counts, each, 0) for total, each in zip(state.totals, more, strict=True))
-        return Evaluating(actor_state, Totals(*totals), keys[0])
+        info = jax.tree.map(jnp.add, state.info, InfoTotals.of(envs.latest.info, counts))
+        return Evaluating(actor_state, Totals(*totals), info, keys[0])

@@ -37,12 +37,16 @@ class LoopState(NamedTuple):
 
 
 class HostInputs(NamedTuple):
-    """What the host tells one seed for a call. The seed gathers nothing more once it is at `pause_at`."""
+    """What the host tells one seed for a call. The seed gathers nothing more once it is at `pause_at`.
+
+    `env_params` has those of the environment's params that a curriculum has set.
+    """
 
     is_running: Array
     pause_at: StepCount
     evaluations: Array
     score: Array
+    env_params: dict[str, Array]
 
 
 class Limits(NamedTuple):

@@ -76,14 +76,16 @@ class Program:
         self._source = source if isinstance(source, Replay) else None
         self.replay = DeviceReplay(experiment.table, experiment.items)
         # `_blank_totals` traces these two to learn their shapes. With jit, the loop reuses those traces.
-        self._gather = jax.jit(self._actor.gather)
+        self._gather = jax.jit(
+            lambda changed, *arguments: self._actor.with_env_params(changed).gather(*arguments)
+        )
         self._updates = jax.jit(fused_update.bound(fused_update.updates, experiment, used))
 
-    def init(self, keys: Array) -> LoopState:
+    def init(self, keys: Array, env_params: Tree) -> LoopState:
         """Takes four keys for each seed: for the agent, the environments, acting and learning."""
 
-        def one(keys: Array) -> LoopState:
-            actor_state = self._actor.start(self._plan.envs_per_actor, keys[1])
+        def one(keys: Array, env_params: Tree) -> LoopState:
+            actor_state = self._actor.with_env_params(env_params).start(self._plan.envs_per_actor, keys[1])
             return LoopState(
                 agent=fused_update.without_weak_types(self._experiment.agent.init(keys[0])),
                 experience=Experience(actor_state, self._actor.blank_overlap(actor_state), keys[2], keys[3]),
@@ -92,7 +94,7 @@ class Program:
                 steps_to_learn=jnp.float32(-self._source.warmup if self._source else 0),
             )
 
-        return self._seeds.leave(self._seeds.each(one)(self._seeds.enter(keys)))
+        return self._seeds.leave(self._seeds.each(one)(*self._seeds.enter((keys, env_params))))
 
     def advance(
         self, state: LoopState, host: HostInputs, limits: Limits, datasets: Tree
@@ -156,12 +158,19 @@ class Program:
     def _context(self, position: Array) -> Context:
         return Context(steps=position, progress=jnp.minimum(position / np.float32(self._plan.steps), 1))
 
-    def _gather_from(self, state: LoopState, experience: Experience) -> tuple[Experience, Gathered]:
+    def _gather_from(
+        self, state: LoopState, host: HostInputs, experience: Experience
+    ) -> tuple[Experience, Gathered]:
         rank = np.linspace(0, 1, self._plan.envs_per_actor, dtype=np.float32)
         context = dataclasses.replace(self._context(state.steps.as_float()), rank=rank)
         params = self._experiment.agent.publish(state.agent)
         found = self._gather(
-            params, context, experience.actor_state, experience.overlap, experience.acting_key
+            host.env_params,
+            params,
+            context,
+            experience.actor_state,
+            experience.overlap,
+            experience.acting_key,
         )
         return Experience(found.actor_state, found.overlap, found.next_key, experience.learning_key), found
 
@@ -184,7 +193,7 @@ class Program:
 
     def _blank_totals(self, datasets: Tree, state: LoopState, host: HostInputs) -> CallTotals:
         def shapes_of_a_call() -> CallTotals:
-            _, found = self._gather_from(state, state.experience)
+            _, found = self._gather_from(state, host, state.experience)
             items = jax.tree.map(
                 lambda leaf: jnp.resize(leaf, (self._plan.batch, *leaf.shape[1:])), found.items
             )
@@ -200,7 +209,7 @@ class Program:
         (state, totals), plan = loop, self._plan
 
         def gather(experience: Experience, _: None) -> tuple[Experience, Tree]:
-            experience, found = self._gather_from(state, experience)
+            experience, found = self._gather_from(state, host, experience)
             return experience, (found.items, (found.steps, found.episodes, found.faults))
 
         if (groups := plan.batch // plan.envs_per_actor) == 1:  # A scan of one would only slow tracing down.
@@ -224,7 +233,7 @@ class Program:
     def _fill_replay(self, datasets: Tree, loop: _Loop, host: HostInputs) -> _Loop:
         (state, totals), is_active = loop, self._may_gather(loop, host)
         assert state.ring is not None
-        experience, found = self._gather_from(state, state.experience)
+        experience, found = self._gather_from(state, host, state.experience)
         new = _Loop(
             state._replace(
                 experience=experience,

@@ -24,11 +24,15 @@ from repertory.core.storage.checkpoint import StartPoint
 
 
 class Seed(NamedTuple):
-    """One of the runs that share a program: its seed, where it starts, and where its rows of metrics go."""
+    """One of the runs that share a program: its seed, where it starts, and where its rows of metrics go.
+
+    `env_changes` gives its curriculum's changes so far, from `changes.encode`.
+    """
 
     seed: int
     start: StartPoint
     log: Callable[[Mapping[str, Any]], None]
+    env_changes: Callable[[], str]
 
 
 class OnHost(NamedTuple):
@@ -90,8 +94,9 @@ class SeedLearner:
         metrics.env_steps, ended = int(steps.exact()), int(totals.episodes.number)
         if ended:
             metrics.episodes += ended
-            returns, lengths = (float(total) / ended for total in totals.episodes[1:])
+            returns, lengths = (float(total) / ended for total in totals.episodes[1:3])
             metrics.record({"episode_return": returns, "episode_length": lengths})
+            metrics.record_info_means(totals.episodes.info.means(ended))
         if packs := int(totals.packs):
             updates = metrics.updates + packs * self._experiment.plan.pack
             sums = learner.finite(totals.metrics, updates)
@@ -146,7 +151,7 @@ class SeedLearner:
             warmup_left = max(0, source.warmup - start.items * self._experiment.plan.advance)
             state.steps_to_learn[...] = was["steps_to_learn"] if is_whole else -warmup_left
         if not checkpoint.has_envs(saved):
-            return "the checkpoint is from another launcher"
+            return "the checkpoint is from another launcher" if start.env_steps else None
         if saved["envs_made_with"] != self._envs_made_with:
             return "env_kwargs have changed"
         try:

@@ -1,5 +1,7 @@
-"""`repertory sweep`: a run for each seed of each point in a grid of settings.
+"""`repertory sweep` and `repertory tune`: many runs, each with settings of its own.
 
-`grid.py` lays the runs out, `sweeping.py` works through them, and `workers.py` gives each batch of them a
-process, whose code is `worker_main.py`. It may import the rest of `runs`, and what that may import.
+For a sweep, `grid.py` lays the runs out and `sweeping.py` works through them. For a study, `study.py` draws
+them from a `search_space.py`, and `tuning.py` works through them. Both use `pool.py`, where `workers.py`
+gives each batch of runs a process, whose code is `worker_main.py`. It may import the rest of `runs`, and what
+that may import.
 """

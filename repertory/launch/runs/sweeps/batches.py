@@ -3,9 +3,11 @@
 import pickle
 import random
 import zlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import tomlkit
 
 from repertory.core.compute import seeds
 from repertory.core.envs.factory import takes_seed
@@ -20,6 +22,7 @@ from repertory.launch.lookup import factories
 from repertory.launch.records import run_folder
 from repertory.launch.runs import stored_settings
 from repertory.launch.runs.sweeps.worker_main import Batch
+from repertory.launch.settings import settings_file
 
 # A sweep that goes on may change these settings, as `resume` may. The others say what the experiment is.
 _MAY_CHANGE = {"steps", "eval_every", "stop_at_return", "stall_timeout", "max_restarts", "profile", "debug"}
@@ -64,6 +67,19 @@ def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
     if changes := stored_settings.changes(essential, job):
         raise refuse(f"with other settings: this sweep changes {changes}")
     return stored_settings.changes(settings, job)
+
+
+def study_identity(job: Job, searched: Collection[str], arrays: Any) -> dict[str, Any]:
+    """What must stay the same for the trials of a study to be comparable."""
+    stored = tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()
+    flat = {f"agent.{name}": value for name, value in stored.pop("agent").items()} | stored
+    if arrays is not None:
+        flat["dataset"] = dataset_digest(arrays)
+    ignored = {*searched, *_MAY_CHANGE} - {"steps", "eval_every", "stop_at_return"}
+    return {
+        **run_folder.identity(job),
+        **{name: value for name, value in flat.items() if name not in ignored},
+    }
 
 
 def why_seeds_differ(job: Job) -> str | None:

@@ -24,7 +24,7 @@ class Point(NamedTuple):
         return ",".join(filter(None, [self.label, f"seed={seed}"]))
 
 
-def _split(text: str) -> list[str]:
+def _split(text: str, verb: str) -> list[str]:
     """Splits at the commas that are outside all brackets and quotes."""
     parts, depth = [""], 0
     for token in re.findall(r'"(?:\\.|[^"\\])*"|.', text, re.DOTALL):
@@ -34,38 +34,42 @@ def _split(text: str) -> list[str]:
         else:
             parts[-1] += token
     if depth:
-        raise UsageError(f"--vary has brackets that do not match in {text!r}.")
+        raise UsageError(f"--{verb} has brackets that do not match in {text!r}.")
     return [part.strip() for part in parts if part.strip()]
 
 
-def _from_text(text: Any) -> tuple[str, str]:
+def _from_text(text: Any, verb: str) -> tuple[str, str]:
     if not (isinstance(text, str) and "=" in text):
-        raise UsageError(f"--vary should be KEY=A,B, as in agent.learning-rate=1e-4,1e-3, not {text!r}.")
+        raise UsageError(f"--{verb} should be KEY=A,B, as in agent.learning-rate=1e-4,1e-3, not {text!r}.")
     key, _, values = text.partition("=")
     return key, values
 
 
-def _axes(vary: Any) -> dict[str, list[Any]]:
-    """Each setting's values. `vary` is a dict of lists, or one or several texts of the form KEY=A,B."""
-    if not isinstance(vary, Iterable):
-        raise UsageError(f"vary should be a dict from settings to lists of values, not {vary!r}.")
-    pairs = (
-        vary.items()
-        if isinstance(vary, Mapping)
-        else map(_from_text, [vary] if isinstance(vary, str) else vary)
-    )
-    axes: dict[str, list[Any]] = {}
+def axes(given: Any, flags: Iterable[str], verb: str) -> dict[str, list[Any]]:
+    """Each setting's values, from a dict of lists, or from one or several texts of the form KEY=A,B.
+
+    `verb` is the name of the flag that gave them. `flags` are the settings that have a value of their own.
+    """
+    if not isinstance(given, Iterable):
+        raise UsageError(f"{verb} should be a dict from settings to lists of values, not {given!r}.")
+    texts = [given] if isinstance(given, str) else given
+    pairs = given.items() if isinstance(given, Mapping) else (_from_text(each, verb) for each in texts)
+    found: dict[str, list[Any]] = {}
     for key, values in pairs:
         name = str(key).strip().removeprefix("--").replace("-", "_")
-        if name in axes or name == "seed":
-            why = "it is listed twice" if name in axes else "--seeds and --seed choose the seeds"
-            raise UsageError(f"Cannot vary {name}: {why}.")
+        if name in found or name == "seed":
+            why = "it is listed twice" if name in found else "--seeds and --seed choose the seeds"
+            raise UsageError(f"Cannot {verb} {name}: {why}.")
+        if name in (flag.replace("-", "_") for flag in flags):
+            raise UsageError(
+                f"{name} is both in --{verb} and given a value of its own. Leave one of them out."
+            )
         if isinstance(values, Mapping) or not isinstance(values, Iterable):
-            raise UsageError(f"vary needs a list of values for {name}, not {values!r}.")
-        axes[name] = _split(values) if isinstance(values, str) else list(values)
-        if not axes[name]:
-            raise UsageError(f"--vary lists no values for {name}.")
-    return dict(sorted(axes.items()))
+            raise UsageError(f"{verb} needs a list of values for {name}, not {values!r}.")
+        found[name] = _split(values, verb) if isinstance(values, str) else list(values)
+        if not found[name]:
+            raise UsageError(f"--{verb} lists no values for {name}.")
+    return dict(sorted(found.items()))
 
 
 def _in_a_name(value: Any) -> str:
@@ -77,12 +81,10 @@ def _in_a_name(value: Any) -> str:
 
 def points(vary: Any, seeds: int, flags: Iterable[str], convert: Callable[[str, Any], Any]) -> list[Point]:
     """Every combination of the values. `convert` checks one setting's value, and returns it in its type."""
-    axes, labelled = _axes(vary or ()), []
-    if (count := seeds * math.prod(map(len, axes.values()))) > MOST_RUNS:
+    varied, labelled = axes(vary or (), flags, "vary"), []
+    if (count := seeds * math.prod(map(len, varied.values()))) > MOST_RUNS:
         raise UsageError(f"The sweep has {count:,} runs, and the limit is {MOST_RUNS:,}.")
-    for name, values in axes.items():
-        if name in (flag.replace("-", "_") for flag in flags):
-            raise UsageError(f"{name} is both varied and given a value of its own. Leave one of them out.")
+    for name, values in varied.items():
         labels = [f"{name}={_in_a_name(convert(name, value))}" for value in values]
         if len(set(labels)) < len(labels):
             raise UsageError(
@@ -92,7 +94,7 @@ def points(vary: Any, seeds: int, flags: Iterable[str], convert: Callable[[str, 
         labelled.append(list(zip(values, labels, strict=True)))
     return [
         Point(
-            dict(zip(axes, (value for value, _ in each), strict=True)), ",".join(label for _, label in each)
+            dict(zip(varied, (value for value, _ in each), strict=True)), ",".join(label for _, label in each)
         )
         for each in itertools.product(*labelled)
     ]

@@ -1,6 +1,5 @@
 """One progress display for all the runs of a sweep."""
 
-import dataclasses
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,12 +14,8 @@ _SUMMED, _AVERAGED = ("env_steps", "updates"), ("episode_return", "eval_return",
 class SweepProgress:
     """Shows the steps of all runs together, and the mean returns of those that are running."""
 
-    def __init__(self, plans: Mapping[Path, Plan]) -> None:
-        """Takes the plan of each run that is left, by its folder."""
-        whole = dataclasses.replace(
-            next(iter(plans.values())), steps=sum(each.steps for each in plans.values())
-        )
-        self._display, self._plans = Display(whole, live=True), plans
+    def __init__(self, whole: Plan) -> None:
+        self._display = Display(whole, live=True)
         self._running: dict[Path, dict[str, Any]] = {}
         self._ended = dict.fromkeys(_SUMMED, 0)
         self.close = self._display.close
@@ -36,8 +31,8 @@ class SweepProgress:
                 shown[name] = statistics.fmean(values)
         self._display.update(shown, learning=all(each["updates"] for each in rows))
 
-    def end(self, out: Path) -> None:
+    def end(self, out: Path, plan: Plan) -> None:
         """Counts the whole budget of a run as done, however it ended."""
-        last, plan = self._running.pop(out, {}), self._plans[out]
+        last = self._running.pop(out, {})
         self._ended["env_steps"] += 0 if plan.offline else plan.steps
         self._ended["updates"] += plan.steps if plan.offline else last.get("updates", 0)

@@ -1,9 +1,8 @@
 """A sweep from start to end: check it, work through the runs that are left, and write one report."""
 
-import collections
 import contextlib
+import dataclasses
 import functools
-import queue
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,106 +17,63 @@ from repertory.launch.job import resolve
 from repertory.launch.job.job import Job
 from repertory.launch.lookup import agent_names
 from repertory.launch.records import run_folder
-from repertory.launch.records.callback import Caller
+from repertory.launch.records.callback import Callback, Caller
 from repertory.launch.records.result import Result, RunFailed
 from repertory.launch.runs import preflight, resuming, training
+from repertory.launch.runs.init_from import adopting
 from repertory.launch.runs.preflight import Prepared
 from repertory.launch.runs.sweeps import batches, grid, workers
-from repertory.launch.runs.sweeps.progress import SweepProgress
+from repertory.launch.runs.sweeps.pool import Pool
 from repertory.launch.runs.sweeps.worker_main import Batch
-from repertory.launch.runs.sweeps.workers import Heard, Worker
 from repertory.launch.settings import fields, overrides
 from repertory.launch.supervision.signals import StopSignals
 
 _Count = Annotated[int, pydantic.Field(ge=1, le=grid.MOST_RUNS)]
-Callback = Callable[[dict[str, Any]], object] | None
 
 
-class _Sweep:
-    """Keeps `jobs` workers busy until all batches have run, or a signal or the callback's error stops it.
+def convert(factory: Any, layers: resolve.Layers, name: str, value: Any) -> Any:
+    """Checks one setting's value on top of the layers, and returns it in its type."""
+    run, own = resolve.apply_settings(factory, None, [*layers, ({name: value}, "")])
+    return getattr(own, name.removeprefix("agent.")) if name.startswith("agent.") else getattr(run, name)
 
-    Attributes:
-        failures: why each run that failed did, by its folder.
-        error: the exception that the callback has raised, if any.
-    """
 
-    def __init__(self, plans: Mapping[Path, Plan], callback: Callback, signals: StopSignals) -> None:
-        self._callers = {out: Caller(0, callback) for out in plans}
-        self._plans, self._progress, self._signals = plans, SweepProgress(plans), signals
-        self._workers: set[Worker] = set()
-        self._heard: queue.Queue[Heard] = queue.Queue()
-        self.failures: dict[Path, str] = {}
-        self.error: Exception | None = None
+def preparer(
+    agent: Any, env: Any, layers: resolve.Layers, arrays: Any, caller: Caller
+) -> Callable[[Mapping[str, Any]], Prepared]:
+    """A function that checks the run with some more settings, for any seed. It says each notice only once."""
+    say_once = functools.cache(say)
 
-    def run(self, left: Sequence[Batch], jobs: int) -> None:
-        waiting = collections.deque(left)
-        while self._workers or (waiting and not self._is_stopping):
-            while waiting and len(self._workers) < jobs and not self._is_stopping:
-                self._workers.add(Worker(waiting.popleft(), self._heard, min(jobs, len(left)) > 1))
-            for worker in self._workers if self._is_stopping else ():
-                worker.stop()
-            with contextlib.suppress(queue.Empty):
-                self._hear(self._heard.get(timeout=0.1))
+    def prepare(values: Mapping[str, Any]) -> Prepared:
+        own = adopting.with_source_settings(agent, [*layers, (values, "")], say_once)
+        prepared = preflight.prepare(
+            agent, env, Path(), own, say_once, arrays, has_curriculum=caller.has_curriculum
+        )
+        training.check_launch(prepared.job)
+        return prepared._replace(sampler=None)
 
-    def close(self) -> None:
-        self._progress.close()
-        for worker in self._workers:
-            worker.close()
+    return prepare
 
-    @property
-    def _is_stopping(self) -> bool:
-        return bool(self._signals.received or self.error)
 
-    def _hear(self, heard: Heard) -> None:
-        worker, seed, kind, content = heard
-        folders = list(worker.batch.folders.values()) if seed is None else [worker.batch.folders[seed]]
-        if kind == "row":
-            (out,), caller = folders, self._callers[folders[0]]
-            self._progress.update(out, content)
-            caller.hear({**content, "run": out.name})
-            self.error = self.error or caller.error
-            worker.answer(should_stop=caller.wants_to_stop)
-        elif kind == "failure":
-            for out in folders:
-                self.failures.setdefault(out, content)
-            worker.answer(should_stop=True)
-        else:
-            self._workers.remove(worker)
-            worker.close()
-            for each in worker.batch.folders:
-                self._conclude(worker.batch.job_for(each), content, worker.log)
-
-    def _conclude(self, job: Job, exit_status: int, log: Path) -> None:
-        out, result = job.out, run_folder.read_result(job.out)
-        self._progress.end(out)
-        # A compiled seed may have finished before its process failed.
-        if has_finished := resuming.finished_result(job, self._plans[out]):
-            self.failures.pop(out, None)
-        ended_well = (exit_status == 0 or self._is_stopping) and out not in self.failures
-        if result and result.status != "failed" and (has_finished or ended_well):
-            score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
-            done = f"{result.env_steps:,} steps and {result.updates:,} updates"
-            say(f"{out.name}: {result.status} after {done}.{score}")
-        elif out in self.failures or not self._is_stopping:
-            how = (
-                f"exited with status {exit_status}"
-                if exit_status >= 0
-                else f"was killed by signal {-exit_status}"
-            )
-            why = self.failures.setdefault(out, f"Its process {how}.")
-            say(f"{out.name}: failed. {why.splitlines()[-1]} See {log}.")
+def choose_folder(out: Any, agent: Any, env: Any, jobs: int, runnable: Sequence[Job]) -> Path:
+    """The folder for all the runs, of which `jobs` go at once."""
+    if jobs > 1 and any(job.run.port for job in runnable):
+        raise UsageError("Runs that go at once cannot share a port. Leave out --port, or --jobs.")
+    out = run_folder.choose(out, agent, env)
+    if (out / "run.json").exists():
+        raise UsageError(
+            f"{out} holds a run, and this needs a folder for all of its runs. Choose another --out."
+        )
+    return out
 
 
 def _prepare(
-    agent: Any, env: Any, layers: resolve.Layers, points: Sequence[grid.Point], arrays: Any
+    prepare: Callable[[Mapping[str, Any]], Prepared], points: Sequence[grid.Point]
 ) -> list[Prepared | UsageError]:
     """Checks the job of each point, once for all seeds. If none can run, that is the whole sweep's error."""
-    say_once, found = functools.cache(say), list[Prepared | UsageError]()
+    found = list[Prepared | UsageError]()
     for point in points:
         try:
-            prepared = preflight.prepare(agent, env, Path(), [*layers, (point.values, "")], say_once, arrays)
-            training.check_launch(prepared.job)
-            found.append(prepared._replace(sampler=None))
+            found.append(prepare(point.values))
         except UsageError as error:
             found.append(error)
     if all(isinstance(each, UsageError) for each in found):
@@ -154,26 +110,16 @@ def sweep(
     flags: Mapping[str, Any],
 ) -> list[Result]:
     """Runs `repertory.sweep`, whose docstring gives the arguments."""
-    Caller(0, callback)  # This refuses what is no function.
+    caller = Caller(0, callback)
     seeds, jobs = fields.convert("seeds", _Count, seeds), fields.convert("jobs", _Count, jobs)
     (flags, arrays), factory = training.split_dataset(flags), agent_names.find_agent(agent)
     layers = [overrides.as_layer(config), (flags, "")]
 
-    def convert(name: str, value: Any) -> Any:
-        run, own = resolve.apply_settings(factory, None, [*layers, ({name: value}, "")])
-        return getattr(own, name.removeprefix("agent.")) if name.startswith("agent.") else getattr(run, name)
-
     first_seed = resolve.apply_settings(factory, None, layers)[0].seed
-    points = grid.points(vary, seeds, flags, convert)
-    prepared = _prepare(agent, env, layers, points, arrays)
+    points = grid.points(vary, seeds, flags, functools.partial(convert, factory, layers))
+    prepared = _prepare(preparer(agent, env, layers, arrays, caller), points)
     runnable = [each.job for each in prepared if isinstance(each, Prepared)]
-    if jobs > 1 and any(job.run.port for job in runnable):
-        raise UsageError("Runs that go at once cannot share a port. Leave out --port, or --jobs.")
-    is_new_folder, out = out is None, run_folder.choose(out, agent, env)
-    if (out / "run.json").exists():
-        raise UsageError(
-            f"{out} holds a run, and a sweep needs a folder for all of its runs. Choose another --out."
-        )
+    is_new_folder, out = out is None, choose_folder(out, agent, env, jobs, runnable)
     with run_folder.locked(out):
         has_earlier_runs = any(out.glob("*/run.json"))
         arrays_digest = batches.dataset_digest(arrays) if arrays is not None and has_earlier_runs else None
@@ -208,8 +154,13 @@ def _work_through(
     error = None
     with StopSignals() as signals:
         if left:
-            with contextlib.closing(_Sweep(plans, callback, signals)) as running:
-                running.run(left, jobs)
+            whole = dataclasses.replace(
+                next(iter(plans.values())), steps=sum(each.steps for each in plans.values())
+            )
+            with contextlib.closing(Pool(whole, callback, signals)) as running:
+                running.run(
+                    ((each, plans[each.folders[min(each.folders)]]) for each in left), min(jobs, len(left))
+                )
             failures, error = {**failures, **running.failures}, running.error
         if begun := [each for each in folders if (each / "run.json").exists()]:
             training.write_report(begun, out / "report.html")

@@ -24,7 +24,7 @@ from repertory.launch.job.job import Job
 from repertory.launch.job.resolve import OWN_DATASET
 from repertory.launch.launchers.registry import LAUNCHERS
 from repertory.launch.launchers.subprocesses import entry
-from repertory.launch.records import run_folder
+from repertory.launch.records import curriculum, run_folder
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.result import Result, RunFailed
 from repertory.launch.runs import resuming, stored_settings, training
@@ -43,7 +43,8 @@ class Batch(NamedTuple):
         out, run = self.folders[seed], dataclasses.replace(self.job.run, seed=seed)
         if self.arrays is not None:
             run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
-        return dataclasses.replace(self.job, out=out, run=run)
+        has_curriculum = self.job.has_curriculum or (out / curriculum.FILE_NAME).exists()
+        return dataclasses.replace(self.job, out=out, run=run, has_curriculum=has_curriculum)
 
 
 def _open(prepared: Prepared, arrays: Any, stack: contextlib.ExitStack) -> training.Opened | Result:

@@ -21,6 +21,7 @@ from repertory.launch.cli.command import Command
 @click.option("--agent", metavar="AGENT", help="the run's agent, if it is not built in")
 @click.option("--env", metavar="ENV", help="the run's environment, if it is not one of Gymnasium's")
 @click.option("--env-kwargs", metavar="JSON", help="arguments for the environment, in place of the run's")
+@click.option("--wrapper", metavar="SPEC", multiple=True, help="the run's wrappers, if it has any")
 @click.option(
     "--patience",
     metavar="SECONDS",
@@ -30,8 +31,9 @@ from repertory.launch.cli.command import Command
     help="how long to wait for a server that does not answer; none sets no limit",
 )
 @click.option("--out", metavar="DIR", type=Path, help="keep the actors' logs in DIR/logs")
-def command(actors: int | None, env_kwargs: str | None, **arguments: Any) -> None:
+def command(actors: int | None, env_kwargs: str | None, wrapper: Any, **arguments: Any) -> None:
     """Run actors for a `repertory serve` on another host."""
     from repertory.launch.multihost import joining
 
-    joining.join(**arguments, **options.given({"actors": actors, "env_kwargs": env_kwargs}))
+    own = options.given({"actors": actors, "env_kwargs": env_kwargs, "wrapper": wrapper})
+    joining.join(**arguments, **own)

@@ -11,10 +11,12 @@ from repertory.launch.cli.command import Command
 
 @click.command("export", cls=Command, usage="DIR --out FILE [flags]", lists=options.RUN_FOLDER_HELP)
 @options.saved_policy
-@click.option("--out", "file", metavar="FILE", type=Path, required=True, help="the file to write")
+@click.option(
+    "--out", "file", metavar="FILE", type=Path, required=True, help="FILE.onnx, or FILE.jax for jax.export"
+)
 def command(file: Path, **arguments: Any) -> None:
-    """Write a run's greedy policy as one file that needs only JAX to run."""
+    """Write a run's greedy policy as one file that needs only ONNX Runtime, or only JAX, to run."""
     from repertory.launch.policies import exporting
 
-    call = exporting.write(file=file, **arguments)
-    print(f"Wrote {file}. Load it with repertory.load_export or jax.export.deserialize, and then: {call}.")
+    usage = exporting.write(file=file, **arguments)
+    print(f"Wrote {file}. {usage}")

@@ -16,7 +16,9 @@ from repertory.launch.cli.command import Command
 def summary(scores: Mapping[str, Any]) -> str:
     """The scores as a sentence for the terminal."""
     capped = f" {scores['capped']} were cut short: see --max-steps." if scores["capped"] else ""
-    return "Return {mean_return:.2f} +/- {std_return:.2f} over {episodes} episodes.".format(**scores) + capped
+    success = f" Success rate {scores['success_rate']:.1%}." if "success_rate" in scores else ""
+    returns = "Return {mean_return:.2f} +/- {std_return:.2f} over {episodes} episodes.".format(**scores)
+    return returns + success + capped
 
 
 @click.command("eval", cls=Command, usage="DIR [flags]", lists=options.RUN_FOLDER_HELP)

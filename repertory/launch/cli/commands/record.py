@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from repertory.launch.cli import evaluate, options
+from repertory.launch.cli import options
 from repertory.launch.cli.command import Command
+from repertory.launch.cli.commands import evaluate
 
 
 @click.command("record", cls=Command, usage="DIR --out FILE.npz [flags]", lists=options.RUN_FOLDER_HELP)

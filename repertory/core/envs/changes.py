@@ -1,0 +1,126 @@
+"""A curriculum's changes to running environments: setting an attribute, or calling a method.
+
+A run keeps all of its changes as one JSON list, in order. Each actor applies those that it has not yet seen.
+"""
+
+import inspect
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from repertory.core.envs import wrappers
+from repertory.core.errors import one_line
+
+
+class Change(NamedTuple):
+    """It calls the method `name` with `args` and `kwargs`. If `args` is None, it sets `name` to `value`.
+
+    `number` rises from one change to the next, with gaps where a later change has replaced an earlier one.
+    """
+
+    number: int
+    name: str
+    value: Any = None
+    args: list[Any] | None = None
+    kwargs: dict[str, Any] | None = None
+
+
+def encode(changes: Iterable[Change]) -> str:
+    """NumPy's numbers and arrays become plain ones. Anything else that is not JSON raises TypeError."""
+
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise TypeError(f"{type(value).__name__} is not plain data")
+        return value.tolist()
+
+    return json.dumps([each._asdict() for each in changes], default=plain)
+
+
+def decode(text: str) -> list[Change]:
+    """Raises TypeError or ValueError if the text is not such a list."""
+    changes = [Change(**fields) for fields in json.loads(text or "[]")]
+    if not all(isinstance(each.number, int) and isinstance(each.name, str) for each in changes):
+        raise ValueError("Each change needs a whole `number` and a `name`.")
+    return changes
+
+
+def latest_values(text: str) -> dict[str, Any]:
+    """The value that each attribute was last set to."""
+    return {each.name: each.value for each in decode(text) if each.args is None}
+
+
+def public_names(env: Any) -> frozenset[str] | None:
+    """The attributes and methods that a change may name, or None if they are in other processes."""
+    layers = list(wrappers.layers(env))
+    if isinstance(layers[-1], AsyncVectorEnv):
+        return None
+    names = (name for layer in layers for name in [*dir(layer), *getattr(layer, "params_now", ())])
+    return frozenset(name for name in names if not name.startswith("_"))
+
+
+def _has(layer: Any, name: str) -> bool:
+    """A wrapper that only forwards the attribute does not count, since setting it there would do nothing."""
+    return inspect.getattr_static(layer, name, _has) is not _has
+
+
+def _owners(env: Any, name: str) -> Iterator[Any]:
+    """The outermost layer that has the name. For a list of environments, there is one in each."""
+    for layer in wrappers.layers(env):
+        if _has(layer, name) or isinstance(layer, AsyncVectorEnv) or name in getattr(layer, "params_now", ()):
+            yield layer
+            return
+        if isinstance(layer, SyncVectorEnv):
+            for member in layer.envs:
+                yield from _owners(member, name)
+            return
+    raise AttributeError(f"The environment has no attribute {name!r}.")
+
+
+def _like(old: Any, value: Any) -> Any:
+    """JSON has turned an array or a tuple into a list."""
+    if isinstance(value, list) and isinstance(old, np.ndarray):
+        return np.array(value, old.dtype if old.dtype.kind == "f" else None)
+    return tuple(value) if isinstance(value, list) and isinstance(old, tuple) else value
+
+
+def _apply(owner: Any, change: Change) -> None:
+    _, name, value, args, kwargs = json.loads(json.dumps(change))  # Each environment gets its own copy.
+    is_remote = isinstance(owner, AsyncVectorEnv) and not _has(owner, name)
+    if is_remote and not all(owner.call("has_wrapper_attr", name)):
+        raise AttributeError(f"The environment has no attribute {name!r}.")
+    if args is not None:
+        owner.call(name, *args, **kwargs or {}) if is_remote else getattr(owner, name)(*args, **kwargs or {})
+    elif is_remote:
+        owner.set_attr(name, [_like(old, value) for old in owner.get_attr(name)])
+    elif name in getattr(owner, "params_now", ()):
+        owner.set_param(name, value)
+    else:
+        setattr(owner, name, _like(getattr(owner, name), value))
+
+
+class Follower:
+    """Keeps some environments or batches up to date with a run's changes."""
+
+    def __init__(self, envs: Iterable[Any]) -> None:
+        self._envs, self._text, self._applied = list({id(env): env for env in envs}.values()), "", -1
+
+    def catch_up(self, text: str) -> bool:
+        """Applies the changes in `text` that are new, and says whether there were any."""
+        new = [] if text == self._text else [each for each in decode(text) if each.number > self._applied]
+        for change in new:
+            try:
+                if change.name.startswith("_"):
+                    raise AttributeError("Its name is private.")
+                for owner in [each for env in self._envs for each in _owners(env, change.name)]:
+                    _apply(owner, change)
+            except Exception as error:
+                raise RuntimeError(
+                    f"The callback's change to {change.name!r} fails. {one_line(error)} "
+                    "Before a resume, remove it from the run's env-changes.json."
+                ) from error
+            self._applied = change.number
+        self._text = text
+        return bool(new)

@@ -1,0 +1,1 @@
+"""One module for each subcommand. It may import anything but `dispatch.py`."""

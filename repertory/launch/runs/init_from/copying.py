@@ -1,0 +1,106 @@
+"""Copies a source run's networks and normalisers into a new learner's state, wherever they fit."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from repertory.core import normalise
+from repertory.core.chunk import Tree
+from repertory.core.normalise import Normalised
+from repertory.core.storage.trees import named_leaves
+from repertory.core.trainer import TrainerState
+from repertory.launch.runs.init_from.source_run import Arrays, SourceRun
+
+OBSERVATIONS, REWARDS = "the observations' normaliser", "the rewards' normaliser"
+
+
+def _fits(tree: Tree, arrays: Mapping[str, Any]) -> bool:
+    def shapes(leaves: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: (leaf.shape, leaf.dtype) for name, leaf in leaves.items()}
+
+    return bool(arrays) and shapes(named_leaves(tree)) == shapes(arrays)
+
+
+def _filled(tree: Tree, arrays: Arrays) -> Tree:
+    """Takes each array that has the name and the shape of one of the tree's."""
+    leaves = [
+        arrays[name] if name in arrays and arrays[name].shape == leaf.shape else leaf
+        for name, leaf in named_leaves(tree).items()
+    ]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def map_networks(change: Callable[[str, Any], Any], state: Tree) -> Tree:
+    """Replaces every network's Variables by `change(name, variables)`. Its target network becomes a copy."""
+
+    def one(part: Any) -> Any:
+        if not isinstance(part, TrainerState):
+            return part
+        nets = {name: change(name, variables) for name, variables in part.nets.items()}
+        return part._replace(nets=nets, targets={name: nets[name] for name in part.targets})
+
+    return jax.tree.map(one, state, is_leaf=lambda part: isinstance(part, TrainerState))
+
+
+def map_statistics(change: Callable[[Normalised], Tree], state: Tree) -> Tree:
+    def one(part: Any) -> Any:
+        is_normaliser = isinstance(part, Normalised)
+        return Normalised(map_statistics(change, part.inner), change(part)) if is_normaliser else part
+
+    return jax.tree.map(one, state, is_leaf=lambda part: isinstance(part, Normalised))
+
+
+class Copy:
+    """A new state with what it could take from the source.
+
+    Attributes:
+        taken: what was copied, by names for people.
+        left: for each thing of the source's that was not, why.
+        new: the state's networks that have their initial weights.
+    """
+
+    def __init__(self, state: Tree, source: SourceRun, why_no_networks: str | None) -> None:
+        """`why_no_networks` is a reason for which even networks of the right shapes would not serve."""
+        self._source, self._networks, self._why_not = source, source.networks, why_no_networks
+        self.taken: list[str] = []
+        self.new: list[str] = []
+        self.left = dict.fromkeys(map(repr, self._networks), "this agent has no such network")
+        if _fits(state, source.state) and not self._networks:  # An agent with no Trainer is copied whole.
+            self.state, self.taken = _filled(state, source.state), ["the learner's whole state"]
+            return
+        state = map_statistics(self._observation_statistics, state)
+        has_own = any(
+            each.statistics for each in filter(normalise.is_for_observations, normalise.normalisers(state))
+        )
+        if OBSERVATIONS not in self.taken and (has_own or source.observation_statistics):
+            self._why_not = self._why_not or "only one of the two agents standardises observations"
+            self.left |= {OBSERVATIONS: "this agent has none"} if source.observation_statistics else {}
+        self.state = map_statistics(self._reward_statistics, map_networks(self._network, state))
+
+    def _network(self, name: str, variables: Any) -> Any:
+        arrays = self._networks.get(name, {})
+        if _fits(variables, arrays) and not self._why_not:
+            del self.left[repr(name)]
+            self.taken.append(repr(name))
+            return _filled(variables, arrays)
+        if arrays:
+            self.left[repr(name)] = self._why_not or "its shapes differ"
+        self.new.append(repr(name))
+        return variables
+
+    def _observation_statistics(self, part: Normalised) -> Tree:
+        arrays = self._source.observation_statistics
+        if not (normalise.is_for_observations(part) and _fits(part.statistics, arrays)):
+            return part.statistics
+        self.taken.append(OBSERVATIONS)
+        return _filled(part.statistics, arrays)
+
+    def _reward_statistics(self, part: Normalised) -> Tree:
+        """They give the unit of the values that were learned, and so go only with networks."""
+        if not normalise.is_for_observations(part) and set(self.taken) - {OBSERVATIONS}:
+            for arrays in self._source.all_statistics:
+                if arrays.keys() == named_leaves(part.statistics).keys():
+                    self.taken.append(REWARDS)
+                    return _filled(part.statistics, arrays)
+        return part.statistics

@@ -1,0 +1,115 @@
+"""The Optuna study of `tune`, which is kept in a journal file beside its trials' run folders."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages import journal
+from optuna.trial import FrozenTrial, Trial, TrialState
+
+from repertory.core.compute import seeds
+from repertory.core.errors import UsageError
+from repertory.launch.base.user_errors import as_usage_error
+from repertory.launch.runs.sweeps.search_space import Dimension
+
+FILE_NAME, STUDY_NAME = "study.log", "repertory"
+# The first trials are drawn at random, and are not pruned. Nor is any trial in the first part of its run.
+_RANDOM_TRIALS, _UNPRUNED_TRIALS, _UNPRUNED_SHARE = 5, 3, 1 / 3
+
+
+class _NoLock:
+    """The folder's own lock keeps other studies out. Optuna's would outlive a process that is killed."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(before)
+
+
+class Study:
+    """It draws settings by TPE, and prunes a trial whose best evaluation is below the others' median."""
+
+    def __init__(
+        self, out: Path, space: Mapping[str, Dimension], metric: str, seed: int, identity: Mapping[str, Any]
+    ) -> None:
+        """`identity` has whatever must stay the same for the study to go on."""
+        self._space, self.metric, self._seed = space, metric, seed
+        if not (out / FILE_NAME).exists() and any(out.glob("*/run.json")):
+            raise UsageError(f"{out} has runs, and no {FILE_NAME}. Choose another --out.")
+        with as_usage_error(f"Cannot open the study {out / FILE_NAME}"), _quietly():
+            storage = journal.JournalStorage(journal.JournalFileBackend(str(out / FILE_NAME), _NoLock()))  # type: ignore[arg-type]
+            self._study = optuna.create_study(
+                storage=storage,
+                study_name=STUDY_NAME,
+                direction="minimize" if metric == "validation_loss" else "maximize",
+                pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS),
+                load_if_exists=True,
+            )
+        ranges = {f"the search of {name}": repr(each.distribution) for name, each in space.items()}
+        self._check_same(out, json.loads(json.dumps({**identity, **ranges, "metric": metric}, default=str)))
+
+    @property
+    def ended(self) -> int:
+        return sum(each.state.is_finished() for each in self._study.trials)
+
+    def left_to_run(self, total: int) -> Iterator[tuple[Trial, dict[str, Any]]]:
+        """The trials that were cut short, and then new ones, each with its settings."""
+        for cut_short in self._study.get_trials(states=[TrialState.RUNNING]):
+            if cut_short.params.keys() == self._space.keys():
+                yield self._with_values(Trial(self._study, cut_short._trial_id))
+            else:
+                self._study.tell(cut_short.number, state=TrialState.FAIL)
+        while (number := len(self._study.trials)) < total:
+            # With a seed for each trial, a study that has been stopped does not draw the same settings again.
+            seed = seeds.derive(self._seed, "trial", number)
+            self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+            yield self._with_values(
+                self._study.ask({name: each.distribution for name, each in self._space.items()})
+            )
+
+    def should_prune(self, trial: Trial, row: Mapping[str, Any], evaluation: int, progress: float) -> bool:
+        if evaluation not in self._study.trials[trial.number].intermediate_values:
+            trial.report(row[self.metric], evaluation)
+        return _UNPRUNED_SHARE <= progress < 1 and trial.should_prune()
+
+    def complete(self, trial: Trial, score: float) -> None:
+        self._tell(trial, values=score)
+
+    def prune(self, trial: Trial) -> None:
+        self._tell(trial, state=TrialState.PRUNED)
+
+    def fail(self, trial: Trial) -> None:
+        self._tell(trial, state=TrialState.FAIL)
+
+    def best(self) -> FrozenTrial | None:
+        return self._study.best_trial if self._study.get_trials(states=[TrialState.COMPLETE]) else None
+
+    def _tell(self, trial: Trial, **outcome: Any) -> None:
+        with _quietly():
+            self._study.tell(trial, **outcome)
+
+    def _with_values(self, trial: Trial) -> tuple[Trial, dict[str, Any]]:
+        return trial, {name: each.value(trial.params[name]) for name, each in self._space.items()}
+
+    def _check_same(self, out: Path, identity: dict[str, Any]) -> None:
+        before = self._study.user_attrs.get("identity")
+        if before is None:
+            self._study.set_user_attr("identity", identity)
+        elif changed := [name for name in {**before, **identity} if before.get(name) != identity.get(name)]:
+            raise UsageError(
+                f"{out} has another study, which differs in {', '.join(changed)}. Choose another --out."
+            )

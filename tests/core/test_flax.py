@@ -1,0 +1,101 @@
+"""A Flax network, Linen or NNX, in the place of a haiku one."""
+
+import functools
+
+import envs
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+from gymnasium import spaces
+
+import repertory
+from repertory.agents import bootstrapped_dqn, dqn, r2d2
+from repertory.core import Context, Network, Objective, Report, Task, Trainer, nets
+
+pytestmark = pytest.mark.current
+X = np.float32([[1, 2], [3, 6], [5, 10], [7, 14]])
+
+
+class Linen(linen.Module):
+    @linen.compact
+    def __call__(self, x, train):
+        x = linen.BatchNorm(use_running_average=not train, momentum=0.5)(x)
+        return linen.Dense(2)(linen.Dropout(0.5, deterministic=not train)(linen.Dense(32)(x)))
+
+
+class Nnx(nnx.Module):
+    def __init__(self, rngs):
+        self.norm, self.dropout = nnx.BatchNorm(2, momentum=0.5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+        self.hidden, self.output = nnx.Linear(2, 32, rngs=rngs), nnx.Linear(32, 2, rngs=rngs)
+
+    def __call__(self, x):
+        return self.output(self.dropout(self.hidden(self.norm(x))))
+
+
+KINDS = {"linen": Linen, "nnx class": lambda: Nnx, "nnx module": lambda: Nnx(nnx.Rngs(0))}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def trainer_of(network):
+    def loss(config, net, target, batch, key):
+        return jnp.sum(net.f(batch) ** 2, 1), Report()
+
+    return Trainer({"f": Network(network, X)}, {"f": Objective(loss, {"f": optax.sgd(0.01)})})
+
+
+@every_kind
+def test_parameters_learn_batch_norm_keeps_its_statistics_and_dropout_is_only_for_training(kind):
+    trainer, keys = trainer_of(KINDS[kind]()), [jax.random.PRNGKey(seed) for seed in range(2)]
+    before = jax.jit(trainer.init)(keys[0])
+    (after, report), (_, other) = (jax.jit(trainer.step)(before, X, Context(), key) for key in keys)
+    (state,) = after.nets["f"].state.values()
+    (mean,) = (value for name, value in state.items() if name.endswith("mean"))
+    np.testing.assert_allclose(mean, [2, 4])  # Half-way from zero to the batch's mean.
+    changed = jax.tree.map(lambda a, b: bool((a != b).any()), before.nets["f"].params, after.nets["f"].params)
+    assert jax.tree.leaves(changed) == [True] * 6 and report.metrics["f/loss"] != other.metrics["f/loss"]
+    np.testing.assert_array_equal(*(trainer.bind(after.nets, key).f(X) for key in (keys[0], None)))
+
+
+@every_kind
+def test_the_seed_decides_the_first_weights_unless_a_module_brings_its_own(kind):
+    trainer = trainer_of(KINDS[kind]())
+    first, second = (trainer.bind(trainer.init(jax.random.PRNGKey(seed)).nets).f(X) for seed in range(2))
+    assert np.array_equal(first, second) == (kind == "nnx module")
+    if kind == "nnx module":
+        (module := KINDS[kind]()).eval()
+        np.testing.assert_allclose(first, module(X), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("module", "argument"), [(dqn, "network"), (bootstrapped_dqn, "network"), (r2d2, "body")]
+)
+@pytest.mark.parametrize("kind", ["linen", "nnx class"])
+def test_an_agent_that_wraps_its_network_takes_one_too(module, argument, kind):
+    task = Task(observation_space=spaces.Box(-1, 1, (2,)), action_space=spaces.Discrete(2))
+    agent, key = module.make_agent(task, **{argument: KINDS[kind]()}), jax.random.PRNGKey(0)
+    params = agent.publish(jax.jit(agent.init)(key))
+    assert any("flax" in name for name in params["q"].params)
+    assert agent.policy.act(params, agent.policy.reset(4, key), X, Context(greedy=True), key)[0].shape == (4,)
+
+
+def test_a_class_that_needs_more_than_rngs_is_refused_with_the_cure():
+    with pytest.raises(ValueError, match=r"functools\.partial"):
+        nets.from_flax(nnx.Linear)
+
+
+class OnOneHot(linen.Module):
+    @linen.compact
+    def __call__(self, obs):
+        return linen.Dense(2)(linen.relu(linen.Dense(32)(jax.nn.one_hot(obs, 6))))
+
+
+@pytest.mark.slow
+def test_it_learns_resumes_and_loads_under_every_launcher(any_launcher, tmp_path):
+    agent = functools.partial(dqn.make_agent, network=OnOneHot())
+    harness.train_from_a_bad_start(agent, envs.Delayed, out=tmp_path, steps=2500, launcher=any_launcher)
+    assert repertory.resume(tmp_path, agent, steps=3000, launcher="inline").eval_return == 1
+    assert repertory.load_policy(tmp_path)(np.array([10, 11])).tolist() == [-1, 0]
