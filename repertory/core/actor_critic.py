@@ -153,12 +153,12 @@ class ActorCritic:
     def _default(self, obs: Tree, first: Array, carry: Tree) -> tuple[Any, Array, Tree]:
         config, space = self._config, self._task.observation_space
 
-        def body(carry: Tree) -> tuple[Array, Tree]:
-            x = networks.body(config, space, networks.flat(obs))
+        def body(carry: Tree, layers: Callable[..., Array]) -> tuple[Array, Tree]:
+            x = layers(config, space, networks.flat(obs))
             x, carry = self._memory.unroll(x.reshape(*first.shape, -1), first, carry)
             return networks.flat(x), carry
 
-        features, carry = zip(*map(body, carry), strict=True)
+        features, carry = zip(*map(body, carry, (networks.body, networks.critic_body)), strict=True)
         policy = networks.action_distribution(
             self._task.action_space,
             features[0],

@@ -15,7 +15,7 @@ from repertory.core.chunk import Array, Tree
 from repertory.core.envs import masks
 from repertory.core.envs.actions import MixedActions
 from repertory.core.envs.observations import is_float_image
-from repertory.core.envs.spaces import leaves
+from repertory.core.envs.spaces import CRITIC_KEY, leaves
 from repertory.core.errors import UsageError
 
 __all__ = ["features"]
@@ -106,8 +106,14 @@ def features(space: spaces.Space, obs: Tree, encoder: str) -> Array:
 
     Discrete values become one-hot, bytes and float images from 0 to 255 are scaled to [0, 1], and images go
     through the convolutional network that `encoder` names. The parts of a Dict or a Tuple are concatenated.
-    With `encoder="flat"` there are no parameters, so it also works outside a haiku function.
+    With `encoder="flat"` there are no parameters, so it also works outside a haiku function. A part that
+    is only for critics is left out.
     """
+    if isinstance(space, spaces.Dict) and CRITIC_KEY in space.spaces:
+        own = [key for key in space if key != CRITIC_KEY]
+        return features(
+            spaces.Dict({key: space[key] for key in own}), {key: obs[key] for key in own}, encoder
+        )
     if masks.is_folded(space):
         return features(space["observation"], obs["observation"], encoder)  # type: ignore[index]
     if encoder not in ("auto", "flat") and not any(len(leaf.shape) > 1 for _, leaf in leaves(space)):

@@ -15,6 +15,7 @@ from repertory.core.compute import narrow_linear
 from repertory.core.config import NetworkConfig
 from repertory.core.encoders import features
 from repertory.core.envs.actions import MixedActions
+from repertory.core.envs.spaces import CRITIC_KEY
 from repertory.core.masking import forbid, within_mask
 from repertory.core.maths import distrax
 from repertory.core.mixed_policy import MixedPolicy
@@ -24,6 +25,7 @@ __all__ = [
     "action_distribution",
     "at_steps",
     "body",
+    "critic_body",
     "critics",
     "features",
     "flat",
@@ -31,6 +33,7 @@ __all__ = [
     "head",
     "mlp",
     "over_time",
+    "split_state",
     "squashed",
     "torso",
     "within_mask",
@@ -76,6 +79,23 @@ def torso(
 def body(config: NetworkConfig, space: spaces.Space, obs: Tree) -> Array:
     """Calls `torso` with the encoder and the layers that the settings describe."""
     return torso(space, obs, config.hidden, config.activation, config.layer_norm, config.encoder)
+
+
+def split_state(space: spaces.Space, obs: Tree) -> tuple[Tree, Tree]:
+    """N observations as the part that a policy may see, and the state for its critic, which may be None."""
+    if not (isinstance(space, spaces.Dict) and CRITIC_KEY in space.spaces):
+        return obs, None
+    own = {key: value for key, value in obs.items() if key != CRITIC_KEY}
+    return own["observation"] if own.keys() == {"observation"} else own, obs[CRITIC_KEY]
+
+
+def critic_body(config: NetworkConfig, space: spaces.Space, obs: Tree) -> Array:
+    """Does what `body` does, but also reads the state that `Task.require_state` has asked for."""
+    if (state := split_state(space, obs)[1]) is None:
+        return body(config, space, obs)
+    encoder = "flat" if config.encoder == "flat" else "auto"
+    both = features(space, obs, config.encoder), features(space[CRITIC_KEY], state, encoder)  # type: ignore[index]
+    return mlp(jnp.concatenate(both, axis=1), config.hidden, config.activation, config.layer_norm)
 
 
 def critics(config: NetworkConfig, space: spaces.Space, count: int, obs: Tree, action: Array) -> Array:

@@ -15,6 +15,10 @@ from repertory.core.errors import SpaceError, UsageError
 __all__ = ["MixedActions", "Task"]
 
 
+class NeedsState(UsageError):
+    """Has the launcher build the agent again, for observations that have the game's state."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
     """The environment's spaces as agents see them.
@@ -31,6 +35,7 @@ class Task:
         action_masks: whether a mask in the observation is to be honoured.
         combined_choices: if each Discrete action stands for a combination of several choices, their sizes.
         goal_functions: which of `compute_reward` and `compute_terminated` the environment has.
+        offers_state: whether `require_state` would add a game's state to the observations.
     """
 
     observation_space: Any
@@ -41,6 +46,7 @@ class Task:
     action_masks: bool = True
     combined_choices: tuple[int, ...] = ()
     goal_functions: tuple[str, ...] = ()
+    offers_state: bool = False
 
     @property
     def observation(self) -> Tree:
@@ -59,6 +65,15 @@ class Task:
             raise SpaceError(f"it needs {' or '.join(kind.__name__ for kind in kinds)} actions")
         if bounded and isinstance(space, spaces.Box) and not space.is_bounded():
             raise SpaceError("it needs a Box with finite bounds, not an unbounded one")
+
+    def require_state(self) -> None:
+        """Asks for a game's state, for a critic. The factory is then called again, with it in the spaces.
+
+        It is the game's `state()`, or else all agents' observations. `networks.split_state` takes it out of
+        an observation, and saved policies do without it. With only one agent, this does nothing.
+        """
+        if self.offers_state:
+            raise NeedsState("The agent needs the game's state.")
 
     def require_goals(self) -> None:
         """Raises UsageError, with what is missing, unless the environment has Gymnasium-Robotics' goals."""

@@ -32,9 +32,9 @@ def train(
         agent: a built-in name, `file.py:factory`, `module:factory`, or a factory `(task) -> Agent`. A name
             may have add-ons after a plus, as in `dqn+rnd` or `sac+file.py:factory`.
         env: a Gymnasium id, `module:Id`, `envpool/Id`, `gymnax/Id`, `brax/id`, `playground/Id`,
-            `file.py:factory`, or a factory. That returns one Gymnasium, dm_env or JAX environment, or takes
-            `num_envs` and returns a Gymnasium VectorEnv. An offline agent needs none, and then has no
-            evaluator.
+            `file.py:factory`, or a factory. That returns one Gymnasium, dm_env, JAX or PettingZoo
+            environment, or takes `num_envs` and returns a Gymnasium VectorEnv. An offline agent needs none,
+            and then has no evaluator.
         out: the run folder. By default, a new one under `runs`.
         config: a TOML settings file, or a dict of the same shape.
         callback: is called in this process with each line of `metrics.jsonl`. If it returns True, the
@@ -197,7 +197,7 @@ def load_policy(
 
 
 def load_agent(
-    path: str | os.PathLike[str], *, agent: str | Callable[..., Any] | None = None
+    path: str | os.PathLike[str], *, agent: str | Callable[..., Any] | None = None, player: str | None = None
 ) -> "LoadedAgent":
     """Rebuilds a run's agent from its code, to look at its Q-values, values and action probabilities.
 
@@ -207,10 +207,11 @@ def load_agent(
     Args:
         path: a run folder, or the `policy` or `best` folder inside one.
         agent: the factory, if the agent is not built in.
+        player: in a game of several agents, the one to look at.
     """
     from repertory.launch.policies.inspecting import LoadedAgent
 
-    return LoadedAgent(Path(path).expanduser(), agent)
+    return LoadedAgent(Path(path).expanduser(), agent, player)
 
 
 def load_metrics(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -262,6 +263,7 @@ def export(
     *,
     best: bool = False,
     agent: str | Callable[..., Any] | None = None,
+    player: str | None = None,
 ) -> Path:
     """Writes a run's greedy policy as one file, and returns its path.
 
@@ -270,12 +272,13 @@ def export(
         out: the file. One that ends in `.onnx` is for ONNX Runtime, and any other is for `load_export`.
         best: take the policy that evaluated best, and not the last one.
         agent: the factory, if the agent is not built in. ONNX always needs it.
+        player: in a game of several agents, the one that the file acts for.
     """
     from repertory.launch.base import accelerators
     from repertory.launch.policies import exporting
 
     with accelerators.hidden_from_jax():
-        exporting.write(Path(path).expanduser(), file := Path(out).expanduser(), best, agent)
+        exporting.write(Path(path).expanduser(), file := Path(out).expanduser(), best, agent, player)
     return file
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import dm_env
@@ -32,6 +32,11 @@ def time_limit(env: gymnasium.Env) -> int | None:
     return min(limits, default=None)
 
 
+def shares(episodes: int, envs: int) -> list[int]:
+    """How many episodes each environment runs. Taking the first ones to finish would favour short ones."""
+    return [len(range(i, episodes, envs)) for i in range(envs)]
+
+
 def as_reward(value: Any) -> float:
     """A reward as a float, from any number, or from any array or list that holds just one."""
     try:
@@ -50,12 +55,16 @@ class Row(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """An episode that has ended, with its environment's index and the numbers in its last `info`."""
+    """An episode that has ended, with its environment's index and the numbers in its last `info`.
+
+    Only a game of several agents has `returns`, which are by agent.
+    """
 
     env: int
     episode_return: float
     length: int
     info: dict[str, float]
+    returns: Mapping[str, float] = {}
 
 
 class Envs(Protocol):

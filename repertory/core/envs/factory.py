@@ -17,6 +17,7 @@ from repertory.core.envs.adapters.dm_env_adapter import FromDmEnv
 from repertory.core.envs.batch import time_limit
 from repertory.core.envs.jax_envs import libraries
 from repertory.core.envs.masks import MaskInObservation
+from repertory.core.envs.multi_agent import game
 from repertory.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -81,7 +82,11 @@ class EnvMaker:
     )
 
     def __call__(self, seed: int) -> gymnasium.Env:
+        """A PettingZoo environment comes back as a Game, which only `Games` can step."""
         env = self._make(seed)
+        if game.kind_of(env):
+            env = wrappers.apply(self.wrapped_in, env)
+            return game.kind_of(env)(env)  # type: ignore[misc,return-value]
         if self.wrapped_in and isinstance(env, vector_envs.OneOfBatch) and self._wraps_batch(env):
             env = vector_envs.OneOfBatch(wrappers.apply(self.wrapped_in, env.batch))
         else:
@@ -148,7 +153,7 @@ class EnvMaker:
                 "The environment's factory returned a vector environment. Such a factory needs an argument "
                 "named `num_envs`, which --envs-per-actor sets, and env_kwargs must leave it out."
             )
-        if isinstance(env, gymnasium.Env):
+        if isinstance(env, gymnasium.Env) or game.kind_of(env):
             return env
         if isinstance(env, dm_env.Environment) or hasattr(env, "observation_spec"):
             return FromDmEnv(env)
@@ -159,7 +164,7 @@ class EnvMaker:
         is_old_gym = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
         raise UsageError(
             f"The environment's factory returned {type(env).__name__}, where one Gymnasium or dm_env "
-            "environment, a Gymnasium VectorEnv, or a JAX environment is needed."
+            "environment, a Gymnasium VectorEnv, or a JAX or PettingZoo environment is needed."
             + f" That one is for the old Gym. {OLD_GYM_CURE}"
             * is_old_gym
         )

@@ -49,6 +49,13 @@ def is_masked(observation_space: spaces.Space, choices: tuple[int, ...]) -> bool
     return observation_space[KEY].shape == (sum(choices),)
 
 
+def in_info(info: Any) -> Any:
+    """The mask that is in a step's `info`, or None."""
+    return (
+        next((info[key] for key in (KEY, PLURAL) if key in info), None) if isinstance(info, Mapping) else None
+    )
+
+
 def find(env: gymnasium.Env, info: Any) -> Any:
     """The mask that is in a step's `info`, or else that the env's `action_masks()` gives, or else None."""
     for key in (KEY, PLURAL) if isinstance(info, Mapping) else ():

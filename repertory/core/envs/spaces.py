@@ -11,6 +11,8 @@ from repertory.core.errors import UsageError
 
 LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 Path = tuple[Any, ...]
+# The key of a Dict observation's part that a critic may see, and a policy may not.
+CRITIC_KEY = "critic_only"
 _HOW_TO_DROP = """ To keep only some keys: --wrapper 'gymnasium.wrappers:FilterObservation=[["key"]]'."""
 
 

@@ -6,17 +6,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from repertory.core.envs.adapters.dm_env_adapter import FromDmEnv
 from repertory.core.envs.vector_envs import OneOfBatch
 from repertory.core.errors import UsageError, one_line
 
-# For each kind of environment: how messages call it, and the wrappers that it takes.
-_KINDS: dict[Any, tuple[str, str]] = {
-    gymnasium.Env: ("a single environment", "gymnasium.wrappers"),
-    VectorEnv: ("a batch", "gymnasium.wrappers.vector"),
+_GAME = "a game of several agents"
+# For each kind of environment: its base classes, and whose wrappers it takes.
+_KINDS = {
+    "a single environment": ({"Env"}, "gymnasium.wrappers"),
+    "a batch": ({"VectorEnv"}, "gymnasium.wrappers.vector"),
+    _GAME: ({"AECEnv", "ParallelEnv"}, "PettingZoo and SuperSuit"),
 }
+
+
+def _kind_of(some_class: Any) -> str | None:
+    """Classes are known by name, so that PettingZoo need not be imported."""
+    bases = {each.__name__ for each in getattr(some_class, "__mro__", ())}
+    return next((kind for kind, (names, _) in _KINDS.items() if bases & names), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,31 +42,29 @@ class Wrapper:
 
 def apply(wrappers: Sequence[Wrapper], env: Any) -> Any:
     """Wraps an environment or a batch. The first wrapper is innermost. If one fails, `env` is closed."""
-    kind = next(each for each in _KINDS if isinstance(env, each))
     for wrapper in wrappers:
         try:
-            env = _apply_one(wrapper, env, kind)
+            env = _apply_one(wrapper, env)
         except BaseException:
             env.close()
             raise
     return env
 
 
-def _apply_one(wrapper: Wrapper, env: Any, kind: type) -> Any:
-    what, library = _KINDS[kind]
-    for other in _KINDS.keys() - {kind}:
-        if wrapper.is_class_of(other):
-            raise UsageError(
-                f"The wrapper {wrapper.name} is for {_KINDS[other][0]}, and the environment is {what}. "
-                f"It takes wrappers like those of {library}."
-            )
+def _apply_one(wrapper: Wrapper, env: Any) -> Any:
+    kind, wanted = str(_kind_of(type(env))), _kind_of(wrapper.wrap)
+    if wanted not in (None, kind):
+        raise UsageError(
+            f"The wrapper {wrapper.name} is for {wanted}, and the environment is {kind}. "
+            f"It takes wrappers like those of {_KINDS[kind][1]}."
+        )
     args, kwargs = copy.deepcopy((wrapper.args, wrapper.kwargs))
     try:
         wrapped = wrapper.wrap(env, *args, **kwargs)
     except Exception as error:
         raise UsageError(f"The wrapper {wrapper.name} fails. {one_line(error)}") from error
-    if not isinstance(wrapped, kind):
-        raise UsageError(f"The wrapper {wrapper.name} returned {type(wrapped).__name__}, not {what}.")
+    if _kind_of(type(wrapped)) != kind:
+        raise UsageError(f"The wrapper {wrapper.name} returned {type(wrapped).__name__}, not {kind}.")
     return wrapped
 
 
@@ -73,3 +79,8 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.envs[0])
     elif isinstance(env, FromDmEnv):
         yield from layers(env.adapted)
+    elif _kind_of(type(env)) == _GAME:
+        for inner in (
+            each for each in map(vars(env).get, ("env", "aec_env")) if _kind_of(type(each)) == _GAME
+        ):
+            yield from layers(inner)

@@ -20,7 +20,7 @@ from repertory.core.run.actor_setup import ActorSetup
 from repertory.core.run.node import Node
 
 
-class _Rows:
+class Rows:
     """Rows of experience. Time is the first dimension, so that a step writes one row of each array.
 
     Attributes:
@@ -50,7 +50,7 @@ class Collector(abc.ABC):
     ) -> None:
         """`seed` is for any relabelling."""
         self._plan, self._record, self._seconds = setup.plan, setup.record, seconds
-        self.envs, self.runner, self._rows = envs, runner, _Rows(runner.rows)
+        self.envs, self.runner, self._rows = envs, runner, Rows(runner.rows)
         self._running_returns = RunningReturns(setup, len(envs))
         hindsight = setup.plan.hindsight
         self._relabeller = Relabeller(setup, hindsight, envs, seed) if hindsight else None
@@ -85,7 +85,7 @@ class Collector(abc.ABC):
         self._seconds["acting"] += asked - began + chosen - resumed
         self._seconds["env"] += time.perf_counter() - chosen
 
-    def _make_items(self, rows: _Rows, which: Any = slice(None)) -> None:
+    def _make_items(self, rows: Rows, which: Any = slice(None)) -> None:
         """Copies the rows of some environments into one item each, and checks that every float is finite."""
         obs, step_type, action, extras, carry = rows.policy
         obs = [each[:, which] for each in obs]
@@ -148,7 +148,7 @@ class _OutOfStep(Collector):
     """
 
     def __init__(self, setup: ActorSetup, envs: Envs, runner: Runner, *others: Any) -> None:
-        self._kept, self._all = _Rows(runner.rows.with_room_for(setup.plan.span + 1)), np.arange(len(envs))
+        self._kept, self._all = Rows(runner.rows.with_room_for(setup.plan.span + 1)), np.arange(len(envs))
         super().__init__(setup, envs, runner, *others)
 
     def restart(self) -> None:

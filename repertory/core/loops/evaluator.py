@@ -1,26 +1,34 @@
 """Scoring a policy, on demand and as a node of a run."""
 
 import dataclasses
+import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from repertory.core.acting import policy_step
+from repertory.core.acting.policy_runner import PolicyRunner
 from repertory.core.chunk import Tree
-from repertory.core.envs.batch import FIRST, MID, EnvBatch, Finished
+from repertory.core.compute import seeds
+from repertory.core.envs.batch import FIRST, MID, EnvBatch, Finished, shares
 from repertory.core.envs.episode_info import InfoMeans
+from repertory.core.envs.multi_agent import playing
+from repertory.core.envs.multi_agent.games import Games
 from repertory.core.replay import messages
 from repertory.core.replay.service import Client
 from repertory.core.replay.subscriber import Subscriber
+from repertory.core.run.actor_setup import ActorSetup
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 
 MAX_ENVS = 10
 STEP_CAP = 10_000
+EARLIER_VERSIONS = "earlier_versions"
+Stopping = Callable[[], bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,20 +42,18 @@ class Scores:
 
 
 class MeanScores(NamedTuple):
+    """`other_returns` are those of a game's groups, and that against earlier versions in self-play."""
+
     mean_return: float
     mean_length: float
     capped: int
     info: InfoMeans
+    other_returns: Mapping[str, float] = {}
 
 
 def step_cap(max_steps: int | None, time_limit: int | None) -> int:
     """The step at which an evaluation truncates an episode."""
     return max_steps or time_limit or STEP_CAP
-
-
-def shares(episodes: int, envs: int) -> list[int]:
-    """How many episodes each environment runs. Taking the first ones to finish would favour short ones."""
-    return [len(range(i, episodes, envs)) for i in range(envs)]
 
 
 def as_row(scores: MeanScores, env_steps: int, updates: int) -> dict[str, Any]:
@@ -56,6 +62,7 @@ def as_row(scores: MeanScores, env_steps: int, updates: int) -> dict[str, Any]:
         raise FloatingPointError("NaN or infinity in reward.")
     names = "eval_return", "eval_length", "eval_capped", "eval_env_steps", "eval_updates"
     row = dict(zip(names, (*scores[:3], env_steps, updates), strict=True))
+    row |= {f"eval_return/{name}": each for name, each in scores.other_returns.items()}
     return {**row, **scores.info.as_metrics("eval_success", "eval_info/")}
 
 
@@ -77,9 +84,78 @@ def evaluate(
         while envs.episodes:
             finished.append(envs.episodes.pop(0))
             left[finished[-1].env] -= 1
-    _, returns, lengths, infos = zip(*finished, strict=True)
-    capped = 0 if cap == envs.time_limit else lengths.count(cap)
-    return Scores(list(returns), list(lengths), capped, InfoMeans.of(infos))
+    return summarise(finished, None if cap == envs.time_limit else cap)
+
+
+def summarise(finished: Sequence[Finished], cap: int | None) -> Scores:
+    """`cap` is the length at which the evaluation itself has cut episodes, if it has."""
+    _, returns, lengths, infos, _ = zip(*finished, strict=True)
+    return Scores(list(returns), list(lengths), lengths.count(cap), InfoMeans.of(infos))
+
+
+def _means(scores: Scores, other_returns: Mapping[str, float]) -> MeanScores:
+    returns, lengths = float(np.mean(scores.returns)), float(np.mean(scores.lengths))
+    return MeanScores(returns, lengths, scores.capped, scores.info, other_returns)
+
+
+class _InEnvs:
+    """Scores a policy in environments of one agent."""
+
+    def __init__(self, experiment: Experiment, setup: ActorSetup, node: Node, count: int) -> None:
+        self.envs = setup.single_envs(node, count, allow_fewer=True)
+        self.runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
+        self._obs = jax.tree.leaves(self.runner.inputs.obs)
+
+    def score(
+        self, params: Tree, episodes: int, max_steps: int | None, stopping: Stopping
+    ) -> MeanScores | None:
+        scores = evaluate(self.envs, self._act, episodes, max_steps, stopping)
+        return None if scores is None else _means(scores, {})
+
+    def _act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
+        for buffer, leaf in zip(self._obs, jax.tree.leaves(obs), strict=True):
+            buffer[0] = leaf
+        return _act(self.runner, np.where(first, FIRST, MID))
+
+
+class _InGames:
+    """Scores a policy in games. In self-play it meets a random opponent, and then each earlier version."""
+
+    def __init__(self, experiment: Experiment, setup: ActorSetup, node: Node, count: int) -> None:
+        self.envs = setup.games(node, count)
+        self.runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
+        self._obs = [leaf[0] for leaf in jax.tree.leaves(self.runner.inputs.obs)]
+        self._random = playing.RandomPlay(seeds.derive(experiment.seed, *node.seed_names, "opponent"))
+
+    def score(
+        self, params: Tree, episodes: int, max_steps: int | None, stopping: Stopping
+    ) -> MeanScores | None:
+        games, cap, team = self.envs, step_cap(max_steps, None), self.envs.team
+        if team.pool:
+            finished = playing.against(games, self._play, self._random, episodes, cap, stopping)
+        else:
+            finished = playing.play(games, self._play, episodes, cap, stopping)
+        versions, earlier = int(params.pool.filled) if team.pool else 0, list[Finished]()
+        for version in range(1, versions + 1):
+            play = functools.partial(self._play, version=version)
+            earlier += playing.against(games, play, None, -(-episodes // versions), cap, stopping) or []
+        if finished is None or stopping():
+            return None
+        others = playing.returns_by(team.groups, finished) if len(team.groups) > 1 else {}
+        if earlier:
+            others[EARLIER_VERSIONS] = float(np.mean([each.episode_return for each in earlier]))
+        return _means(summarise(finished, cap), others)
+
+    def _play(self, games: Games, version: int = 0) -> dict[str, np.ndarray]:
+        games.write_rows(self._obs, version)
+        return games.by_agent(_act(self.runner, games.step_type))
+
+
+def _act(runner: PolicyRunner, step_type: np.ndarray) -> np.ndarray:
+    runner.inputs.step_type[0] = step_type
+    runner.draw_keys()
+    runner.start(0)
+    return runner.outputs.action[0]
 
 
 class Evaluator:
@@ -97,10 +173,10 @@ class Evaluator:
         max_steps: int | None,
     ) -> None:
         setup = dataclasses.replace(experiment.actor_setup, make_env=experiment.make_eval_env)
-        self.envs = setup.single_envs(node, min(episodes, MAX_ENVS), allow_fewer=True)
+        kind: Any = _InGames if experiment.plan.team else _InEnvs
+        self._scorer = kind(experiment, setup, node, min(episodes, MAX_ENVS))
+        self.envs = self._scorer.envs
         self._experiment, self._report, self._stopping = experiment, report, stopping
-        self._runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
-        self._obs = jax.tree.leaves(self._runner.inputs.obs)
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
         self.finished = False
 
@@ -136,22 +212,8 @@ class Evaluator:
 
     def score(self, params: Tree) -> MeanScores | None:
         """Runs one evaluation, or returns None if the run stops first."""
-        self._runner.set_parameters(params, policy_step.trained_context(greedy=True))
-        scores = evaluate(self.envs, self._act, self._episodes, self._max_steps, self._stopping)
-        if scores is None:
-            return None
-        return MeanScores(
-            float(np.mean(scores.returns)), float(np.mean(scores.lengths)), scores.capped, scores.info
-        )
+        self._scorer.runner.set_parameters(params, policy_step.trained_context(greedy=True))
+        return self._scorer.score(params, self._episodes, self._max_steps, self._stopping)
 
     def close(self) -> None:
         self.envs.close()
-
-    def _act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
-        runner = self._runner
-        for buffer, leaf in zip(self._obs, jax.tree.leaves(obs), strict=True):
-            buffer[0] = leaf
-        runner.inputs.step_type[0] = np.where(first, FIRST, MID)
-        runner.draw_keys()
-        runner.start(0)
-        return runner.outputs.action[0]

@@ -134,7 +134,7 @@ class StreamFeed(Feed):
             # The replay ratio leaves out the steps from before a resume that earned no update, and the
             # rest of the warm-up.
             held = restored * self._plan.advance
-            held = min(held, run_metrics.env_steps) if self._plan.hindsight else held
+            held = min(held, run_metrics.env_steps) if self._plan.has_extra_rows else held
             warmup_left = max(0, self._replay.warmup - held)
             self._steps_without_updates = (
                 run_metrics.env_steps - run_metrics.updates / self._ratio + warmup_left
@@ -144,11 +144,11 @@ class StreamFeed(Feed):
     def take(self, status: Status, done: int) -> Fetch | None:
         if (
             self._replay
-            and self._replay.hindsight
+            and self._plan.has_extra_rows
             and not self._ratio
             and self._run_metrics.env_steps < self._replay.warmup
         ):
-            return None  # The table counts relabelled steps toward its warm-up, and they are no part of it.
+            return None  # The table counts rows toward its warm-up, and there are more of those than steps.
         while self._table.can_sample(status, self._plan.batch) and not (
             self._budget_is_spent and self._is_caught_up(done)
         ):
@@ -190,10 +190,8 @@ class StreamFeed(Feed):
 
     def actors_need_header(self, status: Status, header: ParameterHeader) -> bool:
         bound = header.steps_at_most(status.inserted, self._plan.advance)
-        # Actors estimate the step count from the items, and relabelled ones would put that far too high.
-        return status.inserted != header.inserted and (
-            bound >= self._plan.steps or bool(self._plan.hindsight)
-        )
+        # Actors estimate the step count from the items, and extra rows would put that far too high.
+        return status.inserted != header.inserted and (bound >= self._plan.steps or self._plan.has_extra_rows)
 
     def _is_caught_up(self, done: int) -> bool:
         """Whether the learner has made all the updates that the steps so far call for.

@@ -95,8 +95,9 @@ class RunMetrics:
         for part, seconds in event["seconds"].items():
             self.add_time(part, seconds / max(1, clocks))
         self.episodes += len(event["episodes"])
-        for episode_return, length, info in event["episodes"]:
+        for episode_return, length, info, by_group in event["episodes"]:
             self.record({"episode_return": episode_return, "episode_length": length})
+            self.record({f"episode_return/{group}": each for group, each in by_group.items()})
             if info or self._has_success_flag:
                 self._record_info(info)
 

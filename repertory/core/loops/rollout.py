@@ -2,12 +2,15 @@
 
 import collections
 import contextlib
+from typing import Any
 
 import numpy as np
 
 from repertory.core.chunk import Tree
 from repertory.core.envs import changes
-from repertory.core.loops import collectors
+from repertory.core.envs.batch import Finished
+from repertory.core.envs.multi_agent import playing
+from repertory.core.loops import collectors, game_collector
 from repertory.core.run.actor_setup import ActorSetup
 from repertory.core.run.node import Node
 
@@ -26,7 +29,7 @@ class Rollout:
         self._ranks = np.split(places[node.number :: plan.actors], np.cumsum(setup.splits)[:-1])
         with contextlib.ExitStack() as stack:
             self._collectors = [
-                collectors.create(setup, node, split, envs, self.seconds)
+                (game_collector if plan.team else collectors).create(setup, node, split, envs, self.seconds)
                 for split, envs in enumerate(setup.envs_by_split(node, stack))
             ]
             if setup.first_params:
@@ -51,9 +54,13 @@ class Rollout:
         """The number of real steps taken, not counting resets."""
         return sum(each.envs.steps for each in self._collectors)
 
-    def take_episodes(self) -> list[tuple[float, int, dict[str, float]]]:
-        """The return, length and last numbers of each episode that has finished since the previous call."""
-        finished = [episode[1:] for each in self._collectors for episode in each.envs.episodes]
+    def take_episodes(self) -> list[tuple[Any, ...]]:
+        """The episodes that have ended since the last call, each as (return, length, info, returns by group)."""
+        finished = [
+            (*episode[1:4], self._by_group(episode))
+            for each in self._collectors
+            for episode in each.envs.episodes
+        ]
         for each in self._collectors:
             each.envs.episodes.clear()
         return finished
@@ -75,6 +82,10 @@ class Rollout:
         for each in self._collectors:
             if each.runner.disconnect():
                 each.restart()
+
+    def _by_group(self, episode: Finished) -> dict[str, float]:
+        team = self._plan.team
+        return playing.returns_by(team.groups, [episode]) if team and len(team.groups) > 1 else {}
 
     def _begin(self, params: Tree, env_steps: int) -> None:
         progress = min(1.0, env_steps / self._plan.steps)

@@ -10,6 +10,7 @@ from repertory.core.chunk import Tree
 from repertory.core.compute import seeds
 from repertory.core.envs.batch import EnvBatch, Envs
 from repertory.core.envs.factory import EnvMaker
+from repertory.core.envs.multi_agent.games import Games
 from repertory.core.envs.vector_batch import VectorBatch
 from repertory.core.replay.item_record import ItemRecord
 from repertory.core.run.node import Node
@@ -53,6 +54,12 @@ class ActorSetup:
         with self._making_envs(node, count) as (make_env, env_seeds):
             return EnvBatch(make_env, env_seeds, self.joint_actions, allow_fewer)
 
+    def games(self, node: Node, count: int) -> Games:
+        """Up to `count` copies of a game, for scoring a policy."""
+        assert self.plan.team is not None
+        with self._making_envs(node, count) as (make_env, env_seeds):
+            return Games(make_env, self.plan.team, env_seeds, allow_fewer=True)
+
     def envs_by_split(self, node: Node, stack: contextlib.ExitStack) -> list[Envs]:
         """An actor's environments, which `stack` will close."""
         splits: list[Envs] = []
@@ -60,9 +67,11 @@ class ActorSetup:
             for count in self.splits:
                 own, env_seeds = env_seeds[:count], env_seeds[count:]
                 kind: Any = VectorBatch if steps_batches(make_env, self.plan.source) else EnvBatch
-                splits.append(
-                    stack.enter_context(contextlib.closing(kind(make_env, own, self.joint_actions)))
-                )
+                if team := self.plan.team:
+                    made: Any = Games(make_env, team, own[:: len(team.agents)], with_state=True)
+                else:
+                    made = kind(make_env, own, self.joint_actions)
+                splits.append(stack.enter_context(contextlib.closing(made)))
         return splits
 
     @contextlib.contextmanager

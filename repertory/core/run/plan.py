@@ -4,6 +4,7 @@ import dataclasses
 import math
 import sys
 
+from repertory.core.envs.multi_agent.team import Team
 from repertory.core.errors import UsageError
 from repertory.core.hindsight import Hindsight
 from repertory.core.replay.item_record import ItemGeometry
@@ -18,12 +19,17 @@ class Plan:
     """The numbers that every node of a run must agree on.
 
     A row is a real step, or the step of weight zero between two episodes.
+
+    Attributes:
+        envs_per_actor: in a game, it counts each agent of each copy, since each has rows of its own.
+        team: the agents of a game, or None for an environment with only one.
     """
 
     source: Source
     steps: int
     actors: int
     envs_per_actor: int
+    team: Team | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.source, Replay) and self.source.capacity // self.advance < self.warmup_items:
@@ -82,6 +88,15 @@ class Plan:
         return self.source.hindsight if isinstance(self.source, Replay) else None
 
     @property
+    def agents_per_env(self) -> int:
+        return len(self.team.agents) if self.team else 1
+
+    @property
+    def has_extra_rows(self) -> bool:
+        """Whether an environment step may give several rows, so that items say little of the steps taken."""
+        return bool(self.hindsight or self.team)
+
+    @property
     def return_discount(self) -> float | None:
         """The discount of the running return that actors compute, if the source asks for one."""
         return self.source.running_return if isinstance(self.source, Replay) else None
@@ -114,6 +129,7 @@ class Plan:
         # rows, and as many again for each relabelled copy. The table need not be larger than that.
         most_items = math.ceil(2 * self.steps / self.advance) + 2 * self.actors * self.envs_per_actor
         most_items *= 1 + (self.hindsight.copies if self.hindsight else 0)
+        most_items *= self.agents_per_env
         table = Table(
             item_bytes=item_bytes,
             size=max(self.warmup_items, min(source.capacity // self.advance, most_items)),
@@ -126,6 +142,7 @@ class Plan:
             return table
         # An item allows `ratio * advance` updates, and `pack` updates take one fetch of `batch` items.
         per_insert = source.ratio * self.stride * self.batch
+        per_insert *= 2 if self.team and self.team.pool else 1  # An opponent's steps give no rows.
         warm = per_insert * self.warmup_items
         # The lower limit leaves room for the first fetch, plus half a sample for rounding errors. The upper
         # limit leaves room for two fetches and one actor's write. Other actors' writes wait in their clients.

@@ -33,7 +33,7 @@ ENV_HELP = {
         "envpool/Id": "a task of EnvPool's, which is stepped as one batch",
         "gymnax/Id": "a JAX environment, as are brax/id and playground/Id",
         "file.py:factory": "a function or class, in a file, that makes one environment or num_envs of them",
-        "module:factory": "the same, in an importable module",
+        "module:factory": "the same, in an importable module, such as mpe2.simple_spread_v3:parallel_env",
     }
 }
 RUN_FOLDER_HELP = {"Arguments": {"DIR": "a run folder"}}
@@ -107,6 +107,7 @@ replacement_env = click.option(
 saved_policy = _combined(
     click.argument("out", metavar="DIR", type=Path),
     click.option("--best", is_flag=True, help="use the policy with the best evaluation, not the last policy"),
+    click.option("--player", metavar="NAME", help="in a game of several agents, the one that is meant"),
     click.option(
         "--agent",
         metavar="AGENT",
@@ -133,5 +134,8 @@ def playing(episodes: int) -> Decorator:
         ),
         click.option(
             "--wrapper", metavar="SPEC", multiple=True, help="wrappers in place of the run's, or none"
+        ),
+        click.option(
+            "--opponent", metavar="random|DIR", help="in a game of two players, whom to play from both seats"
         ),
     )

@@ -20,12 +20,12 @@ from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
 from repertory.core.sources import Queue
-from repertory.core.task import Task
+from repertory.core.task import NeedsState, Task
 from repertory.launch.base.console import Say
 from repertory.launch.datasets import convert, dataset_files
-from repertory.launch.lookup import origins
+from repertory.launch.lookup import building, origins
 from repertory.launch.lookup.env_info import EnvInfo
-from repertory.launch.lookup.factories import Factory, build_agent, with_normaliser
+from repertory.launch.lookup.factories import Factory
 from repertory.launch.settings.run_settings import RunSettings
 
 _MOST_COMBINATIONS = 10_000
@@ -98,7 +98,12 @@ class Job:
         """The sizes of an actor's splits. If the learner acts, one half steps while the other waits."""
         count = self.run.envs_per_actor or 0
         is_halved = self.acts_in_learner and count > 1 and not self.env.why_only_one
-        return (count - count // 2, count // 2) if is_halved else (count,)
+        sizes = (count - count // 2, count // 2) if is_halved else (count,)
+        return tuple(size * self._agents_per_env for size in sizes)
+
+    @property
+    def _agents_per_env(self) -> int:
+        return len(self.env.team.agents) if self.env.team else 1
 
     def log_file(self, node: Node) -> Path:
         return self.out / "logs" / f"{node.role}-{node.number}.log"
@@ -116,21 +121,25 @@ class Job:
     def agent(self) -> Agent:
         """Calls the agent's factory. Any random numbers that it draws are the same in every node."""
         with seeds.global_generators(self.run.seed, "agent"):
-            agent = build_agent(self.factory, self.task, config=self.config)
-        if self.run.add_normaliser:
-            agent = with_normaliser(agent, self.task)
+            how = self.has_dataset, bool(self.run.add_normaliser)
+            agent = building.build(self.factory, self.config, self.env, *how).whole
         return _without_random_warmup(agent) if self.skips_warmup else agent
 
     def with_agent(self) -> tuple["Job", Agent]:
         """The agent, and the job in the form in which it can serve it. Raises SpaceError if there is none.
 
-        An agent that needs Discrete actions gets all the combinations of a Dict's or a Tuple's choices.
+        An agent that needs Discrete actions gets all the combinations of a Dict's or a Tuple's choices. One that
+        asks for a game's state gets that.
         """
         try:
             return self, self.agent()
+        except NeedsState:
+            assert self.env.team is not None
+            team = dataclasses.replace(self.env.team, gives_state=True)
+            return dataclasses.replace(self, env=self.env.with_team(team)).with_agent()
         except SpaceError as error:
             actions = self.env.actions
-            if not (actions.is_nested and isinstance(actions.seen, MultiDiscrete)):
+            if self.env.team or not (actions.is_nested and isinstance(actions.seen, MultiDiscrete)):
                 raise
             if (count := math.prod(actions.choices)) > _MOST_COMBINATIONS:
                 limit = f"the parts have {count:,} combinations, where the limit is {_MOST_COMBINATIONS:,}"
@@ -147,7 +156,12 @@ class Job:
         _, source = main_source(agent)
         if run.launcher == "compiled" and isinstance(source, Queue):
             source = dataclasses.replace(source, max_lag=0)  # Acting and learning take turns there.
-        plan = Plan(source=source, steps=run.steps, actors=run.actors, envs_per_actor=run.envs_per_actor)
+        if isinstance(source, Queue):  # A game's rollout is one for each of its agents.
+            source = dataclasses.replace(source, batch=source.batch * self._agents_per_env)
+        streams = run.envs_per_actor * self._agents_per_env
+        plan = Plan(
+            source=source, steps=run.steps, actors=run.actors, envs_per_actor=streams, team=self.env.team
+        )
         return Experiment(
             agent,
             self.task,

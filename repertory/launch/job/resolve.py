@@ -20,6 +20,7 @@ from repertory.launch.job.job import Job
 from repertory.launch.lookup import agent_names, env_names, inspect_env, origins, wrapper_names
 from repertory.launch.lookup.env_info import EnvInfo, EnvRules
 from repertory.launch.lookup.factories import Factory, default_config
+from repertory.launch.lookup.inspect_game import TeamSettings
 from repertory.launch.settings import overrides, settings_file
 from repertory.launch.settings.run_settings import RunSettings
 
@@ -109,9 +110,10 @@ def _inspect(
     has_one_node = (run.actors or 1) + (run.eval_episodes > 0) == 1
     has_processes = run.launcher not in (None, "inline")
     needs_one = run.envs_per_actor == 1 and run.eval_episodes <= 1 and (has_one_node or has_processes)
+    team_settings = TeamSettings(*(getattr(run, name) for name in TeamSettings._fields))
     guard = stall_guard(None if run.debug else run.stall_timeout)
     with as_usage_error(f"Cannot make the environment {env_name or ''}".strip()):
-        return inspect_env.inspect(make_env, seed, _rules(run), say, guard, tries_two=not needs_one)
+        return inspect_env.inspect(make_env, seed, _rules(run), say, guard, not needs_one, team_settings)
 
 
 def _inspect_eval_env(
@@ -137,6 +139,8 @@ def _inspect_eval_env(
                 f"The evaluation's environment needs the same spaces as the training one. Its {part} is "
                 f"{describe(getattr(found, part))}, where that has {describe(getattr(info, part))}."
             )
+    if found.describe_spaces() != info.describe_spaces():
+        raise UsageError("The evaluation's environment needs the same agents and spaces as the training one.")
     say(f"Evaluations are on {name or 'the same environment'}" + f", with {kwargs}" * bool(kwargs) + ".")
     return dataclasses.replace(run, eval_env=name), found
 
@@ -144,6 +148,8 @@ def _inspect_eval_env(
 def _from_dataset(dataset: Any, run: RunSettings, saved_spaces: Mapping[str, Any] | None) -> EnvInfo:
     if dataset is None:
         raise UsageError("Give an environment, or a dataset for an offline agent.")
+    if run.self_play:
+        raise UsageError("self_play needs a PettingZoo environment, and this run has only a dataset.")
     if run.wrapper:
         raise UsageError("A wrapper needs an environment, and this run has only a dataset.")
     if saved_spaces is not None:

@@ -16,6 +16,7 @@ AGENTS = {
     "flash-sac": "soft actor-critic with batch norm and categorical critics; bounded Box actions",
     "impala": "asynchronous actor-critic with V-trace; any actions",
     "iql": "implicit Q-learning from a dataset with rewards; any actions",
+    "mappo": "multi-agent PPO, whose critic sees the whole game; any actions",
     "mpo": "maximum a posteriori policy optimisation; bounded Box actions",
     "ppo": "proximal policy optimisation; any actions",
     "pqn": "Q-learning on many environments at once, with no replay; Discrete actions",

@@ -38,14 +38,3 @@ def build_agent(
     if not isinstance(agent, Agent):
         raise UsageError(f"{whose} returned {type(agent).__name__}, not an Agent.")
     return agent
-
-
-def with_normaliser(agent: "Agent", task: Any) -> "Agent":
-    """Serves `--add-normaliser`. An agent that standardises its observations already stays as it is."""
-    from repertory.core import normalise
-
-    return (
-        agent
-        if normalise.has_observation_statistics(agent)
-        else normalise.normalise_observations(agent, task)
-    )

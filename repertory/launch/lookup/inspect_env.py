@@ -19,11 +19,13 @@ from repertory.core.envs.batch import time_limit
 from repertory.core.envs.copies import make_copies
 from repertory.core.envs.factory import EnvMaker, needs_num_envs, takes_seed
 from repertory.core.envs.jax_envs import libraries
+from repertory.core.envs.multi_agent.game import Game
 from repertory.core.envs.observations import is_float_image
 from repertory.core.envs.vector_envs import OneOfBatch
+from repertory.core.errors import UsageError
 from repertory.launch.base import cleanup
 from repertory.launch.base.console import Say
-from repertory.launch.lookup import env_names
+from repertory.launch.lookup import env_names, inspect_game
 from repertory.launch.lookup.env_info import EnvInfo, EnvRules
 from repertory.launch.lookup.env_trial import Trial
 
@@ -42,6 +44,7 @@ def inspect(
     say: Say,
     stall_guard: contextlib.AbstractContextManager[Any],
     tries_two: bool,
+    team_settings: inspect_game.TeamSettings = inspect_game.TeamSettings(),  # noqa: B008
 ) -> EnvInfo:
     """Makes the environment, tries it and closes it.
 
@@ -54,6 +57,23 @@ def inspect(
         contextlib.ExitStack() as stack,
     ):
         (env,), _ = make_copies(make_env, [seed], stack, allow_fewer=False)
+        if isinstance(env, Game):
+            team = inspect_game.inspect(env, seed, rules.action_masks, team_settings, say, stall_guard)
+            second = make_copies(make_env, [seed + 1] * tries_two, stack, allow_fewer=True, beside=[env])
+            names = changes.public_names(env.env)
+            return EnvInfo(
+                make_env,
+                team.row_space,
+                team.row_action_space,
+                rules=rules,
+                why_only_one=second.shortfall,
+                attributes=names,
+                team=team,
+            )
+        if asked := [
+            name for name in ("self_play", "groups") if getattr(team_settings, name) not in (False, "spaces")
+        ]:
+            raise UsageError(f"{asked[0]} needs a PettingZoo environment, and this one has only one agent.")
         trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None
         jax_env = libraries.behind(env)
         with stall_guard:

@@ -15,7 +15,6 @@ from repertory.core.compute import seeds
 from repertory.core.envs import masks, spaces
 from repertory.core.storage import file_io
 from repertory.launch.base import output_files
-from repertory.launch.policies import onnx_export
 from repertory.launch.policies.saved_policy import SavedPolicy, choose
 
 
@@ -84,12 +83,17 @@ def _for_jax(policy: SavedPolicy) -> tuple[bytes, str]:
     ), f"Load it with repertory.load_export or jax.export.deserialize, and then: {call}"
 
 
-def write(out: Path, file: Path, best: bool, agent: Any) -> str:
+def write(out: Path, file: Path, best: bool, agent: Any, player: Any) -> str:
     """Writes a run's policy to `file`, and returns a sentence on how to call it."""
     is_onnx = file.suffix.lower() == ".onnx"
     output_files.check(file, ".onnx" if is_onnx else ".jax", "ONNX or a file for jax.export")
-    policy = SavedPolicy(choose(out, best), False, 0, agent)
-    data, usage = onnx_export.convert(policy, agent) if is_onnx else _for_jax(policy)
+    policy = SavedPolicy(choose(out, best), False, 0, agent).for_player(player)
+    if is_onnx:
+        from repertory.launch.policies import onnx_export  # It imports the training libraries.
+
+        data, usage = onnx_export.convert(policy, agent)
+    else:
+        data, usage = _for_jax(policy)
     with output_files.writing(file):
         file_io.write(file, data)
     return f"{usage}."

@@ -20,7 +20,7 @@ from repertory.core.loops import fused_update
 from repertory.core.maths import distrax
 from repertory.core.storage import checkpoint
 from repertory.launch.base import accelerators
-from repertory.launch.policies import learner_state
+from repertory.launch.policies import from_code, learner_state
 from repertory.launch.policies.saved_policy import SavedPolicy
 
 _NEEDS_CHECKPOINT = "Only a run's last policy has a checkpoint beside it, which holds the other networks."
@@ -44,16 +44,16 @@ class LoadedAgent:
         action_space: that environment's action space.
     """
 
-    def __init__(self, path: Path, agent: Any) -> None:
-        self._saved = saved = SavedPolicy(path, False, 0, agent)
+    def __init__(self, path: Path, agent: Any, player: Any) -> None:
+        self._saved = saved = SavedPolicy(path, False, 0, agent).for_player(player)
         self.observation_space, self.action_space = saved.observation_space, saved.action_space
         with accelerators.hidden_from_jax():
-            self._built = built = saved.rebuild(agent, "Looking inside an agent needs its code")
+            self._built = built = from_code.rebuild(saved, agent, "Looking inside an agent needs its code")
             shapes = jax.eval_shape(
-                lambda key: fused_update.without_weak_types(built.agent.init(key)), seeds.random_key(0)
+                lambda key: fused_update.without_weak_types(built.init(key)), seeds.random_key(0)
             )
             folder = learner_state.checkpoint_beside(saved.folder)
-            self._state = folder and checkpoint.read_state(folder, shapes)
+            self._state = folder and built.own_part(checkpoint.read_state(folder, shapes))
         self._scales_rewards = not all(map(normalise.is_for_observations, normalise.normalisers(shapes)))
         self._compiled = functools.cache(
             lambda read, episode: jax.jit(functools.partial(self._read, read, episode))
@@ -108,7 +108,7 @@ class LoadedAgent:
     def _read(
         self, read: Callable[..., Array], episode: bool, state: Tree, params: Tree, *rows: Tree
     ) -> Array:
-        agent, _, task, _, shapes = self._built
+        agent, task, shapes = self._built.agent, self._built.task, self._built.carry
 
         def step(carry: Tree, inputs: Any) -> Any:
             obs, actions, first = inputs
@@ -146,6 +146,8 @@ class LoadedAgent:
         return q if actions is None else q[jnp.arange(len(q)), actions]
 
     def _values(self, seen: inspection.Look, state: Tree, obs: Tree, actions: None) -> Array:
+        if self._saved.env.team and self._saved.env.team.gives_state:
+            raise Unavailable("This agent's values depend on the game's state, and not on one observation.")
         if seen.values is not None:
             return self._in_reward_units(seen.values, state)
         if seen.q_values is None and seen.critic is None:

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import logging
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,8 +17,8 @@ from repertory.core.chunk import Array
 from repertory.core.envs import masks
 from repertory.core.envs import spaces as nested
 from repertory.core.errors import UsageError, one_line
-from repertory.launch.policies import plain_program
-from repertory.launch.policies.saved_policy import Rebuilt, SavedPolicy
+from repertory.launch.policies import from_code, plain_program
+from repertory.launch.policies.saved_policy import SavedPolicy
 from repertory.version import VERSION
 
 FORMAT = 1
@@ -52,7 +51,7 @@ class _Interface:
         fields: the input for each field of the policy's observation space, in that space's order.
     """
 
-    def __init__(self, policy: SavedPolicy) -> None:
+    def __init__(self, policy: SavedPolicy, carry: Any) -> None:
         leaves = list(nested.leaves(policy.observation_space))
         is_mask = [path == (masks.KEY,) for path, _ in leaves]
         self.fields = [
@@ -64,7 +63,7 @@ class _Interface:
             _port((*("action",), *path), leaf, "") for path, leaf in nested.leaves(policy.action_space)
         ]
         if policy.remembers:
-            size = 1 + sum(math.prod(leaf["shape"]) for leaf in policy.memory)
+            size = 1 + sum(leaf.size for leaf in jax.tree.leaves(carry))
             self.inputs.append(Port(MEMORY, (size,), np.dtype(np.float32)))
             self.outputs.append(Port(NEXT_MEMORY, (size,), np.dtype(np.float32)))
         while taken := {each.name for each in self.outputs} & {each.name for each in self.inputs}:
@@ -77,7 +76,9 @@ class _Interface:
             raise UsageError(f"Two of the graph's inputs would have the same name: {names}. Rename the key.")
 
 
-def _act_once(policy: SavedPolicy, built: Rebuilt, interface: _Interface) -> Callable[..., list[Array]]:
+def _act_once(
+    policy: SavedPolicy, built: from_code.Rebuilt, interface: _Interface
+) -> Callable[..., list[Array]]:
     """The graph for one observation. The memory's first number is 1, so that zeros can start an episode."""
     shapes, structure = jax.tree.flatten(built.carry)
     spaces_of = zip(
@@ -209,7 +210,8 @@ def convert(policy: SavedPolicy, agent: Any) -> tuple[bytes, str]:
             "ONNX needs Repertory's extra `onnx`, on Python 3.11 or later: pip install '.[onnx]' in a clone. "
             "It also exports a run that was trained on Python 3.10."
         )
-    built, interface = policy.rebuild(agent, "ONNX is made from the agent's code"), _Interface(policy)
+    built = from_code.rebuild(policy, agent, "ONNX is made from the agent's code")
+    interface = _Interface(policy, built.carry)
     with _refusing("tracing it"):
         act = plain_program.simplified(_act_once(policy, built, interface), *_shapes(interface.inputs))
     with _refusing("jax2onnx"):

@@ -1,21 +1,23 @@
 """Reads a `policy` folder. That needs JAX and Gymnasium's spaces, and none of the training libraries."""
 
+import copy
 import functools
+import types
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from repertory.core.acting import export
-from repertory.core.agent import Agent
 from repertory.core.chunk import Tree
 from repertory.core.compute import devices, seeds
 from repertory.core.envs import masks, space_json
+from repertory.core.envs.actions import Actions
+from repertory.core.envs.multi_agent.team import Team
 from repertory.core.envs.observations import Observations
-from repertory.core.errors import UsageError, one_line
+from repertory.core.errors import UsageError, one_line, suggest
 from repertory.core.storage import file_io
-from repertory.core.task import Task
 from repertory.launch.base import accelerators
 from repertory.launch.lookup.env_info import EnvInfo, EnvRules
 from repertory.launch.policies import policy_files
@@ -42,16 +44,6 @@ def _find_folder(path: Path) -> Path:
     raise UsageError((f"{path} holds no policy." if path.is_dir() else f"There is no folder {path}.") + cure)
 
 
-class Rebuilt(NamedTuple):
-    """An agent from its code, with the saved parameters as a tree, and the shapes of one episode's carry."""
-
-    agent: Agent
-    config: Any
-    task: Task
-    params: Tree
-    carry: Tree
-
-
 class SavedPolicy:
     """A stored policy, which acts on the CPU, on batches of observations in the form that agents see.
 
@@ -65,6 +57,8 @@ class SavedPolicy:
         folder: where it is stored.
         description: its `policy.json`.
         env: the spaces and the rules that it was trained with.
+        player: the one agent of a game that it acts for, if it comes from `for_player`.
+        samples: whether it explores.
         batch_size: how many episodes the carry now holds, or None if they have yet to start.
     """
 
@@ -80,6 +74,8 @@ class SavedPolicy:
             raise policy_files.damaged(folder / policy_files.DESCRIPTION, one_line(error)) from error
         self.remembers = bool(self.memory) and (sample or not description.get("carry_is_noise"))
         self.batch_size: int | None = None
+        self.player: str | None = None
+        self.samples = sample
         self._key, self._carry = seeds.random_key(seed, "policy"), self._blank_carry(0)
         name = policy_files.EXPORTS["sample" if sample else "greedy"]
         with accelerators.hidden_from_jax():
@@ -89,15 +85,45 @@ class SavedPolicy:
                 why = f"JAX cannot read {folder / name} ({one_line(error)})"
                 self._use(self._export_again(agent, sample, why))
 
-    def act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
-        """An action for each observation. The memory is reset wherever `first` is true."""
+    def act(self, obs: Tree, first: np.ndarray, paused: np.ndarray | None = None) -> np.ndarray:
+        """An action for each observation. The memory is reset where `first`, and unchanged where `paused`."""
         if self.batch_size != len(first):
             self.batch_size, self._carry = len(first), self._blank_carry(len(first))
-        action, self._carry, key = self._step_for(len(first))(
-            self._carry, jax.tree.leaves(obs), first, self._key
-        )
+        before = self._carry
+        action, self._carry, key = self._step_for(len(first))(before, jax.tree.leaves(obs), first, self._key)
+        if paused is not None:
+            self._carry = [
+                np.where(paused, np.transpose(old), np.transpose(new)).T
+                for old, new in zip(before, self._carry, strict=True)
+            ]
         self._key = np.asarray(key)
         return np.asarray(action)
+
+    def for_player(self, player: Any) -> "SavedPolicy":
+        """A game's policy as that of one of its agents, with that agent's own spaces and its own memory.
+
+        For a policy that has only one agent, `player` must be None, and the result is the policy itself.
+        """
+        if (team := self.env.team) is None:
+            if player is not None:
+                raise UsageError(f"The policy is for an environment of one agent, so it has no {player!r}.")
+            return self
+        if (name := str(player)) not in team.agents:
+            problem = (
+                "Name one of the game's agents." if player is None else f"The game has no agent {name!r}."
+            )
+            raise UsageError(f"{problem} {suggest('' if player is None else name, team.agents)}")
+        own, whole = copy.copy(self), self.program
+        own.player, own._key = name, seeds.random_key(int(self._key[0]), name)
+        own._set_spaces(team.observation_spaces[name], team.actions[name], name in team.masked)
+
+        def call(params: Any, carry: Any, fields: Any, first: Any, key: Any) -> Any:
+            rows = team.as_rows(name, own.observations.nest(fields), first.shape[0])
+            action, carry = whole.call(params, carry, jax.tree.leaves(rows), first, key)
+            return team.own_actions(name, action), carry
+
+        own._use(types.SimpleNamespace(call=call))
+        return own
 
     def as_seen(self, observation: Any, mask: Any) -> tuple[list[np.ndarray], bool]:
         """The fields of one observation or of several stacked, as a batch, and whether they were stacked."""
@@ -111,59 +137,33 @@ class SavedPolicy:
         batch = self.observations.batch_shape(observation)
         return self.observations.convert(observation, batch), bool(batch)
 
-    def rebuild(self, agent: Any, why: str) -> Rebuilt:
-        """Builds the agent again from its factory. Custom code runs only if the caller has named it.
-
-        `why` says what that is needed for, as the start of a sentence.
-        """
-        from repertory.core.storage.trees import named_leaves
-        from repertory.launch.lookup import agent_names, catalogue, factories
-        from repertory.launch.settings import fields
-
-        description, task = self.description, self.env.task(self.description.get("has_dataset", False))
-        if agent is None and not catalogue.is_built_in(description.get("agent")):
-            name = description.get("agent") or "the factory that it was trained with"
-            raise UsageError(f"{why}. To rebuild the policy, pass its agent: {name}.")
-        factory = agent_names.find_agent(agent or description["agent"])
-        config = fields.override(factories.default_config(factory), description["config"], "agent.")
-        with seeds.global_generators(description.get("seed", 0), "agent"):
-            built = factories.build_agent(factory, task, config=config)
-        if description.get("add_normaliser"):
-            built = factories.with_normaliser(built, task)
-        shapes = jax.eval_shape(lambda key: built.publish(built.init(key)), self._key)
-        saved = {name: array.shape for name, array in zip(description["params"], self.params, strict=True)}
-        if {name: leaf.shape for name, leaf in named_leaves(shapes).items()} != saved:
-            raise UsageError(f"{why}, and the saved parameters do not fit the agent's networks.")
-        carry = jax.eval_shape(lambda key: built.policy.reset(1, key), self._key)
-        return Rebuilt(
-            built, config, task, jax.tree.unflatten(jax.tree.structure(shapes), self.params), carry
-        )
-
     def _describe(self, description: dict[str, Any]) -> None:
-        self.observation_space = space_json.from_json(description["observation_space"])
-        self.action_space = space_json.from_json(description["action_space"])
-        self.takes_mask = bool(description["takes_mask"])
         self.env = EnvInfo(
             None,
-            self.observation_space,
-            self.action_space,
+            space_json.from_json(description["observation_space"]),
+            space_json.from_json(description["action_space"]),
             rules=EnvRules(**description["rules"])
             if "rules" in description
             else EnvRules.of_format_1(description),
             joint_actions=description.get("joint_actions", False),
             goal_functions=tuple(description.get("goal_functions", ())),
+            team=Team.from_json(description["team"]) if "team" in description else None,
         )
-        # A space that was inferred from a dataset holds only what the data showed. Format 1 does not say.
-        self.observations = Observations(
-            self.observation_space, checks_range=description.get("has_env", False)
-        )
-        self.actions = self.env.actions
-        if self.takes_mask:
-            self._without_mask = Observations(self.observation_space["observation"])  # type: ignore[index]
+        self._set_spaces(self.env.observation_space, self.env.actions, bool(description["takes_mask"]))
         self.memory: list[dict[str, Any]] = [
             {"shape": list(map(int, leaf["shape"])), "dtype": file_io.as_dtype(leaf["dtype"])}
             for leaf in description["carry"]
         ]
+
+    def _set_spaces(self, observation_space: Any, actions: Actions, takes_mask: bool) -> None:
+        self.observation_space, self.action_space = observation_space, actions.own
+        self.actions, self.takes_mask = actions, takes_mask
+        # A space that was inferred from a dataset holds only what the data showed. Format 1 does not say.
+        self.observations = Observations(
+            observation_space, checks_range=self.description.get("has_env", False)
+        )
+        if takes_mask:
+            self._without_mask = Observations(observation_space["observation"])
 
     def _blank_carry(self, count: int) -> list[Any]:
         return [np.zeros((count, *leaf["shape"]), leaf["dtype"]) for leaf in self.memory]
@@ -188,6 +188,8 @@ class SavedPolicy:
             return functools.partial(jax.jit(step).lower(params, *examples).compile(), params)
 
     def _export_again(self, agent: Any, sample: bool, why: str) -> Any:
-        built, _, task, params, carry = self.rebuild(agent, why)
+        from repertory.launch.policies import from_code  # It imports the training libraries.
+
+        built, _, task, params, carry, *_ = from_code.rebuild(self, agent, why)
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
         return export.export_policy(built.policy, shapes, carry, task.observation, greedy=not sample)

@@ -14,6 +14,7 @@ from repertory.core.envs import space_json, spaces
 from repertory.core.envs.batch import EnvBatch
 from repertory.core.envs.factory import EnvMaker
 from repertory.core.envs.masks import BadMask
+from repertory.core.envs.multi_agent.game import Game
 from repertory.core.envs.observations import BadObservation
 from repertory.core.errors import UsageError
 from repertory.core.loops import evaluator
@@ -21,10 +22,14 @@ from repertory.launch.base.console import say
 from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.job.resolve import env_maker
 from repertory.launch.lookup import env_names, origins
+from repertory.launch.policies import game_play
 from repertory.launch.policies.saved_policy import SavedPolicy, choose
 from repertory.launch.records import run_folder
 from repertory.launch.settings import fields
 from repertory.launch.settings.run_settings import RunSettings
+
+# Wraps an environment that the policy is about to play. For a Game, it adds a watcher instead.
+Wrap = Callable[[Any, SavedPolicy], Any]
 
 
 def _find_env(description: dict[str, Any], out: Path) -> Any:
@@ -92,6 +97,31 @@ def check_spaces(observation_space: Any, action_space: Any, policy: SavedPolicy,
         raise UsageError(f"The policy was trained on {own}, and the environment has {action_space}.")
 
 
+def _play(
+    policy: SavedPolicy,
+    make_env: EnvMaker,
+    env_seeds: Sequence[int],
+    episodes: int,
+    max_steps: int | None,
+    has_env: bool,
+    wrap: Wrap,
+) -> evaluator.Scores:
+    def make_one(seed: int) -> gymnasium.Env:
+        if isinstance(env := make_env(seed), Game):
+            raise UsageError("The policy was trained with one agent, and the environment has several.")
+        return wrap(env, policy)
+
+    with as_usage_error("Cannot make the environment"):
+        envs = EnvBatch(make_one, env_seeds, allow_fewer=True)
+    with contextlib.closing(envs):
+        check_spaces(envs.observations.own, envs.actions.own, policy, exactly=has_env)
+        # Actions are scaled by the bounds that the policy was trained with, which may be a dataset's.
+        envs.observations, envs.actions = policy.observations, policy.actions
+        scores = evaluator.evaluate(envs, policy.act, episodes, max_steps)
+    assert scores is not None
+    return scores
+
+
 def score(
     out: Path,
     *,
@@ -105,7 +135,9 @@ def score(
     env_kwargs: Any = None,
     wrapper: Sequence[str] = (),
     purpose: str = "eval",
-    wrap: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env,
+    opponent: str | None = None,
+    player: str | None = None,
+    wrap: Wrap = lambda env, policy: env,
     adapt: Callable[[EnvMaker], EnvMaker] = lambda make_env: make_env,
 ) -> dict[str, Any]:
     """Plays a run's policy, and returns the statistics of its episodes.
@@ -123,19 +155,20 @@ def score(
     policy = SavedPolicy(choose(out, best), sample, seed, agent)
     make_env = adapt(dataclasses.replace(env_maker(source, run), masked=policy.takes_mask))
     env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluator.MAX_ENVS))]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(seeds.global_generators(seed, purpose))
-        with as_usage_error("Cannot make the environment"):
-            envs = EnvBatch(lambda seed: wrap(make_env(seed)), env_seeds, allow_fewer=True)
-        stack.callback(envs.close)
-        check_spaces(envs.observations.own, envs.actions.own, policy, exactly=description["has_env"])
-        # Actions are scaled by the bounds that the policy was trained with, which may be a dataset's.
-        envs.observations, envs.actions = policy.observations, policy.actions
-        try:
-            scores = evaluator.evaluate(envs, policy.act, episodes, max_steps or run.eval_max_steps)
-        except (BadObservation, BadMask) as error:
-            raise UsageError(f"The environment does not fit the policy's spaces. {error}") from error
-    assert scores is not None
+    max_steps, extra = max_steps or run.eval_max_steps, dict[str, Any]()
+    if not policy.env.team and (opponent or player):
+        raise UsageError("--opponent and --player are for a game of several agents, and this run has one.")
+    try:
+        with seeds.global_generators(seed, purpose):
+            if policy.env.team:
+                how = episodes, max_steps, opponent, player
+                scores, extra = game_play.play(
+                    policy, make_env, env_seeds, *how, lambda game: wrap(game, policy)
+                )
+            else:
+                scores = _play(policy, make_env, env_seeds, episodes, max_steps, description["has_env"], wrap)
+    except (BadObservation, BadMask) as error:
+        raise UsageError(f"The environment does not fit the policy's spaces. {error}") from error
     return {
         "mean_return": statistics.fmean(scores.returns),
         "std_return": statistics.pstdev(scores.returns),
@@ -145,4 +178,5 @@ def score(
         "returns": scores.returns,
         **({} if scores.info.success_rate is None else {"success_rate": scores.info.success_rate}),
         "info": scores.info.means,
+        **extra,
     }

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from repertory.core.envs.factory import EnvMaker
 from repertory.core.envs.jax_envs import libraries
 from repertory.core.envs.jax_envs.libraries import JaxEnvFactory
+from repertory.core.envs.multi_agent.game import Game
 from repertory.core.errors import UsageError
 from repertory.core.storage import file_io
 from repertory.launch.base import output_files
@@ -70,25 +71,36 @@ class _Mp4:
 _KINDS: dict[str, Any] = {".gif": (_Gif, "PIL"), ".mp4": (_Mp4, "av")}
 
 
-class _Filming(gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env, kind: Any) -> None:
-        super().__init__(env)
-        self.film, self._episodes = kind(env.metadata.get("render_fps") or 30), 0
+class _Camera:
+    """Films the first episode of an environment."""
 
-    def reset(self, **options: Any) -> Any:
-        self._episodes += 1
-        return self._add_frame(self.env.reset(**options))
+    def __init__(self, env: Any, kind: Any) -> None:
+        self._env, self._episodes = env, 0
+        self.film = kind(getattr(env, "metadata", {}).get("render_fps") or 30)
 
-    def step(self, action: Any) -> Any:
-        return self._add_frame(self.env.step(action))
-
-    def _add_frame(self, result: Any) -> Any:
+    def add_frame(self, is_reset: bool) -> None:
+        self._episodes += is_reset
         if self._episodes == 1:
             with as_usage_error("Cannot render the environment"):
-                frame: Any = self.env.render()
+                frame: Any = self._env.render()
             if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] >= 3):
                 raise UsageError("The environment renders no image. It needs render_mode='rgb_array'.")
             self.film.add(np.ascontiguousarray(frame[..., :3], np.uint8))
+
+
+class _Filming(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, camera: _Camera) -> None:
+        super().__init__(env)
+        self._camera = camera
+
+    def reset(self, **options: Any) -> Any:
+        result = self.env.reset(**options)
+        self._camera.add_frame(is_reset=True)
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._camera.add_frame(is_reset=False)
         return result
 
 
@@ -118,17 +130,20 @@ def film(file: Path, **how: Any) -> dict[str, Any]:
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if os.name == "posix" and os.uname().sysname == "Linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
-    filmed: list[_Filming] = []
+    filmed: list[_Camera] = []
 
-    def wrap(env: gymnasium.Env) -> gymnasium.Env:
+    def wrap(env: Any, policy: Any) -> Any:
         if filmed:
             return env
+        if isinstance(env, Game):
+            filmed.append(_Camera(env.env, kind))
+            return env.watchers.append(lambda actions, turns: filmed[0].add_frame(is_reset=actions is None))
         if libraries.behind(env.unwrapped):
             raise UsageError(
                 "--video cannot film a JAX environment. If Gymnasium has the same task, give it as --env."
             )
-        filmed.append(_Filming(env, kind))
-        return filmed[0]
+        filmed.append(_Camera(env, kind))
+        return _Filming(env, filmed[0])
 
     scores = scoring.score(**how, wrap=wrap, adapt=_rendering)
     with output_files.writing(file):

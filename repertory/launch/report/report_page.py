@@ -7,14 +7,14 @@ from typing import Any
 import jinja2
 
 from repertory.launch.report import charts
-from repertory.launch.report.run_groups import COUNT_NAMES, RETURNS, SUCCESS_RATES, Group, Run
+from repertory.launch.report.run_groups import COUNT_NAMES, RETURNS, Group, Run, titles
 
 _COUNTS = ("env_steps", "updates", "seconds", "episodes", "epoch", "eval_env_steps", "eval_updates")
 _RATES = {"steps_per_second": "Steps a second", "updates_per_second": "Updates a second"}
 
 
-def _charts(groups: Sequence[Group], titles: dict[str, str], counts: Sequence[str | None]) -> Iterator[Any]:
-    for name, title in titles.items():
+def _charts(groups: Sequence[Group], names: dict[str, str], counts: Sequence[str | None]) -> Iterator[Any]:
+    for name, title in names.items():
         for x in counts:
             curves = {colour: curve for colour, group in enumerate(groups) if (curve := group.curve(name, x))}
             if curves:
@@ -30,9 +30,9 @@ def _number(value: Any) -> str:
 
 def render(runs: Sequence[Run], groups: Sequence[Group], chosen: dict[str, str], x: str | None) -> bytes:
     """`chosen` has the title of each metric that the user has asked for. Those come first."""
+    learning = {**chosen, **titles(groups)}
     for group in groups:
-        group.choose_score(chosen or RETURNS)
-    learning = {**chosen, **RETURNS, **SUCCESS_RATES}
+        group.choose_score(chosen or {name: learning[name] for name in RETURNS})
     names = sorted({name for run in runs for name in run.series} - {*learning, *_RATES, *_COUNTS})
     infos = {name: name for name in names if name.startswith(("info/", "eval_info/"))}
     losses = {name: name for name in names if name.endswith("loss") and name not in infos}

@@ -16,6 +16,7 @@ from repertory.launch.base.console import say
 from repertory.launch.job.resolve import OWN_DATASET
 from repertory.launch.lookup import wrapper_names
 from repertory.launch.lookup.env_info import EnvRules
+from repertory.launch.lookup.inspect_game import TeamSettings
 from repertory.launch.records import bottleneck, json_lines, run_folder
 from repertory.launch.report import aggregate, metric_series
 
@@ -25,9 +26,14 @@ _NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
 # What a run from an earlier release had in effect for the settings that it has not stored.
 _NOT_STORED: dict[str, Any] = {**dict.fromkeys(EnvRules._fields, False), "wrapper": []}
 _NOT_STORED |= dict.fromkeys(["init_from", "add_normaliser", "eval_env", "eval_env_kwargs"], "none")
+_NOT_STORED |= TeamSettings()._asdict()
 _PATHS = ("dataset", "init_from", "eval_env")
 RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
 SUCCESS_RATES = {"eval_success": "Evaluation success rate", "episode_success": "Training success rate"}
+_AGAINST = {
+    "eval_return": "Return against a random opponent",
+    "eval_return/earlier_versions": "Return against earlier versions",
+}
 COUNT_NAMES = {"env_steps": "environment steps", "updates": "updates", "seconds": "seconds"}
 
 
@@ -125,6 +131,19 @@ class Group:
     def curve(self, name: str, x: str | None, y: str = "value") -> aggregate.Curve | None:
         curves = [run.curve(name, self.count(x), y) for run in self.seeds_with(name)]
         return aggregate.combined(curves, whole_range=x == "seconds") if curves else None
+
+
+def titles(groups: Sequence[Group]) -> dict[str, str]:
+    """The returns and the success rates that the runs may have, in order, with a title for each."""
+    runs = [run for group in groups for run in group.runs]
+    found = dict(RETURNS)
+    for name in sorted({name for run in runs for name in run.series}):
+        kind, _, whose = name.partition("/")
+        if kind in RETURNS and whose:
+            found[name] = _AGAINST.get(name, f"{RETURNS[kind]} of {whose}")
+    if all(run.settings["self_play"] is True for run in runs):
+        found = _AGAINST | {name: title for name, title in found.items() if name not in _AGAINST}
+    return found | SUCCESS_RATES
 
 
 def _shown(name: str, value: Any, others: Sequence[Any]) -> str:

@@ -11,10 +11,10 @@ from repertory.launch.base import output_files
 from repertory.launch.base.console import say
 from repertory.launch.records.result import Result
 from repertory.launch.report import figures, report_page, run_groups, tables
-from repertory.launch.report.run_groups import COUNT_NAMES, RETURNS, SUCCESS_RATES, Group
+from repertory.launch.report.run_groups import COUNT_NAMES, RETURNS, Group
 
 _FIGURES = (".svg", ".pdf", ".png")
-_TITLES = {**RETURNS, **SUCCESS_RATES, "validation_loss": "Validation loss"}
+_TITLES = {"validation_loss": "Validation loss"}
 _TITLES |= {"eval_length": "Evaluation episode length", "episode_length": "Training episode length"}
 
 
@@ -67,7 +67,7 @@ def write(folders: Any, file: Any = None, metric: Any = (), x: str | None = None
     if not names and suffix != ".html":
         names = [_default_metric(groups)]
     _check_metrics(groups, names)
-    titles = {name: _TITLES.get(name, name) for name in names}
+    titles = {name: (_TITLES | run_groups.titles(groups)).get(name, name) for name in names}
     if suffix == ".html":
         data = report_page.render(runs, groups, titles, x)
     else:

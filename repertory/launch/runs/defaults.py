@@ -40,6 +40,10 @@ def _check_compiled(run: RunSettings, source: Source, env: EnvInfo) -> None:
             "The compiled launcher cannot serve +her, which calls compute_reward in Python. "
             f"Use --launcher {_others()}."
         )
+    if env.team:
+        raise UsageError(
+            f"The compiled launcher cannot run a PettingZoo environment. Use --launcher {_others()}."
+        )
     if run.wrapper:
         raise UsageError(f"The compiled launcher cannot run a --wrapper. Use --launcher {_others()}.")
     if not env.can_compile:

@@ -24,6 +24,10 @@ _EXTRAS = {
     "envpool": ("envpool",),
     "jax-envs": ("gymnax",),
     "mujoco": ("mujoco",),
+    "multi-agent": ("pettingzoo",),
+    "flax": ("flax",),
+    "onnx": ("jax2onnx",),
+    "tune": ("optuna",),
     "datasets": ("h5py", "minari"),
     "video": ("av", "PIL", "pygame"),
 }

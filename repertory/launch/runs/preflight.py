@@ -91,7 +91,8 @@ def _build_agent(job: Job) -> tuple[Job, Agent]:
         with as_usage_error("Cannot build the agent"):
             return job.with_agent()
     except SpaceError as error:
-        space = spaces.describe(job.env.action_space)
+        own = job.env.team.action_spaces.values() if job.env.team else [job.env.action_space]
+        space = " or ".join(dict.fromkeys(map(spaces.describe, own)))
         raise UsageError(
             f"{job.agent_name or 'The agent'} cannot serve {job.env_name or 'this environment'}, whose "
             f"action space is {space}: {error}. Agents that can: {', '.join(_agents_that_serve(job))}."
@@ -100,7 +101,7 @@ def _build_agent(job: Job) -> tuple[Job, Agent]:
 
 def _agents_that_serve(job: Job) -> Iterator[str]:
     for name in catalogue.AGENTS:
-        with contextlib.suppress(SpaceError):
+        with contextlib.suppress(UsageError):
             factory = agent_names.find_agent(name)
             _, agent = dataclasses.replace(
                 job, factory=factory, config=factories.default_config(factory)
@@ -177,7 +178,8 @@ def _mention_surprises(job: Job, experiment: Experiment, say: Say) -> None:
     elif job.env.actions.unit_scale:
         say(f"{wide} This run uses their whole range (see --explore-near-zero).")
     if isinstance(source, Queue) and plan.batch != source.batch:
-        say(f"A round has {plan.batch} rollouts, not {source.batch}: a multiple of envs_per_actor.")
+        rollouts, asked = (count // plan.agents_per_env for count in (plan.batch, source.batch))
+        say(f"A round has {rollouts} rollouts, not {asked}: a multiple of envs_per_actor.")
     if isinstance(source, Replay) and plan.steps <= source.warmup:
         say(f"Nothing will be learned: the run ends within its warm-up of {source.warmup:,} steps.")
 

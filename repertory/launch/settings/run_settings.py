@@ -12,7 +12,7 @@ from repertory.launch.settings.flags import Listed
 
 _TRAINING, _EVALUATION, _DATASETS = "Training", "Evaluation", "Datasets"
 _RECOVERY, _HARDWARE, _DEBUGGING = "Checkpoints and restarts", "Processes and devices", "Debugging"
-_RULES = "How agents see the environment"
+_RULES, _GAMES = "How agents see the environment", "Games of several agents"
 MOST_ENVS = 100_000
 
 
@@ -102,6 +102,28 @@ class RunSettings:
         about("standardise observations for an agent that does not do so itself"),
         Listed(_RULES, default="true if the run of --init-from did"),
     ] = None
+    groups: Annotated[
+        Literal["spaces", "names", "each"] | dict[str, list[str | int]],
+        about(
+            "which agents share a policy: those with the same spaces, also the same name, none, or as listed"
+        ),
+        Listed(_GAMES, "spaces|names|each|JSON"),
+    ] = "spaces"
+    self_play: Annotated[
+        bool,
+        about("in a game of two players, train against the policy and its earlier versions"),
+        Listed(_GAMES),
+    ] = False
+    self_play_pool: Annotated[
+        int,
+        about("number of earlier versions that are kept, from all over the run", ge=1, le=256),
+        Listed(_GAMES),
+    ] = 8
+    self_play_latest: Annotated[
+        float,
+        about("share of games against the present policy; the others are against the pool", ge=0, le=1),
+        Listed(_GAMES, "FRACTION"),
+    ] = 0.5
     stop_at_return: Annotated[
         float | None,
         about("finish once an evaluation's mean return reaches this value"),

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 
 from repertory.core.chunk import Array, Tree
-from repertory.core.envs.jax_envs.jax_env import JaxEnv, Outcome, mask_in, numbers_in
+from repertory.core.envs import masks
+from repertory.core.envs.jax_envs.jax_env import JaxEnv, Outcome, numbers_in
 
 
 def adapt(env: Any, time_limit: int | None = None) -> JaxEnv:
@@ -18,7 +19,7 @@ def adapt(env: Any, time_limit: int | None = None) -> JaxEnv:
     def seen(state: Tree, key: Array, params: Any) -> Outcome:
         info = call("state_info", params, state)
         observation = call("observation", params, state, key)
-        return Outcome(state, observation, mask=mask_in(info), info=numbers_in(info))
+        return Outcome(state, observation, mask=masks.in_info(info), info=numbers_in(info))
 
     def reset(key: Array, params: Any) -> Outcome:
         state_key, observation_key = jax.random.split(key)

@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Array, Tree
-from repertory.core.envs.jax_envs.jax_env import JaxEnv, Outcome, mask_in, numbers_in
+from repertory.core.envs import masks
+from repertory.core.envs.jax_envs.jax_env import JaxEnv, Outcome, numbers_in
 from repertory.core.errors import UsageError
 
 
@@ -80,7 +81,13 @@ def adapt(env: Any, params: Any = None) -> JaxEnv:
         numbers = numbers_in(info)
         numbers.pop("discount", None)  # Every gymnax environment has it, and it only repeats `done`.
         return Outcome(
-            state, observation, reward, jnp.logical_and(done, terminated), truncated, mask_in(info), numbers
+            state,
+            observation,
+            reward,
+            jnp.logical_and(done, terminated),
+            truncated,
+            masks.in_info(info),
+            numbers,
         )
 
     observation_space, action_space = _space(env.observation_space(params)), _space(env.action_space(params))

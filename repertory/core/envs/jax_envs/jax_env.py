@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Array, Tree
-from repertory.core.envs import episode_info, masks
+from repertory.core.envs import episode_info
 from repertory.core.envs import spaces as nested
 from repertory.core.envs.actions import Actions, choice_sizes
 from repertory.core.envs.observations import BadObservation, Observations
@@ -36,11 +36,6 @@ class Outcome(NamedTuple):
 def numbers_in(info: Any) -> dict[str, Array]:
     """The entries of an `info` dict that are single numbers."""
     return {str(key): value for key, value in (info or {}).items() if episode_info.is_number(value)}
-
-
-def mask_in(info: Any) -> Array | None:
-    """The action mask in an `info` dict, if it has one."""
-    return next((info[key] for key in (masks.KEY, masks.PLURAL) if key in (info or ())), None)
 
 
 def _shapes(tree: Tree) -> Tree:

@@ -8,6 +8,7 @@ import numpy as np
 
 from repertory.core.acting import policy_step
 from repertory.core.chunk import Array, Tree
+from repertory.core.envs.batch import shares
 from repertory.core.envs.jax_envs.jax_env import JaxEnv
 from repertory.core.loops import evaluator
 from repertory.core.loops.compiled.device_actor import ActorState, DeviceActor
@@ -48,7 +49,7 @@ class Evaluation:
 
         def one(key: Array) -> Evaluating:
             key, reset_key = jax.random.split(key)
-            left, zeros = jnp.array(evaluator.shares(self._episodes, count)), jnp.zeros(count, jnp.float32)
+            left, zeros = jnp.array(shares(self._episodes, count)), jnp.zeros(count, jnp.float32)
             actor_state = self._actor.start(count, reset_key)
             info = InfoTotals.of(actor_state.envs.latest.info, jnp.zeros(count, bool))
             return Evaluating(actor_state, Totals(left, zeros, zeros, zeros), info, key)

@@ -18,7 +18,14 @@ def summary(scores: Mapping[str, Any]) -> str:
     capped = f" {scores['capped']} were cut short: see --max-steps." if scores["capped"] else ""
     success = f" Success rate {scores['success_rate']:.1%}." if "success_rate" in scores else ""
     returns = "Return {mean_return:.2f} +/- {std_return:.2f} over {episodes} episodes.".format(**scores)
-    return returns + success + capped
+    outcomes = (
+        " Won {win_rate:.1%}, drew {draw_rate:.1%}, lost {loss_rate:.1%}.".format(**scores)
+        if "opponent" in scores
+        else ""
+    )
+    groups = scores.get("group_returns", {})
+    by_group = "".join(f" {name}: {each:.2f}." for name, each in groups.items() if len(groups) > 1)
+    return returns + by_group + outcomes + success + capped
 
 
 @click.command("eval", cls=Command, usage="DIR [flags]", lists=options.RUN_FOLDER_HELP)

@@ -29,13 +29,15 @@ def _from_json(context: click.Context, parameter: click.Parameter, text: str | N
     help="one observation, or several stacked",
 )
 @click.option("--mask", metavar="JSON", callback=_from_json, help="its action mask, if the policy takes one")
-def command(out: Path, best: bool, agent: str | None, observation: Any, mask: Any) -> None:
+def command(
+    out: Path, best: bool, agent: str | None, player: str | None, observation: Any, mask: Any
+) -> None:
     """Print an agent's Q-values, values and action probabilities for an observation, as JSON."""
     import numpy as np
 
     from repertory.launch.policies import inspecting, saved_policy
 
-    loaded, found = inspecting.LoadedAgent(saved_policy.choose(out, best), agent), {}
+    loaded, found = inspecting.LoadedAgent(saved_policy.choose(out, best), agent, player), {}
     for name in ("q_values", "values", "action_probabilities"):
         try:
             with contextlib.suppress(inspecting.Unavailable):

@@ -43,9 +43,14 @@ def _network_shapes(factory: factories.Factory, task: Task, config: Any) -> Any:
     return None
 
 
+def _task_of(source: SourceRun) -> Task:
+    env = source.greedy.env
+    return (env.of_group(next(iter(env.team.groups))) if env.team else env).task()
+
+
 def _network_settings(factory: factories.Factory, config: Any, source: SourceRun) -> dict[str, Any]:
     """Beside the common ones, a setting counts if it changes a network's shape, as a user's own may."""
-    theirs, task = dict(differing(config, source)), source.greedy.env.task()
+    theirs, task = dict(differing(config, source)), _task_of(source)
     adopted = {name: theirs.pop(name) for name in list(theirs) if name in _ALWAYS}
     config = dataclasses.replace(config, **adopted)
     if theirs and (shapes := _network_shapes(factory, task, config)):

@@ -1,5 +1,6 @@
 """Copies a source run's networks and normalisers into a new learner's state, wherever they fit."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,12 +8,15 @@ import jax
 
 from repertory.core import normalise
 from repertory.core.chunk import Tree
+from repertory.core.errors import UsageError
 from repertory.core.normalise import Normalised
 from repertory.core.storage.trees import named_leaves
 from repertory.core.trainer import TrainerState
 from repertory.launch.runs.init_from.source_run import Arrays, SourceRun
 
 OBSERVATIONS, REWARDS = "the observations' normaliser", "the rewards' normaliser"
+# The optimisers, the counts of updates, and a running return for each rollout.
+_STARTS_ANEW = r"\.optimisers\[|\.count$|\.statistics\[1\]$"
 
 
 def _fits(tree: Tree, arrays: Mapping[str, Any]) -> bool:
@@ -104,3 +108,18 @@ class Copy:
                     self.taken.append(REWARDS)
                     return _filled(part.statistics, arrays)
         return part.statistics
+
+
+def of_game(state: Tree, source: SourceRun, why_not: str | None) -> Tree:
+    """For a game, the agent must be of the source's own form. Its arrays are then copied by their paths."""
+    wanted = {name: leaf for name, leaf in named_leaves(state).items() if not re.search(_STARTS_ANEW, name)}
+    if why_not or not _fits_by_name(wanted, source.state):
+        why = why_not or ("its networks differ" if source.state else "it has no checkpoint beside it")
+        raise UsageError(
+            f"Nothing in {source.path} fits this run, since {why}. A game's policy cannot be fitted."
+        )
+    return _filled(state, {name: source.state[name] for name in wanted})
+
+
+def _fits_by_name(wanted: Mapping[str, Any], arrays: Arrays) -> bool:
+    return all(name in arrays and arrays[name].shape == leaf.shape for name, leaf in wanted.items())

@@ -34,6 +34,11 @@ _NODE = Node("evaluator", incarnation="init-from")
 
 
 def _check_spaces(job: Job, source: SourceRun) -> None:
+    if job.env.describe_spaces().get("team") != source.greedy.description.get("team"):
+        raise UsageError(
+            f"Nothing in {source.path} fits this run. To start from a game's policy, a run needs the same agents, "
+            "spaces and groups, the same self-play, and a critic that sees the same."
+        )
     exactly = source.greedy.description.get("has_env", True) and job.env.make_env is not None
     try:
         scoring.check_spaces(job.env.observation_space, job.env.action_space, source.greedy, exactly)
@@ -103,16 +108,23 @@ class WarmStart:
         init = jax.jit(lambda key: fused_update.without_weak_types(experiment.agent.init(key)))
         fresh = init(seeds.random_key(job.run.seed, "init"))
         self._unbounded = checkpoint.not_finite(fresh)
-        copy = copying.Copy(fresh, source, _why_no_networks(job, source))
-        _say_copied(copy, source)
+        if job.env.team:
+            self._state = copying.of_game(fresh, source, _why_no_networks(job, source))
+            say(
+                f"From {source.path} this run takes all networks and normalisers. It leaves the optimisers and any replay."
+            )
+        else:
+            copy = copying.Copy(fresh, source, _why_no_networks(job, source))
+            _say_copied(copy, source)
         with (
             as_usage_error(f"Cannot start from {source.path}"),
             seeds.global_generators(job.run.seed),
             cleanup.new_processes_end_with_this_one(),
         ):
-            with contextlib.ExitStack() as stack:
-                streams = _streams(job, experiment, arrays, stack)
-                self._state = jax.device_get(_acting_as_source(copy.state, job, experiment, source, streams))
+            if not job.env.team:
+                with contextlib.ExitStack() as stack:
+                    streams = _streams(job, experiment, arrays, stack)
+                    self._state = _acting_as_source(copy.state, job, experiment, source, streams)
             self._evaluation = self._evaluate() if job.run.eval_episodes else None
 
     def save(self) -> None:

@@ -1,0 +1,141 @@
+"""Every reward of a game reaches the right agent exactly once, through the real loops and launchers."""
+
+import collections
+import json
+
+import games
+import harness
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import repertory
+from repertory.core import Agent, Policy, Queue, Replay, Report
+from repertory.core.loops.rollout import Rollout
+from repertory.core.run.node import Node
+
+SOURCES = {
+    "rounds": Queue(length=5, batch=2),
+    "rounds of one step": Queue(length=1, batch=2),
+    "episodes": Queue(length=12, batch=2, episodes=True),
+    "queue": Queue(length=4, batch=2, max_lag=2),
+    "replay": Replay(length=1, pack=3, batch=4, warmup=30, ratio=0.25),
+}
+every_game = pytest.mark.parametrize("game", [games.ParallelLedger, games.TurnLedger])
+
+
+def auditor(source):
+    """An agent that remembers its moves, and counts the steps of its batches that are not as they must be."""
+
+    def act(params, carry, obs, context, key):
+        return carry % 3, carry + 1, {"moves": carry}
+
+    def update(state, batches, context, key):
+        chunk = batches["experience"]
+        real, (moves, paid) = chunk.weight > 0, (chunk.obs[..., 2], chunk.obs[..., 3])
+        wrong = chunk.reward != paid[:, 1:] - paid[:, :-1] * (moves[:, :-1] > 0)
+        wrong |= (
+            (jnp.diff(moves) != 1)
+            | (chunk.extras["moves"] != moves[:, :-1])
+            | (chunk.action != moves[:, :-1] % 3)
+        )
+        wrong |= (jnp.diff(chunk.obs[..., :2], axis=1) != 0).any(2) | (
+            jnp.diff(chunk.obs[..., 4:], axis=1) != 0
+        ).any(2)
+        return state + jnp.stack([jnp.sum(real), jnp.sum(wrong & real)]), Report({"steps": jnp.sum(real)})
+
+    policy = Policy(act, reset=lambda count, key: jnp.zeros(count, jnp.int32))
+    return lambda task: Agent(
+        sources={"experience": source},
+        policy=policy,
+        init=lambda key: jnp.zeros(2, jnp.int32),
+        update=update,
+        publish=lambda state: state,
+    )
+
+
+def expected_steps(game, episodes):
+    """Played with no Repertory: (episode, agent, move) -> (the reward that follows it, whether it terminates)."""
+    env, steps = game(), {}
+    for _ in range(episodes):
+        env.reset(seed=1)
+        delivered = collections.Counter()
+
+        def note(agent, terminated, env=env, delivered=delivered):
+            if env.moves[agent]:
+                key = env.episode, int(agent[-1]), env.moves[agent] - 1
+                steps[key], delivered[agent] = (
+                    (env.paid[agent] - delivered[agent], terminated),
+                    env.paid[agent],
+                )
+
+        while env.agents:
+            if game is games.ParallelLedger:
+                for agent, flag in env.step({each: env.moves[each] % 3 for each in env.agents})[2].items():
+                    note(agent, flag)
+            else:
+                _, _, terminated, truncated, _ = env.last()
+                note(env.agent_selection, terminated)
+                env.step(None if terminated or truncated else env.moves[env.agent_selection] % 3)
+    return steps
+
+
+@every_game
+@pytest.mark.parametrize("source", SOURCES)
+def test_each_step_of_each_agent_is_stored_once_with_its_rewards(game, source):
+    experiment = harness.experiment(auditor(SOURCES[source]), game, actors=1, envs_per_actor=2)
+    rollout, found = Rollout(experiment.actor_setup, Node("actor")), collections.defaultdict(dict)
+    while rollout.env_steps < 300:
+        chunk = experiment.items.chunk(rollout.gather(experiment.params.zeros(), 0))
+        for item, t in zip(*np.nonzero(~chunk.first[:, 1:]), strict=True):
+            seed, episode, move, _, *index = chunk.obs[item, t].astype(int).tolist()
+            key = episode, index.index(1), move
+            assert key not in found[seed]
+            found[seed][key] = chunk.reward[item, t], chunk.terminal[item, t]
+            assert chunk.first[item, t] == (move == 0) and chunk.extras["moves"][item, t] == move
+    wanted = expected_steps(game, episodes=10)
+    assert len(found) == 2 and {agent for _, agent, _ in wanted} == {0, 1, 2}
+    for steps in found.values():
+        assert {key: value for key, value in steps.items() if key[0] <= 10} == wanted
+    first_return = sum(reward for key, (reward, _) in wanted.items() if key[0] == 1) / 3
+    assert rollout.take_episodes()[0][0] == pytest.approx(first_return)
+
+
+def audit(game, source, tmp_path, **settings):
+    (diary := tmp_path / "diary").mkdir()
+    kwargs = {"diary": str(diary), **settings.pop("env_kwargs", {})}
+    result = repertory.train(
+        auditor(SOURCES[source]),
+        game,
+        out=tmp_path / "run",
+        steps=400,
+        eval_episodes=0,
+        env_kwargs=kwargs,
+        **settings,
+    )
+    counts = list(harness.final_state(result.out).values())
+    assert all(real > 50 and wrong == 0 for real, wrong in counts)
+    return result, counts, [json.loads(file.read_text())["steps"] for file in diary.iterdir()]
+
+
+@every_game
+@pytest.mark.parametrize("source", ["rounds", pytest.param("replay", marks=pytest.mark.slow)])
+def test_the_learner_gets_them_under_every_launcher_and_a_step_is_one_step_of_the_game(
+    game, source, any_launcher, tmp_path
+):
+    result, _, steps = audit(game, source, tmp_path, launcher=any_launcher, actors=2)
+    assert result.env_steps == sum(each for each in steps if each > 20)  # The others are the run's checks.
+    if source == "replay":
+        assert result.updates == pytest.approx(0.25 * (400 - 30), abs=3)
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("source", SOURCES)
+def test_each_group_learns_from_its_own_agents_alone(source, tmp_path):
+    _, counts, _ = audit(games.TurnLedger, source, tmp_path, launcher="inline", env_kwargs={"unlike": True})
+    assert len(counts) == 2
+
+
+@pytest.mark.current
+def test_the_learner_can_act_for_a_game(tmp_path):
+    audit(games.TurnLedger, "rounds", tmp_path, inference="learner", actors=1)
