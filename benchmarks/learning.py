@@ -1,4 +1,4 @@
-"""The learning table of docs/benchmarks.md: each final policy over 100 episodes, for seeds 0, 1 and 2.
+"""The learning table of docs/benchmarks.md: each final policy's mean return, for seeds 0, 1 and 2.
 
     python benchmarks/learning.py [--only dqn CartPole-v1] [--seeds 1 2] [--out DIR] [--curves FILE.png]
 
@@ -21,6 +21,9 @@ from runs import evaluation, print_row
 
 TASKS = Path(__file__).with_name("tasks.py")
 BLIND, BITS, SMALL_CNN = "cartpole_without_velocities", "bit_flip", "small_cnn_ppo"
+SPREAD, SPEAKER = "mpe2.simple_spread_v3:parallel_env", "mpe2.simple_speaker_listener_v4:parallel_env"
+SILENCED, TIC_TAC_TOE, CONNECT_FOUR = "silenced_speaker_listener", "tic_tac_toe", "connect_four"
+SELF_PLAY = "--self-play --max-restarts 0"  # An illegal move then ends the run.
 UNTIL_14 = "--stop-at-return 14 --eval-episodes 4 --eval-every 250000"
 MINATAR = "--agent.replay-ratio 0.0625 --agent.hidden 128 --agent.batch 32 --agent.capacity 100000"
 
@@ -36,6 +39,7 @@ class Row(NamedTuple):
     flags: str = ""
     seeds: int = 3
     launcher: str | None = None
+    episodes: int = 100
 
     @property
     def name(self) -> str:
@@ -95,6 +99,13 @@ ROWS += [
         Row("dqn", BITS, 40_000, None),
         Row("sac+her", "highway_env:parking-v0", 100_000, -10, "-6.76 with TQC (Zoo)", seeds=1),
         Row(SMALL_CNN, "ALE/Pong-v5", 4_000_000, 10, "", UNTIL_14, seeds=1),
+        Row("ppo", SPREAD, 1_000_000, -19, "random play: -27", episodes=1000),
+        Row("mappo", SPREAD, 1_000_000, -19, "random play: -27", episodes=1000),
+        Row("mappo", SILENCED, 300_000, None, episodes=1000),
+        Row("mappo", SPEAKER, 300_000, None, episodes=1000),
+        Row("ppo", TIC_TAC_TOE, 300_000, 0.85, "best possible: 0.96", SELF_PLAY, episodes=1000),
+        Row("dqn", TIC_TAC_TOE, 100_000, 0.85, "best possible: 0.96", SELF_PLAY, episodes=1000),
+        Row("ppo", CONNECT_FOUR, 500_000, 0.9, "", SELF_PLAY, seeds=1, episodes=1000),
     ]
 ]
 
@@ -106,7 +117,9 @@ def result(row: Row, root: Path, launcher: str, seed: int) -> float:
     is_jax = row.task.startswith(("gymnax/", "brax/"))
     agent = f"{TASKS.with_name(row.agent)}.py:make_agent" if row.agent == SMALL_CNN else row.agent
     flags = [*([] if is_jax else where), *row.flags.split()]
-    scores = evaluation(row.folder(root, launcher, seed), agent, env, row.steps, seed, *flags)
+    scores = evaluation(
+        row.folder(root, launcher, seed), agent, env, row.steps, seed, *flags, episodes=row.episodes
+    )
     return float(np.mean(np.array(scores["returns"]) > -15)) if row.task == BITS else scores["mean_return"]
 
 
@@ -149,12 +162,15 @@ def main() -> int:
         parser.error(f"no row has {' and '.join(options.only)}")
     print_row("agent", "task", "steps", "target", "median", "each seed", "published")
     print_row(*["---"] * 7)
-    missed = False
+    missed, medians = False, {}
     with tempfile.TemporaryDirectory() as scratch:
         root, launcher = options.out or Path(scratch), options.launcher
         for row in rows:
             returns = [result(row, root, launcher, seed) for seed in options.seeds or range(row.seeds)]
             median, each = statistics.median(returns), ", ".join(f"{value:.4g}" for value in returns)
+            medians[row.task] = median
+            if row.task == SPEAKER and SILENCED in medians:  # Speech must cut the cost by a quarter.
+                row = row._replace(target=round(0.75 * medians[SILENCED], 2))
             missed |= row.target is not None and median < row.target
             name, steps = row.name.replace("--agent.", ""), f"{row.steps // 1000:,}k"
             print_row(name, row.task, steps, row.target or "", f"{median:.4g}", each, row.published)

@@ -1,6 +1,6 @@
 """RLlib's side of speed.py. It runs in the peers' environment, and prints JSON.
 
-python benchmarks/peers_rllib.py ppo|impala ENV_RUNNERS
+python benchmarks/peers_rllib.py ppo|impala|spread ENV_RUNNERS
 """
 
 import json
@@ -14,11 +14,23 @@ from typing import Any
 TIMED_SECONDS = 10
 
 
+def as_spread(config: Any) -> Any:
+    """One policy for all three agents. A batch counts the game's steps, and so has three times as many rows."""
+    from mpe2 import simple_spread_v3
+    from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
+    from ray.tune.registry import register_env
+
+    register_env("spread", lambda _: ParallelPettingZooEnv(simple_spread_v3.parallel_env()))
+    return config.environment("spread").multi_agent(
+        policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared", count_steps_by="env_steps"
+    )
+
+
 def build(name: str, runners: int) -> Any:
     """The workload of that name, with its 8 environments spread over the runners."""
     from ray.rllib.algorithms import impala, ppo
 
-    if name == "ppo":
+    if name != "impala":
         config = ppo.PPOConfig().training(
             train_batch_size_per_learner=1024,
             minibatch_size=256,
@@ -31,6 +43,8 @@ def build(name: str, runners: int) -> Any:
         config = config.env_runners(rollout_fragment_length=64).reporting(min_time_s_per_iteration=2)
     model = {"fcnet_hiddens": [64, 64], "fcnet_activation": "tanh", "vf_share_layers": False}
     config = config.environment("CartPole-v1").training(lr=1e-3).rl_module(model_config=model)
+    if name == "spread":
+        config = as_spread(config)
     config = config.env_runners(num_env_runners=runners, num_envs_per_env_runner=8 // max(1, runners))
     return config.learners(num_learners=0).build_algo()
 

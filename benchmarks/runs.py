@@ -24,13 +24,15 @@ def train(out: Path, agent: str, env: str, steps: int, seed: int, *flags: object
         repertory("train", agent, env, "--steps", steps, "--seed", seed, "--out", out, *no_evaluator, *flags)
 
 
-def evaluation(out: Path, agent: str, env: str, steps: int, seed: int, *flags: object) -> dict[str, Any]:
-    """What `repertory eval --json` says of the final policy over 100 episodes, and the run's `env_steps`."""
+def evaluation(
+    out: Path, agent: str, env: str, steps: int, seed: int, *flags: object, episodes: int = 100
+) -> dict[str, Any]:
+    """What `repertory eval --json` says of the final policy, and the run's `env_steps`."""
     kept = out / "score.json"
     if not kept.exists():
         train(out, agent, env, steps, seed, *flags)
         # Each run is scored on episodes of its own, so that one lucky set of starts cannot inflate a result.
-        scores = json.loads(repertory("eval", out, "--episodes", 100, "--seed", seed, "--json"))
+        scores = json.loads(repertory("eval", out, "--episodes", episodes, "--seed", seed, "--json"))
         last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
         kept.write_text(json.dumps({**scores, "env_steps": last["env_steps"], "seconds": last["seconds"]}))
     return json.loads(kept.read_text())

@@ -44,6 +44,8 @@ TARGETS = [
     ("wide batch", STEPS_A_SECOND, ["wide single envs"], ">=", 2),
     ("pong", STEPS_A_SECOND, ["pong bare"], ">=", 0.8),
     ("impala", STEPS_A_SECOND, ["impala RLlib"], ">=", 8),
+    ("spread", STEPS_A_SECOND, ["spread RLlib"], ">=", 3),
+    ("spread", "gigabytes", ["spread RLlib"], "<=", 0.5),
     *((name, FIRST, [f"{name} SB3"], "<=", 1.5) for name in ("sac", "dqn", "ppo")),
     *((f"{name} cached", FIRST, [f"{name} SB3"], "<=", 1) for name in ("sac", "dqn", "ppo")),
     *(
@@ -133,6 +135,21 @@ def batch_cases(group: str, seed: int, launcher: str) -> Cases:
         yield "pong bare", [sys.executable, HERE / "bare.py", "pong"]
 
 
+def spread_cases(seed: int, launcher: str) -> Cases:
+    """A game of three agents, with PPO's workload."""
+    flags = *workload("ppo", 30_000), "--launcher"
+    yield "spread, inline", train("ppo", "mpe2.simple_spread_v3:parallel_env", seed, *flags, "inline")
+    yield (
+        "spread, 2 actors",
+        train("ppo", "mpe2.simple_spread_v3:parallel_env", seed, *flags, launcher, "--actors", 2),
+    )
+    for runners in range(3):
+        yield (
+            f"spread RLlib, {runners} runners",
+            [peers_python("peers"), HERE / "peers_rllib.py", "spread", runners],
+        )
+
+
 def compiled_cases(seed: int) -> Cases:
     for case, (name, env, steps, seeds) in COMPILED.items():
         ours = train(name.partition("-")[0], f"gymnax/{env}", seed, *workload(name, steps))
@@ -146,6 +163,8 @@ def cases(group: str, seed: int, launcher: str) -> Cases:
     if group == "launchers":
         for name, each in itertools.product(["ppo", "dqn"], ["processes", "launchpad", "ray"]):
             yield f"{name} on {each}", dict(rate_cases(name, seed, each))[f"{name}, 2 actors"]
+    elif group == "spread":
+        yield from spread_cases(seed, launcher)
     elif group == "compiled":
         yield from compiled_cases(seed)
     elif group.startswith("solve-"):
@@ -192,7 +211,7 @@ def report(results: dict[str, list[dict[str, float]]]) -> bool:
 
 
 def main() -> int:
-    usual = [*ENVS, "halfcheetah", "wide", "pong", "compiled", *(f"solve-{name}" for name in GOALS)]
+    usual = [*ENVS, "halfcheetah", "wide", "pong", "spread", "compiled", *(f"solve-{name}" for name in GOALS)]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "--only", nargs="+", choices=[*usual, "launchers"], default=usual, help="launchers needs Python 3.10"

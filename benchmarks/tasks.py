@@ -95,3 +95,40 @@ class Noise(gymnasium.Env):
 
 def noise_frames() -> gymnasium.Env:
     return gymnasium.wrappers.FrameStackObservation(Noise(), 4)
+
+
+def silenced_speaker_listener() -> Any:
+    """MPE's speaker and listener, in which the speaker always says the same word, whatever it chooses."""
+    from mpe2 import simple_speaker_listener_v4
+    from pettingzoo.utils import BaseParallelWrapper
+
+    class Silenced(BaseParallelWrapper):
+        def step(self, actions: dict[str, Any]) -> Any:
+            return super().step({**actions, "speaker_0": 0})
+
+    return Silenced(simple_speaker_listener_v4.parallel_env())
+
+
+def _failing_on_illegal_moves(game: Any) -> Any:
+    """PettingZoo would only end the game with a loss, and so an illegal move could go unnoticed."""
+    from pettingzoo.utils import BaseWrapper
+
+    class Strict(BaseWrapper):
+        def step(self, action: Any) -> None:
+            if action is not None and not self.observe(self.agent_selection)["action_mask"][action]:
+                raise ValueError(f"{action} is an illegal move.")
+            super().step(action)
+
+    return Strict(game)
+
+
+def tic_tac_toe() -> Any:
+    from pettingzoo.classic import tictactoe_v3
+
+    return _failing_on_illegal_moves(tictactoe_v3.env())
+
+
+def connect_four() -> Any:
+    from pettingzoo.classic import connect_four_v3
+
+    return _failing_on_illegal_moves(connect_four_v3.env())

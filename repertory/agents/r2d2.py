@@ -56,6 +56,10 @@ class Config(
     max_grad_norm: common.MaxGradNorm = 10.0
 
 
+def _rescaling(config: Config) -> Any:
+    return rlax.SIGNED_HYPERBOLIC_PAIR if config.rescale else rlax.IDENTITY_PAIR
+
+
 def _unroll(q: Any, batch: Chunk, burn_in: int) -> Array:
     """Q-values at the observations after the burn-in. No gradient flows through the burn-in."""
     early, late = (
@@ -68,7 +72,7 @@ def _unroll(q: Any, batch: Chunk, burn_in: int) -> Array:
 
 def sequence_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """(h(n-step return from h^-1(Q_target(s', argmax Q))) - Q(s, a))^2 / 2, after the burn-in."""
-    h, skip = rlax.SIGNED_HYPERBOLIC_PAIR if config.rescale else rlax.IDENTITY_PAIR, config.burn_in
+    h, skip = _rescaling(config), config.burn_in
     q, q_target = _unroll(net.q, batch, skip), _unroll(target.q, batch, skip)
     late = jax.tree.map(lambda leaf: leaf[:, skip:], batch._replace(carry=()))
     values = h.apply_inv(rlax.batched_index(q_target, jnp.argmax(q, axis=2)))
@@ -112,6 +116,7 @@ def make_agent(
         objectives={"q": Objective(loss, trains={"q": optimiser or optimisers.from_config(config)})},
         targets={"q": Target(every=config.target_every)},
         config=config,
+        q_values=lambda net, *inputs: _rescaling(config).apply_inv(net.q(*inputs)[0]),
     )
 
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:

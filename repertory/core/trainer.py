@@ -106,8 +106,9 @@ class Trainer:
         objectives: the losses, by name. A name is the prefix of that loss's metrics, as in `q/loss`.
         targets: the networks that have a target network, by name.
         config: passed to every loss as its first argument.
-        q_values: tells `load_agent` how to get Q-values, where they are not simply a network's output. It is
-            `(net, obs) -> [N, actions]` for an agent that acts by them, and else `(net, obs, action) -> [N]`.
+        q_values: tells `load_agent` how to get Q-values, where they are not simply a network's output. For an
+            agent that acts by them, it takes `net` and the arguments of the policy's first call of a network,
+            and gives [N, actions]. For a critic, it is `(net, obs, action) -> [N]`.
 
     Example:
         ```python

@@ -81,7 +81,7 @@ def look(agent: Agent, task: Task, state: Tree, params: Tree, carry: Tree, obs: 
     as_policy_did: Any = calls[0].context.run
     q_values = critic = None
     if isinstance(task.action_space, spaces.Discrete) and distribution is None:
-        output = as_policy_did(own_rule, net, seen) if own_rule else calls[-1].output
+        output = as_policy_did(own_rule, net, *calls[0].args) if own_rule else calls[-1].output
         q_values = _by_step(output, count, int(task.action_space.n))
     elif "critic" in net._variables and len(net._networks["critic"]._example) == 2:
         critic = functools.partial(as_policy_did, own_rule or _mean_of_critics, net, seen)

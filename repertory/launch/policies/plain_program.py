@@ -38,6 +38,12 @@ def _apply(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         return _run(body.jaxpr, body.consts, inputs)
     if primitive.name == "scan" and params["length"] == 1:
         return _scan_of_one_step(equation, inputs)
+    if primitive.name == "cummax" and inputs[0].shape[params["axis"]] == 1:
+        return inputs
+    if primitive.name == "reduce_window_max" and inputs[0].shape[0] == params["window_dimensions"][0] == 1:
+        # ONNX pools over one batch dimension, which the caller's `vmap` will bring.
+        rest = {name: each[1:] for name, each in params.items()}
+        return [jax.lax.expand_dims(primitive.bind(jax.lax.squeeze(inputs[0], [0]), **rest), [0])]
     results = primitive.bind(*inputs, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
 

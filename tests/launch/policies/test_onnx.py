@@ -6,6 +6,7 @@ import json
 import gymnasium
 import haiku as hk
 import harness
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -133,11 +134,9 @@ def test_a_custom_agent_needs_its_code_and_that_must_be_as_it_was(tmp_path):
 
 @pytest.mark.slow
 def test_an_operation_that_cannot_be_converted_is_refused_by_name(tmp_path):
-    import jax
-
-    agent = with_network(lambda obs: jax.lax.zeta(2 + jnp.abs(obs), 1.0))
+    agent = with_network(lambda obs: jax.lax.igamma_grad_a(2 + jnp.abs(obs), jnp.ones_like(obs)))
     out = trained(agent, BOX, spaces.Discrete(4), tmp_path / "run")
-    with pytest.raises(ValueError, match="`zeta`"):
+    with pytest.raises(ValueError, match="`igamma_grad_a`"):
         repertory.export(out, tmp_path / "p.onnx", agent=agent)
     assert [each.name for each in tmp_path.iterdir()] == ["run"]
 

@@ -89,7 +89,7 @@ def test_an_offline_agent_is_fine_tuned_online(source, agent, tmp_path, capsys):
     rows = [(env.reset(seed=seed)[0], np.float32(env.best[env.side])) for seed in range(500)]
     data = dict(zip(("observations", "actions"), map(np.array, zip(*rows, strict=True)), strict=True))
     data |= {
-        "rewards": np.zeros(500),
+        "rewards": np.full(500, -5.0),
         "terminals": np.ones(500, bool),
         "next_observations": data["observations"],
     }
