@@ -15,7 +15,7 @@ TIMED_SECONDS = 10
 
 
 def as_spread(config: Any) -> Any:
-    """One policy for all three agents. A batch counts the game's steps, and so has three times as many rows."""
+    """One policy for all three agents. A batch counts the game's steps, each of which gives three rows."""
     from mpe2 import simple_spread_v3
     from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
     from ray.tune.registry import register_env

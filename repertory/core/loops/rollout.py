@@ -55,7 +55,7 @@ class Rollout:
         return sum(each.envs.steps for each in self._collectors)
 
     def take_episodes(self) -> list[tuple[Any, ...]]:
-        """The episodes that have ended since the last call, each as (return, length, info, returns by group)."""
+        """The episodes that ended since the last call, each as (return, length, info, group returns)."""
         finished = [
             (*episode[1:4], self._by_group(episode))
             for each in self._collectors

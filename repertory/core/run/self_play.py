@@ -54,7 +54,7 @@ def with_pool(agent: Agent, size: int) -> Agent:
         return WithPool(inner, Pool(params, zeros, zeros, jnp.int32(1), jnp.int32(0)))
 
     def act(params: WithPool, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
-        """All opponents in one call are the same version. A place that is still empty stands for a full one."""
+        """All opponents in one call are the same version. An empty place stands for a full one."""
         (own_key, other_key), pool = jax.random.split(key), params.pool
         action, own_carry, extras = agent.policy.act(params.inner, carry, obs[PLAYER_KEY], context, own_key)
         place = jnp.maximum(jnp.max(obs[OPPONENT_KEY]) - 1, 0) % pool.filled

@@ -128,8 +128,8 @@ class Job:
     def with_agent(self) -> tuple["Job", Agent]:
         """The agent, and the job in the form in which it can serve it. Raises SpaceError if there is none.
 
-        An agent that needs Discrete actions gets all the combinations of a Dict's or a Tuple's choices. One that
-        asks for a game's state gets that.
+        An agent that needs Discrete actions gets all the combinations of a Dict's or a Tuple's choices. One
+        that asks for a game's state gets that.
         """
         try:
             return self, self.agent()

@@ -47,7 +47,8 @@ def _given_groups(given: Mapping[str, Sequence[str]], agents: Sequence[str]) -> 
             )
     if wrong := [agent for agent in agents if listed.count(agent) != 1]:
         raise UsageError(
-            f"groups must name each agent exactly once, and names {wrong[0]!r} {listed.count(wrong[0])} times."
+            f"groups must name each agent exactly once, and names {wrong[0]!r} "
+            f"{listed.count(wrong[0])} times."
         )
     return groups
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from repertory.core.agent import Agent, Context
 from repertory.core.chunk import Array, Tree
@@ -63,7 +64,8 @@ def rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
     stored = {name: array.shape for name, array in zip(description["params"], saved.params, strict=True)}
     if {name: leaf.shape for name, leaf in named_leaves(shapes).items()} != stored:
         raise UsageError(f"{why}, and the saved parameters do not fit the agent's networks.")
-    params, own, task = jax.tree.unflatten(jax.tree.structure(shapes), saved.params), whole, env.task(how[0])
+    params = jax.tree.unflatten(jax.tree.structure(shapes), list(map(jnp.asarray, saved.params)))
+    own, task = whole, env.task(how[0])
 
     def own_part(tree: Tree) -> Tree:
         if saved.player is None:

@@ -77,8 +77,9 @@ class Game(abc.ABC):
             for kind, before, after in zip(("observation", "action"), self.spaces[name], now, strict=True):
                 if before is not after and before != after:
                     raise UsageError(
-                        f"The {kind} space of {name!r} changes, from {describe(before)} to {describe(after)}. "
-                        "A network needs one that stays the same: pad it, and use an action mask."
+                        f"The {kind} space of {name!r} changes, from {describe(before)} to "
+                        f"{describe(after)}. A network needs one that stays the same: pad it, and use an "
+                        "action mask."
                     )
 
     def close(self) -> None:
@@ -187,8 +188,9 @@ class TurnBasedGame(Game):
         turns = self._turns()
         if gone := self._in_play.difference(self.env.agents):
             raise UsageError(
-                f"The agent {gone.pop()!r} has left the game with no last turn, so it never sees its last reward. "
-                "An AEC environment must keep an ended agent in `agents` until it has stepped with None."
+                f"The agent {gone.pop()!r} has left the game with no last turn, so it never sees its last "
+                "reward. An AEC environment must keep an ended agent in `agents` until it has stepped with "
+                "None."
             )
         return turns
 

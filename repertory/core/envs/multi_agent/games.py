@@ -113,7 +113,7 @@ class Games:
         return (self.step_type == FIRST) | (self.step_type == MID)
 
     def restart(self, episodes: Sequence[int] | None = None) -> None:
-        """Drops the episodes in progress. Each game then plays its number of `episodes`, or plays for ever."""
+        """Drops the episodes in progress. Each game then plays its number of `episodes`, or without end."""
         self.step_type[:] = PAUSED
         for i, table in enumerate(self._tables):
             table.clear()
@@ -155,7 +155,7 @@ class Games:
         return self._observations[agent].nest(self._fields[agent])
 
     def write_rows(self, fields: Sequence[np.ndarray], version: int = 0) -> None:
-        """Writes every stream's latest observation as the policy's row. Opponents are the pool's `version`."""
+        """Writes each stream's last observation as the policy's row. Opponents are the pool's `version`."""
         for agent, streams in self._slices.items():
             state = self._critic and self._critic.nest([each[streams] for each in self._states])
             opponent = version * self.is_opponent[streams] if version else 0

@@ -33,7 +33,7 @@ def _is_vector(space: Any) -> bool:
 
 
 def _beside(space: spaces.Space, value: Any, key: str, extra: Any) -> dict[str, Any]:
-    """A Dict gets one more key, and anything else becomes a Dict. `value` is of the space, or is the space."""
+    """A Dict gets one more key, and all else becomes a Dict. `value` is of the space, or is the space."""
     return {**value, key: extra} if isinstance(space, spaces.Dict) else {"observation": value, key: extra}
 
 

@@ -36,8 +36,8 @@ _NODE = Node("evaluator", incarnation="init-from")
 def _check_spaces(job: Job, source: SourceRun) -> None:
     if job.env.describe_spaces().get("team") != source.greedy.description.get("team"):
         raise UsageError(
-            f"Nothing in {source.path} fits this run. To start from a game's policy, a run needs the same agents, "
-            "spaces and groups, the same self-play, and a critic that sees the same."
+            f"Nothing in {source.path} fits this run. To start from a game's policy, a run needs the same "
+            "agents, spaces and groups, the same self-play, and a critic that sees the same."
         )
     exactly = source.greedy.description.get("has_env", True) and job.env.make_env is not None
     try:
@@ -111,7 +111,8 @@ class WarmStart:
         if job.env.team:
             self._state = copying.of_game(fresh, source, _why_no_networks(job, source))
             say(
-                f"From {source.path} this run takes all networks and normalisers. It leaves the optimisers and any replay."
+                f"From {source.path} this run takes all networks and normalisers. "
+                "It leaves the optimisers and any replay."
             )
         else:
             copy = copying.Copy(fresh, source, _why_no_networks(job, source))

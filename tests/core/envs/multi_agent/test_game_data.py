@@ -55,7 +55,7 @@ def auditor(source):
 
 
 def expected_steps(game, episodes):
-    """Played with no Repertory: (episode, agent, move) -> (the reward that follows it, whether it terminates)."""
+    """Played with no Repertory: (episode, agent, move) -> (the reward after it, whether it terminates)."""
     env, steps = game(), {}
     for _ in range(episodes):
         env.reset(seed=1)
