@@ -16,11 +16,13 @@ nav:
       - glossary.md
   - Using agents:
       - running.md
+      - experiments.md
       - agents.md
       - environments.md
       - compiled.md
       - data.md
       - goals.md
+      - games.md
       - policies.md
       - deployment.md
       - reliability.md

@@ -27,6 +27,9 @@ CHAINS = {
     "readme": ["README.md", "docs/data.md"],
     "running": ["docs/running.md", "docs/reliability.md", "docs/policies.md"],
     "goals": ["docs/goals.md"],
+    "games": ["docs/games.md"],
+    "environments": ["docs/environments.md"],
+    "experiments": ["docs/experiments.md"],
     "compiled": ["docs/compiled.md"],
     "writing": ["docs/writing-agents.md"],
     "deployment": ["docs/deployment.md"],
@@ -161,7 +164,7 @@ def test_hindsight_learns_to_flip_bits_and_takes_the_manuals_strategy(run_chain)
 
 @runs_the_manual
 def test_a_run_is_followed_resumed_scored_filmed_and_exported(run_chain):
-    printed = run_chain("running")
+    printed = run_chain("running", lambda code: "onnx" not in code)
     trained_runs(3 + 4)
     assert result("runs/acrobot")["env_steps"] >= 15_000 and has_setting("runs/acrobot", "batch = 128")
     assert '"resume"' in Path("runs/acrobot/history.jsonl").read_text()
@@ -174,6 +177,45 @@ def test_a_run_is_followed_resumed_scored_filmed_and_exported(run_chain):
     assert Path("acrobot.mp4").read_bytes()[4:8] == b"ftyp"
     assert re.search(r"(?m)^action: [012]$", printed)
     assert re.search(r"(?m)^actions: \[[012] [012] [012]\]$", printed)
+    assert len(re.search(r"(?m)^Q-values: \[(.*)\]$", printed)[1].split()) == 3
+
+
+@pytest.mark.slow
+def test_the_manuals_onnx_file_runs(run_chain):
+    pytest.importorskip("jax2onnx")
+    printed = run_chain("running", lambda code: "onnx" in code or "--agent.batch 128 --out" in code)
+    assert re.search(r"(?m)^ONNX actions: \[[012] [012] [012]\]$", printed)
+
+
+@runs_the_manual
+def test_a_study_is_tuned_plotted_cloned_and_fine_tuned(run_chain):
+    printed = run_chain("experiments")
+    trained_runs(2 + 3)
+    assert Path("figure.pdf").read_bytes().startswith(b"%PDF")
+    assert "agent.learning_rate" in printed and "eval_return" in printed
+    assert "agent.learning_rate" in Path("points.csv").read_text()
+    assert logged("runs/fine-tuned", "eval_env_steps")[0] == 0
+
+
+@runs_the_manual
+def test_a_wrapper_and_a_curriculum_shape_the_manuals_environments(run_chain):
+    run_chain("environments")
+    trained_runs(2)
+    assert max(logged("runs/minigrid", "episode_length")) <= 50
+    [change] = json.loads(Path("runs/curriculum/env-changes.json").read_text())["changes"]
+    assert (change["name"], change["value"]) == ("length", 0.75)
+
+
+@runs_the_manual
+def test_the_manuals_games_are_trained_played_and_filmed(run_chain):
+    printed = run_chain("games")
+    trained_runs(2)
+    assert logged("runs/talk", "eval_return/speaker")
+    assert logged("runs/noughts", "eval_return/earlier_versions")
+    [scores] = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+    assert scores["win_rate"] > scores["loss_rate"]
+    assert Path("game.gif").read_bytes().startswith(b"GIF")
+    assert re.search(r"(?m)^all: \{'speaker_0': .*'listener_0': .*\}\none: [0-4]$", printed)
 
 
 @runs_the_manual
