@@ -39,8 +39,8 @@ def train(
         config: a TOML settings file, or a dict of the same shape.
         callback: is called in this process with each line of `metrics.jsonl`. If it returns True, the
             run saves and stops. If it raises, the run saves and stops, and `train` raises the same. If it
-            takes a second argument, that is the actors' environments, as `ActorEnvs`. It may also be named,
-            as `file.py:function`.
+            has a second argument with no default, that is the actors' environments, as `ActorEnvs`. It may
+            also be named, as `file.py:function`.
         **settings: the command line's flags, such as `steps`, `seed`, `launcher`, `actors` and
             `envs_per_actor`. They win over `config`. `dataset` may also be a dict of arrays or a
             MinariDataset.
@@ -217,8 +217,8 @@ def load_agent(
 def load_metrics(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The lines of a run's `metrics.jsonl`, as the rows of a table.
 
-    For a folder of runs, such as a sweep's, each row also has its folder's name as `run`, its `seed`, and
-    the settings that differ among the runs.
+    For a folder of runs, such as a sweep's, each row also has its folder's name as `run`, its agent and
+    environment as `title`, its `seed`, and the settings that differ among the runs.
 
     Example:
         pandas.DataFrame(load_metrics("runs/a"))

@@ -203,7 +203,7 @@ def test_a_wrapper_and_a_curriculum_shape_the_manuals_environments(run_chain):
     trained_runs(2)
     assert max(logged("runs/minigrid", "episode_length")) <= 50
     [change] = json.loads(Path("runs/curriculum/env-changes.json").read_text())["changes"]
-    assert (change["name"], change["value"]) == ("length", 0.75)
+    assert (change["name"], change["value"]) == ("force_mag", 5.0)
 
 
 @runs_the_manual

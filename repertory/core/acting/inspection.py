@@ -20,7 +20,7 @@ from repertory.core.task import Task
 from repertory.core.trainer import TrainerState
 
 
-class Look(NamedTuple):
+class Outputs(NamedTuple):
     """For N observations. A field is None if the agent has no such thing. Values are in the learner's units.
 
     Attributes:
@@ -64,7 +64,9 @@ def _all_networks(call: nets.Call, state: Tree) -> Any:
     return owner.bind(known, call.bound._key)
 
 
-def look(agent: Agent, task: Task, state: Tree, params: Tree, carry: Tree, obs: Tree, first: Array) -> Look:
+def read(
+    agent: Agent, task: Task, state: Tree, params: Tree, carry: Tree, obs: Tree, first: Array
+) -> Outputs:
     """Acts greedily with `params`. `state` is the learner's, or None if only the policy is known."""
     count, key = len(first), jnp.zeros(2, jnp.uint32)
     with nets.watching() as watched:
@@ -73,22 +75,28 @@ def look(agent: Agent, task: Task, state: Tree, params: Tree, carry: Tree, obs: 
         )
     calls = [each for each in watched if each.args and each.bound._owner]
     if not calls:
-        return Look(acted.action, acted.carry, None, None, None, None)
+        return Outputs(acted.action, acted.carry, None, None, None, None)
     outputs = [getattr(each.output, "policy", each.output) for each in calls]
     distribution = next((each for each in reversed(outputs) if hasattr(each, "log_prob")), None)
     values = next((each.output.values for each in calls if hasattr(each.output, "policy")), None)
-    net, seen, own_rule = _all_networks(calls[0], state), calls[0].args[0], calls[0].bound._owner.q_values
-    as_policy_did: Any = calls[0].context.run
+    net, inputs, custom_q_values = (
+        _all_networks(calls[0], state),
+        calls[0].args[0],
+        calls[0].bound._owner.q_values,
+    )
+    in_policy_context: Any = calls[0].context.run
     q_values = critic = None
     if isinstance(task.action_space, spaces.Discrete) and distribution is None:
-        output = as_policy_did(own_rule, net, *calls[0].args) if own_rule else calls[-1].output
+        output = (
+            in_policy_context(custom_q_values, net, *calls[0].args) if custom_q_values else calls[-1].output
+        )
         q_values = _by_step(output, count, int(task.action_space.n))
     elif "critic" in net._variables and len(net._networks["critic"]._example) == 2:
-        critic = functools.partial(as_policy_did, own_rule or _mean_of_critics, net, seen)
+        critic = functools.partial(in_policy_context, custom_q_values or _mean_of_critics, net, inputs)
     if values is None and "value" in net._variables:
-        values = as_policy_did(net.value, seen)
+        values = in_policy_context(net.value, inputs)
     values = values.reshape(count) if getattr(values, "size", 0) == count else None  # type: ignore[union-attr]
-    return Look(acted.action, acted.carry, distribution, q_values, values, critic)
+    return Outputs(acted.action, acted.carry, distribution, q_values, values, critic)
 
 
 def _mean_of_critics(net: Any, obs: Tree, action: Array) -> Array:

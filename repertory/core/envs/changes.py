@@ -3,6 +3,7 @@
 A run keeps all of its changes as one JSON list, in order. Each actor applies those that it has not yet seen.
 """
 
+import copy
 import inspect
 import json
 from collections.abc import Iterable, Iterator
@@ -28,20 +29,41 @@ class Change(NamedTuple):
     kwargs: dict[str, Any] | None = None
 
 
+def _as_json(value: Any) -> Any:
+    """What JSON would alter becomes an object whose one key names its type."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        items = list(map(_as_json, value))
+        return items if isinstance(value, list) else {"$tuple": items}
+    if isinstance(value, dict):
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: _as_json(each) for key, each in value.items()}
+        return {"$dict": [[_as_json(key), _as_json(each)] for key, each in value.items()]}
+    if (array := np.asarray(value)).dtype.kind not in "biuf":
+        raise TypeError(f"{type(value).__name__} is not plain data")
+    return {"$array": [array.tolist(), array.dtype.name]} if array.ndim else array.item()
+
+
+def _from_json(fields: dict[str, Any]) -> Any:
+    match fields:
+        case {"$tuple": items}:
+            return tuple(items)
+        case {"$dict": pairs}:
+            return dict(pairs)
+        case {"$array": [items, dtype]}:
+            return np.array(items, dtype)
+    return fields
+
+
 def encode(changes: Iterable[Change]) -> str:
-    """NumPy's numbers and arrays become plain ones. Anything else that is not JSON raises TypeError."""
-
-    def plain(value: Any) -> Any:
-        if not hasattr(value, "tolist"):
-            raise TypeError(f"{type(value).__name__} is not plain data")
-        return value.tolist()
-
-    return json.dumps([each._asdict() for each in changes], default=plain)
+    """Takes plain data and arrays of numbers, and raises TypeError for anything else."""
+    return json.dumps([_as_json(each._asdict()) for each in changes])
 
 
 def decode(text: str) -> list[Change]:
     """Raises TypeError or ValueError if the text is not such a list."""
-    changes = [Change(**fields) for fields in json.loads(text or "[]")]
+    changes = [Change(**fields) for fields in json.loads(text or "[]", object_hook=_from_json)]
     if not all(isinstance(each.number, int) and isinstance(each.name, str) for each in changes):
         raise ValueError("Each change needs a whole `number` and a `name`.")
     return changes
@@ -79,29 +101,22 @@ def _owners(env: Any, name: str) -> Iterator[Any]:
     raise AttributeError(f"The environment has no attribute {name!r}.")
 
 
-def _like(old: Any, value: Any) -> Any:
-    """JSON has turned an array or a tuple into a list."""
-    if isinstance(value, list) and isinstance(old, np.ndarray):
-        return np.array(value, old.dtype if old.dtype.kind == "f" else None)
-    return tuple(value) if isinstance(value, list) and isinstance(old, tuple) else value
-
-
 def _apply(owner: Any, change: Change) -> None:
-    _, name, value, args, kwargs = json.loads(json.dumps(change))  # Each environment gets its own copy.
+    _, name, value, args, kwargs = copy.deepcopy(change)  # Each environment gets its own copy.
     is_remote = isinstance(owner, AsyncVectorEnv) and not _has(owner, name)
     if is_remote and not all(owner.call("has_wrapper_attr", name)):
         raise AttributeError(f"The environment has no attribute {name!r}.")
     if args is not None:
         owner.call(name, *args, **kwargs or {}) if is_remote else getattr(owner, name)(*args, **kwargs or {})
     elif is_remote:
-        owner.set_attr(name, [_like(old, value) for old in owner.get_attr(name)])
+        owner.set_attr(name, [value] * owner.num_envs)
     elif name in getattr(owner, "params_now", ()):
         owner.set_param(name, value)
     else:
-        setattr(owner, name, _like(getattr(owner, name), value))
+        setattr(owner, name, value)
 
 
-class Follower:
+class ChangeApplier:
     """Keeps some environments or batches up to date with a run's changes."""
 
     def __init__(self, envs: Iterable[Any]) -> None:

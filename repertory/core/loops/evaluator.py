@@ -130,18 +130,18 @@ class _InGames:
     def score(
         self, params: Tree, episodes: int, max_steps: int | None, stopping: Stopping
     ) -> MeanScores | None:
-        games, cap, team = self.envs, step_cap(max_steps, None), self.envs.team
-        if team.pool:
+        games, cap, roster = self.envs, step_cap(max_steps, None), self.envs.roster
+        if roster.pool:
             finished = playing.against(games, self._play, self._random, episodes, cap, stopping)
         else:
             finished = playing.play(games, self._play, episodes, cap, stopping)
-        versions, earlier = int(params.pool.filled) if team.pool else 0, list[Finished]()
+        versions, earlier = int(params.pool.filled) if roster.pool else 0, list[Finished]()
         for version in range(1, versions + 1):
             play = functools.partial(self._play, version=version)
             earlier += playing.against(games, play, None, -(-episodes // versions), cap, stopping) or []
         if finished is None or stopping():
             return None
-        others = playing.returns_by(team.groups, finished) if len(team.groups) > 1 else {}
+        others = playing.returns_by(roster.groups, finished) if len(roster.groups) > 1 else {}
         if earlier:
             others[EARLIER_VERSIONS] = float(np.mean([each.episode_return for each in earlier]))
         return _means(summarise(finished, cap), others)
@@ -173,12 +173,12 @@ class Evaluator:
         max_steps: int | None,
     ) -> None:
         setup = dataclasses.replace(experiment.actor_setup, make_env=experiment.make_eval_env)
-        kind: Any = _InGames if experiment.plan.team else _InEnvs
+        kind: Any = _InGames if experiment.plan.roster else _InEnvs
         self._scorer = kind(experiment, setup, node, min(episodes, MAX_ENVS))
         self.envs = self._scorer.envs
         self._experiment, self._report, self._stopping = experiment, report, stopping
         self._episodes, self._every, self._max_steps = episodes, every, max_steps
-        self.finished = False
+        self.finished = self._has_success_flag = False
 
     @property
     def env_steps(self) -> int:
@@ -213,7 +213,11 @@ class Evaluator:
     def score(self, params: Tree) -> MeanScores | None:
         """Runs one evaluation, or returns None if the run stops first."""
         self._scorer.runner.set_parameters(params, policy_step.trained_context(greedy=True))
-        return self._scorer.score(params, self._episodes, self._max_steps, self._stopping)
+        means = self._scorer.score(params, self._episodes, self._max_steps, self._stopping)
+        if means and means.info.success_rate is None and self._has_success_flag:
+            return means._replace(info=means.info._replace(success_rate=0.0))  # It is set only on success.
+        self._has_success_flag |= means is not None and means.info.success_rate is not None
+        return means
 
     def close(self) -> None:
         self.envs.close()

@@ -22,7 +22,7 @@ class GameCollector(Collector):
     """A stream's row runs from one of its agent's turns to the next, and so waits for all of its rewards.
 
     The Runner has only the present row, from which each stream's entries are copied to its place in `_kept`.
-    An opponent's rows are not kept. `_held` counts the rows that each stream has.
+    An opponent's rows are not kept. `_row_counts` counts the rows that each stream has.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class GameCollector(Collector):
         self._kept = Rows(runner.rows.with_room_for(setup.plan.span + 3))
         self._present = [each[0] for each in runner.rows.obs]
         self._version = self._steps = 0
-        if games.team.pool:
+        if games.roster.pool:
             games.choose_opponent = self._choose_opponent
         envs: Any = games
         super().__init__(setup, envs, runner, seconds, seed)
@@ -45,25 +45,27 @@ class GameCollector(Collector):
     def collect(self) -> Iterator[None]:
         plan, made = self._plan, 0
         if plan.synchronous or plan.whole_episodes:
-            while self._games.is_playing and self._held.max() <= plan.span:
+            while self._games.is_playing and self._row_counts.max() <= plan.span:
                 yield from self._step_games()
             self._end_round()
             return
         while made < self._games.count:
             yield from self._step_games()
-            while len(full := np.flatnonzero(self._held > plan.span)):
+            while len(full := np.flatnonzero(self._row_counts > plan.span)):
                 self._make_items(self._kept, full)
                 made += len(full)
                 self._drop_first(full, plan.advance)
 
     def _start_episodes(self) -> None:
-        self._held = np.zeros(len(self._games), np.intp)
+        self._row_counts = np.zeros(len(self._games), np.intp)
         self._games.restart([1] * self._games.count if self._plan.whole_episodes else None)
         self._keep_turns()
 
     def _choose_opponent(self) -> str | None:
-        team = self._games.team
-        return None if self._random.random() < team.latest_share else team.agents[self._random.integers(2)]
+        roster = self._games.roster
+        return (
+            None if self._random.random() < roster.latest_share else roster.agents[self._random.integers(2)]
+        )
 
     def _step_games(self) -> Iterator[None]:
         games, policy, began = self._games, self._rows.policy, time.perf_counter()
@@ -77,11 +79,14 @@ class GameCollector(Collector):
         chosen = time.perf_counter()
         movers = np.flatnonzero(games.is_to_move & ~games.is_opponent)
         self._keep(
-            self._kept.policy.outputs, [each[0] for each in policy.outputs], movers, self._held[movers] - 1
+            self._kept.policy.outputs,
+            [each[0] for each in policy.outputs],
+            movers,
+            self._row_counts[movers] - 1,
         )
-        games.step(games.by_agent(policy.action[0]))
-        if games.team.pool and self._steps % _STEPS_PER_OPPONENT == 0:
-            self._version = 1 + int(self._random.integers(games.team.pool))
+        games.step(games.by_agent(policy.action[0]), self._plan.span if self._plan.whole_episodes else None)
+        if games.roster.pool and self._steps % _STEPS_PER_OPPONENT == 0:
+            self._version = 1 + int(self._random.integers(games.roster.pool))
         self._steps += 1
         self._keep_turns()
         self._seconds["acting"] += asked - began + chosen - resumed
@@ -93,8 +98,8 @@ class GameCollector(Collector):
         for moved in games.turns():
             games.write_rows(self._present, self._version or 1)
             own = moved[~games.is_opponent[moved]]
-            self._keep(self._kept.arrays, self._latest(), own, self._held[own])
-            self._held[own] += 1
+            self._keep(self._kept.arrays, self._latest(), own, self._row_counts[own])
+            self._row_counts[own] += 1
 
     def _latest(self) -> list[np.ndarray]:
         games, outputs = self._games, [each[0] for each in self._rows.policy.outputs]
@@ -109,7 +114,7 @@ class GameCollector(Collector):
     def _drop_first(self, which: np.ndarray, count: int) -> None:
         for array in self._kept.arrays:
             array[:-count, which] = array[count:, which]
-        self._held[which] -= count
+        self._row_counts[which] -= count
 
     def _end_round(self) -> None:
         """Ends every rollout now that the first is full. The others end as at a time limit, and are padded.
@@ -117,9 +122,9 @@ class GameCollector(Collector):
         A stream's last row also begins its next rollout. So a move that still awaits its reward is learned
         from in the next round, with the log-probability that it was chosen with.
         """
-        kept, span, empty = self._kept, self._plan.span, np.flatnonzero(self._held == 0)
+        kept, span, empty = self._kept, self._plan.span, np.flatnonzero(self._row_counts == 0)
         self._keep(kept.arrays, self._latest(), empty, 0)
-        last, streams = np.clip(self._held - 1, 0, span), np.arange(len(self._held))
+        last, streams = np.clip(self._row_counts - 1, 0, span), np.arange(len(self._row_counts))
         following = [
             np.stack([array[np.minimum(last + row, span + 2), streams] for row in range(3)])
             for array in kept.arrays
@@ -131,7 +136,7 @@ class GameCollector(Collector):
         self._make_items(kept)
         for array, own in zip(kept.arrays, following, strict=True):
             array[:3] = own
-        self._held -= last
+        self._row_counts -= last
         if self._plan.whole_episodes:
             self._start_episodes()
 

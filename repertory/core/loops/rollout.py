@@ -25,11 +25,13 @@ class Rollout:
     def __init__(self, setup: ActorSetup, node: Node) -> None:
         self._plan = plan = setup.plan
         self.seconds: dict[str, float] = collections.defaultdict(float)
-        places = np.linspace(0, 1, plan.actors * plan.envs_per_actor, dtype=np.float32)
-        self._ranks = np.split(places[node.number :: plan.actors], np.cumsum(setup.splits)[:-1])
+        agents = len(plan.roster.agents) if plan.roster else 1  # All agents of one game have the same rank.
+        places = np.linspace(0, 1, plan.actors * plan.envs_per_actor // agents, dtype=np.float32)
+        by_split = np.split(places[node.number :: plan.actors], np.cumsum(setup.splits)[:-1] // agents)
+        self._ranks = [np.tile(each, agents) for each in by_split]
         with contextlib.ExitStack() as stack:
             self._collectors = [
-                (game_collector if plan.team else collectors).create(setup, node, split, envs, self.seconds)
+                (game_collector if plan.roster else collectors).create(setup, node, split, envs, self.seconds)
                 for split, envs in enumerate(setup.envs_by_split(node, stack))
             ]
             if setup.first_params:
@@ -39,13 +41,13 @@ class Rollout:
                 for each in self._collectors:
                     each.runner.start(0)
             self.close = stack.pop_all().close
-        self._follower = changes.Follower(
+        self._change_applier = changes.ChangeApplier(
             each.envs.member(i) for each in self._collectors for i in range(len(each.envs))
         )
 
     def change_envs(self, text: str) -> None:
         """Applies a curriculum's changes. Any from before the first step reach the first episodes."""
-        if self._follower.catch_up(text) and not self.env_steps:
+        if self._change_applier.catch_up(text) and not self.env_steps:
             for each in self._collectors:
                 each.restart()
 
@@ -84,8 +86,8 @@ class Rollout:
                 each.restart()
 
     def _by_group(self, episode: Finished) -> dict[str, float]:
-        team = self._plan.team
-        return playing.returns_by(team.groups, [episode]) if team and len(team.groups) > 1 else {}
+        roster = self._plan.roster
+        return playing.returns_by(roster.groups, [episode]) if roster and len(roster.groups) > 1 else {}
 
     def _begin(self, params: Tree, env_steps: int) -> None:
         progress = min(1.0, env_steps / self._plan.steps)

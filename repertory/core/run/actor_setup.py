@@ -56,9 +56,9 @@ class ActorSetup:
 
     def games(self, node: Node, count: int) -> Games:
         """Up to `count` copies of a game, for scoring a policy."""
-        assert self.plan.team is not None
+        assert self.plan.roster is not None
         with self._making_envs(node, count) as (make_env, env_seeds):
-            return Games(make_env, self.plan.team, env_seeds, allow_fewer=True)
+            return Games(make_env, self.plan.roster, env_seeds, allow_fewer=True)
 
     def envs_by_split(self, node: Node, stack: contextlib.ExitStack) -> list[Envs]:
         """An actor's environments, which `stack` will close."""
@@ -67,8 +67,8 @@ class ActorSetup:
             for count in self.splits:
                 own, env_seeds = env_seeds[:count], env_seeds[count:]
                 kind: Any = VectorBatch if steps_batches(make_env, self.plan.source) else EnvBatch
-                if team := self.plan.team:
-                    made: Any = Games(make_env, team, own[:: len(team.agents)], with_state=True)
+                if roster := self.plan.roster:
+                    made: Any = Games(make_env, roster, own[:: len(roster.agents)], with_state=True)
                 else:
                     made = kind(make_env, own, self.joint_actions)
                 splits.append(stack.enter_context(contextlib.closing(made)))

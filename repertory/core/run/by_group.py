@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from repertory.core.agent import Agent, Context, Policy, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.envs.multi_agent.team import BY_GROUP_KEY, GROUP_KEY, Team
+from repertory.core.envs.multi_agent.roster import BY_GROUP_KEY, GROUP_KEY, Roster
 from repertory.core.errors import UsageError
 from repertory.core.selection import where_rows
 from repertory.core.sources import RUNNING_RETURN, has_rounds
@@ -23,13 +23,13 @@ def _windows_of(chunk: Chunk, index: int, count: int) -> tuple[Array, Array]:
     return jnp.argsort(~is_own, stable=True)[places % jnp.maximum(found, 1)], places < found
 
 
-def combine(agents: Mapping[str, Agent], team: Team) -> Agent:
+def combine(agents: Mapping[str, Agent], roster: Roster) -> Agent:
     """Each group's agent acts on all rows, and a row takes the action of its own group.
 
     In a round, a group learns from exactly its own rollouts. From replay it gets a batch of the full size, in
     which repeats of its own windows, with a weight of zero, stand in for those of the others.
     """
-    (name, source), size = main_source(next(iter(agents.values()))), team.row_action_space.shape[0]  # type: ignore[index]
+    (name, source), size = main_source(next(iter(agents.values()))), roster.row_action_space.shape[0]  # type: ignore[index]
     if any(dict(agent.sources) != {name: source} for agent in agents.values()):
         raise UsageError("Every group's agent must ask for the same Replay or Queue, since they share one.")
     has_running_return = getattr(source, "running_return", None) is not None
@@ -50,7 +50,7 @@ def combine(agents: Mapping[str, Agent], team: Team) -> Agent:
 
     def own_chunk(chunk: Chunk, index: int, group: str) -> Chunk:
         extras, flat = chunk.extras[BY_GROUP_KEY][group], chunk.action.reshape(-1, size)
-        action = team.own_actions(team.groups[group][0], flat)
+        action = roster.own_actions(roster.groups[group][0], flat)
         return chunk._replace(
             obs=chunk.obs[BY_GROUP_KEY][index],
             action=action.reshape(*chunk.reward.shape, *action.shape[1:]),
@@ -62,7 +62,7 @@ def combine(agents: Mapping[str, Agent], team: Team) -> Agent:
         chunk, new, metrics, errors = batches[name], {}, dict[str, Array](), None
         total = len(chunk.reward)
         for index, (group, agent) in enumerate(agents.items()):
-            count = total * len(team.groups[group]) // len(team.agents) if has_rounds(source) else total
+            count = total * len(roster.groups[group]) // len(roster.agents) if has_rounds(source) else total
             places, is_new = _windows_of(chunk, index, count)
             own = jax.tree.map(lambda leaf, places=places: leaf[places], own_chunk(chunk, index, group))
             own = own._replace(weight=own.weight * is_new[:, None])

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import sys
 
-from repertory.core.envs.multi_agent.team import Team
+from repertory.core.envs.multi_agent.roster import Roster
 from repertory.core.errors import UsageError
 from repertory.core.hindsight import Hindsight
 from repertory.core.replay.item_record import ItemGeometry
@@ -22,14 +22,14 @@ class Plan:
 
     Attributes:
         envs_per_actor: in a game, it counts each agent of each copy, since each has rows of its own.
-        team: the agents of a game, or None for an environment with only one.
+        roster: the agents of a game, or None for an environment with only one.
     """
 
     source: Source
     steps: int
     actors: int
     envs_per_actor: int
-    team: Team | None = None
+    roster: Roster | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.source, Replay) and self.source.capacity // self.advance < self.warmup_items:
@@ -89,12 +89,12 @@ class Plan:
 
     @property
     def agents_per_env(self) -> int:
-        return len(self.team.agents) if self.team else 1
+        return len(self.roster.agents) if self.roster else 1
 
     @property
     def has_extra_rows(self) -> bool:
         """Whether an environment step may give several rows, so that items say little of the steps taken."""
-        return bool(self.hindsight or self.team)
+        return bool(self.hindsight or self.roster)
 
     @property
     def return_discount(self) -> float | None:
@@ -142,7 +142,7 @@ class Plan:
             return table
         # An item allows `ratio * advance` updates, and `pack` updates take one fetch of `batch` items.
         per_insert = source.ratio * self.stride * self.batch
-        per_insert *= 2 if self.team and self.team.pool else 1  # An opponent's steps give no rows.
+        per_insert *= 2 if self.roster and self.roster.pool else 1  # An opponent's steps give no rows.
         warm = per_insert * self.warmup_items
         # The lower limit leaves room for the first fetch, plus half a sample for rounding errors. The upper
         # limit leaves room for two fetches and one actor's write. Other actors' writes wait in their clients.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from repertory.core.agent import Agent, Context, Policy
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.envs.multi_agent.team import OPPONENT_KEY, PLAYER_KEY
+from repertory.core.envs.multi_agent.roster import OPPONENT_KEY, PLAYER_KEY
 from repertory.core.selection import where_rows
 
 
@@ -54,7 +54,7 @@ def with_pool(agent: Agent, size: int) -> Agent:
         return WithPool(inner, Pool(params, zeros, zeros, jnp.int32(1), jnp.int32(0)))
 
     def act(params: WithPool, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
-        """All opponents in one call are the same version. An empty place stands for a full one."""
+        """All opponents in one call are the same version. Until the pool is full, versions wrap around."""
         (own_key, other_key), pool = jax.random.split(key), params.pool
         action, own_carry, extras = agent.policy.act(params.inner, carry, obs[PLAYER_KEY], context, own_key)
         place = jnp.maximum(jnp.max(obs[OPPONENT_KEY]) - 1, 0) % pool.filled
@@ -65,7 +65,8 @@ def with_pool(agent: Agent, size: int) -> Agent:
 
     def update(state: WithPool, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
         pool = state.pool
-        # A pool has no gaps, even if one update spans several places. A resume with more steps goes back.
+        # A pool has no gaps, even if one update spans several places. A resume with more steps lowers the
+        # progress, and so writes places again, but never that of the untrained version.
         place = jnp.minimum(jnp.int32(context.progress * size), jnp.minimum(pool.filled, size - 1))
 
         def keep(pool: Pool) -> Pool:
@@ -75,7 +76,8 @@ def with_pool(agent: Agent, size: int) -> Agent:
 
         own = {name: chunk._replace(obs=chunk.obs[PLAYER_KEY]) for name, chunk in batches.items()}
         inner, report = agent.update(state.inner, own, context, key)
-        return WithPool(inner, jax.lax.cond(place != pool.latest, keep, lambda pool: pool, pool)), report
+        is_due = (place != pool.latest) & (place > 0)
+        return WithPool(inner, jax.lax.cond(is_due, keep, lambda pool: pool, pool)), report
 
     return Agent(
         sources=agent.sources,

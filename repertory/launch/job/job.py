@@ -103,7 +103,7 @@ class Job:
 
     @property
     def _agents_per_env(self) -> int:
-        return len(self.env.team.agents) if self.env.team else 1
+        return len(self.env.roster.agents) if self.env.roster else 1
 
     def log_file(self, node: Node) -> Path:
         return self.out / "logs" / f"{node.role}-{node.number}.log"
@@ -134,12 +134,12 @@ class Job:
         try:
             return self, self.agent()
         except NeedsState:
-            assert self.env.team is not None
-            team = dataclasses.replace(self.env.team, gives_state=True)
-            return dataclasses.replace(self, env=self.env.with_team(team)).with_agent()
+            assert self.env.roster is not None
+            roster = dataclasses.replace(self.env.roster, gives_state=True)
+            return dataclasses.replace(self, env=self.env.with_roster(roster)).with_agent()
         except SpaceError as error:
             actions = self.env.actions
-            if self.env.team or not (actions.is_nested and isinstance(actions.seen, MultiDiscrete)):
+            if self.env.roster or not (actions.is_nested and isinstance(actions.seen, MultiDiscrete)):
                 raise
             if (count := math.prod(actions.choices)) > _MOST_COMBINATIONS:
                 limit = f"the parts have {count:,} combinations, where the limit is {_MOST_COMBINATIONS:,}"
@@ -160,7 +160,7 @@ class Job:
             source = dataclasses.replace(source, batch=source.batch * self._agents_per_env)
         streams = run.envs_per_actor * self._agents_per_env
         plan = Plan(
-            source=source, steps=run.steps, actors=run.actors, envs_per_actor=streams, team=self.env.team
+            source=source, steps=run.steps, actors=run.actors, envs_per_actor=streams, roster=self.env.roster
         )
         return Experiment(
             agent,

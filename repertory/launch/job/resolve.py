@@ -20,7 +20,7 @@ from repertory.launch.job.job import Job
 from repertory.launch.lookup import agent_names, env_names, inspect_env, origins, wrapper_names
 from repertory.launch.lookup.env_info import EnvInfo, EnvRules
 from repertory.launch.lookup.factories import Factory, default_config
-from repertory.launch.lookup.inspect_game import TeamSettings
+from repertory.launch.lookup.inspect_game import GameSettings
 from repertory.launch.settings import overrides, settings_file
 from repertory.launch.settings.run_settings import RunSettings
 
@@ -110,10 +110,10 @@ def _inspect(
     has_one_node = (run.actors or 1) + (run.eval_episodes > 0) == 1
     has_processes = run.launcher not in (None, "inline")
     needs_one = run.envs_per_actor == 1 and run.eval_episodes <= 1 and (has_one_node or has_processes)
-    team_settings = TeamSettings(*(getattr(run, name) for name in TeamSettings._fields))
+    game_settings = GameSettings(*(getattr(run, name) for name in GameSettings._fields))
     guard = stall_guard(None if run.debug else run.stall_timeout)
     with as_usage_error(f"Cannot make the environment {env_name or ''}".strip()):
-        return inspect_env.inspect(make_env, seed, _rules(run), say, guard, not needs_one, team_settings)
+        return inspect_env.inspect(make_env, seed, _rules(run), say, guard, not needs_one, game_settings)
 
 
 def _inspect_eval_env(

@@ -26,10 +26,10 @@ def _one(factory: Factory, config: Any, env: EnvInfo, has_dataset: bool, add_nor
 
 
 def build(factory: Factory, config: Any, env: EnvInfo, has_dataset: bool, add_normaliser: bool) -> Built:
-    if env.team is None:
+    if env.roster is None:
         return Built(_one(factory, config, env, has_dataset, add_normaliser), {})
     groups = {}
-    for group in env.team.groups:
+    for group in env.roster.groups:
         try:
             groups[group] = _one(factory, config, env.of_group(group), has_dataset, add_normaliser)
         except NoGoals as error:
@@ -41,5 +41,5 @@ def build(factory: Factory, config: Any, env: EnvInfo, has_dataset: bool, add_no
                 "An agent that learns from a dataset cannot serve a game of several agents, since a dataset "
                 "does not say whose its steps are."
             )
-    whole = by_group.combine(groups, env.team) if len(groups) > 1 else next(iter(groups.values()))
-    return Built(self_play.with_pool(whole, env.team.pool) if env.team.pool else whole, groups)
+    whole = by_group.combine(groups, env.roster) if len(groups) > 1 else next(iter(groups.values()))
+    return Built(self_play.with_pool(whole, env.roster.pool) if env.roster.pool else whole, groups)

@@ -9,7 +9,7 @@ from repertory.core.envs import masks, space_json
 from repertory.core.envs import spaces as nested
 from repertory.core.envs.actions import Actions, choice_sizes
 from repertory.core.envs.factory import EnvMaker
-from repertory.core.envs.multi_agent.team import Team
+from repertory.core.envs.multi_agent.roster import Roster
 from repertory.core.envs.observations import Observations, is_float_image
 from repertory.core.task import Task
 
@@ -54,7 +54,7 @@ class EnvInfo:
         goal_functions: which of `compute_reward` and `compute_terminated` it has.
         has_params: whether it is a JAX environment, which a curriculum changes through its params.
         attributes: the names that a curriculum can set or call, or None if they are not known.
-        team: the agents of a game. The spaces are then those of the rows that it makes of their own.
+        roster: the agents of a game. The spaces are then those of the rows that it makes of their own.
         offers_state: whether this is one group of a game, whose observations could have the state too.
     """
 
@@ -71,19 +71,19 @@ class EnvInfo:
     goal_functions: tuple[str, ...] = ()
     has_params: bool = False
     attributes: frozenset[str] | None = None
-    team: Team | None = None
+    roster: Roster | None = None
     offers_state: bool = False
 
-    def with_team(self, team: Team) -> "EnvInfo":
+    def with_roster(self, roster: Roster) -> "EnvInfo":
         return dataclasses.replace(
-            self, team=team, observation_space=team.row_space, action_space=team.row_action_space
+            self, roster=roster, observation_space=roster.row_space, action_space=roster.row_action_space
         )
 
     def of_group(self, group: str) -> "EnvInfo":
         """The environment as one group of a game's agents sees it."""
-        assert self.team is not None
-        own = self.team.group_space(group), self.team.action_spaces[self.team.groups[group][0]]
-        return EnvInfo(None, *own, rules=self.rules, offers_state=not self.team.gives_state)
+        assert self.roster is not None
+        own = self.roster.group_space(group), self.roster.action_spaces[self.roster.groups[group][0]]
+        return EnvInfo(None, *own, rules=self.rules, offers_state=not self.roster.gives_state)
 
     @property
     def actions(self) -> Actions:
@@ -104,8 +104,8 @@ class EnvInfo:
     @property
     def rules_in_effect(self) -> EnvRules:
         """Each rule is on if the environment has a use for it, unless it was turned off."""
-        if self.team:
-            by_group = (self.of_group(group).rules_in_effect for group in self.team.groups)
+        if self.roster:
+            by_group = (self.of_group(group).rules_in_effect for group in self.roster.groups)
             return EnvRules(*map(any, zip(*by_group, strict=True)))
         has_mask = masks.is_masked(self.observation_space, self.actions.choices)
         uses = bool(self.float_images), has_mask, bool(self.actions.unit_scale)
@@ -129,4 +129,4 @@ class EnvInfo:
     def describe_spaces(self) -> dict[str, Any]:
         """The spaces as plain data, as policies and checkpoints record them."""
         described = space_json.describe_spaces(self.observation_space, self.action_space, self.masked)
-        return {**described, "team": self.team.to_json()} if self.team else described
+        return {**described, "roster": self.roster.to_json()} if self.roster else described

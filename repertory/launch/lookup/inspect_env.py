@@ -44,7 +44,7 @@ def inspect(
     say: Say,
     stall_guard: contextlib.AbstractContextManager[Any],
     tries_two: bool,
-    team_settings: inspect_game.TeamSettings = inspect_game.TeamSettings(),  # noqa: B008
+    game_settings: inspect_game.GameSettings = inspect_game.GameSettings(),  # noqa: B008
 ) -> EnvInfo:
     """Makes the environment, tries it and closes it.
 
@@ -58,20 +58,20 @@ def inspect(
     ):
         (env,), _ = make_copies(make_env, [seed], stack, allow_fewer=False)
         if isinstance(env, Game):
-            team = inspect_game.inspect(env, seed, rules.action_masks, team_settings, say, stall_guard)
+            roster = inspect_game.inspect(env, seed, rules.action_masks, game_settings, say, stall_guard)
             second = make_copies(make_env, [seed + 1] * tries_two, stack, allow_fewer=True, beside=[env])
             names = changes.public_names(env.env)
             return EnvInfo(
                 make_env,
-                team.row_space,
-                team.row_action_space,
+                roster.row_space,
+                roster.row_action_space,
                 rules=rules,
                 why_only_one=second.shortfall,
                 attributes=names,
-                team=team,
+                roster=roster,
             )
         if asked := [
-            name for name in ("self_play", "groups") if getattr(team_settings, name) not in (False, "spaces")
+            name for name in ("self_play", "groups") if getattr(game_settings, name) not in (False, "spaces")
         ]:
             raise UsageError(f"{asked[0]} needs a PettingZoo environment, and this one has only one agent.")
         trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None

@@ -15,7 +15,7 @@ from repertory.core.envs.actions import choice_sizes
 from repertory.core.envs.multi_agent import playing
 from repertory.core.envs.multi_agent.game import Game, Turn
 from repertory.core.envs.multi_agent.games import Games
-from repertory.core.envs.multi_agent.team import INDEX_KEY, Team
+from repertory.core.envs.multi_agent.roster import INDEX_KEY, Roster
 from repertory.core.envs.observations import BadObservation
 from repertory.core.errors import UsageError, one_line, suggest
 from repertory.launch.base.console import Say
@@ -23,7 +23,7 @@ from repertory.launch.base.console import Say
 _TRIAL_STEPS = 30
 
 
-class TeamSettings(NamedTuple):
+class GameSettings(NamedTuple):
     """The run's settings that only a game of several agents has a use for."""
 
     groups: str | Mapping[str, Sequence[Any]] = "spaces"
@@ -99,7 +99,7 @@ def _state_space(game: Game) -> spaces.Space | None:
     return spaces.Box(-np.inf, np.inf, array.shape) if array.dtype.kind in "biuf" and array.ndim else None
 
 
-def _team(game: Game, masked: Sequence[str], settings: TeamSettings) -> Team:
+def _roster(game: Game, masked: Sequence[str], settings: GameSettings) -> Roster:
     own = {
         agent: masks.folded_space(*both) if agent in masked else both[0]
         for agent, both in game.spaces.items()
@@ -107,7 +107,7 @@ def _team(game: Game, masked: Sequence[str], settings: TeamSettings) -> Team:
     actions = {agent: both[1] for agent, both in game.spaces.items()}
     kinds = {agent: repr([space_json.to_json(each[agent]) for each in (own, actions)]) for agent in own}
     pool = settings.self_play_pool * settings.self_play
-    return Team(
+    return Roster(
         own,
         actions,
         tuple(masked),
@@ -132,11 +132,11 @@ class _Trial:
         self.state_space: spaces.Space | None = None
         self.failure: str | None = "it did not answer in time"
 
-    def run(self, team: Team, seed: int) -> None:
+    def run(self, roster: Roster, seed: int) -> None:
         """Raises UsageError if the game breaks PettingZoo's contract. It leaves the game open."""
         self._game.watchers = [self._watch]
         try:
-            games = Games(lambda seed: self._game, team, [seed])
+            games = Games(lambda seed: self._game, roster, [seed])
             playing.play(games, playing.RandomPlay(seed), 2, _TRIAL_STEPS, bool)
             self.failure = None
         except UsageError:
@@ -157,10 +157,10 @@ def inspect(
     game: Game,
     seed: int,
     wants_masks: bool | None,
-    settings: TeamSettings,
+    settings: GameSettings,
     say: Say,
     stall_guard: contextlib.AbstractContextManager[Any],
-) -> Team:
+) -> Roster:
     """Raises UsageError for a game that cannot be served. An exception of the game's own is only noted."""
     _check_spaces(game)
     if settings.self_play and len(game.spaces) != 2:
@@ -174,15 +174,15 @@ def inspect(
     ]
     trial = _Trial(game)
     with stall_guard:  # The trial honours any mask, since a game may not survive an illegal move.
-        trial.run(_team(game, [] if wants_masks is False else maskable, TeamSettings()), seed)
+        trial.run(_roster(game, [] if wants_masks is False else maskable, GameSettings()), seed)
     has_masks = not trial.giving_masks.isdisjoint(maskable)
-    team = _team(game, maskable if (has_masks if wants_masks is None else wants_masks) else [], settings)
+    roster = _roster(game, maskable if (has_masks if wants_masks is None else wants_masks) else [], settings)
     if trial.failure:
         say(f"The environment could not be checked here: {trial.failure}.")
-    if len(team.groups) > 1:
+    if len(roster.groups) > 1:
         say(
             "The groups are "
-            + "; ".join(f"{name}: {', '.join(each)}" for name, each in team.groups.items())
+            + "; ".join(f"{name}: {', '.join(each)}" for name, each in roster.groups.items())
             + "."
         )
-    return dataclasses.replace(team, state_space=trial.state_space)
+    return dataclasses.replace(roster, state_space=trial.state_space)

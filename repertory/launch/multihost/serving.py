@@ -17,7 +17,7 @@ from repertory.launch.job.job import Job
 from repertory.launch.launchers.launchpad import connection
 from repertory.launch.lookup import catalogue, wrapper_names
 from repertory.launch.lookup.env_info import EnvRules
-from repertory.launch.lookup.inspect_game import TeamSettings
+from repertory.launch.lookup.inspect_game import GameSettings
 from repertory.launch.settings import settings_file
 from repertory.launch.supervision.signals import StopSignals
 
@@ -32,7 +32,7 @@ SHARED_SETTINGS: tuple[str, ...] = (
     "add_normaliser",
     "agent",
 )
-SHARED_SETTINGS += (*EnvRules._fields, *TeamSettings._fields)
+SHARED_SETTINGS += (*EnvRules._fields, *GameSettings._fields)
 
 
 def describe(job: Job, experiment: Experiment) -> dict[str, Any]:

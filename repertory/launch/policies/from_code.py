@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
 
 from repertory.core.agent import Agent, Context
 from repertory.core.chunk import Array, Tree
 from repertory.core.compute import seeds
-from repertory.core.envs.multi_agent.team import Team
+from repertory.core.envs import spaces as nested
+from repertory.core.envs.multi_agent.roster import Roster
 from repertory.core.errors import UsageError
 from repertory.core.storage.trees import named_leaves
 from repertory.core.task import Task
@@ -38,10 +41,23 @@ class Rebuilt(NamedTuple):
     own_part: Callable[[Tree], Tree]
 
 
-def _for_player(agent: Agent, team: Team, player: str) -> Agent:
+def _samples(space: Any, count: int, random: np.random.Generator) -> np.ndarray:
+    """Values of one field. In a Box of floats with wide bounds they are near 0, as real ones tend to be."""
+    space.seed(int(random.integers(2**31)))
+    if isinstance(space, spaces.Box) and space.low.dtype.kind == "f" and not np.all(space.high <= 255):
+        return np.clip(random.normal(size=(count, *space.shape)), space.low, space.high).astype(space.dtype)
+    return np.array([space.sample() for _ in range(count)])
+
+
+def random_fields(space: Any, count: int, random: np.random.Generator) -> list[np.ndarray]:
+    """Observations on which to compare a rebuilt policy with the saved one, as an array for each field."""
+    return [_samples(leaf, count, random) for _, leaf in nested.leaves(space)]
+
+
+def _for_player(agent: Agent, roster: Roster, player: str) -> Agent:
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
         count = len(jax.tree.leaves(obs)[0])
-        return agent.policy.act(params, carry, team.for_group(player, obs, count), context, key)
+        return agent.policy.act(params, carry, roster.for_group(player, obs, count), context, key)
 
     return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, act=act))
 
@@ -70,11 +86,11 @@ def rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
     def own_part(tree: Tree) -> Tree:
         if saved.player is None:
             return tree
-        tree = tree.inner if env.team.pool else tree
-        return tree[env.team.group_of(saved.player)] if len(groups) > 1 else tree
+        tree = tree.inner if env.roster.pool else tree
+        return tree[env.roster.group_of(saved.player)] if len(groups) > 1 else tree
 
     if saved.player is not None:
-        own = _for_player(groups[env.team.group_of(saved.player)], env.team, saved.player)
+        own = _for_player(groups[env.roster.group_of(saved.player)], env.roster, saved.player)
         task = EnvInfo(None, saved.observation_space, saved.action_space, rules=env.rules).task()
     carry = jax.eval_shape(lambda key: own.policy.reset(1, key), key)
     return Rebuilt(own, config, task, own_part(params), carry, whole.init, own_part)

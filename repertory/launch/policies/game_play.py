@@ -14,7 +14,7 @@ from repertory.core.envs.multi_agent import playing
 from repertory.core.envs.multi_agent.game import Game
 from repertory.core.envs.multi_agent.games import Games
 from repertory.core.envs.multi_agent.playing import Play
-from repertory.core.envs.multi_agent.team import Team
+from repertory.core.envs.multi_agent.roster import Roster
 from repertory.core.envs.spaces import describe
 from repertory.core.errors import UsageError, suggest
 from repertory.core.loops import evaluator
@@ -23,11 +23,11 @@ from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.policies.saved_policy import SavedPolicy
 
 
-def _as_play(policy: SavedPolicy, team: Team) -> Play:
-    players = {agent: policy.for_player(agent) for agent in team.agents}
+def _as_play(policy: SavedPolicy, roster: Roster) -> Play:
+    players = {agent: policy.for_player(agent) for agent in roster.agents}
 
     def act(games: Games, agent: str) -> np.ndarray:
-        step_type, seen = games.step_type[games.streams_of(agent)], team.actions[agent].seen
+        step_type, seen = games.step_type[games.streams_of(agent)], roster.actions[agent].seen
         if np.all(step_type == PAUSED):
             return np.zeros((games.count, *seen.shape), seen.dtype)
         return players[agent].act(games.observations(agent), step_type == FIRST, paused=step_type == PAUSED)
@@ -35,14 +35,17 @@ def _as_play(policy: SavedPolicy, team: Team) -> Play:
     return lambda games: {agent: act(games, agent) for agent in players}
 
 
-def _check_game(game: Any, team: Team) -> Game:
+def _check_game(game: Any, roster: Roster) -> Game:
     if not isinstance(game, Game):
         game.close()
         raise UsageError("The policy was trained on a game of several agents, and the environment has one.")
-    own: Any = team.observation_spaces
+    own: Any = roster.observation_spaces
     wanted = {
-        agent: (own[agent]["observation"] if agent in team.masked else own[agent], team.action_spaces[agent])
-        for agent in team.agents
+        agent: (
+            own[agent]["observation"] if agent in roster.masked else own[agent],
+            roster.action_spaces[agent],
+        )
+        for agent in roster.agents
     }
     for agent in {**wanted, **game.spaces}:
         if wanted.get(agent) != game.spaces.get(agent):
@@ -56,25 +59,25 @@ def _check_game(game: Any, team: Team) -> Game:
     return game
 
 
-def _opponent(name: str, team: Team, sample: bool, seed: int) -> Play:
-    if len(team.agents) != 2:
+def _opponent(name: str, roster: Roster, sample: bool, seed: int) -> Play:
+    if len(roster.agents) != 2:
         raise UsageError(
-            f"--opponent is for games of two players, and this one has {len(team.agents)} agents."
+            f"--opponent is for games of two players, and this one has {len(roster.agents)} agents."
         )
     if name == "random":
         return playing.RandomPlay(seeds.derive(seed, "opponent"))
     other = SavedPolicy(Path(name).expanduser(), sample, seeds.derive(seed, "opponent"), None)
-    theirs = other.env.team
+    theirs = other.env.roster
     if theirs is None or (theirs.observation_spaces, theirs.action_spaces) != (
-        team.observation_spaces,
-        team.action_spaces,
+        roster.observation_spaces,
+        roster.action_spaces,
     ):
         raise UsageError(f"The opponent {name} was trained on a game with other agents or other spaces.")
     if not sample:
         say(
             "Both policies are greedy, so a game with no chance in it always goes the same way. See --sample."
         )
-    return _as_play(other, team)
+    return _as_play(other, roster)
 
 
 def play(
@@ -91,30 +94,30 @@ def play(
 
     `wrap` is called with each game before it starts.
     """
-    team = policy.env.team
-    assert team is not None
-    if player is not None and player not in team.agents:
-        raise UsageError(f"The game has no agent {player!r}. {suggest(player, team.agents)}")
-    if opponent is None and team.pool:
+    roster = policy.env.roster
+    assert roster is not None
+    if player is not None and player not in roster.agents:
+        raise UsageError(f"The game has no agent {player!r}. {suggest(player, roster.agents)}")
+    if opponent is None and roster.pool:
         say("The opponent plays at random. For another one, see --opponent.")
         opponent = "random"
-    other = None if opponent is None else _opponent(opponent, team, policy.samples, env_seeds[0])
+    other = None if opponent is None else _opponent(opponent, roster, policy.samples, env_seeds[0])
     with as_usage_error("Cannot make the environment"):
-        games = Games(lambda seed: _check_game(make_game(seed), team), team, env_seeds, allow_fewer=True)
-    own, cap = _as_play(policy, team), evaluator.step_cap(max_steps, None)
+        games = Games(lambda seed: _check_game(make_game(seed), roster), roster, env_seeds, allow_fewer=True)
+    own, cap = _as_play(policy, roster), evaluator.step_cap(max_steps, None)
     with contextlib.closing(games):
         for game in games.games:
             wrap(game)
         if other and player is None:
             finished = playing.against(games, own, other, episodes, cap, bool)
         else:
-            seat = next(each for each in team.agents if each != player) if other else None
+            seat = next(each for each in roster.agents if each != player) if other else None
             finished = playing.play(games, own, episodes, cap, bool, other, seat)
     assert finished is not None
-    by_agent = playing.returns_by({agent: [agent] for agent in team.agents}, finished)
+    by_agent = playing.returns_by({agent: [agent] for agent in roster.agents}, finished)
     extra: dict[str, Any] = {
         "agent_returns": by_agent,
-        "group_returns": playing.returns_by(team.groups, finished),
+        "group_returns": playing.returns_by(roster.groups, finished),
     }
     if player is not None:
         finished = [each._replace(episode_return=each.returns.get(player, 0.0)) for each in finished]

@@ -23,6 +23,7 @@ from repertory.launch.base import accelerators
 from repertory.launch.policies import from_code, learner_state
 from repertory.launch.policies.saved_policy import SavedPolicy
 
+_COMPARED, _NEAR_TIES = 256, 2
 _NEEDS_CHECKPOINT = "Only a run's last policy has a checkpoint beside it, which holds the other networks."
 
 
@@ -58,6 +59,8 @@ class LoadedAgent:
         self._compiled = functools.cache(
             lambda read, episode: jax.jit(functools.partial(self._read, read, episode))
         )
+        if agent is not None:
+            self._check_acts_as_saved()
 
     def q_values(
         self, observation: Any, action: Any = None, *, mask: Any = None, episode: bool = False
@@ -76,6 +79,21 @@ class LoadedAgent:
     def action_probabilities(self, observation: Any, *, mask: Any = None, episode: bool = False) -> Any:
         """The probability of each Discrete action, or for several choices, a row for each choice."""
         return self._call(self._probabilities, observation, None, mask, episode)
+
+    def _check_acts_as_saved(self) -> None:
+        """Code that has changed since the run may still have parameters of the same shapes."""
+        saved, space = self._saved, self.observation_space
+        fields = from_code.random_fields(space, _COMPARED, np.random.default_rng(0))
+        fields = saved.observations.convert(nested.nest(space, fields), (_COMPARED,))
+        with accelerators.hidden_from_jax():
+            act = self._compiled(lambda found, *_: found.action, False)
+            actions = act(self._state, self._built.params, saved.observations.nest(fields), None)
+        is_same = np.isclose(actions, saved.act(fields, np.ones(_COMPARED, bool)), 1e-3, 1e-3)
+        if (wrong := np.sum(~is_same.reshape(_COMPARED, -1).all(axis=1))) > _NEAR_TIES:
+            raise UsageError(
+                f"This agent and the saved policy act differently on {wrong} of {_COMPARED} observations. "
+                "Has the agent's code changed since it was trained?"
+            )
 
     def _call(
         self, read: Callable[..., Array], observation: Any, action: Any, mask: Any, episode: bool
@@ -99,8 +117,8 @@ class LoadedAgent:
             raise UsageError(f"`action` should hold {count} of {nested.describe(space)}. {error}") from error
         actions = self._saved.actions.encode(nested.nest(space, parts))
         if (
-            isinstance(seen := self._built.task.action_space, spaces.Discrete)
-            and not np.isin(actions, range(seen.n)).all()
+            isinstance(own := self._built.task.action_space, spaces.Discrete)
+            and not np.isin(actions, range(own.n)).all()
         ):
             raise UsageError(f"`action` has a value outside {nested.describe(space)}.")
         return actions
@@ -112,9 +130,9 @@ class LoadedAgent:
 
         def step(carry: Tree, inputs: Any) -> Any:
             obs, actions, first = inputs
-            seen = inspection.look(agent, task, state, params, carry, obs, first)
-            carry = jax.tree.map(lambda new, old: new.astype(old.dtype), seen.carry, carry)
-            return carry, read(seen, state, obs, actions)
+            found = inspection.read(agent, task, state, params, carry, obs, first)
+            carry = jax.tree.map(lambda new, old: new.astype(old.dtype), found.carry, carry)
+            return carry, read(found, state, obs, actions)
 
         count = len(jax.tree.leaves(rows)[0])
         size = 1 if episode else count
@@ -129,33 +147,33 @@ class LoadedAgent:
             raise Unavailable(f"The scale of this agent's values is not known. {_NEEDS_CHECKPOINT}")
         return values * normalise.reward_divisor(state) / getattr(self._built.config, "reward_scale", 1)
 
-    def _q_values(self, seen: inspection.Look, state: Tree, obs: Tree, actions: Array | None) -> Array:
+    def _q_values(self, found: inspection.Outputs, state: Tree, obs: Tree, actions: Array | None) -> Array:
         task = self._built.task
-        q: Any = seen.q_values
-        if q is None and seen.critic is None:
+        q: Any = found.q_values
+        if q is None and found.critic is None:
             raise Unavailable("This agent has no Q-values." + f" {_NEEDS_CHECKPOINT}" * (state is None))
-        if seen.critic and not isinstance(task.action_space, spaces.Discrete):
-            return self._in_reward_units(seen.critic(seen.action if actions is None else actions), state)
-        if seen.critic:
+        if found.critic and not isinstance(task.action_space, spaces.Discrete):
+            return self._in_reward_units(found.critic(found.action if actions is None else actions), state)
+        if found.critic:
             every = np.broadcast_to(
-                np.arange(task.action_space.n)[:, None], (task.action_space.n, len(seen.action))
+                np.arange(task.action_space.n)[:, None], (task.action_space.n, len(found.action))
             )
-            q = masking.forbid(task, obs, jax.lax.map(seen.critic, every.astype(np.int32)).T)
+            q = masking.forbid(task, obs, jax.lax.map(found.critic, every.astype(np.int32)).T)
         is_allowed = masking.forbid(task, obs, jnp.zeros_like(q)) == 0
         q = jnp.where(is_allowed, self._in_reward_units(q, state), -jnp.inf)
         return q if actions is None else q[jnp.arange(len(q)), actions]
 
-    def _values(self, seen: inspection.Look, state: Tree, obs: Tree, actions: None) -> Array:
-        if self._saved.env.team and self._saved.env.team.gives_state:
+    def _values(self, found: inspection.Outputs, state: Tree, obs: Tree, actions: None) -> Array:
+        if self._saved.env.roster and self._saved.env.roster.gives_state:
             raise Unavailable("This agent's values depend on the game's state, and not on one observation.")
-        if seen.values is not None:
-            return self._in_reward_units(seen.values, state)
-        if seen.q_values is None and seen.critic is None:
+        if found.values is not None:
+            return self._in_reward_units(found.values, state)
+        if found.q_values is None and found.critic is None:
             raise Unavailable("This agent has no values." + f" {_NEEDS_CHECKPOINT}" * (state is None))
-        return self._q_values(seen, state, obs, seen.action)
+        return self._q_values(found, state, obs, found.action)
 
-    def _probabilities(self, seen: inspection.Look, state: Tree, obs: Tree, actions: None) -> Array:
-        choices = getattr(seen.distribution, "discrete", seen.distribution)
+    def _probabilities(self, found: inspection.Outputs, state: Tree, obs: Tree, actions: None) -> Array:
+        choices = getattr(found.distribution, "discrete", found.distribution)
         choices = choices.distribution if isinstance(choices, distrax.Independent) else choices
         if isinstance(choices, distrax.Bernoulli):
             return jnp.stack([1 - choices.probs, choices.probs], axis=-1)
@@ -163,7 +181,7 @@ class LoadedAgent:
             return choices.probs
         why = (
             "it acts by its Q-values"
-            if seen.q_values is not None
+            if found.q_values is not None
             else "its policy is no distribution over choices"
         )
         raise Unavailable(

@@ -33,9 +33,11 @@ class LoadedPolicy:
         self._saved = saved = SavedPolicy(path, sample, seed, agent)
         self._players: dict[str, SavedPolicy] = {}
         self.observation_space: Any = (
-            dict(saved.env.team.observation_spaces) if saved.env.team else saved.observation_space
+            dict(saved.env.roster.observation_spaces) if saved.env.roster else saved.observation_space
         )
-        self.action_space: Any = dict(saved.env.team.action_spaces) if saved.env.team else saved.action_space
+        self.action_space: Any = (
+            dict(saved.env.roster.action_spaces) if saved.env.roster else saved.action_space
+        )
 
     def __call__(self, observation: Any, mask: Any = None, *, agent: Any = None) -> Any:
         """An action of the environment's own space, or a stack of them.
@@ -45,12 +47,12 @@ class LoadedPolicy:
         In a game of several agents, name the `agent` whose observation it is. Or give a dict of observations
         by agent, and of any masks, for a dict of actions. Each agent has its own memory.
         """
-        team = self._saved.env.team
+        roster = self._saved.env.roster
         if (
-            team
+            roster
             and agent is None
             and isinstance(observation, Mapping)
-            and set(map(str, observation)) <= set(team.agents)
+            and set(map(str, observation)) <= set(roster.agents)
         ):
             return {
                 name: self(each, (mask or {}).get(name), agent=name) for name, each in observation.items()

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium import spaces
 
 from repertory.core.acting import policy_step
 from repertory.core.chunk import Array
@@ -153,14 +152,6 @@ def _refusing(step: str) -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _samples(space: Any, count: int, random: np.random.Generator) -> np.ndarray:
-    """Values of one field. In a Box of floats with wide bounds they are near 0, as real ones tend to be."""
-    space.seed(int(random.integers(2**31)))
-    if isinstance(space, spaces.Box) and space.low.dtype.kind == "f" and not np.all(space.high <= 255):
-        return np.clip(random.normal(size=(count, *space.shape)), space.low, space.high).astype(space.dtype)
-    return np.array([space.sample() for _ in range(count)])
-
-
 def _differences(data: bytes, policy: SavedPolicy, interface: _Interface) -> Iterator[np.ndarray]:
     """For each random observation: how far apart the two actions are, as a share of their range."""
     import onnxruntime
@@ -172,7 +163,7 @@ def _differences(data: bytes, policy: SavedPolicy, interface: _Interface) -> Ite
             {MEMORY: np.zeros((count, *interface.inputs[-1].shape), np.float32)} if policy.remembers else {}
         )
         for step in range(_TRIED_STEPS):
-            fields = [_samples(leaf, count, random) for _, leaf in nested.leaves(own)]
+            fields = from_code.random_fields(own, count, random)
             feed = {
                 port.name: each.astype(port.dtype)
                 for port, each in zip(interface.fields, fields, strict=True)

@@ -12,7 +12,7 @@ import numpy as np
 from repertory.core.envs import space_json, spaces
 from repertory.core.envs.batch import as_reward
 from repertory.core.envs.multi_agent.game import Game, Turn
-from repertory.core.envs.multi_agent.team import Team
+from repertory.core.envs.multi_agent.roster import Roster
 from repertory.core.envs.observations import BadObservation, Observations
 from repertory.core.errors import UsageError
 from repertory.launch.base import output_files
@@ -87,36 +87,36 @@ class _GameRecording:
 
     def __init__(self, game: Game, recorders: Mapping[str, _Recorder]) -> None:
         self._game, self._recorders = game, recorders
-        self._held: dict[str, float] = {}  # As in `Games`.
+        self._early_rewards: dict[str, float] = {}  # As in `Games`.
 
     def __call__(self, actions: Mapping[str, Any] | None, turns: list[Turn]) -> None:
         if actions is None:
-            self._held.clear()
-        for agent in self._held.keys() & (actions or {}).keys():
+            self._early_rewards.clear()
+        for agent in self._early_rewards.keys() & (actions or {}).keys():
             self._recorders[agent].act(actions[agent])  # type: ignore[index]
         for turn in (
             each for each in turns if each.agent in self._recorders and each.agent != self._game.opponent
         ):
-            if turn.agent in self._held:
-                reward, self._held[turn.agent] = turn.reward + self._held[turn.agent], 0.0
+            if turn.agent in self._early_rewards:
+                reward, self._early_rewards[turn.agent] = turn.reward + self._early_rewards[turn.agent], 0.0
                 self._recorders[turn.agent].observe(turn.observation, reward, turn.terminated, turn.truncated)
             elif not turn.has_ended:
                 self._recorders[turn.agent].begin(turn.observation)
-                self._held[turn.agent] = turn.reward
+                self._early_rewards[turn.agent] = turn.reward
             if turn.has_ended:
-                self._held.pop(turn.agent, None)
+                self._early_rewards.pop(turn.agent, None)
 
 
-def _game_recorders(team: Team, player: str | None, episodes: list[_Episode]) -> dict[str, _Recorder]:
+def _game_recorders(roster: Roster, player: str | None, episodes: list[_Episode]) -> dict[str, _Recorder]:
     recorders = {
         agent: _Recorder(
-            team.observation_spaces[agent], team.action_spaces[agent], agent in team.masked, episodes
+            roster.observation_spaces[agent], roster.action_spaces[agent], agent in roster.masked, episodes
         )
-        for agent in ([player] if player else team.agents)
+        for agent in ([player] if player else roster.agents)
     }
     if len({repr(each.described) for each in recorders.values()}) > 1:
         raise UsageError(
-            f"A dataset is of agents with the same spaces. Give --player, one of {', '.join(team.agents)}."
+            f"A dataset is of agents with the same spaces. Give --player, one of {', '.join(roster.agents)}."
         )
     return recorders
 
@@ -128,8 +128,8 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
     recorders: list[_Recorder] = []
 
     def wrap(env: Any, policy: SavedPolicy) -> Any:
-        if policy.env.team:
-            by_agent = _game_recorders(policy.env.team, how.get("player"), begun)
+        if policy.env.roster:
+            by_agent = _game_recorders(policy.env.roster, how.get("player"), begun)
             recorders.extend(by_agent.values())
             return env.watchers.append(_GameRecording(env, by_agent))
         recorders.append(_Recorder(env.observation_space, env.action_space, policy.takes_mask, begun))

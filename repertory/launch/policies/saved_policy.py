@@ -14,7 +14,7 @@ from repertory.core.chunk import Tree
 from repertory.core.compute import devices, seeds
 from repertory.core.envs import masks, space_json
 from repertory.core.envs.actions import Actions
-from repertory.core.envs.multi_agent.team import Team
+from repertory.core.envs.multi_agent.roster import Roster
 from repertory.core.envs.observations import Observations
 from repertory.core.errors import UsageError, one_line, suggest
 from repertory.core.storage import file_io
@@ -104,23 +104,23 @@ class SavedPolicy:
 
         For a policy that has only one agent, `player` must be None, and the result is the policy itself.
         """
-        if (team := self.env.team) is None:
+        if (roster := self.env.roster) is None:
             if player is not None:
                 raise UsageError(f"The policy is for an environment of one agent, so it has no {player!r}.")
             return self
-        if (name := str(player)) not in team.agents:
+        if (name := str(player)) not in roster.agents:
             problem = (
                 "Name one of the game's agents." if player is None else f"The game has no agent {name!r}."
             )
-            raise UsageError(f"{problem} {suggest('' if player is None else name, team.agents)}")
+            raise UsageError(f"{problem} {suggest('' if player is None else name, roster.agents)}")
         own, whole = copy.copy(self), self.program
         own.player, own._key = name, seeds.random_key(int(self._key[0]), name)
-        own._set_spaces(team.observation_spaces[name], team.actions[name], name in team.masked)
+        own._set_spaces(roster.observation_spaces[name], roster.actions[name], name in roster.masked)
 
         def call(params: Any, carry: Any, fields: Any, first: Any, key: Any) -> Any:
-            rows = team.as_rows(name, own.observations.nest(fields), first.shape[0])
+            rows = roster.as_rows(name, own.observations.nest(fields), first.shape[0])
             action, carry = whole.call(params, carry, jax.tree.leaves(rows), first, key)
-            return team.own_actions(name, action), carry
+            return roster.own_actions(name, action), carry
 
         own._use(types.SimpleNamespace(call=call))
         return own
@@ -147,7 +147,7 @@ class SavedPolicy:
             else EnvRules.of_format_1(description),
             joint_actions=description.get("joint_actions", False),
             goal_functions=tuple(description.get("goal_functions", ())),
-            team=Team.from_json(description["team"]) if "team" in description else None,
+            roster=Roster.from_json(description["roster"]) if "roster" in description else None,
         )
         self._set_spaces(self.env.observation_space, self.env.actions, bool(description["takes_mask"]))
         self.memory: list[dict[str, Any]] = [

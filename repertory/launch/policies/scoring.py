@@ -156,11 +156,11 @@ def score(
     make_env = adapt(dataclasses.replace(env_maker(source, run), masked=policy.takes_mask))
     env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluator.MAX_ENVS))]
     max_steps, extra = max_steps or run.eval_max_steps, dict[str, Any]()
-    if not policy.env.team and (opponent or player):
+    if not policy.env.roster and (opponent or player):
         raise UsageError("--opponent and --player are for a game of several agents, and this run has one.")
     try:
         with seeds.global_generators(seed, purpose):
-            if policy.env.team:
+            if policy.env.roster:
                 how = episodes, max_steps, opponent, player
                 scores, extra = game_play.play(
                     policy, make_env, env_seeds, *how, lambda game: wrap(game, policy)

@@ -3,7 +3,7 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from repertory.launch.base.console import say
@@ -58,8 +58,9 @@ def _draw_panel(
     return lines
 
 
-def _caption(groups: Sequence[Group]) -> str:
-    least, most = (pick(len(group.counted) for group in groups) for pick in (min, max))
+def _caption(groups: Sequence[Group], names: Iterable[str]) -> str:
+    counts = [count for name in names for group in groups if (count := len(group.seeds_with(name)))]
+    least, most = min(counts), max(counts)
     seeds = f"{least} to {most}" if least < most else str(most)
     return "One seed" if most == 1 else f"Interquartile mean of {seeds} seeds, with 95% bootstrap interval"
 
@@ -93,7 +94,7 @@ def _draw(groups: Sequence[Group], titles: dict[str, str], x: str | None) -> Any
         ["label"] * len(lines),
         loc="outside lower center",
         frameon=False,
-        title=_caption(groups),
+        title=_caption(groups, titles),
     )
     legend.get_title().set(fontsize=8, color="0.35")
     for text, name in zip(legend.get_texts(), lines, strict=True):

@@ -15,6 +15,8 @@ from repertory.launch.records.metrics_file import COUNTS
 _BLOCK_ROWS = 4096
 # Within a block, a series with more points than this is averaged down to this many.
 _POINTS_PER_BLOCK = 256
+# Each success rate, and a metric that every row on the same episodes has.
+SUCCESS_BESIDE = {"eval_success": "eval_return", "episode_success": "episode_return"}
 RATES = ("steps_per_second", "updates_per_second")
 
 
@@ -68,7 +70,9 @@ class RunSeries:
         unreadable: how many lines were left out, since they are not rows of metrics.
     """
 
-    def __init__(self, out: Path) -> None:
+    def __init__(self, out: Path, zero_if_missing: Sequence[str] = ()) -> None:
+        """`zero_if_missing` are success rates. A row of episodes that lacks one has had no success."""
+        self._zero_if_missing = zero_if_missing
         self.last: dict[str, float] = {}
         self.unreadable = 0
         rows = json_lines.read(out / metrics_file.NAME, self._count_unreadable)
@@ -85,6 +89,8 @@ class RunSeries:
 
     def _points(self, rows: Sequence[json_lines.Row]) -> Iterator[tuple[str, np.ndarray]]:
         columns = _columns(rows)
+        for name in self._zero_if_missing:
+            columns[name][np.isnan(columns[name]) & np.isfinite(columns[SUCCESS_BESIDE[name]])] = 0
         counts = np.array([columns[name] for name in COUNTS])
         is_row = np.isfinite(counts).all(axis=0)
         self.unreadable += int(np.sum(~is_row))

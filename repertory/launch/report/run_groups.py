@@ -16,7 +16,7 @@ from repertory.launch.base.console import say
 from repertory.launch.job.resolve import OWN_DATASET
 from repertory.launch.lookup import wrapper_names
 from repertory.launch.lookup.env_info import EnvRules
-from repertory.launch.lookup.inspect_game import TeamSettings
+from repertory.launch.lookup.inspect_game import GameSettings
 from repertory.launch.records import bottleneck, json_lines, run_folder
 from repertory.launch.report import aggregate, metric_series
 
@@ -26,7 +26,8 @@ _NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
 # What a run from an earlier release had in effect for the settings that it has not stored.
 _NOT_STORED: dict[str, Any] = {**dict.fromkeys(EnvRules._fields, False), "wrapper": []}
 _NOT_STORED |= dict.fromkeys(["init_from", "add_normaliser", "eval_env", "eval_env_kwargs"], "none")
-_NOT_STORED |= TeamSettings()._asdict()
+_NOT_STORED |= GameSettings()._asdict()
+_SHAPE_THE_ENV = ("env_kwargs", "wrapper", "eval_env", "eval_env_kwargs")
 _PATHS = ("dataset", "init_from", "eval_env")
 RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
 SUCCESS_RATES = {"eval_success": "Evaluation success rate", "episode_success": "Training success rate"}
@@ -75,6 +76,24 @@ class Run:
         self.result = vars(result) if result else {"status": "live, or crashed"}
         agent = [name.removeprefix("agent.") for name in self.settings if name.startswith("agent.")]
         self.advice = bottleneck.advice(self.last, agent) if bottleneck.name(self.last) else ""
+
+    def count_unflagged_as_failures(self, runs: Sequence["Run"]) -> None:
+        """Some environments flag only a success. Another run on the same one may show that this one does."""
+
+        def env_of(run: Run) -> list[Any]:
+            return [run.title.rpartition(" on ")[2], *map(run.settings.get, _SHAPE_THE_ENV)]
+
+        def rows_with(name: str) -> float:
+            return self.series[name].weight.sum() if name in self.series else 0
+
+        alike = [run for run in runs if env_of(run) == env_of(self)]
+        if with_gaps := [
+            name
+            for name, beside in metric_series.SUCCESS_BESIDE.items()
+            if rows_with(name) < rows_with(beside) and any(name in run.series for run in alike)
+        ]:
+            metrics = metric_series.RunSeries(Path(self.folder), with_gaps)
+            self.series, self.last = metrics.series, metrics.last
 
     def curve(self, name: str, x: str, y: str = "value") -> aggregate.Curve:
         """A metric against one of the counts. With `y`, it is another count at the metric's points."""
@@ -168,6 +187,7 @@ def group(runs: Sequence[Run]) -> list[Group]:
     found: dict[tuple[str, int], list[Run]] = {}
     seen: collections.Counter[Any] = collections.Counter()
     for run in runs:
+        run.count_unflagged_as_failures(runs)
         essential = {name: value for name, value in run.settings.items() if name not in _NOT_COMPARED}
         key = json.dumps([run.agent_and_env, essential], sort_keys=True, default=str)
         # A repeated seed starts another experiment, because the code may have changed between the runs.
@@ -181,8 +201,8 @@ def group(runs: Sequence[Run]) -> list[Group]:
         return [_shown(name, run.settings[name], [each.get(name) for each in alike]) for name in names]
 
     groups = [Group(members, differences(members[0])) for members in found.values()]
+    has_other_agent = len({each.agent for each in groups}) > 1
     for each in groups:
-        has_other_agent = any(other.env == each.env and other.agent != each.agent for other in groups)
         each.legend = ", ".join(
             [each.agent] * (has_other_agent or not each.differences) + [*each.differences]
         )

@@ -19,12 +19,12 @@ def rows(path: Path) -> list[dict[str, Any]]:
     folders = run_groups.folders_in([path])
     if folders == [path] and (path / metrics_file.NAME).is_file():
         return list(metrics_file.rows(path))
-    run_folder.describe(folders[0])  # This refuses a folder with no runs.
+    titles = [run_folder.describe(out)["title"] for out in folders]  # This refuses a folder with no runs.
     settings = [run_groups.flat_settings(each) for each in folders]
     names = ["seed", *run_groups.differing_settings(settings)]
     return [
-        {"run": out.name, **{name: own.get(name) for name in names}, **row}
-        for out, own in zip(folders, settings, strict=True)
+        {"run": out.name, "title": title, **{name: own.get(name) for name in names}, **row}
+        for out, title, own in zip(folders, titles, settings, strict=True)
         for row in metrics_file.rows(out)
     ]
 

@@ -40,7 +40,7 @@ def _check_compiled(run: RunSettings, source: Source, env: EnvInfo) -> None:
             "The compiled launcher cannot serve +her, which calls compute_reward in Python. "
             f"Use --launcher {_others()}."
         )
-    if env.team:
+    if env.roster:
         raise UsageError(
             f"The compiled launcher cannot run a PettingZoo environment. Use --launcher {_others()}."
         )

@@ -91,7 +91,7 @@ def _build_agent(job: Job) -> tuple[Job, Agent]:
         with as_usage_error("Cannot build the agent"):
             return job.with_agent()
     except SpaceError as error:
-        own = job.env.team.action_spaces.values() if job.env.team else [job.env.action_space]
+        own = job.env.roster.action_spaces.values() if job.env.roster else [job.env.action_space]
         space = " or ".join(dict.fromkeys(map(spaces.describe, own)))
         raise UsageError(
             f"{job.agent_name or 'The agent'} cannot serve {job.env_name or 'this environment'}, whose "

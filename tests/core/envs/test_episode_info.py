@@ -93,3 +93,12 @@ def test_a_jax_environment_gives_them(launcher, tmp_path):
         np.testing.assert_allclose(harness.series(tmp_path, f"{kind}_return"), 1 + rates / 2, rtol=1e-5)
         assert 0.3 < rates.mean() < 0.7 and set(harness.series(tmp_path, f"{prefix}info/level")) == {1}
     assert not any("nan" in name or "array" in name for row in harness.metrics(tmp_path) for name in row)
+
+
+@pytest.mark.current
+def test_once_a_success_has_been_flagged_an_evaluation_with_none_scores_zero(tmp_path):
+    settings = {**ROUNDS, "eval_episodes": 1, "steps": 600, "eval_every": 50, "launcher": "inline"}
+    repertory.train(
+        harness.TICKER, levels.Levels, out=tmp_path, env_kwargs={"only_on_success": True}, **settings
+    )
+    assert harness.series(tmp_path, "eval_success")[:5] == [1, 0, 0, 0, 1]

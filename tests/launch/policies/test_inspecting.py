@@ -1,5 +1,6 @@
 """`load_agent` on tasks whose values are known."""
 
+import dataclasses
 import json
 
 import envs
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import repertory
+from repertory.agents import sac
 from repertory.launch import cli
 from repertory.launch.runs import probes
 
@@ -92,3 +94,9 @@ def test_a_custom_agent_needs_its_code_and_the_best_policy_has_no_critic(tmp_pat
     assert np.isfinite(repertory.load_agent(tmp_path, agent=factory).values([100.0]))
     with pytest.raises(ValueError, match="Only a run's last policy"):
         repertory.load_agent(tmp_path / "best", agent=factory).q_values([100.0])
+
+    def edited(task, config=sac.Config()):  # noqa: B008
+        return sac.make_agent(task, dataclasses.replace(config, activation="tanh"))
+
+    with pytest.raises(ValueError, match="Has the agent's code changed"):
+        repertory.load_agent(tmp_path, agent=edited)

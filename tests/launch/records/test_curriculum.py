@@ -6,6 +6,7 @@ import signal
 import gymnasium
 import harness
 import levels
+import numpy as np
 import pytest
 
 import repertory
@@ -167,8 +168,15 @@ def test_each_change_is_made_once_on_the_layer_that_has_it_and_keeps_its_type():
         changes.Change(2, "raise_level", args=[1]),
         changes.Change(3, "shape", (3, 4)),
     ]
-    follower = changes.Follower([env, env])
+    follower = changes.ChangeApplier([env, env])
     assert [follower.catch_up(changes.encode(made[:count])) for count in (2, 2, 3)] == [True, False, True]
     assert (env.factor, env.unwrapped.level, env.unwrapped.shape) == (3, 2, (3, 4))
     with pytest.raises(RuntimeError, match=r"'raise_level' fails.*env-changes.json"):
         follower.catch_up(changes.encode([changes.Change(4, "raise_level", args=[])]))
+
+
+def test_values_arrive_with_their_own_types():
+    env, plain = levels.Levels(), [{0: 0.5, (1, 2): None}, [(1, 2)], {"$tuple": "text"}, {"a": (1,)}]
+    sent = [changes.Change(0, "level", plain), changes.Change(1, "junk", np.uint8([[1, 2]]))]
+    changes.ChangeApplier([env]).catch_up(changes.encode(changes.decode(changes.encode(sent))))
+    assert env.level == plain and env.junk.dtype == np.uint8 and env.junk.tolist() == [[1, 2]]

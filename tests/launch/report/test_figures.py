@@ -97,3 +97,13 @@ def test_metrics_load_as_a_table(runs):
     assert table.query("seed == 3")["run"].unique().tolist() == ["5-3", "6-3"]
     with pytest.raises(ValueError, match="not a run folder"):
         repertory.load_metrics(runs.parent)
+
+
+def test_an_evaluation_with_no_flag_has_no_success_if_the_environment_is_known_to_give_one(runs, tmp_path):
+    rows = [json.loads(line) for line in (runs / "5-0/metrics.jsonl").read_text().splitlines()]
+    rows[0] |= {"eval_success": 1, "rare": 1}
+    (runs / "5-0/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    seeds = [runs / "5-0", runs / "5-1"]
+    points = pandas.read_csv(repertory.report(seeds, tmp_path / "a.csv", metric="eval_success"))
+    assert points["interquartile_mean"].iloc[[0, -1]].tolist() == [0.5, 0] and set(points["seeds"]) == {2}
+    assert "One seed" in texts(repertory.report(seeds, tmp_path / "a.svg", metric="rare"))

@@ -33,6 +33,11 @@ class Turn(NamedTuple):
         return self.terminated or self.truncated
 
 
+def _with_own_arrays(turn: Turn) -> Turn:
+    """An environment may reuse its arrays for the next agent."""
+    return turn._replace(observation=copy.deepcopy(turn.observation), state=copy.deepcopy(turn.state))
+
+
 class Game(abc.ABC):
     """A PettingZoo environment, whose agents are named by text here whatever their own ids are.
 
@@ -62,15 +67,19 @@ class Game(abc.ABC):
         return self.env.unwrapped
 
     def reset(self, seed: int | None) -> list[Turn]:
+        self.check_spaces()  # The reset may undo a change of the episode before.
         turns = self._reset(seed)
         self.check_spaces()
         if all(turn.has_ended for turn in turns):
             raise ValueError("After a reset, the environment has no agent that can act.")
         return self._watched(None, turns)
 
-    def step(self, actions: Mapping[str, Any]) -> list[Turn]:
-        """Takes an action for each agent whose latest turn awaits one."""
-        return self._watched(actions, self._step({self._ids[name]: each for name, each in actions.items()}))
+    def step(self, actions: Mapping[str, Any], is_last: bool = False) -> list[Turn]:
+        """Takes an action for each agent whose latest turn awaits one. `is_last` truncates the episode."""
+        turns = self._step({self._ids[name]: each for name, each in actions.items()})
+        if is_last:
+            turns = [turn._replace(truncated=True) for turn in self._with_waiting_agents(turns)]
+        return self._watched(actions, turns)
 
     def check_spaces(self) -> None:
         for name, now in self._read_spaces().items():
@@ -94,6 +103,10 @@ class Game(abc.ABC):
     @abc.abstractmethod
     def _all_observations(self) -> Mapping[Any, Any]:
         """The latest observation of each agent that is in the game, by its own id."""
+
+    def _with_waiting_agents(self, turns: list[Turn]) -> list[Turn]:
+        """Adds a turn for each agent that is in the game and has none, with the rewards that it is owed."""
+        return turns
 
     def _read_spaces(self) -> dict[str, tuple[Any, Any]]:
         env = self.env
@@ -136,6 +149,7 @@ class ParallelGame(Game):
             raise UsageError("A Parallel environment's `reset` must return (observations, infos).")
         self._owed: dict[Any, float] = collections.defaultdict(float)
         self._observations: Mapping[Any, Any] = {}
+        self._ended: set[Any] = set()
         return self._turns((), result[0], {}, {}, result[1])
 
     def _step(self, actions: Mapping[Any, Any]) -> list[Turn]:
@@ -145,11 +159,18 @@ class ParallelGame(Game):
                 "A Parallel environment's `step` must return (observations, rewards, terminations, "
                 "truncations, infos)."
             )
-        for own_id, reward in result[
-            1
-        ].items():  # An agent that has yet to join gets its rewards when it does.
+        observations, rewards, *by_agent = result
+        for own_id, reward in rewards.items():  # An agent that has yet to join gets its rewards when it does.
             self._owed[own_id] += as_reward(reward)
-        return self._turns(actions, result[0], *result[2:])
+        paid = {own_id: self._owed[own_id] for own_id in self._ended if self._owed.get(own_id)}
+        turns = self._turns(actions, observations, *by_agent)
+        if late := [own_id for own_id in paid if own_id in self._ended]:
+            raise UsageError(
+                f"The agent {late[0]!r} gets a reward of {paid[late[0]]:g} after its episode has ended, and "
+                "no step of its own can hold that. Pay it at its last step, or keep it in the game until the "
+                "end."
+            )
+        return turns
 
     def _all_observations(self) -> Mapping[Any, Any]:
         return self._observations
@@ -167,6 +188,7 @@ class ParallelGame(Game):
                 terminated, truncated = own_id not in observations, True
             if own_id not in observations and not terminated:
                 raise ValueError(f"The agent {own_id!r} is in the game, and has no observation.")
+            (self._ended.add if terminated or truncated else self._ended.discard)(own_id)
             observation, reward = observations.get(own_id), self._owed.pop(own_id, 0.0)
             turns.append(
                 self._turn(own_id, observation, reward, terminated, truncated, infos.get(own_id), state)
@@ -197,18 +219,24 @@ class TurnBasedGame(Game):
     def _all_observations(self) -> Mapping[Any, Any]:
         return {own_id: copy.deepcopy(self.env.observe(own_id)) for own_id in self.env.agents}
 
+    def _with_waiting_agents(self, turns: list[Turn]) -> list[Turn]:
+        env, turns = self.env, list(map(_with_own_arrays, turns))
+        for own_id in (each for each in env.agents if each != env.agent_selection):
+            # PettingZoo's `last` reads the same, for the selected agent alone.
+            owed = env._cumulative_rewards[own_id], env.terminations[own_id], True, env.infos[own_id]
+            turns.append(_with_own_arrays(self._turn(own_id, env.observe(own_id), *owed, turns[-1].state)))
+        return turns
+
     def _turns(self) -> list[Turn]:
         turns: list[Turn] = []
         while self.env.agents:
-            turn = self._turn(self.env.agent_selection, *self.env.last(), self._state())
+            state = self._state()  # First, since it may observe other agents into the mover's arrays.
+            turn = self._turn(self.env.agent_selection, *self.env.last(), state)
             if not turn.has_ended:
                 return [*turns, turn]
             if any(each.agent == turn.agent for each in turns):
                 raise ValueError(f"The agent {turn.agent!r} has ended, and `step(None)` does not remove it.")
-            # The environment may reuse these arrays for the next agent.
-            turns.append(
-                turn._replace(observation=copy.deepcopy(turn.observation), state=copy.deepcopy(turn.state))
-            )
+            turns.append(_with_own_arrays(turn))
             self._in_play.discard(self.env.agent_selection)
             self.env.step(None)
         return turns

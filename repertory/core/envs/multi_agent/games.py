@@ -20,17 +20,18 @@ from repertory.core.envs import spaces as nested
 from repertory.core.envs.batch import FIRST, LAST, MID, PAUSED, Finished
 from repertory.core.envs.copies import make_copies
 from repertory.core.envs.multi_agent.game import Game, Turn
-from repertory.core.envs.multi_agent.team import Team
+from repertory.core.envs.multi_agent.roster import Roster
 from repertory.core.envs.observations import BadObservation, Observations
 
 
-class _Table:
+class _Match:
     """One game, with what has happened in its present episode.
 
     Attributes:
         waiting: the turns that have not been written yet.
         movers: the agents that must act next.
-        held: for each agent in mid-episode, any reward from before its first move, which its first step gets.
+        early_rewards: for each agent in mid-episode, any reward from before its first move. Its first step
+            gets that.
     """
 
     def __init__(self, game: Game, seed: int | None) -> None:
@@ -40,7 +41,7 @@ class _Table:
     def clear(self) -> None:
         self.waiting: collections.deque[Turn] = collections.deque()
         self.movers: list[str] = []
-        self.held: dict[str, float] = {}
+        self.early_rewards: dict[str, float] = {}
         self.returns: dict[str, float] = collections.defaultdict(float)
         self.last_numbers: dict[str, dict[str, float]] = {}
         self.length, self.is_playing = 0, False
@@ -64,7 +65,7 @@ class Games:
     def __init__(
         self,
         make_game: Callable[[int], Any],
-        team: Team,
+        roster: Roster,
         seeds: Sequence[int],
         allow_fewer: bool = False,
         with_state: bool = False,
@@ -73,19 +74,21 @@ class Games:
         with contextlib.ExitStack() as stack:
             games: Any = make_copies(make_game, seeds, stack, allow_fewer).envs
             self.close = stack.pop_all().close
-        self.team, self.games, self.count = team, games, len(games)
-        self._tables = [_Table(game, seed) for game, seed in zip(games, seeds, strict=False)]
+        self.roster, self.games, self.count = roster, games, len(games)
+        self._matches = [_Match(game, seed) for game, seed in zip(games, seeds, strict=False)]
         self._slices = {
-            agent: slice(i * self.count, (i + 1) * self.count) for i, agent in enumerate(team.agents)
+            agent: slice(i * self.count, (i + 1) * self.count) for i, agent in enumerate(roster.agents)
         }
-        self._observations = {agent: Observations(space) for agent, space in team.observation_spaces.items()}
+        self._observations = {
+            agent: Observations(space) for agent, space in roster.observation_spaces.items()
+        }
         self._fields = {agent: each.empty(self.count) for agent, each in self._observations.items()}
-        self._critic = Observations(team.critic_space) if with_state and team.gives_state else None
+        self._critic = Observations(roster.critic_space) if with_state and roster.gives_state else None
         for game in games:
-            game.masked = team.masked
-            game.state_from = self._critic and ("observations" if team.state_space is None else "state")
+            game.masked = roster.masked
+            game.state_from = self._critic and ("observations" if roster.state_space is None else "state")
         self._states = self._critic.empty(len(self)) if self._critic else []
-        self._row_paths = [path for path, _ in nested.leaves(team.row_space)]
+        self._row_paths = [path for path, _ in nested.leaves(roster.row_space)]
         self.step_type = np.full(len(self), PAUSED, np.int32)
         self.reward, self.discount = np.zeros((2, len(self)), np.float32)
         self.is_opponent = np.zeros(len(self), bool)
@@ -105,7 +108,7 @@ class Games:
 
     @property
     def is_playing(self) -> bool:
-        return any(table.is_playing for table in self._tables)
+        return any(match.is_playing for match in self._matches)
 
     @property
     def is_to_move(self) -> np.ndarray:
@@ -115,9 +118,9 @@ class Games:
     def restart(self, episodes: Sequence[int] | None = None) -> None:
         """Drops the episodes in progress. Each game then plays its number of `episodes`, or without end."""
         self.step_type[:] = PAUSED
-        for i, table in enumerate(self._tables):
-            table.clear()
-            table.episodes_left = math.inf if episodes is None else episodes[i]
+        for i, match in enumerate(self._matches):
+            match.clear()
+            match.episodes_left = math.inf if episodes is None else episodes[i]
 
     def turns(self) -> Iterator[np.ndarray]:
         """Writes the turns that are waiting, and starts new episodes wherever one is over.
@@ -126,29 +129,28 @@ class Games:
         """
         while True:
             moved: list[int] = []
-            for i, table in enumerate(self._tables):
-                if not (table.waiting or table.movers):
-                    self._next_episode(i, table)
-                if table.waiting:
-                    moved += self._write_turns(i, table)
+            for i, match in enumerate(self._matches):
+                if not (match.waiting or match.movers):
+                    self._next_episode(i, match)
+                if match.waiting:
+                    moved += self._write_turns(i, match)
             if moved:
                 yield np.array(moved)
             if all(
                 not each.waiting and (each.movers or not (each.is_playing or each.episodes_left))
-                for each in self._tables
+                for each in self._matches
             ):
                 return
 
     def step(self, actions: Mapping[str, np.ndarray], cap: int | None = None) -> None:
         """Takes N actions for each agent, of which only those of movers are used. `cap` ends episodes."""
-        decoded = {agent: self.team.actions[agent].for_each_env(each) for agent, each in actions.items()}
+        decoded = {agent: self.roster.actions[agent].for_each_env(each) for agent, each in actions.items()}
         self.step_type[:] = PAUSED
-        for i, table in enumerate(self._tables):
-            if table.movers:
-                turns = table.game.step({agent: decoded[agent][i] for agent in table.movers})
-                table.movers, table.length, self.steps = [], table.length + 1, self.steps + 1
-                is_cut = table.length == cap
-                table.waiting.extend([turn._replace(truncated=True) for turn in turns] if is_cut else turns)
+        for i, match in enumerate(self._matches):
+            if match.movers:
+                moves = {agent: decoded[agent][i] for agent in match.movers}
+                match.waiting.extend(match.game.step(moves, is_last=match.length + 1 == cap))
+                match.movers, match.length, self.steps = [], match.length + 1, self.steps + 1
 
     def observations(self, agent: str) -> Tree:
         """The agent's latest observation in each game, as agents see it."""
@@ -159,51 +161,51 @@ class Games:
         for agent, streams in self._slices.items():
             state = self._critic and self._critic.nest([each[streams] for each in self._states])
             opponent = version * self.is_opponent[streams] if version else 0
-            rows = self.team.as_rows(agent, self.observations(agent), self.count, state, opponent)
+            rows = self.roster.as_rows(agent, self.observations(agent), self.count, state, opponent)
             for field, path in zip(fields, self._row_paths, strict=True):
                 field[streams] = nested.pick(rows, path)
 
     def by_agent(self, row_actions: np.ndarray) -> dict[str, np.ndarray]:
         """The policy's actions for all streams, as `step` takes them."""
         return {
-            agent: self.team.own_actions(agent, row_actions[each]) for agent, each in self._slices.items()
+            agent: self.roster.own_actions(agent, row_actions[each]) for agent, each in self._slices.items()
         }
 
-    def _next_episode(self, i: int, table: _Table) -> None:
-        if table.is_playing:
-            self.episodes.append(self._finished(i, table))
-        table.clear()
-        if table.episodes_left:
-            seed, table.seed, table.game.opponent = table.seed, None, self.choose_opponent()
-            table.episodes_left, table.is_playing = table.episodes_left - 1, True
-            self.is_opponent[i :: self.count] = [agent == table.game.opponent for agent in self._slices]
-            table.waiting.extend(table.game.reset(seed))
+    def _next_episode(self, i: int, match: _Match) -> None:
+        if match.is_playing:
+            self.episodes.append(self._finished(i, match))
+        match.clear()
+        if match.episodes_left:
+            seed, match.seed, match.game.opponent = match.seed, None, self.choose_opponent()
+            match.episodes_left, match.is_playing = match.episodes_left - 1, True
+            self.is_opponent[i :: self.count] = [agent == match.game.opponent for agent in self._slices]
+            match.waiting.extend(match.game.reset(seed))
             note_progress()
 
-    def _finished(self, i: int, table: _Table) -> Finished:
-        own = [agent for agent in table.returns if not self.is_opponent[self._slices[agent].start + i]]
-        returns = {agent: table.returns[agent] for agent in own}
-        info = episode_info.InfoMeans.of(table.last_numbers.get(agent, {}) for agent in own).means
-        return Finished(i, statistics.fmean(returns.values() or [0]), table.length, info, returns)
+    def _finished(self, i: int, match: _Match) -> Finished:
+        own = [agent for agent in match.returns if not self.is_opponent[self._slices[agent].start + i]]
+        returns = {agent: match.returns[agent] for agent in own}
+        info = episode_info.InfoMeans.of(match.last_numbers.get(agent, {}) for agent in own).means
+        return Finished(i, statistics.fmean(returns.values() or [0]), match.length, info, returns)
 
-    def _write_turns(self, i: int, table: _Table) -> list[int]:
+    def _write_turns(self, i: int, match: _Match) -> list[int]:
         moved: list[int] = []
-        while table.waiting and (stream := self._slices[table.waiting[0].agent].start + i) not in moved:
-            turn = table.waiting.popleft()
-            agent, has_begun = turn.agent, turn.agent in table.held
-            if turn.has_ended and not has_begun and agent in table.last_numbers:
+        while match.waiting and (stream := self._slices[match.waiting[0].agent].start + i) not in moved:
+            turn = match.waiting.popleft()
+            agent, has_begun = turn.agent, turn.agent in match.early_rewards
+            if turn.has_ended and not has_begun and agent in match.last_numbers:
                 continue  # Some environments go on reporting an agent that has left.
-            table.returns[agent] += turn.reward
+            match.returns[agent] += turn.reward
             if turn.has_ended:
-                table.last_numbers[agent] = episode_info.numbers_in(turn.info)
+                match.last_numbers[agent] = episode_info.numbers_in(turn.info)
                 if not has_begun:  # It never moved, so there is no step for its reward to belong to.
                     continue
-            self.reward[stream] = turn.reward + table.held.pop(agent) if has_begun else 0
+            self.reward[stream] = turn.reward + match.early_rewards.pop(agent) if has_begun else 0
             self.step_type[stream] = LAST if turn.has_ended else MID if has_begun else FIRST
             self.discount[stream] = not turn.terminated
             if not turn.has_ended:
-                table.held[agent] = 0.0 if has_begun else turn.reward
-                table.movers.append(agent)
+                match.early_rewards[agent] = 0.0 if has_begun else turn.reward
+                match.movers.append(agent)
             self._write_observation(turn, i, stream)
             moved.append(stream)
         return moved
@@ -214,7 +216,7 @@ class Games:
                 self._fields[turn.agent], i, turn.observation, turn.terminated
             )
             if self._critic:
-                state = {**self._absent, **turn.state} if self.team.state_space is None else turn.state
+                state = {**self._absent, **turn.state} if self.roster.state_space is None else turn.state
                 self._critic.write(self._states, stream, state, turn.terminated)
         except BadObservation as error:
             raise BadObservation(
@@ -225,5 +227,6 @@ class Games:
     def _absent(self) -> dict[str, Any]:
         """What a critic sees in the place of each agent that is not in the game."""
         return nested.map_space(
-            lambda leaf: np.zeros(leaf.shape, leaf.dtype) + getattr(leaf, "start", 0), self.team.critic_space
+            lambda leaf: np.zeros(leaf.shape, leaf.dtype) + getattr(leaf, "start", 0),
+            self.roster.critic_space,
         )

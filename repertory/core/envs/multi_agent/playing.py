@@ -51,7 +51,7 @@ def against(
     With no `opponent`, the policy plays that seat too, as the earlier version that its rows name.
     """
     finished: list[Finished] = []
-    for seat in reversed(games.team.agents):
+    for seat in reversed(games.roster.agents):
         own = play(games, policy, -(-episodes // 2), cap, stopping, opponent, seat)
         if own is None:
             return None
@@ -79,15 +79,15 @@ class RandomPlay:
         self._random = np.random.default_rng(seed)
 
     def __call__(self, games: Games) -> dict[str, np.ndarray]:
-        return {agent: self._actions(games, agent) for agent in games.team.agents}
+        return {agent: self._actions(games, agent) for agent in games.roster.agents}
 
     def _actions(self, games: Games, agent: str) -> np.ndarray:
-        actions, count = games.team.actions[agent], games.count
+        actions, count = games.roster.actions[agent], games.count
         box = actions.seen.continuous if isinstance(actions.seen, MixedActions) else actions.seen
         parts = [self._random.uniform(-1, 1, (count, box.shape[0]))] if isinstance(box, spaces.Box) else []
         if actions.choices:
             noise = self._random.random((count, sum(actions.choices)))
-            if masks.is_masked(games.team.observation_spaces[agent], actions.choices):
+            if masks.is_masked(games.roster.observation_spaces[agent], actions.choices):
                 noise += games.observations(agent)[masks.KEY] != 0
             options = np.split(noise, np.cumsum(actions.choices)[:-1], axis=1)
             parts.append(np.stack([each.argmax(1) for each in options], axis=1))

@@ -20,7 +20,7 @@ from repertory.launch.runs.init_from.source_run import SourceRun
 from repertory.launch.settings import fields
 
 # These change what a network computes, and may leave its shapes as they are.
-CHANGE_MEANING = ("activation", "prior_scale")
+CHANGE_MEANING = ("activation", "prior_scale", "reward_scale", "rescale")
 _ALWAYS = {*CHANGE_MEANING, "normalise_observations", "normalise_returns"}
 _ALWAYS |= {
     field.name for kind in (common.NetworkConfig, common.MemoryConfig) for field in dataclasses.fields(kind)
@@ -45,7 +45,7 @@ def _network_shapes(factory: factories.Factory, task: Task, config: Any) -> Any:
 
 def _task_of(source: SourceRun) -> Task:
     env = source.greedy.env
-    return (env.of_group(next(iter(env.team.groups))) if env.team else env).task()
+    return (env.of_group(next(iter(env.roster.groups))) if env.roster else env).task()
 
 
 def _network_settings(factory: factories.Factory, config: Any, source: SourceRun) -> dict[str, Any]:

@@ -116,7 +116,7 @@ def of_game(state: Tree, source: SourceRun, why_not: str | None) -> Tree:
     if why_not or not _fits_by_name(wanted, source.state):
         why = why_not or ("its networks differ" if source.state else "it has no checkpoint beside it")
         raise UsageError(
-            f"Nothing in {source.path} fits this run, since {why}. A game's policy cannot be fitted."
+            f"Nothing in {source.path} fits this run, since {why}. In a game, weights can only be copied."
         )
     return _filled(state, {name: source.state[name] for name in wanted})
 

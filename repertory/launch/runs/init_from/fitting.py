@@ -25,7 +25,7 @@ _UPDATES, _LEARNING_RATE = 1_000, 2e-3
 _BATCH, _BATCH_OF_IMAGES, _SEQUENCE = 256, 64, 32
 # Q-values are fitted as logits at this temperature, so that they stay small beside the values to be learned.
 _TEMPERATURE = 0.1
-_LEAST_SPREAD = 0.1  # A policy that was cloned from a deterministic one would otherwise not explore.
+_LEAST_STD = 0.1  # A policy that was cloned from a deterministic one would otherwise not explore.
 
 
 class Agreement(NamedTuple):
@@ -131,10 +131,10 @@ class Student:
         columns = jax.random.randint(keys[1], (count,), 0, streams)
         batch = jax.tree.map(lambda leaf: leaf[rows, columns], examples)
         batch = batch._replace(first=batch.first.at[0].set(True))
-        spread = jnp.sqrt(jnp.mean(1.0 * (examples.sampled - examples.greedy) ** 2, axis=(0, 1)))
+        noise_std = jnp.sqrt(jnp.mean(1.0 * (examples.sampled - examples.greedy) ** 2, axis=(0, 1)))
 
         def one(carry: Tree, row: Examples) -> Any:
-            seen = inspection.look(
+            seen = inspection.read(
                 self._agent, self._experiment.task, None, params, carry, row.obs, row.first
             )
             loss = self._choices_loss(seen, row) if self._has_choices else 0
@@ -142,12 +142,12 @@ class Student:
                 sampled = self._act(False, params, row.obs, row.first, carry, keys[2])[0]
                 own = jnp.sqrt(jnp.mean((sampled - seen.action) ** 2, axis=0) + 1e-8)
                 loss = jnp.mean((seen.action - row.greedy) ** 2)
-                loss += 0.1 * jnp.mean((own - jnp.maximum(spread, _LEAST_SPREAD)) ** 2)
+                loss += 0.1 * jnp.mean((own - jnp.maximum(noise_std, _LEAST_STD)) ** 2)
             return jax.tree.map(lambda new, old: new.astype(old.dtype), seen.carry, carry), loss
 
         return jnp.mean(jax.lax.scan(one, self._blank_carry(count), batch)[1])
 
-    def _choices_loss(self, seen: inspection.Look, row: Examples) -> Array:
+    def _choices_loss(self, seen: inspection.Outputs, row: Examples) -> Array:
         """The greedy labels fix the best action, and the sampled ones keep some of the source's entropy."""
         if seen.distribution is not None:
             return -jnp.mean(seen.distribution.log_prob(row.greedy) + seen.distribution.log_prob(row.sampled))

@@ -34,7 +34,7 @@ _NODE = Node("evaluator", incarnation="init-from")
 
 
 def _check_spaces(job: Job, source: SourceRun) -> None:
-    if job.env.describe_spaces().get("team") != source.greedy.description.get("team"):
+    if job.env.describe_spaces().get("roster") != source.greedy.description.get("roster"):
         raise UsageError(
             f"Nothing in {source.path} fits this run. To start from a game's policy, a run needs the same "
             "agents, spaces and groups, the same self-play, and a critic that sees the same."
@@ -80,7 +80,7 @@ def _acting_as_source(state: Tree, job: Job, experiment: Experiment, source: Sou
     steps = min(_STEPS_PER_ROUND, int(_MOST_BYTES / _ROUNDS / step_bytes))
     if student.agreement(state, teacher.label(streams, min(steps, _COMPARED_STEPS))).is_within(_SAME):
         return state
-    say("The two policies differ in form, so the new one is fitted to the source's actions.")
+    say("The new policy does not yet act as the source's does, so it is fitted to the source's actions.")
     gathered: list[examples.Examples] = []
     for index in range(_ROUNDS):
         key = seeds.random_key(job.run.seed, "init-from", index)
@@ -108,7 +108,7 @@ class WarmStart:
         init = jax.jit(lambda key: fused_update.without_weak_types(experiment.agent.init(key)))
         fresh = init(seeds.random_key(job.run.seed, "init"))
         self._unbounded = checkpoint.not_finite(fresh)
-        if job.env.team:
+        if job.env.roster:
             self._state = copying.of_game(fresh, source, _why_no_networks(job, source))
             say(
                 f"From {source.path} this run takes all networks and normalisers. "
@@ -122,7 +122,7 @@ class WarmStart:
             seeds.global_generators(job.run.seed),
             cleanup.new_processes_end_with_this_one(),
         ):
-            if not job.env.team:
+            if not job.env.roster:
                 with contextlib.ExitStack() as stack:
                     streams = _streams(job, experiment, arrays, stack)
                     self._state = _acting_as_source(copy.state, job, experiment, source, streams)

@@ -81,9 +81,13 @@ class Study:
                 self._study.ask({name: each.distribution for name, each in self._space.items()})
             )
 
+    def score_in(self, row: Mapping[str, Any]) -> Any:
+        """The metric, or None. Some environments flag only a success, so an evaluation with no flag has 0."""
+        return row.get(self.metric, 0.0 if self.metric == "eval_success" and "eval_return" in row else None)
+
     def should_prune(self, trial: Trial, row: Mapping[str, Any], evaluation: int, progress: float) -> bool:
         if evaluation not in self._study.trials[trial.number].intermediate_values:
-            trial.report(row[self.metric], evaluation)
+            trial.report(self.score_in(row), evaluation)
         return _UNPRUNED_SHARE <= progress < 1 and trial.should_prune()
 
     def complete(self, trial: Trial, score: float) -> None:
@@ -96,7 +100,9 @@ class Study:
         self._tell(trial, state=TrialState.FAIL)
 
     def best(self) -> FrozenTrial | None:
-        return self._study.best_trial if self._study.get_trials(states=[TrialState.COMPLETE]) else None
+        """With no success at all, the environment may well have no flag, and no trial is the best."""
+        best = self._study.best_trial if self._study.get_trials(states=[TrialState.COMPLETE]) else None
+        return None if best and self.metric == "eval_success" and not best.value else best
 
     def _tell(self, trial: Trial, **outcome: Any) -> None:
         with _quietly():

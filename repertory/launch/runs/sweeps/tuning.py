@@ -84,7 +84,7 @@ class _Trials:
 
     def on_row(self, out: Path, row: Mapping[str, Any]) -> bool:
         trial, batch, plan = self._running[out]
-        if self._study.metric in row:
+        if self._study.score_in(row) is not None:
             position = plan.position(
                 *(row.get(f"eval_{name}", row[name]) for name in ("env_steps", "updates"))
             )
@@ -97,7 +97,7 @@ class _Trials:
         """A trial that a signal has cut short stays open, and the study's next start resumes its run."""
         trial, batch, plan = self._running.pop(out)
         has_finished = resuming.finished_result(batch.job_for(batch.job.run.seed), plan)
-        scores = [row[self._study.metric] for row in metrics_file.rows(out) if self._study.metric in row]
+        scores = [each for each in map(self._study.score_in, metrics_file.rows(out)) if each is not None]
         if out in pool.failures:
             self._fail(trial, pool.failures[out])
         elif out in self._pruned or not (has_finished or pool.is_stopping):
@@ -181,7 +181,8 @@ def tune(
     if pool.error:
         raise pool.error
     if not (best := study.best()):
-        raise RunFailed(f"No trial has finished with a score. {running.first_failure or ''}".strip())
+        wanted = "an eval_success above 0" if study.metric == "eval_success" else "a score"
+        raise RunFailed(f"No trial has finished with {wanted}. {running.first_failure or ''}".strip())
     say(
         f"The best is {running.folder(best.number).name}, with {study.metric} {best.value:.4g}. "
         f"To train with its settings, add --config {shlex.quote(str(out / BEST))}"

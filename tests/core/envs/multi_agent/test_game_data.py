@@ -11,6 +11,7 @@ import pytest
 
 import repertory
 from repertory.core import Agent, Policy, Queue, Replay, Report
+from repertory.core.envs.multi_agent.game import ParallelGame, TurnBasedGame
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.node import Node
 
@@ -139,3 +140,41 @@ def test_each_group_learns_from_its_own_agents_alone(source, tmp_path):
 @pytest.mark.current
 def test_the_learner_can_act_for_a_game(tmp_path):
     audit(games.TurnLedger, "rounds", tmp_path, inference="learner", actors=1)
+
+
+@pytest.mark.parametrize("cap", [1, 2, 3, 4])
+def test_an_episode_that_is_cut_short_keeps_the_rewards_of_those_who_wait(cap):
+    env = games.TurnLedger()
+    game = TurnBasedGame(env)
+    turns = game.reset(0)
+    for step in range(1, cap + 1):
+        turns += game.step({turns[-1].agent: int(turns[-1].observation[2]) % 3}, is_last=step == cap)
+    assert {name: sum(each.reward for each in turns if each.agent == name) for name in env.paid} == env.paid
+    assert all({each.agent: each for each in turns}[name].has_ended for name in env.agents)
+
+
+def test_a_critics_view_of_the_others_does_not_overwrite_the_movers_observation():
+    class OneBuffer(games.TurnLedger):
+        buffer = np.zeros(4, np.float32)
+
+        def observe(self, agent):
+            self.buffer[:] = int(agent[-1])
+            return self.buffer
+
+    game = TurnBasedGame(OneBuffer())
+    game.state_from = "observations"
+    [turn] = game.reset(0)
+    assert (turn.agent, turn.observation[0], turn.state["a_1"][0]) == ("a_0", 0, 1)
+
+
+def test_a_reward_after_an_agents_end_is_refused():
+    class PaysTheDead(games.ParallelLedger):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, {"a_1": 10, **rewards}, *rest
+
+    game = ParallelGame(PaysTheDead())
+    turns = game.reset(0)
+    with pytest.raises(ValueError, match="'a_1' gets a reward of 10 after its episode has ended"):
+        for _ in range(3):
+            turns = game.step({each.agent: each.observation[2] for each in turns if not each.has_ended})

@@ -166,7 +166,7 @@ def test_a_curriculum_and_a_wrapper_reach_a_game(tmp_path):
 )
 def test_a_setting_chooses_the_groups(groups, expected):
     job = harness.prepare("ppo", games.TurnLedger, groups=groups, env_kwargs={"unlike": True}).job
-    assert job.env.team.groups == expected
+    assert job.env.roster.groups == expected
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def _indexed(space: Any, obs: Tree, index: Array, count: int) -> Tree:
 
 
 @dataclasses.dataclass(frozen=True)
-class Team:
+class Roster:
     """All that a run needs to know about the agents of a PettingZoo environment.
 
     Attributes:
@@ -179,8 +179,8 @@ class Team:
         }
 
     @staticmethod
-    def from_json(fields: Mapping[str, Any]) -> "Team":
-        return Team(
+    def from_json(fields: Mapping[str, Any]) -> "Roster":
+        return Roster(
             observation_spaces={agent: space_json.from_json(space) for agent, space, _ in fields["agents"]},
             action_spaces={agent: space_json.from_json(space) for agent, _, space in fields["agents"]},
             masked=tuple(fields["masked"]),
