@@ -22,6 +22,7 @@ STEPS = {
     "dqn": 3_000,
     "flash-sac": 3_000,
     "impala": 12_000,
+    "mappo": 12_000,
     "mpo": 5_000,
     "ppo": 12_000,
     "pqn": 12_000,
@@ -47,7 +48,16 @@ def test_none_is_left_out():
 
 @pytest.mark.parametrize(
     "agent",
-    ["a2c", "awr", "bootstrapped-dqn", "impala", "reinforce", "dqn", "ppo", slow("pqn"), slow("r2d2")],
+    [
+        "a2c",
+        "awr",
+        "bootstrapped-dqn",
+        "impala",
+        "reinforce",
+        "dqn",
+        "ppo",
+        *map(slow, ["mappo", "pqn", "r2d2"]),
+    ],
 )
 def test_it_credits_a_delayed_reward(agent, tmp_path):
     assert train(agent, envs.Delayed, tmp_path, goal=1).eval_return == 1
@@ -75,7 +85,7 @@ def test_it_finds_the_best_action_in_several_dimensions(agent, tmp_path):
 def test_its_values_bootstrap_at_a_time_limit(agent, tmp_path):
     continuous = agent in harness.CONTINUOUS
     env = functools.partial(envs.Constant, length=2, terminated=False, truncated=True, continuous=continuous)
-    plain = {"normalise_returns": False} if agent in ("a2c", "awr", "impala", "reinforce") else {}
+    plain = {"normalise_returns": False} if agent in ("a2c", "awr", "impala", "mappo", "reinforce") else {}
     plain.update({"target_rate": 0.05, "hidden": [32]} if agent in ("ddpg", "td3") else {})
     train(agent, env, tmp_path, discount=0.5, **plain)
     logged = {name: value for row in harness.metrics(tmp_path) for name, value in row.items()}

@@ -9,7 +9,9 @@ import pin_cases
 import pytest
 
 import repertory
+from repertory.core.envs import changes
 from repertory.launch import cli
+from repertory.launch.records import curriculum
 
 FORMAT_1 = harness.FIXTURES / "release-0.1.0/cases"
 FOLDERS = sorted([*FORMAT_1.iterdir(), *(harness.FIXTURES / "format-2").iterdir()])
@@ -90,3 +92,17 @@ def test_a_run_of_format_1_that_lost_its_checkpoints_is_not_started_again(tmp_pa
         print(json.dumps({"env_steps": 999, "updates": 99, "seconds": 300}), file=file)
     with pytest.raises(ValueError, match="are gone"):
         repertory.resume(out, steps=2000)
+
+
+@pytest.mark.current
+def test_a_stored_game_plays_as_it_did_and_resumes_with_its_pool_and_its_curriculum(tmp_path):
+    out = shutil.copytree(harness.FIXTURES / "self-play-2", tmp_path / "run")
+    policy, before = repertory.load_policy(out), harness.final_state(out)
+    for seat in ("first", "second"):
+        moves = [policy({"observation": stones, "action_mask": [1, 1]}, agent=seat) for stones in (2, 4, 5)]
+        assert moves == [1, 0, 1]
+    assert changes.latest_values(curriculum.read(out)) == {"forgets_last_turns": ()}
+    assert repertory.resume(out, steps=3200).env_steps >= 3200
+    after = harness.final_state(out)
+    assert (pool := [name for name in before if name.startswith(".pool")])
+    assert all(np.array_equal(before[name], after[name]) for name in pool)

@@ -34,7 +34,7 @@ def test_only_a_termination_has_discount_zero(terminated, truncated, discount):
     steps = [batch.reset()] + [batch.step(np.zeros(1, int)) for _ in range(3)]
     assert [step.step_type[0] for step in steps] == [FIRST, MID, LAST, FIRST]
     assert [step.discount[0] for step in steps] == [1, 1, discount, 1]
-    assert (batch.steps, batch.episodes) == (2, [(0, 2.0, 2, {})])
+    assert (batch.steps, batch.episodes) == (2, [(0, 2.0, 2, {}, {})])
 
 
 def test_dm_env_terminations_and_time_limits_stay_apart():

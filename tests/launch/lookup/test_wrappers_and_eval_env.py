@@ -14,6 +14,7 @@ import repertory
 from repertory.launch import cli
 from repertory.launch.lookup import wrapper_names
 
+pytestmark = pytest.mark.current
 FILE = harness.SUPPORT / "levels.py"
 LEVELS = f"{FILE}:Levels"
 SHORT = {"agent.source": "rounds", "steps": 400, "eval_episodes": 2}
@@ -64,7 +65,6 @@ def test_from_python_a_wrapper_may_be_a_class_or_a_function():
     ]
 
 
-@pytest.mark.current
 @pytest.mark.parametrize(
     ("env", "wrapper"),
     [
@@ -134,7 +134,6 @@ def test_another_environment_does_not_get_the_training_arguments_and_may_have_no
         repertory.resume(tmp_path, steps=800)
 
 
-@pytest.mark.current
 def test_a_compiled_run_evaluates_elsewhere(tmp_path):
     repertory.train(harness.TICKER, levels.jax_levels, out=tmp_path, eval_env_kwargs={"level": 5.0}, **SHORT)
     assert "compiled" in (tmp_path / "config.toml").read_text()

@@ -14,6 +14,7 @@ from repertory.agents import sac
 from repertory.launch import cli
 from repertory.launch.runs import probes
 
+pytestmark = pytest.mark.current
 DQN = harness.FIXTURES / "launchpad-dqn-1"
 OBSERVATIONS = np.float32([[0, 0, 0.1, 1], [0, 0, -0.1, -1]])
 
@@ -49,7 +50,6 @@ def test_q_values_are_those_of_the_task_and_a_forbidden_action_has_none(name, tm
     assert q[1] == -np.inf and q[2] == pytest.approx(2, abs=0.25)
 
 
-@pytest.mark.current
 def test_ppos_values_are_in_the_units_of_rewards_and_its_probabilities_are_its_policys(tmp_path):
     settings = {"agent.length": 32, "agent.learning_rate": 0.01, "agent.discount": 1, "steps": 4000}
     agent = trained("ppo", levels.Levels, tmp_path, env_kwargs={"level": 50}, **settings)
@@ -85,7 +85,6 @@ def test_an_episode_is_remembered(tmp_path):
     assert remembered == pytest.approx([0, 1], abs=0.2) and apart[0] == apart[1]
 
 
-@pytest.mark.current
 def test_a_custom_agent_needs_its_code_and_the_best_policy_has_no_critic(tmp_path):
     factory = f"{harness.SUPPORT / 'agents.py'}:renamed_sac"
     repertory.train(factory, envs.Aim, out=tmp_path, launcher="inline", steps=1, **harness.SMALL)

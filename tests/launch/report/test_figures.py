@@ -14,6 +14,7 @@ import pytest
 import repertory
 from repertory.launch import cli
 
+pytestmark = pytest.mark.current
 NAMES = ["=cmd|' /C calc'!A0", r"_$\frac{a$ <b>&amp; \x", "bell\a"]
 
 

@@ -92,7 +92,7 @@ def test_a_long_run_is_thinned_without_moving_its_score_or_its_curve(tmp_path):
     run = run_groups.Run(out)
     assert run.score("episode_return") == pytest.approx(47_499.5, abs=1)
     assert len(run.series["episode_return"].value) < 4000
-    np.testing.assert_allclose(*run.curve("episode_return")[:2])
+    np.testing.assert_allclose(*run.curve("episode_return", "env_steps")[:2])
 
 
 def test_the_seeds_of_a_short_run_make_a_line_by_seconds_that_fills_its_chart():

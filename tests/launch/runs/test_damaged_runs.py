@@ -217,7 +217,7 @@ def test_the_best_policy_outlasts_the_loss_of_its_score(run):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("export --out p.onnx", "cannot write .onnx. Name the file p.jax"),
+        ("export --out p.tflite", "cannot write .tflite. Name the file p.jax"),
         ("record --out d.hdf5", "cannot write .hdf5"),
         ("report --out metrics.jsonl", "cannot write .jsonl"),
         ("export --out policy/greedy.jaxexport", "one of the files of the run"),

@@ -42,7 +42,7 @@ def test_a_field_shows_its_value_name_and_a_default_that_can_be_typed(hint, defa
         dataclasses.field(default_factory=lambda: default),
     )
     (flag,) = flags.describe(dataclasses.make_dataclass("Config", [field])(), "agent.")
-    assert flag[:-1] == ("agent.my_field", "--agent.my-field", "", value_name, shown, "what it is")
+    assert flag[:-2] == ("agent.my_field", "--agent.my-field", "", value_name, shown, "what it is")
     assert _as_tuple(fields.convert("", hint, shown)) == _as_tuple(default)
 
 

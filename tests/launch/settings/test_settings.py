@@ -198,7 +198,7 @@ def test_a_bad_settings_file_is_refused_with_its_cause(text, message, tmp_path):
 
 def test_sac_refuses_unbounded_actions_and_names_an_agent_that_can():
     with pytest.raises(
-        ValueError, match=r"finite bounds.*Agents that can: a2c, awr, impala, ppo, reinforce\.$"
+        ValueError, match=r"finite bounds.*Agents that can: a2c, awr, impala, mappo, ppo, reinforce\.$"
     ):
         repertory.train("sac", lambda: envs.Random(Box(0, 1), Box(0, float("inf"))))
 

@@ -17,6 +17,7 @@ from repertory.core import Chunk, Context, distrax
 from repertory.launch import cli
 from repertory.launch.lookup import catalogue
 
+pytestmark = pytest.mark.current
 GAMES = harness.SUPPORT / "games.py"
 ZERO = np.zeros(1, np.float32)
 PPO = {"agent.length": 32, "agent.learning_rate": 3e-3, "agent.hidden": 16, "launcher": "inline"}
@@ -29,7 +30,6 @@ def evaluate(capsys, out, *flags):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.current
 def test_one_policy_tells_its_agents_apart_and_acts_for_each_by_name(tmp_path, capsys):
     assert repertory.train("ppo", f"{GAMES}:Roles", steps=1500, out=tmp_path, **PPO).eval_return == 1
     policy = repertory.load_policy(tmp_path)
@@ -131,7 +131,6 @@ def test_mappos_policy_does_not_read_the_state(replaced):
     assert log_prob(0) == log_prob(5) != log_prob(0, 2 * own)
 
 
-@pytest.mark.current
 @pytest.mark.parametrize("name", ["ppo", slow("dqn")])
 def test_masks_in_info_are_honoured_and_ids_need_not_be_text(name, tmp_path):
     own = PPO if name == "ppo" else {"launcher": "inline", "agent.hidden": 16}
@@ -199,7 +198,7 @@ def test_what_cannot_be_served_is_refused_at_the_start(agent, env, settings, mes
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("name", [pytest.param("ppo", marks=pytest.mark.current), slow("dqn")])
+@pytest.mark.parametrize("name", ["ppo", slow("dqn")])
 def test_self_play_finds_perfect_play_and_keeps_a_bounded_pool(name, tmp_path, capsys):
     own = PPO if name == "ppo" else {"launcher": "inline", "agent.hidden": 32}
     settings = {"self_play": True, "self_play_pool": 3, "max_restarts": 0, "steps": 5000, **own}

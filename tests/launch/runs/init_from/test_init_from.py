@@ -15,6 +15,7 @@ from repertory.agents import dqn
 from repertory.launch import cli
 from repertory.launch.runs import probes
 
+pytestmark = pytest.mark.current
 DQN = harness.FIXTURES / "launchpad-dqn-1"  # Its own evaluation gave 88 on CartPole, where chance earns 22.
 INLINE = {"launcher": "inline"}
 
@@ -31,16 +32,8 @@ def first_evaluation(out):
 
 def test_a_run_starts_with_its_sources_weights_and_then_needs_it_no_more(any_launcher, tmp_path, capsys):
     source, out = shutil.copytree(DQN, tmp_path / "source"), tmp_path / "run"
-    flags = [
-        "--steps",
-        "600",
-        "--agent.warmup",
-        "500",
-        "--agent.learning-rate",
-        "1e-9",
-        "--launcher",
-        any_launcher,
-    ]
+    flags = ["--steps", "600", "--agent.warmup", "500", "--agent.learning-rate", "1e-9"]
+    flags += ["--actors", "1", "--envs-per-actor", "1", "--launcher", any_launcher]
     assert (
         cli.main(["train", "dqn", "CartPole-v0", "--init-from", str(source), *flags, "--out", str(out)]) == 0
     )
@@ -128,7 +121,6 @@ def own_agent(task, config=Config()):
     return dqn.make_agent(task, config, network=lambda obs: hk.nets.MLP([config.width, 2])(obs))
 
 
-@pytest.mark.current
 def test_a_users_own_setting_is_adopted_if_it_shapes_a_network(tmp_path):
     settings = {"steps": 1, "eval_episodes": 0, **INLINE}
     source = repertory.train(

@@ -61,7 +61,7 @@ def test_any_values_get_folders_of_their_own_directly_under_the_sweeps(values):
         (["--vary", "agent.hidden="], "lists no values"),
         (["--vary", "seed=1,2"], "--seeds and --seed choose"),
         (["--vary", "steps=1,2", "--vary", "steps=3"], "listed twice"),
-        (["--vary", "agent.batch=1,2", "--agent.batch", "3"], "both varied and given"),
+        (["--vary", "agent.batch=1,2", "--agent.batch", "3"], "both in --vary and given"),
         (["--vary", "steps=1,2", "--seeds", "6000"], "12,000 runs, and the limit is 10,000"),
         (["--seeds", "0"], "at least 1"),
         (["--launcher", "compiled"], "needs a JAX environment"),
