@@ -5,11 +5,13 @@ forms of both. So nested calls and short loops are unrolled, constants are compu
 is dropped.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
@@ -31,6 +33,24 @@ def _scan_of_one_step(equation: Any, inputs: Sequence[Any]) -> list[Any]:
     ]
 
 
+def _max_pool(x: Any, params: Any, shape: Sequence[int]) -> Any:
+    """Pools one axis at a time, picking entries by products with one-hot matrices.
+
+    jax2onnx's pooling has more dimensions than ONNX Runtime takes, and its slices need a fixed batch size.
+    Repeating the edge in the place of padding leaves each maximum as it is.
+    """
+    windows = zip(
+        shape, params["window_dimensions"], params["window_strides"], params["padding"], strict=True
+    )
+    for axis, (count, size, stride, (before, _)) in enumerate(windows):
+        if size > 1 or stride > 1:
+            places = np.arange(size)[:, None] + stride * np.arange(count) - before
+            picks = np.eye(x.shape[axis], dtype=x.dtype)[np.clip(places, 0, x.shape[axis] - 1)]
+            picked = (jnp.tensordot(x, each, (axis, 1)) for each in picks)
+            x = jnp.moveaxis(functools.reduce(jax.lax.max, picked), -1, axis)
+    return x
+
+
 def _apply(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
     primitive, params = equation.primitive, equation.params
     if primitive.name in _BODIES:
@@ -40,10 +60,10 @@ def _apply(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         return _scan_of_one_step(equation, inputs)
     if primitive.name == "cummax" and inputs[0].shape[params["axis"]] == 1:
         return inputs
-    if primitive.name == "reduce_window_max" and inputs[0].shape[0] == params["window_dimensions"][0] == 1:
-        # ONNX pools over one batch dimension, which the caller's `vmap` will bring.
-        rest = {name: each[1:] for name, each in params.items()}
-        return [jax.lax.expand_dims(primitive.bind(jax.lax.squeeze(inputs[0], [0]), **rest), [0])]
+    if primitive.name == "reduce_window_max" and {*params["base_dilation"], *params["window_dilation"]} == {
+        1
+    }:
+        return [_max_pool(inputs[0], params, equation.outvars[0].aval.shape)]
     results = primitive.bind(*inputs, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
 

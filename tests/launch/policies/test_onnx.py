@@ -134,9 +134,9 @@ def test_a_custom_agent_needs_its_code_and_that_must_be_as_it_was(tmp_path):
 
 @pytest.mark.slow
 def test_an_operation_that_cannot_be_converted_is_refused_by_name(tmp_path):
-    agent = with_network(lambda obs: jax.lax.igamma_grad_a(2 + jnp.abs(obs), jnp.ones_like(obs)))
+    agent = with_network(lambda obs: jax.lax.mulhi(jnp.int32(1e9 * obs), jnp.int32(99)) * 1.0)
     out = trained(agent, BOX, spaces.Discrete(4), tmp_path / "run")
-    with pytest.raises(ValueError, match="`igamma_grad_a`"):
+    with pytest.raises(ValueError, match="`mulhi`"):
         repertory.export(out, tmp_path / "p.onnx", agent=agent)
     assert [each.name for each in tmp_path.iterdir()] == ["run"]
 

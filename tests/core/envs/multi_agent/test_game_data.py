@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 
 import games
 import harness
@@ -116,7 +117,13 @@ def audit(game, source, tmp_path, **settings):
     )
     counts = list(harness.final_state(result.out).values())
     assert all(real > 50 and wrong == 0 for real, wrong in counts)
-    return result, counts, [json.loads(file.read_text())["steps"] for file in diary.iterdir()]
+    steps = {file.name: json.loads(file.read_text())["steps"] for file in diary.iterdir()}
+    # The run's checks play a few steps in this process.
+    return (
+        result,
+        counts,
+        [n for name, n in steps.items() if n > 20 or not name.startswith(f"{os.getpid()}-")],
+    )
 
 
 @every_game
@@ -125,7 +132,7 @@ def test_the_learner_gets_them_under_every_launcher_and_a_step_is_one_step_of_th
     game, source, any_launcher, tmp_path
 ):
     result, _, steps = audit(game, source, tmp_path, launcher=any_launcher, actors=2)
-    assert result.env_steps == sum(each for each in steps if each > 20)  # The others are the run's checks.
+    assert result.env_steps == sum(steps)
     if source == "replay":
         assert result.updates == pytest.approx(0.25 * (400 - 30), abs=3)
 

@@ -87,6 +87,8 @@ def test_an_offline_agent_is_fine_tuned_online(source, agent, tmp_path, capsys):
         "next_observations": data["observations"],
     }
     small = {"agent.hidden": [32, 32], "agent.learning_rate": 3e-3}
+    if source == "td3-bc":  # With only the best actions in the data, the critic's slope is arbitrary.
+        small["agent.alpha"] = 0.01
     taught = repertory.train(
         source, envs.Aim, dataset=data, steps=1500, out=tmp_path / "a", **INLINE, **small
     )
