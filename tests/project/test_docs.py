@@ -12,6 +12,7 @@ import pytest
 from gymnasium.spaces import Discrete
 
 from repertory.launch import cli
+from repertory.launch.cli import dispatch
 from repertory.launch.lookup import catalogue
 from repertory.launch.lookup.env_info import EnvInfo
 from repertory.launch.runs import defaults
@@ -22,7 +23,7 @@ ROOT = harness.ROOT
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 # The benchmarks' scripts have flags and names of their own.
 MANUAL = [page for page in PAGES if page.name != "benchmarks.md"]
-COMMANDS = "train resume sweep eval record report export check serve join replay doctor".split()  # noqa: SIM905
+COMMANDS = list(dispatch._COMMANDS)
 OTHER_LIBRARIES = {"Stable-Baselines3", "CleanRL", "Acme"}
 OTHER_TOOLS_FLAGS = {"--xla-gpu-deterministic-ops", "--logdir", "--dport", "--end-to-end"}
 OTHER_TOOLS_NAMES = {"pkg_resources"}
