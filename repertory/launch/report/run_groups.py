@@ -6,7 +6,7 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from repertory.launch.lookup.env_info import EnvRules
 from repertory.launch.lookup.inspect_game import GameSettings
 from repertory.launch.records import bottleneck, json_lines, run_folder
 from repertory.launch.report import aggregate, metric_series
+from repertory.launch.report.metric_series import SUCCESS_BESIDE
 
 # Runs that differ only in these settings count as seeds of one experiment.
 _NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
@@ -77,21 +78,13 @@ class Run:
         agent = [name.removeprefix("agent.") for name in self.settings if name.startswith("agent.")]
         self.advice = bottleneck.advice(self.last, agent) if bottleneck.name(self.last) else ""
 
-    def count_unflagged_as_failures(self, runs: Sequence["Run"]) -> None:
-        """Some environments flag only a success. Another run on the same one may show that this one does."""
-
-        def env_of(run: Run) -> list[Any]:
-            return [run.title.rpartition(" on ")[2], *map(run.settings.get, _SHAPE_THE_ENV)]
+    def count_unflagged_as_failures(self, rates: Collection[str]) -> None:
+        """`rates` are the success rates that this run's environment is known to give."""
 
         def rows_with(name: str) -> float:
             return self.series[name].weight.sum() if name in self.series else 0
 
-        alike = [run for run in runs if env_of(run) == env_of(self)]
-        if with_gaps := [
-            name
-            for name, beside in metric_series.SUCCESS_BESIDE.items()
-            if rows_with(name) < rows_with(beside) and any(name in run.series for run in alike)
-        ]:
+        if with_gaps := [name for name in rates if rows_with(name) < rows_with(SUCCESS_BESIDE[name])]:
             metrics = metric_series.RunSeries(Path(self.folder), with_gaps)
             self.series, self.last = metrics.series, metrics.last
 
@@ -182,12 +175,24 @@ def _number_repeats(groups: Sequence[Group], attribute: str) -> None:
         setattr(group, attribute, key[1] + f" ({seen[key]})" * (seen[key] > 1))
 
 
+def _fill_in_success_rates(runs: Sequence[Run]) -> None:
+    """Some environments flag only a success. Another run on the same one may show that it does."""
+    by_env: dict[str, list[Run]] = collections.defaultdict(list)
+    for run in runs:
+        env = [run.title.rpartition(" on ")[2], *map(run.settings.get, _SHAPE_THE_ENV)]
+        by_env[json.dumps(env, sort_keys=True, default=str)].append(run)
+    for alike in by_env.values():
+        rates = [name for name in SUCCESS_BESIDE if any(name in run.series for run in alike)]
+        for run in alike:
+            run.count_unflagged_as_failures(rates)
+
+
 def group(runs: Sequence[Run]) -> list[Group]:
     """The groups, in the order in which they first appear."""
+    _fill_in_success_rates(runs)
     found: dict[tuple[str, int], list[Run]] = {}
     seen: collections.Counter[Any] = collections.Counter()
     for run in runs:
-        run.count_unflagged_as_failures(runs)
         essential = {name: value for name, value in run.settings.items() if name not in _NOT_COMPARED}
         key = json.dumps([run.agent_and_env, essential], sort_keys=True, default=str)
         # A repeated seed starts another experiment, because the code may have changed between the runs.

@@ -105,7 +105,7 @@ class _Trials:
         elif has_finished and not scores:
             self._fail(trial, f"It has no {self._study.metric}.")
             say(f"{out.name}: it has no {self._study.metric}, and so counts as failed.")
-        elif has_finished and (_has_last_evaluation(out, plan, batch) or not pool.is_stopping):
+        elif has_finished and (_has_last_evaluation(out, batch) or not pool.is_stopping):
             self._study.complete(trial, scores[-1])
             self.write_best()
 
@@ -127,7 +127,7 @@ class _Trials:
         self.first_failure = self.first_failure or why
 
 
-def _has_last_evaluation(out: Path, plan: Plan, batch: Batch) -> bool:
+def _has_last_evaluation(out: Path, batch: Batch) -> bool:
     result = run_folder.read_result(out)
     return not batch.job.run.eval_episodes or (result is not None and result.eval_return is not None)
 
