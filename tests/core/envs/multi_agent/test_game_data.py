@@ -1,6 +1,7 @@
 """Every reward of a game reaches the right agent exactly once, through the real loops and launchers."""
 
 import collections
+import dataclasses
 import json
 import os
 
@@ -158,6 +159,41 @@ def test_an_episode_that_is_cut_short_keeps_the_rewards_of_those_who_wait(cap):
         turns += game.step({turns[-1].agent: int(turns[-1].observation[2]) % 3}, is_last=step == cap)
     assert {name: sum(each.reward for each in turns if each.agent == name) for name in env.paid} == env.paid
     assert all({each.agent: each for each in turns}[name].has_ended for name in env.agents)
+
+
+def test_an_agent_that_takes_whole_episodes_gets_the_rewards_of_one_that_is_cut_short():
+    source = Queue(length=2, batch=1, episodes=True)
+    experiment = harness.experiment(auditor(source), games.TurnLedger, actors=1, envs_per_actor=1)
+    rollout = Rollout(experiment.actor_setup, Node("actor"))
+    chunk = experiment.items.chunk(rollout.gather(experiment.params.zeros(), 0))
+    # Two steps pay 1 and 2, then 3, 4 and 5. The late agent has had no move, so its 5 has no step.
+    assert np.sum(chunk.reward * ~chunk.first[:, 1:], axis=1).tolist()[:2] == [1 + 3, 2 + 4]
+    assert not chunk.terminal.any()
+
+
+def test_the_agents_of_one_game_have_the_same_rank():
+    """DQN can explore by rank, and no agent may then always be the one that explores most."""
+
+    def make_agent(task):
+        def act(params, carry, obs, context, key):
+            return carry % 3, carry + 1, {"rank": context.rank}
+
+        agent = auditor(SOURCES["rounds"])(task)
+        return dataclasses.replace(agent, policy=Policy(act, agent.policy.reset))
+
+    experiment = harness.experiment(make_agent, games.ParallelLedger, actors=1, envs_per_actor=2)
+    rollout = Rollout(experiment.actor_setup, Node("actor"))
+    chunk = experiment.items.chunk(rollout.gather(experiment.params.zeros(), 0))
+    seed_and_rank = set(zip(chunk.obs[:, 1, 0].tolist(), chunk.extras["rank"][:, 0].tolist(), strict=True))
+    assert len(chunk.obs) == 6 and sorted(rank for _, rank in seed_and_rank) == [0, 1]
+
+
+def test_a_space_that_changes_in_an_episode_and_back_at_the_reset_is_refused():
+    game = ParallelGame(games.Growing())
+    game.reset(0)
+    with pytest.raises(ValueError, match="action space of 'left' changes"):
+        game.step({"left": 0, "right": 0})
+        game.reset(None)
 
 
 def test_a_critics_view_of_the_others_does_not_overwrite_the_movers_observation():

@@ -258,6 +258,9 @@ def test_an_opponent_is_the_version_that_its_rows_name():
         if update == 7:
             assert [actions(version) for version in (1, 2, 3, 4)] == [[8, 0], [8, 5], [8, 0], [8, 5]]
     assert [actions(version)[1] for version in range(5)] == [20, 0, 5, 10, 15]
+    for progress in (0.1, 0.3):  # As after a resume with ten times the steps.
+        state, _ = agent.update(state, {"experience": batch}, Context(progress=progress), key)
+    assert [actions(version)[1] for version in range(5)] == [22, 0, 21, 10, 15]
 
 
 @pytest.mark.slow

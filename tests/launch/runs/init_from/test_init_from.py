@@ -132,6 +132,14 @@ def test_a_users_own_setting_is_adopted_if_it_shapes_a_network(tmp_path):
     assert [settings_of(tmp_path / "b")["agent"][name] for name in ("width", "batch")] == [5, 64]
 
 
+def test_the_scale_of_the_rewards_is_adopted_since_the_values_are_in_its_units(tmp_path, capsys):
+    settings = {"steps": 1, "eval_episodes": 0, **INLINE}
+    source = repertory.train("pqn", "CartPole-v1", out=tmp_path / "a", **settings).out
+    repertory.train("pqn", "CartPole-v0", out=tmp_path / "b", init_from=source, **settings)
+    assert "agent.reward_scale = 0.1" in capsys.readouterr().err
+    assert settings_of(tmp_path / "b")["agent"]["reward_scale"] == 0.1
+
+
 @pytest.mark.parametrize(
     ("agent", "env", "source", "message"),
     [
