@@ -115,6 +115,7 @@ def test_any_damaged_or_missing_file_gives_an_error_or_a_recovery(
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @settings(max_examples=120, suppress_health_check=list(HealthCheck))
 @damages
 def test_so_do_many_more(original, tmp_path_factory, name, how, place):
