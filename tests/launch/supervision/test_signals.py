@@ -81,6 +81,21 @@ def test_sigterm_to_every_process_at_once_still_saves_the_run(apart, tmp_path):
     assert harness.final_state(tmp_path)["['count']"] > 0 and not harness.survivors(tmp_path)
 
 
+def test_a_signals_handler_can_ask_whether_to_stop_while_the_node_waits_for_that():
+    code = """
+import os, signal, socket
+from repertory.launch.launchers.subprocesses import pipe_link
+supervisor, node = socket.socketpair()
+os.environ["REPERTORY_PIPE"] = str(node.detach())
+link = pipe_link._PipeLink()
+signal.signal(signal.SIGALRM, lambda *_: print(link.should_stop()) or supervisor.send(b"x"))
+signal.setitimer(signal.ITIMER_REAL, 0.3)
+print(link.should_stop(wait=20))
+"""
+    done = harness.python("-c", code)
+    assert done.stdout.split() == ["False", "True"], done.stderr
+
+
 def test_ctrl_c_while_the_nodes_start_ends_at_once(apart, tmp_path):
     with harness.background(*LONG, *harness.flags(apart), "--out", tmp_path) as run:
         harness.wait_until((tmp_path / "nodes.json").exists)

@@ -21,8 +21,6 @@ class _PipeLink(main_loop.SupervisorLink):
     def __init__(self) -> None:
         self._pipe = socket.socket(fileno=int(os.environ.pop("REPERTORY_PIPE")))
         self._pipe.set_inheritable(False)
-        self._stop_requests = select.poll()
-        self._stop_requests.register(self._pipe, select.POLLIN)
         self._send_lock = threading.Lock()
         super().__init__()
 
@@ -35,7 +33,10 @@ class _PipeLink(main_loop.SupervisorLink):
         if 0 < wait < 0.01:  # poll() would round the wait up to a whole millisecond.
             time.sleep(wait)
             wait = 0
-        return bool(self._stop_requests.poll(1000 * wait))  # The request is never read, so it stays.
+        # A signal's handler calls this too, perhaps in mid-wait, and one poll object cannot serve both.
+        stop_requests = select.poll()
+        stop_requests.register(self._pipe, select.POLLIN)
+        return bool(stop_requests.poll(1000 * wait))  # The request is never read, so it stays.
 
 
 def start_fields() -> dict[str, Any]:
