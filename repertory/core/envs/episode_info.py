@@ -3,6 +3,7 @@
 import contextlib
 import math
 import numbers
+import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ class InfoMeans(NamedTuple):
         values = {key: [info[key] for info in infos if key in info] for key in set().union(*infos)}
         return InfoMeans(
             None if set(flags) <= {None} else sum(map(bool, flags)) / len(flags),
-            {key: sum(each / len(values[key]) for each in values[key]) for key in sorted(values)},
+            {key: statistics.mean(values[key]) for key in sorted(values)},
         )
 
     def as_metrics(self, success_name: str, prefix: str) -> dict[str, float]:

@@ -91,8 +91,7 @@ def test_a_jax_environment_gives_them(launcher, tmp_path):
     for kind, prefix in (("episode", ""), ("eval", "eval_")):
         rates = np.array(harness.series(tmp_path, f"{kind}_success"))
         np.testing.assert_allclose(harness.series(tmp_path, f"{kind}_return"), 1 + rates / 2, rtol=1e-5)
-        mean_levels = harness.series(tmp_path, f"{prefix}info/level")
-        assert 0.3 < rates.mean() < 0.7 and [min(mean_levels), max(mean_levels)] == pytest.approx([1, 1])
+        assert 0.3 < rates.mean() < 0.7 and set(harness.series(tmp_path, f"{prefix}info/level")) == {1}
     assert not any("nan" in name or "array" in name for row in harness.metrics(tmp_path) for name in row)
 
 
