@@ -259,3 +259,17 @@ class Nim(AECEnv):
 
     def render(self):
         return np.full((8, 8, 3), 30 * self.stones, np.uint8)
+
+
+class DrawnNim(Nim):
+    """Nim on a board the size of chess's, which gets a convolutional network. Row k is lit for k stones."""
+
+    def observation_space(self, agent):
+        return spaces.Dict(
+            {**super().observation_space(agent), "observation": spaces.Box(0, 1, (8, 8, 1), np.int8)}
+        )
+
+    def observe(self, agent):
+        board = np.zeros((8, 8, 1), np.int8)
+        board[self.stones] = 1
+        return {**super().observe(agent), "observation": board}

@@ -59,6 +59,10 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
         keys = jax.random.split(key, first.shape[0])
         return jax.vmap(one, in_axes=(None, 0, 0, 0, 0))(params, carry, obs, first, keys)
 
+    def in_turn(params: Any, carry: Any, obs: Any, first: Array, key: Array) -> Any:
+        keys = jax.random.split(key, first.shape[0])
+        return jax.lax.map(lambda row: one(params, *row), (carry, obs, first, keys))
+
     (size,) = export.symbolic_shape("n")
 
     def batched(tree: Tree) -> list[Any]:
@@ -66,7 +70,12 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
 
     first, key = jax.ShapeDtypeStruct((size,), bool), jax.ShapeDtypeStruct((2,), np.uint32)
     shapes = jax.tree.leaves(params), batched(carry), batched(obs), first, key
-    return export_for_all_platforms(many, *shapes)
+    try:
+        return export_for_all_platforms(many, *shapes)
+    except NotImplementedError:
+        # A row may choose its own filters, as an opponent in self-play does. XLA batches such a convolution
+        # only if it knows the number of rows.
+        return export_for_all_platforms(in_turn, *shapes)
 
 
 def export_for_all_platforms(function: Callable[..., Any], *shapes: Any) -> Any:

@@ -232,6 +232,15 @@ def test_self_play_finds_perfect_play_and_keeps_a_bounded_pool(name, tmp_path, c
     assert all(np.array_equal(after[key], state[key]) for key in state if key.startswith(".pool"))
 
 
+def test_self_play_with_a_convolutional_network_saves_and_exports_its_policy(tmp_path):
+    out = repertory.train("ppo", games.DrawnNim, self_play=True, steps=5000, out=tmp_path / "run", **PPO).out
+    obs = {"observation": np.zeros((3, 8, 8, 1), np.int8), "action_mask": np.ones((3, 2), np.int8)}
+    obs["observation"][range(3), [2, 4, 5]] = 1
+    assert repertory.load_policy(out)(obs, agent="first").tolist() == [1, 0, 1]
+    exported = repertory.load_export(repertory.export(out, tmp_path / "a.jax", player="first"))
+    assert exported.call(obs).tolist() == [1, 0, 1]
+
+
 def test_an_opponent_is_the_version_that_its_rows_name():
     """The ticker's parameter is its count of updates, and here that is also its action."""
     import agents
