@@ -105,7 +105,7 @@ ROWS += [
         Row("mappo", SPEAKER, 500_000, None, episodes=1000),
         Row("ppo", TIC_TAC_TOE, 300_000, 0.85, "best possible: 0.96", SELF_PLAY, episodes=1000),
         Row("dqn", TIC_TAC_TOE, 100_000, 0.85, "best possible: 0.96", SELF_PLAY, episodes=1000),
-        Row("ppo", CONNECT_FOUR, 2_000_000, 0.9, "", SELF_PLAY, seeds=1, episodes=1000),
+        Row("ppo", CONNECT_FOUR, 500_000, 0.9, "", SELF_PLAY, seeds=1, episodes=1000),
     ]
 ]
 

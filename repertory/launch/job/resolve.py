@@ -83,10 +83,17 @@ def resolve(
 
 def apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:
     """The run's settings and the agent's config, from the defaults, any preset, and the layers."""
+    env_id = source.id if isinstance(source, EnvSpec | JaxEnvFactory) else None
+    run, config = _apply_over_preset(factory, env_id, layers)
+    # Only the layers can say that the run is self-play, whose preset must then go below them.
+    return _apply_over_preset(factory, settings_file.SELF_PLAY, layers) if run.self_play else (run, config)
+
+
+def _apply_over_preset(factory: Factory, task: str | None, layers: Layers) -> tuple[RunSettings, Any]:
     run, config = RunSettings(), default_config(factory)
-    if isinstance(source, EnvSpec | JaxEnvFactory) and (owner := agent_names.preset_owner(factory)):
+    if task and (owner := agent_names.preset_owner(factory)):
         built_in, chosen_by_factory = owner
-        preset = settings_file.preset(built_in, source.id)
+        preset = settings_file.preset(built_in, task)
         table = {
             name: value for name, value in preset.get("agent", {}).items() if name not in chosen_by_factory
         }

@@ -13,11 +13,13 @@ from repertory.core.errors import UsageError
 from repertory.launch.settings import fields
 from repertory.launch.settings.run_settings import RunSettings
 
+SELF_PLAY = "--self-play"
 
-def preset(agent: str, env: str) -> Mapping[str, Any]:
-    """The tuned settings of a built-in agent for an environment. They are empty if there is no preset."""
+
+def preset(agent: str, task: str) -> Mapping[str, Any]:
+    """A built-in agent's tuned settings for an environment's id, or for SELF_PLAY. They may be empty."""
     text = resources.files("repertory.agents").joinpath("presets.toml").read_text()
-    return tomlkit.parse(text).unwrap().get(agent, {}).get(env, {})
+    return tomlkit.parse(text).unwrap().get(agent, {}).get(task, {})
 
 
 def read_file(path: str | os.PathLike[str]) -> Mapping[str, Any]:

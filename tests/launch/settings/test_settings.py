@@ -54,13 +54,21 @@ def test_a_preset_fills_in_whatever_a_factorys_own_settings_leave_alone(own):
     assert (job.config.hidden, job.run.steps) == (preset.hidden, 20_000) and preset.hidden != own.hidden
 
 
+def test_self_play_has_a_preset_that_gives_way_to_flags():
+    game = {"agent": "ppo", "env": f"{harness.SUPPORT}/games.py:Nim", "agent.epochs": 7}
+    plain, against_itself = resolve(**game).config, resolve(**game, self_play=True).config
+    assert (plain.entropy_weight, plain.epochs) == (None, 7)
+    assert (against_itself.entropy_weight, against_itself.epochs) == (0.05, 7)
+
+
 def test_every_preset_is_valid():
     presets = tomlkit.parse((harness.ROOT / "repertory/agents/presets.toml").read_text())
     for agent, tasks in presets.items():
         for env, preset in tasks.items():
             run, config = RunSettings(), factories.default_config(agent_names.find_agent(agent))
             library, _, name = env.rpartition("/")
-            assert name in gymnax.registered_envs if library == "gymnax" else gymnasium.spec(env)
+            if env != settings_file.SELF_PLAY:
+                assert name in gymnax.registered_envs if library == "gymnax" else gymnasium.spec(env)
             assert overrides.apply(run, config, preset.unwrap()) != (run, config)
 
 

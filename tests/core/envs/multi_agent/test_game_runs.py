@@ -208,9 +208,9 @@ def test_self_play_finds_perfect_play_and_keeps_a_bounded_pool(name, tmp_path, c
         moves = [policy({"observation": stones, "action_mask": [1, 1]}, agent=seat) for stones in (2, 4, 5)]
         assert moves == [1, 0, 1]
     state = harness.final_state(out)
-    assert state[".pool.filled"] == 3 and state[".pool.progress"] == pytest.approx(
-        [0, 1 / 3, 2 / 3], abs=0.06
-    )
+    # A version is kept at the first update after its time has come, and PPO makes under 20 in this run.
+    late = state[".pool.progress"] - np.float32([0, 1 / 3, 2 / 3])
+    assert state[".pool.filled"] == 3 and np.all((late >= 0) & (late < 0.1))
     assert harness.series(out, "eval_return/earlier_versions")
     assert "Return against a random opponent" in (out / "report.html").read_text()
     # Against random play, perfect play wins 15/16 of its games as first, and 27/32 as second.
