@@ -56,8 +56,8 @@ class Config(common.ReplayConfig, common.OptimiserConfig):
     actor_every: common.ActorEvery = 2
     longest_hold: Annotated[int, about("most steps for which the same noise is held", ge=1, le=10_000)] = 16
     target_rate: common.TargetRate = 0.01
-    warmup: common.Warmup = 10_000
-    learning_rate: common.LearningRate = 3e-4
+    warmup: common.Warmup = 5_000
+    learning_rate: common.LearningRate = 6e-4
     schedule: common.Schedule = "cosine"
 
 
