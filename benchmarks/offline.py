@@ -25,7 +25,7 @@ TEACHER_SEED, GOAL = 100, 2000
 
 
 class Teacher(NamedTuple):
-    """A policy that is trained until it first reaches `level`, and then recorded with its exploration."""
+    """A policy that is trained until its greedy return first reaches `level`, and is then recorded."""
 
     agent: str
     env: str
@@ -33,6 +33,7 @@ class Teacher(NamedTuple):
     level: int
     eval_every: int
     recorded_steps: int
+    explores: bool = True
 
 
 class Task(NamedTuple):
@@ -46,7 +47,8 @@ TASKS = [
     Task(Teacher("sac", "Pendulum-v1", 20_000, -800, 250, 20_000), 100, 20_000),
     Task(Teacher("ppo", "Hopper-v5", 1_000_000, 1300, 10_000, 100_000), 4500, 30_000),
 ]
-PRIOR = Teacher("ppo", "Hopper-v5", 1_000_000, 2500, 10_000, 100_000)
+# With its exploration this teacher falls early, and its data would return about 1,500.
+PRIOR = Teacher("ppo", "Hopper-v5", 1_000_000, 2500, 10_000, 100_000, explores=False)
 LAYER_NORM = "--agent.layer-norm", "true"
 
 
@@ -62,9 +64,10 @@ def recording(teacher: Teacher, root: Path) -> tuple[Path, float, float]:
     with FileLock(f"{out}.lock"):  # Another of these commands may need the same teacher.
         greedy = evaluation(out, teacher.agent, teacher.env, teacher.budget, TEACHER_SEED, *INLINE, *flags)
         if not (file := out / "data.npz").exists():
-            sampled = json.loads(repertory("eval", out, "--sample", "--episodes", 50, "--json"))
-            episodes = round(teacher.recorded_steps / sampled["mean_length"])
-            repertory("record", out, "--sample", "--episodes", episodes, "--out", file)
+            policy = [out, "--sample"] if teacher.explores else [out]
+            trial = json.loads(repertory("eval", *policy, "--episodes", 50, "--json"))
+            episodes = round(teacher.recorded_steps / trial["mean_length"])
+            repertory("record", *policy, "--episodes", episodes, "--out", file)
     with np.load(file) as data:
         steps, recorded = len(data["rewards"]), mean_return(data)
     print(f"{out.name}: {steps:,} steps that return {recorded:.0f}. Greedily, {greedy['mean_return']:.0f}.")
