@@ -25,7 +25,10 @@ TEACHER_SEED, GOAL = 100, 2000
 
 
 class Teacher(NamedTuple):
-    """A policy that is trained until its greedy return first reaches `level`, and is then recorded."""
+    """A policy that is trained until its greedy return first reaches `level`.
+
+    It is recorded with its exploration or, if it `may_be_greedy`, in whichever way scores nearer to `level`.
+    """
 
     agent: str
     env: str
@@ -33,7 +36,7 @@ class Teacher(NamedTuple):
     level: int
     eval_every: int
     recorded_steps: int
-    explores: bool = True
+    may_be_greedy: bool = False
 
 
 class Task(NamedTuple):
@@ -47,9 +50,13 @@ TASKS = [
     Task(Teacher("sac", "Pendulum-v1", 20_000, -800, 250, 20_000), 100, 20_000),
     Task(Teacher("ppo", "Hopper-v5", 1_000_000, 1300, 10_000, 100_000), 4500, 30_000),
 ]
-# With its exploration this teacher falls early, and its data would return about 1,500.
-PRIOR = Teacher("ppo", "Hopper-v5", 1_000_000, 2500, 10_000, 100_000, explores=False)
-LAYER_NORM = "--agent.layer-norm", "true"
+# Between two evaluations this teacher can gain 1,000, and its exploration can cost it as much.
+PRIOR = Teacher("ppo", "Hopper-v5", 1_000_000, 2500, 10_000, 100_000, may_be_greedy=True)
+# RLPD's layer-normed ensemble, cut down for a CPU.
+ENSEMBLE = (
+    "--agent.layer-norm true --agent.hidden 128,128 --agent.batch 128 --agent.critics 5 "
+    "--agent.target-critics 2 --agent.replay-ratio 4 --agent.actor-every 2 --agent.n-step 3"
+)
 
 
 def mean_return(data: dict[str, np.ndarray]) -> float:
@@ -64,10 +71,11 @@ def recording(teacher: Teacher, root: Path) -> tuple[Path, float, float]:
     with FileLock(f"{out}.lock"):  # Another of these commands may need the same teacher.
         greedy = evaluation(out, teacher.agent, teacher.env, teacher.budget, TEACHER_SEED, *INLINE, *flags)
         if not (file := out / "data.npz").exists():
-            policy = [out, "--sample"] if teacher.explores else [out]
-            trial = json.loads(repertory("eval", *policy, "--episodes", 50, "--json"))
-            episodes = round(teacher.recorded_steps / trial["mean_length"])
-            repertory("record", *policy, "--episodes", episodes, "--out", file)
+            sampled = json.loads(repertory("eval", out, "--sample", "--episodes", 50, "--json"))
+            ways = [(sampled, ["--sample"]), *([(greedy, [])] if teacher.may_be_greedy else [])]
+            scores, way = min(ways, key=lambda each: abs(each[0]["mean_return"] - teacher.level))
+            episodes = round(teacher.recorded_steps / scores["mean_length"])
+            repertory("record", out, *way, "--episodes", episodes, "--out", file)
     with np.load(file) as data:
         steps, recorded = len(data["rewards"]), mean_return(data)
     print(f"{out.name}: {steps:,} steps that return {recorded:.0f}. Greedily, {greedy['mean_return']:.0f}.")
@@ -102,13 +110,18 @@ def offline_misses(task: Task, root: Path, only: set[str], seeds: list[int]) -> 
 
 
 def prior_data_misses(root: Path, only: set[str], seeds: list[int]) -> bool:
-    """Whether `sac+rlpd` needs over half of the steps that `sac` does. A run that fails counts its budget."""
+    """Whether `sac+rlpd` needs over half of the steps that `sac` does. A run that fails counts its budget.
+
+    `sac-ensemble` has the settings of `sac+rlpd` and no data, which shows how much of the gain is the data's.
+    """
     env, medians = PRIOR.env, {}
-    for agent in (each for each in ("sac+rlpd", "sac") if only <= {each, env}):
+    for name in (each for each in ("sac+rlpd", "sac", "sac-ensemble") if only <= {each, env}):
         flags = [*INLINE, "--stop-at-return", GOAL, "--eval-episodes", 10, "--eval-every", 5000]
-        flags += ["--dataset", recording(PRIOR, root)[0], *LAYER_NORM] if agent == "sac+rlpd" else []
-        runs = [evaluation(root / f"{agent}-{env}-{n}", agent, env, 500_000, n, *flags) for n in seeds]
-        medians[agent] = print_results(agent, env, f"steps to {GOAL:,}", [run["env_steps"] for run in runs])
+        flags += [] if name == "sac" else ENSEMBLE.split()
+        flags += ["--dataset", recording(PRIOR, root)[0]] if name == "sac+rlpd" else []
+        agent = name.removesuffix("-ensemble")
+        runs = [evaluation(root / f"{name}-{env}-{n}", agent, env, 500_000, n, *flags) for n in seeds]
+        medians[name] = print_results(name, env, f"steps to {GOAL:,}", [run["env_steps"] for run in runs])
     return medians.get("sac+rlpd", 0) > medians.get("sac", np.inf) / 2
 
 
