@@ -32,8 +32,8 @@ __all__ = ["Config", "actor_loss", "alpha_loss", "atoms", "critic_loss", "make_a
 
 _LARGEST_VALUE = 5.0
 _SIZES = {
-    "small": {"critic_width": 64, "actor_width": 64, "batch": 256},
-    "paper": {"critic_width": 256, "actor_width": 128, "batch": 512},
+    "small": {"critic_width": 128, "actor_width": 96, "blocks": 1, "batch": 256},
+    "paper": {"critic_width": 256, "actor_width": 128, "blocks": 2, "batch": 512},
 }
 
 
@@ -42,12 +42,14 @@ class Config(common.ReplayConfig, common.OptimiserConfig):
     """FlashSAC's settings."""
 
     size: Annotated[
-        Literal["small", "paper"], about("the widths and the batch: small suits a CPU, and paper a GPU")
+        Literal["small", "paper"], about("widths, blocks and batch: small suits a CPU, and paper a GPU")
     ] = "small"
-    critic_width: Annotated[int | None, about("none is 64, or the paper's 256", ge=1, le=65_536)] = None
-    actor_width: Annotated[int | None, about("none is 64, or the paper's 128", ge=1, le=65_536)] = None
+    critic_width: Annotated[int | None, about("none is 128, or the paper's 256", ge=1, le=65_536)] = None
+    actor_width: Annotated[int | None, about("none is 96, or the paper's 128", ge=1, le=65_536)] = None
     batch: Annotated[int | None, about("none is 256, or the paper's 512", ge=2, le=1_000_000)] = None  # type: ignore[assignment]
-    blocks: Annotated[int, about("residual blocks in each network", ge=0, le=256)] = 2
+    blocks: Annotated[
+        int | None, about("residual blocks in each network; none is 1, or the paper's 2", ge=0, le=256)
+    ] = None
     encoder: common.Encoder = "auto"
     atoms: Annotated[int, about("values that a critic gives probabilities to", ge=2, le=10_000)] = 101
     discount: common.Discount = 0.99
@@ -55,7 +57,8 @@ class Config(common.ReplayConfig, common.OptimiserConfig):
     target_std: Annotated[float, about("alpha is tuned toward the entropy of this Gaussian", gt=0)] = 0.15
     actor_every: common.ActorEvery = 2
     longest_hold: Annotated[int, about("most steps for which the same noise is held", ge=1, le=10_000)] = 16
-    target_rate: common.TargetRate = 0.01
+    target_rate: common.TargetRate = 0.02
+    pack: common.Pack = 1
     warmup: common.Warmup = 5_000
     learning_rate: common.LearningRate = 6e-4
     schedule: common.Schedule = "cosine"
@@ -130,18 +133,19 @@ def make_agent(
         alpha_optimiser: trains alpha, in place of `optimiser`.
     """
     task.require_actions(spaces.Box, bounded=True)
-    sizes: Any = {name: getattr(config, name) or value for name, value in _SIZES[config.size].items()}
+    given = {name: getattr(config, name) for name in _SIZES[config.size]}
+    sizes: Any = _SIZES[config.size] | {name: value for name, value in given.items() if value is not None}
     config, size = dataclasses.replace(config, **sizes), task.action_space.shape[0]
     features = functools.partial(networks.features, task.observation_space, encoder=config.encoder)
 
     def default_actor(obs: Tree, training: bool) -> Any:
-        x = unit_norm.residual_body(features(obs), sizes["actor_width"], config.blocks, training)
+        x = unit_norm.residual_body(features(obs), sizes["actor_width"], sizes["blocks"], training)
         mean, raw = jnp.split(unit_norm.linear(x, 2 * size, with_bias=True), 2, axis=1)
         return distrax.Independent(distrax.Normal(mean, jnp.exp(6 * jnp.tanh(raw) - 4)), 1)
 
     def default_critic(obs: Tree, action: Array, training: bool) -> Array:
         x = jnp.concatenate([features(obs), action], axis=1)
-        bodies = [unit_norm.residual_body(x, sizes["critic_width"], config.blocks, training) for _ in "12"]
+        bodies = [unit_norm.residual_body(x, sizes["critic_width"], sizes["blocks"], training) for _ in "12"]
         return jnp.stack([unit_norm.linear(each, config.atoms, with_bias=True) for each in bodies], axis=1)
 
     def critic_in_mode(obs: Tree, action: Array, training: bool) -> Array:

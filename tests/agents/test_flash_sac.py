@@ -31,6 +31,7 @@ def test_one_setting_gives_the_papers_size_and_a_width_that_is_given_wins():
         return agent.sources["experience"].batch, *widest
 
     assert sizes() == (512, 4 * 128, 4 * 256) and sizes(critic_width=50, batch=8) == (8, 4 * 128, 4 * 50)
+    assert sizes(blocks=0) == (512, 128, 256)
 
 
 def test_weights_keep_their_norms_under_a_users_optimiser_and_statistics_follow_the_batch():
