@@ -31,8 +31,10 @@ from repertory.core.trainer import Loss, Objective, Target, Trainer
 __all__ = ["Config", "actor_loss", "alpha_loss", "atoms", "critic_loss", "make_agent"]
 
 _LARGEST_VALUE = 5.0
+# A run stores only its size's name, so other numbers need a new name.
 _SIZES = {
-    "small": {"critic_width": 128, "actor_width": 96, "blocks": 1, "batch": 256},
+    "small": {"critic_width": 64, "actor_width": 64, "blocks": 2, "batch": 256},
+    "medium": {"critic_width": 128, "actor_width": 96, "blocks": 1, "batch": 256},
     "paper": {"critic_width": 256, "actor_width": 128, "blocks": 2, "batch": 512},
 }
 
@@ -42,13 +44,13 @@ class Config(common.ReplayConfig, common.OptimiserConfig):
     """FlashSAC's settings."""
 
     size: Annotated[
-        Literal["small", "paper"], about("widths, blocks and batch: small suits a CPU, and paper a GPU")
-    ] = "small"
-    critic_width: Annotated[int | None, about("none is 128, or the paper's 256", ge=1, le=65_536)] = None
-    actor_width: Annotated[int | None, about("none is 96, or the paper's 128", ge=1, le=65_536)] = None
-    batch: Annotated[int | None, about("none is 256, or the paper's 512", ge=2, le=1_000_000)] = None  # type: ignore[assignment]
+        Literal["small", "medium", "paper"], about("sets the widths, blocks and batch; paper needs a GPU")
+    ] = "medium"
+    critic_width: Annotated[int | None, about("none takes it from size", ge=1, le=65_536)] = None
+    actor_width: Annotated[int | None, about("none takes it from size", ge=1, le=65_536)] = None
+    batch: Annotated[int | None, about("none takes it from size", ge=2, le=1_000_000)] = None  # type: ignore[assignment]
     blocks: Annotated[
-        int | None, about("residual blocks in each network; none is 1, or the paper's 2", ge=0, le=256)
+        int | None, about("residual blocks in each network; none takes it from size", ge=0, le=256)
     ] = None
     encoder: common.Encoder = "auto"
     atoms: Annotated[int, about("values that a critic gives probabilities to", ge=2, le=10_000)] = 101
@@ -76,12 +78,12 @@ def _stack(now: Tree, following: Tree) -> Tree:
 
 def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """Cross-entropy to r + discount * (Z(s', a') - alpha log pi(a'|s')), from the lower target critic."""
-    step, z, size = n_step(batch, config.discount), atoms(config), len(batch.reward)
+    step, z, count = n_step(batch, config.discount), atoms(config), len(batch.reward)
     a_t, log_pi_t = squashed(net.actor(step.next_obs)).sample_and_log_prob(seed=key)
     both = _stack((step.obs, step.action), (step.next_obs, a_t))
-    log_p_tm1 = jax.nn.log_softmax(net.critic(*both)[:size])
-    p_t = jax.nn.softmax(target.critic(*both, training=True)[size:])
-    p_t = p_t[jnp.arange(size), jnp.argmin(p_t @ z, axis=1)]
+    log_p_tm1 = jax.nn.log_softmax(net.critic(*both)[:count])
+    p_t = jax.nn.softmax(target.critic(*both, training=True)[count:])
+    p_t = p_t[jnp.arange(count), jnp.argmin(p_t @ z, axis=1)]
     moved = step.reward[:, None] + step.discount[:, None] * (z - jnp.exp(net.log_alpha()) * log_pi_t[:, None])
     wanted = jax.lax.stop_gradient(two_hot(moved, p_t, z))
     q_tm1 = jnp.exp(log_p_tm1) @ z
@@ -91,10 +93,10 @@ def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array)
 
 def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """alpha log pi(a|s) - min Q(s, a), with gradients through the sampled action."""
-    step, size = n_step(batch, config.discount), len(batch.reward)
+    step, count = n_step(batch, config.discount), len(batch.reward)
     action, log_pi = squashed(net.actor(_stack(step.obs, step.next_obs))).sample_and_log_prob(seed=key)
-    q = jnp.min(jax.nn.softmax(net.critic(step.obs, action[:size])) @ atoms(config), axis=1)
-    return jnp.exp(net.log_alpha()) * log_pi[:size] - q, Report({"entropy": -log_pi[:size]})
+    q = jnp.min(jax.nn.softmax(net.critic(step.obs, action[:count])) @ atoms(config), axis=1)
+    return jnp.exp(net.log_alpha()) * log_pi[:count] - q, Report({"entropy": -log_pi[:count]})
 
 
 def alpha_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
@@ -135,12 +137,12 @@ def make_agent(
     task.require_actions(spaces.Box, bounded=True)
     given = {name: getattr(config, name) for name in _SIZES[config.size]}
     sizes: Any = _SIZES[config.size] | {name: value for name, value in given.items() if value is not None}
-    config, size = dataclasses.replace(config, **sizes), task.action_space.shape[0]
+    config, action_size = dataclasses.replace(config, **sizes), task.action_space.shape[0]
     features = functools.partial(networks.features, task.observation_space, encoder=config.encoder)
 
     def default_actor(obs: Tree, training: bool) -> Any:
         x = unit_norm.residual_body(features(obs), sizes["actor_width"], sizes["blocks"], training)
-        mean, raw = jnp.split(unit_norm.linear(x, 2 * size, with_bias=True), 2, axis=1)
+        mean, raw = jnp.split(unit_norm.linear(x, 2 * action_size, with_bias=True), 2, axis=1)
         return distrax.Independent(distrax.Normal(mean, jnp.exp(6 * jnp.tanh(raw) - 4)), 1)
 
     def default_critic(obs: Tree, action: Array, training: bool) -> Array:
@@ -175,7 +177,7 @@ def make_agent(
     )
 
     def reset(count: int, key: Array) -> Tree:
-        return jnp.zeros((count, size)), jnp.zeros(count, jnp.int32)
+        return jnp.zeros((count, action_size)), jnp.zeros(count, jnp.int32)
 
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
         """Holds the Gaussian's noise for k steps, with a probability in proportion to 1 / k^2."""

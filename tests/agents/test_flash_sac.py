@@ -23,15 +23,16 @@ TASK = Task(observation_space=spaces.Box(-9, 9, (3,)), action_space=spaces.Box(-
 TINY = flash_sac.Config(critic_width=4, actor_width=4, blocks=1, atoms=11, warmup=0, actor_every=1)
 
 
-def test_one_setting_gives_the_papers_size_and_a_width_that_is_given_wins():
-    def sizes(**settings):
-        agent = flash_sac.make_agent(TASK, flash_sac.Config(size="paper", **settings))
+def test_one_setting_gives_each_size_and_a_width_that_is_given_wins():
+    def sizes(size="paper", **settings):
+        agent = flash_sac.make_agent(TASK, flash_sac.Config(size=size, **settings))
         nets = jax.eval_shape(agent.init, KEY).inner.nets
         widest = (max(each.shape[-1] for each in jax.tree.leaves(nets[name])) for name in ("actor", "critic"))
         return agent.sources["experience"].batch, *widest
 
     assert sizes() == (512, 4 * 128, 4 * 256) and sizes(critic_width=50, batch=8) == (8, 4 * 128, 4 * 50)
     assert sizes(blocks=0) == (512, 128, 256)
+    assert sizes("small") == (256, 4 * 64, 4 * 64) and sizes("medium") == (256, 4 * 96, 4 * 128)
 
 
 def test_weights_keep_their_norms_under_a_users_optimiser_and_statistics_follow_the_batch():
