@@ -3,7 +3,7 @@
     python benchmarks/offline.py [--only iql Hopper-v5] [--seeds 1 2] [--out DIR]
 
 It trains the teachers and records their data itself. Exits 1 if a target is missed. With --out, whatever
-has finished there is not repeated.
+has finished there is not repeated, so give a new DIR after a change of code or settings.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from runs import evaluation, print_row, repertory, score
 
 INLINE = "--launcher", "inline"
 TEACHER_SEED, GOAL = 100, 2000
+ONLINE = "sac+rlpd", "sac", "sac-ensemble"
 
 
 class Teacher(NamedTuple):
@@ -42,15 +43,23 @@ class Teacher(NamedTuple):
 class Task(NamedTuple):
     teacher: Teacher
     random_episodes: int
-    updates: int
+    updates: dict[str, int]
 
 
 # Each random policy gives about as many steps as the teacher beside it.
 TASKS = [
-    Task(Teacher("sac", "Pendulum-v1", 20_000, -800, 250, 20_000), 100, 20_000),
-    Task(Teacher("ppo", "Hopper-v5", 1_000_000, 1300, 10_000, 100_000), 4500, 30_000),
+    Task(
+        Teacher("sac", "Pendulum-v1", 20_000, -800, 250, 20_000),
+        100,
+        dict.fromkeys(["bc", "iql", "td3-bc"], 20_000),
+    ),
+    Task(
+        Teacher("ppo", "Hopper-v5", 1_000_000, 1300, 10_000, 100_000),
+        4500,
+        {"bc": 100_000, "iql": 30_000, "td3-bc": 100_000},
+    ),
 ]
-# Between two evaluations this teacher can gain 1,000, and its exploration can cost it as much.
+# This teacher may overshoot its level by 1,000, and with exploration it may return 1,000 less than without.
 PRIOR = Teacher("ppo", "Hopper-v5", 1_000_000, 2500, 10_000, 100_000, may_be_greedy=True)
 # RLPD's layer-normed ensemble, cut down for a CPU.
 ENSEMBLE = (
@@ -99,11 +108,11 @@ def print_results(agent: str, env: str, what: str, values: list[float]) -> float
 
 
 def offline_misses(task: Task, root: Path, only: set[str], seeds: list[int]) -> bool:
-    """Whether an agent is no better than `bc`, or worse than the teacher, whether that explores or not."""
+    """Whether an agent is no better than `bc`, or below the higher of the teacher's two returns."""
     env, medians = task.teacher.env, {}
-    for agent in (each for each in ("bc", "iql", "td3-bc") if only <= {each, env}):
-        flags = *INLINE, "--dataset", mixed_data(task, root)
-        returns = [score(root / f"{agent}-{env}-{n}", agent, env, task.updates, n, *flags) for n in seeds]
+    for agent in (each for each in task.updates if only <= {each, env}):
+        flags, updates = [*INLINE, "--dataset", mixed_data(task, root)], task.updates[agent]
+        returns = [score(root / f"{agent}-{env}-{n}", agent, env, updates, n, *flags) for n in seeds]
         medians[agent] = print_results(agent, env, "return", returns)
     cloned = medians.pop("bc", -np.inf)
     return any(each <= cloned or each < max(recording(task.teacher, root)[1:]) for each in medians.values())
@@ -115,7 +124,7 @@ def prior_data_misses(root: Path, only: set[str], seeds: list[int]) -> bool:
     `sac-ensemble` has the settings of `sac+rlpd` and no data, which shows how much of the gain is the data's.
     """
     env, medians = PRIOR.env, {}
-    for name in (each for each in ("sac+rlpd", "sac", "sac-ensemble") if only <= {each, env}):
+    for name in (each for each in ONLINE if only <= {each, env}):
         flags = [*INLINE, "--stop-at-return", GOAL, "--eval-episodes", 10, "--eval-every", 5000]
         flags += [] if name == "sac" else ENSEMBLE.split()
         flags += ["--dataset", recording(PRIOR, root)[0]] if name == "sac+rlpd" else []
@@ -131,6 +140,9 @@ def main() -> int:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
+    rows = [{agent, task.teacher.env} for task in TASKS for agent in task.updates]
+    if not any(set(options.only) <= row for row in [*rows, *({name, PRIOR.env} for name in ONLINE)]):
+        parser.error(f"no row has {' and '.join(options.only)}")
     with tempfile.TemporaryDirectory() as scratch:
         (root := options.out or Path(scratch)).mkdir(parents=True, exist_ok=True)
         print_row("agent", "task", "measure", "median", "each seed")
