@@ -4,7 +4,8 @@
 
 A JAX environment is always compiled, and Brax's row needs Python 3.11 or later.
 Exits 1 if a median misses its target. With --out, runs that have finished there are not repeated, and
-one that was cut short goes on. Several of these commands can share a DIR, each with rows or seeds of its own.
+one that was cut short goes on, so give a new DIR after a change of code or settings.
+Several of these commands can share a DIR, each with rows or seeds of its own.
 """
 
 import argparse
@@ -123,7 +124,7 @@ def result(row: Row, root: Path, launcher: str, seed: int) -> float:
     return float(np.mean(np.array(scores["returns"]) > -15)) if row.task == BITS else scores["mean_return"]
 
 
-def draw(rows: list[Row], root: Path, launcher: str, file: Path) -> None:
+def draw(rows: list[Row], root: Path, launcher: str, seeds: list[int] | None, file: Path) -> None:
     """Training returns, exploration included: a line for each seed."""
     from matplotlib.figure import Figure
 
@@ -132,7 +133,7 @@ def draw(rows: list[Row], root: Path, launcher: str, file: Path) -> None:
     figure = Figure(figsize=(3.2 * columns, 2.1 * lines), layout="constrained")
     for place, row in enumerate(rows, 1):
         axes = figure.add_subplot(lines, columns, place)
-        for seed in range(row.seeds):
+        for seed in seeds or range(row.seeds):
             with open(row.folder(root, launcher, seed) / "metrics.jsonl") as metrics:
                 logged = [each for each in map(json.loads, metrics) if "episode_return" in each]
             points = np.array([(each["env_steps"] / 1000, each["episode_return"]) for each in logged])
@@ -175,7 +176,7 @@ def main() -> int:
             name, steps = row.name.replace("--agent.", ""), f"{row.steps // 1000:,}k"
             print_row(name, row.task, steps, row.target or "", f"{median:.4g}", each, row.published)
         if options.curves:
-            draw(rows, root, launcher, options.curves)
+            draw(rows, root, launcher, options.seeds, options.curves)
     return int(missed)
 
 

@@ -67,9 +67,7 @@ def add_on(
     """
     replays = {name: source for name, source in agent.sources.items() if isinstance(source, Replay)}
     if not replays or any(source.stride > 1 for source in replays.values()):
-        raise UsageError(
-            "+her needs an agent that learns single steps from replay: dqn, ddpg, td3, sac or flash-sac."
-        )
+        raise UsageError("+her needs an agent that learns single steps from replay, such as dqn, td3 or sac.")
     task.require_goals()
     copies = config.her_copies
 

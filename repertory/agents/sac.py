@@ -37,10 +37,12 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     """SAC's settings."""
 
     discount: common.Discount = 0.99
-    critics: Annotated[int, about("number of critics; the losses use their minimum", ge=1, le=1_000)] = 2
+    critics: Annotated[int, about("number of critics in the ensemble", ge=1, le=1_000)] = 2
     target_critics: Annotated[
         int | None,
-        about("targets take the least of this many random critics; the actor, the mean of all", ge=1),
+        about(
+            "targets use the lowest of this many random critics, and the actor follows the mean of all", ge=1
+        ),
     ] = None
     actor_every: common.ActorEvery = 1
     entropy_in_target: Annotated[bool, about("count the next action's entropy in the critics' target")] = True
@@ -67,7 +69,7 @@ def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array)
 
 
 def actor_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
-    """alpha log pi(a|s) - min Q(s, a), with gradients through the sampled action."""
+    """alpha log pi(a|s) - min Q(s, a), through a sampled action. With `target_critics`, min becomes mean."""
     obs = first_obs(batch)
     action, log_pi = squashed(net.actor(obs)).sample_and_log_prob(seed=key)
     q = (jnp.mean if config.target_critics else jnp.min)(net.critic(obs, action), axis=1)

@@ -215,7 +215,7 @@ def with_spaces(**parts):
         ("dqn+her", changed(compute_reward=lambda *_: np.nan), {}, "NaN or infinity from .* compute_reward"),
         ("dqn+her", changed(compute_terminated=lambda self: 0), {}, r"compute_terminated\(achieved_goal, "),
         ("dqn+her", Walk, {"launcher": "compiled"}, r"compiled launcher cannot serve \+her"),
-        ("ppo+her", Walk, {}, "learns single steps from replay: dqn, ddpg"),
+        ("ppo+her", Walk, {}, "learns single steps from replay, such as dqn"),
         ("r2d2+her", Walk, {}, "learns single steps from replay"),
     ],
 )
