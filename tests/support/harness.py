@@ -171,6 +171,16 @@ def checkpoints(out):
     return checkpoint.folders(out / "checkpoints")
 
 
+def manifest(out):
+    """What the newest checkpoint says of itself."""
+    return json.loads((checkpoints(out)[-1] / "manifest.json").read_text())
+
+
+def steps_done(out):
+    """The steps of a run that was killed. Either its checkpoint or its metrics may be the later one."""
+    return max([manifest(out)["env_steps"], *series(out, "env_steps")])
+
+
 def result(out):
     return json.loads((out / "result.json").read_text())
 

@@ -1,7 +1,6 @@
 """A run whose every process is killed at once, as by a power cut, goes on and still learns."""
 
 import contextlib
-import json
 
 import harness
 import psutil
@@ -26,7 +25,7 @@ def test_a_killed_run_resumes_from_its_checkpoint_and_learns_its_task(any_launch
 
     def saved_updates():
         with contextlib.suppress(IndexError, OSError):
-            return json.loads((harness.checkpoints(tmp_path)[-1] / "manifest.json").read_text())["updates"]
+            return harness.manifest(tmp_path)["updates"]
         return 0
 
     with harness.background(*words) as run:
@@ -37,7 +36,7 @@ def test_a_killed_run_resumes_from_its_checkpoint_and_learns_its_task(any_launch
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
         harness.wait_until(lambda: not any(harness.is_alive(each.pid) for each in family), 15)
-    updates, steps = saved_updates(), harness.last(tmp_path, "env_steps") + 3000
+    updates, steps = saved_updates(), harness.steps_done(tmp_path) + 3000
     assert not (tmp_path / "result.json").exists()
     done = harness.python(
         "-m", "repertory", "resume", tmp_path, "--steps", steps, "--agent.learning-rate", 1e-3

@@ -1,7 +1,6 @@
 """Signals, and what is left after a run."""
 
 import functools
-import json
 import os
 import signal
 import threading
@@ -127,8 +126,7 @@ def test_nothing_outlives_a_killed_launcher_and_its_run_resumes(apart, tmp_path)
         harness.wait_until(lambda: not any(map(harness.is_alive, (each.pid for each in family))), 10)
     # A process shows as dead once its first thread is, a moment before the last one lets go of its sockets.
     harness.wait_until(lambda: all(map(is_free, ports)), 5)
-    saved = json.loads((harness.checkpoints(tmp_path)[-1] / "manifest.json").read_text())
-    steps = max(saved["env_steps"], harness.last(tmp_path, "env_steps")) + 100  # Either may be the later one.
+    steps = harness.steps_done(tmp_path) + 100
     assert repertory.resume(tmp_path, steps=steps, launcher="inline").env_steps >= steps
     harness.assert_never_backwards(tmp_path)
 
