@@ -56,7 +56,7 @@ TASKS = [
     Task(
         Teacher("ppo", "Hopper-v5", 1_000_000, 1300, 10_000, 100_000),
         4500,
-        {"bc": 100_000, "iql": 30_000, "td3-bc": 100_000},
+        {"bc": 100_000, "iql": 60_000, "td3-bc": 100_000},
     ),
 ]
 # This teacher may overshoot its level by 1,000, and with exploration it may return 1,000 less than without.
