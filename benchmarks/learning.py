@@ -92,7 +92,7 @@ ROWS += [
         Row("ppo", "HalfCheetah-v5", 1_000_000, 3000, "1,443 on v4 (CleanRL); 5,819 on v3 (Zoo)"),
         Row("flash-sac", "Walker2d-v5", 100_000, 2500, "3,299 on v4 (FlashSAC)"),
         Row("sac", "Walker2d-v5", 100_000, None, "690 on v4 (SimbaV2)"),
-        Row("flash-sac", "HalfCheetah-v5", 100_000, 7500, "9,815 on v4 (FlashSAC)", seeds=1),
+        Row("flash-sac", "HalfCheetah-v5", 100_000, 7500, "9,815 on v4 (FlashSAC)"),
         Row("sac", "HalfCheetah-v5", 100_000, 4000, "6,156 on v4 (SimbaV2)", seeds=1),
         Row("flash-sac", "Humanoid-v5", 100_000, 2500, "6,138 on v4 (FlashSAC)", seeds=1),
         Row("sac", "Humanoid-v5", 100_000, None, "632 on v4 (SimbaV2)", seeds=1),
