@@ -30,10 +30,12 @@ class ServerMonitor:
         self._problem = f"Nothing answers at {address}."  # Why the last attempt failed.
         self._refusal = ""  # Why no attempt can ever succeed.
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, name="server monitor", daemon=True).start()
+        self._thread = threading.Thread(target=self._watch, name="server monitor", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
+        self._thread.join(connection.LAST_CALL_SECONDS)
 
     @property
     def run_has_ended(self) -> bool:

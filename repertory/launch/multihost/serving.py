@@ -69,11 +69,16 @@ class Announcer:
 
     def __enter__(self) -> "Announcer":
         if self._address:
-            threading.Thread(target=self._post, args=(self._address,), name="announcer", daemon=True).start()
+            self._thread = threading.Thread(
+                target=self._post, args=(self._address,), name="announcer", daemon=True
+            )
+            self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
+        if self._address:
+            self._thread.join(connection.LAST_CALL_SECONDS)
 
     def announce_end(self) -> None:
         """Tells joined hosts to exit, except after SIGTERM or SIGHUP, when the run is expected back."""

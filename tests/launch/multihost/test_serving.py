@@ -1,8 +1,11 @@
 """`serve`, `join` and `replay`, over loopback."""
 
+import contextlib
 import json
 import signal
 import socket
+import threading
+import time
 
 import harness
 import pytest
@@ -12,8 +15,10 @@ from repertory.core.replay.service import Table
 from repertory.launch import cli
 from repertory.launch.launchers.launchpad import connection
 from repertory.launch.multihost import joined_job
-from repertory.launch.multihost.serving import describe
+from repertory.launch.multihost.server_monitor import ServerMonitor
+from repertory.launch.multihost.serving import Announcer, describe
 from repertory.launch.runs import preflight
+from repertory.launch.supervision.signals import StopSignals
 
 pytestmark = pytest.mark.reverb
 PACED = f"{harness.SUPPORT / 'envs.py'}:Paced"
@@ -136,6 +141,28 @@ def test_another_version_is_refused_and_a_server_that_never_comes_is_given_up(tm
     said = capsys.readouterr().err
     assert "Gave up after" in said and "HOST:PORT" in said
     assert f"runs Repertory '9.9', and this host has '{repertory.__version__}'" in said
+
+
+@pytest.mark.parametrize("command", ["serve", "join"])
+def test_a_call_in_progress_ends_before_the_command_does(command, tmp_path, monkeypatch):
+    """A Reverb call that returned while Python was shutting down would abort the process."""
+    port, connect, began, callers = harness.free_port(), connection.connect, threading.Event(), []
+
+    def connect_slowly(address):
+        callers.append(threading.current_thread())
+        began.set()
+        time.sleep(0.2)
+        return connect(address)
+
+    monkeypatch.setattr(connection, "connect", connect_slowly)
+    if command == "serve":
+        job, experiment = preflight.prepare("dqn", "CartPole-v1", tmp_path, [({"port": port}, "")], print)[:2]
+        polling = Announcer(job, experiment, StopSignals())
+    else:
+        polling = contextlib.closing(ServerMonitor(f"127.0.0.1:{port}", patience=10))
+    with polling:
+        assert began.wait(10)
+    assert not any(thread.is_alive() for thread in callers)
 
 
 @pytest.fixture(scope="module")

@@ -27,6 +27,9 @@ DESCRIPTION, TABLE_REQUESTS = "description", "orders"
 POLL_SECONDS = 0.5
 # How long the news of a run's end stays on the board, for joined hosts to read.
 END_NOTICE_SECONDS = 2.5
+# How long to wait for a thread that uses a board to end. If one of its Reverb calls returns while Python is
+# shutting down, the process aborts. A call that takes longer than this is taken to hang, and is abandoned.
+LAST_CALL_SECONDS = 1.0
 
 
 def fixed_address(job: "Job") -> str | None:
