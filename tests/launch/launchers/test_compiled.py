@@ -230,15 +230,15 @@ def test_an_observation_outside_its_discrete_space_stops_the_run(tmp_path):
 @pytest.mark.ci
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_after_a_signal_it_ends_within_five_seconds_and_resumes_exactly(number, tmp_path):
-    # Each gathering earns many seconds of updates, which must not hold the signal up.
-    flags = ["--steps", 12_000, "--envs-per-actor", 512, "--agent.replay-ratio", 1, "--checkpoint-every", 0.3]
+    # Each gathering earns seconds of updates, even on a fast CPU, and they must not hold the signal up.
+    flags = ["--steps", 12_000, "--envs-per-actor", 512, "--agent.replay-ratio", 3, "--checkpoint-every", 0.3]
     command, cut = ["train", "dqn", DELAYED, *flags], tmp_path / "cut"
     with harness.background(*command, "--out", cut) as process:
         harness.wait_until(lambda: harness.is_learning(cut) and harness.last(cut, "updates") > 1500)
         began = time.monotonic()
         process.send_signal(number)
         assert process.wait(30) == (130 if number == signal.SIGINT else -number)
-        assert time.monotonic() - began < 5 and harness.last(cut, "updates") < 11_000
+        assert time.monotonic() - began < 5 and harness.last(cut, "updates") < 30_000
     for words in (["resume", cut], [*command, "--out", tmp_path / "whole"]):
         done = harness.python("-m", "repertory", *words)
         assert done.returncode == 0, done.stderr
