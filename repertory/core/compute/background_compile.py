@@ -1,5 +1,6 @@
 """Compiles in another thread. XLA takes seconds to compile an update, on one core and without the GIL."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
@@ -8,6 +9,16 @@ import jax
 from repertory.core.activity import COMPILER_THREAD, Activity, doing
 from repertory.core.chunk import Tree
 from repertory.core.compute import xla
+
+
+@functools.cache
+def _start_compiler() -> None:
+    """Compiles a trivial function, since XLA's first use of LLVM in a process is not safe across threads.
+
+    If one thread loads a function from the cache while another makes the first compilation, the first adds to
+    LLVM's list of options while the second reads it, which can end in a segmentation fault.
+    """
+    jax.jit(lambda: 0).lower().compile()
 
 
 class BackgroundCompile:
@@ -20,6 +31,7 @@ class BackgroundCompile:
         """For a function of small arrays on one CPU device, `small` is XLA's optimisation level, 1 to 3."""
         self._jitted, self._future = jitted, None
         if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            _start_compiler()
             lowered, pool = jitted.lower(*shapes), ThreadPoolExecutor(1, COMPILER_THREAD)
             self._future = pool.submit(lowered.compile, xla.for_small_arrays(lowered, small) if small else {})
             pool.shutdown(wait=False)

@@ -178,3 +178,22 @@ def test_the_command_lines_actors_run_their_calls_in_their_own_thread_alone(laun
     words = f"train a2c calling.py:make --steps 100 --actors 1 --eval-episodes 0 --launcher {launcher}"
     subprocess.run([sys.executable, "-m", "repertory", *words.split()], cwd=tmp_path, timeout=100, check=True)
     assert set((tmp_path / "said").read_text().split()) == {"True", "1"}
+
+
+def test_a_process_first_compiles_in_the_calling_thread():
+    """Two threads that both made XLA's first use of LLVM could crash the process."""
+    script = """
+import threading
+import jax
+from repertory.core.compute.background_compile import BackgroundCompile
+
+def note(event, *_, **__):
+    if event.endswith("backend_compile_duration"):
+        print(threading.current_thread() is threading.main_thread())
+
+jax.monitoring.register_event_duration_secs_listener(note)
+for function in (jax.lax.sin, jax.lax.cos):
+    BackgroundCompile(jax.jit(function), jax.ShapeDtypeStruct((3,), "float32")).ready()
+"""
+    done = harness.python("-c", script)
+    assert done.stdout.split() == ["True", "False", "False"], done.stderr
