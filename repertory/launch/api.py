@@ -65,6 +65,7 @@ def resume(
     *,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     callback: Callable[..., object] | str | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> Result:
     """Goes on with a run from its last checkpoint. It returns and raises as `train` does.
@@ -78,6 +79,8 @@ def resume(
         env: the environment's factory again, in the same case.
         config: a settings file or a dict, whose settings replace the run's own.
         callback: as for `train`.
+        trust: run the code that the folder names, although this user did not write the folder. That marks
+            it, so that once is enough.
         **settings: as for `train`. `steps` is the new total.
     """
     started = time.monotonic()
@@ -86,7 +89,7 @@ def resume(
 
     with console.surviving_closed_output(), accelerators.hidden_from_jax():
         return resuming.resume(
-            Path(out).expanduser().absolute(), agent, env, config, settings, Caller(started, callback)
+            Path(out).expanduser().absolute(), agent, env, config, settings, Caller(started, callback), trust
         )
 
 
@@ -100,6 +103,7 @@ def sweep(
     out: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     callback: Callable[..., object] | str | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> list[Result]:
     """Trains several seeds for each point in a grid of settings, and writes one report on them all.
@@ -120,6 +124,7 @@ def sweep(
         config: as for `train`.
         callback: is called in this process with each run's rows of metrics, in which `run` is the name of
             its folder. If it returns True, that run saves and stops. If it raises, they all do.
+        trust: as for `resume`, for the runs that are in `out` already.
         **settings: as for `train`.
 
     Raises:
@@ -128,9 +133,11 @@ def sweep(
         KeyboardInterrupt: as for `train`.
     """
     from repertory.launch.base import accelerators, console
+    from repertory.launch.records.trust import admit_sweep
     from repertory.launch.runs.sweeps import sweeping
 
     with console.surviving_closed_output(), accelerators.hidden_from_jax():
+        admit_sweep(out, trust)
         return sweeping.sweep(agent, env, seeds, vary, jobs, out, config, callback, settings)
 
 
@@ -145,6 +152,7 @@ def tune(
     out: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     callback: Callable[..., object] | str | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> Path:
     """Searches for the settings that end with the best evaluation, and returns the path of `best.toml`.
@@ -167,12 +175,15 @@ def tune(
         out: the folder that gets the trials, the study and `best.toml`. By default, a new one under `runs`.
         config: as for `train`.
         callback: as for `sweep`.
+        trust: as for `sweep`.
         **settings: as for `train`.
     """
     from repertory.launch.base import accelerators, console
+    from repertory.launch.records.trust import admit_sweep
     from repertory.launch.runs.sweeps import tuning
 
     with console.surviving_closed_output(), accelerators.hidden_from_jax():
+        admit_sweep(out, trust)
         return tuning.tune(agent, env, trials, search, metric, jobs, out, config, callback, settings)
 
 

@@ -67,6 +67,9 @@ def test_a_recording_loads_whole():
 @pytest.mark.current
 def test_a_compiled_run_resumes_with_its_environments_and_its_replay(tmp_path, capsys):
     out = shutil.copytree(FIXTURES / "compiled-dqn-2", tmp_path / "run")
-    before, said = harness.result(out), repertory.resume(out, steps=600) and capsys.readouterr().err
+    before, said = (
+        harness.result(out),
+        repertory.resume(out, steps=600, trust=True) and capsys.readouterr().err,
+    )
     assert "refilled" not in said and "New episodes" not in said
     assert harness.final_state(out)[".count"] == harness.result(out)["updates"] > before["updates"] > 0

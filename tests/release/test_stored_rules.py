@@ -35,7 +35,7 @@ def test_a_stored_policy_acts_as_it_did_on_any_python_with_no_code(folder):
 def test_a_stored_run_resumes_with_its_weights_meaning_what_they_did(folder, tmp_path, capsys):
     out = shutil.copytree(folder, tmp_path / folder.name)
     before = harness.result(out)
-    result = repertory.resume(out, steps=500, **{"agent.learning_rate": 1e-12})
+    result = repertory.resume(out, steps=500, trust=True, **{"agent.learning_rate": 1e-12})
     assert result.updates > before["updates"] and "refilled" not in capsys.readouterr().err
     assert json.loads((out / "policy/policy.json").read_text())["format"] == 2
     # The normaliser's statistics go on changing, which may flip a sampled action or two.
@@ -58,7 +58,7 @@ def test_a_stored_policy_is_rebuilt_under_its_own_rules(name, tmp_path):
 def test_a_rule_cannot_be_changed_under_stored_weights(name, rule, tmp_path):
     out = shutil.copytree(FORMAT_1 / name, tmp_path / name)
     with pytest.raises(ValueError, match=f"{rule} cannot change on a resume. It was false"):
-        repertory.resume(out, steps=500, **{rule: True})
+        repertory.resume(out, steps=500, trust=True, **{rule: True})
 
 
 def test_an_export_written_on_python_3_10_opens_on_any_python():
@@ -77,7 +77,7 @@ def test_damage_to_the_parameters_of_format_1_shows_against_the_result(tmp_path)
     file.write_bytes(file.read_bytes()[:-3] + b"abc")
     with pytest.raises(ValueError, match=r"params\.safetensors is damaged.*resume"):
         repertory.load_policy(out)
-    repertory.resume(out)
+    repertory.resume(out, trust=True)
     assert_behaves_as_stored(out)
 
 
@@ -102,7 +102,7 @@ def test_a_stored_game_plays_as_it_did_and_resumes_with_its_pool_and_its_curricu
         moves = [policy({"observation": stones, "action_mask": [1, 1]}, agent=seat) for stones in (2, 4, 5)]
         assert moves == [1, 0, 1]
     assert changes.latest_values(curriculum.read(out)) == {"forgets_last_turns": ()}
-    assert repertory.resume(out, steps=3200).env_steps >= 3200
+    assert repertory.resume(out, steps=3200, trust=True).env_steps >= 3200
     after = harness.final_state(out)
     assert (pool := [name for name in before if name.startswith(".pool")])
     assert all(np.array_equal(before[name], after[name]) for name in pool)

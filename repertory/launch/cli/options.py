@@ -104,6 +104,12 @@ replacement_env = click.option(
     metavar="ENV",
     help="a Gymnasium id, module:Id or file.py:factory, if the run's environment cannot be found by name",
 )
+trust = click.option(
+    "--trust",
+    is_flag=True,
+    default=None,
+    help="run the code that a run folder names, and mark the folder as yours",
+)
 saved_policy = _combined(
     click.argument("out", metavar="DIR", type=Path),
     click.option("--best", is_flag=True, help="use the policy with the best evaluation, not the last policy"),
@@ -120,6 +126,7 @@ def playing(episodes: int) -> Decorator:
     """The flags of a command that runs a saved policy in its environment."""
     return _combined(
         saved_policy,
+        trust,
         whole_number("--episodes", 1, "number of episodes", default=episodes),
         whole_number("--seed", 0, "the seed of the environments and of sampled actions", default=0),
         click.option("--sample", is_flag=True, help="sample actions as in training, not greedily"),

@@ -1,7 +1,7 @@
 """A dataset as named columns, each with one row for each step, and an account of what became of them."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ FIELDS = (
     "timeouts",
 )
 _MOST_LISTED = 20
+_MAX_TUPLE_PARTS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +71,21 @@ def _listed(names: Iterable[str]) -> str:
 
 def column_name(field: str, path: spaces.Path) -> str:
     return "/".join([field, *map(str, path)])
+
+
+def _is_tuple_observation(value: Any) -> bool:
+    """Whether `value` holds the parts of a Tuple space. A long tuple holds rows, as from `zip(*pairs)`."""
+    short = isinstance(value, tuple) and len(value) <= _MAX_TUPLE_PARTS
+    return short and all(isinstance(part, np.ndarray | Mapping | tuple) for part in value)
+
+
+def flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Each array of a nested value, with its column's name."""
+    if isinstance(value, Mapping) or _is_tuple_observation(value):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from flatten(f"{name}/{key}" if name else str(key), part)
+    else:
+        yield name, value
 
 
 def require_memory(size: float, steps: int) -> None:

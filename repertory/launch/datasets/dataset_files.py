@@ -15,15 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from repertory.core.envs import spaces
-from repertory.core.envs.space_json import describe_spaces
 from repertory.core.errors import UsageError, one_line
 from repertory.core.storage import file_io
-from repertory.launch.datasets import buffers, field_names
-from repertory.launch.datasets.columns import Column, Columns, column_name
+from repertory.launch.datasets import buffers, field_names, minari_files
+from repertory.launch.datasets.columns import Column, Columns, flatten
 
 FORMAT = 1
-_MAX_TUPLE_PARTS = 16
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
 _TABLE_CURE = (
     "A table does not say which of its columns make up an observation. Read it with pandas, and save "
@@ -52,24 +49,10 @@ def _import_optional(module: str, what: str) -> Any:
         ) from error
 
 
-def _is_tuple_observation(value: Any) -> bool:
-    """Whether `value` holds the parts of a Tuple space. A long tuple holds rows, as from `zip(*pairs)`."""
-    short = isinstance(value, tuple) and len(value) <= _MAX_TUPLE_PARTS
-    return short and all(isinstance(part, np.ndarray | Mapping | tuple) for part in value)
-
-
-def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping) or _is_tuple_observation(value):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _flatten(f"{name}/{key}" if name else str(key), part)
-    else:
-        yield name, value
-
-
 def _from_arrays(arrays: Mapping[str, Any]) -> dict[str, Column]:
     """Makes columns from a nested mapping of arrays, which may be an open HDF5 file."""
     fields = {}
-    for name, value in _flatten("", arrays):
+    for name, value in flatten("", arrays):
         if not isinstance(getattr(value, "dtype", None), np.dtype):
             try:
                 value = np.asarray(value)
@@ -97,43 +80,6 @@ def _from_npz(archive: zipfile.ZipFile) -> dict[str, Column]:
     return fields
 
 
-def _from_minari(dataset: Any) -> Columns:
-    observation_space, action_space = dataset.observation_space, dataset.action_space
-    spaces.check_supported(observation_space, "observation")
-    spaces.check_supported(action_space, "action")
-    layouts = {
-        column_name("actions", path): (leaf.shape, leaf.dtype) for path, leaf in spaces.leaves(action_space)
-    }
-    layouts["rewards"] = (), np.float64
-    layouts.update(dict.fromkeys(["terminals", "timeouts"], ((), bool)))
-    for path, leaf in spaces.leaves(observation_space):
-        for field in ("observations", "next_observations"):
-            layouts[column_name(field, path)] = leaf.shape, leaf.dtype
-
-    @functools.cache
-    def read_all() -> dict[str, np.ndarray]:
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in layouts}
-        for episode in dataset.iterate_episodes():
-            for name, values in _flatten("observations", episode.observations):
-                parts[name].append(values[:-1])
-                parts[f"next_{name}"].append(values[1:])
-            last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
-            per_step = {
-                **dict(_flatten("actions", episode.actions)),
-                "rewards": episode.rewards,
-                "terminals": episode.terminations,
-            }
-            for name, values in {**per_step, "timeouts": np.logical_or(episode.truncations, last)}.items():
-                parts[name].append(values)
-        return {name: np.concatenate(parts.pop(name)) for name in layouts}
-
-    fields = {
-        name: Column((int(dataset.total_steps), *shape), np.dtype(dtype), lambda name=name: read_all()[name])  # type: ignore[misc]
-        for name, (shape, dtype) in layouts.items()
-    }
-    return Columns(fields, describe_spaces(observation_space, action_space, False))
-
-
 def locate(name: str | os.PathLike[str]) -> Path:
     """Finds a dataset, given a file, a Minari dataset's folder, or a downloaded Minari dataset's id."""
     path = Path(name).expanduser()
@@ -150,7 +96,7 @@ def _open(source: Any, stack: contextlib.ExitStack) -> Columns:
     if isinstance(source, Mapping):
         return Columns(_from_arrays(source))
     if hasattr(source, "iterate_episodes"):
-        return _from_minari(source)
+        return minari_files.from_dataset(source)
     if hasattr(source, "columns"):
         raise UsageError(f"dataset is a {type(source).__name__}. {_TABLE_CURE}")
     if not isinstance(source, str | os.PathLike):
@@ -161,7 +107,7 @@ def _open(source: Any, stack: contextlib.ExitStack) -> Columns:
     if path.is_dir():
         for folder in (path / "data", path):
             if (folder / "metadata.json").is_file():
-                return _from_minari(_import_optional("minari", "A Minari dataset").MinariDataset(folder))
+                return minari_files.from_folder(_import_optional("minari", "A Minari dataset"), folder, stack)
         raise UsageError(f"{path} is a folder but not a Minari dataset: it has no data/metadata.json.")
     with open(path, "rb") as file:
         magic = file.read(4)

@@ -40,11 +40,12 @@ def _leaf_space(columns: Columns, name: str) -> spaces.Space:
     return spaces.Discrete((high - low).item() + 1, start=low.item())
 
 
-def _nested_space(columns: Columns, name: str) -> spaces.Space:
+def space_of(columns: Columns, name: str) -> spaces.Space:
+    """The smallest space that holds the field `observations` or `actions`."""
     keys = {each[len(name) + 1 :].partition("/")[0] for each in columns.fields if each.startswith(f"{name}/")}
     if not keys:
         return _leaf_space(columns, name)
-    parts: dict[str, Any] = {key: _nested_space(columns, f"{name}/{key}") for key in sorted(keys)}
+    parts: dict[str, Any] = {key: space_of(columns, f"{name}/{key}") for key in sorted(keys)}
     if keys == set(map(str, range(len(keys)))):
         return spaces.Tuple([parts[str(index)] for index in range(len(keys))])
     return spaces.Dict(parts)
@@ -85,7 +86,7 @@ def from_columns(columns: Columns, with_masks: bool = True) -> EnvInfo:
         return from_description(columns.spaces, with_masks)
     convert.check_size(columns)
     _refuse_a_column_for_each_env(columns)
-    observations, actions = _nested_space(columns, "observations"), _nested_space(columns, "actions")
+    observations, actions = space_of(columns, "observations"), space_of(columns, "actions")
     if not (with_masks and "action_masks" in columns.fields and choice_sizes(actions)):
         return EnvInfo(None, observations, actions)
     count = convert.column(columns, "action_masks").shape[-1]

@@ -31,7 +31,7 @@ def registered_spec(env_id: str) -> EnvSpec:
     if env_id.startswith("ALE/"):
         if not all(importlib.util.find_spec(name) for name in ("ale_py", "cv2")):
             raise UsageError(f"{env_id} needs Repertory's extra `atari`: pip install '.[atari]' in a clone.")
-        import_code("ale_py")
+        import_code("ale_py", is_library=True)
     try:
         spec = gymnasium.spec(env_id)
     except gymnasium.error.Error as error:
@@ -56,7 +56,7 @@ def _envpool_factory(task_id: str) -> EnvPoolFactory:
             f"envpool/{task_id} needs Repertory's extra `envpool`, on Python 3.11 or later: "
             "pip install '.[envpool]' in a clone."
         )
-    known = import_code("envpool").list_all_envs()
+    known = import_code("envpool", is_library=True).list_all_envs()
     if task_id not in known:
         nearest = difflib.get_close_matches(task_id, known, n=1)
         hint = f"Did you mean 'envpool/{nearest[0]}'?" if nearest else "envpool.list_all_envs() lists them."
@@ -73,7 +73,7 @@ def _jax_env_factory(env_id: str) -> JaxEnvFactory:
             f"{env_id} needs Repertory's extra `jax-envs`{python}: pip install '.[jax-envs]' in a clone."
         )
     with contextlib.redirect_stdout(sys.stderr):  # MJX prints warnings, which `eval --json` must not.
-        known = list(library.ids(import_code(library.module)))
+        known = list(library.ids(import_code(library.module, is_library=True)))
     if name not in known:
         raise UsageError(
             f"Unknown environment {env_id!r}. {suggest(env_id, (f'{namespace}/{each}' for each in known))}"

@@ -42,14 +42,18 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def import_code(where: str) -> ModuleType:
-    """Imports a `.py` file by its path, or a module by its name."""
+def import_code(where: str, is_library: bool = False) -> ModuleType:
+    """Imports a `.py` file by its path, or a module by its name.
+
+    A module of the user's may be in the current folder. For a library, that folder stays off the import
+    path, since it may be someone else's run folder.
+    """
     from repertory.core.compute import seeds
 
     with as_usage_error(f"Cannot import {where}"), seeds.importing():
         if where.endswith(".py"):
             return _import_file(Path(where).expanduser().resolve())
-        if os.getcwd() not in sys.path:
+        if not is_library and os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         return importlib.import_module(where)
 

@@ -17,7 +17,7 @@ from repertory.core.envs.multi_agent.roster import Roster
 from repertory.core.errors import UsageError
 from repertory.core.storage.trees import named_leaves
 from repertory.core.task import Task
-from repertory.launch.lookup import agent_names, building, catalogue, factories
+from repertory.launch.lookup import agent_names, building, catalogue, factories, named_code
 from repertory.launch.lookup.env_info import EnvInfo
 from repertory.launch.settings import fields
 
@@ -69,7 +69,7 @@ def rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
     """
     description, env, key = saved.description, saved.env, seeds.random_key(0)
     if agent is None and not catalogue.is_built_in(description.get("agent")):
-        name = description.get("agent") or "the factory that it was trained with"
+        name = named_code.inert(description.get("agent") or "the factory that it was trained with")
         raise UsageError(f"{why}. To rebuild the policy, pass its agent: {name}.")
     factory = agent_names.find_agent(agent or description["agent"])
     config = fields.override(factories.default_config(factory), description["config"], "agent.")

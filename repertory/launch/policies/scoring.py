@@ -21,10 +21,11 @@ from repertory.core.loops import evaluator
 from repertory.launch.base.console import say
 from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.job.resolve import env_maker
-from repertory.launch.lookup import env_names, origins
+from repertory.launch.lookup import env_names, named_code, origins
 from repertory.launch.policies import game_play
 from repertory.launch.policies.saved_policy import SavedPolicy, choose
 from repertory.launch.records import run_folder
+from repertory.launch.records import trust as folder_trust
 from repertory.launch.settings import fields
 from repertory.launch.settings.run_settings import RunSettings
 
@@ -36,7 +37,6 @@ def _find_env(description: dict[str, Any], out: Path) -> Any:
     if description["env"] is None:
         how = "on an environment with no importable name" if description["has_env"] else "with no environment"
         raise UsageError(f"{out} was trained {how}. Give --env.")
-    run_folder.expose_code(description)
     try:
         return env_names.find_env(description["env"])
     except UsageError as error:
@@ -134,6 +134,7 @@ def score(
     agent: str | None,
     env_kwargs: Any = None,
     wrapper: Sequence[str] = (),
+    trust: bool = False,
     purpose: str = "eval",
     opponent: str | None = None,
     player: str | None = None,
@@ -149,8 +150,12 @@ def score(
     run = _settings(out, description, env, env_kwargs)
     if wrapper:
         run = fields.override(run, {"wrapper": wrapper})
-    if run.wrapper:
-        run_folder.expose_code(description)
+    from_folder = {
+        "wrapper": () if wrapper else run.wrapper,
+        "env_kwargs": run.env_kwargs if env_kwargs is None else {},
+    }
+    needed = [*([] if env else folder_trust.in_env(description)), *named_code.in_settings(from_folder)]
+    folder_trust.admit(out, description, needed, trust)
     source = env_names.find_env(env) if env else _find_env(description, out)
     policy = SavedPolicy(choose(out, best), sample, seed, agent)
     make_env = adapt(dataclasses.replace(env_maker(source, run), masked=policy.takes_mask))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from repertory.core.envs.changes import Change
     from repertory.core.envs.jax_envs.jax_env import JaxEnv
     from repertory.launch.job.job import Job
+    from repertory.launch.lookup.named_code import Named
 
 FILE_NAME = "env-changes.json"
 _FORMAT = 1
@@ -33,6 +34,21 @@ def read(out: Path) -> str:
         return changes.encode(changes.decode(json.dumps(stored["changes"])))
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{out / FILE_NAME} is damaged. {one_line(error)}") from error
+
+
+def named_in(text: str) -> list["Named"]:
+    """What in some changes may run code: each method that is called, and text that could name code."""
+    from repertory.core.envs import changes
+    from repertory.launch.lookup import named_code
+
+    found = []
+    for each in changes.decode(text):
+        if each.args is not None:
+            found.append(named_code.Named(f"{FILE_NAME} calls", each.name))
+        found += named_code.in_arguments(
+            f"{FILE_NAME} gives {each.name}", [each.value, each.args, each.kwargs]
+        )
+    return found
 
 
 class Reader:
@@ -100,6 +116,7 @@ class ActorEnvs:
     def _add(self, name: str, **fields: Any) -> None:
         from repertory.core.envs import changes
         from repertory.core.storage import file_io
+        from repertory.launch.records import trust_mark
 
         earlier = changes.decode(read(self._job.out))
         new = changes.Change(earlier[-1].number + 1 if earlier else 0, name, **fields)
@@ -112,6 +129,8 @@ class ActorEnvs:
                 f"The run's changes to its environments have passed {_MOST_BYTES:,} bytes, and every new "
                 "actor must repeat them. Call a method only when something changes, or use set_attr."
             )
+        if code := named_in(changes.encode([new])):
+            trust_mark.add(self._job.out, json.loads((self._job.out / "run.json").read_bytes()), code)
         file_io.write(self._job.out / FILE_NAME, f'{{"format": {_FORMAT}, "changes": {text}}}\n'.encode())
 
 

@@ -8,23 +8,20 @@ import platform
 import re
 import shlex
 import shutil
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import filelock
-import gymnasium
 import pydantic
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.errors import UsageError
 from repertory.core.storage import file_io
-from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.lookup import catalogue, origins, wrapper_names
+from repertory.launch.lookup import catalogue, named_code, origins, wrapper_names
 from repertory.launch.lookup.fingerprint import fingerprint
-from repertory.launch.records import curriculum, json_lines, metrics_file
+from repertory.launch.records import curriculum, json_lines, metrics_file, trust_mark
 from repertory.launch.records.result import Result
 from repertory.launch.settings import settings_file
 
@@ -86,7 +83,7 @@ def discard(out: Path, also: str | None, has_warm_start: bool) -> None:
     """
     has_saved = any((out / name).exists() for name in ("policy", "checkpoints/000001"))
     if not (any(row["updates"] for row in metrics_file.rows(out)) if has_warm_start else has_saved):
-        for name in filter(None, ["run.json", *_RUN_FILES, also]):
+        for name in filter(None, ["run.json", trust_mark.FILE_NAME, *_RUN_FILES, also]):
             if (out / name).is_dir():
                 shutil.rmtree(out / name, ignore_errors=True)
             else:
@@ -160,6 +157,14 @@ def identity(job: "Job") -> dict[str, Any]:
     return {"agent": job.agent_name, "env": job.env_name, "fingerprints": fingerprints}
 
 
+def _mark_as_own(job: "Job", description: Mapping[str, Any]) -> None:
+    """Marks the code of a job that is about to run. A curriculum's changes only keep a mark that they had."""
+    code = [trust_mark.DESCRIPTION, *named_code.in_run(job.run)]
+    with contextlib.suppress(UsageError):  # A new run has no `run.json` yet.
+        code += trust_mark.covered(job.out, describe(job.out), curriculum.named_in(curriculum.read(job.out)))
+    trust_mark.add(job.out, description, code)
+
+
 def write_description(job: "Job") -> None:
     """Writes `config.toml` and then `run.json`, whose presence is what marks the folder as a run."""
     description: dict[str, Any] = {"format": FORMAT, **identity(job)}
@@ -168,18 +173,10 @@ def write_description(job: "Job") -> None:
     for package in ("repertory", "jax", "gymnasium"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             description["versions"][package] = importlib.metadata.version(package)
+    _mark_as_own(job, description)
     with writing(job.out):
         file_io.write(job.out / "config.toml", settings_file.to_toml(job.run, job.config).encode())
         file_io.write_json(job.out / "run.json", description)
-
-
-def expose_code(description: Mapping[str, Any]) -> None:
-    """Restores the import path and the Gymnasium registration that the names in a `run.json` need."""
-    sys.path += [folder for folder in description["import_path"] if folder not in sys.path]
-    if description["env_spec"]:
-        with as_usage_error("Cannot read the env_spec in run.json"):
-            spec = EnvSpec.from_json(description["env_spec"])
-        gymnasium.registry.setdefault(spec.id, spec)
 
 
 def describe(out: Path) -> dict[str, Any]:

@@ -20,9 +20,9 @@ from repertory.core.storage import checkpoint
 from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
-from repertory.launch.lookup import catalogue
+from repertory.launch.lookup import catalogue, named_code
 from repertory.launch.policies import rebuilding
-from repertory.launch.records import curriculum, run_folder
+from repertory.launch.records import curriculum, run_folder, trust
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.result import Result
 from repertory.launch.runs import preflight, stored_settings, training
@@ -31,8 +31,17 @@ from repertory.launch.supervision import recovery
 from repertory.launch.supervision.run_state import RunState
 
 
+def _code_in_settings(
+    out: Path, saved: recovery.VerifiedCheckpoint | None, asked: Mapping[str, Any]
+) -> list[named_code.Named]:
+    """The code in those of the stored settings that the caller has not replaced."""
+    stored = stored_settings.still_valid(out, stored_settings.of_the_run(out, saved), asked)
+    replaced = {name.replace("-", "_") for name in asked}
+    kept = {name: value for name, value in stored.items() if name.replace("-", "_") not in replaced}
+    return named_code.in_settings(kept, f"{out / 'config.toml'}: ")
+
+
 def _agent_and_env(out: Path, description: Mapping[str, Any], agent: Any, env: Any) -> tuple[Any, Any]:
-    run_folder.expose_code(description)
     agent, env = agent or description["agent"], env or description["env"]
     for word, found in (("agent", agent), ("env", env if description["has_env"] else "")):
         if found is None:
@@ -124,17 +133,26 @@ def _result_if_finished(
     return rebuilding.ensure_policy(job, experiment, saved.folder, result)
 
 
-def resume(out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any], caller: Caller) -> Result:
+def resume(
+    out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any], caller: Caller, is_trusted: bool
+) -> Result:
     """Runs `repertory.resume`, whose docstring gives the arguments."""
     description = run_folder.describe(out)
     flags, arrays = training.split_dataset(flags)
     if arrays is not None:
         say("The run goes on with the dataset that it has stored, not with the arrays given.")
     with run_folder.locked(out):
-        agent, env = _agent_and_env(out, description, agent, env)
         given = overrides.as_layer(config)
         asked = {**given[0], **flags}
         saved = recovery.latest_checkpoint(out)
+        needed = [
+            *([] if agent else trust.in_agent(description)),
+            *([] if env else trust.in_env(description)),
+            *_code_in_settings(out, saved, asked),
+            *trust.in_other_files(out),
+        ]
+        trust.admit(out, description, needed, is_trusted)
+        agent, env = _agent_and_env(out, description, agent, env)
         in_file = stored_settings.in_folder(out, saved, agent)
         stored = stored_settings.still_valid(out, in_file, asked)
         layers = [(stored, f"{out / 'config.toml'}: "), given, (flags, "")]

@@ -35,16 +35,24 @@ def _filled(edited: Mapping[str, Any], before: Mapping[str, Any], names: Collect
     return {**{name: value for name, value in before.items() if name in missing}, **edited}
 
 
-def in_folder(out: Path, saved: VerifiedCheckpoint | None, agent: Any) -> dict[str, Any]:
-    """The run's `config.toml`. A setting that is missing there stays as the checkpoint has it."""
+def of_the_run(out: Path, saved: VerifiedCheckpoint | None) -> dict[str, Any]:
+    """The run's `config.toml`. A run setting that is missing there stays as the checkpoint has it."""
     stored = run_folder.settings(out)
     if saved is None:
         return stored
-    before, config = at_checkpoint(saved), factories.default_config(agent_names.find_agent(agent))
+    before = at_checkpoint(saved)
     if stored.get("epochs", "none") != "none":  # A budget in epochs replaces the one in steps.
         del before["steps"]
-    table = _filled(stored["agent"], before["agent"], fields.hints(config))
-    return {**_filled(stored, before, before), "agent": table}
+    return _filled(stored, before, before)
+
+
+def in_folder(out: Path, saved: VerifiedCheckpoint | None, agent: Any) -> dict[str, Any]:
+    """The same, with the agent's missing settings too. This imports the agent."""
+    stored = of_the_run(out, saved)
+    if saved is None:
+        return stored
+    config = factories.default_config(agent_names.find_agent(agent))
+    return {**stored, "agent": _filled(stored["agent"], at_checkpoint(saved)["agent"], fields.hints(config))}
 
 
 def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -21,6 +21,7 @@ from repertory.launch.cli.command import Command
 @click.argument("out", metavar="DIR")
 @click.option("--agent", metavar="AGENT", help="your own agent's factory, if it cannot be found by name")
 @options.replacement_env
+@options.trust
 @options.run_settings
 def command(out: str, agent: str | None, env: str | None, config: str | None, **settings: Any) -> None:
     """Continue a run from its last checkpoint."""

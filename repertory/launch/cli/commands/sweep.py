@@ -31,6 +31,7 @@ from repertory.launch.cli.command import Command
     "--jobs", 1, "number of runs at a time; compiled, a setting's seeds count as one", default=1
 )
 @click.option("--out", metavar="DIR", help="the folder for all run folders (default: a new one under runs/)")
+@options.trust
 @options.run_settings
 def command(
     agent: str,
