@@ -1,6 +1,7 @@
 """The Optuna study of `tune`, which is kept in a journal file beside its trials' run folders."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,9 +14,11 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.launch.base.user_errors import as_usage_error
+from repertory.launch.records import json_lines
 from repertory.launch.runs.sweeps.search_space import Dimension
 
 FILE_NAME, STUDY_NAME = "study.log", "repertory"
+_CREATE_STUDY = b'{"op_code":0,'
 # The first trials are drawn at random, and are not pruned. Nor is any trial in the first part of its run.
 _RANDOM_TRIALS, _UNPRUNED_TRIALS, _UNPRUNED_SHARE = 5, 3, 1 / 3
 
@@ -40,6 +43,24 @@ def _quietly() -> Iterator[None]:
         optuna.logging.set_verbosity(before)
 
 
+def _drop_torn_line(file: Path) -> None:
+    """A crash can leave half a line at the journal's end, which would spoil the next line written.
+
+    If later starts have failed on it, only their own requests to create the study come after it.
+    """
+    lines = file.read_bytes().splitlines() if file.exists() else []
+    whole = list(itertools.takewhile(_is_json, lines))
+    if all(line.startswith(_CREATE_STUDY) or not _is_json(line) for line in lines[len(whole) :]):
+        json_lines.keep_first(file, len(whole))
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except ValueError:
+        return False
+
+
 class Study:
     """It draws settings by TPE, and prunes a trial whose best evaluation is below the others' median."""
 
@@ -51,6 +72,7 @@ class Study:
         if not (out / FILE_NAME).exists() and any(out.glob("*/run.json")):
             raise UsageError(f"{out} has runs, and no {FILE_NAME}. Choose another --out.")
         with as_usage_error(f"Cannot open the study {out / FILE_NAME}"), _quietly():
+            _drop_torn_line(out / FILE_NAME)
             storage = journal.JournalStorage(journal.JournalFileBackend(str(out / FILE_NAME), _NoLock()))  # type: ignore[arg-type]
             self._study = optuna.create_study(
                 storage=storage,
