@@ -1,9 +1,31 @@
 """Keeps compiled functions on disk, so that other nodes and later runs do not compile them again."""
 
+import contextlib
 import os
 from pathlib import Path
 
 _FOLDER = "JAX_COMPILATION_CACHE_DIR"
+_MAX_SIZE, _NO_LIMIT = "JAX_COMPILATION_CACHE_MAX_SIZE", "-1"
+
+
+def _unfinished(folder: Path) -> list[Path]:
+    names = set(os.listdir(folder))
+    entries = (name for name in names if name.endswith("-cache"))
+    return [folder / name for name in entries if f"{name.removesuffix('-cache')}-atime" not in names]
+
+
+def _drop_unfinished(folder: Path) -> None:
+    """JAX writes an entry, and then its `-atime` file. A process that is killed may leave only the first.
+
+    That entry may be cut short, and on jax 0.6 it makes every later write fail.
+    """
+    with contextlib.suppress(OSError):  # That includes the lock's timeout. The next start tries again.
+        if _unfinished(folder):
+            import filelock  # Most starts do without it.
+
+            with filelock.FileLock(folder / ".lockfile", timeout=2):  # JAX holds this while it writes.
+                for entry in _unfinished(folder):
+                    entry.unlink()
 
 
 def environment() -> dict[str, str]:
@@ -15,9 +37,11 @@ def environment() -> dict[str, str]:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except (OSError, RuntimeError):
         return {}
+    if os.environ.get(_MAX_SIZE) != _NO_LIMIT:  # With no limit, JAX writes no `-atime` files.
+        _drop_unfinished(folder)
     settings = {
         _FOLDER: str(folder),
-        "JAX_COMPILATION_CACHE_MAX_SIZE": str(256 * 2**20),
+        _MAX_SIZE: str(256 * 2**20),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
     }
     return {
