@@ -200,7 +200,8 @@ def load_policy(
         path: a run folder, or the `policy` or `best` folder inside one.
         sample: explore as at the end of training, where the default is to act greedily.
         seed: the seed of the sampled actions.
-        agent: a custom agent's factory. It is used only if JAX can no longer read the saved function.
+        agent: a custom agent's factory. It is used only if JAX could not export the policy, or can no
+            longer read the export.
     """
     from repertory.launch.policies.loading import LoadedPolicy
 

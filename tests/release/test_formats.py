@@ -58,6 +58,11 @@ def test_a_stored_run_still_scores_well_above_chance(capsys):
     assert json.loads(capsys.readouterr().out)["mean_return"] > 60
 
 
+def test_a_policy_with_no_export_acts_as_it_did_given_its_agent():
+    policy = repertory.load_policy(FIXTURES / "unexported-policy-3", agent="calling_back:make_agent")
+    assert policy(np.arange(16)).tolist() == [0, 1, 2, 2, 2, 1, 1, 1, 2, 1, 0, 2, 2, 3, 2, 0]
+
+
 def test_a_recording_loads_whole():
     _, experiment, sampler = harness.prepare("bc", None, dataset=FIXTURES / "dataset-1.npz", validation=0)
     assert sampler.updates_per_epoch("dataset") * 128 == 2 * 10

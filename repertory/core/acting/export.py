@@ -1,6 +1,8 @@
 """A policy's acting function as a `jax.export` program, which runs without the code that defined it."""
 
 import contextlib
+import functools
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,14 +38,20 @@ def deserialize(data: bytes) -> Any:
             stack.enter_context(_with_option(option, True))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", DeprecationWarning)
-        return export.deserialize(bytearray(data))
+        program = export.deserialize(bytearray(data))
+        # JAX checks a program only as it writes one. A host callback would call whatever its file points at.
+        if found := re.search(r'custom_call @"?(\w*callback\w*)', program.mlir_module()):
+            raise ValueError(f"it would call back into Python, through {found[1]}")
+        return program
 
 
-def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: bool) -> Any:
-    """Exports `(params, carry, obs, first, key) -> (action, carry)` for any batch size.
+def acting_function(
+    policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: bool, vectorised: bool
+) -> Callable[..., Any]:
+    """The function `(params, carry, obs, first, key) -> (action, carry)`, for any batch size.
 
-    The tree arguments only give shapes, for a batch of one. The exported program takes and returns each tree
-    as a flat list of arrays.
+    The tree arguments only give shapes, for a batch of one. The function takes and returns each tree as a
+    flat list of arrays. Unless it is `vectorised`, it takes the rows in turn, which any policy allows.
     """
     structure = jax.tree.structure((params, carry, obs))
 
@@ -63,6 +71,12 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
         keys = jax.random.split(key, first.shape[0])
         return jax.lax.map(lambda row: one(params, *row), (carry, obs, first, keys))
 
+    return many if vectorised else in_turn
+
+
+def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: bool) -> Any:
+    """Exports `acting_function`, whose docstring gives the arguments."""
+    function = functools.partial(acting_function, policy, params, carry, obs, greedy)
     (size,) = export.symbolic_shape("n")
 
     def batched(tree: Tree) -> list[Any]:
@@ -71,11 +85,11 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
     first, key = jax.ShapeDtypeStruct((size,), bool), jax.ShapeDtypeStruct((2,), np.uint32)
     shapes = jax.tree.leaves(params), batched(carry), batched(obs), first, key
     try:
-        return export_for_all_platforms(many, *shapes)
+        return export_for_all_platforms(function(vectorised=True), *shapes)
     except NotImplementedError:
         # A row may choose its own filters, as an opponent in self-play does. XLA batches such a convolution
         # only if it knows the number of rows.
-        return export_for_all_platforms(in_turn, *shapes)
+        return export_for_all_platforms(function(vectorised=False), *shapes)
 
 
 def export_for_all_platforms(function: Callable[..., Any], *shapes: Any) -> Any:

@@ -117,7 +117,7 @@ saved_policy = _combined(
     click.option(
         "--agent",
         metavar="AGENT",
-        help="your own agent's factory: for inspect, for ONNX, or if JAX can no longer read the saved policy",
+        help="your own agent's factory: for inspect, for ONNX, or if the policy has no export that JAX reads",
     ),
 )
 

@@ -13,9 +13,11 @@ from repertory.core.acting.export import export_for_all_platforms
 from repertory.core.chunk import Array
 from repertory.core.compute import seeds
 from repertory.core.envs import masks, spaces
+from repertory.core.errors import UsageError
 from repertory.core.storage import file_io
 from repertory.launch.base import output_files
-from repertory.launch.policies.saved_policy import SavedPolicy, choose
+from repertory.launch.policies import policy_files
+from repertory.launch.policies.saved_policy import SavedPolicy, choose, find_folder
 
 
 def _as_32_bits(dtype: Any) -> Any:
@@ -87,7 +89,12 @@ def write(out: Path, file: Path, best: bool, agent: Any, player: Any) -> str:
     """Writes a run's policy to `file`, and returns a sentence on how to call it."""
     is_onnx = file.suffix.lower() == ".onnx"
     output_files.check(file, ".onnx" if is_onnx else ".jax", "ONNX or a file for jax.export")
-    policy = SavedPolicy(choose(out, best), False, 0, agent).for_player(player)
+    folder = find_folder(choose(out, best))
+    if not is_onnx and (error := policy_files.why_not_exported(policy_files.read_description(folder))):
+        raise UsageError(
+            f"JAX cannot export this policy ({error}). `repertory.load_policy` runs it, given agent=."
+        )
+    policy = SavedPolicy(folder, False, 0, agent).for_player(player)
     if is_onnx:
         from repertory.launch.policies import onnx_export  # It imports the training libraries.
 

@@ -70,7 +70,9 @@ def rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
     description, env, key = saved.description, saved.env, seeds.random_key(0)
     if agent is None and not catalogue.is_built_in(description.get("agent")):
         name = named_code.inert(description.get("agent") or "the factory that it was trained with")
-        raise UsageError(f"{why}. To rebuild the policy, pass its agent: {name}.")
+        raise UsageError(
+            f"{why}. To rebuild the policy, pass its agent: {name}. Use --agent, or agent= in Python."
+        )
     factory = agent_names.find_agent(agent or description["agent"])
     config = fields.override(factories.default_config(factory), description["config"], "agent.")
     how = [bool(description.get(name)) for name in ("has_dataset", "add_normaliser")]

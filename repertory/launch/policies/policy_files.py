@@ -2,6 +2,7 @@
 
 The parameters are replaced again and again while the other files stay, so they carry their own checksum.
 `policy.json` has its own too, and those of the exported functions. Format 1 has none of these.
+Format 3 is only for a policy that could not be exported, which has no exported functions.
 """
 
 import contextlib
@@ -16,8 +17,9 @@ import numpy as np
 
 from repertory.core.errors import UsageError
 from repertory.core.storage import file_io
+from repertory.launch.lookup import named_code
 
-FORMAT = 2
+FORMAT, _FORMAT_WITH_EXPORTS = 3, 2
 SCORE_FORMAT = 1
 DESCRIPTION, PARAMS = "policy.json", "params.safetensors"
 EXPORTS = {"greedy": "greedy.jaxexport", "sample": "sample.jaxexport"}
@@ -56,7 +58,8 @@ def damaged(file: Path, why: str) -> UsageError:
 def fixed_files(description: Mapping[str, Any], exports: Mapping[str, bytes]) -> dict[str, bytes]:
     """The files that never change. `policy.json` is last, since it marks a folder as a policy."""
     checksums = {name: _sha256(data) for name, data in exports.items()}
-    stored = json.loads(json.dumps({"format": FORMAT, **description, "files": checksums}, default=str))
+    version = _FORMAT_WITH_EXPORTS if exports else FORMAT
+    stored = json.loads(json.dumps({"format": version, **description, "files": checksums}, default=str))
     stored["sha256"] = _description_checksum(stored)
     return {**exports, DESCRIPTION: json.dumps(stored, indent=2).encode() + b"\n"}
 
@@ -71,6 +74,11 @@ def read_description(folder: Path) -> dict[str, Any]:
     if has_checksum and description.get("sha256") != _description_checksum(description):
         raise damaged(folder / DESCRIPTION, "it does not match its checksum")
     return description
+
+
+def why_not_exported(description: Mapping[str, Any]) -> str | None:
+    """The error that the export ended with, if the policy was saved as its parameters alone."""
+    return named_code.inert(description["export_error"]) if "export_error" in description else None
 
 
 def read_export(folder: Path, description: Mapping[str, Any], name: str) -> bytes:
@@ -112,7 +120,7 @@ def read_params_if_intact(folder: Path) -> bytes | None:
     """A policy's parameters as the learner publishes them, or None if any file is missing or damaged."""
     try:
         description = read_description(folder)
-        for name in EXPORTS.values():
+        for name in () if why_not_exported(description) else EXPORTS.values():
             read_export(folder, description, name)
         return b"".join(array.tobytes() for array in read_params(folder, description))
     except file_io.TooNew:

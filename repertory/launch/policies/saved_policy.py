@@ -32,7 +32,8 @@ def choose(out: Path, best: bool) -> Path:
     return out / "best" if best else out
 
 
-def _find_folder(path: Path) -> Path:
+def find_folder(path: Path) -> Path:
+    """The folder that has `policy.json`, given that folder or a run's."""
     for folder in (path, path / "policy"):
         if (folder / policy_files.DESCRIPTION).is_file():
             return folder
@@ -53,7 +54,7 @@ class SavedPolicy:
         takes_mask: whether an action mask is part of each observation.
         memory: the shape and the dtype of each array of the policy's carry.
         remembers: whether its actions depend on that carry.
-        program: the exported acting function, which takes `params` first.
+        program: its `call` is the acting function, which takes `params` first.
         folder: where it is stored.
         description: its `policy.json`.
         env: the spaces and the rules that it was trained with.
@@ -63,7 +64,7 @@ class SavedPolicy:
     """
 
     def __init__(self, path: Path, sample: bool, seed: int, agent: Any) -> None:
-        self.folder = folder = _find_folder(path)
+        self.folder = folder = find_folder(path)
         self.description = description = policy_files.read_description(folder)
         try:
             self._describe(description)
@@ -77,13 +78,8 @@ class SavedPolicy:
         self.player: str | None = None
         self.samples = sample
         self._key, self._carry = seeds.random_key(seed, "policy"), self._blank_carry(0)
-        name = policy_files.EXPORTS["sample" if sample else "greedy"]
         with accelerators.hidden_from_jax():
-            try:
-                self._use(export.deserialize(policy_files.read_export(folder, description, name)))
-            except Exception as error:
-                why = f"JAX cannot read {folder / name} ({one_line(error)})"
-                self._use(self._export_again(agent, sample, why))
+            self._load_program(agent)
 
     def act(self, obs: Tree, first: np.ndarray, paused: np.ndarray | None = None) -> np.ndarray:
         """An action for each observation. The memory is reset where `first`, and unchanged where `paused`."""
@@ -187,9 +183,26 @@ class SavedPolicy:
             params, *examples = devices.on_host((self.params, *inputs))
             return functools.partial(jax.jit(step).lower(params, *examples).compile(), params)
 
-    def _export_again(self, agent: Any, sample: bool, why: str) -> Any:
+    def _load_program(self, agent: Any) -> None:
+        if error := policy_files.why_not_exported(self.description):
+            why = f"{self.folder} has only parameters, since JAX could not export the policy ({error})"
+            self._use(
+                types.SimpleNamespace(
+                    call=export.acting_function(*self._from_code(agent, why), vectorised=False)
+                )
+            )
+            return
+        name = policy_files.EXPORTS["sample" if self.samples else "greedy"]
+        try:
+            self._use(export.deserialize(policy_files.read_export(self.folder, self.description, name)))
+        except Exception as unreadable:
+            why = f"JAX cannot read {self.folder / name} ({one_line(unreadable)})"
+            self._use(export.export_policy(*self._from_code(agent, why)))
+
+    def _from_code(self, agent: Any, why: str) -> tuple[Any, Tree, Tree, Tree, bool]:
+        """The arguments from which `export` makes the acting function again."""
         from repertory.launch.policies import from_code  # It imports the training libraries.
 
         built, _, task, params, carry, *_ = from_code.rebuild(self, agent, why)
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
-        return export.export_policy(built.policy, shapes, carry, task.observation, greedy=not sample)
+        return built.policy, shapes, carry, task.observation, not self.samples

@@ -10,11 +10,13 @@ from typing import Any
 
 import jax
 
-from repertory.core.errors import UsageError
+from repertory.core.errors import UsageError, one_line
 from repertory.core.run.experiment import Experiment
 from repertory.core.storage import file_io
 from repertory.core.storage.trees import named_leaves
+from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
+from repertory.launch.lookup import catalogue
 from repertory.launch.policies import policy_files
 from repertory.launch.records import metrics_file
 
@@ -32,6 +34,8 @@ def _best_score(out: Path) -> float:
 class PolicyWriter:
     """After the first save, only the file of parameters is replaced, so a folder is valid at every moment.
 
+    A policy that JAX cannot export is saved as its parameters alone.
+
     Attributes:
         sha256: the SHA-256 of the parameters in `policy`, once they have been saved.
     """
@@ -41,9 +45,11 @@ class PolicyWriter:
         self._described: set[str] = set()
         self.sha256: str | None = None
         self._best = _best_score(job.out)
+        if not catalogue.is_built_in(job.agent_name):
+            self.prepare()  # If the user's own code cannot be exported, they should hear so at the start.
 
     def prepare(self) -> None:
-        """Exports the policy ahead of the first save. If that fails, the save itself will raise the error."""
+        """Exports the policy ahead of the first save, which is left to raise any other error."""
         with contextlib.suppress(Exception):
             _ = self._files
 
@@ -74,14 +80,29 @@ class PolicyWriter:
         policy_files.write_params(folder, named_leaves(self._experiment.params.from_bytes(params_bytes)))
         for file, data in files.items():
             file_io.write(folder / file, data)
+        if files:  # Before a resume, the agent's code may have been one that could be exported.
+            for stale in set(policy_files.EXPORTS.values()) - files.keys():
+                (folder / stale).unlink(missing_ok=True)
         self._described.add(name)
+
+    def _export(self) -> tuple[dict[str, bytes], dict[str, str]]:
+        """The exported functions by their files' names, or else an entry for `policy.json` on why not."""
+        try:
+            return {
+                file: bytes(self._experiment.exported_policy(greedy=mode == "greedy").serialize())
+                for mode, file in policy_files.EXPORTS.items()
+            }, {}
+        except Exception as error:
+            say(
+                f"JAX cannot export this policy ({one_line(error)}). Its parameters are saved all the same. "
+                "To use them, give the agent again, with --agent or agent=."
+            )
+            return {}, {"export_error": one_line(error)}
 
     @functools.cached_property
     def _files(self) -> dict[str, bytes]:
-        job, experiment, files = self._job, self._experiment, {}
-        carry = experiment.carry_shapes
-        for mode, file in policy_files.EXPORTS.items():
-            files[file] = bytes(experiment.exported_policy(greedy=mode == "greedy").serialize())
+        job, experiment = self._job, self._experiment
+        carry, (files, failure) = experiment.carry_shapes, self._export()
         description = {
             "agent": job.agent_name,
             "config": dataclasses.asdict(job.config),
@@ -96,5 +117,6 @@ class PolicyWriter:
             "params": list(named_leaves(experiment.params.shapes)),
             "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],
             "carry_is_noise": experiment.agent.policy.carry_is_noise,
+            **failure,
         }
         return policy_files.fixed_files(description, files)
