@@ -1,4 +1,6 @@
-# Push both images to your registry, name them below, and: kubectl apply -f docker/kubernetes.yaml
+# Push both images to your registry, name them below, and:
+#   openssl genpkey -algorithm ed25519 | kubectl create secret generic repertory-key --from-file=key=/dev/stdin
+#   kubectl apply -f docker/kubernetes.yaml
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: { name: repertory-runs }
@@ -34,14 +36,18 @@ spec:
       containers:
         - name: learner
           image: repertory:cuda
-          args: [serve, dqn, CartPole-v1, --port, "4000", --actors, "0", --out, /runs/run]
+          args: [serve, dqn, CartPole-v1, --port, "4000", --key, /etc/repertory/key, --actors, "0", --out, /runs/run]
           ports: [{ containerPort: 4000 }]
           resources:
             requests: { cpu: "2", memory: 8Gi }
             limits: { nvidia.com/gpu: 1 }
           securityContext: { allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }
-          volumeMounts: [{ name: runs, mountPath: /runs }]
-      volumes: [{ name: runs, persistentVolumeClaim: { claimName: repertory-runs } }]
+          volumeMounts:
+            - { name: runs, mountPath: /runs }
+            - { name: key, mountPath: /etc/repertory, readOnly: true }
+      volumes:
+        - { name: runs, persistentVolumeClaim: { claimName: repertory-runs } }
+        - { name: key, secret: { secretName: repertory-key, defaultMode: 0440 } }
 ---
 # A Deployment starts its pods again when the run ends. They then wait for another: delete it, or scale it to 0.
 apiVersion: apps/v1
@@ -54,15 +60,17 @@ spec:
     metadata: { labels: { app: repertory, role: actor } }
     spec:
       automountServiceAccountToken: false
-      securityContext: { runAsNonRoot: true, runAsUser: 1000 }
+      securityContext: { runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000 }
       containers:
         - name: actor
           image: repertory:cpu
-          args: [join, "repertory-learner:4000", --actors, "1", --patience, none]
+          args: [join, "repertory-learner:4000", --key, /etc/repertory/key, --actors, "1", --patience, none]
           resources: { requests: { cpu: "1", memory: 1Gi } }
           securityContext: { allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }
+          volumeMounts: [{ name: key, mountPath: /etc/repertory, readOnly: true }]
+      volumes: [{ name: key, secret: { secretName: repertory-key, defaultMode: 0440 } }]
 ---
-# Reverb has no authentication. This has an effect only where the cluster's network plug-in enforces policies.
+# Only the actors need to reach the learner.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: { name: repertory-learner }

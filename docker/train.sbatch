@@ -1,6 +1,7 @@
 #!/bin/bash
 # sbatch docker/train.sbatch AGENT ENV [flags], with `repertory` on the PATH of every node.
 # The first component is the learner's node, and the second is the actors'.
+# All nodes read the key from your shared home. If you have none, give --key a file that they can all read.
 #SBATCH --job-name=repertory --requeue --open-mode=append --time=24:00:00 --signal=B:USR1@300
 #SBATCH --nodes=1 --ntasks=1 --cpus-per-task=4 --gpus=1
 #SBATCH hetjob
@@ -12,11 +13,11 @@ if (($# < 2)) || [[ $1 == -* || $2 == -* ]]; then
 fi
 port=$((20000 + SLURM_JOB_ID % 10000))
 
-# `join` imports no code and opens no file that the server names, so it is told these itself.
+# `join` imports no code and opens no file that the server names, so it is told these itself, and the key.
 names=(--agent "$1" --env "$2") previous=
 for word in "${@:3}"; do
-  if [[ $previous == --env-kwargs ]]; then names+=(--env-kwargs "$word"); fi
-  if [[ $word == --env-kwargs=* ]]; then names+=("$word"); fi
+  if [[ $previous == --env-kwargs || $previous == --key ]]; then names+=("$previous" "$word"); fi
+  if [[ $word == --env-kwargs=* || $word == --key=* ]]; then names+=("$word"); fi
   previous=$word
 done
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 import yaml
 
 from repertory.launch import cli
+from repertory.launch.launchers.launchpad import run_key
 from repertory.launch.multihost import joining
 
 DOCKER = harness.ROOT / "docker"
@@ -35,6 +37,28 @@ def test_the_manifests_fit_kubernetes_schema_and_their_commands_parse(monkeypatc
     assert calls == ["4000", f"{manifests[1]['metadata']['name']}:4000"]
 
 
+def test_both_kinds_of_pod_can_read_the_key_that_their_commands_name():
+    text = (DOCKER / "kubernetes.yaml").read_text()
+    for manifest in list(yaml.safe_load_all(text))[2:4]:
+        pod = manifest["spec"]["template"]["spec"]
+        (container,), (volume,) = pod["containers"], [each for each in pod["volumes"] if "secret" in each]
+        (mount,) = [each for each in container["volumeMounts"] if each["name"] == volume["name"]]
+        key = Path(container["args"][container["args"].index("--key") + 1])
+        assert str(key.parent) == mount["mountPath"]
+        assert f"create secret generic {volume['secret']['secretName']} --from-file={key.name}=" in text
+        # Root owns a Secret's files, and the pod's fsGroup is their group.
+        assert pod["securityContext"]["fsGroup"] == 1000 and volume["secret"]["defaultMode"] == 0o440
+
+
+def test_both_of_composes_services_can_read_the_key_that_their_commands_name():
+    project = yaml.safe_load((DOCKER / "compose.yaml").read_text())
+    for service in project["services"].values():
+        (secret,), command = service["secrets"], service["command"]
+        assert command[command.index("--key") + 1] == f"/run/secrets/{secret['source']}"
+        # Compose sets the owner only of a secret that comes from a variable.
+        assert secret["uid"] == "1000" and "environment" in project["secrets"][secret["source"]]
+
+
 def compose():
     for command in (["docker", "compose"], ["docker-compose"]):
         if (
@@ -50,9 +74,14 @@ def compose():
 @pytest.mark.reverb
 def test_composes_commands_train_outside_a_container(tmp_path):
     services, port = compose(), harness.free_port()
+    (tmp_path / "key").write_bytes(run_key.generate())
     learner, actor = (
         [
-            word.replace("4000", str(port)).replace("learner", "localhost").replace("/runs", str(tmp_path))
+            re.sub(
+                "^/runs|^/run/secrets",
+                str(tmp_path),
+                word.replace("4000", str(port)).replace("learner", "localhost"),
+            )
             for word in services[name]["command"]
         ]
         for name in ("learner", "actor")
@@ -87,11 +116,11 @@ def slurm_job(folder, *words, srun='shift; exec "$@" --actors 1 --patience 20'):
 
 @pytest.mark.slow
 @pytest.mark.reverb
-def test_the_slurm_script_trains_custom_code_into_the_users_folder(tmp_path):
+def test_the_slurm_script_trains_custom_code_with_the_users_key_and_folder(tmp_path):
     kwargs = json.dumps({"seeds": str(tmp_path / "seeds")})
-    with slurm_job(
-        tmp_path, harness.TICKER, PACED, "--env-kwargs", kwargs, "--steps", "500", "--out", "a"
-    ) as job:
+    (tmp_path / "key").write_bytes(run_key.generate())
+    flags = ["--env-kwargs", kwargs, "--key", "key", "--steps", "500", "--out", "a"]
+    with slurm_job(tmp_path, harness.TICKER, PACED, *flags) as job:
         said = job.communicate(timeout=200)[1]
     assert job.returncode == 0 and "The run has ended." in said, said
     assert harness.result(tmp_path / "a")["env_steps"] >= 500 and not (tmp_path / "asked").exists()

@@ -25,6 +25,7 @@ from repertory.core.loops.learner import Learner
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.run.node import Node
 from repertory.core.storage import checkpoint, file_io
+from repertory.launch.base import cleanup
 from repertory.launch.launchers.processes.replay_socket import ReplayListener, SocketClient
 from repertory.launch.runs import preflight, training
 from repertory.launch.settings import overrides
@@ -73,12 +74,12 @@ class Services:
             path = os.path.join(self._stack.enter_context(tempfile.TemporaryDirectory()), "socket")
             ReplayListener(path, MemoryServer(table, seed=0), in_thread)
             return lambda: self._stack.enter_context(contextlib.closing(SocketClient(path)))
-        from repertory.core.replay import reverb_service
+        from repertory.core.replay import reverb_service, reverb_sockets
 
-        port = free_port()
-        self._stack.callback(reverb_service.serve(table, port, str(self._folder / f"reverb{port}")).stop)
+        folder = self._stack.enter_context(cleanup.private_folder())
+        self._stack.callback(reverb_service.serve(table, folder, tempfile.mkdtemp(dir=self._folder)).stop)
         return lambda: self._stack.enter_context(
-            contextlib.closing(reverb_service.ReverbClient(f"127.0.0.1:{port}"))
+            contextlib.closing(reverb_service.ReverbClient(reverb_sockets.path_in(folder)))
         )
 
 

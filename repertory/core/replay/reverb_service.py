@@ -1,9 +1,9 @@
-"""The replay service on Reverb."""
+"""The replay service on Reverb, which listens only on Unix sockets."""
 
 import functools
+import os
 import secrets
 import shutil
-import socket
 import struct
 import sys
 import weakref
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from repertory.core.activity import Activity, doing
+from repertory.core.replay import reverb_sockets
 from repertory.core.replay.reverb_extension import reverb
 from repertory.core.replay.service import (
     MAX_EVENTS,
@@ -30,6 +31,7 @@ from repertory.core.storage.saved_replay import EXPERIENCE, ITEMS_PER_WRITER
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _NO_LIMITS = 1.0, 1, -sys.float_info.max, sys.float_info.max
 _STATUS_SECONDS = 1
+_CONNECT_SECONDS = 3  # The first call also waits for the handshakes with a distant host.
 _PARAMETERS, _EVENTS = "parameters", "events"
 _LENGTH = struct.Struct("<Q")
 # The tables that this process serves. Their counts can be read without gRPC.
@@ -55,44 +57,34 @@ class Tag(NamedTuple):
         return f"{table}@{'/'.join(self)}"
 
 
-class NotRepertoryServer(Unavailable):
-    """The address belongs to a Reverb server that Repertory did not start."""
-
-
 class Server:
     """A Reverb server, which runs until `stop` is called."""
 
-    def __init__(self, tables: list[Any], port: int, scratch: str) -> None:
+    def __init__(self, tables: list[Any], folder: str, scratch: str) -> None:
         self._tables = tables
-        self._server = reverb.Server(tables, port, reverb.create_default_checkpointer(scratch, "", None))
+        checkpointer = reverb.create_default_checkpointer(os.path.abspath(scratch), "", None)
+        reverb_sockets.allow_direct_sampling(True)
+        with reverb_sockets.listening_in(folder):
+            # Reverb has one address for each server, so two of them share the tables.
+            ports = reverb_sockets.OWN, reverb_sockets.SHARED
+            self._servers = [reverb.Server(tables, port, checkpointer) for port in ports]
         _SERVED.update({table.name(): table for table in tables})
 
     def stop(self) -> None:
         for table in self._tables:
             _SERVED.pop(table.name(), None)
-        self._server.Stop()
-
-
-def is_free(port: int) -> bool:
-    """Whether a port is unused. Reverb would silently share a busy port, and split clients with its owner."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("", port))
-        except OSError:
-            return False
-    return True
+        for server in self._servers:
+            server.Stop()
+        reverb_sockets.allow_direct_sampling(bool(_SERVED))
 
 
 def serve(
-    table: Table, port: int, scratch: str, tag: Tag | None = None, boards: Sequence[str] = ()
+    table: Table, folder: str, scratch: str, tag: Tag | None = None, boards: Sequence[str] = ()
 ) -> Server:
-    """Starts a server, with `scratch` as a folder for Reverb's own use.
+    """Starts a server that admits whoever can enter `folder`. `scratch` is a folder for Reverb's own use.
 
     Each name in `boards` gets a board: an extra table that holds only its latest message.
     """
-    if not is_free(port):
-        raise OSError(f"Port {port} is in use, so replay cannot listen on it.")
     if table.queue:
         sampler = reverb.FifoSelector()
     elif table.exponent is None:
@@ -107,7 +99,7 @@ def serve(
     ]
     for board in (_PARAMETERS, *boards):
         tables.append(_table(tag.name(board), reverb.LifoSelector(), 1, _NO_LIMITS, once=False))
-    return Server(tables, port, scratch)
+    return Server(tables, folder, scratch)
 
 
 def _table(name: str, sampler: Any, size: int, limits: tuple[float, ...], once: bool) -> Any:
@@ -172,17 +164,16 @@ def _connected(method: _Method) -> _Method:
 class ReverbClient:
     """A `service.Client` of a Reverb server. In the server's own process, sampling bypasses gRPC."""
 
-    def __init__(self, address: str) -> None:
-        """Raises Unavailable unless the server answers."""
-        self._address = address
-        self._client = reverb.Client(address)
+    def __init__(self, path: str) -> None:
+        """Raises Unavailable unless a server answers at that Unix socket."""
+        self._client = reverb.Client(f"unix:{path}")
         self._writers: dict[tuple[str, int], Any] = {}
         self._own: list[str] = []
-        names = list(self._tables())
-        words = names[0].partition("@")[2].split("/") if names else []
-        if len(words) != len(Tag._fields):
-            raise NotRepertoryServer(f"{address} is a Reverb server, and not Repertory's.")
-        self.tag, self._own = Tag(*words), names
+        self._own = list(self._tables(_CONNECT_SECONDS))
+        self.tag = Tag(*self._own[0].partition("@")[2].split("/"))
+        own_socket = reverb_sockets.path_in(os.path.dirname(path), reverb_sockets.OWN)
+        if self._own[0] in _SERVED and os.path.exists(own_socket):
+            self._client = reverb.Client(f"unix:{own_socket}")
         self._experience, self._parameters, self._events = map(
             self.tag.name, (EXPERIENCE, _PARAMETERS, _EVENTS)
         )
@@ -203,7 +194,7 @@ class ReverbClient:
     def status(self) -> Status:
         tables = self._tables()
         if self._experience not in tables:
-            raise ReplayRestarted(f"Replay at {self._address} has started again.")
+            raise ReplayRestarted("Replay has started again.")
         return Status(
             inserted=tables[self._experience].limiter.inserts.completed,
             sampled=tables[self._experience].limiter.samples.completed,
@@ -265,12 +256,12 @@ class ReverbClient:
             self._writers.popitem()[1].Close()
 
     @doing(Activity.WAITING_FOR_REPLAY)
-    def _tables(self) -> dict[str, Any]:
+    def _tables(self, seconds: int = _STATUS_SECONDS) -> dict[str, Any]:
         try:
             answer = [_SERVED[name].info() for name in self._own if name in _SERVED]
-            answer = answer or self._client.ServerInfo(_STATUS_SECONDS)
+            answer = answer or self._client.ServerInfo(seconds)
         except RuntimeError as error:
-            raise Unavailable(f"Replay at {self._address} does not answer.") from error
+            raise Unavailable("Replay does not answer.") from error
         return {info.name: info for info in map(TableInfo.FromString, answer)}
 
     def _writer(self, table: str, number: int) -> Any:

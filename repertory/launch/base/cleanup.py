@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -36,6 +38,7 @@ for end in (psutil.Process.terminate, psutil.Process.kill):
     guarded = psutil.wait_procs(guarded, timeout=2)[1]
 """
 _guards: list[subprocess.Popen[bytes]] = []
+_LONGEST_SOCKET_PATH = 100  # In bytes. The limit is a little higher, and differs between systems.
 
 
 @contextlib.contextmanager
@@ -74,3 +77,19 @@ def cleanup_after_exit(folders: Sequence[str]) -> Iterator[Callable[[Iterable[in
             with contextlib.suppress(subprocess.TimeoutExpired):
                 shell.communicate(timeout=2)
             shell.kill()  # A process that the caller has forked may be holding the shell's input open.
+
+
+def make_private_folder(room: int = 10) -> str:
+    """A new folder that only this user can enter, in which a Unix socket's name may have `room` bytes."""
+    longest = os.path.join(tempfile.gettempdir(), "repertory-12345678", "x" * room)
+    # gRPC reads a socket's path as a URI, and aborts on characters such as `?`.
+    is_usable = len(longest) <= _LONGEST_SOCKET_PATH and re.fullmatch(r"[\w./-]+", longest, re.ASCII)
+    return tempfile.mkdtemp(prefix="repertory-", dir=None if is_usable else "/tmp")
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[str]:
+    """A folder from `make_private_folder`, which is removed however the block or this process ends."""
+    folder = make_private_folder()
+    with cleanup_after_exit([folder]):
+        yield folder

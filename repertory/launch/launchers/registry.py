@@ -92,7 +92,7 @@ LAUNCHERS = {
         requirement=(
             "needs Python 3.10 on Linux x86-64, where installing Repertory brings Launchpad and Reverb"
         ),
-        own_settings=("replay_process", "port", "replay_host"),
+        own_settings=("replay_process", "port", "key", "replay_host"),
     ),
     "processes": Launcher(
         load=_load_processes, requirement="needs Linux or macOS", has_inference_server=True

@@ -2,9 +2,7 @@
 
 import contextlib
 import math
-import os
 import secrets
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,10 +12,10 @@ from repertory.core.activity import Activity
 from repertory.core.errors import UsageError
 from repertory.core.run.node import JOINED_PREFIX
 from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.base import cores
+from repertory.launch.base import addresses, cleanup, cores
 from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
-from repertory.launch.launchers.launchpad import connection
+from repertory.launch.launchers.launchpad import forwarding, run_key
 from repertory.launch.launchers.registry import LAUNCHERS
 from repertory.launch.lookup import agent_names, env_names
 from repertory.launch.multihost import joined_job
@@ -78,12 +76,19 @@ class _JoinedSupervisor(Supervisor):
 
 
 def join(
-    address: str, agent: str | None, env: str | None, patience: float | None, out: Path | None, **own: Any
+    address: str,
+    agent: str | None,
+    env: str | None,
+    patience: float | None,
+    out: Path | None,
+    key: str | None,
+    **own: Any,
 ) -> None:
     """Returns when the run has ended. `own` are the settings that this host chooses for itself."""
     if not LAUNCHERS["launchpad"].is_installed():
         raise UsageError(f"`join` {LAUNCHERS['launchpad'].requirement}.")
-    os.environ.update(connection.bypass_proxy(address))
+    addresses.split(address)
+    tunnel = forwarding.Tunnel(address, run_key.load(key))
     for name, find in ((agent, agent_names.find_agent), (env, env_names.find_env)):
         if name is not None:  # A mistyped name is reported at once, and not only when the server appears.
             find(name)
@@ -92,8 +97,9 @@ def join(
 
     with (
         StopSignals() as signals,
-        tempfile.TemporaryDirectory(prefix="repertory-") as scratch,
-        contextlib.closing(ServerMonitor(address, patience or math.inf)) as server,
+        cleanup.private_folder() as scratch,
+        tunnel,
+        contextlib.closing(ServerMonitor(tunnel, patience or math.inf)) as server,
     ):
         out = out or Path(scratch)
         with run_folder.writing(out):
@@ -104,7 +110,7 @@ def join(
                 continue
             job, experiment = joined_job.build(description, out, agent, env, own)
             say(f"Joining {job.title} at {address} with {job.run.actors} x {job.run.envs_per_actor} envs.")
-            with program.spawner_and_commands(job, experiment, address, only_role="actor") as (
+            with program.spawner_and_commands(job, experiment, tunnel.path, only_role="actor") as (
                 spawner,
                 commands,
             ):

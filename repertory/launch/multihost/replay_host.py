@@ -7,18 +7,20 @@ tables, and takes seconds to stop, so this process serves the request by startin
 import json
 import os
 import sys
-import tempfile
 import time
 from typing import Any, NoReturn
 
 import pydantic
 
-from repertory.core.replay import reverb_service
+from repertory.core.replay import reverb_service, reverb_sockets
 from repertory.core.replay.service import Table
-from repertory.launch.launchers.launchpad import connection
+from repertory.launch.base import cleanup
+from repertory.launch.base.console import say
+from repertory.launch.launchers.launchpad import connection, forwarding, run_key
 from repertory.launch.supervision.signals import StopSignals
 
 _REQUEST_VARIABLE = "REPERTORY_TABLE_REQUEST"  # Carries the request across the `exec`.
+_servers: list[reverb_service.Server] = []  # Freeing a server would stop it, and wait for that.
 
 
 class _TableRequest(pydantic.BaseModel):
@@ -41,29 +43,36 @@ def _parse(message: Any) -> _TableRequest | None:
     )
 
 
-def serve(port: int) -> NoReturn:
-    """Serves replay, and exits the process when a run that used it has ended."""
-    address, request = f"127.0.0.1:{port}", _parse(os.environ.pop(_REQUEST_VARIABLE, ""))
-    os.environ.update(connection.bypass_proxy(address))
-    connection.check_port(port)
+def _serve_one_table(
+    folder: str, port: int, key: run_key.RunKey, signals: StopSignals
+) -> _TableRequest | None:
+    """Returns a learner's request for another table, or None after a signal or at the end of the run."""
+    request, path = _parse(os.environ.pop(_REQUEST_VARIABLE, "")), reverb_sockets.path_in(folder)
     table = request.table if request else Table(item_bytes=1, size=1, min_diff=0, max_diff=1)
     tag = reverb_service.Tag(*request.tag) if request else connection.new_tag({})
-    with StopSignals() as signals:
-        # Reverb needs a folder for checkpoints. None is saved here, so it is never created.
-        scratch = os.path.join(tempfile.gettempdir(), f"repertory-replay-{os.getpid()}")
-        _server = reverb_service.serve(
-            table, port, scratch, tag, [connection.DESCRIPTION, connection.TABLE_REQUESTS]
-        )
-        client = connection.connect(address)
+    with forwarding.Gateway(port, key, path, say):
+        boards = [connection.DESCRIPTION, connection.TABLE_REQUESTS]
+        _servers.append(reverb_service.serve(table, folder, os.path.join(folder, "scratch"), tag, boards))
+        client = connection.connect(path)
         doing = f"holds up to {table.size:,} items" if request else "waits for a learner"
-        print(f"Replay on port {port} {doing}.", file=sys.stderr, flush=True)
+        say(f"Replay on port {port} {doing}.")
         while not signals.received:
             if new := _parse(client.read_board(connection.TABLE_REQUESTS) or ""):
-                command = [sys.executable, "-m", "repertory", "replay", "--port", str(port)]
-                os.execve(sys.executable, command, {**os.environ, _REQUEST_VARIABLE: new.model_dump_json()})
+                return new
             if json.loads(client.read_board(connection.DESCRIPTION) or "{}").get("ended"):
                 time.sleep(connection.END_NOTICE_SECONDS)
                 break
             time.sleep(connection.POLL_SECONDS / 2)
+    return None
+
+
+def serve(port: int, key_file: str | None) -> NoReturn:
+    """Serves replay, and exits the process when a run that used it has ended."""
+    key = run_key.load(key_file)
+    with StopSignals() as signals, cleanup.private_folder() as folder:
+        request = _serve_one_table(folder, port, key, signals)
+    if request and not signals.received:
+        command = [sys.executable, "-m", "repertory", "replay", "--port", str(port), "--key", str(key.path)]
+        os.execve(sys.executable, command, {**os.environ, _REQUEST_VARIABLE: request.model_dump_json()})
     # A normal exit could hang, because Reverb's threads can block the interpreter's shutdown.
     os._exit(128 + signals.received if signals.received else 0)

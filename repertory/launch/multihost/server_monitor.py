@@ -1,6 +1,5 @@
 """Watches a served run from a joined host. It uses a thread, since Reverb's calls can block."""
 
-import contextlib
 import json
 import threading
 import time
@@ -10,6 +9,8 @@ from repertory.core.errors import UsageError
 from repertory.core.replay.service import Unavailable
 from repertory.launch.base.console import say
 from repertory.launch.launchers.launchpad import connection
+from repertory.launch.launchers.launchpad.forwarding import Tunnel
+from repertory.launch.multihost.polling import Poller
 from repertory.launch.records.result import RunFailed
 
 _AWAY_SECONDS = 5.0
@@ -23,11 +24,12 @@ class ServerMonitor:
         is_away: whether the server has been silent for a few seconds.
     """
 
-    def __init__(self, address: str, patience: float) -> None:
-        self._address, self._patience, self.is_away = address, patience, False
+    def __init__(self, tunnel: Tunnel, patience: float) -> None:
+        self._poller, self._address = Poller(tunnel), tunnel.address
+        self._patience, self.is_away = patience, False
         self._description: dict[str, Any] | None = None
         self._last_seen, self._count = time.monotonic(), None
-        self._problem = f"Nothing answers at {address}."  # Why the last attempt failed.
+        self._problem = f"Nothing answers at {self._address}."  # Why the last attempt failed.
         self._refusal = ""  # Why no attempt can ever succeed.
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="server monitor", daemon=True)
@@ -62,13 +64,9 @@ class ServerMonitor:
                 return
 
     def _read(self) -> None:
-        from repertory.core.replay.reverb_service import NotRepertoryServer
-
         try:
-            with contextlib.closing(connection.connect(self._address)) as client:
+            with self._poller.client() as client:
                 connection.check_version(client, self._address)
-                if not client.has_board(connection.DESCRIPTION):
-                    raise UsageError(f"The run at {self._address} was not started with `repertory serve`.")
                 message = client.read_board(connection.DESCRIPTION)
             if message is None:
                 raise Unavailable(f"{self._address} has no learner yet.")
@@ -79,7 +77,7 @@ class ServerMonitor:
             if self._count == count_before:
                 raise Unavailable(f"The learner behind {self._address} is silent.")
             self._last_seen = time.monotonic()
-        except (UsageError, NotRepertoryServer) as error:
+        except UsageError as error:
             self._refusal = str(error)
         except ValueError as error:
             self._refusal = f"{self._address} describes its run in a form that cannot be read. {error}"

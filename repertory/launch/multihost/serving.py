@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import signal
 import threading
 import time
@@ -12,12 +11,14 @@ from typing import Any
 import tomlkit
 from gymnasium.envs.registration import EnvSpec
 
+from repertory.core.errors import UsageError
 from repertory.core.run.experiment import Experiment
 from repertory.launch.job.job import Job
 from repertory.launch.launchers.launchpad import connection
 from repertory.launch.lookup import catalogue, wrapper_names
 from repertory.launch.lookup.env_info import EnvRules
 from repertory.launch.lookup.inspect_game import GameSettings
+from repertory.launch.multihost.polling import Poller
 from repertory.launch.settings import settings_file
 from repertory.launch.supervision.signals import StopSignals
 
@@ -61,24 +62,28 @@ class Announcer:
     def __init__(self, job: Job, experiment: Experiment, signals: StopSignals) -> None:
         self._address, self._signals = connection.fixed_address(job), signals
         self._closed, self._end_is_posted = threading.Event(), threading.Event()
+        self._stack = contextlib.ExitStack()
         if self._address:
-            if job.run.replay_host:
-                os.environ.update(connection.bypass_proxy(self._address))
+            self._key_file = job.run.key
             self._description = describe(job, experiment)
             self._version_and_layout = connection.new_tag(self._description["shapes"])[:2]
 
     def __enter__(self) -> "Announcer":
         if self._address:
-            self._thread = threading.Thread(
-                target=self._post, args=(self._address,), name="announcer", daemon=True
+            from repertory.launch.launchers.launchpad import forwarding, run_key
+
+            # It reaches replay as a joined host does, so it works the same wherever replay is.
+            tunnel = self._stack.enter_context(forwarding.Tunnel(self._address, run_key.load(self._key_file)))
+            thread = threading.Thread(
+                target=self._post, args=(Poller(tunnel),), name="announcer", daemon=True
             )
-            self._thread.start()
+            thread.start()
+            self._stack.callback(thread.join, connection.LAST_CALL_SECONDS)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
-        if self._address:
-            self._thread.join(connection.LAST_CALL_SECONDS)
+        self._stack.close()
 
     def announce_end(self) -> None:
         """Tells joined hosts to exit, except after SIGTERM or SIGHUP, when the run is expected back."""
@@ -87,16 +92,13 @@ class Announcer:
             if self._end_is_posted.wait(3 * connection.POLL_SECONDS):
                 time.sleep(connection.END_NOTICE_SECONDS)
 
-    def _post(self, address: str) -> None:
+    def _post(self, poller: Poller) -> None:
         # A rising count tells a live run from a description that a dead one left on a replay host.
         for count in itertools.count():
             if self._closed.wait(connection.POLL_SECONDS):
                 return
             description = {**self._description, "count": count}
-            with (
-                contextlib.suppress(OSError, RuntimeError),
-                contextlib.closing(connection.connect(address)) as client,
-            ):
+            with contextlib.suppress(OSError, RuntimeError, UsageError), poller.client() as client:
                 if client.tag[:2] == self._version_and_layout:
                     client.write_board(connection.DESCRIPTION, json.dumps(description).encode())
                     if description["ended"]:

@@ -93,6 +93,8 @@ def _check_deployment(run: RunSettings, source: Source, launcher: str) -> None:
         raise UsageError(f"--inference learner needs the processes launcher, and launcher is {launcher}.")
     if run.replay_host and (run.replay_process or not run.port):
         raise UsageError("replay_host needs a port, and no replay_process.")
+    if run.key is not None and not run.port:
+        raise UsageError("key needs a port. A run without one cannot be reached from other hosts.")
     if run.port and isinstance(source, Dataset):
         raise UsageError("port is for actors to join, and this agent learns from a dataset alone.")
 

@@ -18,7 +18,7 @@ kinds = collections.Counter(device.device_kind for device in jax.devices())
 print(", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
 """
 _LOAD_LAUNCHER = "from repertory.launch.launchers.registry import LAUNCHERS; LAUNCHERS[{!r}].load()"
-_LOAD_REVERB = "; import repertory.core.replay.reverb_service"
+_LOAD_REVERB = "; from repertory.core.replay import reverb_service, reverb_sockets; reverb_sockets.check()"
 _EXTRAS = {
     "atari": ("ale_py", "cv2"),
     "envpool": ("envpool",),

@@ -14,6 +14,7 @@ _TRAINING, _EVALUATION, _DATASETS = "Training", "Evaluation", "Datasets"
 _RECOVERY, _HARDWARE, _DEBUGGING = "Checkpoints and restarts", "Processes and devices", "Debugging"
 _RULES, _GAMES = "How agents see the environment", "Games of several agents"
 MOST_ENVS = 100_000
+DEFAULT_KEY = "~/.config/repertory/key, made at first use"
 
 
 def _one_or_many(value: Any) -> Any:
@@ -199,8 +200,14 @@ class RunSettings:
     ] = "float32"
     port: Annotated[
         int | None,
-        about("the replay server's port, at which actors on other hosts can join", ge=1, le=65535),
+        about("the replay server's port, at which hosts that have the key can join", ge=1, le=65535),
         Listed(_HARDWARE, "PORT"),
+    ] = None
+    key: Annotated[
+        str | None,
+        pydantic.BeforeValidator(_path_as_text),
+        about("the key file that other hosts need a copy of; it needs a port"),
+        Listed(_HARDWARE, "FILE", default=DEFAULT_KEY),
     ] = None
     replay_host: Annotated[
         str | None,

@@ -1,7 +1,6 @@
 """One suite for both implementations of the replay service."""
 
 import dataclasses
-import socket
 
 import harness
 import numpy as np
@@ -159,15 +158,11 @@ def test_importance_weights_undo_the_bias_more_as_the_run_goes_on():
 
 
 @pytest.mark.reverb
-def test_reverb_refuses_a_busy_port_and_a_client_does_not_wait_for_an_absent_server(tmp_path):
+def test_a_reverb_client_does_not_wait_for_an_absent_server():
     from repertory.core.replay import reverb_service
 
-    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
-        port = taken.getsockname()[1]
-        with pytest.raises(OSError, match=f"Port {port} is in use"):
-            reverb_service.serve(unlimited(), port, str(tmp_path))
     with pytest.raises(Unavailable):
-        reverb_service.ReverbClient(f"127.0.0.1:{port}").status()
+        reverb_service.ReverbClient("/nowhere/socket")
 
 
 @pytest.mark.slow

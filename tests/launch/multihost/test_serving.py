@@ -13,7 +13,8 @@ import pytest
 import repertory
 from repertory.core.replay.service import Table
 from repertory.launch import cli
-from repertory.launch.launchers.launchpad import connection
+from repertory.launch.base import cleanup
+from repertory.launch.launchers.launchpad import connection, forwarding, run_key
 from repertory.launch.multihost import joined_job
 from repertory.launch.multihost.server_monitor import ServerMonitor
 from repertory.launch.multihost.serving import Announcer, describe
@@ -76,7 +77,7 @@ def test_actors_come_and_go_with_distinct_seeds_and_outlast_the_learner(source, 
     )  # Each host also makes one copy, from the same seed, to read its spaces.
     assert len(listed) - 1 == len(set(listed)) == 1 + 2 * 2
     harness.assert_never_backwards(out)
-    assert source == "replay" or {row.get("most_lag", 0) for row in harness.metrics(out)} == {0}
+    assert source == "replay" or set(harness.series(out, "most_lag")) == {0}
 
 
 @pytest.mark.slow
@@ -127,17 +128,65 @@ def test_a_port_in_use_is_refused_before_anything_is_written(tmp_path, capsys):
     assert not (tmp_path / "a").exists()
 
 
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (None, "Cannot read the key"),
+        (b" \n", "is empty"),
+        (b"hunter2", "is not a key"),
+        (b"\xff\x00", "is not a key"),
+    ],
+)
+@pytest.mark.parametrize("command", ["serve", "join", "replay"])
+def test_a_bad_key_file_is_refused_before_anything_starts(command, contents, message, tmp_path, capsys):
+    port, out, key = str(harness.free_port()), str(tmp_path / "run"), tmp_path / "key"
+    if contents is not None:
+        key.write_bytes(contents)
+    words = {
+        "serve": [harness.TICKER, PACED, "--port", port, "--out", out],
+        "join": [f"127.0.0.1:{port}", "--out", out],
+        "replay": ["--port", port],
+    }
+    assert cli.main([command, *words[command], "--key", str(key)]) == 2
+    said = capsys.readouterr().err
+    assert message in said and str(key) in said and "hunter2" not in said and not (tmp_path / "run").exists()
+
+
+def test_a_key_without_a_port_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="key needs a port"):
+        repertory.train(harness.TICKER, PACED, key=tmp_path / "key", out=tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_a_replay_host_keeps_its_key_when_it_restarts_and_a_learner_with_another_is_refused(tmp_path):
+    port, out, key = harness.free_port(), tmp_path / "run", tmp_path / "key"
+    key.write_bytes(run_key.generate())
+    flags = ["--replay-host", "127.0.0.1", "--steps", 500, "--actors", 1]
+    with harness.background("replay", "--port", port, "--key", "key", cwd=tmp_path) as replay:
+        assert str(key) in replay.stderr.readline()
+        with serving(port, out, *flags) as server:
+            assert server.wait(60) == 2 and "Wrong key" in server.stderr.read() and not out.exists()
+        with serving(port, out, *flags, "--key", key) as server:
+            assert (server.wait(100), replay.wait(15)) == (0, 0)
+        assert "which has the wrong key" in replay.stderr.read()
+    secret, files = key.read_bytes().splitlines()[1], [each for each in out.rglob("*") if each.is_file()]
+    assert files and not any(secret in each.read_bytes() for each in files)
+
+
 def test_another_version_is_refused_and_a_server_that_never_comes_is_given_up(tmp_path, capsys):
-    from repertory.core.replay import reverb_service
+    from repertory.core.replay import reverb_service, reverb_sockets
 
     port, table = harness.free_port(), Table(item_bytes=1, size=1, min_diff=0, max_diff=1)
     assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "0.5"]) == 1
     assert cli.main(["join", "127.0.0.1"]) == 2
-    server = reverb_service.serve(
-        table, port, str(tmp_path), reverb_service.Tag("9.9"), [connection.DESCRIPTION]
-    )
-    assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "20"]) == 2
-    server.stop()
+    with (
+        cleanup.private_folder() as folder,
+        forwarding.Gateway(port, run_key.load(None), reverb_sockets.path_in(folder), print),
+    ):
+        tag, boards = reverb_service.Tag("9.9"), [connection.DESCRIPTION]
+        server = reverb_service.serve(table, folder, str(tmp_path), tag, boards)
+        assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "20"]) == 2
+        server.stop()
     said = capsys.readouterr().err
     assert "Gave up after" in said and "HOST:PORT" in said
     assert f"runs Repertory '9.9', and this host has '{repertory.__version__}'" in said
@@ -148,21 +197,24 @@ def test_a_call_in_progress_ends_before_the_command_does(command, tmp_path, monk
     """A Reverb call that returned while Python was shutting down would abort the process."""
     port, connect, began, callers = harness.free_port(), connection.connect, threading.Event(), []
 
-    def connect_slowly(address):
+    def connect_slowly(path):
         callers.append(threading.current_thread())
         began.set()
         time.sleep(0.2)
-        return connect(address)
+        return connect(path)
 
     monkeypatch.setattr(connection, "connect", connect_slowly)
-    if command == "serve":
-        job, experiment = preflight.prepare("dqn", "CartPole-v1", tmp_path, [({"port": port}, "")], print)[:2]
-        polling = Announcer(job, experiment, StopSignals())
-    else:
-        polling = contextlib.closing(ServerMonitor(f"127.0.0.1:{port}", patience=10))
-    with polling:
-        assert began.wait(10)
-    assert not any(thread.is_alive() for thread in callers)
+    with forwarding.Tunnel(f"127.0.0.1:{port}", run_key.load(None)) as tunnel:
+        if command == "serve":
+            layers = [({"port": port}, "")]
+            polling = Announcer(
+                *preflight.prepare("dqn", "CartPole-v1", tmp_path, layers, print)[:2], StopSignals()
+            )
+        else:
+            polling = contextlib.closing(ServerMonitor(tunnel, patience=10))
+        with polling:
+            assert began.wait(10)
+        assert not any(thread.is_alive() for thread in callers)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import pydantic
 
 from repertory.launch.cli import options
 from repertory.launch.cli.command import Command
+from repertory.launch.settings.run_settings import DEFAULT_KEY
 
 
 @click.command(
@@ -18,6 +19,7 @@ from repertory.launch.cli.command import Command
 )
 @click.argument("address", metavar="HOST:PORT")
 @options.whole_number("--actors", 1, "number of actors on this host (default: one for each CPU core)")
+@click.option("--key", metavar="FILE", help=f"a copy of the server's key (default: {DEFAULT_KEY})")
 @click.option("--agent", metavar="AGENT", help="the run's agent, if it is not built in")
 @click.option("--env", metavar="ENV", help="the run's environment, if it is not one of Gymnasium's")
 @click.option("--env-kwargs", metavar="JSON", help="arguments for the environment, in place of the run's")

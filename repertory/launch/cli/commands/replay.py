@@ -5,12 +5,13 @@ import click
 from repertory.core.errors import UsageError
 from repertory.launch.cli.command import Command
 from repertory.launch.settings import fields
-from repertory.launch.settings.run_settings import RunSettings
+from repertory.launch.settings.run_settings import DEFAULT_KEY, RunSettings
 
 
-@click.command("replay", cls=Command, usage="--port PORT")
+@click.command("replay", cls=Command, usage="--port PORT [flags]")
 @click.option("--port", "text", metavar="PORT", required=True, help="the port to listen on")
-def command(text: str) -> None:
+@click.option("--key", metavar="FILE", help=f"the key that other hosts need (default: {DEFAULT_KEY})")
+def command(text: str, key: str | None) -> None:
     """Run only the replay server, for a `repertory serve --replay-host`."""
     port = fields.override(RunSettings(), {"port": text}).port
     if port is None:
@@ -21,4 +22,4 @@ def command(text: str) -> None:
         raise UsageError(f"`replay` {LAUNCHERS['launchpad'].requirement}.")
     from repertory.launch.multihost import replay_host
 
-    replay_host.serve(port)
+    replay_host.serve(port, key)

@@ -3,6 +3,7 @@
 Besides experience and parameters, a server may have boards: tables that hold one JSON message each.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -13,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from repertory.core.errors import UsageError
 from repertory.core.replay.service import Table, Unavailable
-from repertory.launch.base import addresses
 from repertory.version import VERSION
 
 # `repertory replay` uses this module, and needs neither an agent nor JAX.
@@ -29,38 +29,29 @@ POLL_SECONDS = 0.5
 END_NOTICE_SECONDS = 2.5
 # How long to wait for a thread that uses a board to end. If one of its Reverb calls returns while Python is
 # shutting down, the process aborts. A call that takes longer than this is taken to hang, and is abandoned.
-LAST_CALL_SECONDS = 1.0
+LAST_CALL_SECONDS = 1.5
+_GREETING_SECONDS = 2.0
 
 
 def fixed_address(job: "Job") -> str | None:
-    """Replay's address, if the user has chosen its port."""
+    """The address at which replay admits holders of the key, if the run has a port."""
     return f"{job.run.replay_host or '127.0.0.1'}:{job.run.port}" if job.run.port else None
 
 
-def bypass_proxy(address: str | None) -> dict[str, str]:
-    """Environment variables that keep gRPC from sending replay's traffic through a web proxy."""
-    return {"no_grpc_proxy": addresses.split(address)[0] if address else "127.0.0.1"}
-
-
-def connect(address: str) -> "ReverbClient":
-    """Raises Unavailable if no server answers."""
+def connect(path: str) -> "ReverbClient":
+    """Connects to a server's Unix socket, or to a Tunnel's. Raises Unavailable if no server answers."""
     from repertory.core.replay.reverb_service import ReverbClient
 
-    try:
-        # gRPC backs off for seconds after a refused connection, so a plain socket tries first.
-        socket.create_connection(addresses.split(address), timeout=1).close()
-    except (OSError, UnicodeError) as error:
-        raise Unavailable(
-            f"Nothing answers at {address}: {getattr(error, 'strerror', None) or error}."
-        ) from error
-    return ReverbClient(address)
-
-
-def check_port(port: int) -> None:
-    from repertory.core.replay import reverb_service
-
-    if not reverb_service.is_free(port):
-        raise UsageError(f"Port {port} is in use, or is not allowed. Choose another --port.")
+    # gRPC backs off for seconds after a failed connection, so a plain socket tries first. A Tunnel accepts
+    # even when nothing is behind it, so this also waits for the greeting that a gRPC server sends unasked.
+    greeting = b""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(_GREETING_SECONDS)
+        probe.connect(path)
+        greeting = probe.recv(1024)
+    if not greeting:
+        raise Unavailable("Replay does not answer.")
+    return ReverbClient(path)
 
 
 def check_version(client: "ReverbClient", address: str) -> None:

@@ -8,7 +8,6 @@ from repertory.core.replay.service import Client, Unavailable
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.base import addresses
 from repertory.launch.job.job import Job
 from repertory.launch.launchers.launchpad import connection
 from repertory.launch.launchers.subprocesses import pipe_link
@@ -17,8 +16,8 @@ from repertory.launch.nodes.checkpointing import REVERB_SCRATCH
 
 
 class _ReverbAccess:
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, path: str) -> None:
+        self._path = path
 
     def open(self, node: Node, job: Job, experiment: Experiment, start: StartPoint) -> None:
         from repertory.core.replay import reverb_service
@@ -28,14 +27,15 @@ class _ReverbAccess:
         # With `--replay-host`, the learner asks that host for its table instead of starting a server.
         self._requests_table = node.role == "learner" and bool(job.run.replay_host)
         self._requested_from: Any = None
+        self._address = str(connection.fixed_address(job))
         if node.role == ("replay" if job.run.replay_process else "learner") and not self._requests_table:
             # Reverb saves beside the checkpoints, so that a rename moves its files into one.
             scratch = str(job.out / "checkpoints" / f"{REVERB_SCRATCH}{os.getpid()}")
-            port, boards = addresses.split(self._address)[1], [connection.DESCRIPTION] * bool(job.run.port)
-            self._server = reverb_service.serve(self._table, port, scratch, self._tag, boards)
+            folder, boards = os.path.dirname(self._path), [connection.DESCRIPTION] * bool(job.run.port)
+            self._server = reverb_service.serve(self._table, folder, scratch, self._tag, boards)
 
     def connect(self) -> Client:
-        client = connection.connect(self._address)
+        client = connection.connect(self._path)
         if self._requests_table and client.tag != self._tag:
             if client.tag != self._requested_from:
                 connection.request_table(client, self._address, self._table, self._tag)
@@ -47,9 +47,7 @@ class _ReverbAccess:
         return client
 
 
-def main(role: str, number: int, address: Any, pickled_job: bytes) -> None:
-    """`address` is replay's, as text or as a Launchpad address."""
-    if not isinstance(address, str):
-        address = address.resolve().replace("localhost", "127.0.0.1")
-    set_up = functools.partial(from_job.set_up, pickled_job, pipe_link.start_fields(), _ReverbAccess(address))
+def main(role: str, number: int, path: str, pickled_job: bytes) -> None:
+    """`path` is the Unix socket at which replay is reached."""
+    set_up = functools.partial(from_job.set_up, pickled_job, pipe_link.start_fields(), _ReverbAccess(path))
     pipe_link.run_in_child(role, number, set_up)

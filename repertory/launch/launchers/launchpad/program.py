@@ -8,12 +8,14 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from repertory.core.replay import libpython
+from repertory.core.replay import libpython, reverb_sockets
+from repertory.core.replay.service import Unavailable
 from repertory.core.run.experiment import Experiment
-from repertory.launch.base import addresses, compile_cache, threads
-from repertory.launch.base.cleanup import cleanup_after_exit
+from repertory.launch.base import compile_cache, threads
+from repertory.launch.base.cleanup import cleanup_after_exit, private_folder
+from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
-from repertory.launch.launchers.launchpad import connection, node_main
+from repertory.launch.launchers.launchpad import connection, forwarding, node_main, run_key
 from repertory.launch.launchers.subprocesses.spawner import SubprocessSpawner
 from repertory.launch.nodes import workers
 from repertory.launch.supervision.child import Command
@@ -25,33 +27,26 @@ import launchpad as lp  # noqa: E402
 from launchpad.nodes.python.local_multi_processing import PythonProcess  # noqa: E402
 
 
-def build(job: Job, fixed_address: str | None) -> lp.Program:
-    """Nodes know only replay's address, which Launchpad chooses unless it is fixed."""
-    program, address, pickled_job = (
-        lp.Program("repertory"),
-        fixed_address or lp.Address("replay"),
-        job.serialise(),
-    )
+def build(job: Job, path: str) -> lp.Program:
+    """Nodes know only `path`, the Unix socket at which they reach replay."""
+    program, pickled_job = lp.Program("repertory"), job.serialise()
     for role, number, _ in workers.nodes_of(job):
         if role != "replay" or job.run.replay_process:
-            program.add_node(lp.PyNode(node_main.main, role, number, address, pickled_job), label=role)
-    if not isinstance(address, str):
-        address.assign(program.groups["replay" if job.run.replay_process else "learner"][0])
+            program.add_node(lp.PyNode(node_main.main, role, number, path, pickled_job), label=role)
     return program
 
 
 @contextlib.contextmanager
 def spawner_and_commands(
-    job: Job, experiment: Experiment, address: str | None, only_role: str | None = None
+    job: Job, experiment: Experiment, path: str, only_role: str | None = None
 ) -> Iterator[tuple[SubprocessSpawner, list[Command]]]:
     """The commands of the program's nodes, or of those with one role, and a spawner to start them with."""
-    groups = {role: nodes for role, nodes in build(job, address).groups.items() if only_role in (None, role)}
-    common = {"PYTHONUNBUFFERED": "1", **compile_cache.environment(), **connection.bypass_proxy(address)}
+    groups = {role: nodes for role, nodes in build(job, path).groups.items() if only_role in (None, role)}
+    common = {"PYTHONUNBUFFERED": "1", **compile_cache.environment()}
     for role, nodes in groups.items():
         for each in nodes:
             process = PythonProcess(env={**common, **threads.environment(role, experiment)})
             each.launch_context.initialize(lp.LaunchType.LOCAL_MULTI_PROCESSING, process)
-            each.bind_addresses()
     commands, replay_is_separate = [], job.run.replay_process or job.run.replay_host
     for role, nodes in groups.items():
         hosted = [role, "replay"] if role == "learner" and not replay_is_separate else [role]
@@ -65,16 +60,37 @@ def spawner_and_commands(
 
 
 def check(job: Job) -> None:
-    """Refuses a job that cannot be sent to other processes, or whose port cannot be used."""
+    """Refuses a job that cannot be sent to other processes, or whose port or key cannot be used."""
     job.serialise()
+    if not job.run.port:
+        return
+    key = run_key.load(job.run.key)
     if job.run.replay_host:
-        addresses.split(str(connection.fixed_address(job)))
-    elif job.run.port:
-        connection.check_port(job.run.port)
+        # A replay host may start later. One that answers now must have the same key.
+        with contextlib.suppress(Unavailable), contextlib.ExitStack() as stack:
+            forwarding.dial(str(connection.fixed_address(job)), key, stack)
+    else:
+        forwarding.listen(job.run.port).close()
+
+
+@contextlib.contextmanager
+def _replay_socket(job: Job) -> Iterator[str]:
+    """The Unix socket at which nodes reach replay. Only a run with a port uses the network."""
+    if job.run.replay_host:
+        with forwarding.Tunnel(str(connection.fixed_address(job)), run_key.load(job.run.key), say) as tunnel:
+            yield tunnel.path
+        return
+    with contextlib.ExitStack() as stack:
+        path = reverb_sockets.path_in(stack.enter_context(private_folder()))
+        if job.run.port:
+            stack.enter_context(forwarding.Gateway(job.run.port, run_key.load(job.run.key), path, say))
+        yield path
 
 
 def run(launch: Launch) -> None:
     """Runs each node in a child process, with replay on Reverb."""
-    address = connection.fixed_address(launch.job)
-    with spawner_and_commands(launch.job, launch.experiment, address) as (spawner, commands):
+    with (
+        _replay_socket(launch.job) as path,
+        spawner_and_commands(launch.job, launch.experiment, path) as (spawner, commands),
+    ):
         RunSupervisor(launch, spawner).run(commands)

@@ -1,14 +1,13 @@
 """The processes launcher: each node is a child process, under the one supervisor."""
 
 import dataclasses
-import tempfile
 from pathlib import Path
 
 import cloudpickle
 
 from repertory.core.run.experiment import Experiment
 from repertory.launch.base import compile_cache, threads
-from repertory.launch.base.cleanup import cleanup_after_exit
+from repertory.launch.base.cleanup import cleanup_after_exit, make_private_folder
 from repertory.launch.job.job import Job
 from repertory.launch.launchers.processes import node_main
 from repertory.launch.launchers.processes.remote_runner import RemoteRunners
@@ -16,8 +15,6 @@ from repertory.launch.launchers.subprocesses.spawner import SubprocessSpawner
 from repertory.launch.nodes import workers
 from repertory.launch.supervision.child import Command
 from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor
-
-_LONGEST_TEMPORARY_FOLDER = 70  # The path of a Unix socket may have about 100 bytes.
 
 
 def _write_inputs(folder: Path, job: Job, experiment: Experiment) -> None:
@@ -56,8 +53,7 @@ def check(job: Job) -> None:
 
 def run(launch: Launch) -> None:
     """Runs each node in a child process, with replay in the learner's memory."""
-    is_too_long = len(tempfile.gettempdir().encode()) > _LONGEST_TEMPORARY_FOLDER
-    folder = tempfile.mkdtemp(prefix="repertory-", dir="/tmp" if is_too_long else None)
+    folder = make_private_folder()
     with cleanup_after_exit([folder]) as register_groups:
         _write_inputs(Path(folder), launch.job, launch.experiment)
         commands = _commands(folder, launch.job, launch.experiment)

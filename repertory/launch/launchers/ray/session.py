@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,10 +17,11 @@ import ray
 
 from repertory.core.errors import UsageError, one_line
 from repertory.launch.base import addresses
-from repertory.launch.base.cleanup import cleanup_after_exit
+from repertory.launch.base.cleanup import cleanup_after_exit, make_private_folder
 from repertory.launch.records.result import RunFailed
 
 _START_SECONDS = 120
+_SOCKET_NAME_BYTES = 72  # As in `ray/session_DATE_TIME_MICROSECONDS_PID/sockets/plasma_store`.
 # This script holds a local Ray until its input closes, which happens however the launcher ends.
 _SCRIPT = """
 import sys, ray
@@ -86,7 +86,8 @@ def _start(folder: str, log: Path, stack: contextlib.ExitStack) -> str:
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)  # Workers import NodeActor.
     with open(log, "ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-c", _SCRIPT, folder],
+            # Ray lets every user write to its own folder, so that has to be inside the private one.
+            [sys.executable, "-c", _SCRIPT, os.path.join(folder, "ray")],
             env={**os.environ, "HOME": folder, "PYTHONPATH": path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -120,7 +121,5 @@ def local_ray(log: Path) -> Iterator[None]:
         constants: Any = ray._private.ray_constants
         stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
         constants.ENABLE_RAY_CLUSTER = False
-        # Ray keeps Unix sockets in this folder, and their paths must be short.
-        folder = tempfile.mkdtemp(prefix="ray", dir="/tmp" if len(tempfile.gettempdir()) > 20 else None)
-        with connected_to(_start(folder, log, stack)):
+        with connected_to(_start(make_private_folder(_SOCKET_NAME_BYTES), log, stack)):
             yield
