@@ -5,7 +5,6 @@ The description comes over the network, so it is treated as data: it never choos
 
 import dataclasses
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,22 +17,12 @@ from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.job.job import Job
 from repertory.launch.job.resolve import resolve
 from repertory.launch.launchers.launchpad import connection
-from repertory.launch.lookup import catalogue, env_names, wrapper_names
+from repertory.launch.lookup import catalogue, env_names, named_code, wrapper_names
 from repertory.launch.multihost.serving import SHARED_SETTINGS
 from repertory.launch.settings import fields
 from repertory.launch.settings.run_settings import RunSettings
 
 _FROM_SERVER = "The server's "
-# Some environments import or open whatever an argument names. Text of this form can name neither.
-_HARMLESS_TEXT = re.compile(r"[\w -]*")
-
-
-def _is_harmless(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_harmless, value.values()))
-    if isinstance(value, list):
-        return all(map(_is_harmless, value))
-    return not isinstance(value, str) or bool(_HARMLESS_TEXT.fullmatch(value))
 
 
 def _servers_agent(name: Any) -> str:
@@ -43,7 +32,7 @@ def _servers_agent(name: Any) -> str:
 
 
 def _servers_env(name: Any) -> EnvSpec:
-    if not (isinstance(name, str) and re.fullmatch(r"[\w./-]+", name)):
+    if not (isinstance(name, str) and named_code.is_plain_id(name)):
         raise UsageError("The run has a custom environment. Give it here too, with --env file.py:factory.")
     try:
         return env_names.registered_spec(name)
@@ -53,7 +42,7 @@ def _servers_env(name: Any) -> EnvSpec:
 
 def _check_env_kwargs(sent: Any) -> None:
     kwargs = fields.override(RunSettings(), {"env_kwargs": sent}, where=_FROM_SERVER).env_kwargs
-    if not _is_harmless(kwargs):
+    if not named_code.is_harmless(kwargs):
         raise UsageError(
             f"The run's env_kwargs may name files or code: {json.dumps(kwargs)}. Give them with --env-kwargs."
         )

@@ -16,7 +16,7 @@ from repertory.launch.settings.run_settings import RunSettings
 
 TRAIN = {"agent": "dqn", "env": "E", "out": None, "config": None}
 RESUME = {"out": "run", "agent": None, "env": None, "config": None}
-JOIN = {"address": "host:1", "agent": None, "env": None, "patience": 900.0, "out": None}
+JOIN = {"address": "host:1", "key": None, "agent": None, "env": None, "patience": 900.0, "out": None}
 
 
 @pytest.fixture
