@@ -4,10 +4,12 @@ Each learner that starts sends a request for the table that it needs. Reverb can
 tables, and takes seconds to stop, so this process serves the request by starting itself again with `exec`.
 """
 
+import contextlib
 import json
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import pydantic
@@ -43,6 +45,16 @@ def _parse(message: Any) -> _TableRequest | None:
     )
 
 
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    with open(os.dup(2), "wb") as saved, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved.fileno(), 2)
+
+
 def _serve_one_table(
     folder: str, port: int, key: run_key.RunKey, signals: StopSignals
 ) -> _TableRequest | None:
@@ -50,9 +62,11 @@ def _serve_one_table(
     request, path = _parse(os.environ.pop(_REQUEST_VARIABLE, "")), reverb_sockets.path_in(folder)
     table = request.table if request else Table(item_bytes=1, size=1, min_diff=0, max_diff=1)
     tag = reverb_service.Tag(*request.tag) if request else connection.new_tag({})
-    with forwarding.Gateway(port, key, path, say):
+    forwarding.listen(port).close()  # A busy port is refused before Reverb has started any thread.
+    with _without_stderr():  # Reverb would announce its two Unix sockets as ports 1 and 2.
         boards = [connection.DESCRIPTION, connection.TABLE_REQUESTS]
         _servers.append(reverb_service.serve(table, folder, os.path.join(folder, "scratch"), tag, boards))
+    with forwarding.Gateway(port, key, path, say):
         client = connection.connect(path)
         doing = f"holds up to {table.size:,} items" if request else "waits for a learner"
         say(f"Replay on port {port} {doing}.")
