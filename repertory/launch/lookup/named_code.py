@@ -33,8 +33,8 @@ class Named(NamedTuple):
 
 def inert(value: Any) -> str:
     """A stranger's value as one line of ASCII, which cannot move a terminal's cursor or hide other text."""
-    text = json.dumps(value, default=str).replace("\x7f", r"\u007f")
-    text = text[1:-1] if isinstance(value, str) else text
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    text = text.encode("unicode_escape").decode()
     more = len(text) - _MOST_SHOWN
     return text[:_MOST_SHOWN] + f"... and {more:,} more characters" * (more > 0)
 

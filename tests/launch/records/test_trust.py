@@ -141,7 +141,7 @@ def test_nothing_else_that_reads_a_folder_imports_what_it_names(foreign, tmp_pat
     repertory.load_policy(foreign)
     repertory.report(foreign)
     repertory.export(foreign, tmp_path / "policy.jax")
-    with pytest.raises(ValueError, match=r"pass its agent: payload:make_agent\\u001b"):
+    with pytest.raises(ValueError, match=r"pass its agent: payload:make_agent\\x1b"):
         repertory.load_agent(foreign)
     repertory.train(
         "dqn", "CartPole-v1", out=tmp_path / "new", init_from=foreign, steps=50, launcher="inline"

@@ -126,12 +126,16 @@ class Study:
         best = self._study.best_trial if self._study.get_trials(states=[TrialState.COMPLETE]) else None
         return None if best and self.metric == "eval_success" and not best.value else best
 
+    def values_of(self, trial: Trial | FrozenTrial) -> dict[str, Any]:
+        """The searched settings of a trial."""
+        return {name: each.value(trial.params[name]) for name, each in self._space.items()}
+
     def _tell(self, trial: Trial, **outcome: Any) -> None:
         with _quietly():
             self._study.tell(trial, **outcome)
 
     def _with_values(self, trial: Trial) -> tuple[Trial, dict[str, Any]]:
-        return trial, {name: each.value(trial.params[name]) for name, each in self._space.items()}
+        return trial, self.values_of(trial)
 
     def _check_same(self, out: Path, identity: dict[str, Any]) -> None:
         before = self._study.user_attrs.get("identity")
