@@ -36,6 +36,7 @@ nav:
       - reference/agents.md
       - formats.md
       - benchmarks.md
+      - repository/CHANGELOG.md
   - Working on Repertory:
       - architecture.md
       - repository/CONTRIBUTING.md

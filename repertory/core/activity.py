@@ -27,9 +27,16 @@ class Activity(str, enum.Enum):
     SAVING = "saving"
 
 
+SLOW_WORK = (Activity.COMPILING, Activity.LOADING, Activity.SAVING)
+# This prompts a heartbeat. Otherwise code that hangs with the GIL just then would count as slow work still.
+slow_work_has_ended = threading.Event()
+_MAIN_THREADS_STACK: list[Activity] = []
+
+
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.stack: list[Activity] = []
+        is_main = threading.current_thread() is threading.main_thread()
+        self.stack = _MAIN_THREADS_STACK if is_main else []
         self.milestones = [0]
 
 
@@ -39,6 +46,10 @@ _THREAD = _PerThread()
 def declared() -> list[Activity]:
     """The calling thread's activities, innermost last. The list stays current, and any thread may read it."""
     return _THREAD.stack
+
+
+def declared_by_main_thread() -> list[Activity]:
+    return _MAIN_THREADS_STACK
 
 
 def is_compiling_in_background() -> bool:
@@ -65,3 +76,5 @@ def doing(activity: Activity) -> Iterator[None]:
         yield
     finally:
         del stack[depth:]
+        if not depth and activity in SLOW_WORK:
+            slow_work_has_ended.set()

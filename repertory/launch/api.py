@@ -1,8 +1,9 @@
 """The Python interface. It imports what it needs when it is called, so `import repertory` is instant."""
 
+import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,16 @@ from repertory.launch.records.result import Result
 if TYPE_CHECKING:
     from repertory.launch.policies.inspecting import LoadedAgent
     from repertory.launch.policies.loading import LoadedPolicy
+
+
+@contextlib.contextmanager
+def _training() -> Iterator[None]:
+    """What every function that trains needs around its work. That includes its imports, which are slow."""
+    from repertory.launch.base import accelerators, console
+    from repertory.launch.supervision.signals import StopSignals
+
+    with StopSignals(saves_first=False), console.surviving_closed_output(), accelerators.hidden_from_jax():
+        yield
 
 
 def train(
@@ -51,10 +62,9 @@ def train(
         KeyboardInterrupt: on Ctrl-C, once the run is saved. SIGTERM and SIGHUP raise SystemExit likewise.
     """
     started = time.monotonic()
-    from repertory.launch.base import accelerators, console
-    from repertory.launch.runs import training
+    with _training():
+        from repertory.launch.runs import training
 
-    with console.surviving_closed_output(), accelerators.hidden_from_jax():
         return training.train(agent, env, out, config, settings, Caller(started, callback))
 
 
@@ -84,10 +94,9 @@ def resume(
         **settings: as for `train`. `steps` is the new total.
     """
     started = time.monotonic()
-    from repertory.launch.base import accelerators, console
-    from repertory.launch.runs import resuming
+    with _training():
+        from repertory.launch.runs import resuming
 
-    with console.surviving_closed_output(), accelerators.hidden_from_jax():
         return resuming.resume(
             Path(out).expanduser().absolute(), agent, env, config, settings, Caller(started, callback), trust
         )
@@ -132,11 +141,10 @@ def sweep(
         RunFailed: if any run has failed, once the others have ended. It has their Results as `results`.
         KeyboardInterrupt: as for `train`.
     """
-    from repertory.launch.base import accelerators, console
-    from repertory.launch.records.trust import admit_sweep
-    from repertory.launch.runs.sweeps import sweeping
+    with _training():
+        from repertory.launch.records.trust import admit_sweep
+        from repertory.launch.runs.sweeps import sweeping
 
-    with console.surviving_closed_output(), accelerators.hidden_from_jax():
         admit_sweep(out, trust)
         return sweeping.sweep(agent, env, seeds, vary, jobs, out, config, callback, settings)
 
@@ -178,11 +186,10 @@ def tune(
         trust: as for `sweep`.
         **settings: as for `train`.
     """
-    from repertory.launch.base import accelerators, console
-    from repertory.launch.records.trust import admit_sweep
-    from repertory.launch.runs.sweeps import tuning
+    with _training():
+        from repertory.launch.records.trust import admit_sweep
+        from repertory.launch.runs.sweeps import tuning
 
-    with console.surviving_closed_output(), accelerators.hidden_from_jax():
         admit_sweep(out, trust)
         return tuning.tune(agent, env, trials, search, metric, jobs, out, config, callback, settings)
 

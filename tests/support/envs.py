@@ -1,5 +1,6 @@
 """Small environments whose every answer is known."""
 
+import ctypes
 import functools
 import json
 import os
@@ -206,6 +207,13 @@ class Cued(gymnasium.Env):
         return self._observe(), reward, self.t == 5, False, {}
 
 
+def deadlock(holds_gil=False):
+    """Waits for ever in C, where no signal's handler runs."""
+    lock = (ctypes.PyDLL if holds_gil else ctypes.CDLL)(None).pthread_mutex_lock
+    mutex = ctypes.create_string_buffer(64)
+    lock(mutex), lock(mutex)
+
+
 class Faulty(Constant):
     """Fails on its 30th step. Given a file name as `once`, only the first copy to get there does."""
 
@@ -227,6 +235,8 @@ class Faulty(Constant):
             raise KeyError("the simulator broke")
         if self.steps == 30 and self.fault == "hang":
             time.sleep(1000)  # The simulator hangs here.
+        if self.steps == 30 and self.fault in ("native", "gil"):
+            deadlock(holds_gil=self.fault == "gil")
         if self.steps == 30 and self.fault == "infinity":
             return observation * np.inf, reward, *rest
         return observation, np.nan if self.steps == 30 else reward, *rest

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from repertory.core import activity
 from repertory.core.acting import policy_step
 from repertory.core.acting.policy_runner import PolicyRunner
 from repertory.core.chunk import Tree
@@ -80,6 +81,7 @@ def evaluate(
     while active := [i for i, count in enumerate(left) if count]:
         if stopping():
             return None
+        activity.note_progress()
         time_step = envs.step(act(time_step.observation, time_step.step_type == FIRST), active, cap)
         while envs.episodes:
             finished.append(envs.episodes.pop(0))

@@ -93,7 +93,8 @@ def save(
     name = f"{int(earlier[-1].name) + 1 if earlier else 1:06d}"
     partial = checkpoints / f".partial-{name}"
     try:
-        partial.mkdir(parents=True)
+        checkpoints.mkdir(exist_ok=True)
+        partial.mkdir()
         file_io.write_arrays(partial / _STATE, _arrays(snapshot.state))
         if snapshot.envs is not None:
             file_io.write_arrays(partial / _ENVS, _arrays(snapshot.envs))
@@ -176,11 +177,13 @@ class StartPoint:
         env_steps: the step count to continue from. It may exceed the checkpoint's, if actors took steps that
             the learner had not counted when it saved.
         items: how many of the checkpoint's newest replay items to restore.
+        run_folder: where the run folder is now, for a node in another process. The user may have moved it.
     """
 
     checkpoint: str | None = None
     env_steps: int = 0
     items: int = 0
+    run_folder: str | None = None
 
     def progress(self) -> dict[str, Any]:
         """The checkpoint's counters, or an empty dict at the beginning."""

@@ -53,7 +53,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Opens a file that atomically replaces `path`, so that no reader or crash ever sees half of it."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with open(partial, "wb") as file:
+        partial.unlink(missing_ok=True)  # In a folder from someone else, it may be a link to any file.
+        with open(partial, "xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

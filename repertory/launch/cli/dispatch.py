@@ -12,7 +12,7 @@ import click
 
 import repertory
 from repertory.core.errors import UsageError, suggest
-from repertory.launch.base import accelerators, allocator, command_line, compile_cache, leaving
+from repertory.launch.base import accelerators, allocator, command_line, compile_cache
 from repertory.launch.base.console import say
 from repertory.launch.cli.command import Command
 from repertory.launch.cli.commands import (
@@ -33,6 +33,7 @@ from repertory.launch.cli.commands import (
 )
 from repertory.launch.launchers.subprocesses import fork_server
 from repertory.launch.records.result import RunFailed
+from repertory.launch.supervision import signals
 
 _COMMANDS: dict[str, Command] = {
     module.command.name: module.command
@@ -82,7 +83,6 @@ def _jax_set_up(name: str, owns_process: bool) -> Iterator[None]:
     """Configures JAX for a command. It must be entered before JAX opens a device."""
     with contextlib.ExitStack() as stack:
         if owns_process and name in _START_NODES:
-            stack.enter_context(leaving.at_once_if_compiling())
             stack.enter_context(fork_server.running())
         if owns_process and name in _RUN_A_POLICY:
             from repertory.launch.base import threads
@@ -127,7 +127,8 @@ def main(words: Sequence[str] | None = None) -> int:
         atexit.register(gc.freeze)
     typed = sys.argv[1:] if words is None else words
     try:
-        with command_line.as_caller():
+        ending = signals.ending_the_process() if words is None else contextlib.nullcontext()
+        with ending, command_line.as_caller():
             _dispatch(typed, owns_process=words is None)
     except (UsageError, RunFailed) as error:
         if error.__cause__ is not None and _asks_to_debug(typed):

@@ -6,8 +6,9 @@ import os
 import socket
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+from repertory.core import activity
 from repertory.core.compute import seeds
 from repertory.core.compute.devices import Devices
 from repertory.core.errors import UsageError
@@ -84,13 +85,14 @@ class _Runs:
         learners, job = self._driver.learners, self._launches[0].job
         self._driver.advance(self.running)
         for index in list(self.running):
+            activity.note_progress()
             with self._guarded(index):
                 self._workers[index].step()
         if self.running and all(learners[index].is_waiting for index in self.running):
             paused = list(self.running)
             self._finish([each for each in paused if learners[each].run_metrics.env_steps >= job.run.steps])
             if job.run.eval_episodes:
-                self._evaluate([index for index in paused if index not in self.failures])
+                self._evaluate_or_save([index for index in paused if index not in self.failures])
         self._finish([index for index in self.running if self._launches[index].state.stop_requested])
 
     def failure(self, index: int) -> RunFailed | None:
@@ -104,15 +106,28 @@ class _Runs:
             for worker in self._workers:
                 worker.close()
 
+    def _evaluate_or_save(self, wanted: list[int]) -> None:
+        """An evaluation that fails ends its run, whose state is sound and is saved first."""
+        try:
+            self._evaluate(wanted)
+        except Exception:
+            self._finish(list(self.running))
+            raise
+
     def _evaluate(self, wanted: list[int]) -> None:
         def is_stopping() -> bool:
+            activity.note_progress()
             return all(self._launches[index].state.stop_requested for index in wanted)
 
         for index, scores in (self._driver.evaluate(wanted, is_stopping) or {}).items():
             learner = self._driver.learners[index]
             counts = learner.run_metrics.env_steps, learner.run_metrics.updates
             with self._guarded(index):
-                row = evaluator.as_row(scores, *counts)
+                try:
+                    row = evaluator.as_row(scores, *counts)
+                except FloatingPointError:
+                    self._finish([index] if index in self.running else [])
+                    raise
                 self._launches[index].state.hear(messages.Evaluation(row, learner.payload))
                 learner.run_metrics.record_score(scores.mean_return)
                 learner.evaluated_at = counts[0]
@@ -145,6 +160,8 @@ def _as_run_failure(launches: Sequence[Launch]) -> Iterator[None]:
         yield
     except (RunFailed, UsageError):
         raise
+    except Stalled as stall:
+        raise RunFailed(f"The compiled program {stall}.") from stall
     except Exception as error:
         report = traceback.format_exc()
         for launch in launches:
@@ -180,19 +197,21 @@ def _compile(launches: Sequence[Launch]) -> Driver:
         )
 
 
-def _compile_unless_stopped(launches: Sequence[Launch]) -> Driver | None:
+def _compile_unless_stopped(launches: Sequence[Launch], watchdog: Watchdog) -> Driver | None:
     """A physics engine takes a minute to trace and compile, and a signal does not wait for that."""
     signals = launches[0].state.signals
-    with Watchdog(None, lambda: bool(signals.received)) as watchdog, contextlib.suppress(Stalled):
-        watchdog.armed = watchdog.may_interrupt = True
-        try:
+    try:
+        with watchdog.watching(may_interrupt=True), activity.doing(activity.Activity.COMPILING):
             driver = _compile(launches)
             launches[0].state.policy_writer.prepare()  # This overlaps with the compilation, in other threads.
-        finally:
-            watchdog.armed = False
-        while not signals.received:
-            if driver.has_compiled(wait_seconds=0.1):
-                return driver
+    except Stalled:
+        if signals.received:
+            return None
+        raise
+    while not signals.received:
+        activity.note_progress()
+        if driver.has_compiled(wait_seconds=0.1):
+            return driver
     return None
 
 
@@ -206,15 +225,23 @@ def run_together(launches: Sequence[Launch]) -> Iterator[tuple[int, RunFailed | 
     threads.fit_inline(launches[0].experiment)
     for launch in launches:
         launch.state.writer.list_nodes([(_LEARNER.role, _LEARNER.number, socket.gethostname(), os.getpid())])
-    with _as_run_failure(launches):
-        if (driver := _compile_unless_stopped(launches)) is None:
+    first, run = launches[0], launches[0].job.run
+
+    def abandon(stall: str) -> NoReturn:
+        first.abandon(
+            f"The compiled program {stall}", first.state.learner_started or not first.state.signals.received
+        )
+
+    with _as_run_failure(launches), Watchdog(run.stall_timeout, abandon) as watchdog:
+        if (driver := _compile_unless_stopped(launches, watchdog)) is None:
             yield from ((index, None) for index in range(len(launches)))
             return
         for why in set(driver.start().values()):
             say(f"New episodes start, since {why}.")
         with contextlib.closing(_Runs(launches, driver)) as runs:
             while before := list(runs.running):
-                runs.step()
+                with watchdog.watching(may_interrupt=False):
+                    runs.step()
                 yield from ((index, runs.failure(index)) for index in before if index not in runs.running)
 
 

@@ -6,12 +6,12 @@ import os
 import socket
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
 from repertory.core.compute import seeds
-from repertory.core.errors import UsageError
+from repertory.core.errors import UsageError, one_line
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.run.node import Node
 from repertory.launch.base import accelerators, cleanup, threads
@@ -24,22 +24,26 @@ from repertory.launch.supervision.restarts import Restarts
 from repertory.launch.supervision.run_supervisor import Launch
 from repertory.launch.supervision.watchdog import Stalled, Watchdog
 
+_LEARNER = Node("learner")
+
 
 class _Workers:
     """The run's workers, by node. One that fails is replaced at its next turn, unless it is the learner.
 
     Attributes:
         failure: to be raised once the learner has saved, if another node has failed too often.
+        has_ended: whether all that is left is to close the workers.
     """
 
     def __init__(self, launch: Launch) -> None:
         self._launch, self._job, self._state = launch, launch.job, launch.state
-        run, signals = launch.job.run, launch.state.signals
+        run = launch.job.run
         self._restarts = Restarts(launch.job, launch.state.writer)
         seed = seeds.derive(run.seed, *filter(None, ["replay", launch.state.writer.incarnation]))
         self._server = MemoryServer(launch.experiment.table.restoring(launch.start.items), seed)
         self._workers: dict[Node, Worker] = {}
-        self.watchdog = Watchdog(None if run.debug else run.stall_timeout, lambda: bool(signals.received))
+        self.watchdog = Watchdog(None if run.debug else run.stall_timeout, self._abandon)
+        self._at_work, self.has_ended = _LEARNER, False
         self.failure: RunFailed | None = None
 
     def is_stopping(self) -> bool:
@@ -67,11 +71,22 @@ class _Workers:
         """Closes a worker, which waits for a save under way, unless a second signal has come."""
         worker = self._workers.pop(node, None)
         if worker is not None and not self._state.signals.repeated:
-            self.watchdog.armed, self.watchdog.may_interrupt = True, node.role != "learner"
-            self.watchdog.stopping_seconds = 0.0
-            with contextlib.suppress(Exception, Stalled):  # A broken environment may fail to close too.
+            self._at_work, self.watchdog.stopping_seconds = node, 0.0
+            # A broken environment may fail to close too.
+            with contextlib.suppress(Exception, Stalled), self.watchdog.watching(node != _LEARNER):
                 worker.close()
-            self.watchdog.armed = False
+
+    def _abandon(self, stall: str) -> NoReturn:
+        """The learner is between two steps while another node is stuck, so another thread can save it."""
+        loses_state = self._at_work == _LEARNER and self._state.learner_started
+        has_failed = loses_state or bool(self.failure) or not (self._state.stop_requested or self.has_ended)
+        stall = f"{self._at_work.name} {stall}"
+        if self._at_work != _LEARNER and _LEARNER in self._workers and not self._state.learner_done:
+            try:
+                workers.finish(self._workers[_LEARNER], self._state.hear)
+            except Exception as error:
+                has_failed, stall = True, f"The run could not save ({one_line(error)}), and {stall}"
+        self._launch.abandon(stall, has_failed)
 
     def _create(self, node: Node) -> None:
         launch, state = self._launch, self._state
@@ -90,12 +105,13 @@ class _Workers:
         """Runs a worker's code under the watchdog, and says whether it did any work."""
         watchdog = self.watchdog
         try:
-            watchdog.progress.worker, watchdog.may_interrupt = self._workers.get(node), node.role != "learner"
-            watchdog.armed = True
-            did_work = bool(work())
-            watchdog.armed = False
+            self._at_work, watchdog.progress.worker = node, self._workers.get(node)
+            # A learner that is still compiling has nothing to save, so a signal need not wait for it.
+            with watchdog.watching(may_interrupt=node != _LEARNER or not self._state.learner_started):
+                did_work = bool(work())
         except (Exception, Stalled, SystemExit) as error:
-            watchdog.armed = False
+            if isinstance(error, Stalled) and self.is_stopping() and not self._state.learner_started:
+                return False
             if isinstance(error, UsageError) and node.role == "learner" and node not in self._workers:
                 raise
             if self._job.run.debug or self._state.signals.repeated or isinstance(error, RunFailed):
@@ -138,7 +154,7 @@ def run(launch: Launch) -> None:
         (node.role, node.number, socket.gethostname(), os.getpid()) for node in nodes
     )
     actors = collections.deque(node for node in nodes if node.role == "actor")
-    learner, evaluators = Node("learner"), [node for node in nodes if node.role == "evaluator"]
+    learner, evaluators = _LEARNER, [node for node in nodes if node.role == "evaluator"]
     running = _Workers(launch)
     with jax.disable_jit(job.run.debug), running.watchdog, contextlib.ExitStack() as stack:
         stack.enter_context(seeds.global_generators(job.run.seed, "learner"))
@@ -161,5 +177,6 @@ def run(launch: Launch) -> None:
         for node in evaluators:
             while not running.is_finished(node):
                 running.step(node)
+        running.has_ended = True
     if running.failure:
         raise running.failure

@@ -24,13 +24,13 @@ from repertory.launch.records import run_folder
 from repertory.launch.supervision.child import Spawner
 from repertory.launch.supervision.restarts import Restarts
 from repertory.launch.supervision.signals import StopSignals
-from repertory.launch.supervision.supervisor import Ending, Supervisor, Watched
+from repertory.launch.supervision.supervisor import Ending, NodeSupervisor, Watched
 
 # If the server answers the monitor, but an actor's call has waited this long, that connection is dead.
 _DEAD_CALL_SECONDS = 30.0
 
 
-class _JoinedSupervisor(Supervisor):
+class _JoinedSupervisor(NodeSupervisor):
     """Keeps this host's actors running until the run ends, or goes on with another description."""
 
     def __init__(

@@ -10,6 +10,7 @@ from typing import Any
 
 from repertory.core.activity import Activity, doing
 from repertory.core.compute.devices import Devices
+from repertory.core.errors import one_line
 from repertory.core.loops.compiled.seed_learner import SeedLearner
 from repertory.core.loops.learner import Learner
 from repertory.core.replay.service import Client, Unavailable
@@ -66,7 +67,11 @@ class Checkpointing:
 
     def step(self) -> bool:
         did_work = self._learner.step()
-        self._profiler.follow(self._learner.run_metrics.updates)
+        try:
+            self._profiler.follow(self._learner.run_metrics.updates)
+        except Exception as error:
+            self._profiler = Profiler(None)
+            self._send(Notice(f"Could not write the profile. {one_line(error)}. The run goes on."))
         if self._thread is not None and not self._thread.is_alive() and (problem := self._finish_save()):
             self._send(Notice(f"{problem} The run goes on."))
         if self._thread is not None and time.monotonic() > self._warn_at:
@@ -79,10 +84,10 @@ class Checkpointing:
 
     def finish(self) -> None:
         """Saves the last checkpoint, unless the learner is still restoring one and so has nothing new."""
-        self._profiler.stop()
         if self._learner.started:
             self.start_last_save()
             self.wait_for_last_save()
+        self._profiler.stop()
 
     def start_last_save(self) -> None:
         with_replay, replay_answers = self._with_replay, self._stop_learning()
@@ -100,8 +105,8 @@ class Checkpointing:
         self._send(messages.LearnerDone(self._rates, actor_steps))
 
     def close(self) -> None:
-        self._profiler.stop()
         self._wait_for_save()
+        self._profiler.stop()
 
     @property
     def _counts(self) -> tuple[int, int]:
@@ -117,8 +122,7 @@ class Checkpointing:
         return self.finished
 
     def _start_save(self, with_replay: bool, is_last: bool) -> None:
-        snapshot, run = self._learner.snapshot(), self._job.run
-        self._send(messages.PolicyToSave(self._learner.payload, is_last))
+        snapshot, params, run = self._learner.snapshot(), self._learner.payload, self._job.run
         self._saved_counts, self._next_save_at = self._counts, time.monotonic() + run.checkpoint_every
 
         folder = self._job.out / "checkpoints"
@@ -132,13 +136,14 @@ class Checkpointing:
             try:
                 try:
                     write(write_replay)
-                except OSError as error:
+                except Exception as error:
                     if not with_replay:
                         raise
                     for leftover in folder.glob(f"{REVERB_SCRATCH}*/*"):
                         shutil.rmtree(leftover, ignore_errors=True)
                     write(None)  # The learner's state is much smaller than replay, and matters more.
-                    self._notices.append(f"The checkpoint is without replay: {error.strerror or error}.")
+                    why = getattr(error, "strerror", None) or one_line(error).rstrip(".")
+                    self._notices.append(f"The checkpoint is without replay: {why}.")
                 run_folder.note_checkpoint(self._job.out)
             except BaseException as error:
                 self._error = error
@@ -146,6 +151,7 @@ class Checkpointing:
         self._warn_at = time.monotonic() + _SLOW_SAVE_SECONDS
         self._thread = threading.Thread(target=save, name="checkpoint", daemon=True)
         self._thread.start()
+        self._send(messages.PolicyToSave(params, is_last))
 
     @doing(Activity.SAVING)
     def _wait_for_save(self) -> None:

@@ -1,6 +1,9 @@
 """Builds a node from a Job, in the node's own process."""
 
+import contextlib
+import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 import cloudpickle
@@ -14,8 +17,12 @@ from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.base import accelerators, allocator, threads
 from repertory.launch.job.job import Job
+from repertory.launch.job.resolve import OWN_DATASET
 from repertory.launch.nodes import heartbeat, workers
 from repertory.launch.nodes.main_loop import SupervisorLink, Work
+from repertory.launch.records import live_folder
+
+_FOR_THE_PROCESS = contextlib.ExitStack()
 
 
 class ReplayAccess(Protocol):
@@ -32,6 +39,14 @@ def replay_in_memory(learner: Node, experiment: Experiment, start: StartPoint) -
     """The server for a learner that keeps replay in its own memory, and serves it to other processes."""
     seed = seeds.derive(experiment.seed, "replay", learner.incarnation)
     return MemoryServer(experiment.table.restoring(start.items), seed, wait_seconds=0.1)
+
+
+def _in_folder(job: Job, out: Path) -> Job:
+    """The job, with its run folder followed from where that is now."""
+    out, dataset = _FOR_THE_PROCESS.enter_context(live_folder.following(out)), job.run.dataset
+    if dataset and Path(dataset).name == OWN_DATASET and not Path(dataset).exists():
+        dataset = str(out / OWN_DATASET)
+    return dataclasses.replace(job, out=out, run=dataclasses.replace(job.run, dataset=dataset))
 
 
 def set_up(
@@ -52,9 +67,10 @@ def set_up(
     allocator.keep_freed_memory()
     with doing(Activity.LOADING):
         with seeds.importing():
-            job = cloudpickle.loads(pickled_job)
+            job, start = cloudpickle.loads(pickled_job), StartPoint(**start_fields)
+        job = _in_folder(job, Path(start.run_folder or job.out))
         seeds.seed_global_generators(job.run.seed, *node.seed_names)
-        experiment, start = job.experiment(), StartPoint(**start_fields)
+        experiment = job.experiment()
     replay.open(node, job, experiment, start)
     if node.role == "replay":
         return None

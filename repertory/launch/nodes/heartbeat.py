@@ -31,6 +31,8 @@ def _follow_jax() -> None:
     def on_end(event: str, duration_secs: float, **_: Any) -> None:
         if event.startswith(_JAX_COMPILE_EVENTS) and activity.declared()[-1:] == [Activity.COMPILING]:
             activity.declared().pop()
+            if not activity.declared():
+                activity.slow_work_has_ended.set()
 
     jax.monitoring.register_scalar_listener(on_start)
     jax.monitoring.register_event_duration_secs_listener(on_end)

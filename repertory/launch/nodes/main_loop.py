@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from repertory.core.activity import Activity, slow_work_has_ended
 from repertory.core.errors import UsageError
 from repertory.core.replay.in_memory import MemoryClient
 from repertory.core.replay.service import Client, ReplayRestarted, Unavailable
@@ -70,11 +71,15 @@ class SupervisorLink(abc.ABC):
     def should_stop(self, wait: float = 0) -> bool:
         """Whether the supervisor has asked the node to stop, waiting up to `wait` seconds for it to ask."""
 
+    def _activity(self) -> Activity:
+        return self.progress.read()
+
     def _send_heartbeats(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                time.sleep(HEARTBEAT_SECONDS)
-                self.send(messages.Heartbeat(self.progress.read()))
+                slow_work_has_ended.wait(HEARTBEAT_SECONDS)
+                slow_work_has_ended.clear()
+                self.send(messages.Heartbeat(self._activity()))
 
 
 # Builds a node in its own process. It returns None for a replay server, which has no loop to run.

@@ -90,6 +90,22 @@ class LearnerDone:
     actor_steps: Mapping[str, int]
 
 
+@dataclasses.dataclass(frozen=True)
+class SeedMetrics:
+    """A row of one of the runs in a sweep's worker, which waits to hear whether that run should stop."""
+
+    seed: int
+    row: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class SeedFailed:
+    """One of the runs in a sweep's worker has failed. Any others go on."""
+
+    seed: int
+    reason: str
+
+
 Message = (
     Heartbeat
     | Done
@@ -102,6 +118,8 @@ Message = (
     | PolicyToSave
     | ActorDone
     | LearnerDone
+    | SeedMetrics
+    | SeedFailed
 )
 Send = Callable[[Message], None]
 _BY_NAME = {kind.__name__: kind for kind in typing.get_args(Message)}

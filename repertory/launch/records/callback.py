@@ -46,7 +46,7 @@ class Caller:
     def __init__(self, started: float, callback: Callback) -> None:
         self.started, self._callback, self.wants_to_stop = started, _find(callback), False
         self.has_curriculum = self._callback is not None and _needs_two_arguments(self._callback)
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self._more_arguments: list[ActorEnvs] = []
 
     def follow(self, job: "Job") -> "Caller":
@@ -60,7 +60,7 @@ class Caller:
             return
         try:
             answer = self._callback(dict(row), *self._more_arguments)
-        except Exception as error:
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
             answer, self.error = True, error
         # Only a bool stops the run, since a callback such as `file.write` returns a count.
         self.wants_to_stop |= answer is True or (getattr(answer, "dtype", None) == "bool" and bool(answer))

@@ -59,7 +59,9 @@ class _Description(pydantic.BaseModel):
 
 
 def check_free(out: Path, also: str | None = None) -> None:
-    """Refuses a folder that has any of a run's files, or the one named by `also`."""
+    """Refuses a folder with any of a run's files, or the one named by `also`, unless it `is_unstarted`."""
+    if is_unstarted(out) and not (also and (out / also).exists() and not _is_dataset_of_run(out, also)):
+        return
     if (out / "run.json").exists():
         command = f"repertory resume {shlex.quote(str(out))}"
         raise UsageError(f"{out} already holds a run. Choose another --out, or go on with `{command}`.")
@@ -70,24 +72,46 @@ def check_free(out: Path, also: str | None = None) -> None:
             )
 
 
+def _is_dataset_of_run(out: Path, name: str) -> bool:
+    return Path(str(settings(out).get("dataset"))).name == name
+
+
 def holds(out: Path, agent: str, env: str) -> bool:
     """Whether the folder has a run of that agent on that environment."""
     found = describe(out) if (out / "run.json").exists() else {}
     return (found.get("agent"), found.get("env")) == (origins.name_of(agent), origins.name_of(env))
 
 
-def discard(out: Path, also: str | None, has_warm_start: bool) -> None:
-    """Removes the files of a run that never began. `check_free` has shown that none was there before.
+def is_unstarted(out: Path) -> bool:
+    """Whether the folder has a run that made no update and saved no step, and so has nothing to lose.
 
-    With `--init-from`, a run has a policy and a checkpoint before it begins.
+    Any doubt, such as a damaged file, counts against that.
     """
-    has_saved = any((out / name).exists() for name in ("policy", "checkpoints/000001"))
-    if not (any(row["updates"] for row in metrics_file.rows(out)) if has_warm_start else has_saved):
-        for name in filter(None, ["run.json", trust_mark.FILE_NAME, *_RUN_FILES, also]):
-            if (out / name).is_dir():
-                shutil.rmtree(out / name, ignore_errors=True)
-            else:
-                (out / name).unlink(missing_ok=True)
+    try:
+        describe(out)
+        source = settings(out).get("init_from", "none")
+        manifests = [
+            json.loads(each.joinpath("manifest.json").read_bytes()) for each in out.glob("checkpoints/[0-9]*")
+        ]
+        has_saved_steps = any(each["updates"] or each["env_steps"] for each in manifests)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+    result = read_result(out)
+    has_learned = (result and result.updates) or any(row["updates"] for row in metrics_file.rows(out))
+    lacks_checkpoints = not manifests and any(
+        (out / name).exists() for name in ("policy", "best", _HAS_SAVED)
+    )
+    is_only_copy = manifests and source != "none" and not Path(source).exists()
+    return not (has_saved_steps or has_learned or lacks_checkpoints or is_only_copy)
+
+
+def discard(out: Path, also: str | None) -> None:
+    """Removes a run's files, and the one named by `also`. Call it only where they hold nothing to lose."""
+    for name in filter(None, [*_RUN_FILES, also, trust_mark.FILE_NAME, "run.json"]):
+        if (out / name).is_dir():
+            shutil.rmtree(out / name, ignore_errors=True)
+        else:
+            (out / name).unlink(missing_ok=True)
 
 
 def choose(out: Any, agent: Any, env: Any) -> Path:

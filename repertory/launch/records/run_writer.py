@@ -13,6 +13,7 @@ from repertory.launch.base.console import say
 from repertory.launch.records import bottleneck, json_lines, metrics_file, run_folder
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.display import Display
+from repertory.launch.records.live_folder import location
 from repertory.launch.records.result import Result
 from repertory.launch.records.tensorboard import EventFile
 
@@ -110,7 +111,7 @@ class RunWriter:
             self._tensorboard.close()
         rates = rates if self._first_update_seconds else {}
         result = Result(
-            out=self._out,
+            out=location(self._out),
             status=status,
             env_steps=self.counts["env_steps"],
             updates=self.counts["updates"],
@@ -133,7 +134,7 @@ class RunWriter:
             yield
         except OSError as error:
             if not self._has_warned:
-                say(f"Cannot write {what} in {self._out}: {error.strerror}.")
+                say(f"Cannot write {what} in {location(self._out)}: {error.strerror}.")
             self._has_warned = True
 
     def _seconds(self) -> float:

@@ -185,13 +185,8 @@ def _mention_surprises(job: Job, experiment: Experiment, say: Say) -> None:
 
 
 def _check_update(experiment: Experiment, sampler: DatasetSampler | None) -> None:
-    """Refuses a loss that breaks its contract. Other errors are left to the learner, for a traceback."""
+    """Refuses a loss that raises when it is traced, or that breaks its contract."""
     inputs = fused_update.blank_inputs(experiment, sampler.draw(0, experiment.plan.pack) if sampler else {})
-    try:
-        with gradient_check.strictly():
-            state = jax.eval_shape(fused_update.without_weak_types, experiment.state_shapes)
-            jax.eval_shape(functools.partial(fused_update.updates, experiment), state, inputs)
-    except UsageError:
-        raise
-    except Exception:
-        return
+    with as_usage_error("The agent's update fails"), gradient_check.strictly():
+        state = jax.eval_shape(fused_update.without_weak_types, experiment.state_shapes)
+        jax.eval_shape(functools.partial(fused_update.updates, experiment), state, inputs)

@@ -1,10 +1,12 @@
 """One run from start to end: check it, claim its folder, launch it, and write its result and report."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from repertory.core.errors import UsageError
 from repertory.core.storage import checkpoint
@@ -14,9 +16,9 @@ from repertory.launch.datasets import dataset_files
 from repertory.launch.datasets.columns import FIELDS
 from repertory.launch.job.job import Job
 from repertory.launch.job.resolve import OWN_DATASET
-from repertory.launch.launchers.registry import LAUNCHERS
+from repertory.launch.launchers.registry import LAUNCHERS, LauncherModule
 from repertory.launch.multihost.serving import Announcer
-from repertory.launch.records import bottleneck, run_folder
+from repertory.launch.records import bottleneck, live_folder, run_folder
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.result import Result, RunFailed
 from repertory.launch.report import writing
@@ -26,7 +28,7 @@ from repertory.launch.runs.preflight import Prepared
 from repertory.launch.settings import fields, overrides, settings_file
 from repertory.launch.supervision.run_state import RunState
 from repertory.launch.supervision.run_supervisor import Launch
-from repertory.launch.supervision.signals import StopSignals
+from repertory.launch.supervision.signals import StopSignals, end_process
 
 
 def split_dataset(flags: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
@@ -43,11 +45,16 @@ def check_launch(job: Job) -> None:
 
 
 class Opened(NamedTuple):
-    """A job that has passed `check_launch`, and whose folder is locked."""
+    """A job that has passed `check_launch`, and whose folder is locked.
+
+    Attributes:
+        restarted_after: the fault for which a sweep has started the run again, if it has.
+    """
 
     verb: str
     prepared: Prepared
     find_start: Callable[[RunState], StartPoint]
+    restarted_after: str = ""
 
 
 def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any], caller: Caller) -> Result:
@@ -68,6 +75,10 @@ def opening(prepared: Prepared, arrays: Any) -> Iterator[Opened]:
     warm_start = starting.WarmStart(prepared, arrays) if prepared.job.run.init_from else None
     with run_folder.locked(out):
         run_folder.check_free(out, own_dataset)  # Another run may have used the folder in the meantime.
+        if (out / "run.json").exists():
+            say(f"The run in {out} ended before it had anything to keep, so this one takes its place.")
+            with run_folder.writing(out):
+                run_folder.discard(out, own_dataset)
         if arrays is not None:
             _store_dataset(arrays, out)
         try:
@@ -75,7 +86,8 @@ def opening(prepared: Prepared, arrays: Any) -> Iterator[Opened]:
                 warm_start.save()
             yield Opened("Training", prepared, warm_start.begin if warm_start else lambda state: StartPoint())
         except UsageError:  # The learner refused to start. The corrected command should find the folder free.
-            run_folder.discard(out, own_dataset, has_warm_start=bool(warm_start))
+            if not (out / "run.json").exists() or run_folder.is_unstarted(out):
+                run_folder.discard(out, own_dataset)
             raise
 
 
@@ -93,16 +105,18 @@ class _Recorded:
         self._opened, self._caller, self._is_one_of_many = opened, caller, is_one_of_many
         self._result: Result | None = None
         job, experiment, _ = opened.prepared
-        run_folder.write_description(job)
-        with run_folder.writing(job.out):
+        run_folder.write_description(dataclasses.replace(job, out=live_folder.location(job.out)))
+        with run_folder.writing(live_folder.location(job.out)):
             (job.out / "logs").mkdir(exist_ok=True)
             (job.out / "result.json").unlink(missing_ok=True)
             _say_start(opened.verb, opened.prepared)
             self._state = RunState(job, experiment, caller.follow(job), signals)
 
-    def ready(self, announce_end: Callable[[], None]) -> Launch:
+    def ready(self, announce_end: Callable[[], None], abandon: Callable[[str, bool], NoReturn]) -> Launch:
         (job, experiment, sampler), state = self._opened.prepared, self._state
         start = self._opened.find_start(state)
+        if self._opened.restarted_after:
+            state.writer.add_to_history("restart", node="run", cause=self._opened.restarted_after)
         return Launch(
             job=job,
             experiment=experiment,
@@ -110,11 +124,13 @@ class _Recorded:
             start=start,
             state=state,
             announce_end=announce_end,
+            abandon=abandon,
         )
 
     def conclude(self, failure: RunFailed | None) -> Result | RunFailed:
         """Takes what the launcher has said of the run's end, and closes its records."""
         state, plan = self._state, self._opened.prepared.experiment.plan
+        failure = state.failure or failure
         if state.policy_error and not failure:
             failure = RunFailed(f"{state.policy_error} The checkpoint is whole, so `resume` can write it.")
         if failure:
@@ -136,8 +152,17 @@ class _Recorded:
             checkpoint.clear_unfinished(out / "checkpoints")
             # After a signal, many seeds' reports would hold up the exit, and their sweep has one of its own.
             if not (signals.repeated or (signals.received and self._is_one_of_many)):
-                write_report([out], None)
+                write_report([live_folder.location(out)], None)
         return self._result
+
+
+def _abandon(recorded: Sequence[_Recorded], stall: str, has_failed: bool) -> NoReturn:
+    try:
+        for each in recorded:
+            each.conclude(RunFailed(stall) if has_failed else None)
+    finally:
+        say(f"repertory: {stall}. Nothing can interrupt that, so the process ends.")
+        end_process()
 
 
 def launch(opened: Opened, caller: Caller) -> Result:
@@ -150,18 +175,34 @@ def launch(opened: Opened, caller: Caller) -> Result:
     return outcome
 
 
+def _run(launcher: LauncherModule, launch: Launch) -> RunFailed | None:
+    try:
+        launcher.run(launch)
+    except RunFailed as failure:
+        return failure
+    return None
+
+
 def launch_together(runs: Sequence[tuple[Opened, Caller]]) -> list[Result | RunFailed]:
     """Runs one job, or several seeds of a compiled one. A failure of just one of those is returned."""
     job, experiment, _ = runs[0][0].prepared
     launcher: Any = LAUNCHERS[str(job.run.launcher)].load()
     with StopSignals() as signals, contextlib.ExitStack() as stack:
-        recorded = [
-            stack.enter_context(contextlib.closing(_Recorded(*each, signals, len(runs) > 1))) for each in runs
-        ]
+        recorded = []
+        for opened, caller in runs:
+            prepared = opened.prepared
+            out = stack.enter_context(live_folder.following(prepared.job.out))
+            opened = opened._replace(
+                prepared=prepared._replace(job=dataclasses.replace(prepared.job, out=out))
+            )
+            records = _Recorded(opened, caller, signals, len(runs) > 1)
+            recorded.append(stack.enter_context(contextlib.closing(records)))
         announcer = Announcer(job, experiment, signals)
-        launches = [each.ready(announcer.announce_end) for each in recorded]
+        launches = [
+            each.ready(announcer.announce_end, functools.partial(_abandon, recorded)) for each in recorded
+        ]
         with announcer:
-            ends = launcher.run_together(launches) if len(runs) > 1 else [(0, launcher.run(*launches))]
+            ends = launcher.run_together(launches) if len(runs) > 1 else [(0, _run(launcher, *launches))]
         # A seed is concluded as soon as it ends, so that no later signal or crash can reopen it.
         by_index = {index: recorded[index].conclude(failure) for index, failure in ends}
     outcomes = [by_index[index] for index in range(len(runs))]
@@ -185,12 +226,7 @@ def _say_start(verb: str, prepared: Prepared) -> None:
         actors = f"{run.envs_per_actor} envs"
     actors += ", acting in the learner" * job.acts_in_learner
     actors += f", open on port {run.port}" if run.port else ""
-    say(f"{verb} {job.title} for {budget} ({run.launcher}, {actors}) into {job.out}")
-    if run.launcher == "launchpad" and not run.port:
-        say(
-            "Reverb listens on every network interface, with no authentication. "
-            "To avoid that, use --launcher processes, or a firewall."
-        )
+    say(f"{verb} {job.title} for {budget} ({run.launcher}, {actors}) into {live_folder.location(job.out)}")
 
 
 def _say_end(prepared: Prepared, state: RunState, result: Result) -> None:

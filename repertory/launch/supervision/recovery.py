@@ -11,6 +11,7 @@ from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
 from repertory.launch.records import run_folder
+from repertory.launch.records.live_folder import location
 from repertory.launch.supervision.run_state import RunState
 
 
@@ -28,8 +29,9 @@ def latest_checkpoint(out: Path) -> VerifiedCheckpoint | None:
         try:
             return VerifiedCheckpoint(folder, checkpoint.verify(folder))
         except checkpoint.Damaged as damage:
-            say(f"The checkpoint {folder} is damaged ({damage}), so it is passed over.")
+            say(f"The checkpoint {location(folder)} is damaged ({damage}), so it is passed over.")
     if folders or run_folder.has_had_a_checkpoint(out):
+        out = location(out)
         problem = f"Every checkpoint in {out} is damaged" if folders else f"The checkpoints of {out} are gone"
         raise UsageError(
             f"{problem}, and starting again would overwrite what it has learned. "

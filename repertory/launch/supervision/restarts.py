@@ -7,6 +7,7 @@ from repertory.core.run.node import Node
 from repertory.core.storage import checkpoint
 from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
+from repertory.launch.records.live_folder import location
 from repertory.launch.records.result import RunFailed
 from repertory.launch.records.run_writer import RunWriter
 
@@ -17,7 +18,7 @@ class Restarts:
     """Allows each node `max_restarts` restarts in a row.
 
     A node's count starts again once it has run well for ten minutes, and a checkpoint has been saved since
-    its last fault. A joined host has no `writer` and sees no checkpoints, so there the time alone counts.
+    its last fault. A joined host has no run folder, so there the time alone counts.
     """
 
     def __init__(self, job: Job, writer: RunWriter | None) -> None:
@@ -25,11 +26,11 @@ class Restarts:
         self._faults: dict[str, list[str]] = {}
         self._at_last_fault: dict[str, tuple[float, list[Path]]] = {}
 
-    def allow(self, node: Node, fault: str, stalled_seconds: float) -> None:
+    def allow(self, node: Node, fault: str, stalled_seconds: float, log: Path | None = None) -> None:
         """Reports a restart, or raises RunFailed with the first fault, which is the likeliest cause."""
         now, checkpoints = time.monotonic(), checkpoint.folders(self._job.out / "checkpoints")
         then, checkpoints_then = self._at_last_fault.get(node.name, (now, checkpoints))
-        has_progressed = checkpoints != checkpoints_then or self._writer is None
+        has_progressed = checkpoints != checkpoints_then or not (self._job.out / "run.json").exists()
         if now - then - stalled_seconds > _HEALTHY_SECONDS and has_progressed:
             del self._faults[node.name]
         self._at_last_fault[node.name] = now, checkpoints
@@ -40,6 +41,7 @@ class Restarts:
             raise RunFailed(f"{faults[0]}\n{count} The fault above was the first." if limit else faults[0])
         lines = faults[-1].splitlines()
         summary = lines[0] if len(lines) == 1 else f"{lines[0]} {lines[-1].strip()}"
-        say(f"{summary}\nRestarting {node.name} ({len(faults)} of {limit}). See {self._job.log_file(node)}")
+        log = location(log or self._job.log_file(node))
+        say(f"{summary}\nRestarting {node.name} ({len(faults)} of {limit}). See {log}")
         if self._writer is not None:
             self._writer.add_to_history("restart", node=node.name, cause=faults[-1])

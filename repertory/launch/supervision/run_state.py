@@ -1,6 +1,7 @@
 """What the launcher's process knows about a run, from the messages of its nodes."""
 
 import hashlib
+import traceback
 from collections.abc import Mapping
 
 from repertory.core.run.experiment import Experiment
@@ -9,7 +10,8 @@ from repertory.launch.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.policies.saving import PolicyWriter
 from repertory.launch.records.callback import Caller
-from repertory.launch.records.result import Result
+from repertory.launch.records.live_folder import location
+from repertory.launch.records.result import Result, RunFailed
 from repertory.launch.records.run_writer import RunWriter
 from repertory.launch.supervision.signals import StopSignals
 
@@ -23,28 +25,39 @@ class RunState:
         learner_ending: the learner has sent its last parameters.
         learner_done: the learner has saved its last checkpoint too.
         policy_error: why the latest policy could not be written, if it could not.
+        failure: why the run can no longer be recorded. It is to be raised once the learner has saved.
     """
 
     def __init__(self, job: Job, experiment: Experiment, caller: Caller, signals: StopSignals) -> None:
         self._goal, self._caller, self.signals = job.run.stop_at_return, caller, signals
         self.policy_writer = PolicyWriter(job, experiment)
         self.writer = RunWriter(job.out, experiment.plan, caller, live_display=not job.run.debug)
-        self.goal_met = False
+        self._out, self.goal_met = job.out, False
         self.policy_error: str | None = None
+        self.failure: RunFailed | None = None
         self._rates: Mapping[str, float] = {}
         self._latest_score: dict[str | None, float] = {}  # By the SHA-256 of the parameters that earned it.
         self._expect_new_learner()
 
     @property
     def stop_requested(self) -> bool:
-        """Whether a signal, the goal or the callback says that the run should save and end now."""
-        return bool(self.signals.received or self.goal_met or self._caller.wants_to_stop)
+        """Whether a signal, the goal, the callback or a failure says that the run should save and end now."""
+        return bool(self.signals.received or self.goal_met or self._caller.wants_to_stop or self.failure)
 
     def hear(self, message: messages.Message) -> None:
-        """Takes a message about the run. Those about a node's own health are for its supervisor."""
+        """Takes a message about the run. It raises no error, which would keep the learner from saving."""
+        try:
+            self._hear(message)
+        except Exception as error:
+            if self.failure is None:
+                self.failure = RunFailed(f"Could not record the run:\n{traceback.format_exc().rstrip()}")
+                self.failure.__cause__ = error
+
+    def _hear(self, message: messages.Message) -> None:
         match message:
             case messages.Metrics(row):
                 self.learner_started = True
+                self._check_folder()
                 self.writer.write_metrics(row)
             case messages.Notice(text):
                 say(text)
@@ -72,6 +85,13 @@ class RunState:
             self.writer.write_metrics({"env_steps": total})
         sha256 = self.policy_writer.sha256
         return self.writer.close(status, self._rates, self._latest_score.get(sha256), sha256)
+
+    def _check_folder(self) -> None:
+        if self.failure is None and not self._out.joinpath("run.json").exists():
+            self.failure = RunFailed(
+                f"The run folder {location(self._out)} has been deleted, or moved where the run cannot "
+                "follow it, such as to another disk. Nothing more could be saved, so the run has ended."
+            )
 
     def _expect_new_learner(self) -> None:
         self._actor_steps: dict[str, int] = {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
 
 from repertory.core.activity import Activity
 from repertory.core.errors import UsageError
@@ -16,7 +17,7 @@ from repertory.launch.supervision import recovery
 from repertory.launch.supervision.child import Command, Spawner
 from repertory.launch.supervision.restarts import Restarts
 from repertory.launch.supervision.run_state import RunState
-from repertory.launch.supervision.supervisor import Ending, Supervisor, Watched
+from repertory.launch.supervision.supervisor import Ending, NodeSupervisor, Watched
 
 # The time that an actor has to complete its rollout, once the learner is done.
 _LAST_ROLLOUT_SECONDS = 20.0
@@ -33,6 +34,8 @@ class Launch:
         start: the checkpoint to start from, if there is one.
         state: takes the nodes' messages, and says when the run should stop.
         announce_end: tells joined hosts that the run is over. It needs replay to be still running.
+        abandon: for a launcher whose main thread is stuck in native code. It takes a description of that
+            and whether the run has failed by it, closes the run's records, and ends the process.
     """
 
     job: Job
@@ -41,9 +44,10 @@ class Launch:
     start: StartPoint
     state: RunState
     announce_end: Callable[[], None]
+    abandon: Callable[[str, bool], NoReturn]
 
 
-class RunSupervisor(Supervisor):
+class RunSupervisor(NodeSupervisor):
     """A lost actor or evaluator starts again. A lost learner or replay takes both back to a checkpoint."""
 
     def __init__(self, launch: Launch, spawner: Spawner) -> None:

@@ -1,13 +1,15 @@
 """The one loop that watches processes, replaces those that fail, and leaves none behind.
 
-`RunSupervisor` adds the rules for a whole run, and `multihost.joining` those for actors on another host.
+`RunSupervisor` adds the rules for a whole run, `multihost.joining` those for actors on another host, and
+`sweeps.pool` those for the runs of a sweep.
 """
 
 import abc
 import dataclasses
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from repertory.core.activity import Activity
 from repertory.core.errors import UsageError
@@ -16,6 +18,7 @@ from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
+from repertory.launch.records.live_folder import location
 from repertory.launch.supervision import pausing
 from repertory.launch.supervision.child import Child, Command, Spawner
 from repertory.launch.supervision.stall_timer import StallTimer
@@ -71,15 +74,18 @@ class Ending:
 class Supervisor(abc.ABC):
     """Starts processes, reads their messages, and finds those that have died or stalled."""
 
-    def __init__(self, job: Job, spawner: Spawner, start: StartPoint) -> None:
-        self._job, self._spawner, self._start = job, spawner, start
+    def __init__(self, spawner: Spawner) -> None:
+        self._spawner = spawner
         self._running: list[Watched] = []
 
-    def run(self, commands: Sequence[Command]) -> None:
-        """Returns when the work is over. However it ends, every process that it started is gone."""
+    def supervise(self, begin: Callable[[], None] = lambda: None) -> None:
+        """Calls `begin` to start the first processes, and returns when the work is over.
+
+        However it ends, every process that it started is gone.
+        """
         try:
             with pausing.together_with(lambda: [watched.child for watched in self._running]):
-                self._spawn(commands)
+                begin()
                 self._watch()
             self._before_killing()
         finally:
@@ -101,20 +107,12 @@ class Supervisor(abc.ABC):
             self._after_polling(elapsed)
 
     @abc.abstractmethod
-    def _incarnation(self) -> str:
-        """The incarnation of a node that starts now, which gives it seeds of its own."""
-
-    @abc.abstractmethod
     def _is_stopping(self) -> bool:
         """Whether every node should be asked to finish."""
 
     @abc.abstractmethod
     def _is_over(self) -> bool:
         """Whether nothing is left to wait for."""
-
-    @abc.abstractmethod
-    def _activity_while_replay_is_away(self) -> Activity | None:
-        """What a wait for replay should count as, while replay is known to be away for a good reason."""
 
     @abc.abstractmethod
     def _after_ending(self, watched: Watched, ending: Ending) -> None:
@@ -124,17 +122,22 @@ class Supervisor(abc.ABC):
     def _after_polling(self, elapsed: float) -> None:
         """Makes any checks of its own, after each pass over the processes."""
 
+    def _activity_while_replay_is_away(self) -> Activity | None:
+        """What a wait for replay should count as, while replay is known to be away for a good reason."""
+        return None
+
     def _hear(self, watched: Watched, message: messages.Message) -> None:  # noqa: B027
         """Takes a message that is about the run, and not about the node's health."""
 
     def _before_killing(self) -> None:  # noqa: B027
         """Is called at an orderly end, while the remaining processes still run."""
 
-    def _spawn(self, commands: Iterable[Command]) -> None:
-        for command in commands:
-            node = Node(command.roles[0], command.number, self._incarnation())
-            child = self._spawner.spawn(command, node, self._start, self._job.log_file(node))
-            self._running.append(Watched(command, node, child, StallTimer(self._job.run.stall_timeout)))
+    def _add(
+        self, command: Command, node: Node, start: StartPoint, log: Path, stall_timeout: float | None
+    ) -> Watched:
+        child = self._spawner.spawn(command, node, start, location(log))
+        self._running.append(Watched(command, node, child, StallTimer(stall_timeout)))
+        return self._running[-1]
 
     def _remove(self, watched: Watched) -> None:
         watched.child.kill()
@@ -171,3 +174,26 @@ class Supervisor(abc.ABC):
         if time.monotonic() < watched.deadline:
             return None
         return Ending("could not save, since replay was gone." if watched.holds_state else None)
+
+
+class NodeSupervisor(Supervisor):
+    """Supervises nodes of one job."""
+
+    def __init__(self, job: Job, spawner: Spawner, start: StartPoint) -> None:
+        super().__init__(spawner)
+        self._job, self._start = job, start
+
+    def run(self, commands: Sequence[Command]) -> None:
+        """Starts a node for each command, and returns when the work is over."""
+        self.supervise(lambda: self._spawn(commands))
+
+    @abc.abstractmethod
+    def _incarnation(self) -> str:
+        """The incarnation of a node that starts now, which gives it seeds of its own."""
+
+    def _spawn(self, commands: Iterable[Command]) -> None:
+        saved = self._start.checkpoint and str(location(Path(self._start.checkpoint)))
+        start = dataclasses.replace(self._start, checkpoint=saved, run_folder=str(location(self._job.out)))
+        for command in commands:
+            node = Node(command.roles[0], command.number, self._incarnation())
+            self._add(command, node, start, self._job.log_file(node), self._job.run.stall_timeout)

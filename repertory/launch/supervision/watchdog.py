@@ -1,18 +1,25 @@
-"""Stall detection for the inline launcher. It has no process to kill, so it raises in the stuck thread."""
+"""Stall detection for work in the caller's own thread. There is no process to kill, so it raises there."""
 
 import contextlib
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
+from repertory.core import activity
 from repertory.core.activity import Activity
+from repertory.launch.base.console import say
 from repertory.launch.nodes.heartbeat import ProgressMonitor
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
+from repertory.launch.supervision import signals
 from repertory.launch.supervision.stall_timer import StallTimer
 
 _SIGNAL = getattr(signal, "SIGUSR1", None)
 _STOP_SECONDS = 2.0
+# Code that has not let the interruption through in this time is taken to be stuck in a native call.
+_NATIVE_SECONDS = 1.0
 
 
 class Stalled(BaseException):
@@ -24,21 +31,24 @@ class Stalled(BaseException):
 
 
 class Watchdog:
-    """It works only in the main thread, and only where the stuck code lets Python's signal handlers run.
+    """It works only in the main thread.
+
+    No exception can be raised in native code. If the stall is there, the watchdog's own thread calls
+    `abandon` with a description, to save what it can and end the process. The main thread never runs again.
 
     Attributes:
         progress: counts the steps of the launcher's loop.
         armed: whether a worker's code is running now, so that Stalled may be raised.
         may_interrupt: whether that worker may be interrupted just to let the run stop promptly.
-        stopping_seconds: how long that worker has had to stop.
+        stopping_seconds: how long that worker has had to stop, since a signal.
     """
 
-    def __init__(self, timeout: float | None, is_stopping: Callable[[], bool]) -> None:
-        self.progress, self._timer, self._is_stopping = ProgressMonitor(), StallTimer(timeout), is_stopping
+    def __init__(self, timeout: float | None, abandon: Callable[[str], NoReturn]) -> None:
+        self.progress, self._timer, self._abandon = ProgressMonitor(), StallTimer(timeout), abandon
         self.armed = self.may_interrupt = False
         self.stopping_seconds = 0.0
-        self._stalled: Stalled | None = None
-        self._closed = threading.Event()
+        self._stalled: Stalled | None = None  # It is waiting for the main thread to raise it.
+        self._answering, self._closed = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def __enter__(self) -> "Watchdog":
@@ -54,30 +64,58 @@ class Watchdog:
             self._thread.join()
             signal.signal(_SIGNAL, self._previous_handler)
 
+    @contextlib.contextmanager
+    def watching(self, may_interrupt: bool) -> Iterator[None]:
+        """Arms the watchdog for the length of a `with` block."""
+        self.armed, self.may_interrupt = True, may_interrupt
+        try:
+            yield
+        finally:
+            self.armed = False
+
     def _watch(self) -> None:
+        unanswered = 0.0
         while not self._closed.wait(HEARTBEAT_SECONDS):
             self._timer.hear(self.progress.read())
-            self.stopping_seconds += HEARTBEAT_SECONDS * self._is_stopping()
+            self.stopping_seconds += HEARTBEAT_SECONDS * bool(signals.received())
             is_slow_to_stop = self.may_interrupt and self.stopping_seconds >= _STOP_SECONDS
-            if self._timer.is_overdue(HEARTBEAT_SECONDS) or is_slow_to_stop:
+            unanswered = unanswered + HEARTBEAT_SECONDS if self._stalled else 0.0
+            if unanswered >= _NATIVE_SECONDS:
+                self._abandon_native_call()
+            elif not self._stalled and (self._timer.is_overdue(HEARTBEAT_SECONDS) or is_slow_to_stop):
                 self._stalled = Stalled(self._timer.describe(), self._timer.seconds)
                 self._timer.hear(Activity.IDLE)
                 signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL or 0)
 
+    def _abandon_native_call(self) -> None:
+        with self._answering:  # If the call returns after all, the main thread waits in `_handle`.
+            if self._stalled and self.armed and signals.may_end_process():
+                frame = sys._current_frames()[threading.main_thread().ident or 0]
+                place = traceback.extract_stack(frame, limit=1)[0]
+                activity.declared_by_main_thread().append(Activity.SAVING)
+                how = "did not stop" if signals.received() else str(self._stalled)
+                self._abandon(f"{how}, in native code called from {place.filename}, line {place.lineno}")
+
     def _handle(self, number: int, frame: Any) -> None:
-        stalled, self._stalled = self._stalled, None
+        with self._answering:
+            stalled, self._stalled = self._stalled, None
         if stalled and self.armed:
             raise stalled
         if not stalled and callable(self._previous_handler):  # The signal was somebody else's.
             self._previous_handler(number, frame)
 
 
+def _abandon_trial(stall: str) -> NoReturn:
+    say(f"repertory: The environment {stall}. Nothing can interrupt that, so the process ends.")
+    signals.end_process()
+
+
 @contextlib.contextmanager
 def giving_up_after(timeout: float | None) -> Iterator[None]:
-    """Leaves the `with` block, with no error, if its code stalls for `timeout` seconds."""
-    with Watchdog(timeout, lambda: False) as watchdog, contextlib.suppress(Stalled):
-        watchdog.armed = True
-        try:
-            yield
-        finally:
-            watchdog.armed = False
+    """Leaves the `with` block, with no error, if its code stalls for `timeout` seconds or a signal comes."""
+    with (
+        Watchdog(timeout, _abandon_trial) as watchdog,
+        contextlib.suppress(Stalled),
+        watchdog.watching(may_interrupt=True),
+    ):
+        yield

@@ -66,6 +66,8 @@ def test_every_kind_of_message_survives_a_pipe():
         messages.PolicyToSave(params, True),
         messages.ActorDone({"0": 3}),
         messages.LearnerDone({"steps_per_second": 4.0}, {"0": 3}),
+        messages.SeedMetrics(7, {"updates": 1}),
+        messages.SeedFailed(7, "why"),
     ]
     assert list(map(type, examples)) == list(typing.get_args(messages.Message))
     decoded = [messages.decode(messages.encode(each)) for each in examples]

@@ -95,3 +95,11 @@ def test_check_names_just_the_abilities_that_a_planted_fault_breaks(fault, faili
 )
 def test_check_passes_sound_agents(words, skipped, capsys):
     assert check(capsys, *words.split()) == dict.fromkeys(skipped, "skip")
+
+
+def test_a_typo_in_a_loss_is_shown_by_its_line_before_anything_starts(tmp_path):
+    with pytest.raises(
+        ValueError, match=r"update fails. AttributeError: .*sume.*test_check.py, line"
+    ) as raised:
+        repertory.train(with_loss(lambda loss, report, q: q.sume()), "CartPole-v1", out=tmp_path / "run")
+    assert len(str(raised.value).splitlines()) < 10 and not (tmp_path / "run").exists()

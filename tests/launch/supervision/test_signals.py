@@ -86,7 +86,7 @@ import os, signal, socket
 from repertory.launch.launchers.subprocesses import pipe_link
 supervisor, node = socket.socketpair()
 os.environ["REPERTORY_PIPE"] = str(node.detach())
-link = pipe_link._PipeLink()
+link = pipe_link.PipeLink()
 signal.signal(signal.SIGALRM, lambda *_: print(link.should_stop()) or supervisor.send(b"x"))
 signal.setitimer(signal.ITIMER_REAL, 0.3)
 print(link.should_stop(wait=20))

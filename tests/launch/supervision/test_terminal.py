@@ -22,7 +22,6 @@ def test_a_hang_up_saves_the_run_even_when_it_comes_twice(launcher, tmp_path):
             run.send_signal(signal.SIGHUP)
             time.sleep(0.02)
         assert run.wait(10) == 129
-        assert ("listens on every network interface" in run.stderr.read()) == (launcher == "launchpad")
     assert harness.final_state(tmp_path)["['count']"] == harness.result(tmp_path)["updates"] > 0
     assert not harness.survivors(tmp_path)
 

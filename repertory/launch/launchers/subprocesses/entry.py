@@ -27,7 +27,7 @@ def run(arguments: list[str]) -> None:
     die_with_parent()
     if os.getppid() != int(os.environ["REPERTORY_LAUNCHER_PID"]):
         sys.exit("The launcher is gone.")
-    faulthandler.register(signal.SIGUSR1)  # The supervisor sends this to get a stuck node's stack.
+    faulthandler.register(signal.SIGUSR2)  # The supervisor sends this to get a stuck node's stack.
     sys.path[:] = json.loads(os.environ["REPERTORY_PATH"])
     gc.set_threshold(20_000)  # Imports and tracing make many long-lived objects, so collect less often.
     from repertory.core.replay import libpython

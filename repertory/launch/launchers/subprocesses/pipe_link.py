@@ -15,9 +15,12 @@ from repertory.core.run.node import Node
 from repertory.launch.nodes import main_loop, messages
 
 MESSAGE_LENGTH = struct.Struct("<Q")  # Precedes each message.
+STOP = b"!"  # The supervisor's request to stop.
 
 
-class _PipeLink(main_loop.SupervisorLink):
+class PipeLink(main_loop.SupervisorLink):
+    """Sends messages with their lengths in front."""
+
     def __init__(self) -> None:
         self._pipe = socket.socket(fileno=int(os.environ.pop("REPERTORY_PIPE")))
         self._pipe.set_inheritable(False)
@@ -46,7 +49,7 @@ def start_fields() -> dict[str, Any]:
 
 def run_in_child(role: str, number: int, set_up: main_loop.SetUp) -> NoReturn:
     """Runs a node in a process that `SubprocessSpawner` has started."""
-    link = _PipeLink()
+    link = PipeLink()
 
     def on_signal(signal_number: int, _: object) -> None:
         # Slurm and systemd signal every process at once. The supervisor then asks for an orderly stop, so
@@ -60,7 +63,7 @@ def run_in_child(role: str, number: int, set_up: main_loop.SetUp) -> NoReturn:
     signal.signal(signal.SIGTERM, on_signal)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, on_signal)
-    faulthandler.register(signal.SIGUSR1)
+    faulthandler.register(signal.SIGUSR2)
     node = Node(role, number, os.environ["REPERTORY_INCARNATION"])
     main_loop.run_node(node, set_up, link)
     os._exit(1)

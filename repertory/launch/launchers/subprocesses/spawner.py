@@ -12,17 +12,24 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import connection
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from repertory.core.run.node import Node
 from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.launchers.subprocesses import entry, fork_server
-from repertory.launch.launchers.subprocesses.pipe_link import MESSAGE_LENGTH
+from repertory.launch.launchers.subprocesses.pipe_link import MESSAGE_LENGTH, STOP
 from repertory.launch.nodes import messages
 from repertory.launch.supervision.child import Child, Command
 
 _STACK_DUMP_SECONDS = 0.3
+
+
+def _is_closed(readable: socket.socket) -> bool:
+    with contextlib.suppress(OSError):
+        return not readable.recv(1, socket.MSG_PEEK)
+    return True
 
 
 class SubprocessSpawner:
@@ -36,14 +43,15 @@ class SubprocessSpawner:
         self._pipes: dict[int, socket.socket] = {}
 
     def spawn(self, command: Command, node: Node, start: StartPoint, log: Path) -> Child:
-        child = _Subprocess(command, node, start, log, self._forget)
+        child = Subprocess(command, node, start, log, self._forget)
         self._pipes[child.process.pid] = child.pipe
         self._register_groups(self._pipes)
         return child
 
     def wait(self) -> None:
         fork_server.close()  # The first nodes have all been started.
-        if connection.wait(list(self._pipes.values()), timeout=0.1):
+        readable: Any = connection.wait(list(self._pipes.values()), timeout=0.1)
+        if any(map(_is_closed, readable)):
             time.sleep(0.005)  # The pipe of a dying process is always readable, which would be a busy loop.
 
     def _forget(self, pid: int) -> None:
@@ -51,14 +59,16 @@ class SubprocessSpawner:
         self._register_groups(self._pipes)
 
 
-class _Subprocess(Child):
+class Subprocess(Child):
+    """A child in a session of its own."""
+
     def __init__(
         self, command: Command, node: Node, start: StartPoint, log: Path, on_killed: Callable[[int], None]
     ) -> None:
         super().__init__(log)
         self.pipe, childs_end = socket.socketpair()
         self.pipe.setblocking(False)
-        self._received, self._on_killed = bytearray(), on_killed
+        self._received, self._on_killed, self._was_asked_to_stop = bytearray(), on_killed, False
         variables = {
             "REPERTORY_PIPE": str(childs_end.fileno()),
             "REPERTORY_LAUNCHER_PID": str(os.getpid()),
@@ -98,8 +108,13 @@ class _Subprocess(Child):
             yield message
 
     def ask_to_stop(self) -> None:
+        if not self._was_asked_to_stop:
+            self._was_asked_to_stop = True
+            self.send(STOP)
+
+    def send(self, word: bytes) -> None:
         with contextlib.suppress(OSError):
-            self.pipe.send(b"!")
+            self.pipe.send(word)
 
     def has_exited(self) -> bool:
         return self.process.poll() is not None
@@ -130,9 +145,9 @@ class _Subprocess(Child):
         return self._with_last_output(f"was killed by {name}")
 
     def stack(self) -> list[str]:
-        """On SIGUSR1 `faulthandler` writes the stacks to the log, even while C code holds Python's lock."""
+        """On SIGUSR2 `faulthandler` writes the stacks to the log, even while C code holds Python's lock."""
         before = self._log_size()
-        self.process.send_signal(signal.SIGUSR1)
+        self.process.send_signal(signal.SIGUSR2)
         self.process.send_signal(signal.SIGCONT)
         time.sleep(_STACK_DUMP_SECONDS)
         main_thread = self._read_log(before).rpartition("(most recent call first):\n")[2]

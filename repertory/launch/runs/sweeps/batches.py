@@ -1,27 +1,29 @@
 """From the points of a grid to batches of runs, and from the folders of an earlier try to what is left."""
 
+import dataclasses
 import pickle
 import random
 import zlib
 from collections.abc import Collection
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import tomlkit
 
 from repertory.core.compute import seeds
 from repertory.core.envs.factory import takes_seed
 from repertory.core.envs.jax_envs.libraries import JaxEnvFactory
-from repertory.core.errors import UsageError
+from repertory.core.errors import UsageError, one_line
 from repertory.launch.datasets import dataset_files
 from repertory.launch.datasets.columns import FIELDS
 from repertory.launch.job.job import Job
 from repertory.launch.job.resolve import OWN_DATASET
 from repertory.launch.launchers.registry import LAUNCHERS
 from repertory.launch.lookup import factories
-from repertory.launch.records import run_folder
+from repertory.launch.records import curriculum, run_folder
 from repertory.launch.runs import stored_settings
-from repertory.launch.runs.sweeps.worker_main import Batch
 from repertory.launch.settings import settings_file
 
 # A sweep that goes on may change these settings, as `resume` may. The others say what the experiment is.
@@ -29,6 +31,42 @@ _MAY_CHANGE = {"steps", "eval_every", "stop_at_return", "stall_timeout", "max_re
 _MAY_CHANGE |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
 _MAY_CHANGE |= {"launcher", "inference", "actors", "envs_per_actor", "devices"}
 _MAY_CHANGE |= {name for launcher in LAUNCHERS.values() for name in launcher.own_settings}
+
+
+class Batch(NamedTuple):
+    """The runs of one process.
+
+    Attributes:
+        job: their job, for any seed.
+        folders: the folder of each seed.
+        arrays: a dataset that is in no file yet.
+        fault: what ended their previous process, if this one replaces it.
+    """
+
+    job: Job
+    folders: dict[int, Path]
+    arrays: Any
+    fault: str = ""
+
+    def job_for(self, seed: int) -> Job:
+        out, run = self.folders[seed], dataclasses.replace(self.job.run, seed=seed)
+        if self.arrays is not None:
+            run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
+        has_curriculum = self.job.has_curriculum or (out / curriculum.FILE_NAME).exists()
+        return dataclasses.replace(self.job, out=out, run=run, has_curriculum=has_curriculum)
+
+    def under(self, out: Path) -> "Batch":
+        """The same runs, with their folders in `out`."""
+        return self._replace(folders={seed: out / each.name for seed, each in self.folders.items()})
+
+    def serialise(self) -> bytes:
+        try:
+            return cloudpickle.dumps(self)
+        except Exception as error:
+            raise UsageError(
+                f"Each run of a sweep has a process of its own, to which the agent, the environment or the "
+                f"dataset cannot be sent. {one_line(error)}. Create such objects inside the factory."
+            ) from error
 
 
 def dataset_digest(dataset: Any) -> str:
@@ -43,7 +81,7 @@ def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
 
     Returns the changes of settings that it allows, as a phrase. `arrays_digest` is for a dataset of arrays.
     """
-    if not (job.out / "run.json").exists():
+    if not (job.out / "run.json").exists() or run_folder.is_unstarted(job.out):
         run_folder.check_free(job.out)
         return ""
     stored, settings, own_dataset = (

@@ -1,112 +1,210 @@
 """Keeps several of a sweep's or a study's runs going at once, each batch of them in a worker's process."""
 
 import contextlib
-import queue
+import dataclasses
+import os
+import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
+from repertory.core.storage.checkpoint import StartPoint
+from repertory.launch.base import threads
+from repertory.launch.base.cleanup import cleanup_after_exit, make_private_folder
 from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
+from repertory.launch.launchers.subprocesses.spawner import Subprocess, SubprocessSpawner
+from repertory.launch.nodes import messages
 from repertory.launch.records import run_folder
 from repertory.launch.records.callback import Callback, Caller
+from repertory.launch.records.live_folder import location
+from repertory.launch.records.result import RunFailed
 from repertory.launch.runs import resuming
+from repertory.launch.runs.sweeps import worker_main
+from repertory.launch.runs.sweeps.batches import Batch
 from repertory.launch.runs.sweeps.progress import SweepProgress
-from repertory.launch.runs.sweeps.worker_main import Batch
-from repertory.launch.runs.sweeps.workers import Heard, Worker
+from repertory.launch.supervision.child import Command
+from repertory.launch.supervision.restarts import Restarts
 from repertory.launch.supervision.signals import StopSignals
+from repertory.launch.supervision.supervisor import Ending, Supervisor, Watched
+
+# A worker's own watchdog acts on a stall first, if it can, since it can save the run.
+_STALL_MARGIN_SECONDS = 5.0
+# A worker that is silent for this long, when asked to stop, cannot run Python and so cannot save.
+_SILENT_SECONDS = 5.0
 
 
 class Hooks(NamedTuple):
     """Lets a study follow its trials, by their folders. A run stops if `on_row` returns True."""
 
     on_row: Callable[[Path, Mapping[str, Any]], bool] = lambda out, row: False
-    on_end: Callable[[Path], None] = lambda out: None
+    on_end: Callable[[Path, "Outcome"], None] = lambda out, outcome: None
 
 
-class Pool:
-    """Works until all batches have run, or a signal or the callback's error stops it.
+@dataclasses.dataclass
+class Outcome:
+    """What has come of a pool's work so far.
 
     Attributes:
         failures: why each run that failed did, by its folder.
         error: the exception that the callback has raised, if any.
     """
 
-    def __init__(self, whole: Plan, callback: Callback, signals: StopSignals, hooks: Hooks = Hooks()) -> None:  # noqa: B008
-        """`whole` is the plan of any of the runs, with the steps of them all."""
-        self._callback, self._signals, self._hooks = callback, signals, hooks
-        self._callers: dict[Path, Caller] = {}
-        self._plans: dict[Path, Plan] = {}
-        self._progress = SweepProgress(whole)
-        self._workers: set[Worker] = set()
-        self._heard: queue.Queue[Heard] = queue.Queue()
-        self.failures: dict[Path, str] = {}
-        self.error: Exception | None = None
-
-    def run(self, batches: Iterator[tuple[Batch, Plan]], jobs: int) -> None:
-        """It takes the next batch only once there is room for it."""
-        while True:
-            while len(self._workers) < jobs and not self.is_stopping and (found := next(batches, None)):
-                if not self.is_stopping:
-                    self._start(*found, shares_devices=jobs > 1)
-            if not self._workers:
-                return
-            for worker in self._workers if self.is_stopping else ():
-                worker.stop()
-            with contextlib.suppress(queue.Empty):
-                self._hear(self._heard.get(timeout=0.1))
-
-    def close(self) -> None:
-        self._progress.close()
-        for worker in self._workers:
-            worker.close()
+    signals: StopSignals
+    failures: dict[Path, str] = dataclasses.field(default_factory=dict)
+    error: BaseException | None = None
 
     @property
     def is_stopping(self) -> bool:
-        return bool(self._signals.received or self.error)
+        return bool(self.signals.received or self.error)
 
-    def _start(self, batch: Batch, plan: Plan, shares_devices: bool) -> None:
-        for seed, out in batch.folders.items():
-            self._plans[out], self._callers[out] = plan, Caller(0, self._callback).follow(batch.job_for(seed))
-        self._workers.add(Worker(batch, self._heard, shares_devices))
 
-    def _hear(self, heard: Heard) -> None:
-        worker, seed, kind, content = heard
-        folders = list(worker.batch.folders.values()) if seed is None else [worker.batch.folders[seed]]
-        if kind == "row":
-            (out,), caller = folders, self._callers[folders[0]]
-            self._progress.update(out, content)
-            caller.hear({**content, "run": out.name})
-            self.error = self.error or caller.error
-            worker.answer(should_stop=self._hooks.on_row(out, content) or caller.wants_to_stop)
-        elif kind == "failure":
-            for out in folders:
-                self.failures.setdefault(out, content)
-            worker.answer(should_stop=True)
-        else:
-            self._workers.remove(worker)
-            worker.close()
-            for each in worker.batch.folders:
-                self._conclude(worker.batch.job_for(each), content, worker.log)
-                self._hooks.on_end(worker.batch.folders[each])
+class _Work(NamedTuple):
+    """A batch that has been started, with what outlasts each of its processes."""
 
-    def _conclude(self, job: Job, exit_status: int, log: Path) -> None:
-        out, result = job.out, run_folder.read_result(job.out)
-        self._progress.end(out, self._plans[out])
-        # A compiled seed may have finished before its process failed.
-        if has_finished := resuming.finished_result(job, self._plans[out]):
-            self.failures.pop(out, None)
-        ended_well = (exit_status == 0 or self.is_stopping) and out not in self.failures
-        if result and result.status != "failed" and (has_finished or ended_well):
+    batch: Batch
+    plan: Plan
+    callers: dict[int, Caller]
+    restarts: Restarts
+
+    @property
+    def first_folder(self) -> Path:
+        return self.batch.folders[min(self.batch.folders)]
+
+    @property
+    def log(self) -> Path:
+        return self.first_folder / "logs/output.log"
+
+
+class _Pool(Supervisor):
+    """A worker that crashes or stalls is started again, and its runs go on from their checkpoints."""
+
+    def __init__(
+        self,
+        spawner: SubprocessSpawner,
+        scratch: Path,
+        batches: Iterator[tuple[Batch, Plan]],
+        jobs: int,
+        callback: Callback,
+        hooks: Hooks,
+        progress: SweepProgress,
+        outcome: Outcome,
+    ) -> None:
+        super().__init__(spawner)
+        self._scratch, self._batches, self._jobs, self._callback = scratch, batches, jobs, callback
+        self._hooks, self._progress, self._outcome = hooks, progress, outcome
+        self._work: dict[Watched, _Work] = {}
+        self._has_more = True
+
+    def _is_stopping(self) -> bool:
+        return self._outcome.is_stopping
+
+    def _is_over(self) -> bool:
+        return not self._running and (self._is_stopping() or not self._has_more)
+
+    def _after_polling(self, elapsed: float) -> None:
+        """It takes the next batch only once there is room for it."""
+        while self._has_more and len(self._running) < self._jobs and not self._is_stopping():
+            if (found := next(self._batches, None)) is None:
+                self._has_more = False
+            elif not self._is_stopping():
+                batch, plan = found
+                callers = {
+                    seed: Caller(0, self._callback).follow(batch.job_for(seed)) for seed in batch.folders
+                }
+                work = _Work(batch, plan, callers, Restarts(batch.job_for(min(batch.folders)), None))
+                self._start(work, batch)
+        for watched in self._running if self._is_stopping() else ():
+            if time.monotonic() - watched.child.last_heard > _SILENT_SECONDS:
+                watched.stop(0)
+
+    def _start(self, work: _Work, batch: Batch) -> None:
+        """`batch` has those of the work's runs that are left."""
+        with run_folder.writing(location(work.first_folder)):
+            work.log.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            run_folder.writing(self._scratch),
+            tempfile.NamedTemporaryFile(dir=self._scratch, delete=False) as file,
+        ):
+            file.write(batch.under(location(work.first_folder.parent)).serialise())
+        environment = {"PYTHONUNBUFFERED": "1", **threads.precision_environment()}
+        if self._jobs > 1:  # By default, the first process would take most of a GPU's memory.
+            environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = os.environ.get(
+                "XLA_PYTHON_CLIENT_PREALLOCATE", "false"
+            )
+        command = Command(["learner"], 0, [worker_main.__file__, file.name], environment)
+        run = batch.job.run
+        timeout = None if run.debug or not run.stall_timeout else run.stall_timeout + _STALL_MARGIN_SECONDS
+        self._work[self._add(command, Node("learner"), StartPoint(), work.log, timeout)] = work
+
+    def _hear(self, watched: Watched, message: messages.Message) -> None:
+        work, outcome = self._work[watched], self._outcome
+        match message:
+            case messages.SeedMetrics(seed, row):
+                out, caller = work.batch.folders[seed], work.callers[seed]
+                self._progress.update(out, row)
+                caller.hear({**row, "run": out.name})
+                outcome.error = outcome.error or caller.error
+                should_stop = self._hooks.on_row(out, row) or caller.wants_to_stop
+                cast(Subprocess, watched.child).send(
+                    worker_main.STOP_RUN if should_stop else worker_main.GO_ON
+                )
+            case messages.SeedFailed(seed, reason):
+                outcome.failures.setdefault(work.batch.folders[seed], reason)
+
+    def _after_ending(self, watched: Watched, ending: Ending) -> None:
+        work, failures = self._work.pop(watched), self._outcome.failures
+        os.remove(watched.command.arguments[-1])
+        left = {
+            seed: out
+            for seed, out in work.batch.folders.items()
+            if out not in failures and not resuming.finished_result(work.batch.job_for(seed), work.plan)
+        }
+        has_crashed = cast(Subprocess, watched.child).process.returncode != 0 and not self._is_stopping()
+        try:
+            if ending.raised:
+                raise RunFailed(str(ending.fault).removeprefix("failed:\n"))
+            if left and has_crashed:
+                node, fault = Node(work.first_folder.name), str(ending.fault)
+                work.restarts.allow(node, fault, watched.timer.seconds, work.log)
+                return self._start(work, work.batch._replace(folders=left, fault=f"{node.name} {fault}"))
+        except RunFailed as failure:
+            failures.update(dict.fromkeys(left.values(), str(failure)))
+        for seed, out in work.batch.folders.items():
+            self._conclude(work.batch.job_for(seed), work)
+            self._hooks.on_end(out, self._outcome)
+
+    def _conclude(self, job: Job, work: _Work) -> None:
+        out, result, failures = job.out, run_folder.read_result(job.out), self._outcome.failures
+        self._progress.end(out, work.plan)
+        if out in failures:
+            say(f"{out.name}: failed. {failures[out].splitlines()[-1]} See {location(work.log)}.")
+        elif result:
             score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
             done = f"{result.env_steps:,} steps and {result.updates:,} updates"
             say(f"{out.name}: {result.status} after {done}.{score}")
-        elif out in self.failures or not self.is_stopping:
-            how = (
-                f"exited with status {exit_status}"
-                if exit_status >= 0
-                else f"was killed by signal {-exit_status}"
-            )
-            why = self.failures.setdefault(out, f"Its process {how}.")
-            say(f"{out.name}: failed. {why.splitlines()[-1]} See {log}.")
+
+
+def work_through(
+    batches: Iterator[tuple[Batch, Plan]],
+    jobs: int,
+    whole: Plan,
+    callback: Callback,
+    signals: StopSignals,
+    hooks: Hooks = Hooks(),  # noqa: B008
+) -> Outcome:
+    """Runs `jobs` batches at a time until all have run, or a signal or the callback's error stops it.
+
+    `whole` is the plan of any of the runs, with the steps of them all.
+    """
+    outcome, scratch = Outcome(signals), make_private_folder()
+    with (
+        cleanup_after_exit([scratch]) as register_groups,
+        contextlib.closing(SweepProgress(whole)) as progress,
+    ):
+        spawner = SubprocessSpawner(register_groups)
+        _Pool(spawner, Path(scratch), batches, jobs, callback, hooks, progress, outcome).supervise()
+    return outcome

@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.records import json_lines
+from repertory.launch.records import json_lines, live_folder
 from repertory.launch.runs.sweeps.search_space import Dimension
 
 FILE_NAME, STUDY_NAME = "study.log", "repertory"
@@ -69,11 +69,12 @@ class Study:
     ) -> None:
         """`identity` has whatever must stay the same for the study to go on."""
         self._space, self.metric, self._seed = space, metric, seed
-        if not (out / FILE_NAME).exists() and any(out.glob("*/run.json")):
+        file, out = out / FILE_NAME, live_folder.location(out)
+        if not file.exists() and any(out.glob("*/run.json")):
             raise UsageError(f"{out} has runs, and no {FILE_NAME}. Choose another --out.")
         with as_usage_error(f"Cannot open the study {out / FILE_NAME}"), _quietly():
-            _drop_torn_line(out / FILE_NAME)
-            storage = journal.JournalStorage(journal.JournalFileBackend(str(out / FILE_NAME), _NoLock()))  # type: ignore[arg-type]
+            _drop_torn_line(file)
+            storage = journal.JournalStorage(journal.JournalFileBackend(str(file), _NoLock()))  # type: ignore[arg-type]
             self._study = optuna.create_study(
                 storage=storage,
                 study_name=STUDY_NAME,

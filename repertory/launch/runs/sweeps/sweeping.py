@@ -1,6 +1,5 @@
 """A sweep from start to end: check it, work through the runs that are left, and write one report."""
 
-import contextlib
 import dataclasses
 import functools
 import shlex
@@ -15,16 +14,16 @@ from repertory.core.run.plan import Plan
 from repertory.launch.base.console import say
 from repertory.launch.job import resolve
 from repertory.launch.job.job import Job
+from repertory.launch.launchers.registry import LAUNCHERS
 from repertory.launch.lookup import agent_names
-from repertory.launch.records import run_folder
+from repertory.launch.records import live_folder, run_folder
 from repertory.launch.records.callback import Callback, Caller
 from repertory.launch.records.result import Result, RunFailed
 from repertory.launch.runs import preflight, resuming, training
 from repertory.launch.runs.init_from import adopting
 from repertory.launch.runs.preflight import Prepared
-from repertory.launch.runs.sweeps import batches, grid, workers
-from repertory.launch.runs.sweeps.pool import Pool
-from repertory.launch.runs.sweeps.worker_main import Batch
+from repertory.launch.runs.sweeps import batches, grid, pool
+from repertory.launch.runs.sweeps.batches import Batch
 from repertory.launch.settings import fields, overrides
 from repertory.launch.supervision.signals import StopSignals
 
@@ -56,6 +55,8 @@ def preparer(
 
 def choose_folder(out: Any, agent: Any, env: Any, jobs: int, runnable: Sequence[Job]) -> Path:
     """The folder for all the runs, of which `jobs` go at once."""
+    if not (processes := LAUNCHERS["processes"]).is_installed():
+        raise UsageError(f"Each run gets a process of its own, which {processes.requirement}.")
     if jobs > 1 and any(job.run.port for job in runnable):
         raise UsageError("Runs that go at once cannot share a port. Leave out --port, or --jobs.")
     out = run_folder.choose(out, agent, env)
@@ -89,7 +90,7 @@ def _left_to_run(batch: Batch, plan: Plan, arrays_digest: str | None) -> list[Ba
             f"This sweep changes {changes}. Runs that have nothing left to do stay as they are, and those "
             "that go on may differ from runs that had the new settings from the start."
         )
-    workers.serialise(batch)
+    batch.serialise()
     left = {seed: job.out for seed, job in jobs.items() if not resuming.finished_result(job, plan)}
     together = batch.job.run.launcher == "compiled" and len(left) > 1
     if together and (why := batches.why_seeds_differ(batch.job)):
@@ -152,16 +153,16 @@ def _work_through(
     failures: dict[Path, str],
 ) -> list[Result]:
     error = None
-    with StopSignals() as signals:
+    with StopSignals() as signals, live_folder.following(out) as followed:
         if left:
             whole = dataclasses.replace(
                 next(iter(plans.values())), steps=sum(each.steps for each in plans.values())
             )
-            with contextlib.closing(Pool(whole, callback, signals)) as running:
-                running.run(
-                    ((each, plans[each.folders[min(each.folders)]]) for each in left), min(jobs, len(left))
-                )
-            failures, error = {**failures, **running.failures}, running.error
+            with_plans = ((each.under(followed), plans[each.folders[min(each.folders)]]) for each in left)
+            outcome = pool.work_through(with_plans, min(jobs, len(left)), whole, callback, signals)
+            failures, error = {**failures, **outcome.failures}, outcome.error
+        out = live_folder.location(followed)
+        folders = [out / each.name for each in folders]
         if begun := [each for each in folders if (each / "run.json").exists()]:
             training.write_report(begun, out / "report.html")
             say(f"The report is {out / 'report.html'}")

@@ -1,6 +1,5 @@
 """`repertory tune`: an Optuna study whose trials are ordinary runs, each in a process of its own."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -17,16 +16,16 @@ from repertory.core.run.plan import Plan
 from repertory.core.storage import file_io
 from repertory.launch.base.console import say
 from repertory.launch.job import resolve
+from repertory.launch.job.job import Job
 from repertory.launch.lookup import agent_names
-from repertory.launch.records import metrics_file, run_folder
+from repertory.launch.records import live_folder, metrics_file, run_folder
 from repertory.launch.records.callback import Callback, Caller
 from repertory.launch.records.result import RunFailed
 from repertory.launch.runs import resuming, training
 from repertory.launch.runs.preflight import Prepared
-from repertory.launch.runs.sweeps import batches, grid, sweeping
-from repertory.launch.runs.sweeps.pool import Hooks, Pool
-from repertory.launch.runs.sweeps.worker_main import Batch
-from repertory.launch.settings import fields, overrides
+from repertory.launch.runs.sweeps import batches, grid, pool, sweeping
+from repertory.launch.runs.sweeps.batches import Batch
+from repertory.launch.settings import fields, overrides, settings_file
 from repertory.launch.supervision.signals import StopSignals
 
 if TYPE_CHECKING:
@@ -62,6 +61,7 @@ class _Trials:
         self._study, self._out, self._prepare, self._arrays, self._given = study, out, prepare, arrays, given
         self._running: dict[Path, tuple[Any, Batch, Plan]] = {}
         self._pruned: set[Path] = set()
+        self._jobs: dict[int, Job] = {}
         self.first_failure: str | None = None
 
     def folder(self, number: int) -> Path:
@@ -79,6 +79,7 @@ class _Trials:
                 say(f"{out.name}: cannot run. {error}")
                 self._fail(trial, str(error))
                 continue
+            self._jobs[trial.number] = job
             self._running[out] = trial, Batch(job, {job.run.seed: out}, self._arrays), experiment.plan
             yield self._running[out][1:]
 
@@ -93,33 +94,38 @@ class _Trials:
                 self._pruned.add(out)
         return out in self._pruned
 
-    def on_end(self, out: Path, pool: Pool) -> None:
+    def on_end(self, out: Path, outcome: pool.Outcome) -> None:
         """A trial that a signal has cut short stays open, and the study's next start resumes its run."""
         trial, batch, plan = self._running.pop(out)
         has_finished = resuming.finished_result(batch.job_for(batch.job.run.seed), plan)
         scores = [each for each in map(self._study.score_in, metrics_file.rows(out)) if each is not None]
-        if out in pool.failures:
-            self._fail(trial, pool.failures[out])
-        elif out in self._pruned or not (has_finished or pool.is_stopping):
+        if out in outcome.failures:
+            self._fail(trial, outcome.failures[out])
+        elif out in self._pruned or not (has_finished or outcome.is_stopping):
             self._study.prune(trial)
         elif has_finished and not scores:
             self._fail(trial, f"It has no {self._study.metric}.")
             say(f"{out.name}: it has no {self._study.metric}, and so counts as failed.")
-        elif has_finished and (_has_last_evaluation(out, batch) or not pool.is_stopping):
+        elif has_finished and (_has_last_evaluation(out, batch) or not outcome.is_stopping):
             self._study.complete(trial, scores[-1])
             self.write_best()
 
     def write_best(self) -> None:
         """It has all of the agent's settings, so that no later change of a default alters it."""
         if best := self._study.best():
-            stored = run_folder.settings(self.folder(best.number))
+            # The settings come from the user and the search. A trial's folder could name someone's code.
+            if best.number not in self._jobs:
+                self._jobs[best.number] = self._prepare(self._study.values_of(best)).job
+            job = self._jobs[best.number]
+            stored = tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()
+            stored["agent"] = run_folder.settings(self.folder(best.number))["agent"]
             kept = {
                 name: stored[name] for name in stored if name in self._given - {"seed"} or name == "agent"
             }
             heading = (
                 f"# From {self.folder(best.number).name}, whose {self._study.metric} was {best.value:.6g}.\n"
             )
-            with run_folder.writing(self._out):
+            with run_folder.writing(live_folder.location(self._out)):
                 file_io.write(self._out / BEST, (heading + tomlkit.dumps(kept)).encode())
 
     def _fail(self, trial: Any, why: str) -> None:
@@ -159,10 +165,10 @@ def tune(
     prepare = sweeping.preparer(agent, env, layers, arrays, Caller(0, callback))
     first = prepare({})
     is_new_folder, out = out is None, sweeping.choose_folder(out, agent, env, jobs, [first.job])
-    with run_folder.locked(out):
+    with run_folder.locked(out), live_folder.following(out) as followed:
         identity = batches.study_identity(first.job, space, arrays)
-        study = Study(out, space, _choose_metric(metric, first), first.job.run.seed, identity)
-        running = _Trials(study, out, prepare, arrays, _names_in(layers) | set(space))
+        study = Study(followed, space, _choose_metric(metric, first), first.job.run.seed, identity)
+        running = _Trials(study, followed, prepare, arrays, _names_in(layers) | set(space))
         left, plan = max(0, trials - study.ended), first.experiment.plan
         say(
             f"Tuning {first.job.title} into {out}: {trials:,} trials"
@@ -171,16 +177,16 @@ def tune(
         if is_new_folder:
             say(f"To go on after a stop, run it again with --out {shlex.quote(str(out))}")
         with StopSignals() as signals:
-            hooks = Hooks(running.on_row, lambda folder: running.on_end(folder, pool))
-            pool = Pool(dataclasses.replace(plan, steps=plan.steps * max(1, left)), callback, signals, hooks)
-            with contextlib.closing(pool):
-                pool.run(running.batches(trials), min(jobs, max(1, left)))
+            whole = dataclasses.replace(plan, steps=plan.steps * max(1, left))
+            hooks, jobs = pool.Hooks(running.on_row, running.on_end), min(jobs, max(1, left))
+            outcome = pool.work_through(running.batches(trials), jobs, whole, callback, signals, hooks)
             running.write_best()
+        out, best = live_folder.location(followed), study.best()
     if signals.received:
         raise signals.exception()
-    if pool.error:
-        raise pool.error
-    if not (best := study.best()):
+    if outcome.error:
+        raise outcome.error
+    if not best:
         wanted = "an eval_success above 0" if study.metric == "eval_success" else "a score"
         raise RunFailed(f"No trial has finished with {wanted}. {running.first_failure or ''}".strip())
     say(

@@ -1,109 +1,133 @@
 """The process in which a sweep trains or resumes one run, or all seeds of a compiled program.
 
-It reads its Batch from standard input. It then writes lines of JSON to what was its standard output: each
-row of metrics, to which the answer says whether that run should stop, and each failure.
+It is started as `worker_main.py FILE`, where FILE holds the pickled Batch. The pool answers each row of
+metrics with whether that run should stop.
 """
 
 import contextlib
-import dataclasses
 import functools
-import json
-import os
 import pickle
+import queue
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from repertory.core.compute import seeds
+from repertory.core.activity import Activity, doing
 from repertory.core.errors import UsageError, one_line
-from repertory.launch.base import accelerators, allocator, leaving, threads
-from repertory.launch.job.job import Job
-from repertory.launch.job.resolve import OWN_DATASET
-from repertory.launch.launchers.registry import LAUNCHERS
-from repertory.launch.launchers.subprocesses import entry
-from repertory.launch.records import curriculum, run_folder
+from repertory.launch.launchers.subprocesses import pipe_link
+from repertory.launch.nodes import messages
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.result import Result, RunFailed
-from repertory.launch.runs import resuming, stored_settings, training
-from repertory.launch.runs.preflight import Prepared
-from repertory.launch.supervision import recovery
+from repertory.launch.supervision import signals
+
+# The heartbeats start before JAX is imported.
+if TYPE_CHECKING:
+    from repertory.launch.runs.preflight import Prepared
+    from repertory.launch.runs.sweeps.batches import Batch
+    from repertory.launch.runs.training import Opened
+
+GO_ON, STOP_RUN = b"g", b"s"
 
 
-class Batch(NamedTuple):
-    """The runs of one process: a job, and the folder of each seed. `arrays` is a dataset in no file yet."""
+class _PoolLink(pipe_link.PipeLink):
+    """Reads what the pool sends, in a thread.
 
-    job: Job
-    folders: dict[int, Path]
-    arrays: Any
+    Attributes:
+        is_launched: whether a launcher is at work. That has a watchdog or a supervisor of its own for
+            stalls, so a heartbeat then only has to show that this process is alive.
+    """
 
-    def job_for(self, seed: int) -> Job:
-        out, run = self.folders[seed], dataclasses.replace(self.job.run, seed=seed)
-        if self.arrays is not None:
-            run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
-        has_curriculum = self.job.has_curriculum or (out / curriculum.FILE_NAME).exists()
-        return dataclasses.replace(self.job, out=out, run=run, has_curriculum=has_curriculum)
+    def __init__(self) -> None:
+        self.is_launched, self._answers = False, queue.SimpleQueue[bytes]()
+        super().__init__()
+        threading.Thread(target=self._read, name="pool", daemon=True).start()
+
+    def report_row(self, seed: int, row: Mapping[str, Any]) -> bool:
+        """Returns whether the run should stop."""
+        self.send(messages.SeedMetrics(seed, row))
+        with doing(Activity.SAVING):  # The pool may be busy with a slow callback.
+            return self._answers.get() == STOP_RUN
+
+    def _activity(self) -> Activity:
+        activity = super()._activity()
+        return Activity.WORKING if self.is_launched and activity == Activity.STUCK else activity
+
+    def _read(self) -> None:
+        with contextlib.suppress(OSError):
+            while word := self._pipe.recv(1):
+                if word == pipe_link.STOP:
+                    signals.request_stop()
+                else:
+                    self._answers.put(word)
 
 
-def _open(prepared: Prepared, arrays: Any, stack: contextlib.ExitStack) -> training.Opened | Result:
+def _open(prepared: "Prepared", batch: "Batch", stack: contextlib.ExitStack) -> "Opened | Result":
+    from repertory.launch.records import run_folder
+    from repertory.launch.runs import resuming, stored_settings, training
+    from repertory.launch.supervision import recovery
+
     job = prepared.job
-    if not (job.out / "run.json").exists():
-        return stack.enter_context(training.opening(prepared, arrays))
+    if not (job.out / "run.json").exists() or run_folder.is_unstarted(job.out):
+        return stack.enter_context(training.opening(prepared, batch.arrays))
     stack.enter_context(run_folder.locked(job.out))
     saved = recovery.latest_checkpoint(job.out)
     return resuming.reopen(prepared, saved, stored_settings.in_folder(job.out, saved, job.factory))
 
 
-def _run(batch: Batch, tell: Callable[..., bool]) -> None:
-    started, first = time.monotonic(), batch.job_for(min(batch.folders))
-    experiment, in_process = first.experiment(), LAUNCHERS[str(first.run.launcher)].in_process
-    sampler = first.load_dataset(experiment.agent, batch.arrays) if in_process else None
-    with contextlib.ExitStack() as stack:
-        runs = {}
-        for seed in batch.folders:
-            try:
-                opened = _open(
-                    Prepared(batch.job_for(seed), experiment.with_seed(seed), sampler), batch.arrays, stack
-                )
-            except UsageError as error:
-                tell(seed, "failure", str(error))
-                continue
-            if isinstance(opened, training.Opened):
-                runs[seed] = opened, Caller(started, functools.partial(tell, seed, "row"))
+def _run(file: Path, link: _PoolLink) -> None:
+    import resource
+
+    from repertory.core.compute import seeds
+    from repertory.launch.base import accelerators, allocator, threads
+    from repertory.launch.launchers.registry import LAUNCHERS
+    from repertory.launch.runs import training
+    from repertory.launch.runs.preflight import Prepared
+
+    with contextlib.suppress(ValueError):  # Each seed keeps three files open.
+        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    threads.call_directly()
+    allocator.keep_freed_memory()
+    with accelerators.hidden_from_jax(), contextlib.ExitStack() as stack:
+        with doing(Activity.LOADING):
+            with seeds.importing():
+                batch: Batch = pickle.loads(file.read_bytes())
+            started, first, runs = time.monotonic(), batch.job_for(min(batch.folders)), {}
+            experiment, in_process = first.experiment(), LAUNCHERS[str(first.run.launcher)].in_process
+            sampler = first.load_dataset(experiment.agent, batch.arrays) if in_process else None
+            for seed in batch.folders:
+                try:
+                    opened = _open(
+                        Prepared(batch.job_for(seed), experiment.with_seed(seed), sampler), batch, stack
+                    )
+                except UsageError as error:
+                    link.send(messages.SeedFailed(seed, str(error)))
+                    continue
+                if isinstance(opened, training.Opened):
+                    caller = Caller(started, functools.partial(link.report_row, seed))
+                    runs[seed] = opened._replace(restarted_after=batch.fault), caller
+        link.is_launched = True
         outcomes = training.launch_together(list(runs.values())) if runs else []
+        link.is_launched = False
         for seed, outcome in zip(runs, outcomes, strict=True):
             if isinstance(outcome, RunFailed):
-                tell(seed, "failure", str(outcome))
+                link.send(messages.SeedFailed(seed, str(outcome)))
 
 
-def _tell(requests: BinaryIO, answers: BinaryIO, seed: int | None, kind: str, content: Any) -> bool:
-    """Returns whether the run should stop, as it must if the sweep has gone."""
-    with contextlib.suppress(OSError):
-        requests.write(json.dumps([seed, kind, content]).encode() + b"\n")
-        requests.flush()
-        return answers.readline() != b"go\n"
-    return True
-
-
-def main() -> None:
-    entry.die_with_parent()
-    # Whatever an environment prints must go to the log, and it must not read the sweep's answers.
-    with open(os.dup(1), "wb") as requests, open(os.dup(0), "rb") as answers, open(os.devnull) as nothing:
-        os.dup2(2, 1)
-        os.dup2(nothing.fileno(), 0)
-        tell = functools.partial(_tell, requests, answers)
-        threads.call_directly()
-        allocator.keep_freed_memory()
+def main(file: Path) -> None:
+    with signals.ending_the_process():
+        link = _PoolLink()
         try:
-            with leaving.at_once_if_compiling(), accelerators.hidden_from_jax():
-                with seeds.importing():
-                    batch = pickle.load(answers)
-                _run(batch, tell)
+            _run(file, link)
         except Exception as error:
             traceback.print_exc()
-            tell(
-                None, "failure", str(error) if isinstance(error, UsageError | RunFailed) else one_line(error)
+            link.send(
+                messages.Failed(str(error) if isinstance(error, UsageError | RunFailed) else one_line(error))
             )
-            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

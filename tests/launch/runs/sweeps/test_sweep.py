@@ -128,9 +128,10 @@ def fragile(task, config=agents.Ticker()):  # noqa: B008
 def test_runs_that_fail_in_any_way_leave_the_rest_to_finish(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("SWEEP_PARENT", str(os.getpid()))
     words = [f"{__file__}:fragile", "CartPole-v1", "--vary", "agent.start=1,2,3,4", "--out", tmp_path]
-    assert main(["sweep", *map(str, [*words, *harness.flags(QUICK)])]) == 1
+    assert main(["sweep", *map(str, [*words, *harness.flags(QUICK), "--max-restarts", 1])]) == 1
     said = capsys.readouterr().err
-    for expected in ("no such thing", "killed by signal 9", "NaN or infinity in loss", "3 of 4 runs failed"):
+    assert said.count("Restarting") == 1, "only the run whose process died"
+    for expected in ("no such thing", "killed by SIGKILL", "NaN or infinity in loss", "3 of 4 runs failed"):
         assert expected in said
     assert harness.trained_digest(tmp_path / "agent.start=4.0,seed=0") and (tmp_path / "report.html").exists()
 
