@@ -25,15 +25,14 @@ from repertory.core.replay.service import Table
 from repertory.core.run.experiment import Experiment
 from repertory.core.storage import saved_replay
 from repertory.core.storage.checkpoint import StartPoint
+from repertory.launch.base import cleanup
 from repertory.launch.launchers.registry import LAUNCHERS
 from repertory.launch.records import json_lines
 from repertory.launch.runs import preflight
 from repertory.launch.settings import overrides
 
 if LAUNCHERS["launchpad"].is_installed():  # `size` and `server` need Reverb.
-    import portpicker
-
-    from repertory.core.replay import reverb_service
+    from repertory.core.replay import reverb_service, reverb_sockets
 
 HERE = Path(__file__).parent
 
@@ -107,23 +106,23 @@ def _fill(client: Any, experiment: Experiment, count: int) -> None:
         assert client.flush(60)
 
 
-def _serve(table: Table, port: int, scratch: str) -> None:
+def _serve(table: Table, folder: str) -> None:
     with contextlib.ExitStack() as stack:
-        stack.callback(reverb_service.serve(table, port, scratch).stop)
+        stack.callback(reverb_service.serve(table, folder, f"{folder}/scratch").stop)
         time.sleep(3600)
 
 
 @contextlib.contextmanager
 def _server_in_own_process(table: Table) -> Iterator[tuple[Any, psutil.Process]]:
     """A client, and the process that serves it."""
-    with tempfile.TemporaryDirectory() as scratch:
-        port = portpicker.pick_unused_port()
-        process = multiprocessing.get_context("spawn").Process(target=_serve, args=(table, port, scratch))
+    with cleanup.private_folder() as folder:
+        path = reverb_sockets.path_in(folder)
+        process = multiprocessing.get_context("spawn").Process(target=_serve, args=(table, folder))
         process.start()
         try:
-            while not psutil.Process(process.pid).net_connections():
+            while not Path(path).exists():
                 time.sleep(0.1)
-            with contextlib.closing(reverb_service.ReverbClient(f"127.0.0.1:{port}")) as client:
+            with contextlib.closing(reverb_service.ReverbClient(path)) as client:
                 yield client, psutil.Process(process.pid)
         finally:
             process.kill()
@@ -139,13 +138,10 @@ def size() -> None:
                 experiment = _experiment("dqn", "CartPole-v1", capacity, **{"agent.prioritised": True})
                 client: Any = MemoryClient(MemoryServer(experiment.table, 0))
                 if kind == "Reverb":
-                    port, scratch = (
-                        portpicker.pick_unused_port(),
-                        stack.enter_context(tempfile.TemporaryDirectory()),
-                    )
-                    stack.callback(reverb_service.serve(experiment.table, port, scratch).stop)
+                    folder = stack.enter_context(cleanup.private_folder())
+                    stack.callback(reverb_service.serve(experiment.table, folder, f"{folder}/scratch").stop)
                     client = stack.enter_context(
-                        contextlib.closing(reverb_service.ReverbClient(f"127.0.0.1:{port}"))
+                        contextlib.closing(reverb_service.ReverbClient(reverb_sockets.path_in(folder)))
                     )
                 _fill(client, experiment, experiment.table.size)
                 learners.append(Learner(experiment, lambda row: None, StartPoint()))

@@ -69,7 +69,8 @@ def changes(before: Mapping[str, Any], job: Job) -> str:
 
 def still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
     """The stored settings, less those that belong to a launcher or a folder that the run no longer has."""
-    kept = dict(stored)
+    # A run stores no key. A folder from someone else must not choose who may join.
+    kept = {name: value for name, value in stored.items() if name != "key"}
     stored_launcher = LAUNCHERS.get(kept.get("launcher", ""))
     if (stored_launcher and not stored_launcher.is_installed()) or str(asked.get("debug")).lower() == "true":
         kept.pop("launcher", None)

@@ -48,8 +48,11 @@ def _survives_toml(value: Any) -> bool:
 
 
 def to_toml(run: RunSettings, config: Any) -> str:
-    """All settings as TOML. Reading the text back and applying it gives the same settings."""
-    values = {name: _none_as_text(getattr(run, name)) for name in fields.hints(run)}
+    """All settings as TOML. Reading the text back and applying it gives the same settings.
+
+    `key` is left out. It names a file of this host, and says nothing about the experiment.
+    """
+    values = {name: _none_as_text(getattr(run, name)) for name in fields.hints(run) if name != "key"}
     for name in (each for each in ("env_kwargs", "eval_env_kwargs") if not _survives_toml(values[each])):
         try:
             values[name] = json.dumps(values[name])

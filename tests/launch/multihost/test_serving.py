@@ -253,3 +253,16 @@ def test_join_runs_no_code_that_the_server_names_and_checks_shapes(
     with pytest.raises(ValueError, match=message):
         joined_job.build(sent, tmp_path, None, None, {"actors": 1})
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_a_run_neither_stores_its_keys_path_nor_takes_one_from_its_folder(tmp_path, capsys):
+    key, out = tmp_path / "first.key", tmp_path / "run"
+    key.write_bytes(run_key.generate())
+    options = {"actors": 1, "eval_episodes": 0, "port": harness.free_port()}
+    repertory.train(harness.TICKER, PACED, steps=100, key=key, out=out, **options)
+    stored = (out / "config.toml").read_text()
+    assert key.name in capsys.readouterr().err and key.name not in stored + harness.manifest(out)["settings"]
+    (out / "config.toml").write_text(f'key = "{key}"\n{stored}')
+    assert repertory.resume(out, steps=1000, trust=True).env_steps >= 1000
+    assert str(run_key.load(None).path) in capsys.readouterr().err

@@ -103,12 +103,6 @@ def test_ctrl_c_while_the_nodes_start_ends_at_once(apart, tmp_path):
     assert harness.result(tmp_path)["status"] == "stopped" and not harness.survivors(tmp_path)
 
 
-def is_free(port):
-    from repertory.core.replay import reverb_service
-
-    return reverb_service.is_free(port)
-
-
 def test_nothing_outlives_a_killed_launcher_and_its_run_resumes(apart, tmp_path):
     words = ["--env-kwargs", '{"helper": true}', "--envs-per-actor", 1, "--eval-episodes", 0, "--actors", 1]
     with harness.background(
@@ -118,14 +112,9 @@ def test_nothing_outlives_a_killed_launcher_and_its_run_resumes(apart, tmp_path)
         with pytest.raises(ValueError, match="in use by a run that is still going"):
             repertory.resume(tmp_path)
         family = psutil.Process(run.pid).children(recursive=True)
-        sockets = psutil.Process(harness.pid(tmp_path, "replay")).net_connections()
-        ports = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
-        assert len(ports) == (apart["launcher"] == "launchpad")
         assert "sleep" in [each.name() for each in family]
         run.kill()
         harness.wait_until(lambda: not any(map(harness.is_alive, (each.pid for each in family))), 10)
-    # A process shows as dead once its first thread is, a moment before the last one lets go of its sockets.
-    harness.wait_until(lambda: all(map(is_free, ports)), 5)
     steps = harness.steps_done(tmp_path) + 100
     assert repertory.resume(tmp_path, steps=steps, launcher="inline").env_steps >= steps
     harness.assert_never_backwards(tmp_path)
