@@ -17,7 +17,7 @@ _HARMLESS_TEXT = re.compile(r"[\w -]*")
 _ID = re.compile(r"[\w./-]+")
 _KWARGS = ("env_kwargs", "eval_env_kwargs")
 # These let other hosts into a run, or hand the run to them.
-_NETWORK = ("port", "key", "replay_host", "ray_address")
+_NETWORK = ("port", "replay_host", "ray_address")
 _MOST_SHOWN = 500
 
 

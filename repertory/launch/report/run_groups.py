@@ -23,7 +23,7 @@ from repertory.launch.report.metric_series import SUCCESS_BESIDE
 
 # Runs that differ only in these settings count as seeds of one experiment.
 _NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
-_NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints", "key"}
+_NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
 # What a run from an earlier release had in effect for the settings that it has not stored.
 _NOT_STORED: dict[str, Any] = {**dict.fromkeys(EnvRules._fields, False), "wrapper": []}
 _NOT_STORED |= dict.fromkeys(["init_from", "add_normaliser", "eval_env", "eval_env_kwargs"], "none")

@@ -172,7 +172,7 @@ def test_the_certificate_is_valid_whatever_a_clock_shows(echo):
     assert certificate.not_valid_before_utc.year < 1970 and certificate.not_valid_after_utc.year == 9999
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_key_that_was_saved_on_windows_works(echo, encoding, tmp_path):
     (tmp_path / "copy").write_bytes(echo.key.path.read_text().replace("\n", "\r\n").encode(encoding))
     assert round_trip(f"127.0.0.1:{echo.port}", run_key.load(tmp_path / "copy")) == (b"hello", None)

@@ -96,7 +96,6 @@ IN_THE_RUN = {
     "eval_env": ("config.toml", {"eval-env": "payload:make"}, "payload:make"),
     "eval kwargs": ("config.toml", {"eval_env_kwargs": {"a": "b:c"}}, "b:c"),
     "port": ("config.toml", {"launcher": "launchpad", "port": 4321}, "port: 4321"),
-    "key": ("config.toml", {"launcher": "launchpad", "key": "their.key"}, "key: their.key"),
     "replay_host": ("config.toml", {"launcher": "launchpad", "replay_host": "127.0.0.1"}, "replay_host"),
     "ray_address": ("config.toml", {"ray-address": "127.0.0.1:1"}, "ray_address: 127.0.0.1:1"),
 }
@@ -107,7 +106,7 @@ IN_THE_RUN = {
     [
         *((command, way) for command in ("eval", "record", "resume") for way in IN_THE_ENV),
         *(
-            pytest.param("resume", way, marks=[pytest.mark.reverb] * (way in ("port", "key", "replay_host")))
+            pytest.param("resume", way, marks=[pytest.mark.reverb] * (way in ("port", "replay_host")))
             for way in IN_THE_RUN
         ),
     ],

@@ -22,6 +22,7 @@ from repertory.launch.base import addresses, cleanup
 from repertory.launch.base.console import Say
 from repertory.launch.launchers.launchpad.run_key import RunKey
 from repertory.launch.launchers.launchpad.tls_stream import TlsStream, hang_up, in_thread
+from repertory.launch.launchers.subprocesses import entry
 
 HANDSHAKE_SECONDS = 10.0
 MOST_HANDSHAKES = 128
@@ -29,7 +30,6 @@ _DIAL_SECONDS = 2.0
 _RETRY_SECONDS = 0.5
 _NOTICE_SECONDS = 60.0
 _BACKLOG = 4096
-_MOST_OPEN_FILES = 2**16
 _Self = TypeVar("_Self", bound="_Forwarder")
 
 
@@ -68,14 +68,6 @@ def dial(address: str, key: RunKey, stack: contextlib.ExitStack) -> TlsStream:
         raise Unavailable(f"Nothing answers at {address}: {reason}.") from error
 
 
-def _allow_many_open_files() -> None:
-    """Each actor takes two file descriptors, and a shell's usual limit is 1,024."""
-    import resource  # Windows has none.
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
-
-
 class _Forwarder(abc.ABC):
     """Accepts connections while a `with` block lasts, and gives each one a thread."""
 
@@ -85,7 +77,7 @@ class _Forwarder(abc.ABC):
         self._accepted: set[socket.socket] = set()
 
     def __enter__(self: _Self) -> _Self:
-        _allow_many_open_files()
+        entry.allow_many_open_files()
         with contextlib.ExitStack() as stack:
             listener = self._listen(stack)
             listener.settimeout(1.0)

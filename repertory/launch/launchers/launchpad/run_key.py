@@ -76,9 +76,7 @@ def _read(file: Path) -> Ed25519PrivateKey:
     if not data.strip():
         raise UsageError(f"The key file {file} is empty. {_HOW_TO_MAKE}")
     try:
-        # Windows tools may add a byte order mark, or write UTF-16.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        private = serialization.load_pem_private_key(text.encode(), password=None)
+        private = serialization.load_pem_private_key(data.decode("utf-8-sig").encode(), password=None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
         private = None  # The error is dropped, since it may quote the file.
     if not isinstance(private, Ed25519PrivateKey):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import resource
 import socket
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,19 +12,11 @@ from repertory.core.replay import messages
 from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.replay.service import ReplayRestarted
 from repertory.launch.launchers.processes.channel import Channel
+from repertory.launch.launchers.subprocesses import entry
 
 # The request with which an actor turns its connection over to the inference server.
 JOIN_INFERENCE = "join_inference"
 _LATEST_HEADER = "latest_header"
-
-
-def _allow_many_connections() -> None:
-    """Each actor takes up to five file descriptors here, and macOS allows 256 by default."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16) if hard > 0 else 10_240), hard)
-        )
 
 
 class ReplayListener:
@@ -45,7 +36,7 @@ class ReplayListener:
         admit: Callable[..., None] | None = None,
     ) -> None:
         self._server, self._in_thread, self._admit = server, in_thread, admit
-        _allow_many_connections()
+        entry.allow_many_open_files()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
         self._socket = socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)

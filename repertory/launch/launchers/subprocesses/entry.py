@@ -5,6 +5,7 @@ Before anything slow is imported, it asks Linux to kill the process if the launc
 otherwise shadow a user's `node.py`.
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -20,6 +21,17 @@ _PR_SET_PDEATHSIG = 1
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def allow_many_open_files() -> None:
+    """Each actor that a process serves, or seed that it runs, takes a few. macOS allows 256 by default."""
+    import resource  # Windows has none.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16) if hard > 0 else 10_240), hard)
+        )
 
 
 def run(arguments: list[str]) -> None:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from repertory.core.activity import Activity, doing
 from repertory.core.errors import UsageError, one_line
-from repertory.launch.launchers.subprocesses import pipe_link
+from repertory.launch.launchers.subprocesses import entry, pipe_link
 from repertory.launch.nodes import messages
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.result import Result, RunFailed
@@ -79,16 +79,13 @@ def _open(prepared: "Prepared", batch: "Batch", stack: contextlib.ExitStack) -> 
 
 
 def _run(file: Path, link: _PoolLink) -> None:
-    import resource
-
     from repertory.core.compute import seeds
     from repertory.launch.base import accelerators, allocator, threads
     from repertory.launch.launchers.registry import LAUNCHERS
     from repertory.launch.runs import training
     from repertory.launch.runs.preflight import Prepared
 
-    with contextlib.suppress(ValueError):  # Each seed keeps three files open.
-        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    entry.allow_many_open_files()
     threads.call_directly()
     allocator.keep_freed_memory()
     with accelerators.hidden_from_jax(), contextlib.ExitStack() as stack:
