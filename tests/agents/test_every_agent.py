@@ -1,17 +1,22 @@
 """Every agent on its default settings, on tasks whose best behaviour is known."""
 
 import functools
+import importlib
+import shutil
+from pathlib import Path
 
 import envs
 import gymnasium
 import harness
 import numpy as np
+import pin
 import pytest
 from gymnasium import spaces
 
 import repertory
 from repertory.core.envs import masks
 from repertory.launch.lookup import catalogue
+from repertory.launch.runs import preflight
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 STEPS = {
@@ -40,6 +45,21 @@ def train(agent, env, out, steps=None, where=None, goal=None, **config):
     options = {"steps": steps, "eval_every": steps, "eval_episodes": 50, "config": {"agent": config}}
     run = repertory.train if goal is None else functools.partial(harness.train_from_a_bad_start, goal=goal)
     return run(agent, env, out=out, **(where or {"launcher": "inline"}), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("name", catalogue.AGENTS)
+def test_a_users_copy_of_its_file_passes_the_checks_before_a_run(name, tmp_path):
+    """Those trace the update of a user's agent, and refuse it for any error."""
+    original = Path(importlib.import_module(catalogue.module_of(name)).__file__)
+    copy, env = shutil.copy(original, tmp_path / f"my_{original.name}"), "CartPole-v1"
+    env = "Pendulum-v1" if name in (*harness.CONTINUOUS, "td3-bc") else env
+    data = pin.random_play(env, 600) | {"rewards": np.ones(600)} if name in harness.OFFLINE else None
+    prepared = preflight.prepare(
+        f"{copy}:make_agent", env, tmp_path, [({"launcher": "inline"}, "")], print, data
+    )
+    assert prepared.job.agent_name == f"{copy}:make_agent"
 
 
 def test_none_is_left_out():

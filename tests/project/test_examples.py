@@ -4,6 +4,9 @@ import ast
 import importlib
 import os
 import re
+import runpy
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import harness
@@ -65,6 +68,7 @@ def test_a_custom_loss_trains_resumes_and_loads_under_every_launcher(any_launche
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("name", "least"),
@@ -90,6 +94,7 @@ def test_a_custom_agents_settings_become_flags(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_sweep_ends_with_a_page_of_two_groups_of_three(tmp_path):
     done = harness.python(EXAMPLES / "sweep.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -135,6 +140,25 @@ def test_mlflow_gets_every_row(tmp_path, monkeypatch):
     assert logged == sorted(
         {*zip(*(harness.series(out, name) for name in ("eval_env_steps", "eval_return")), strict=True)}
     )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_study_ends_with_a_figure_and_an_onnx_file_that_reaches_the_goal(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    subprocess.run([sys.executable, EXAMPLES / "study.py"], cwd=tmp_path, check=True, timeout=850)
+    assert (tmp_path / "success.pdf").read_bytes().startswith(b"%PDF")
+    assert len(list(tmp_path.glob("runs/*/seed=*/result.json"))) == 10
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    env, arrivals = runpy.run_path(EXAMPLES / "study.py")["Grid"](), 0
+    for seed in range(50):
+        observation, is_over = env.reset(seed=seed)[0], False
+        while not is_over:
+            (action,) = session.run(None, {"observation": observation[None]})[0]
+            observation, _, arrived, is_late, _ = env.step(action)
+            is_over = arrived or is_late
+        arrivals += arrived
+    assert arrivals >= 40
 
 
 def test_the_study_is_short():

@@ -1,4 +1,4 @@
-"""Pins the importable `repertory` as a release, in a new folder of fixtures. Run it on the release's commit.
+"""Stores a tiny run of each agent and its actions, as new fixtures. Run it on a release's commit.
 
 python tests/release/pin.py tests/fixtures/release-VERSION
 """
@@ -6,7 +6,6 @@ python tests/release/pin.py tests/fixtures/release-VERSION
 import contextlib
 import json
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -14,7 +13,6 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
-import surface
 
 import repertory
 
@@ -80,25 +78,13 @@ def pin_run(name, folder):
 
 def main(folder):
     folder.mkdir()
-    root = Path(repertory.__file__).parents[1]
-    shutil.copytree(root / "examples", folder / "examples", ignore=shutil.ignore_patterns("__pycache__"))
-    (folder / "agents").mkdir()
-    for file in surface.agent_files():
-        shutil.copy(file, folder / "agents")
-    commands = re.findall(r"(?m)^ +([a-z]+)  +[A-Z]", surface.help_text())
-    pinned = {
-        "names": surface.names(),
-        "settings": {file.stem: surface.settings(file.stem) for file in surface.agent_files()},
-        "flags": {"": surface.flags(), **{command: surface.flags(command) for command in commands}},
-    }
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         os.chdir(scratch)
-        pinned["actions"] = {name: pin_run(name, folder / "runs" / name) for name in RUNS}
-    pinned["loaded_policy"] = surface.describe(type(repertory.load_policy(folder / "runs/dqn")))["members"]
-    for part, entries in pinned.items():  # One entry a line keeps the files short, and their diffs readable.
-        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()]
-        (folder / f"{part}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        actions = {name: pin_run(name, folder / "runs" / name) for name in RUNS}
+    # One entry a line keeps the file short, and its diffs readable.
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in actions.items()]
+    (folder / "actions.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
