@@ -1,41 +1,35 @@
-"""The click command class that every subcommand uses: its rules for flags, its errors and its help.
+"""The click command class of every subcommand. It adds the agent's flags, and pairs each flag with its value.
 
 The command line uses click and not tyro, because tyro cannot accept a switch both bare and with a value, and
 it exits with errors of several lines.
 """
 
-import contextlib
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import click
 
-from repertory.core.errors import UsageError, suggest
+from repertory.launch.cli import usage_errors
+from repertory.launch.cli.help_page import CommandWithHeadings
 from repertory.launch.settings import flags
 
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off", "0", "1")
-_HELP = ("-h", "--help")
+_AGENT_HEADING = "The agent's settings (a preset for ENV may change these defaults)"
 
 
 class SettingOption(click.Option):
     """The flag of a settings field. Its value stays text, which `settings/fields.py` converts later."""
 
-    def __init__(self, declarations: Sequence[str], *, described: flags.Flag, **attributes: Any) -> None:
-        super().__init__(declarations, **attributes)
-        self.described = described
+    def __init__(self, declarations: Sequence[str], field: flags.Flag, show_default: bool = True) -> None:
+        help = f"{field.help} (default: {field.default})" if show_default else field.help
+        # Click refuses to declare a name with a dot in it, so the real name is set afterwards.
+        super().__init__([*declarations, "name"], metavar=field.value_name, multiple=field.repeats, help=help)
+        self.name, self.is_switch, self.heading = field.setting, field.is_switch, field.group
 
 
-class _Words(NamedTuple):
-    """A command line, split into what click parses and the flags that the command does not declare.
-
-    Attributes:
-        declared: positional words, and the command's own flags as `--flag` or `--flag=value`.
-        undeclared: the other flags in order, each with its value, or None if it was given bare.
-    """
-
-    declared: list[str]
-    undeclared: list[tuple[str, str | None]]
+def hyphenated(name: str) -> str:
+    return name.replace("_", "-")
 
 
 def _is_flag(word: str) -> bool:
@@ -43,175 +37,87 @@ def _is_flag(word: str) -> bool:
     return word.startswith("--") or (bool(re.match(r"-(?!\.?\d).", word)) and " " not in word)
 
 
-def _setting_row(flag: flags.Flag, show_default: bool = True) -> tuple[str, str]:
-    default = f" (default: {flag.default})" if show_default else ""
-    return f"{flag.flag} {flag.value_name}", f"{flag.help}{default}".strip()
-
-
-def _agent_flags(agent: str) -> list[flags.Flag]:
+def _agent_options(agent: str) -> list[SettingOption]:
     """This imports the agent's module, and with it JAX."""
     from repertory.launch.lookup import agent_names, factories
 
-    return flags.describe(factories.default_config(agent_names.find_agent(agent)), "agent.")
+    fields = flags.describe(factories.default_config(agent_names.find_agent(agent)), "agent.")
+    return [SettingOption([each.flag], each._replace(group=_AGENT_HEADING)) for each in fields]
 
 
-class Command(click.Command):
-    """A click command that also accepts underscores for hyphens, bare switches and an agent's settings.
+class Command(CommandWithHeadings):
+    """A subcommand. It calls `ctx.obj(name)`, which sets JAX up, before it imports an agent or runs.
 
     Args:
-        usage: what follows the command's name in the usage line.
-        lists: tables that the help shows above the flags, each under its heading.
         takes_agent_flags: whether the command accepts `--agent.FIELD`. If it has an AGENT argument, those
             flags are checked against that agent's settings. Otherwise the command must check them.
-        shows_defaults: whether the help gives the defaults of the run's settings.
     """
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        usage: str = "[flags]",
-        lists: Mapping[str, Mapping[str, str]] | None = None,
-        takes_agent_flags: bool = False,
-        shows_defaults: bool = True,
-        **attributes: Any,
-    ) -> None:
-        super().__init__(name, add_help_option=False, **attributes)
-        self._usage, self._lists = usage, lists or {}
-        self._takes_agent_flags, self._shows_defaults = takes_agent_flags, shows_defaults
-        self._options = {each.opts[0]: each for each in self.params if isinstance(each, click.Option)}
-        self._has_agent_argument = any(
-            isinstance(each, click.Argument) and each.name == "agent" for each in self.params
-        )
-        self._program = f"repertory {self.name}" if self.name else "repertory"
+    def __init__(self, *, takes_agent_flags: bool = False, **others: Any) -> None:
+        super().__init__(**others)
+        self._takes_agent_flags = takes_agent_flags
+        self._has_agent_argument = any(each.opts == ["agent"] for each in self.params)
 
-    def run(self, words: Sequence[str], set_up: contextlib.AbstractContextManager[Any]) -> None:
-        """Parses the words, and then prints the help or calls the command's function.
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        return [*super().get_params(ctx), *ctx.meta.get("agent_options", ())]
 
-        `set_up` is entered before an agent is imported or the function is called, and not otherwise.
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        typed, positional = self._pair_flags_with_values(ctx, args)
+        if self._has_agent_argument and positional:
+            ctx.obj(self.name)
+            ctx.meta["agent_options"] = _agent_options(positional[0])
+        elif self._takes_agent_flags:
+            for word in [each for each in typed if each.startswith("--agent.")]:
+                typed.remove(word)
+                name, equals, value = word.removeprefix("--").partition("=")
+                ctx.params[hyphenated(name)] = value if equals else "true"
+        with usage_errors.in_one_line(ctx):
+            wants_help = any(word in ctx.help_option_names for word in typed)
+            typed = ["--help"] if wants_help else [self._completed(ctx, word) for word in typed]
+            return super().parse_args(ctx, [*typed, "--", *positional])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        ctx.obj(self.name)
+        return super().invoke(ctx)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if self._has_agent_argument and "agent_options" not in ctx.meta:
+            formatter.write_paragraph()
+            formatter.write_text(f"`{ctx.command_path} AGENT --help` also lists its --agent.FIELD flags.")
+        super().format_epilog(ctx, formatter)
+
+    def _option(self, ctx: click.Context, word: str) -> click.Option | None:
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        return next((each for each in options if hyphenated(word) in each.opts), None)
+
+    def _pair_flags_with_values(self, ctx: click.Context, args: list[str]) -> tuple[list[str], list[str]]:
+        """Returns the flags, each as `--flag` or `--flag=value`, and the positional words.
+
+        Click cannot tell that `dqn` is the agent in `--debug dqn` or in `--agent.batch 5 dqn`. It gives a
+        switch any word as its value, and it has no options for an agent that is not known yet.
         """
-        wants_help = any(word in _HELP for word in words)
-        declared, undeclared = self._split(words, wants_help)
-        context, problem = self._parse(declared)
-        agent = context.params.get("agent") if self._has_agent_argument else None
-        with contextlib.ExitStack() as stack:
-            agent_flags = None
-            if isinstance(agent, str):
-                stack.enter_context(set_up)
-                agent_flags = _agent_flags(agent)
-            agent_settings = self._agent_settings(undeclared, agent_flags, wants_help)
-            if wants_help:
-                print(self._help_page(agent_flags))
-                raise SystemExit(0)
-            if problem:
-                raise self._error(problem)
-            if agent_flags is None:
-                stack.enter_context(set_up)
-            assert self.callback is not None
-            self.callback(**context.params, **agent_settings)
-
-    def _split(self, words: Sequence[str], wants_help: bool) -> _Words:
-        """Joins each flag to its value, and spells a bare switch as `--flag=true`.
-
-        Without this step, click would take any next word as a flag's value, even another flag.
-        """
-        split, remaining = _Words([], []), list(words)
+        typed, positional, remaining = [], [], list(args)
         while remaining:
             word = remaining.pop(0)
             if not _is_flag(word):
-                split.declared.append(word)
+                positional.append(word)
                 continue
-            if word in _HELP:
-                continue
-            typed, equals, text = word.partition("=")
-            flag, value = typed.replace("_", "-"), text if equals else None
-            option = self._options.get(flag)
-            takes_value = option is None or not option.is_flag
-            if value is None and takes_value:
-                following = remaining[0] if remaining and not _is_flag(remaining[0]) else None
-                if isinstance(option, SettingOption) and option.described.is_switch:
-                    value = remaining.pop(0) if (following or "").lower() in _BOOLEANS else "true"
-                elif following is not None:
-                    value = remaining.pop(0)
-            if option is None:
-                split.undeclared.append((typed, value))
-            elif value is not None:
-                split.declared.append(f"{flag}={value}")
-            elif not takes_value:
-                split.declared.append(flag)
-            elif not wants_help:
-                raise self._error(f"{flag} needs a value")
-        return split
+            option = self._option(ctx, word)
+            has_value = remaining and not (
+                "=" in word or _is_flag(remaining[0]) or (option and option.is_flag)
+            )
+            if has_value and isinstance(option, SettingOption) and option.is_switch:
+                has_value = remaining[0].lower() in _BOOLEANS
+            typed.append(f"{word}={remaining.pop(0)}" if has_value else word)
+        return typed, positional
 
-    def _parse(self, words: list[str]) -> tuple[click.Context, str]:
-        """Returns click's complaint, if any, and does not raise it: a mistyped flag is reported first."""
-        # Unknown flags are already set aside, so an "unknown option" here is a word such as -1.
-        context = click.Context(self, info_name=self._program, ignore_unknown_options=True)
-        try:
-            self.parse_args(context, words)
-        except click.exceptions.Exit as stop:  # From --version.
-            raise SystemExit(stop.exit_code) from None
-        except click.BadParameter as error:
-            assert error.param is not None
-            is_option = isinstance(error.param, click.Option)
-            name = error.param.opts[0] if is_option else error.param.human_readable_name
-            is_missing = isinstance(error, click.MissingParameter)
-            return context, f"This argument is required: {name}" if is_missing else f"{name} {error.message}"
-        except click.UsageError as error:
-            return context, error.format_message().rstrip(".")
-        return context, ""
-
-    def _agent_settings(
-        self,
-        undeclared: Sequence[tuple[str, str | None]],
-        agent_flags: Sequence[flags.Flag] | None,
-        wants_help: bool,
-    ) -> dict[str, str]:
-        """The `--agent.FIELD` flags as keyword arguments. Any other undeclared flag is refused."""
-        known, settings = {each.flag: each for each in agent_flags or ()}, {}
-        for typed, value in undeclared:
-            flag = typed.replace("_", "-")
-            if flag in known:
-                if value is None and not (known[flag].is_switch or wants_help):
-                    raise self._error(f"{flag} needs a value")
-                name = known[flag].setting
-            elif self._takes_agent_flags and agent_flags is None and flag.startswith("--agent."):
-                name = flag.removeprefix("--")
-            else:
-                near = f"--agent.{flag[2:]}" if f"--agent.{flag[2:]}" in known else flag
-                raise UsageError(f"Unknown flag {typed}. {suggest(near, [*_HELP, *self._options, *known])}")
-            settings[name] = "true" if value is None else value
-        return settings
-
-    def _error(self, problem: str) -> UsageError:
-        return UsageError(f"{problem}. See `{self._program} --help`.")
-
-    def _help_page(self, agent_flags: Sequence[flags.Flag] | None) -> str:
-        sections = {heading: list(rows.items()) for heading, rows in self._lists.items()}
-        sections["Flags"] = [(", ".join(_HELP), "show this help and exit")]
-        for flag, option in self._options.items():
-            if isinstance(option, SettingOption):
-                row = _setting_row(option.described, self._shows_defaults)
-                sections.setdefault(option.described.group, []).append(row)
-            else:
-                default = f" (default: {option.default})" if option.show_default else ""
-                sections["Flags"].append(
-                    (f"{flag} {option.metavar or ''}".strip(), f"{option.help}{default}")
-                )
-        if agent_flags:
-            heading = "The agent's settings (a preset for ENV may change these defaults)"
-            sections[heading] = [_setting_row(each) for each in agent_flags]
-        page = click.HelpFormatter(max_width=120)
-        page.write_usage(self._program, self._usage)
-        page.write_paragraph()
-        page.write_text(" ".join((self.help or "").split()))
-        for heading, rows in sections.items():
-            with page.section(heading):
-                page.write_dl(rows)
-        if self._has_agent_argument and agent_flags is None:
-            page.write_paragraph()
-            page.write_text(f"`{self._program} AGENT --help` also lists that agent's --agent.FIELD flags.")
-        if self.epilog:
-            page.write_paragraph()
-            page.write_text(self.epilog)
-        return page.getvalue().rstrip()
+    def _completed(self, ctx: click.Context, word: str) -> str:
+        """Gives a bare switch its value. Click's `flag_value` would do so too, but it refuses `--flag=-1`."""
+        if not re.match("--[^=]", word):  # Click would read -steps as -s -t -e -p -s.
+            raise click.NoSuchOption(word.partition("=")[0])
+        option = self._option(ctx, word)
+        if isinstance(option, SettingOption) and option.is_switch:
+            return f"{word}=true"
+        if option and not option.is_flag:  # Click would take the next flag as its value.
+            ctx.fail(f"{option.opts[0]} needs a value")
+        return word

@@ -1,7 +1,8 @@
-"""The entry point: it picks the subcommand, sets JAX up for it, and turns errors into exit statuses."""
+"""The entry point: the click group of subcommands, their set-up of JAX, and the exit statuses."""
 
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -14,7 +15,8 @@ import repertory
 from repertory.core.errors import UsageError, suggest
 from repertory.launch.base import accelerators, allocator, command_line, compile_cache
 from repertory.launch.base.console import say
-from repertory.launch.cli.command import Command
+from repertory.launch.cli import usage_errors
+from repertory.launch.cli.command import Command, hyphenated
 from repertory.launch.cli.commands import (
     check,
     doctor,
@@ -31,6 +33,7 @@ from repertory.launch.cli.commands import (
     train,
     tune,
 )
+from repertory.launch.cli.help_page import CommandWithHeadings
 from repertory.launch.launchers.subprocesses import fork_server
 from repertory.launch.records.result import RunFailed
 from repertory.launch.supervision import signals
@@ -62,20 +65,36 @@ _START_NODES = {"train", "resume"}
 _WITHOUT_JAX = {"doctor", "replay"}
 
 
-@click.command(
-    "",
-    cls=Command,
+class _Group(CommandWithHeadings, click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with usage_errors.in_one_line(ctx):
+            return super().parse_args(ctx, args)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in self.commands:
+            raise UsageError(f"Unknown command {cmd_name!r}. {suggest(cmd_name, self.commands)}")
+        return self.commands[cmd_name]
+
+
+@click.group(
+    cls=_Group,
+    commands=_COMMANDS,
+    invoke_without_command=True,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": hyphenated,
+        "max_content_width": 120,
+    },
     usage="COMMAND [flags]",
     lists={"Commands": {name: command.help or "" for name, command in _COMMANDS.items()}},
     epilog="`repertory COMMAND --help` lists a command's flags.",
 )
-@click.argument("name", metavar="COMMAND")
-@click.version_option(
-    repertory.__version__, message="repertory %(version)s", help="show the version and exit"
-)
-def _no_command(name: str) -> None:
+@click.version_option(repertory.__version__, message="repertory %(version)s")
+@click.pass_context
+def _repertory(ctx: click.Context) -> None:
     """Distributed actor-learner reinforcement learning on JAX."""
-    raise UsageError(f"Unknown command {name!r}. {suggest(name, _COMMANDS)}")
+    if ctx.invoked_subcommand is None:
+        raise UsageError("This argument is required: COMMAND. See `repertory --help`.")
 
 
 @contextlib.contextmanager
@@ -95,12 +114,14 @@ def _jax_set_up(name: str, owns_process: bool) -> Iterator[None]:
 
 
 def _dispatch(words: Sequence[str], owns_process: bool) -> None:
-    if words and words[0] in _COMMANDS:
-        _COMMANDS[words[0]].run(words[1:], _jax_set_up(words[0], owns_process))
-    else:
-        # The flags after a mistyped command are not the mistake to report.
-        is_mistyped = words and not words[0].startswith("-")
-        _no_command.run(words[:1] if is_mistyped else words, contextlib.nullcontext())
+    """This avoids click's `main`, which turns Ctrl-C and any EOFError into its own `Abort`."""
+    with contextlib.ExitStack() as stack:
+        set_up_once = functools.cache(lambda name: stack.enter_context(_jax_set_up(name, owns_process)))
+        try:
+            with _repertory.make_context("repertory", list(words), obj=set_up_once) as ctx:
+                _repertory.invoke(ctx)
+        except click.exceptions.Exit as stop:
+            raise SystemExit(stop.exit_code) from None
 
 
 def _asks_to_debug(words: Sequence[str]) -> bool:

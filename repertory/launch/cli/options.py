@@ -61,9 +61,8 @@ def whole_number(
         metavar="N",
         type=str,
         **({"required": True} if required else {"default": default}),  # type: ignore[arg-type]
-        show_default=default is not None,
         callback=converted_to(hint, expected),
-        help=help,
+        help=help if default is None else f"{help} (default: {default})",
     )
 
 
@@ -81,23 +80,26 @@ def _combined(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-run_settings = _combined(
-    click.option("--config", metavar="FILE", help="a TOML settings file, which flags override"),
-    click.option(
-        "--callback",
-        metavar="FUNCTION",
-        help="file.py:function or module:function, which is called with each line of metrics",
-    ),
-    *(
-        click.option(each.flag, cls=SettingOption, described=each, multiple=each.repeats)
-        for each in flags.describe(RunSettings())
-    ),
-)
+def run_settings(show_defaults: bool = True) -> Decorator:
+    return _combined(
+        click.option("--config", metavar="FILE", help="a TOML settings file, which flags override"),
+        click.option(
+            "--callback",
+            metavar="FUNCTION",
+            help="file.py:function or module:function, which is called with each line of metrics",
+        ),
+        *(
+            click.option(each.flag, cls=SettingOption, field=each, show_default=show_defaults)
+            for each in flags.describe(RunSettings())
+        ),
+    )
+
+
 new_run = _combined(
     click.argument("agent"),
     click.argument("env"),
     click.option("--out", metavar="DIR", help="the run folder (default: a new folder under runs/)"),
-    run_settings,
+    run_settings(),
 )
 replacement_env = click.option(
     "--env",

@@ -4,6 +4,7 @@ import contextlib
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import harness
 import pytest
@@ -53,9 +54,20 @@ def calls(monkeypatch):
         ("train dqn E --agent.n-step 1 --agent.n_step 2", TRAIN | {"agent.n_step": "2"}),
         ("train dqn E --out=--a_b=c", TRAIN | {"out": "--a_b=c"}),
         ("train dqn E --out '-a b'", TRAIN | {"out": "-a b"}),
+        ("train dqn E --out=--help", TRAIN | {"out": "--help"}),
+        ("train dqn E --out=", TRAIN | {"out": ""}),
+        ("train --replay_process dqn E", TRAIN | {"replay_process": "true"}),
+        ("train dqn E --debug --debug off", TRAIN | {"debug": "off"}),
+        ("train --agent.double --seed 1 dqn E", TRAIN | {"agent.double": "true", "seed": "1"}),
+        # A setting whose default is a boolean may take other values too.
+        ("train dqn E --agent.double auto", TRAIN | {"agent.double": "auto"}),
+        ("train dqn E --agent.double -1", TRAIN | {"agent.double": "-1"}),
+        ("train dqn E --wrapper a --wrapper=b", TRAIN | {"wrapper": ("a", "b")}),
         ("serve dqn E --port 1", TRAIN | {"port": "1"}),
         ("resume --debug run --agent.any_name 4", RESUME | {"debug": "true", "agent.any-name": "4"}),
         ("resume run --agent.double --agent a.py:f", RESUME | {"agent.double": "true", "agent": "a.py:f"}),
+        ("resume run --agent.x --agent.x -1", RESUME | {"agent.x": "-1"}),
+        ("resume --trust run", RESUME | {"trust": True}),
         ("join host:1", JOIN),
         ("join host:1 --patience none --actors 1e1", JOIN | {"patience": None, "actors": 10}),
         ("check dqn --agent.batch 4", {"agent": "dqn", "seed": 0, "agent.batch": "4"}),
@@ -72,6 +84,8 @@ def test_a_command_line_becomes_these_arguments(line, expected, calls):
         ("", "required: COMMAND"),
         ("--verison", "Did you mean '--version'"),
         ("trian dqn --steps 5", "Unknown command 'trian'"),
+        ("trian --help", "Unknown command 'trian'"),
+        ("--version=1", "does not take a value. See `repertory --help`"),
         ("train --agent.batch 5", "required: AGENT"),
         ("train dqn E more", "extra argument.*more"),
         ("train dqn E --out --debug", "--out needs a value"),
@@ -81,6 +95,14 @@ def test_a_command_line_becomes_these_arguments(line, expected, calls):
         ("train dqn E --ste 5", "Unknown flag --ste. Did you mean '--steps'"),
         ("train dqn --debg E", "Unknown flag --debg. Did you mean '--debug'"),
         ("train dqn E -x", "Unknown flag -x"),
+        ("train dqn E -steps 5", "Unknown flag -steps. Did you mean '--steps'"),
+        ("train --ste 5 dqn E", "Unknown flag --ste. Did you mean '--steps'"),
+        ("train dqn E --n_step 5", "Did you mean '--agent.n-step'"),
+        ("train dqn E --eval_every", "--eval-every needs a value. See `repertory train --help`"),
+        ("train dqn E --wrapper a --wrapper", "--wrapper needs a value"),
+        ("train dqn E --debug maybe", "extra argument.*maybe"),
+        ("report a -- --x seconds", r"Unknown flag --\. "),
+        ("resume run --stps 4", "Did you mean '--steps'"),
         ("eval run --agent.batch 5", "Unknown flag --agent.batch"),
         ("eval run --best=true", "--best.*does not take a value"),
         ("record run --ot a.npz", "Did you mean '--out'"),
@@ -94,6 +116,18 @@ def test_a_bad_command_line_exits_2_with_one_line(line, message, calls, capsys):
     assert cli.main(line.split()) == 2 and not calls
     (error,) = capsys.readouterr().err.splitlines()
     assert re.search(message, error), error
+
+
+def test_ctrl_c_exits_130_and_prints_nothing(monkeypatch, capsys):
+    monkeypatch.setattr("repertory.resume", mock.Mock(side_effect=KeyboardInterrupt))
+    assert cli.main(["resume", "run"]) == 130
+    assert capsys.readouterr() == ("", "")
+
+
+def test_an_end_of_file_in_a_command_is_not_taken_for_ctrl_c(monkeypatch):
+    monkeypatch.setattr("repertory.resume", mock.Mock(side_effect=EOFError))
+    with pytest.raises(EOFError):
+        cli.main(["resume", "run"])
 
 
 def printed(capsys, *words):
@@ -121,7 +155,9 @@ def test_help_lists_the_agents_and_puts_each_flag_under_its_heading(capsys):
     assert re.search(r"--steps N [^(]*\(default: 100000, or 10000 offline\)", text)
 
 
-@pytest.mark.parametrize("line", ["train dqn -h", "train --help dqn", "check dqn --help --agent.batch"])
+@pytest.mark.parametrize(
+    "line", ["train dqn -h", "train --help dqn", "train --steps --help dqn", "check dqn --help --agent.batch"]
+)
 def test_help_lists_the_flags_of_the_agent_that_is_named(line, capsys):
     assert "\n  --agent.hidden N,N,... " in printed(capsys, *line.split())
 

@@ -28,9 +28,8 @@ from repertory.launch.settings.run_settings import DEFAULT_KEY
     "--patience",
     metavar="SECONDS",
     default="900",
-    show_default=True,
     callback=options.converted_to(pydantic.PositiveFloat | None, "a number above 0, or none"),
-    help="how long to wait for a server that does not answer; none sets no limit",
+    help="how long to wait for a server that does not answer; none sets no limit (default: 900)",
 )
 @click.option("--out", metavar="DIR", type=Path, help="keep the actors' logs in DIR/logs")
 def command(actors: int | None, env_kwargs: str | None, wrapper: Any, **arguments: Any) -> None:

@@ -32,7 +32,7 @@ from repertory.launch.cli.command import Command
 )
 @click.option("--out", metavar="DIR", help="the folder for all run folders (default: a new one under runs/)")
 @options.trust
-@options.run_settings
+@options.run_settings()
 def command(
     agent: str,
     env: str,

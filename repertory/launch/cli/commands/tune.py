@@ -33,7 +33,7 @@ from repertory.launch.cli.command import Command
 @options.whole_number("--jobs", 1, "number of trials at a time", default=1)
 @click.option("--out", metavar="DIR", help="the folder for the study (default: a new one under runs/)")
 @options.trust
-@options.run_settings
+@options.run_settings()
 def command(agent: str, env: str, search: Sequence[str], **settings: Any) -> None:
     """Search for an agent's best settings with Optuna, and write them to best.toml."""
     repertory.tune(agent, env, search=search, **options.given(settings))
