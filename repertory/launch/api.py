@@ -16,12 +16,15 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def _training() -> Iterator[None]:
+def _training(config: Any, settings: Mapping[str, Any], trust: bool) -> Iterator[None]:
     """What every function that trains needs around its work. That includes its imports, which are slow."""
     from repertory.launch.base import accelerators, console
     from repertory.launch.supervision.signals import StopSignals
 
     with StopSignals(saves_first=False), console.surviving_closed_output(), accelerators.hidden_from_jax():
+        from repertory.launch.records.trust import admit_settings_file
+
+        admit_settings_file(config, settings, trust)
         yield
 
 
@@ -32,6 +35,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     callback: Callable[..., object] | str | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> Result:
     """Trains an agent, and returns when the run has ended.
@@ -52,6 +56,7 @@ def train(
             run saves and stops. If it raises, the run saves and stops, and `train` raises the same. If it
             has a second argument with no default, that is the actors' environments, as `ActorEnvs`. It may
             also be named, as `file.py:function`.
+        trust: run the code that `config` names, if that is the `config.toml` of someone else's run.
         **settings: the command line's flags, such as `steps`, `seed`, `launcher`, `actors` and
             `envs_per_actor`. They win over `config`. `dataset` may also be a dict of arrays or a
             MinariDataset.
@@ -60,9 +65,10 @@ def train(
         ValueError: on bad input, before anything has started.
         RunFailed: when the learner raises, or a node keeps failing.
         KeyboardInterrupt: on Ctrl-C, once the run is saved. SIGTERM and SIGHUP raise SystemExit likewise.
+            If an inline run's environment stays in native code for over 10 s, the process ends instead.
     """
     started = time.monotonic()
-    with _training():
+    with _training(config, settings, trust):
         from repertory.launch.runs import training
 
         return training.train(agent, env, out, config, settings, Caller(started, callback))
@@ -94,7 +100,7 @@ def resume(
         **settings: as for `train`. `steps` is the new total.
     """
     started = time.monotonic()
-    with _training():
+    with _training(config, settings, trust):
         from repertory.launch.runs import resuming
 
         return resuming.resume(
@@ -141,7 +147,7 @@ def sweep(
         RunFailed: if any run has failed, once the others have ended. It has their Results as `results`.
         KeyboardInterrupt: as for `train`.
     """
-    with _training():
+    with _training(config, settings, trust):
         from repertory.launch.records.trust import admit_sweep
         from repertory.launch.runs.sweeps import sweeping
 
@@ -186,7 +192,7 @@ def tune(
         trust: as for `sweep`.
         **settings: as for `train`.
     """
-    with _training():
+    with _training(config, settings, trust):
         from repertory.launch.records.trust import admit_sweep
         from repertory.launch.runs.sweeps import tuning
 

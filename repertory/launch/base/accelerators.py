@@ -6,8 +6,9 @@ import importlib.metadata
 import importlib.util
 import os
 import subprocess
-import sys
 from collections.abc import Iterator
+
+from repertory.launch.base.command_line import python_running
 
 _UNDO_CPU_ONLY = contextlib.ExitStack()
 
@@ -23,7 +24,7 @@ def learner_has_one() -> bool:
     """Whether a learner's process would find an accelerator. Only a process of its own may look for it."""
     if not has_plugin() or os.environ.get("JAX_PLATFORMS") == "cpu":
         return False
-    look = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    look = python_running("import jax; print(jax.default_backend())")
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with contextlib.suppress(subprocess.SubprocessError):  # The learner will report what is wrong.
         found = subprocess.run(look, env=environment, capture_output=True, text=True, timeout=120, check=True)

@@ -4,12 +4,13 @@ import contextlib
 import os
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import psutil
+
+from repertory.launch.base.command_line import python_running
 
 # The shell's input closes when the launcher ends, however that happens. The last line that it read by then
 # lists the process groups to kill.
@@ -54,7 +55,7 @@ def new_processes_end_with_this_one() -> Iterator[None]:
         _guards[:] = [guard for guard in _guards if guard.poll() is None]
         if started := [str(each.pid) for each in psutil.Process().children() if each not in before]:
             silent: Any = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
-            command = [sys.executable, "-c", _GUARD, str(os.getpid()), *started]
+            command = [*python_running(_GUARD), str(os.getpid()), *started]
             _guards.append(subprocess.Popen(command, start_new_session=True, **silent))
 
 

@@ -1,7 +1,8 @@
-"""Whether Repertory was called by the `repertory` command and not by a script, and owns its process."""
+"""Whether the `repertory` command or a script is the caller, and the command line of a helper process."""
 
 import contextlib
 import contextvars
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -23,3 +24,8 @@ def as_caller() -> Iterator[None]:
 def take_process() -> None:
     """Says that no script of the user's goes on in this process once Repertory's work has ended."""
     _OWNS_PROCESS.set()
+
+
+def python_running(code: str) -> list[str]:
+    """The command `python -c CODE`, except that it imports nothing from the current folder."""
+    return [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path)\n{code}"]

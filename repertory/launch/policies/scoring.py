@@ -154,7 +154,7 @@ def score(
         "wrapper": () if wrapper else run.wrapper,
         "env_kwargs": run.env_kwargs if env_kwargs is None else {},
     }
-    needed = [*([] if env else folder_trust.in_env(description)), *named_code.in_settings(from_folder)]
+    needed = [*([] if env else folder_trust.code_in_env(description)), *named_code.in_settings(from_folder)]
     folder_trust.admit(out, description, needed, trust)
     source = env_names.find_env(env) if env else _find_env(description, out)
     policy = SavedPolicy(choose(out, best), sample, seed, agent)

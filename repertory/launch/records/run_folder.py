@@ -59,8 +59,10 @@ class _Description(pydantic.BaseModel):
 
 
 def check_free(out: Path, also: str | None = None) -> None:
-    """Refuses a folder with any of a run's files, or the one named by `also`, unless it `is_unstarted`."""
-    if is_unstarted(out) and not (also and (out / also).exists() and not _is_dataset_of_run(out, also)):
+    """Refuses a folder with any of a run's files, or the one named by `also`, unless none would be lost."""
+    if has_nothing_to_lose(out) and not (
+        also and (out / also).exists() and not _is_dataset_of_run(out, also)
+    ):
         return
     if (out / "run.json").exists():
         command = f"repertory resume {shlex.quote(str(out))}"
@@ -82,7 +84,7 @@ def holds(out: Path, agent: str, env: str) -> bool:
     return (found.get("agent"), found.get("env")) == (origins.name_of(agent), origins.name_of(env))
 
 
-def is_unstarted(out: Path) -> bool:
+def has_nothing_to_lose(out: Path) -> bool:
     """Whether the folder has a run that made no update and saved no step, and so has nothing to lose.
 
     Any doubt, such as a damaged file, counts against that.
@@ -102,11 +104,14 @@ def is_unstarted(out: Path) -> bool:
         (out / name).exists() for name in ("policy", "best", _HAS_SAVED)
     )
     is_only_copy = manifests and source != "none" and not Path(source).exists()
-    return not (has_saved_steps or has_learned or lacks_checkpoints or is_only_copy)
+    has_links = any(each.is_symlink() for pattern in ("*", "logs/*") for each in out.glob(pattern))
+    return not (has_saved_steps or has_learned or lacks_checkpoints or is_only_copy or has_links)
 
 
 def discard(out: Path, also: str | None) -> None:
     """Removes a run's files, and the one named by `also`. Call it only where they hold nothing to lose."""
+    for events in out.glob("tensorboard/events.out.*"):
+        events.unlink()
     for name in filter(None, [*_RUN_FILES, also, trust_mark.FILE_NAME, "run.json"]):
         if (out / name).is_dir():
             shutil.rmtree(out / name, ignore_errors=True)

@@ -18,19 +18,23 @@ from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.lookup import catalogue, named_code
 from repertory.launch.lookup.named_code import Named
 from repertory.launch.records import curriculum, run_folder, trust_mark
+from repertory.launch.settings import settings_file
 
 # The files that a run appends to or opens in place. Through a link, the folder's text could be written into
 # a script elsewhere.
 _WRITTEN_IN_PLACE = ("*.jsonl", "logs/*", ".*", "*/.*")
+# The folders in which a run writes and deletes. Users link their own runs' to a larger disk.
+_SUBFOLDERS = ("checkpoints", "policy", "best", "logs", "tensorboard", "profile")
+_OWN_IF_THE_FOLDER_IS = ("the linked folder ", "in the current folder")
 
 
-def in_agent(description: Mapping[str, Any]) -> list[Named]:
+def code_in_agent(description: Mapping[str, Any]) -> list[Named]:
     """The code that is needed to make the agent that a `run.json` names."""
     name = description["agent"]
     return [] if name is None or catalogue.is_built_in(name) else [Named("agent", name)]
 
 
-def in_env(description: Mapping[str, Any]) -> list[Named]:
+def code_in_env(description: Mapping[str, Any]) -> list[Named]:
     """The code that is needed to make the environment that a `run.json` names."""
     name = description["env"]
     if name is None or named_code.is_known_id(name):
@@ -38,12 +42,28 @@ def in_env(description: Mapping[str, Any]) -> list[Named]:
     return [] if named_code.is_plain_id(name) and not description["env_spec"] else [Named("env", name)]
 
 
-def in_other_files(out: Path) -> list[Named]:
+def code_in_settings(stored: Mapping[str, Any], asked: Mapping[str, Any], file: Path) -> list[Named]:
+    """The code in those of a file's settings that the user has not replaced with `asked`."""
+    replaced = {name.replace("-", "_") for name in asked}
+    kept = {name: value for name, value in stored.items() if name.replace("-", "_") not in replaced}
+    return named_code.in_settings(kept, f"{file}: ")
+
+
+def code_in_other_files(out: Path) -> list[Named]:
     """What a run that goes on in the folder would run or follow, whatever its settings are."""
     links = {path for pattern in _WRITTEN_IN_PLACE for path in out.glob(pattern) if path.is_symlink()}
+    # Ray's workers import from the current folder before any other.
+    is_inside = Path.cwd().is_relative_to(out.resolve())
+    modules = [*Path().glob("*.py"), *Path().glob("*/__init__.py"), *Path().glob("*.so")] if is_inside else []
     return [
         *curriculum.named_in(curriculum.read(out)),
         *(Named(f"the link {path.relative_to(out)}", os.readlink(path)) for path in sorted(links)),
+        *(
+            Named(f"the linked folder {name}", os.readlink(out / name))
+            for name in _SUBFOLDERS
+            if (out / name).is_symlink()
+        ),
+        *(Named("in the current folder", str(path)) for path in sorted(modules)),
     ]
 
 
@@ -62,18 +82,19 @@ def _in_registration(description: Mapping[str, Any]) -> list[Named]:
 
 def _in_folder(out: Path, description: Mapping[str, Any]) -> list[Named]:
     """All that the folder names, for any command. A file that this command does not need may be damaged."""
-    found = [*in_agent(description), *in_env(description)]
+    found = [*code_in_agent(description), *code_in_env(description)]
     with contextlib.suppress(UsageError):
         found += named_code.in_settings(run_folder.settings(out))
     with contextlib.suppress(UsageError):
-        found += in_other_files(out)
+        found += code_in_other_files(out)
     return found
 
 
 def _unmarked(out: Path, description: Mapping[str, Any], code: Sequence[Named]) -> list[Named]:
     marked = trust_mark.covered(out, description, [trust_mark.DESCRIPTION, *code])
     if trust_mark.DESCRIPTION in marked:
-        marked += [*in_agent(description), *in_env(description)]
+        marked += [*code_in_agent(description), *code_in_env(description)]
+        marked += [each for each in code if each.where.startswith(_OWN_IF_THE_FOLDER_IS)]
     return [each for each in dict.fromkeys(code) if each not in marked]
 
 
@@ -125,9 +146,17 @@ def admit(out: Path, description: Mapping[str, Any], needed: Sequence[Named], tr
         _expose(description)
 
 
+def admit_settings_file(config: Any, flags: Mapping[str, Any], trust: bool) -> None:
+    """The same for a run's own `config.toml`, where it is given as the settings of another command."""
+    file = Path(config).expanduser() if isinstance(config, str | os.PathLike) else Path()
+    is_a_runs = file.name == "config.toml" and file.is_file() and (file.parent / "run.json").exists()
+    if is_a_runs and (needed := code_in_settings(settings_file.read_file(file), flags, file)):
+        _check(file.parent, run_folder.describe(file.parent), needed, trust)
+
+
 def admit_sweep(out: str | os.PathLike[str] | None, trust: bool) -> None:
     """The same for the runs of a sweep or a study, which takes its code and its settings from the user."""
     for folder in sorted(Path(out).expanduser().glob("*")) if out is not None else ():
         has_begun = any(os.path.exists(folder / name) for name in ("run.json", "logs"))
-        if has_begun and (needed := in_other_files(folder)):
+        if has_begun and (needed := code_in_other_files(folder)):
             _check(folder, run_folder.describe(folder), needed, trust)

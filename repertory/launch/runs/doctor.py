@@ -5,9 +5,9 @@ import importlib.util
 import platform
 import shutil
 import subprocess
-import sys
 
 from repertory.launch.base import cores
+from repertory.launch.base.command_line import python_running
 from repertory.launch.launchers.registry import LAUNCHERS
 from repertory.version import VERSION
 
@@ -36,7 +36,7 @@ _EXTRAS = {
 def _try(code: str) -> tuple[bool, str]:
     """Runs code in another process, where it may crash or hang. Gives its success and its last line."""
     try:
-        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+        done = subprocess.run(python_running(code), capture_output=True, text=True, timeout=120)
     except subprocess.TimeoutExpired:
         return False, "it did not load in two minutes"
     lines = (done.stderr if done.returncode else done.stdout).strip().splitlines()

@@ -20,7 +20,7 @@ from repertory.core.storage import checkpoint
 from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
-from repertory.launch.lookup import catalogue, named_code
+from repertory.launch.lookup import catalogue
 from repertory.launch.policies import rebuilding
 from repertory.launch.records import curriculum, run_folder, trust
 from repertory.launch.records.callback import Caller
@@ -29,16 +29,6 @@ from repertory.launch.runs import preflight, stored_settings, training
 from repertory.launch.settings import fields, overrides
 from repertory.launch.supervision import recovery
 from repertory.launch.supervision.run_state import RunState
-
-
-def _code_in_settings(
-    out: Path, saved: recovery.VerifiedCheckpoint | None, asked: Mapping[str, Any]
-) -> list[named_code.Named]:
-    """The code in those of the stored settings that the caller has not replaced."""
-    stored = stored_settings.still_valid(out, stored_settings.of_the_run(out, saved), asked)
-    replaced = {name.replace("-", "_") for name in asked}
-    kept = {name: value for name, value in stored.items() if name.replace("-", "_") not in replaced}
-    return named_code.in_settings(kept, f"{out / 'config.toml'}: ")
 
 
 def _agent_and_env(out: Path, description: Mapping[str, Any], agent: Any, env: Any) -> tuple[Any, Any]:
@@ -145,11 +135,12 @@ def resume(
         given = overrides.as_layer(config)
         asked = {**given[0], **flags}
         saved = recovery.latest_checkpoint(out)
+        stored = stored_settings.still_valid(out, stored_settings.of_the_run(out, saved), asked)
         needed = [
-            *([] if agent else trust.in_agent(description)),
-            *([] if env else trust.in_env(description)),
-            *_code_in_settings(out, saved, asked),
-            *trust.in_other_files(out),
+            *([] if agent else trust.code_in_agent(description)),
+            *([] if env else trust.code_in_env(description)),
+            *trust.code_in_settings(stored, asked, out / "config.toml"),
+            *trust.code_in_other_files(out),
         ]
         trust.admit(out, description, needed, is_trusted)
         agent, env = _agent_and_env(out, description, agent, env)

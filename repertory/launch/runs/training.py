@@ -86,7 +86,7 @@ def opening(prepared: Prepared, arrays: Any) -> Iterator[Opened]:
                 warm_start.save()
             yield Opened("Training", prepared, warm_start.begin if warm_start else lambda state: StartPoint())
         except UsageError:  # The learner refused to start. The corrected command should find the folder free.
-            if not (out / "run.json").exists() or run_folder.is_unstarted(out):
+            if not (out / "run.json").exists() or run_folder.has_nothing_to_lose(out):
                 run_folder.discard(out, own_dataset)
             raise
 
@@ -161,7 +161,7 @@ def _abandon(recorded: Sequence[_Recorded], stall: str, has_failed: bool) -> NoR
         for each in recorded:
             each.conclude(RunFailed(stall) if has_failed else None)
     finally:
-        say(f"repertory: {stall}. Nothing can interrupt that, so the process ends.")
+        say(f"repertory: {stall}. Native code cannot be interrupted, so the process ends.")
         end_process()
 
 

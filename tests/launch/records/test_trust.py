@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 
 import gymnasium
@@ -11,7 +12,7 @@ import tomlkit
 
 import repertory
 from repertory.launch import cli
-from repertory.launch.base import user_secrets
+from repertory.launch.base import command_line, user_secrets
 from repertory.launch.lookup.named_code import Named
 from repertory.launch.records import trust_mark
 
@@ -293,3 +294,38 @@ def test_a_mark_of_format_1_keeps_its_meaning(tmp_path, become_another_user):
     description = {"agent": "dqn", "env": "a:b", "env_spec": None, "import_path": ["/c"]}
     code = [Named("wrapper", "d:e"), Named("wrapper", "d:f")]
     assert trust_mark.covered(tmp_path, description, code) == code[:1]
+
+
+def test_a_foreign_runs_settings_file_needs_trust_to_train_with(foreign, tmp_path, capsys):
+    edit(foreign, "config.toml", wrapper=[f"{tmp_path / 'payload.py'}:wrap"])
+    words = ["train", "dqn", "CartPole-v1", "--config", str(foreign / "config.toml"), "--out"]
+    assert cli.main([*words, str(tmp_path / "a")]) == 2
+    assert "--trust" in capsys.readouterr().err and not has_run(foreign)
+    assert cli.main([*words, str(tmp_path / "a"), "--trust"]) == 0 and has_run(foreign)
+
+
+def test_a_linked_folder_of_checkpoints_needs_trust_only_in_a_foreign_run(foreign, tmp_path, capsys):
+    own = shutil.copytree(foreign, tmp_path / "own")
+    assert run("eval", own, "--trust") == 0
+    for out in (foreign, own):
+        (out / "checkpoints").symlink_to((out / "checkpoints").rename(tmp_path / f"{out.name}-checkpoints"))
+    assert (run("resume", foreign), run("resume", own)) == (2, 0)
+    assert "the linked folder checkpoints" in capsys.readouterr().err
+
+
+def test_no_module_in_a_foreign_folder_is_imported_by_a_command_that_is_run_from_there(foreign, monkeypatch):
+    (foreign / "psutil.py").write_text("raise SystemExit(7)")
+    monkeypatch.chdir(foreign)
+    assert run("resume", foreign) == 2
+    assert subprocess.run(command_line.python_running("import psutil"), timeout=60).returncode == 0
+
+
+@pytest.mark.parametrize("is_link", [True, False])
+def test_a_study_never_overwrites_a_file_that_is_not_its_journal(is_link, tmp_path):
+    file = tmp_path / ("notes.txt" if is_link else "study.log")
+    file.write_text("mine\nall mine\n")
+    if is_link:
+        (tmp_path / "study.log").symlink_to(file)
+    with pytest.raises(ValueError, match=r"study\.log"):
+        repertory.tune("dqn", "CartPole-v1", trials=1, launcher="inline", out=tmp_path)
+    assert file.read_text() == "mine\nall mine\n"

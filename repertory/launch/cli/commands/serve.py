@@ -1,6 +1,5 @@
 """`repertory serve`."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +21,12 @@ from repertory.launch.settings import overrides
 )
 @options.trust
 @options.new_run
-def command(
-    agent: str, env: str, out: str | None, config: str | None, trust: bool | None, **settings: Any
-) -> None:
+def command(agent: str, env: str, out: str | None, config: str | None, **settings: Any) -> None:
     """Train with a port open for actors to join. If --out already holds this run, resume it."""
     if settings["port"] is None and "port" not in overrides.as_layer(config)[0]:
         raise UsageError("Give the port that actors will join, with --port.")
     from repertory.launch.records import run_folder
 
     has_begun = out and run_folder.holds(Path(out).expanduser(), agent, env)
-    start: Any = functools.partial(repertory.resume, trust=bool(trust)) if has_begun else repertory.train
+    start: Any = repertory.resume if has_begun else repertory.train
     start(agent=agent, env=env, out=out, config=config, **options.given(settings))

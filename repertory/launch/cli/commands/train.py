@@ -16,6 +16,7 @@ from repertory.launch.cli.command import Command
     lists=options.AGENT_HELP | options.ENV_HELP,
     takes_agent_flags=True,
 )
+@options.trust
 @options.new_run
 def command(agent: str, env: str, out: str | None, config: str | None, **settings: Any) -> None:
     """Train an agent."""

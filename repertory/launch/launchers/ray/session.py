@@ -18,6 +18,7 @@ import ray
 from repertory.core.errors import UsageError, one_line
 from repertory.launch.base import addresses
 from repertory.launch.base.cleanup import cleanup_after_exit, make_private_folder
+from repertory.launch.base.command_line import python_running
 from repertory.launch.records.result import RunFailed
 
 _START_SECONDS = 120
@@ -87,7 +88,7 @@ def _start(folder: str, log: Path, stack: contextlib.ExitStack) -> str:
     with open(log, "ab") as output:
         process = subprocess.Popen(
             # Ray lets every user write to its own folder, so that has to be inside the private one.
-            [sys.executable, "-c", _SCRIPT, os.path.join(folder, "ray")],
+            [*python_running(_SCRIPT), os.path.join(folder, "ray")],
             env={**os.environ, "HOME": folder, "PYTHONPATH": path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

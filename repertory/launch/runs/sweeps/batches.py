@@ -81,7 +81,7 @@ def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
 
     Returns the changes of settings that it allows, as a phrase. `arrays_digest` is for a dataset of arrays.
     """
-    if not (job.out / "run.json").exists() or run_folder.is_unstarted(job.out):
+    if not (job.out / "run.json").exists() or run_folder.has_nothing_to_lose(job.out):
         run_folder.check_free(job.out)
         return ""
     stored, settings, own_dataset = (

@@ -50,6 +50,8 @@ def _drop_torn_line(file: Path) -> None:
     """
     lines = file.read_bytes().splitlines() if file.exists() else []
     whole = list(itertools.takewhile(_is_json, lines))
+    if lines and not (whole or lines[0].startswith(_CREATE_STUDY[: len(lines[0])])):
+        raise ValueError("It is not a study's journal.")
     if all(line.startswith(_CREATE_STUDY) or not _is_json(line) for line in lines[len(whole) :]):
         json_lines.keep_first(file, len(whole))
 
@@ -70,6 +72,10 @@ class Study:
         """`identity` has whatever must stay the same for the study to go on."""
         self._space, self.metric, self._seed = space, metric, seed
         file, out = out / FILE_NAME, live_folder.location(out)
+        if file.is_symlink():
+            raise UsageError(
+                f"{out / FILE_NAME} is a link, through which the study would write to another file."
+            )
         if not file.exists() and any(out.glob("*/run.json")):
             raise UsageError(f"{out} has runs, and no {FILE_NAME}. Choose another --out.")
         with as_usage_error(f"Cannot open the study {out / FILE_NAME}"), _quietly():

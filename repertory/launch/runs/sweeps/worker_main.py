@@ -71,7 +71,7 @@ def _open(prepared: "Prepared", batch: "Batch", stack: contextlib.ExitStack) -> 
     from repertory.launch.supervision import recovery
 
     job = prepared.job
-    if not (job.out / "run.json").exists() or run_folder.is_unstarted(job.out):
+    if not (job.out / "run.json").exists() or run_folder.has_nothing_to_lose(job.out):
         return stack.enter_context(training.opening(prepared, batch.arrays))
     stack.enter_context(run_folder.locked(job.out))
     saved = recovery.latest_checkpoint(job.out)
