@@ -143,3 +143,10 @@ class Endless(Base):
 
     def value(self, part, state):
         return jnp.where((state["time"] == self.nan_at) & (part == self.part), jnp.nan, 1.0)
+
+
+class Spinning(Delayed):
+    """Its reward is a loop that never ends."""
+
+    def reward(self, state, action, next_state, rng, params=None):
+        return jax.lax.while_loop(lambda x: x > 0, lambda x: jnp.abs(jnp.sin(x)) + 1, jnp.float32(action + 9))

@@ -71,8 +71,9 @@ def _log(launch: Launch, row: Mapping[str, object]) -> None:
 class _Runs:
     """The runs that share a program, by their index. One that fails or stops leaves the others running."""
 
-    def __init__(self, launches: Sequence[Launch], driver: Driver) -> None:
-        self._launches, self._driver = launches, driver
+    def __init__(self, launches: Sequence[Launch], driver: Driver, watchdog: Watchdog) -> None:
+        self._launches, self._driver, self._watchdog = launches, driver, watchdog
+        self._is_evaluating = False
         self._workers = [
             Checkpointing(launch.job, launch.experiment, learner, launch.state.hear)
             for launch, learner in zip(launches, driver.learners, strict=True)
@@ -100,6 +101,12 @@ class _Runs:
         self._workers[index].close()
         return self.failures.get(index)
 
+    def save_if_evaluating(self) -> bool:
+        """Ends and saves every run, and says whether it could. A call that trains has used up the state."""
+        if self._is_evaluating:
+            self._finish(list(self.running))
+        return self._is_evaluating and not self.failures
+
     def close(self) -> None:
         """Waits for the saves that are under way, unless a second signal has come."""
         if not self._launches[0].state.signals.repeated:
@@ -107,19 +114,26 @@ class _Runs:
                 worker.close()
 
     def _evaluate_or_save(self, wanted: list[int]) -> None:
-        """An evaluation that fails ends its run, whose state is sound and is saved first."""
+        """An evaluation that fails or stalls ends its run, whose state is sound and is saved first."""
         try:
-            self._evaluate(wanted)
-        except Exception:
+            self._is_evaluating = self._watchdog.may_interrupt = True
+            try:
+                all_scores = self._driver.evaluate(wanted, lambda: self._should_stop_evaluating(wanted))
+            finally:
+                self._is_evaluating = self._watchdog.may_interrupt = False
+        except (Exception, Stalled) as error:
             self._finish(list(self.running))
-            raise
+            if not (isinstance(error, Stalled) and self._launches[0].state.signals.received):
+                raise
+        else:
+            self._record(all_scores or {})
 
-    def _evaluate(self, wanted: list[int]) -> None:
-        def is_stopping() -> bool:
-            activity.note_progress()
-            return all(self._launches[index].state.stop_requested for index in wanted)
+    def _should_stop_evaluating(self, wanted: list[int]) -> bool:
+        activity.note_progress()
+        return all(self._launches[index].state.stop_requested for index in wanted)
 
-        for index, scores in (self._driver.evaluate(wanted, is_stopping) or {}).items():
+    def _record(self, all_scores: Mapping[int, evaluator.MeanScores]) -> None:
+        for index, scores in all_scores.items():
             learner = self._driver.learners[index]
             counts = learner.run_metrics.env_steps, learner.run_metrics.updates
             with self._guarded(index):
@@ -226,11 +240,11 @@ def run_together(launches: Sequence[Launch]) -> Iterator[tuple[int, RunFailed | 
     for launch in launches:
         launch.state.writer.list_nodes([(_LEARNER.role, _LEARNER.number, socket.gethostname(), os.getpid())])
     first, run = launches[0], launches[0].job.run
+    runs: _Runs | None = None
 
     def abandon(stall: str) -> NoReturn:
-        first.abandon(
-            f"The compiled program {stall}", first.state.learner_started or not first.state.signals.received
-        )
+        is_saved = runs is None or runs.save_if_evaluating()
+        first.abandon(f"The compiled program {stall}", not (is_saved and first.state.signals.received))
 
     with _as_run_failure(launches), Watchdog(run.stall_timeout, abandon) as watchdog:
         if (driver := _compile_unless_stopped(launches, watchdog)) is None:
@@ -238,7 +252,7 @@ def run_together(launches: Sequence[Launch]) -> Iterator[tuple[int, RunFailed | 
             return
         for why in set(driver.start().values()):
             say(f"New episodes start, since {why}.")
-        with contextlib.closing(_Runs(launches, driver)) as runs:
+        with contextlib.closing(_Runs(launches, driver, watchdog)) as runs:
             while before := list(runs.running):
                 with watchdog.watching(may_interrupt=False):
                     runs.step()

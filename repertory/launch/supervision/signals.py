@@ -4,11 +4,12 @@ Python runs a signal's handler in the main thread, between two bytecodes. So a h
 
 - Its exception can be swallowed, by a garbage-collection callback or a bare `except`. It is raised again.
 - It does not run while the main thread is in native code. A thread hears the signal instead.
-- No thread runs if that native code holds the GIL. The process of `signal_guard.py` then kills this one.
+- No thread runs if that native code holds the GIL. The process of `gil_monitor.py` then kills this one.
 """
 
 import _thread
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -22,15 +23,18 @@ from typing import NoReturn
 from repertory.core import activity
 from repertory.launch.base import command_line
 from repertory.launch.base.console import say
-from repertory.launch.supervision import signal_guard
+from repertory.launch.supervision import gil_monitor
 
 _HANG_UP = getattr(signal, "SIGHUP", None)
 _TICK_SECONDS = 0.25
 # The time that the main thread has to unwind, when nothing is left to save, before the process is ended.
 _UNWIND_SECONDS = 3.0
+# A script has code of its own to run after the exception, so a slow native call gets longer to return.
+_SCRIPTS_EXTRA_SECONDS = 10.0
 _HINT_SECONDS = 6.0
 # Those that have been entered in the main thread, innermost last. The innermost one takes the signals.
 _entered: list["StopSignals"] = []
+_gil_limits = [math.inf]
 
 
 class StopSignals:
@@ -45,6 +49,7 @@ class StopSignals:
         # The handler and the listener's thread each see every signal, but either may be the first to.
         self._handled, self._heard = list[int](), list[int]()
         self._requested, self._is_retry = 0, False
+        self._ticks_waiting = self._ticks_unwinding = 0
 
     @property
     def received(self) -> int:
@@ -98,6 +103,21 @@ class StopSignals:
         if self._is_urgent:
             raise self.exception()
 
+    def _tick(self) -> None:
+        """Sees to it that a signal which should raise does end the work. The listener's thread calls it."""
+        if self._is_urgent:
+            self._ticks_unwinding += 1
+            if self._ticks_unwinding == 1:
+                return  # The signal's own handler gets one tick to run.
+            if may_end_process(self._ticks_unwinding * _TICK_SECONDS - _UNWIND_SECONDS):
+                end_process()
+            self._is_retry = True
+            _thread.interrupt_main(signal.Signals(self.received))
+        elif self.received == signal.SIGINT:
+            self._ticks_waiting += 1
+            if self._ticks_waiting * _TICK_SECONDS == _HINT_SECONDS:
+                say("Waiting for the run to save. Press Ctrl-C again to end it at once.")
+
 
 def _is_repeated(numbers: list[int]) -> bool:
     """A closing terminal sends SIGHUP twice, and a logout may add SIGTERM. Neither is a user's impatience."""
@@ -115,13 +135,25 @@ def request_stop() -> None:
         each._requested = signal.SIGTERM
 
 
-def may_end_process() -> bool:
-    """Whether the process may be ended, since its main thread does not come back from native code.
+def may_end_process(seconds_overdue: float) -> bool:
+    """Whether the process may be ended, since its main thread is that late in coming back from native code.
 
     An interactive session never is, since it holds the user's other work. A script waits for a compilation.
     """
+    if command_line.owns_process():
+        return seconds_overdue >= 0
     is_compiling = activity.declared_by_main_thread()[-1:] == [activity.Activity.COMPILING]
-    return not hasattr(sys, "ps1") and (command_line.owns_process() or not is_compiling)
+    return seconds_overdue >= _SCRIPTS_EXTRA_SECONDS and not (is_compiling or hasattr(sys, "ps1"))
+
+
+@contextlib.contextmanager
+def limiting_gil_holds(seconds: float) -> Iterator[None]:
+    """Has the process killed, with no signal, if native code holds the GIL for that long within the block."""
+    _gil_limits.append(seconds)
+    try:
+        yield
+    finally:
+        _gil_limits.pop()
 
 
 def end_process(status: int | None = None) -> NoReturn:
@@ -154,16 +186,16 @@ def ending_the_process() -> Iterator[None]:
 @contextlib.contextmanager
 def _listening(numbers: list[int]) -> Iterator[None]:
     """Python's handler in C writes each signal's number to the wake-up socket, whatever the threads do."""
-    ours, other_end = socket.socketpair()
-    with ours, other_end, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        ours, other_end = map(stack.enter_context, socket.socketpair())
+        wake_up, signs_of_life = other_end, None
         if os.name == "posix" and not hasattr(sys, "ps1"):
-            stack.enter_context(_guarded(other_end, numbers))
-            wake_up = ours  # The guard sends the numbers back.
-        else:
-            wake_up = other_end
+            # The monitor reads the numbers first, and sends them back.
+            wake_up, signs_of_life = ours, stack.enter_context(_gil_monitor(other_end, numbers))
         wake_up.setblocking(False)
         ours.settimeout(_TICK_SECONDS)
-        listener = threading.Thread(target=_listen, args=(ours, numbers), name="signals", daemon=True)
+        arguments = ours, signs_of_life, numbers
+        listener = threading.Thread(target=_listen, args=arguments, name="signals", daemon=True)
         listener.start()
         stack.callback(listener.join)
         stack.callback(ours.shutdown, socket.SHUT_RDWR)
@@ -172,46 +204,37 @@ def _listening(numbers: list[int]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _guarded(link: socket.socket, numbers: list[int]) -> Iterator[None]:
-    """The guard inherits a mask that blocks these signals. Ctrl-Z pauses it along with this process."""
-    command = [sys.executable, "-I", "-S", signal_guard.__file__, *(str(int(each)) for each in numbers)]
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    try:
-        guard = subprocess.Popen(command, stdin=link.fileno(), stdout=subprocess.DEVNULL)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    with guard:
+def _gil_monitor(signals_link: socket.socket, numbers: list[int]) -> Iterator[socket.socket]:
+    """Starts the monitor with these signals blocked, and yields the socket for signs of life."""
+    command = [sys.executable, "-I", "-S", gil_monitor.__file__, *(str(int(each)) for each in numbers)]
+    with contextlib.ExitStack() as stack:
+        signs_of_life, its_end = map(stack.enter_context, socket.socketpair())
+        signs_of_life.setblocking(False)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
         try:
-            yield
+            monitor = subprocess.Popen(command, stdin=signals_link.fileno(), stdout=its_end.fileno())
+            stack.enter_context(monitor)
+            stack.callback(monitor.kill)
         finally:
-            guard.kill()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        yield signs_of_life
 
 
-def _listen(link: socket.socket, numbers: list[int]) -> None:
-    """Notes each signal, and sees to it that one which should raise does end the work."""
-    has_heard, waited, urgent_for, then = False, 0.0, 0.0, time.monotonic()
+def _listen(link: socket.socket, signs_of_life: socket.socket | None, numbers: list[int]) -> None:
+    last_tick = time.monotonic()
     while True:
         heard = b""
         with contextlib.suppress(TimeoutError):
             if not (heard := link.recv(256)):
                 return
-        elapsed, then = min(time.monotonic() - then, _TICK_SECONDS), time.monotonic()
         for signals in _entered[-1:]:
             signals._heard += [each for each in heard if each in numbers]
-            if signals._is_urgent:
-                before, urgent_for = urgent_for, urgent_for + elapsed
-                if urgent_for > _UNWIND_SECONDS and may_end_process():
-                    end_process()
-                if before // _TICK_SECONDS < urgent_for // _TICK_SECONDS:
-                    signals._is_retry = True
-                    _thread.interrupt_main(signal.Signals(signals.received))
-            elif signals.received == signal.SIGINT:
-                before, waited = waited, waited + elapsed
-                if before < _HINT_SECONDS <= waited:
-                    say("Waiting for the run to save. Press Ctrl-C again to end it at once.")
-        if has_heard := has_heard or any(each in numbers for each in heard):
+            if time.monotonic() - last_tick >= _TICK_SECONDS:
+                last_tick = time.monotonic()
+                signals._tick()
+        if signs_of_life:
             with contextlib.suppress(OSError):
-                link.send(signal_guard.ALIVE)
+                signs_of_life.send(f"{_gil_limits[-1]}\n".encode())
 
 
 def _forget_in_child() -> None:

@@ -4,7 +4,7 @@ from repertory.core.activity import SLOW_WORK, Activity
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
 
 # Compiling, loading and saving are allowed at least this long, however short the stall timeout is.
-_SLOW_WORK_SECONDS = 600.0
+SLOW_WORK_SECONDS = 600.0
 _MAKING_PROGRESS = (Activity.WORKING, Activity.IDLE)
 
 
@@ -32,7 +32,7 @@ class StallTimer:
         if self.activity == Activity.WAITING_FOR_REPLAY:
             # Replay must time out before those who wait for it, so that it is the one to be restarted.
             return self.seconds > 2 * self._timeout + 5
-        least = _SLOW_WORK_SECONDS if self.activity in SLOW_WORK else 4 * HEARTBEAT_SECONDS
+        least = SLOW_WORK_SECONDS if self.activity in SLOW_WORK else 4 * HEARTBEAT_SECONDS
         return self.seconds > max(self._timeout, least)
 
     def describe(self, is_frozen: bool = False) -> str:

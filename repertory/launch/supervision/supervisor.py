@@ -173,7 +173,7 @@ class Supervisor(abc.ABC):
             return Ending(watched.describe_stall())
         if time.monotonic() < watched.deadline:
             return None
-        return Ending("could not save, since replay was gone." if watched.holds_state else None)
+        return Ending("could not save in time, as when replay has gone." if watched.holds_state else None)
 
 
 class NodeSupervisor(Supervisor):

@@ -1,6 +1,7 @@
 """Stall detection for work in the caller's own thread. There is no process to kill, so it raises there."""
 
 import contextlib
+import math
 import signal
 import sys
 import threading
@@ -13,8 +14,7 @@ from repertory.core.activity import Activity
 from repertory.launch.base.console import say
 from repertory.launch.nodes.heartbeat import ProgressMonitor
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
-from repertory.launch.supervision import signals
-from repertory.launch.supervision.stall_timer import StallTimer
+from repertory.launch.supervision import signals, stall_timer
 
 _SIGNAL = getattr(signal, "SIGUSR1", None)
 _STOP_SECONDS = 2.0
@@ -44,10 +44,17 @@ class Watchdog:
     """
 
     def __init__(self, timeout: float | None, abandon: Callable[[str], NoReturn]) -> None:
-        self.progress, self._timer, self._abandon = ProgressMonitor(), StallTimer(timeout), abandon
+        self.progress, self._timer, self._abandon = (
+            ProgressMonitor(),
+            stall_timer.StallTimer(timeout),
+            abandon,
+        )
+        # What the code is doing cannot be known while it holds the GIL, so it gets the longest allowance.
+        self._gil_limit = math.inf if timeout is None else max(timeout, stall_timer.SLOW_WORK_SECONDS)
         self.armed = self.may_interrupt = False
         self.stopping_seconds = 0.0
         self._stalled: Stalled | None = None  # It is waiting for the main thread to raise it.
+        self._stack = contextlib.ExitStack()
         self._answering, self._closed = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
@@ -55,14 +62,15 @@ class Watchdog:
         in_main_thread = threading.current_thread() is threading.main_thread()
         if _SIGNAL is not None and in_main_thread and signal.getsignal(_SIGNAL) is not None:
             self._previous_handler = signal.signal(_SIGNAL, self._handle)
+            self._stack.callback(signal.signal, _SIGNAL, self._previous_handler)
+            self._stack.enter_context(signals.limiting_gil_holds(self._gil_limit))
             self._thread.start()
+            self._stack.callback(self._thread.join)
+            self._stack.callback(self._closed.set)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if _SIGNAL is not None and self._thread.ident is not None:
-            self._closed.set()
-            self._thread.join()
-            signal.signal(_SIGNAL, self._previous_handler)
+        self._stack.close()
 
     @contextlib.contextmanager
     def watching(self, may_interrupt: bool) -> Iterator[None]:
@@ -80,7 +88,7 @@ class Watchdog:
             self.stopping_seconds += HEARTBEAT_SECONDS * bool(signals.received())
             is_slow_to_stop = self.may_interrupt and self.stopping_seconds >= _STOP_SECONDS
             unanswered = unanswered + HEARTBEAT_SECONDS if self._stalled else 0.0
-            if unanswered >= _NATIVE_SECONDS:
+            if signals.may_end_process(unanswered - _NATIVE_SECONDS):
                 self._abandon_native_call()
             elif not self._stalled and (self._timer.is_overdue(HEARTBEAT_SECONDS) or is_slow_to_stop):
                 self._stalled = Stalled(self._timer.describe(), self._timer.seconds)
@@ -89,7 +97,7 @@ class Watchdog:
 
     def _abandon_native_call(self) -> None:
         with self._answering:  # If the call returns after all, the main thread waits in `_handle`.
-            if self._stalled and self.armed and signals.may_end_process():
+            if self._stalled and self.armed:
                 frame = sys._current_frames()[threading.main_thread().ident or 0]
                 place = traceback.extract_stack(frame, limit=1)[0]
                 activity.declared_by_main_thread().append(Activity.SAVING)
@@ -106,7 +114,7 @@ class Watchdog:
 
 
 def _abandon_trial(stall: str) -> NoReturn:
-    say(f"repertory: The environment {stall}. Nothing can interrupt that, so the process ends.")
+    say(f"repertory: The environment {stall}. Native code cannot be interrupted, so the process ends.")
     signals.end_process()
 
 

@@ -6,8 +6,11 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
+import time
 
 import harness
+import jax_envs
 import psutil
 import pytest
 
@@ -57,13 +60,16 @@ def test_an_inline_run_that_stalls_in_native_code_saves_and_names_the_line(tmp_p
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_an_inline_run_whose_env_holds_the_gil(tmp_path):
+@pytest.mark.parametrize(("presses", "seconds"), [(1, 30), (2, 8)])
+def test_ctrl_c_ends_an_inline_run_whose_env_holds_the_gil(presses, seconds, tmp_path):
     out = tmp_path / "run"
     with harness.background("train", *faulty("gil", tmp_path), "--launcher", "inline", "--out", out) as run:
         harness.wait_until((tmp_path / "stuck").exists)
         family = psutil.Process(run.pid).children(recursive=True)
-        os.killpg(run.pid, signal.SIGINT)
-        assert run.wait(20) == -signal.SIGKILL and "held Python's GIL" in run.stderr.read()
+        for _ in range(presses):
+            time.sleep(0.5)
+            os.killpg(run.pid, signal.SIGINT)
+        assert run.wait(seconds) == -signal.SIGKILL and "held Python's GIL" in run.stderr.read()
     harness.wait_until(lambda: not any(harness.is_alive(each.pid) for each in family), 5)
 
 
@@ -84,9 +90,85 @@ def test_ctrl_c_ends_a_sweep_with_a_stuck_run(fault, tmp_path):
     with harness.background("sweep", *words, "--out", out.parent) as sweep:
         wait_until_stuck(tmp_path, out)
         os.killpg(sweep.pid, signal.SIGINT)
-        assert sweep.wait(20) == 130
+        assert sweep.wait(30) == 130
     assert not harness.survivors(out) and not (tmp_path / "all/seed=1").exists()
     assert bool(harness.checkpoints(out)) == (fault == "native")
+
+
+def script(code, folder):
+    """Runs Python code that may use the modules of `tests/support`."""
+    head = f"import sys; sys.path.append({str(harness.SUPPORT)!r})\nimport agents, envs, repertory\n"
+    return harness.python("-c", head + textwrap.dedent(code), cwd=folder)
+
+
+@pytest.mark.slow
+def test_with_no_signal_an_env_that_holds_the_gil_still_ends_the_run(tmp_path):
+    code = """
+    from repertory.launch.supervision import stall_timer
+    stall_timer.SLOW_WORK_SECONDS = 10
+    repertory.train(agents.ticker, lambda: envs.Faulty("gil"), launcher="inline", stall_timeout=2)
+    """
+    done = script(code, tmp_path)
+    assert done.returncode == -signal.SIGKILL and "held Python's GIL" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
+def test_a_script_waits_for_a_native_call_that_is_only_slow(library, tmp_path):
+    code = f"""
+    import ctypes
+    class Slow(envs.Constant):
+        steps = 0
+        def step(self, action):
+            self.steps += 1
+            if self.steps == 200:
+                ctypes.{library}(None).pclose(popen(b"sleep 0.5; kill -INT $PPID; sleep 6", b"r"))
+                self.__class__.step = envs.Constant.step
+            return envs.Constant.step(self, action)
+    popen = ctypes.CDLL(None).popen
+    popen.restype = type("File", (ctypes.c_void_p,), {{}})
+    try:
+        repertory.train(agents.ticker, Slow, launcher="inline", envs_per_actor=1, eval_episodes=0, out="run")
+    except KeyboardInterrupt:
+        print("interrupted")
+    """
+    done = script(code, tmp_path)
+    assert (done.returncode, done.stdout) == (0, "interrupted\n"), done.stderr
+    assert harness.result(tmp_path / "run")["status"] == "stopped" and harness.checkpoints(tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_busy_with_its_callback_at_ctrl_c_still_lets_its_runs_save(tmp_path):
+    code = """
+    import signal, time
+    learning = set()
+    def callback(row):
+        if row["updates"] and len(learning) < 2 and len(learning.add(row["run"]) or learning) == 2:
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(16)
+    repertory.sweep(
+        agents.ticker, envs.Paced, seeds=2, jobs=2, steps=10**8, launcher="inline", callback=callback, out="."
+    )
+    """
+    assert "KeyboardInterrupt" in script(code, tmp_path).stderr
+    for out in (tmp_path / "seed=0", tmp_path / "seed=1"):
+        assert harness.final_state(out)["['count']"] == harness.result(out)["updates"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_signal", [False, True])
+def test_a_compiled_run_whose_evaluation_never_ends_is_saved(by_signal, tmp_path):
+    words = [harness.TICKER, f"{jax_envs.__file__}:Delayed", "--eval-env", f"{jax_envs.__file__}:Spinning"]
+    words += ["--eval-every", 2000, "--stall-timeout", 300 if by_signal else 4, "--out", tmp_path]
+    with harness.background("train", *words) as run:
+        if by_signal:
+            harness.wait_until(
+                lambda: harness.is_learning(tmp_path) and harness.last(tmp_path, "env_steps") >= 2000
+            )
+            time.sleep(1)
+            run.send_signal(signal.SIGINT)
+        assert run.wait(100) == (130 if by_signal else 1)
+    assert harness.final_state(tmp_path)["['count']"] == harness.result(tmp_path)["updates"] > 0
 
 
 # Each is the body of a file with an environment's factory. It gets a Ctrl-C while it is imported.

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -27,14 +26,13 @@ from repertory.launch.runs.sweeps import worker_main
 from repertory.launch.runs.sweeps.batches import Batch
 from repertory.launch.runs.sweeps.progress import SweepProgress
 from repertory.launch.supervision.child import Command
+from repertory.launch.supervision.gil_monitor import SECONDS_TO_STOP
 from repertory.launch.supervision.restarts import Restarts
 from repertory.launch.supervision.signals import StopSignals
 from repertory.launch.supervision.supervisor import Ending, Supervisor, Watched
 
 # A worker's own watchdog acts on a stall first, if it can, since it can save the run.
 _STALL_MARGIN_SECONDS = 5.0
-# A worker that is silent for this long, when asked to stop, cannot run Python and so cannot save.
-_SILENT_SECONDS = 5.0
 
 
 class Hooks(NamedTuple):
@@ -97,6 +95,7 @@ class _Pool(Supervisor):
         self._scratch, self._batches, self._jobs, self._callback = scratch, batches, jobs, callback
         self._hooks, self._progress, self._outcome = hooks, progress, outcome
         self._work: dict[Watched, _Work] = {}
+        self._silences: dict[Watched, tuple[float, float]] = {}
         self._has_more = True
 
     def _is_stopping(self) -> bool:
@@ -107,6 +106,8 @@ class _Pool(Supervisor):
 
     def _after_polling(self, elapsed: float) -> None:
         """It takes the next batch only once there is room for it."""
+        if self._is_stopping():
+            self._give_up_on_silent_workers(elapsed)
         while self._has_more and len(self._running) < self._jobs and not self._is_stopping():
             if (found := next(self._batches, None)) is None:
                 self._has_more = False
@@ -117,8 +118,16 @@ class _Pool(Supervisor):
                 }
                 work = _Work(batch, plan, callers, Restarts(batch.job_for(min(batch.folders)), None))
                 self._start(work, batch)
-        for watched in self._running if self._is_stopping() else ():
-            if time.monotonic() - watched.child.last_heard > _SILENT_SECONDS:
+
+    def _give_up_on_silent_workers(self, elapsed: float) -> None:
+        """A worker whose native code holds the GIL cannot answer a request to stop."""
+        for watched in self._running:
+            last_heard, seconds = self._silences.get(watched, (0.0, 0.0))
+            # A longer gap is the pool's own, as in a slow callback.
+            seconds = seconds + min(elapsed, 1.0) if last_heard == watched.child.last_heard else 0.0
+            self._silences[watched] = watched.child.last_heard, seconds
+            if seconds > SECONDS_TO_STOP:
+                say(f"{self._work[watched].first_folder.name} does not answer, so it is killed unsaved.")
                 watched.stop(0)
 
     def _start(self, work: _Work, batch: Batch) -> None:
