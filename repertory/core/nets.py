@@ -51,6 +51,19 @@ def watching() -> Iterator[list[Call]]:
         _WATCHED.reset(token)
 
 
+_MODES: contextvars.ContextVar[Mapping[str, bool] | None] = contextvars.ContextVar("modes", default=None)
+
+
+@contextlib.contextmanager
+def in_mode(names: Collection[str], training: bool) -> Iterator[None]:
+    """Inside the `with` block, the networks of these names run in this mode, whoever calls them."""
+    token = _MODES.set(dict.fromkeys(names, training))
+    try:
+        yield
+    finally:
+        _MODES.reset(token)
+
+
 def with_mode(function: Callable[..., Any], training: bool) -> Callable[..., Any]:
     """Returns `function` with its `training` argument set, or unchanged if it has no such argument.
 
@@ -115,7 +128,7 @@ class Bound:
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         self._calls += 1
         key = None if self._key is None else jax.random.fold_in(self._key, self._calls)
-        variables, training = self._variables[name], name in self._training
+        variables, training = self._variables[name], (_MODES.get() or {}).get(name, name in self._training)
         output, state = self._networks[name]._apply(variables, key, training, args, kwargs)
         if training:
             self._variables[name] = variables._replace(state=state)

@@ -7,19 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-from gymnasium.spaces import MultiDiscrete
+from gymnasium.spaces import Box, MultiDiscrete
 
 from repertory.core.activity import Activity, doing
 from repertory.core.agent import Agent, Context, datasets, main_source
 from repertory.core.compute import seeds
+from repertory.core.envs.actions import MixedActions
 from repertory.core.envs.adapters.envpool_adapter import EnvPoolFactory
 from repertory.core.envs.jax_envs.libraries import JaxEnvFactory
 from repertory.core.errors import SpaceError, UsageError, one_line
+from repertory.core.run import fine_tuning
 from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
-from repertory.core.sources import Queue
+from repertory.core.sources import Dataset, Queue
+from repertory.core.storage import checkpoint
 from repertory.core.task import NeedsState, Task
 from repertory.launch.base.console import Say
 from repertory.launch.datasets import convert, dataset_files
@@ -42,6 +45,14 @@ def _without_random_warmup(agent: Agent) -> Agent:
     return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, act=act))
 
 
+def _began_without_trust_region(out: Path) -> bool:
+    """A run that an earlier release started from another goes on as it began."""
+    for folder in reversed(checkpoint.folders(out / "checkpoints")):
+        with contextlib.suppress(UsageError, OSError):  # A resume names a damaged checkpoint itself.
+            return not any(name.startswith(fine_tuning.STORED_AS) for name in checkpoint.read_arrays(folder))
+    return False
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
     """An agent, an environment and their settings.
@@ -58,6 +69,7 @@ class Job:
         eval_env: the environment for evaluation, if it differs from `env`.
         has_curriculum: whether a callback changes the actors' environments, or did before a resume.
         skips_warmup: whether the policy acts from the start as it would after any random warm-up.
+        has_trust_region: whether the learner keeps the policy near the one that it started from.
     """
 
     agent_name: str | None
@@ -71,6 +83,7 @@ class Job:
     eval_env: EnvInfo | None = None
     has_curriculum: bool = False
     skips_warmup: bool = False
+    has_trust_region: bool = False
 
     @property
     def title(self) -> str:
@@ -123,20 +136,33 @@ class Job:
         with seeds.global_generators(self.run.seed, "agent"):
             how = self.has_dataset, bool(self.run.add_normaliser)
             agent = building.build(self.factory, self.config, self.env, *how).whole
+        if self.has_trust_region:
+            actions = self.env.roster.actions.values() if self.env.roster else [self.env.actions]
+            is_discrete = not any(isinstance(each.seen, Box | MixedActions) for each in actions)
+            agent = fine_tuning.with_trust_region(agent, self.task, is_discrete)
         return _without_random_warmup(agent) if self.skips_warmup else agent
 
     def with_agent(self) -> tuple["Job", Agent]:
         """The agent, and the job in the form in which it can serve it. Raises SpaceError if there is none.
 
         An agent that needs Discrete actions gets all the combinations of a Dict's or a Tuple's choices. One
-        that asks for a game's state gets that.
+        that asks for a game's state gets that. One that starts from another run gets a trust region, unless
+        it is offline: then its dataset says what it should learn.
         """
+        job, agent = self._with_spaces_for_agent()
+        is_offline = isinstance(main_source(agent)[1], Dataset)
+        if job.run.init_from is None or is_offline or _began_without_trust_region(job.out):
+            return job, agent
+        job = dataclasses.replace(job, has_trust_region=True)
+        return job, job.agent()
+
+    def _with_spaces_for_agent(self) -> tuple["Job", Agent]:
         try:
             return self, self.agent()
         except NeedsState:
             assert self.env.roster is not None
             roster = dataclasses.replace(self.env.roster, gives_state=True)
-            return dataclasses.replace(self, env=self.env.with_roster(roster)).with_agent()
+            return dataclasses.replace(self, env=self.env.with_roster(roster))._with_spaces_for_agent()
         except SpaceError as error:
             actions = self.env.actions
             if self.env.roster or not (actions.is_nested and isinstance(actions.seen, MultiDiscrete)):

@@ -1,15 +1,19 @@
 """Copies a source run's networks and normalisers into a new learner's state, wherever they fit."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from repertory.core import normalise
+from repertory.core.acting import inspection
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.core.normalise import Normalised
+from repertory.core.run.policy_arrays import PolicyArrays
 from repertory.core.storage.trees import named_leaves
 from repertory.core.trainer import TrainerState
 from repertory.launch.runs.init_from.source_run import Arrays, SourceRun
@@ -17,6 +21,9 @@ from repertory.launch.runs.init_from.source_run import Arrays, SourceRun
 OBSERVATIONS, REWARDS = "the observations' normaliser", "the rewards' normaliser"
 # The optimisers, the counts of updates, and a running return for each rollout.
 _STARTS_ANEW = r"\.optimisers\[|\.count$|\.statistics\[1\]$"
+# SAC's usual first temperature, 1, suits a random policy. It would push a trained one back toward that.
+_TEMPERATURE, _LOW_TEMPERATURE = "log_alpha", 0.01
+LEAST_STD = 0.1  # A policy that was cloned from a deterministic one would otherwise not explore.
 
 
 def _fits(tree: Tree, arrays: Mapping[str, Any]) -> bool:
@@ -47,6 +54,12 @@ def map_networks(change: Callable[[str, Any], Any], state: Tree) -> Tree:
     return jax.tree.map(one, state, is_leaf=lambda part: isinstance(part, TrainerState))
 
 
+def trained_networks(state: Tree) -> set[str]:
+    """The names of the networks that have an optimiser."""
+    trainers = inspection.parts_of(state, TrainerState)
+    return {name for each in trainers for by_network in each.optimisers.values() for name in by_network}
+
+
 def map_statistics(change: Callable[[Normalised], Tree], state: Tree) -> Tree:
     def one(part: Any) -> Any:
         is_normaliser = isinstance(part, Normalised)
@@ -67,6 +80,7 @@ class Copy:
     def __init__(self, state: Tree, source: SourceRun, why_no_networks: str | None) -> None:
         """`why_no_networks` is a reason for which even networks of the right shapes would not serve."""
         self._source, self._networks, self._why_not = source, source.networks, why_no_networks
+        self._trained = trained_networks(state)
         self.taken: list[str] = []
         self.new: list[str] = []
         self.left = dict.fromkeys(map(repr, self._networks), "this agent has no such network")
@@ -91,6 +105,8 @@ class Copy:
         if arrays:
             self.left[repr(name)] = self._why_not or "its shapes differ"
         self.new.append(repr(name))
+        if name == _TEMPERATURE and name in self._trained:
+            return jax.tree.map(lambda log: np.minimum(log, math.log(_LOW_TEMPERATURE)), variables)
         return variables
 
     def _observation_statistics(self, part: Normalised) -> Tree:
@@ -108,6 +124,25 @@ class Copy:
                     self.taken.append(REWARDS)
                     return _filled(part.statistics, arrays)
         return part.statistics
+
+
+def layer_by_layer(state: Tree, policy: PolicyArrays, source: SourceRun) -> Tree | None:
+    """The state with the source's layers in its policy's, or None unless their shapes match in order.
+
+    Their names may differ. So `bc`'s actor goes into `ppo`'s network, which holds a value function too.
+    """
+    in_networks = set(
+        map(id, jax.tree.leaves([each.nets for each in inspection.parts_of(state, TrainerState)]))
+    )
+    arrays = policy.of(state)
+    places = [index for index, each in enumerate(arrays) if id(each) in in_networks]
+    theirs = [each for network in source.policy_networks.values() for each in network.items()]
+    if not places or [arrays[index].shape for index in places] != [array.shape for _, array in theirs]:
+        return None
+    for index, (name, array) in zip(places, theirs, strict=True):
+        floored = np.maximum(array, math.log(LEAST_STD)) if name.endswith("['log_std']") else array
+        arrays[index] = floored.astype(arrays[index].dtype)
+    return map_networks(lambda name, variables: variables, policy.replace(state, arrays))
 
 
 def of_game(state: Tree, source: SourceRun, why_not: str | None) -> Tree:

@@ -10,13 +10,14 @@ import numpy as np
 import optax
 from gymnasium import spaces
 
-from repertory.core import normalise
+from repertory.core import nets, normalise, unit_norm
 from repertory.core.acting import inspection, policy_step
 from repertory.core.chunk import Array, Tree
 from repertory.core.envs.actions import MixedActions
 from repertory.core.errors import UsageError
 from repertory.core.normalise import Normalised
 from repertory.core.run.experiment import Experiment
+from repertory.core.run.policy_arrays import PolicyArrays
 from repertory.core.trainer import TrainerState
 from repertory.launch.runs.init_from import copying
 from repertory.launch.runs.init_from.examples import Act, Examples
@@ -25,7 +26,8 @@ _UPDATES, _LEARNING_RATE = 1_000, 2e-3
 _BATCH, _BATCH_OF_IMAGES, _SEQUENCE = 256, 64, 32
 # Q-values are fitted as logits at this temperature, so that they stay small beside the values to be learned.
 _TEMPERATURE = 0.1
-_LEAST_STD = 0.1  # A policy that was cloned from a deterministic one would otherwise not explore.
+
+Networks = dict[str, nets.Variables]
 
 
 class Agreement(NamedTuple):
@@ -60,6 +62,7 @@ class Student:
         self._has_choices = not isinstance(space, spaces.Box)
         has_memory = jax.tree.leaves(experiment.carry_shapes) and not self._agent.policy.carry_is_noise
         self._length = _SEQUENCE if has_memory else 1
+        self.arrays = PolicyArrays(self._agent, experiment.task)
         self._step = jax.jit(self._act, static_argnums=0)
 
     def acting(self, state: Tree, count: int, key: Array, greedy: bool = False) -> Act:
@@ -88,25 +91,37 @@ class Student:
         return Agreement(same, None if error is None else float(np.sqrt(np.mean(error**2))))
 
     def fit(self, state: Tree, examples: Examples, key: Array) -> Tree:
-        """Trains the policy's networks. The others get no gradient, and stay as they are."""
+        """Trains the policy's networks. The others get no gradient, and stay as they are.
+
+        A network with batch norm is fitted in training mode, and its running statistics follow the examples.
+        Otherwise the first updates would move those, and undo the fit.
+        """
         state = copying.map_statistics(functools.partial(_started, examples), state)
-        trainers = inspection.parts_of(state, TrainerState)
-        trained = {
-            name for each in trainers for by_network in each.optimisers.values() for name in by_network
-        }
-        params = {name: net.params for each in trainers for name, net in each.nets.items() if name in trained}
-        if not params:
+        trainers, trained = inspection.parts_of(state, TrainerState), copying.trained_networks(state)
+        networks = {name: net for each in trainers for name, net in each.nets.items() if name in trained}
+        if not networks:
             raise UsageError("this agent has no Trainer, whose networks could be fitted")
 
-        def with_params(params: Tree) -> Tree:
-            return copying.map_networks(
-                lambda name, net: net._replace(params=params.get(name, net.params)), state
-            )
+        def with_networks(networks: Networks) -> Tree:
+            return copying.map_networks(networks.get, state)
 
-        def loss(params: Tree, examples: Examples, key: Array) -> Array:
-            return self._loss(self._agent.publish(with_params(params)), examples, key)
+        def loss(params: Tree, networks: Networks, examples: Examples, key: Array) -> tuple[Array, Networks]:
+            networks = {name: net._replace(params=params[name]) for name, net in networks.items()}
+            published, batch = self._agent.publish(with_networks(networks)), self._draw(examples, key)
+            with nets.in_mode(self.arrays.with_statistics, training=True):
+                value = self._loss(published, batch, examples, key)
+                return value, {**networks, **self._with_new_statistics(published, batch, key, networks)}
 
-        return with_params(jax.jit(functools.partial(_minimise, loss))(params, examples, key))
+        return with_networks(jax.jit(functools.partial(_minimise, loss))(networks, examples, key))
+
+    def _with_new_statistics(self, params: Tree, batch: Examples, key: Array, networks: Networks) -> Networks:
+        """The networks whose running statistics have changed by acting on the batch's first step."""
+        if not (names := self.arrays.with_statistics & networks.keys()):
+            return {}
+        obs, first = jax.tree.map(lambda leaf: leaf[0], batch[:2])
+        with nets.watching() as calls:
+            self._act(True, params, obs, first, self._blank_carry(len(first)), key)
+        return {name: net for call in calls for name, net in call.bound._variables.items() if name in names}
 
     def _blank_carry(self, count: int) -> Tree:
         shapes = self._experiment.carry_shapes
@@ -121,8 +136,8 @@ class Student:
             acted.key,
         )
 
-    def _loss(self, params: Tree, examples: Examples, key: Array) -> Array:
-        """Over a batch of windows, each of which starts with a new memory."""
+    def _draw(self, examples: Examples, key: Array) -> Examples:
+        """A batch of windows, each of which starts with a new memory."""
         (steps, streams), keys = examples.first.shape, jax.random.split(key, 3)
         is_large = sum(leaf[0, 0].size for leaf in jax.tree.leaves(examples.obs)) > 10_000
         length = min(self._length, steps)
@@ -130,7 +145,10 @@ class Student:
         rows = jax.random.randint(keys[0], (count,), 0, steps - length + 1) + np.arange(length)[:, None]
         columns = jax.random.randint(keys[1], (count,), 0, streams)
         batch = jax.tree.map(lambda leaf: leaf[rows, columns], examples)
-        batch = batch._replace(first=batch.first.at[0].set(True))
+        return batch._replace(first=batch.first.at[0].set(True))
+
+    def _loss(self, params: Tree, batch: Examples, examples: Examples, key: Array) -> Array:
+        count, noise_key = batch.first.shape[1], jax.random.split(key, 3)[2]
         noise_std = jnp.sqrt(jnp.mean(1.0 * (examples.sampled - examples.greedy) ** 2, axis=(0, 1)))
 
         def one(carry: Tree, row: Examples) -> Any:
@@ -139,10 +157,10 @@ class Student:
             )
             loss = self._choices_loss(seen, row) if self._has_choices else 0
             if self._box and not self._has_choices:
-                sampled = self._act(False, params, row.obs, row.first, carry, keys[2])[0]
+                sampled = self._act(False, params, row.obs, row.first, carry, noise_key)[0]
                 own = jnp.sqrt(jnp.mean((sampled - seen.action) ** 2, axis=0) + 1e-8)
                 loss = jnp.mean((seen.action - row.greedy) ** 2)
-                loss += 0.1 * jnp.mean((own - jnp.maximum(noise_std, _LEAST_STD)) ** 2)
+                loss += 0.1 * jnp.mean((own - jnp.maximum(noise_std, copying.LEAST_STD)) ** 2)
             return jax.tree.map(lambda new, old: new.astype(old.dtype), seen.carry, carry), loss
 
         return jnp.mean(jax.lax.scan(one, self._blank_carry(count), batch)[1])
@@ -168,12 +186,23 @@ def _started(examples: Examples, part: Normalised) -> Tree:
     return {i: each if each.total else each.add(fields[i], everywhere) for i, each in part.statistics.items()}
 
 
-def _minimise(loss: Callable[..., Array], params: Tree, examples: Examples, key: Array) -> Tree:
+def _minimise(loss: Callable[..., Any], networks: Networks, examples: Examples, key: Array) -> Networks:
+    """Layers of a fixed norm keep it, or the agent's own optimiser would rescale them at its first step."""
     schedule = optax.warmup_cosine_decay_schedule(0, _LEARNING_RATE, _UPDATES // 20, _UPDATES)
     optimiser = optax.chain(optax.clip_by_global_norm(1), optax.adam(schedule))
+    rescaling = unit_norm.rescaling(optax.identity())
+
+    def params_of(networks: Networks) -> Tree:
+        return {name: net.params for name, net in networks.items()}
+
+    def moved(net: nets.Variables, updates: Tree) -> nets.Variables:
+        updates, _ = rescaling.update(updates, rescaling.init(net.params), net.params)
+        return net._replace(params=optax.apply_updates(net.params, updates))
 
     def step(carry: Any, key: Array) -> Any:
-        updates, state = optimiser.update(jax.grad(loss)(carry[0], examples, key), carry[1])
-        return (optax.apply_updates(carry[0], updates), state), None
+        gradients, networks = jax.grad(loss, has_aux=True)(params_of(carry[0]), carry[0], examples, key)
+        updates, state = optimiser.update(gradients, carry[1])
+        return ({name: moved(net, updates[name]) for name, net in networks.items()}, state), None
 
-    return jax.lax.scan(step, (params, optimiser.init(params)), jax.random.split(key, _UPDATES))[0][0]
+    start = networks, optimiser.init(params_of(networks))
+    return jax.lax.scan(step, start, jax.random.split(key, _UPDATES))[0][0]

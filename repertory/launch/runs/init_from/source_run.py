@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from repertory.core.errors import UsageError
+from repertory.core.run import fine_tuning
 from repertory.core.storage import checkpoint
-from repertory.launch.policies import learner_state
+from repertory.launch.base.console import say
 from repertory.launch.policies.saved_policy import SavedPolicy
 
 # The stored name of a network's array has the network's name, and then the array's path in its Variables.
@@ -54,14 +55,18 @@ class SourceRun:
 
     @functools.cached_property
     def state(self) -> Arrays:
-        """The learner's arrays, by their stored names. It is empty if no checkpoint goes with the policy."""
-        folder = learner_state.checkpoint_beside(self.greedy.folder)
-        return checkpoint.read_arrays(folder) if folder else {}
+        """The learner's arrays, by their stored names. It is empty if the run has no whole checkpoint."""
+        arrays = checkpoint.read_arrays(folder) if (folder := self._checkpoint()) else {}
+        return {name: each for name, each in arrays.items() if not name.startswith(fine_tuning.STORED_AS)}
 
     @property
     def networks(self) -> dict[str, Arrays]:
         """The policy's own networks come from the policy, which may be from before the checkpoint."""
-        return {**_by_network(self.state, _IN_CHECKPOINT), **_by_network(self.published, _IN_POLICY)}
+        return {**_by_network(self.state, _IN_CHECKPOINT), **self.policy_networks}
+
+    @property
+    def policy_networks(self) -> dict[str, Arrays]:
+        return _by_network(self.published, _IN_POLICY)
 
     @property
     def observation_statistics(self) -> Arrays:
@@ -71,3 +76,25 @@ class SourceRun:
     @property
     def all_statistics(self) -> list[Arrays]:
         return _by_normaliser(self.state)
+
+    def _checkpoint(self) -> Path | None:
+        """The newest whole one. It serves `best` too, since its critics are fitted to the policy again."""
+        folder = self.greedy.folder
+        found = checkpoint.folders(folder.parent / "checkpoints") if folder.name in ("policy", "best") else []
+        whole, damaged = None, False
+        for each in reversed(found):
+            try:
+                checkpoint.verify(each, with_replay=False)
+            except checkpoint.Damaged as error:
+                say(f"The checkpoint {each} is damaged: {error}.")
+                damaged = True
+            else:
+                whole = each
+                break
+        if damaged:
+            others = f"come from the earlier checkpoint {whole.name}" if whole else "start with new weights"
+            say(
+                f"The policy is unaffected, since it is read from {folder}. Other networks, such as critics, "
+                f"{others}, and go on to learn that policy's values."
+            )
+        return whole

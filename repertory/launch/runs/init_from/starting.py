@@ -1,16 +1,19 @@
 """Makes the first state of a run with `--init-from`, scores it, and saves it as a checkpoint."""
 
 import contextlib
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from repertory.core.chunk import Tree
+from repertory.core.chunk import Array, Tree
 from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.core.loops import evaluator, fused_update, learner
 from repertory.core.loops.metrics import RunMetrics
+from repertory.core.run import fine_tuning
 from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.storage import checkpoint
@@ -29,6 +32,7 @@ from repertory.launch.runs.preflight import Prepared
 from repertory.launch.supervision.run_state import RunState
 
 _COMPARED_STEPS, _ROUNDS, _STEPS_PER_ROUND, _MOST_BYTES = 400, 4, 6_000, 200e6
+_UNTRAINED_TRIES = 3
 _SAME, _CLOSE = 5e-3, 0.15
 _NODE = Node("evaluator", incarnation="init-from")
 
@@ -66,11 +70,21 @@ def _streams(job: Job, experiment: Experiment, arrays: Any, stack: contextlib.Ex
     return examples.FromDataset(sampler.data, job.run.seed)
 
 
-def _say_copied(copy: copying.Copy, source: SourceRun) -> None:
+def _copied(state: Tree, job: Job, source: SourceRun) -> Tree:
+    """The state with whatever fits it from the source. It says what that is."""
+    if job.env.roster:
+        state = copying.of_game(state, source, _why_no_networks(job, source))
+        say(
+            f"From {source.path} this run takes all networks and normalisers. "
+            "It leaves the optimisers and any replay."
+        )
+        return state
+    copy = copying.Copy(state, source, _why_no_networks(job, source))
     left = [f"{name}, since {why}" for name, why in copy.left.items()]
     say(f"From {source.path} this run takes {', '.join(copy.taken) or 'no weights'}.")
     new = f" It has new weights for {', '.join(copy.new)}." * bool(copy.new)
     say(f"It leaves {'; '.join([*left, 'the optimisers and any replay'])}.{new}")
+    return copy.state
 
 
 def _acting_as_source(state: Tree, job: Job, experiment: Experiment, source: SourceRun, streams: Any) -> Tree:
@@ -78,8 +92,13 @@ def _acting_as_source(state: Tree, job: Job, experiment: Experiment, source: Sou
     student, teacher = Student(experiment), examples.Teacher(source, job.env.actions, job.run.seed)
     step_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(experiment.task.observation))
     steps = min(_STEPS_PER_ROUND, int(_MOST_BYTES / _ROUNDS / step_bytes))
-    if student.agreement(state, teacher.label(streams, min(steps, _COMPARED_STEPS))).is_within(_SAME):
+    compared = teacher.label(streams, min(steps, _COMPARED_STEPS))
+    if student.agreement(state, compared).is_within(_SAME):
         return state
+    copied = copying.layer_by_layer(state, student.arrays, source)
+    if copied is not None and student.agreement(copied, compared).is_within(_SAME):
+        say("The new policy has the same layers as the source's, so it takes their weights.")
+        return copied
     say("The new policy does not yet act as the source's does, so it is fitted to the source's actions.")
     gathered: list[examples.Examples] = []
     for index in range(_ROUNDS):
@@ -108,15 +127,10 @@ class WarmStart:
         init = jax.jit(lambda key: fused_update.without_weak_types(experiment.agent.init(key)))
         fresh = init(seeds.random_key(job.run.seed, "init"))
         self._unbounded = checkpoint.not_finite(fresh)
-        if job.env.roster:
-            self._state = copying.of_game(fresh, source, _why_no_networks(job, source))
-            say(
-                f"From {source.path} this run takes all networks and normalisers. "
-                "It leaves the optimisers and any replay."
-            )
+        if job.has_trust_region:
+            self._state = dataclasses.replace(fresh, inner=_copied(fresh.inner, job, source))
         else:
-            copy = copying.Copy(fresh, source, _why_no_networks(job, source))
-            _say_copied(copy, source)
+            self._state = _copied(fresh, job, source)
         with (
             as_usage_error(f"Cannot start from {source.path}"),
             seeds.global_generators(job.run.seed),
@@ -125,8 +139,10 @@ class WarmStart:
             if not job.env.roster:
                 with contextlib.ExitStack() as stack:
                     streams = _streams(job, experiment, arrays, stack)
-                    self._state = _acting_as_source(copy.state, job, experiment, source, streams)
+                    self._state = _acting_as_source(self._state, job, experiment, source, streams)
             self._evaluation = self._evaluate() if job.run.eval_episodes else None
+            if job.has_trust_region:
+                self._anchor(init)
 
     def save(self) -> None:
         """Writes the first checkpoint. From then on, the run needs its source no more."""
@@ -146,14 +162,34 @@ class WarmStart:
             state.hear(self._evaluation)
         return StartPoint(str(checkpoint.folders(self._job.out / "checkpoints")[-1]))
 
-    def _evaluate(self) -> messages.Evaluation:
+    def _anchor(self, init: Callable[[Array], Tree]) -> None:
+        """Centres the trust region on the policy. An untrained one's score says how much there is to lose."""
+        experiment, scores = self._experiment, None
+        if self._evaluation:
+            own = self._evaluation.row["eval_return"]
+            for attempt in range(_UNTRAINED_TRIES):  # Initial weights are sometimes good by luck.
+                key = seeds.random_key(experiment.seed, "init", *([attempt] if attempt else []))
+                scores = own, self._score(init(key)).mean_return
+                if scores[1] < own:
+                    break
+        self._state = fine_tuning.begin(
+            experiment.agent, experiment.task, self._state, experiment.plan.steps, scores
+        )
+        until = int(self._state.region.frozen_until)
+        say(f"The policy is frozen for {until:,} steps, while any critics learn its values.")
+
+    def _score(self, state: Tree) -> evaluator.MeanScores:
         run, experiment = self._job.run, self._experiment
         scorer = evaluator.Evaluator(
             experiment, _NODE, print, bool, episodes=run.eval_episodes, every=1, max_steps=run.eval_max_steps
         )
-        params = experiment.agent.publish(self._state)
         with contextlib.closing(scorer):
-            scores = scorer.score(params)
+            scores = scorer.score(experiment.agent.publish(state))
         assert scores is not None
+        return scores
+
+    def _evaluate(self) -> messages.Evaluation:
+        experiment, scores = self._experiment, self._score(self._state)
+        params = experiment.agent.publish(self._state)
         say(f"Before any training, the policy's evaluation return is {scores.mean_return:.4g}.")
         return messages.Evaluation(evaluator.as_row(scores, 0, 0), learner.as_payload(experiment, params))
