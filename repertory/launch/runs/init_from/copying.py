@@ -106,7 +106,7 @@ class Copy:
             self.left[repr(name)] = self._why_not or "its shapes differ"
         self.new.append(repr(name))
         if name == _TEMPERATURE and name in self._trained:
-            return jax.tree.map(lambda log: np.minimum(log, math.log(_LOW_TEMPERATURE)), variables)
+            return jax.tree.map(lambda log: log.clip(max=math.log(_LOW_TEMPERATURE)), variables)
         return variables
 
     def _observation_statistics(self, part: Normalised) -> Tree:

@@ -28,7 +28,7 @@ def damage(folder):
 
 @pytest.fixture(scope="module")
 def pendulum(tmp_path_factory):
-    return repertory.train("sac", "Pendulum-v1", steps=8_000, out=tmp_path_factory.mktemp("sac"), **INLINE)
+    return repertory.train("sac", "Pendulum-v1", out=tmp_path_factory.mktemp("sac"), **INLINE)
 
 
 @pytest.mark.slow
