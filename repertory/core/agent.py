@@ -29,8 +29,7 @@ class Context:
         score: the latest evaluation's return, or the latest validation loss negated.
         greedy: whether the policy should act without exploration.
         validating: whether this update only measures its losses on held-out data, and its new state will be
-            discarded. The Trainer then runs networks out of training mode. In an update, `greedy` has the
-            same meaning: validation sets both, and the Trainer obeys either.
+            discarded. The Trainer then runs networks out of training mode.
     """
 
     steps: Array = 0.0

@@ -217,7 +217,7 @@ class Trainer:
         """Takes one gradient step on the objective `name`."""
         objective = self._objectives[name]
         net_key, target_key, loss_key = jax.random.split(key, 3)
-        training = () if context.validating or context.greedy else objective.trains
+        training = () if context.validating else objective.trains
 
         def total(params: dict[str, Tree]) -> Any:
             trained = {net: state.nets[net]._replace(params=params[net]) for net in params}

@@ -155,10 +155,10 @@ def test_a_type_checker_sees_real_types_from_a_users_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("context", "in_training"),
-    [(Context(), True), (Context(validating=True), False), (Context(greedy=True), False)],
+    [(Context(), True), (Context(validating=True), False), (Context(greedy=True), True)],
     ids=["learning", "validating", "greedy"],
 )
-def test_either_flag_takes_the_trainers_networks_out_of_training_mode(context, in_training):
+def test_only_validation_takes_the_trainers_networks_out_of_training_mode(context, in_training):
     def network(training):
         return hk.get_parameter("w", (), init=jnp.zeros) + training
 
@@ -171,7 +171,7 @@ def test_either_flag_takes_the_trainers_networks_out_of_training_mode(context, i
     assert report.metrics["mode/loss"] == in_training
 
 
-def test_the_learner_sets_both_flags_to_validate_and_neither_to_learn(tmp_path):
+def test_the_learner_says_when_it_validates_and_is_never_greedy(tmp_path):
     def make_agent(task):
         agent = bc.make_agent(task, bc.Config(hidden=(4,), batch=8))
 
@@ -192,4 +192,4 @@ def test_the_learner_sets_both_flags_to_validate_and_neither_to_learn(tmp_path):
     repertory.train(make_agent, "CartPole-v1", dataset=dataset, callback=rows.append, **settings)
     (row,) = (row for row in rows if "validation_loss" in row)
     assert (row["validating"], row["greedy"]) == (0, 0)
-    assert (row["validation/validating"], row["validation/greedy"]) == (1, 1)
+    assert (row["validation/validating"], row["validation/greedy"]) == (1, 0)

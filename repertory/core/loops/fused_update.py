@@ -154,7 +154,7 @@ def _with_initial_carry(
 
 def validate(experiment: Experiment, state: Tree, inputs: Inputs) -> dict[str, Array]:
     """Returns the mean metrics of an update on each held-out batch. The updated state is discarded."""
-    context = dataclasses.replace(inputs.context, validating=True, greedy=True)
+    context = dataclasses.replace(inputs.context, validating=True)
 
     def one(datasets: Mapping[str, Chunk]) -> dict[str, Array]:
         batches = _with_initial_carry(experiment, datasets, inputs.key)
