@@ -10,7 +10,6 @@ so give a new DIR after a change of code or settings.
 import argparse
 import functools
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -28,6 +27,9 @@ class Row(NamedTuple):
     agent: str
     source: str
     steps: int
+
+    def name(self, seed: int) -> str:
+        return f"{self.agent}-from-{self.source.replace('/', '-')}-{seed}"
 
 
 ROWS = [
@@ -75,12 +77,13 @@ def train_sources(env: str, root: Path) -> None:
         train(root / env / agent, agent, env, "--seed", SOURCE_SEED, *flags)
 
 
-def source_return(row: Row, root: Path) -> float:
-    kept = root / row.env / f"{row.source.replace('/', '-')}.json"
+def saved_return(folder: Path, name: str) -> float:
+    """The return of a run's saved policy, or with a name such as `sac/best`, of its best one."""
+    kept = folder / f"{name.replace('/', '-')}.json"
     if not kept.exists():
-        run, _, best = row.source.partition("/")
+        run, _, best = name.partition("/")
         flags = *(["--best"] if best else []), "--episodes", EPISODES, "--json"
-        kept.write_text(repertory("eval", root / row.env / run, *flags))
+        kept.write_text(repertory("eval", folder / run, *flags))
     return read(kept)["mean_return"]
 
 
@@ -91,7 +94,7 @@ def random_return(env: str) -> float:
 
 def evaluations(row: Row, seed: int, root: Path) -> list[float]:
     """The run's own evaluations: by default, 10 episodes at step 0 and after each twentieth of the run."""
-    out = root / row.env / f"{row.agent}-from-{row.source.replace('/', '-')}-{seed}"
+    out = root / row.env / row.name(seed)
     source = root / row.env / row.source
     train(out, row.agent, row.env, "--init-from", source, "--steps", row.steps, "--seed", seed)
     rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
@@ -108,11 +111,11 @@ def main() -> int:
         parser.error(f"no row has {' and '.join(options.only)}")
     with tempfile.TemporaryDirectory() as scratch:
         root = (options.out or Path(scratch)).resolve()
-        print_row("task", "run", "steps", "source", "random", "lowest", "largest fall", "mean of the last 5")
+        print_row("task", "run", "steps", "source", "random", "lowest", "largest fall", "the saved policy")
         print_row(*["---"] * 8)
         for row in rows:
             train_sources(row.env, root)
-            start, chance = source_return(row, root), random_return(row.env)
+            start, chance = saved_return(root / row.env, row.source), random_return(row.env)
             runs = [evaluations(row, seed, root) for seed in options.seeds]
             falls = [max(0, (start - min(run)) / (start - chance)) for run in runs]
             missed |= max(falls) > LARGEST_FALL
@@ -121,7 +124,7 @@ def main() -> int:
                 *(f"{start:,.0f}", f"{chance:,.0f}"),
                 "; ".join(f"{min(run):,.0f}" for run in runs),
                 ", ".join(f"{fall:.0%}" for fall in falls),
-                "; ".join(f"{statistics.mean(run[-5:]):,.0f}" for run in runs),
+                "; ".join(f"{saved_return(root / row.env, row.name(seed)):,.0f}" for seed in options.seeds),
             )
     return int(missed)
 

@@ -78,3 +78,13 @@ def test_a_compiled_run_resumes_with_its_environments_and_its_replay(tmp_path, c
     )
     assert "refilled" not in said and "New episodes" not in said
     assert harness.final_state(out)[".count"] == harness.result(out)["updates"] > before["updates"] > 0
+
+
+def test_a_fine_tuning_run_resumes_with_its_trust_region(tmp_path):
+    out = shutil.copytree(FIXTURES / "fine-tuning-3", tmp_path / "run")
+    before, stored = harness.result(out), harness.final_state(out)
+    assert repertory.resume(out, steps=600).updates > before["updates"] > 0
+    resumed = harness.final_state(out)
+    assert resumed.keys() == stored.keys() and harness.manifest(out)["format"] == 3
+    assert resumed[".trust_region.source_score"] == stored[".trust_region.source_score"] > 60
+    assert repertory.load_agent(out).q_values(OBSERVATIONS).argmax(1).tolist() == [1, 0]

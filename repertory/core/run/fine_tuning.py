@@ -26,11 +26,9 @@ from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.run.policy_arrays import PolicyArrays, action_distance, is_float
 from repertory.core.sources import Queue, Replay
+from repertory.core.storage import checkpoint
 from repertory.core.task import Task
 from repertory.core.trainer import TrainerState
-
-STORED_AS = ".trust_region"
-"""The start of the names of the TrustRegion's arrays in a checkpoint."""
 
 # The policy is frozen for this many steps and updates, but for no more than this share of the run.
 _FROZEN_STEPS, _FROZEN_UPDATES, _FROZEN_SHARE = 4_000, 10, 0.2
@@ -80,7 +78,7 @@ class FineTuning:
     region: TrustRegion
 
     def tree_flatten_with_keys(self) -> Any:
-        return [("", self.inner), (STORED_AS, self.region)], None
+        return [("", self.inner), (checkpoint.TRUST_REGION, self.region)], None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Any) -> "FineTuning":

@@ -17,7 +17,10 @@ from repertory.core.errors import UsageError
 from repertory.core.storage import file_io, saved_replay
 from repertory.core.storage.trees import is_key, named_leaves
 
-FORMAT = 2  # It adds the environments' state. A checkpoint without that is written as format 1.
+# Format 2 adds the environments' state, and 3 a trust region. A checkpoint has the lowest that describes it.
+FORMAT = 3
+# The names of a fine-tuning run's own arrays in its state start with this.
+TRUST_REGION = ".trust_region"
 _STATE, _ENVS, _MANIFEST, _REPLAY = "state.safetensors", "envs.safetensors", "manifest.json", "replay"
 
 
@@ -95,14 +98,15 @@ def save(
     try:
         checkpoints.mkdir(exist_ok=True)
         partial.mkdir()
-        file_io.write_arrays(partial / _STATE, _arrays(snapshot.state))
+        file_io.write_arrays(partial / _STATE, arrays := _arrays(snapshot.state))
         if snapshot.envs is not None:
             file_io.write_arrays(partial / _ENVS, _arrays(snapshot.envs))
         if save_replay is not None:
             save_replay(partial / _REPLAY)
         files = sorted(path for path in partial.rglob("*") if path.is_file())
         checksums = {path.relative_to(partial).as_posix(): _sha256(path, sync=True) for path in files}
-        version = 1 if snapshot.envs is None else 2
+        has_region = any(name.startswith(TRUST_REGION) for name in arrays)
+        version = 3 if has_region else 1 if snapshot.envs is None else 2
         file_io.write_json(
             partial / _MANIFEST, {"format": version, **snapshot.progress, **about, "files": checksums}
         )
@@ -152,8 +156,11 @@ def read_arrays(folder: Path) -> dict[str, np.ndarray]:
     return file_io.read_arrays(folder / _STATE)
 
 
-def read_state(folder: Path, like: Tree, file: str = _STATE) -> Tree:
-    """Reads the saved state, which must have exactly the names, shapes and dtypes of `like`."""
+def read_state(folder: Path, like: Tree, file: str = _STATE, ignored: tuple[str, ...] = ()) -> Tree:
+    """Reads the saved state, which must have exactly the names, shapes and dtypes of `like`.
+
+    It may also have arrays whose names start with one of `ignored`.
+    """
     saved, leaves = file_io.read_arrays(folder / file), []
     for name, leaf in named_leaves(like).items():
         plain = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
@@ -163,8 +170,8 @@ def read_state(folder: Path, like: Tree, file: str = _STATE) -> Tree:
             needs = f"{plain.dtype}{list(plain.shape)}"
             raise UsageError(f"{folder} does not fit the agent, which needs {name} as {needs}. It has {has}.")
         leaves.append(jax.random.wrap_key_data(jnp.asarray(array)) if is_key(leaf) else array)
-    if saved:
-        raise UsageError(f"{folder} does not fit the agent, which has no {next(iter(saved))}.")
+    if extra := [name for name in saved if not name.startswith(ignored)]:
+        raise UsageError(f"{folder} does not fit the agent, which has no {extra[0]}.")
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 

@@ -49,7 +49,9 @@ def _began_without_trust_region(out: Path) -> bool:
     """A run that an earlier release started from another goes on as it began."""
     for folder in reversed(checkpoint.folders(out / "checkpoints")):
         with contextlib.suppress(UsageError, OSError):  # A resume names a damaged checkpoint itself.
-            return not any(name.startswith(fine_tuning.STORED_AS) for name in checkpoint.read_arrays(folder))
+            return not any(
+                name.startswith(checkpoint.TRUST_REGION) for name in checkpoint.read_arrays(folder)
+            )
     return False
 
 

@@ -54,7 +54,8 @@ class LoadedAgent:
                 lambda key: fused_update.without_weak_types(built.init(key)), seeds.random_key(0)
             )
             folder = learner_state.checkpoint_beside(saved.folder)
-            self._state = folder and built.own_part(checkpoint.read_state(folder, shapes))
+            state = folder and checkpoint.read_state(folder, shapes, ignored=(checkpoint.TRUST_REGION,))
+            self._state = folder and built.own_part(state)
         self._scales_rewards = not all(map(normalise.is_for_observations, normalise.normalisers(shapes)))
         self._compiled = functools.cache(
             lambda read, episode: jax.jit(functools.partial(self._read, read, episode))

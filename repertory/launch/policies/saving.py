@@ -58,6 +58,13 @@ class PolicyWriter:
             self._write("policy", params_bytes)
             self.sha256 = digest
 
+    def fall_back_to_best(self) -> float | None:
+        """Makes `best` the run's policy, and returns its score. It does nothing if `best` is damaged."""
+        if (params := policy_files.read_params_if_intact(self._job.out / "best")) is None:
+            return None
+        self.save(params)
+        return self._best
+
     def offer_best(self, params_bytes: bytes, eval_return: float, env_steps: int, updates: int) -> None:
         """Saves to `best` if the score is the highest yet. A tie goes to the later, longer-trained policy."""
         if eval_return >= self._best:

@@ -9,6 +9,7 @@ from repertory.launch.base.console import say
 from repertory.launch.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.policies.saving import PolicyWriter
+from repertory.launch.records import metrics_file
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.live_folder import location
 from repertory.launch.records.result import Result, RunFailed
@@ -32,7 +33,7 @@ class RunState:
         self._goal, self._caller, self.signals = job.run.stop_at_return, caller, signals
         self.policy_writer = PolicyWriter(job, experiment)
         self.writer = RunWriter(job.out, experiment.plan, caller, live_display=not job.run.debug)
-        self._out, self.goal_met = job.out, False
+        self._out, self._is_fine_tuning, self.goal_met = job.out, job.has_trust_region, False
         self.policy_error: str | None = None
         self.failure: RunFailed | None = None
         self._rates: Mapping[str, float] = {}
@@ -83,8 +84,25 @@ class RunState:
         total = self.writer.initial_counts["env_steps"] + sum(self._actor_steps.values())
         if self.learner_done and total > self.writer.counts["env_steps"]:
             self.writer.write_metrics({"env_steps": total})
+        if self._is_fine_tuning and not self.goal_met:
+            with self.writer.tolerating_disk_errors("the policy"):
+                self._keep_no_worse_than_source()
         sha256 = self.policy_writer.sha256
         return self.writer.close(status, self._rates, self._latest_score.get(sha256), sha256)
+
+    def _keep_no_worse_than_source(self) -> None:
+        """A run may end on a policy that its trust region would have rejected. That one is not kept."""
+        last = self._latest_score.get(self.policy_writer.sha256)
+        source = next(
+            (row["eval_return"] for row in metrics_file.rows(self._out) if "eval_return" in row), None
+        )
+        is_worse = last is not None and source is not None and last < source
+        if is_worse and (best := self.policy_writer.fall_back_to_best()) is not None:
+            self._latest_score = {self.policy_writer.sha256: best}
+            say(
+                f"The last policy scored {last:.4g}, below the source's {source:.4g}. "
+                "The run keeps its best one."
+            )
 
     def _check_folder(self) -> None:
         if self.failure is None and not self._out.joinpath("run.json").exists():

@@ -18,6 +18,7 @@ from repertory.core.nets import Network
 from repertory.core.run import fine_tuning
 from repertory.core.run.policy_arrays import PolicyArrays, action_distance
 from repertory.core.sources import Replay
+from repertory.core.storage import checkpoint
 from repertory.core.storage.trees import named_leaves
 from repertory.core.task import Task
 from repertory.core.trainer import Objective, Target, Trainer
@@ -144,7 +145,7 @@ def test_with_no_evaluations_the_region_widens_over_the_run():
 
 
 def test_the_agents_arrays_keep_their_stored_names():
-    names = [name for name in named_leaves(start()) if not name.startswith(fine_tuning.STORED_AS)]
+    names = [name for name in named_leaves(start()) if not name.startswith(checkpoint.TRUST_REGION)]
     assert names == list(named_leaves(climber().init(KEY)))
 
 

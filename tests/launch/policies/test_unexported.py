@@ -74,3 +74,11 @@ def test_an_export_that_would_call_back_into_python_is_not_loaded(tmp_path):
     (tmp_path / "policy.jax").write_bytes(program.serialize())
     with pytest.raises(ValueError, match="would call back into Python"):
         repertory.load_export(tmp_path / "policy.jax")
+
+
+@pytest.mark.slow
+def test_a_run_of_the_same_agent_can_start_from_it(trained, tmp_path):
+    settings = {"steps": 1, "eval_episodes": 0, "launcher": "inline", "out": tmp_path}
+    repertory.train(AGENT, "CartPole-v1", init_from=trained, **settings)
+    source, copy = (repertory.load_policy(out, agent=AGENT)(OBSERVATIONS) for out in (trained, tmp_path))
+    np.testing.assert_array_equal(copy, source)

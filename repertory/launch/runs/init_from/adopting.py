@@ -69,7 +69,7 @@ def with_source_settings(agent: Any, layers: resolve.Layers, say: Say) -> resolv
     run, config = resolve.apply_settings(factory, None, layers)
     if run.init_from is None:
         return layers
-    source, defaults = SourceRun(run.init_from), factories.default_config(factory)
+    source, defaults = SourceRun(run.init_from, factory), factories.default_config(factory)
     own = _network_settings(factory, defaults, source)
     stored: Mapping[str, Any] = source.greedy.description["config"]
     # A value that equals the agent's default must still replace that of a preset.

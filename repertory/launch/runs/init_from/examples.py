@@ -73,7 +73,7 @@ class Teacher:
     """The source's policy, greedy and exploring."""
 
     def __init__(self, source: SourceRun, actions: Actions, seed: int) -> None:
-        self._policies = source.greedy, SavedPolicy(source.path, True, seed, None)
+        self._policies = source.greedy, source.sampling(seed)
         self._actions = actions
 
     def label(self, streams: Streams, steps: int, student: Act | None = None) -> Examples:

@@ -4,14 +4,15 @@ import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from repertory.core.errors import UsageError
-from repertory.core.run import fine_tuning
 from repertory.core.storage import checkpoint
 from repertory.launch.base.console import say
-from repertory.launch.policies.saved_policy import SavedPolicy
+from repertory.launch.policies import policy_files
+from repertory.launch.policies.saved_policy import SavedPolicy, find_folder
 
 # The stored name of a network's array has the network's name, and then the array's path in its Variables.
 _IN_POLICY = re.compile(r".*?\['([^']+)'\](\.(?:params|state)\b.*)")
@@ -45,19 +46,26 @@ class SourceRun:
         published: that policy's arrays, by their stored names.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, factory: Any) -> None:
+        """`factory` is the new run's. It rebuilds a source that was saved without an export."""
         self.path = Path(path).expanduser()
         try:
-            self.greedy = SavedPolicy(self.path, False, 0, None)
+            description = policy_files.read_description(find_folder(self.path))
+            self._factory = factory if policy_files.why_not_exported(description) else None
+            self.greedy = SavedPolicy(self.path, False, 0, self._factory)
         except UsageError as error:
             raise UsageError(f"Cannot start from {path}. {error}") from error
         self.published = dict(zip(self.greedy.description["params"], self.greedy.params, strict=True))
+
+    def sampling(self, seed: int) -> SavedPolicy:
+        """Its policy, as it explores."""
+        return SavedPolicy(self.path, True, seed, self._factory)
 
     @functools.cached_property
     def state(self) -> Arrays:
         """The learner's arrays, by their stored names. It is empty if the run has no whole checkpoint."""
         arrays = checkpoint.read_arrays(folder) if (folder := self._checkpoint()) else {}
-        return {name: each for name, each in arrays.items() if not name.startswith(fine_tuning.STORED_AS)}
+        return {name: each for name, each in arrays.items() if not name.startswith(checkpoint.TRUST_REGION)}
 
     @property
     def networks(self) -> dict[str, Arrays]:

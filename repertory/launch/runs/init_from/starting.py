@@ -122,7 +122,7 @@ class WarmStart:
 
     def __init__(self, prepared: Prepared, arrays: Any) -> None:
         self._job, self._experiment = job, experiment = prepared[:2]
-        source = SourceRun(str(job.run.init_from))
+        source = SourceRun(str(job.run.init_from), job.factory)
         _check_spaces(job, source)
         init = jax.jit(lambda key: fused_update.without_weak_types(experiment.agent.init(key)))
         fresh = init(seeds.random_key(job.run.seed, "init"))

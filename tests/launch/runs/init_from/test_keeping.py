@@ -1,13 +1,14 @@
 """`--init-from` keeps the source's return while it learns, and across a resume."""
 
+import itertools
 import shutil
 
+import envs
 import harness
 import numpy as np
 import pytest
 
 import repertory
-from repertory.core.run import fine_tuning
 from repertory.core.storage import checkpoint
 from repertory.launch.runs import probes
 
@@ -18,7 +19,7 @@ RANDOM_PENDULUM = -1_200
 
 
 def region_of(out):
-    state, start = harness.final_state(out), fine_tuning.STORED_AS
+    state, start = harness.final_state(out), checkpoint.TRUST_REGION
     return {name.removeprefix(start + "."): each for name, each in state.items() if name.startswith(start)}
 
 
@@ -113,7 +114,7 @@ def test_a_run_whose_checkpoint_has_no_trust_region_resumes_without_one(fine_tun
     out = shutil.copytree(fine_tuned, tmp_path / "run")
     last = checkpoint.folders(out / "checkpoints")[-1]
     arrays = checkpoint.read_arrays(last)
-    plain = {name: each for name, each in arrays.items() if not name.startswith(fine_tuning.STORED_AS)}
+    plain = {name: each for name, each in arrays.items() if not name.startswith(checkpoint.TRUST_REGION)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint, "_arrays", dict)  # They already have their stored names.
         checkpoint.save(out / "checkpoints", checkpoint.Snapshot(plain, checkpoint.verify(last)), {}, None, 2)
@@ -145,3 +146,22 @@ def test_best_gets_the_runs_critics_and_without_them_a_low_temperature(pendulum,
     alone = shutil.copytree(pendulum.out / "best", tmp_path / "alone")
     repertory.train("sac", "Pendulum-v1", init_from=alone, out=tmp_path / "b", **settings)
     assert temperature(tmp_path / "b") == pytest.approx(0.01)
+
+
+def test_a_run_that_ends_below_its_source_keeps_its_best_policy(tmp_path, capsys):
+    class Fading(envs.Constant):
+        """Each evaluation scores lower than the one before, whatever the policy does."""
+
+        steps = itertools.count()
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, -float(next(self.steps)), *rest
+
+    settings = {"steps": 400, "agent.warmup": 50, "eval_episodes": 1, **harness.SMALL, **INLINE}
+    source = repertory.train("dqn", envs.Constant, out=tmp_path / "a", **settings)
+    result = repertory.train("dqn", Fading, init_from=source.out, out=tmp_path / "b", **settings)
+    returns = harness.series(result.out, "eval_return")
+    assert result.eval_return == returns[0] > returns[-1] and "keeps its best one" in capsys.readouterr().err
+    stored = [(result.out / name / "params.safetensors").read_bytes() for name in ("policy", "best")]
+    assert stored[0] == stored[1] and result.params_sha256 == source.params_sha256
