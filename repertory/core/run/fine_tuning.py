@@ -5,8 +5,8 @@ policy does not take. An actor that follows it freely is ruined within a few hun
 
 1. The policy is frozen at first, while the critics learn its values.
 2. From then on it stays in a trust region around an anchor, which starts as the source's policy.
-3. An evaluation that is no worse than those before makes the policy the new anchor. A worse one takes the
-   policy back to the anchor. The critics keep what they have learned from the attempt.
+3. An evaluation that reaches the running mean of those before makes the policy the new anchor. A worse one
+   takes the policy back to the anchor. The critics keep what they have learned from the attempt.
 4. The region widens as the policy gains on the source, up to a width that no longer limits it.
 
 All of this is done to the state that the agent's own update returns, so it serves any agent and any loss.
@@ -37,7 +37,7 @@ _FROZEN_STEPS, _FROZEN_UPDATES, _FROZEN_SHARE = 4_000, 10, 0.2
 _FAST_TARGET_RATE = 0.1
 # In the units of `action_distance`. Between actions of nearly equal value, a choice flips at any update.
 _RADIUS, _RADIUS_OF_CHOICES = 0.02, 0.2
-_LEAST_CAUTION = 0.25
+_LEAST_RADIUS_FACTOR = 0.25
 _GAIN_WEIGHT = 1.5  # A policy that has doubled the source's lead gets 1 + 1.5^2 times the radius.
 _WIDEST = 100.0  # So wide a region holds every policy.
 # The policy takes this share of each of its optimiser's steps, or more if an update covers many environment
@@ -56,7 +56,8 @@ class TrustRegion(NamedTuple):
         untrained_score: that of the agent's initial weights.
         is_scored: whether those two were measured.
         score_to_match: a running mean of the scores, which a policy must match to be accepted.
-        caution: a factor of the radius, which halves at a rejection, and doubles up to 1 at an acceptance.
+        radius_factor: it halves at a rejection, and doubles up to 1 at an acceptance.
+        widening: the latest result of `_widening`.
     """
 
     anchor: list[Array]
@@ -66,7 +67,8 @@ class TrustRegion(NamedTuple):
     untrained_score: Array
     is_scored: Array
     score_to_match: Array
-    caution: Array
+    radius_factor: Array
+    widening: Array
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -102,12 +104,13 @@ def _widening(region: TrustRegion, context: Context) -> Array:
     """The factor by which the radius and the pace have grown, from 1 to `_WIDEST`.
 
     It follows the gain on the source, as a share of the source's own lead over an untrained policy. A source
-    with no lead has nothing to lose. With no evaluations, it follows the run's progress.
+    with no lead has nothing to lose. With no evaluations, it follows the run's progress. It then never falls,
+    as the progress does when a resume raises the budget, since that would undo what has been learned.
     """
     lead = region.source_score - region.untrained_score
     gain = jnp.maximum(region.score_to_match - region.source_score, 0) / jnp.where(lead > 0, lead, 1)
     by_score = jnp.where(lead > 0, jnp.minimum(1 + (_GAIN_WEIGHT * gain) ** 2, _WIDEST), _WIDEST)
-    return jnp.where(region.is_scored, by_score, _WIDEST**context.progress)
+    return jnp.where(region.is_scored, by_score, jnp.maximum(region.widening, _WIDEST**context.progress))
 
 
 def _judge(region: TrustRegion, policy: list[Array], context: Context) -> tuple[TrustRegion, Array]:
@@ -124,7 +127,9 @@ def _judge(region: TrustRegion, policy: list[Array], context: Context) -> tuple[
         evaluations=context.evaluations,
         source_score=jnp.where(is_source, mean, region.source_score),
         score_to_match=mean,
-        caution=jnp.clip(region.caution * jnp.where(is_accepted, 2, 0.5), _LEAST_CAUTION, 1),
+        radius_factor=jnp.clip(
+            region.radius_factor * jnp.where(is_accepted, 2, 0.5), _LEAST_RADIUS_FACTOR, 1
+        ),
     )
     region = jax.tree.map(
         lambda new, old: jnp.asarray(jnp.where(is_new, new, old), old.dtype), judged, region
@@ -156,10 +161,11 @@ def _with_targets(old: Any, free: Any, limited: Any, extra_rate: Array) -> Any:
     return limited._replace(targets=targets)
 
 
-def with_trust_region(agent: Agent, task: Task, is_discrete: bool) -> Agent:
+def with_trust_region(agent: Agent, task: Task, is_discrete: bool, is_evaluated: bool = True) -> Agent:
     """Wraps an agent that gathers its own experience. Its first state must come from `begin`.
 
     `is_discrete` says that no action has a continuous part, which a game's `task` does not show.
+    `is_evaluated` says that the run has an evaluator, which a resume may take away.
     """
     name, source = main_source(agent)
     assert isinstance(source, Replay | Queue)
@@ -170,19 +176,21 @@ def with_trust_region(agent: Agent, task: Task, is_discrete: bool) -> Agent:
         inner, zero = agent.init(key), jnp.float32(0)
         anchor = list(map(jnp.copy, arrays().of(inner)))
         return FineTuning(
-            inner, TrustRegion(anchor, zero, jnp.int32(0), zero, zero, jnp.bool(False), zero, zero + 1)
+            inner,
+            TrustRegion(anchor, zero, jnp.int32(0), zero, zero, jnp.bool(False), zero, zero + 1, zero + 1),
         )
 
     def update(state: FineTuning, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
         # With a batch's own statistics, batch norm would compute another policy than the one that acts.
         with nets.in_mode(arrays().with_statistics, training=False):
             free, report = agent.update(state.inner, batches, context, key)
-        region, is_rejected = _judge(state.region, policy := arrays().of(state.inner), context)
+        region = state.region._replace(is_scored=state.region.is_scored & is_evaluated)
+        region, is_rejected = _judge(region, policy := arrays().of(state.inner), context)
         is_frozen, widening = context.steps < region.frozen_until, _widening(region, context)
         stepped = _towards(policy, arrays().of(free), jnp.minimum(least_pace * widening, 1))
         anchored, moved = (arrays().replace(state.inner, each) for each in (region.anchor, stepped))
         distance = action_distance(agent, task, anchored, moved, batches[name], key)
-        radius = (_RADIUS_OF_CHOICES if is_discrete else _RADIUS) * widening * region.caution
+        radius = (_RADIUS_OF_CHOICES if is_discrete else _RADIUS) * widening * region.radius_factor
         # Over so short a way, the distance is close to linear in the weights.
         share = jnp.where(is_frozen | is_rejected, 0, radius / jnp.maximum(distance, radius))
         inside = _towards(region.anchor, stepped, share)
@@ -193,6 +201,7 @@ def with_trust_region(agent: Agent, task: Task, is_discrete: bool) -> Agent:
             is_leaf=lambda part: isinstance(part, TrainerState),
         )
         metrics = {"fine_tuning/distance": share * distance, "fine_tuning/radius": radius * ~is_frozen}
+        region = region._replace(widening=jnp.asarray(widening, region.widening.dtype))
         return FineTuning(inner, region), Report({**report.metrics, **metrics}, report.error)
 
     return dataclasses.replace(

@@ -151,6 +151,10 @@ def has_envs(manifest: Mapping[str, Any]) -> bool:
     return _ENVS in manifest["files"]
 
 
+def has_trust_region(manifest: Mapping[str, Any]) -> bool:
+    return manifest["format"] >= 3
+
+
 def read_arrays(folder: Path) -> dict[str, np.ndarray]:
     """The saved state's arrays, by their paths in it."""
     return file_io.read_arrays(folder / _STATE)

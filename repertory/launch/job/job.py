@@ -22,7 +22,6 @@ from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
 from repertory.core.run.plan import Plan
 from repertory.core.sources import Dataset, Queue
-from repertory.core.storage import checkpoint
 from repertory.core.task import NeedsState, Task
 from repertory.launch.base.console import Say
 from repertory.launch.datasets import convert, dataset_files
@@ -43,16 +42,6 @@ def _without_random_warmup(agent: Agent) -> Agent:
         return agent.policy.act(params, carry, obs, later, key)
 
     return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, act=act))
-
-
-def _began_without_trust_region(out: Path) -> bool:
-    """A run that an earlier release started from another goes on as it began."""
-    for folder in reversed(checkpoint.folders(out / "checkpoints")):
-        with contextlib.suppress(UsageError, OSError):  # A resume names a damaged checkpoint itself.
-            return not any(
-                name.startswith(checkpoint.TRUST_REGION) for name in checkpoint.read_arrays(folder)
-            )
-    return False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -141,7 +130,7 @@ class Job:
         if self.has_trust_region:
             actions = self.env.roster.actions.values() if self.env.roster else [self.env.actions]
             is_discrete = not any(isinstance(each.seen, Box | MixedActions) for each in actions)
-            agent = fine_tuning.with_trust_region(agent, self.task, is_discrete)
+            agent = fine_tuning.with_trust_region(agent, self.task, is_discrete, self.run.eval_episodes > 0)
         return _without_random_warmup(agent) if self.skips_warmup else agent
 
     def with_agent(self) -> tuple["Job", Agent]:
@@ -153,7 +142,7 @@ class Job:
         """
         job, agent = self._with_spaces_for_agent()
         is_offline = isinstance(main_source(agent)[1], Dataset)
-        if job.run.init_from is None or is_offline or _began_without_trust_region(job.out):
+        if job.run.init_from is None or is_offline:
             return job, agent
         job = dataclasses.replace(job, has_trust_region=True)
         return job, job.agent()

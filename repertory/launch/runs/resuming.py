@@ -172,6 +172,9 @@ def reopen(
     prepared: preflight.Prepared, saved: recovery.VerifiedCheckpoint | None, in_file: Mapping[str, Any]
 ) -> training.Opened | Result:
     """A job in a locked run folder, ready to go on. If nothing is left to do, it is the run's Result."""
+    if prepared.job.has_trust_region and saved and not checkpoint.has_trust_region(saved.manifest):
+        job = dataclasses.replace(prepared.job, has_trust_region=False)  # It began with an earlier release.
+        prepared = prepared._replace(job=job, experiment=job.experiment())
     job, experiment, _ = prepared
     if saved is not None:
         _check_changes(job, experiment, saved)

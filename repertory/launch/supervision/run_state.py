@@ -94,7 +94,8 @@ class RunState:
         """A run may end on a policy that its trust region would have rejected. That one is not kept."""
         last = self._latest_score.get(self.policy_writer.sha256)
         source = next(
-            (row["eval_return"] for row in metrics_file.rows(self._out) if "eval_return" in row), None
+            (row["eval_return"] for row in metrics_file.rows(self._out) if row.get("eval_env_steps") == 0),
+            None,
         )
         is_worse = last is not None and source is not None and last < source
         if is_worse and (best := self.policy_writer.fall_back_to_best()) is not None:

@@ -14,7 +14,7 @@ from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.core.normalise import Normalised
 from repertory.core.run.policy_arrays import PolicyArrays
-from repertory.core.storage.trees import named_leaves
+from repertory.core.storage.trees import is_key, named_leaves
 from repertory.core.trainer import TrainerState
 from repertory.launch.runs.init_from.source_run import Arrays, SourceRun
 
@@ -154,6 +154,19 @@ def of_game(state: Tree, source: SourceRun, why_not: str | None) -> Tree:
             f"Nothing in {source.path} fits this run, since {why}. In a game, weights can only be copied."
         )
     return _filled(state, {name: source.state[name] for name in wanted})
+
+
+def as_saved_policy(state: Tree, publish: Callable[[Tree], Tree], source: SourceRun) -> Tree:
+    """Gives a game's state the source's saved policy, which may be older than the checkpoint it came from."""
+    state = jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.array(leaf), state)
+    names = {id(leaf): name for name, leaf in named_leaves(state).items()}
+    saved = {}
+    for published, leaf in named_leaves(publish(state)).items():
+        if id(leaf) in names:
+            saved[names[id(leaf)]] = source.published[published]
+        elif not np.allclose(leaf, source.published[published]):
+            raise UsageError(f"The policy's {published} is not the checkpoint's, and cannot be put back.")
+    return _filled(state, {name: each for name, each in saved.items() if not re.search(_STARTS_ANEW, name)})
 
 
 def _fits_by_name(wanted: Mapping[str, Any], arrays: Arrays) -> bool:

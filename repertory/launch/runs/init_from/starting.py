@@ -136,7 +136,9 @@ class WarmStart:
             seeds.global_generators(job.run.seed),
             cleanup.new_processes_end_with_this_one(),
         ):
-            if not job.env.roster:
+            if job.env.roster:
+                self._state = copying.as_saved_policy(self._state, experiment.agent.publish, source)
+            else:
                 with contextlib.ExitStack() as stack:
                     streams = _streams(job, experiment, arrays, stack)
                     self._state = _acting_as_source(self._state, job, experiment, source, streams)

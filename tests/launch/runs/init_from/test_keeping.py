@@ -4,12 +4,13 @@ import itertools
 import shutil
 
 import envs
+import games
 import harness
 import numpy as np
 import pytest
 
 import repertory
-from repertory.core.storage import checkpoint
+from repertory.core.storage import checkpoint, file_io
 from repertory.launch.runs import probes
 
 pytestmark = pytest.mark.current
@@ -117,7 +118,13 @@ def test_a_run_whose_checkpoint_has_no_trust_region_resumes_without_one(fine_tun
     plain = {name: each for name, each in arrays.items() if not name.startswith(checkpoint.TRUST_REGION)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint, "_arrays", dict)  # They already have their stored names.
-        checkpoint.save(out / "checkpoints", checkpoint.Snapshot(plain, checkpoint.verify(last)), {}, None, 2)
+        checkpoint.save(
+            out / "checkpoints",
+            checkpoint.Snapshot(plain, {**checkpoint.verify(last), "format": 1}),
+            {},
+            None,
+            2,
+        )
     assert repertory.resume(out, steps=800, **INLINE).status == "finished" and not region_of(out)
 
 
@@ -165,3 +172,43 @@ def test_a_run_that_ends_below_its_source_keeps_its_best_policy(tmp_path, capsys
     assert result.eval_return == returns[0] > returns[-1] and "keeps its best one" in capsys.readouterr().err
     stored = [(result.out / name / "params.safetensors").read_bytes() for name in ("policy", "best")]
     assert stored[0] == stored[1] and result.params_sha256 == source.params_sha256
+
+
+@pytest.mark.slow
+def test_a_game_starts_from_the_saved_policy_and_not_from_a_later_checkpoint(tmp_path):
+    settings = {"self_play": True, "eval_episodes": 0, **harness.SMALL, **INLINE}
+    source = repertory.train("dqn", games.Nim, steps=1_500, out=tmp_path / "a", **settings).out
+    shutil.copytree(source / "policy", source / "best")
+    repertory.resume(source, steps=2_500)
+    out = repertory.train(
+        "dqn", games.Nim, init_from=source / "best", steps=1, out=tmp_path / "b", **settings
+    ).out
+    ours, best, last = (
+        {
+            name: each
+            for name, each in file_io.read_arrays(folder / "params.safetensors").items()
+            if "pool" not in name
+        }
+        for folder in (out / "policy", source / "best", source / "policy")
+    )
+    assert any(not np.array_equal(best[name], last[name]) for name in best)
+    assert all(np.array_equal(ours[name], best[name]) for name in best)
+
+
+@pytest.mark.parametrize("evaluated_before", [True, False])
+def test_with_no_evaluations_the_region_goes_on_widening_and_never_narrows(evaluated_before, tmp_path):
+    settings = {"agent.warmup": 100, "eval_episodes": 2 * evaluated_before, **INLINE}
+    repertory.train("dqn", "CartPole-v1", init_from=DQN, steps=500, out=tmp_path, **settings)
+    before = region_of(tmp_path)["widening"]
+    repertory.resume(tmp_path, steps=50_000, eval_episodes=0, callback=lambda row: row["env_steps"] > 1_000)
+    after = region_of(tmp_path)["widening"]
+    assert after >= before and after > 1 and not region_of(tmp_path)["is_scored"]
+
+
+@pytest.mark.slow
+def test_a_sweep_has_a_trust_region_whatever_folder_it_is_run_from(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(DQN, tmp_path / "source"))
+    (result,) = repertory.sweep(
+        "dqn", "CartPole-v1", init_from=".", steps=200, out=tmp_path / "all", **INLINE
+    )
+    assert region_of(result.out)
