@@ -176,7 +176,7 @@ def test_the_agents_of_one_game_have_the_same_rank():
 
     def make_agent(task):
         def act(params, carry, obs, context, key):
-            return carry % 3, carry + 1, {"rank": context.rank}
+            return carry % 3, carry + 1, {"moves": carry, "rank": context.rank}
 
         agent = auditor(SOURCES["rounds"])(task)
         return dataclasses.replace(agent, policy=Policy(act, agent.policy.reset))
