@@ -41,7 +41,7 @@ def agent_with(update, extras=(), **source):
     "env", [envs.Counting, pytest.param(functools.partial(envs.counting_batch, mode="SameStep"), id="batch")]
 )
 def test_actors_carry_them_from_item_to_item_and_start_each_episode_afresh(env):
-    agent = agent_with(None, {RUNNING_RETURN: 0}, running_return=0.5)
+    agent = agent_with(lambda state, *_: (state, Report()), {RUNNING_RETURN: 0}, running_return=0.5)
     experiment = harness.experiment(lambda task: agent, env, envs_per_actor=3)
     rollout = Rollout(experiment.actor_setup, Node("actor"))
     items = experiment.items.chunk(np.concatenate([rollout.gather(jnp.float32(0), 0) for _ in range(12)]))
