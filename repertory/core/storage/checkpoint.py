@@ -142,6 +142,18 @@ def verify(folder: Path, with_replay: bool = True) -> dict[str, Any]:
     return manifest
 
 
+def newest_whole(
+    checkpoints: Path, on_damaged: Callable[[Path, Damaged], None], with_replay: bool = True
+) -> tuple[Path, dict[str, Any]] | None:
+    """The folder and the manifest of the newest checkpoint that passes `verify`, if any does."""
+    for folder in reversed(folders(checkpoints)):
+        try:
+            return folder, verify(folder, with_replay)
+        except Damaged as damage:
+            on_damaged(folder, damage)
+    return None
+
+
 def saved_items(folder: Path) -> int | None:
     """How many replay items a checkpoint holds, or None if replay was not saved."""
     return saved_replay.count(folder / _REPLAY) if (folder / _REPLAY).is_dir() else None

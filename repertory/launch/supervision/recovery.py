@@ -24,12 +24,13 @@ class VerifiedCheckpoint(NamedTuple):
 
 def latest_checkpoint(out: Path) -> VerifiedCheckpoint | None:
     """A run's newest undamaged checkpoint, or None if it has never had one."""
+
+    def pass_over(folder: Path, damage: checkpoint.Damaged) -> None:
+        say(f"The checkpoint {location(folder)} is damaged ({damage}), so it is passed over.")
+
+    if found := checkpoint.newest_whole(out / "checkpoints", pass_over):
+        return VerifiedCheckpoint(*found)
     folders = checkpoint.folders(out / "checkpoints")
-    for folder in reversed(folders):
-        try:
-            return VerifiedCheckpoint(folder, checkpoint.verify(folder))
-        except checkpoint.Damaged as damage:
-            say(f"The checkpoint {location(folder)} is damaged ({damage}), so it is passed over.")
     if folders or run_folder.has_had_a_checkpoint(out):
         out = location(out)
         problem = f"Every checkpoint in {out} is damaged" if folders else f"The checkpoints of {out} are gone"

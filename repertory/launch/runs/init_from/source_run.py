@@ -87,18 +87,16 @@ class SourceRun:
 
     def _checkpoint(self) -> Path | None:
         """The newest whole one. It serves `best` too, since its critics are fitted to the policy again."""
-        folder = self.greedy.folder
-        found = checkpoint.folders(folder.parent / "checkpoints") if folder.name in ("policy", "best") else []
-        whole, damaged = None, False
-        for each in reversed(found):
-            try:
-                checkpoint.verify(each, with_replay=False)
-            except checkpoint.Damaged as error:
-                say(f"The checkpoint {each} is damaged: {error}.")
-                damaged = True
-            else:
-                whole = each
-                break
+        folder, damaged = self.greedy.folder, list[Path]()
+        if folder.name not in ("policy", "best"):
+            return None
+
+        def name_it(each: Path, damage: checkpoint.Damaged) -> None:
+            say(f"The checkpoint {each} is damaged: {damage}.")
+            damaged.append(each)
+
+        found = checkpoint.newest_whole(folder.parent / "checkpoints", name_it, with_replay=False)
+        whole = found[0] if found else None
         if damaged:
             others = f"come from the earlier checkpoint {whole.name}" if whole else "start with new weights"
             say(
