@@ -18,15 +18,15 @@ import jax
 import numpy as np
 from speed import ENVS
 
-from repertory.core.compute import seeds
-from repertory.core.compute.devices import Devices
-from repertory.core.loops import fused_update
 from repertory.core.loops.rollout import Rollout
-from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
+from repertory.job.experiment import Experiment
 from repertory.launch.base import allocator, threads
-from repertory.launch.runs import preflight
 from repertory.launch.settings import overrides
+from repertory.loops import fused_update
+from repertory.runtime import seeds
+from repertory.runtime.devices import Devices
+from repertory.workflows import preflight
 
 WORKLOADS = Path(__file__).with_name("workloads")
 

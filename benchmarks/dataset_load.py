@@ -13,9 +13,9 @@ from gymnasium.spaces import Box
 from runs import print_row
 
 from repertory.core import Dataset
-from repertory.core.run.dataset_sampler import DatasetSampler
-from repertory.launch.datasets import convert, dataset_files
-from repertory.launch.lookup.env_info import EnvInfo
+from repertory.data.datasets import convert, dataset_files
+from repertory.data.datasets.sampler import DatasetSampler
+from repertory.envs.spec import EnvInfo
 
 
 def main() -> None:

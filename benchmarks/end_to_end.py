@@ -23,13 +23,13 @@ from random_play import random_play
 from runs import print_row
 
 import repertory
-from repertory.core.compute import seeds
-from repertory.core.compute.devices import Devices
-from repertory.core.loops import fused_update
 from repertory.launch.base import allocator, threads
 from repertory.launch.lookup import catalogue
-from repertory.launch.runs import preflight
 from repertory.launch.settings import overrides
+from repertory.loops import fused_update
+from repertory.runtime import seeds
+from repertory.runtime.devices import Devices
+from repertory.workflows import preflight
 
 _FRAMES = f"{Path(__file__).with_name('tasks.py')}:noise_frames"
 _CONTINUOUS = ("ddpg", "flash-sac", "mpo", "sac", "td3", "td3-bc")

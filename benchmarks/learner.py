@@ -20,15 +20,15 @@ import jax
 from runs import print_row
 from tasks import noise_frames
 
-from repertory.core.compute.devices import Devices
-from repertory.core.loops import fused_update
-from repertory.core.loops.learner import Learner
 from repertory.core.loops.rollout import Rollout
-from repertory.core.replay.in_memory import MemoryClient, MemoryServer
-from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
-from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.runs import preflight
+from repertory.data.replay.in_memory import MemoryClient, MemoryServer
+from repertory.job.experiment import Experiment
+from repertory.loops import fused_update
+from repertory.loops.learner import Learner
+from repertory.runtime.devices import Devices
+from repertory.store.checkpoint import StartPoint
+from repertory.workflows import preflight
 
 CASES = {
     "MLP: sac, 2x256, batch 256": ("sac", "Pendulum-v1", {"hidden": [256, 256], "batch": 256}),

@@ -13,11 +13,11 @@ import gymnasium
 import jax
 import numpy as np
 
-from repertory.core.compute import seeds
-from repertory.core.compute.background_compile import BackgroundCompile
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.node import Node
 from repertory.launch.base import threads
+from repertory.runtime import seeds
+from repertory.runtime.xla import BackgroundCompile
 
 
 def time_parts(parts: dict[str, tuple[Callable[[], Any], int]]) -> None:

@@ -19,20 +19,19 @@ import psutil
 from measuring import resident_sizes
 from runs import print_row, repertory
 
-from repertory.core.loops.learner import Learner
-from repertory.core.replay.in_memory import MemoryClient, MemoryServer
-from repertory.core.replay.service import Table
-from repertory.core.run.experiment import Experiment
-from repertory.core.storage import saved_replay
-from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.base import cleanup
-from repertory.launch.launchers.registry import LAUNCHERS
-from repertory.launch.records import json_lines
-from repertory.launch.runs import preflight
+from repertory.data.replay import saved_replay
+from repertory.data.replay.in_memory import MemoryClient, MemoryServer
+from repertory.data.replay.service import Table
+from repertory.job.experiment import Experiment
+from repertory.launch.registry import LAUNCHERS
 from repertory.launch.settings import overrides
+from repertory.loops.learner import Learner
+from repertory.runtime import cleanup, files
+from repertory.store.checkpoint import StartPoint
+from repertory.workflows import preflight
 
 if LAUNCHERS["launchpad"].is_installed():  # `size` and `server` need Reverb.
-    from repertory.core.replay import reverb_service, reverb_sockets
+    from repertory.data.replay import reverb_extension, reverb_service
 
 HERE = Path(__file__).parent
 
@@ -43,7 +42,7 @@ def _rate(count: int, flags: list[object]) -> float:
         flags = [*flags, "--actors", count, "--steps", 3_000 * count, "--eval-episodes", 0]
         flags += ["--env-kwargs", '{"seconds": 0.005}']
         repertory("train", "impala", f"{HERE / 'tasks.py'}:paced_cartpole", "--out", out, *flags)
-        logged = json_lines.read(Path(out, "metrics.jsonl"))
+        logged = files.read(Path(out, "metrics.jsonl"))
         rows = [row for row in logged if 1_800 <= row["env_steps"] / count < 3_000]
     return np.polyfit(*([row[name] for row in rows] for name in ("seconds", "env_steps")), 1)[0]
 
@@ -116,7 +115,7 @@ def _serve(table: Table, folder: str) -> None:
 def _server_in_own_process(table: Table) -> Iterator[tuple[Any, psutil.Process]]:
     """A client, and the process that serves it."""
     with cleanup.private_folder() as folder:
-        path = reverb_sockets.path_in(folder)
+        path = reverb_extension.path_in(folder)
         process = multiprocessing.get_context("spawn").Process(target=_serve, args=(table, folder))
         process.start()
         try:
@@ -141,7 +140,7 @@ def size() -> None:
                     folder = stack.enter_context(cleanup.private_folder())
                     stack.callback(reverb_service.serve(experiment.table, folder, f"{folder}/scratch").stop)
                     client = stack.enter_context(
-                        contextlib.closing(reverb_service.ReverbClient(reverb_sockets.path_in(folder)))
+                        contextlib.closing(reverb_service.ReverbClient(reverb_extension.path_in(folder)))
                     )
                 _fill(client, experiment, experiment.table.size)
                 learners.append(Learner(experiment, lambda row: None, StartPoint()))

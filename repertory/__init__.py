@@ -4,7 +4,7 @@ The functions here train agents, and load, compare and export the results. `repe
 agents.
 """
 
-from repertory.launch.api import (
+from repertory.api import (
     export,
     load_agent,
     load_export,
@@ -16,8 +16,8 @@ from repertory.launch.api import (
     train,
     tune,
 )
-from repertory.launch.records.curriculum import ActorEnvs
-from repertory.launch.records.result import Result, RunFailed
+from repertory.store.callback import ActorEnvs
+from repertory.store.result import Result, RunFailed
 from repertory.version import VERSION
 
 __version__ = VERSION

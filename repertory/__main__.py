@@ -2,6 +2,6 @@
 
 import sys
 
-from repertory.launch.cli import main
+from repertory.cli import main
 
 sys.exit(main())

@@ -16,11 +16,11 @@ from gymnasium import spaces
 
 import repertory.core
 from repertory.core import Task
-from repertory.core.envs import goals
 from repertory.core.errors import SpaceError, UsageError
+from repertory.envs import goals
 from repertory.launch.lookup import agent_names, catalogue, factories
-from repertory.launch.settings import flags
-from repertory.launch.settings.run_settings import RunSettings
+from repertory.settings import flags
+from repertory.settings.run_settings import RunSettings
 
 ROOT = Path(__file__).parents[1]
 GENERATED = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end generated -->)")

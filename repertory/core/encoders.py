@@ -12,11 +12,11 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Array, Tree
-from repertory.core.envs import masks
-from repertory.core.envs.actions import MixedActions
-from repertory.core.envs.observations import is_float_image
-from repertory.core.envs.spaces import CRITIC_KEY, leaves
 from repertory.core.errors import UsageError
+from repertory.core.spaces import CRITIC_KEY, leaves
+from repertory.envs import masks
+from repertory.envs.actions import MixedActions
+from repertory.envs.observations import is_float_image
 
 __all__ = ["features"]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.core.envs.goals import GoalFunctions
+from repertory.envs.goals import GoalFunctions
 
 __all__ = ["Episode", "GoalFunctions", "Hindsight", "Stretch"]
 

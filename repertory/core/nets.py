@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import haiku as hk
 import jax
 
+from repertory.core import precision
 from repertory.core.chunk import Array, Tree
-from repertory.core.compute import precision
 from repertory.core.errors import UsageError, suggest
 from repertory.core.flax_nets import from_flax, is_flax
 

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import masking
+from repertory.core import distributions, narrow_linear
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.compute import narrow_linear
 from repertory.core.config import NetworkConfig
+from repertory.core.distributions import forbid, within_mask
 from repertory.core.encoders import features
-from repertory.core.envs.actions import MixedActions
-from repertory.core.envs.spaces import CRITIC_KEY
-from repertory.core.masking import forbid, within_mask
 from repertory.core.maths import distrax
 from repertory.core.mixed_policy import MixedPolicy
+from repertory.core.spaces import CRITIC_KEY
+from repertory.envs.actions import MixedActions
 
 __all__ = [
     "FORBIDDEN",
@@ -39,7 +38,7 @@ __all__ = [
     "within_mask",
 ]
 
-FORBIDDEN = masking.FORBIDDEN
+FORBIDDEN = distributions.FORBIDDEN
 """The logit or the value of an action that a mask forbids.
 
 It is finite, so that a probability of zero times its logarithm is zero and not NaN.

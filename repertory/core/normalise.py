@@ -11,13 +11,13 @@ from gymnasium import spaces
 from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.encoders import float_images_already_scaled
-from repertory.core.envs import masks
-from repertory.core.envs.observations import is_float_image
-from repertory.core.envs.spaces import leaves
 from repertory.core.errors import UsageError
 from repertory.core.returns import real_mean
 from repertory.core.sources import RUNNING_RETURN, Replay
+from repertory.core.spaces import leaves
 from repertory.core.task import Task
+from repertory.envs import masks
+from repertory.envs.observations import is_float_image
 
 __all__ = ["Moments", "Normalised", "bound_values", "normalise_observations", "normalise_returns"]
 

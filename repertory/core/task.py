@@ -7,10 +7,10 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Tree
-from repertory.core.envs import goals
-from repertory.core.envs.actions import MixedActions
-from repertory.core.envs.spaces import describe, map_space
 from repertory.core.errors import SpaceError, UsageError
+from repertory.core.spaces import describe, map_space
+from repertory.envs import goals
+from repertory.envs.actions import MixedActions
 
 __all__ = ["MixedActions", "Task"]
 

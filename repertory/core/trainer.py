@@ -12,10 +12,10 @@ import optax
 from repertory.core import gradient_check
 from repertory.core.agent import Context, Report
 from repertory.core.chunk import Array, Tree
-from repertory.core.compute import devices
 from repertory.core.errors import UsageError, suggest
 from repertory.core.nets import Bound, Network, Variables
 from repertory.core.optimisers import norm
+from repertory.runtime import devices
 
 __all__ = ["Loss", "Objective", "Target", "Trainer", "TrainerState"]
 

@@ -14,9 +14,9 @@ import pytest
 from gymnasium import spaces
 
 import repertory
-from repertory.core.envs import masks
+from repertory.envs import masks
 from repertory.launch.lookup import catalogue
-from repertory.launch.runs import preflight
+from repertory.workflows import preflight
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 STEPS = {

@@ -15,9 +15,9 @@ import repertory
 from repertory.agents import her
 from repertory.core import Agent, Policy, Replay, Report
 from repertory.core.hindsight import Episode, GoalFunctions, Stretch
-from repertory.core.loops import relabelling
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.node import Node
+from repertory.loops import relabelling
 
 pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -171,7 +171,7 @@ def test_with_no_ratio_copies_are_no_part_of_the_warm_up_and_the_policy_can_be_r
     assert repertory.resume(tmp_path, steps=1300).updates > 0
     observation, _ = goal_envs.Grid().reset(seed=0)
     action = repertory.load_policy(tmp_path)(observation)
-    monkeypatch.setattr("repertory.core.acting.export.deserialize", None)
+    monkeypatch.setattr("repertory.acting.policy_step.deserialize", None)
     assert repertory.load_policy(tmp_path)(observation) == action
 
 

@@ -11,13 +11,13 @@ import harness
 import pytest
 from gymnasium.spaces import Discrete
 
+from repertory.cli import dispatch
+from repertory.envs.spec import EnvInfo
 from repertory.launch import cli
-from repertory.launch.cli import dispatch
 from repertory.launch.lookup import catalogue
-from repertory.launch.lookup.env_info import EnvInfo
-from repertory.launch.runs import defaults
-from repertory.launch.settings import fields
-from repertory.launch.settings.run_settings import RunSettings
+from repertory.settings import fields
+from repertory.settings.run_settings import RunSettings
+from repertory.workflows import defaults
 
 ROOT = harness.ROOT
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])

@@ -16,7 +16,7 @@ import pytest
 
 import repertory
 from repertory.core import Chunk
-from repertory.core.storage import saved_replay
+from repertory.data.replay import saved_replay
 from repertory.launch import cli
 from repertory.launch.lookup import agent_names, catalogue
 

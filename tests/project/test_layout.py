@@ -8,8 +8,8 @@ import harness
 import pytest
 import tomlkit
 
-from repertory.launch.launchers.registry import LAUNCHERS
-from repertory.launch.settings.run_settings import RunSettings
+from repertory.launch.registry import LAUNCHERS
+from repertory.settings.run_settings import RunSettings
 
 PACKAGE = harness.ROOT / "repertory"
 FOLDERS = sorted({file.parent.relative_to(PACKAGE) for file in PACKAGE.glob("*/*/**/*.py")})

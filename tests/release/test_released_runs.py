@@ -11,8 +11,8 @@ import pytest
 
 import repertory
 from repertory.agents import ppo
-from repertory.launch.job import resolve
-from repertory.launch.runs import resuming
+from repertory.job import resolve
+from repertory.workflows import resuming
 
 RELEASE = harness.FIXTURES / "release-0.1.0"
 

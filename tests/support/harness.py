@@ -18,17 +18,16 @@ import psutil
 
 import repertory
 from repertory.core.acting import policy_step
-from repertory.core.compute import seeds
-from repertory.core.loops.actor import Actor
-from repertory.core.loops.evaluator import evaluate
-from repertory.core.loops.learner import Learner
-from repertory.core.replay.in_memory import MemoryClient, MemoryServer
 from repertory.core.run.node import Node
-from repertory.core.storage import checkpoint, file_io
-from repertory.launch.base import cleanup
-from repertory.launch.launchers.processes.replay_socket import ReplayListener, SocketClient
-from repertory.launch.runs import preflight, training
+from repertory.data.replay.in_memory import MemoryClient, MemoryServer
+from repertory.launch.processes.shared_memory import ReplayListener, SocketClient
 from repertory.launch.settings import overrides
+from repertory.loops.actor import Actor
+from repertory.loops.evaluator import evaluate
+from repertory.loops.learner import Learner
+from repertory.runtime import cleanup, file_io, seeds
+from repertory.store import checkpoint
+from repertory.workflows import preflight, training
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]
@@ -74,12 +73,12 @@ class Services:
             path = os.path.join(self._stack.enter_context(tempfile.TemporaryDirectory()), "socket")
             ReplayListener(path, MemoryServer(table, seed=0), in_thread)
             return lambda: self._stack.enter_context(contextlib.closing(SocketClient(path)))
-        from repertory.core.replay import reverb_service, reverb_sockets
+        from repertory.data.replay import reverb_extension, reverb_service
 
         folder = self._stack.enter_context(cleanup.private_folder())
         self._stack.callback(reverb_service.serve(table, folder, tempfile.mkdtemp(dir=self._folder)).stop)
         return lambda: self._stack.enter_context(
-            contextlib.closing(reverb_service.ReverbClient(reverb_sockets.path_in(folder)))
+            contextlib.closing(reverb_service.ReverbClient(reverb_extension.path_in(folder)))
         )
 
 

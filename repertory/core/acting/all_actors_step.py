@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from repertory.core.acting.policy_runner import CompiledStep
+from repertory.acting.policy_runner import CompiledStep
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Tree
-from repertory.core.compute.background_compile import BackgroundCompile
 from repertory.core.selection import where_rows
+from repertory.runtime.xla import BackgroundCompile
 
 
 class AllActorsStep:

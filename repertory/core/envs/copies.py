@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from repertory.core.activity import Activity, doing, note_progress
-from repertory.core.envs.adapters.dm_env_adapter import FromDmEnv
-from repertory.core.envs.vector_envs import OneOfBatch
 from repertory.core.errors import one_line
+from repertory.envs.adapters.dm_env import FromDmEnv
+from repertory.envs.vector_envs import OneOfBatch
+from repertory.runtime.nodes import Activity, doing, note_progress
 
 
 class Copies(NamedTuple):

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from repertory.core.chunk import Tree
-from repertory.core.envs import changes
-from repertory.core.envs.batch import Finished
-from repertory.core.envs.multi_agent import playing
-from repertory.core.loops import collectors, game_collector
-from repertory.core.run.actor_setup import ActorSetup
 from repertory.core.run.node import Node
+from repertory.envs import curriculum, playing
+from repertory.envs.batch import Finished
+from repertory.job.actor_setup import ActorSetup
+from repertory.loops import collectors, game_collector
 
 
 class Rollout:
@@ -41,7 +40,7 @@ class Rollout:
                 for each in self._collectors:
                     each.runner.start(0)
             self.close = stack.pop_all().close
-        self._change_applier = changes.ChangeApplier(
+        self._change_applier = curriculum.ChangeApplier(
             each.envs.member(i) for each in self._collectors for i in range(len(each.envs))
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from repertory.core.chunk import Tree
 from repertory.core.replay import messages
 from repertory.core.replay.messages import ParameterHeader
-from repertory.core.replay.service import Client, Status
+from repertory.data.replay.service import Client, Status
 
 
 class Subscriber:

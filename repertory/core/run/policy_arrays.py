@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core.acting import inspection, policy_step
+from repertory.acting import inspection
+from repertory.core.acting import policy_step
 from repertory.core.agent import Agent, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.run.self_play import Pool
 from repertory.core.sources import Replay
-from repertory.core.storage.trees import is_key
 from repertory.core.task import Task
 from repertory.core.trainer import TrainerState
+from repertory.runtime.trees import is_key
 
 
 def _read_by_policy(agent: Agent, task: Task, state: Tree) -> set[int]:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from repertory.core.agent import Agent, Context, Policy
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.envs.multi_agent.roster import OPPONENT_KEY, PLAYER_KEY
 from repertory.core.selection import where_rows
+from repertory.envs.roster import OPPONENT_KEY, PLAYER_KEY
 
 
 class Pool(NamedTuple):

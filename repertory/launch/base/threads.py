@@ -4,7 +4,7 @@ import os
 
 import jax
 
-from repertory.core.run.experiment import Experiment
+from repertory.job.experiment import Experiment
 from repertory.launch.base import cores
 
 _DISPATCH = "jax_cpu_enable_async_dispatch"

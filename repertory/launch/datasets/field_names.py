@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from repertory.core.errors import UsageError
-from repertory.launch.datasets.columns import FIELDS, Column, Columns
+from repertory.data.datasets.columns import FIELDS, Column, Columns
 
 # Other spellings, in order of preference. Case and punctuation are ignored.
 _SPELLINGS = {

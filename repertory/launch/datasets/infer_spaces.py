@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core.envs import masks
-from repertory.core.envs.actions import choice_sizes
-from repertory.core.envs.space_json import from_json
 from repertory.core.errors import UsageError
-from repertory.launch.datasets import convert
-from repertory.launch.datasets.buffers import BY_ENV_CURE
-from repertory.launch.datasets.columns import Columns
-from repertory.launch.lookup.env_info import EnvInfo
+from repertory.data.datasets import convert
+from repertory.data.datasets.buffers import BY_ENV_CURE
+from repertory.data.datasets.columns import Columns
+from repertory.envs import masks
+from repertory.envs.actions import choice_sizes
+from repertory.envs.space_json import from_json
+from repertory.envs.spec import EnvInfo
 
 # An integer observation with a wider range than this is treated as a Box, and not as Discrete.
 _MAX_DISCRETE_RANGE = 1000

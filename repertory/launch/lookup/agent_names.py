@@ -4,10 +4,10 @@ import importlib
 import inspect
 
 from repertory.core.errors import UsageError, suggest
+from repertory.job.agent_lookup import WithAddOn
 from repertory.launch.lookup import catalogue
-from repertory.launch.lookup.add_ons import WithAddOn
 from repertory.launch.lookup.factories import Factory, default_config
-from repertory.launch.lookup.user_code import find_function, import_code
+from repertory.runtime.user_code import find_function, import_code
 
 
 def _find(name: str, kind: str, built_in: dict[str, str], function: str) -> Factory:

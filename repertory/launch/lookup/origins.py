@@ -7,8 +7,8 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
+from repertory.job.agent_lookup import WithAddOn
 from repertory.launch.lookup import catalogue
-from repertory.launch.lookup.add_ons import WithAddOn
 from repertory.launch.lookup.factories import Factory
 
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from repertory.core.envs.wrappers import Wrapper
 from repertory.core.errors import UsageError
+from repertory.envs.wrappers import Wrapper
 from repertory.launch.lookup import origins
-from repertory.launch.lookup.user_code import find_function, import_code
+from repertory.runtime.user_code import find_function, import_code
 
 _SPEC = re.compile(r"(?P<where>.+?):(?P<name>[^\W\d]\w*)\s*(?:=(?P<arguments>.*))?", re.DOTALL)
 

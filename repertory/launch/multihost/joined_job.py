@@ -12,15 +12,17 @@ from typing import Any
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.errors import UsageError, one_line
-from repertory.core.run.experiment import Experiment
+from repertory.envs import names
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
+from repertory.job.resolve import resolve
 from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.job.job import Job
-from repertory.launch.job.resolve import resolve
-from repertory.launch.launchers.launchpad import connection
-from repertory.launch.lookup import catalogue, env_names, named_code, wrapper_names
-from repertory.launch.multihost.serving import SHARED_SETTINGS
-from repertory.launch.settings import fields
-from repertory.launch.settings.run_settings import RunSettings
+from repertory.launch.launchpad import connection
+from repertory.launch.launchpad.serving import SHARED_SETTINGS
+from repertory.launch.lookup import catalogue, wrapper_names
+from repertory.settings import fields
+from repertory.settings.run_settings import RunSettings
+from repertory.store import named_code
 
 _FROM_SERVER = "The server's "
 
@@ -35,7 +37,7 @@ def _servers_env(name: Any) -> EnvSpec:
     if not (isinstance(name, str) and named_code.is_plain_id(name)):
         raise UsageError("The run has a custom environment. Give it here too, with --env file.py:factory.")
     try:
-        return env_names.registered_spec(name)
+        return names.registered_spec(name)
     except UsageError as error:
         raise UsageError(f"{error} If the run's environment is your own, give it with --env.") from error
 

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from repertory.core.replay.service import Unavailable
-from repertory.launch.launchers.launchpad import connection
+from repertory.data.replay.service import Unavailable
+from repertory.launch.launchpad import connection
 
 if TYPE_CHECKING:
-    from repertory.core.replay.reverb_service import ReverbClient
-    from repertory.launch.launchers.launchpad.forwarding import Tunnel
+    from repertory.data.replay.reverb_service import ReverbClient
+    from repertory.launch.launchpad.forwarding import Tunnel
 
 
 class Poller:

@@ -6,12 +6,12 @@ import time
 from typing import Any
 
 from repertory.core.errors import UsageError
-from repertory.core.replay.service import Unavailable
-from repertory.launch.base.console import say
-from repertory.launch.launchers.launchpad import connection
-from repertory.launch.launchers.launchpad.forwarding import Tunnel
+from repertory.data.replay.service import Unavailable
+from repertory.launch.launchpad import connection
+from repertory.launch.launchpad.forwarding import Tunnel
 from repertory.launch.multihost.polling import Poller
-from repertory.launch.records.result import RunFailed
+from repertory.runtime.console import say
+from repertory.store.result import RunFailed
 
 _AWAY_SECONDS = 5.0
 _ATTEMPT_SECONDS = 30.0

@@ -8,23 +8,22 @@ import threading
 import time
 from typing import Any
 
-from repertory.core.activity import Activity, doing
-from repertory.core.compute.devices import Devices
 from repertory.core.errors import one_line
-from repertory.core.loops.compiled.seed_learner import SeedLearner
-from repertory.core.loops.learner import Learner
-from repertory.core.replay.service import Client, Unavailable
-from repertory.core.run.dataset_sampler import DatasetSampler
-from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Replay
-from repertory.core.storage import checkpoint
-from repertory.launch.job.job import Job
+from repertory.data.datasets.sampler import DatasetSampler
+from repertory.data.replay.service import Client, Unavailable
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.messages import Notice, Send
 from repertory.launch.nodes.profiler import Profiler
-from repertory.launch.records import curriculum, run_folder
-from repertory.launch.records.result import RunFailed
-from repertory.launch.settings import settings_file
+from repertory.loops.compiled.seed_learner import SeedLearner
+from repertory.loops.learner import Learner
+from repertory.runtime.devices import Devices
+from repertory.runtime.nodes import Activity, doing
+from repertory.settings import settings_file
+from repertory.store import callback, checkpoint, run_folder
+from repertory.store.result import RunFailed
 
 # The start of the name of the folder, beside the checkpoints, into which Reverb saves its tables.
 REVERB_SCRATCH = ".partial-reverb-"
@@ -192,7 +191,7 @@ class CheckpointingLearner(Checkpointing):
             start,
             sampler,
             job.run.launcher == "inline",
-            curriculum.Reader(job),
+            callback.Reader(job),
         )
         mention_hardware(learner.devices, send)
         super().__init__(job, experiment, learner, send)

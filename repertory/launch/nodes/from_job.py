@@ -8,19 +8,19 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from repertory.core.activity import Activity, doing
-from repertory.core.compute import seeds
-from repertory.core.replay.in_memory import MemoryServer
-from repertory.core.replay.service import Client
-from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
-from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.base import accelerators, allocator, threads
-from repertory.launch.job.job import Job
-from repertory.launch.job.resolve import OWN_DATASET
+from repertory.data.replay.in_memory import MemoryServer
+from repertory.data.replay.service import Client
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
+from repertory.job.resolve import OWN_DATASET
+from repertory.launch.base import allocator, threads
 from repertory.launch.nodes import heartbeat, workers
 from repertory.launch.nodes.main_loop import SupervisorLink, Work
 from repertory.launch.records import live_folder
+from repertory.runtime import machine, seeds
+from repertory.runtime.nodes import Activity, doing
+from repertory.store.checkpoint import StartPoint
 
 _FOR_THE_PROCESS = contextlib.ExitStack()
 
@@ -63,7 +63,7 @@ def set_up(
     heartbeat.follow_jax_if_imported()
     if node.role != "learner":  # The learner needs asynchronous calls, to fetch a batch during an update.
         threads.call_directly()
-    accelerators.skip_plugins_if_cpu_only()
+    machine.skip_plugins_if_cpu_only()
     allocator.keep_freed_memory()
     with doing(Activity.LOADING):
         with seeds.importing():

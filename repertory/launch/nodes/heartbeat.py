@@ -7,8 +7,8 @@ import threading
 import traceback
 from typing import Any
 
-from repertory.core import activity
-from repertory.core.activity import Activity
+from repertory.runtime import nodes
+from repertory.runtime.nodes import Activity
 
 # JAX reports the start and the end of all tracing, lowering and compiling under names that begin so.
 _JAX_COMPILE_EVENTS = "/jax/core/compile/"
@@ -26,13 +26,13 @@ def _follow_jax() -> None:
 
     def on_start(event: str, value: float, **_: Any) -> None:
         if event.startswith(_JAX_COMPILE_EVENTS):
-            activity.declared().append(Activity.COMPILING)
+            nodes.declared().append(Activity.COMPILING)
 
     def on_end(event: str, duration_secs: float, **_: Any) -> None:
-        if event.startswith(_JAX_COMPILE_EVENTS) and activity.declared()[-1:] == [Activity.COMPILING]:
-            activity.declared().pop()
-            if not activity.declared():
-                activity.slow_work_has_ended.set()
+        if event.startswith(_JAX_COMPILE_EVENTS) and nodes.declared()[-1:] == [Activity.COMPILING]:
+            nodes.declared().pop()
+            if not nodes.declared():
+                nodes.slow_work_has_ended.set()
 
     jax.monitoring.register_scalar_listener(on_start)
     jax.monitoring.register_event_duration_secs_listener(on_end)
@@ -48,8 +48,8 @@ class ProgressMonitor:
 
     def __init__(self) -> None:
         follow_jax_if_imported()
-        self._thread_id, self._declared = threading.get_ident(), activity.declared()
-        self._milestones = activity.milestones()
+        self._thread_id, self._declared = threading.get_ident(), nodes.declared()
+        self._milestones = nodes.milestones()
         self._steps = self._useful_steps = 0
         self._last_progress = 0, self._milestones[0]
         self.worker: Any = None

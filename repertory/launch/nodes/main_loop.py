@@ -12,15 +12,15 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from repertory.core.activity import Activity, slow_work_has_ended
 from repertory.core.errors import UsageError
-from repertory.core.replay.in_memory import MemoryClient
-from repertory.core.replay.service import Client, ReplayRestarted, Unavailable
 from repertory.core.run.node import Node
+from repertory.data.replay.in_memory import MemoryClient
+from repertory.data.replay.service import Client, ReplayRestarted, Unavailable
 from repertory.launch.nodes import heartbeat, messages
 from repertory.launch.nodes.backoff import Backoff
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS, Message
-from repertory.launch.records.result import RunFailed
+from repertory.runtime.nodes import Activity, slow_work_has_ended
+from repertory.store.result import RunFailed
 
 _LONGEST_SLEEP = {"learner": 0.02, "actor": 0.02, "evaluator": HEARTBEAT_SECONDS / 2}
 # The count in replay's status that an idle node waits on. The evaluator skips most parameters, so it polls.

@@ -8,8 +8,8 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from repertory.core.activity import Activity
 from repertory.core.replay import messages as framing
+from repertory.runtime.nodes import Activity
 
 HEARTBEAT_SECONDS = 0.25
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jax
 
-from repertory.core.activity import Activity, doing
+from repertory.runtime.nodes import Activity, doing
 
 _FIRST_CALL, _LAST_CALL = 3, 13
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from repertory.core.loops.actor import Actor
-from repertory.core.loops.evaluator import Evaluator
-from repertory.core.run.dataset_sampler import DatasetSampler
-from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
-from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.job.job import Job
+from repertory.data.datasets.sampler import DatasetSampler
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.checkpointing import CheckpointingLearner
 from repertory.launch.nodes.main_loop import Worker
 from repertory.launch.nodes.messages import Send
+from repertory.loops.actor import Actor
+from repertory.loops.evaluator import Evaluator
+from repertory.store.checkpoint import StartPoint
 
 
 def nodes_of(job: Job) -> list[Node]:

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from repertory.core.compute import seeds
-from repertory.core.envs.batch import FIRST, PAUSED, Finished
-from repertory.core.envs.multi_agent import playing
-from repertory.core.envs.multi_agent.game import Game
-from repertory.core.envs.multi_agent.games import Games
-from repertory.core.envs.multi_agent.playing import Play
-from repertory.core.envs.multi_agent.roster import Roster
-from repertory.core.envs.spaces import describe
 from repertory.core.errors import UsageError, suggest
-from repertory.core.loops import evaluator
-from repertory.launch.base.console import say
+from repertory.core.spaces import describe
+from repertory.envs import playing
+from repertory.envs.adapters.pettingzoo import Game
+from repertory.envs.batch import FIRST, PAUSED, Finished
+from repertory.envs.games import Games
+from repertory.envs.playing import Play
+from repertory.envs.roster import Roster
 from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.policies.saved_policy import SavedPolicy
+from repertory.loops import evaluator
+from repertory.runtime import seeds
+from repertory.runtime.console import say
+from repertory.store.saved_policy import SavedPolicy
 
 
 def _as_play(policy: SavedPolicy, roster: Roster) -> Play:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from repertory.core.storage import checkpoint
+from repertory.store import checkpoint
 
 
 def checkpoint_beside(policy: Path) -> Path | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from repertory.launch.policies.saved_policy import SavedPolicy
+from repertory.store.saved_policy import SavedPolicy
 
 
 def _act(saved: SavedPolicy, observation: Any, mask: Any) -> Any:

@@ -6,15 +6,13 @@ from pathlib import Path
 
 import jax
 
-from repertory.core.loops import fused_update
-from repertory.core.run.experiment import Experiment
-from repertory.core.storage import checkpoint
-from repertory.launch.base.console import say
-from repertory.launch.job.job import Job
-from repertory.launch.policies import policy_files
-from repertory.launch.policies.saving import PolicyWriter
-from repertory.launch.records import run_folder
-from repertory.launch.records.result import Result
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
+from repertory.loops import fused_update
+from repertory.runtime.console import say
+from repertory.store import checkpoint, policy_files, run_folder
+from repertory.store.policy_writer import PolicyWriter
+from repertory.store.result import Result
 
 
 def ensure_policy(job: Job, experiment: Experiment, saved: Path, result: Result) -> Result:

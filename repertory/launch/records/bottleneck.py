@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from repertory.core.loops.metrics import PARTS
+from repertory.loops.metrics import PARTS
 
 _SETTINGS = {"replay": ("pack", "length"), "update": ("replay_ratio", "epochs", "batch", "hidden")}
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from repertory.core.errors import UsageError
-from repertory.launch.records.curriculum import ActorEnvs
+from repertory.store.callback import ActorEnvs
 
 if TYPE_CHECKING:
-    from repertory.launch.job.job import Job
+    from repertory.job.job import Job
 
 Callback = Callable[..., object] | str | None
 
@@ -18,7 +18,7 @@ def _find(callback: Any) -> Callable[..., object] | None:
         return callback
     if not (isinstance(callback, str) and ":" in callback):
         raise UsageError(f"callback should be a function, or file.py:function, not {callback!r}.")
-    from repertory.launch.lookup.user_code import find_function, import_code
+    from repertory.runtime.user_code import find_function, import_code
 
     where, _, name = callback.rpartition(":")
     return find_function(import_code(where), where, name)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from repertory.launch.records import json_lines
+from repertory.runtime import files
 
 NAME = "metrics.jsonl"
 COUNTS = ("env_steps", "updates", "seconds")
@@ -20,5 +20,5 @@ def has_counts(row: Mapping[str, Any]) -> bool:
     return is_number(row.get("env_steps")) and is_number(row.get("updates")) and is_number(row.get("seconds"))
 
 
-def rows(out: Path) -> Iterator[json_lines.Row]:
-    return filter(has_counts, json_lines.read(out / NAME))
+def rows(out: Path) -> Iterator[files.Row]:
+    return filter(has_counts, files.read(out / NAME))

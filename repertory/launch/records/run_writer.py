@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from repertory.core.run.plan import Plan
-from repertory.core.storage import file_io
-from repertory.launch.base.console import say
-from repertory.launch.records import bottleneck, json_lines, metrics_file, run_folder
+from repertory.data.plan import Plan
+from repertory.launch.records import bottleneck, metrics_file
 from repertory.launch.records.callback import Caller
-from repertory.launch.records.display import Display
 from repertory.launch.records.live_folder import location
-from repertory.launch.records.result import Result
 from repertory.launch.records.tensorboard import EventFile
+from repertory.launch.supervision.display import Display
+from repertory.runtime import file_io, files
+from repertory.runtime.console import say
+from repertory.store import run_folder
+from repertory.store.result import Result
 
 
 class RunWriter:
@@ -30,7 +31,7 @@ class RunWriter:
     def __init__(self, out: Path, plan: Plan, caller: Caller, live_display: bool) -> None:
         self._out, self._plan, self._caller = out, plan, caller
         self._metrics_file, self._history_file = out / metrics_file.NAME, out / "history.jsonl"
-        self._history = list(json_lines.read(self._history_file))
+        self._history = list(files.read(self._history_file))
         # The clock of a resumed run goes on from its last row.
         seconds_before = max((row["seconds"] for row in metrics_file.rows(out)), default=0)
         self._clock_start = caller.started - seconds_before
@@ -58,7 +59,7 @@ class RunWriter:
         """Records a restart or a resume."""
         self._history.append({"event": event, "seconds": self._seconds(), **self.counts, **fields})
         with self.tolerating_disk_errors("history.jsonl"):
-            json_lines.append(self._history_file, self._history[-1:])
+            files.append(self._history_file, self._history[-1:])
 
     def write_metrics(self, fields: Mapping[str, Any]) -> None:
         """Adds a row. An evaluation's has no counts, and takes the present ones so that they never fall."""
@@ -74,7 +75,7 @@ class RunWriter:
         }
         counts = (row.get(f"eval_{name}", row[name]) for name in self.counts)
         with self.tolerating_disk_errors("the metrics"):
-            json_lines.append(self._metrics_file, [row])
+            files.append(self._metrics_file, [row])
             self._tensorboard.add(self._plan.position(*counts), curves)
         self._display.update(row, learning=is_learning)
         self._caller.hear(row)
@@ -87,17 +88,17 @@ class RunWriter:
         `with_envs`, which will take those steps again.
         """
         kept, limit = 0, updates if env_steps or updates else -1
-        for row in json_lines.read(self._metrics_file):
+        for row in files.read(self._metrics_file):
             if metrics_file.has_counts(row):
                 if row["updates"] > limit or (with_envs and row["env_steps"] > env_steps):
                     break
                 env_steps = max(env_steps, int(row["env_steps"]))
             kept += 1
         with self.tolerating_disk_errors("metrics.jsonl"):
-            if abandoned := list(itertools.islice(json_lines.read(self._metrics_file), kept, None)):
-                json_lines.append(self._out / "logs/abandoned-metrics.jsonl", abandoned)
+            if abandoned := list(itertools.islice(files.read(self._metrics_file), kept, None)):
+                files.append(self._out / "logs/abandoned-metrics.jsonl", abandoned)
             self._tensorboard.forget_after(self._plan.position(env_steps, updates))
-        json_lines.keep_first(self._metrics_file, kept)
+        files.keep_first(self._metrics_file, kept)
         self.counts = self.initial_counts = {"env_steps": env_steps, "updates": updates}
         self._display.reset_rates()
         return env_steps

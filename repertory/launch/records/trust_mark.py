@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from repertory.core.errors import UsageError
-from repertory.core.storage import file_io
 from repertory.launch.base import user_secrets
-from repertory.launch.lookup.named_code import Named
+from repertory.runtime import file_io
+from repertory.store.named_code import Named
 
 FILE_NAME = "trusted-code.json"
 SECRET_NAME = "run-folder-secret"

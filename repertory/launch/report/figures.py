@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from repertory.launch.base.console import say
-from repertory.launch.report import charts
-from repertory.launch.report.run_groups import COUNT_NAMES, SUCCESS_RATES, Group
+from repertory.runtime.console import say
+from repertory.workflows.report import charts
+from repertory.workflows.report.run_groups import COUNT_NAMES, SUCCESS_RATES, Group
 
 _STYLE = {
     # Users' names are neither mathematics nor TeX, and they stay text that can be searched and edited.

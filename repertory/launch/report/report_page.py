@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
-from repertory.launch.report import charts
-from repertory.launch.report.run_groups import COUNT_NAMES, RETURNS, Group, Run, titles
+from repertory.workflows.report import charts
+from repertory.workflows.report.run_groups import COUNT_NAMES, RETURNS, Group, Run, titles
 
 _COUNTS = ("env_steps", "updates", "seconds", "episodes", "epoch", "eval_env_steps", "eval_updates")
 _RATES = {"steps_per_second": "Steps a second", "updates_per_second": "Updates a second"}

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from repertory.launch.records import metrics_file, run_folder
+from repertory.launch.records import metrics_file
 from repertory.launch.records.metrics_file import COUNTS
-from repertory.launch.report import run_groups
-from repertory.launch.report.run_groups import Group
+from repertory.store import run_folder
+from repertory.workflows.report import run_groups
+from repertory.workflows.report.run_groups import Group
 
 _HEADER = ("group", "env", "metric", *COUNTS, "interquartile_mean", "low", "high", "seeds")
 

@@ -15,19 +15,19 @@ import numpy as np
 
 from repertory.core.acting import policy_step
 from repertory.core.agent import Agent, datasets, main_source
-from repertory.core.compute import seeds
-from repertory.core.envs import goals
 from repertory.core.errors import SpaceError, UsageError
 from repertory.core.sources import Dataset, Replay
 from repertory.core.task import Task
+from repertory.envs import goals
+from repertory.envs.spec import EnvInfo
 from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.lookup import agent_names, factories
-from repertory.launch.lookup.env_info import EnvInfo
 from repertory.launch.policies.loading import LoadedPolicy
 from repertory.launch.records.callback import Caller
-from repertory.launch.runs import probes, training
 from repertory.launch.settings import overrides
-from repertory.launch.settings.run_settings import RunSettings
+from repertory.runtime import seeds
+from repertory.settings.run_settings import RunSettings
+from repertory.workflows import check_agent, training
 
 _UPDATES, _MOST_STEPS = 2_000, 40_000
 _HINTS = {
@@ -74,7 +74,7 @@ class _AgentUnderTest:
 
     def build(self, probe: gymnasium.Env) -> tuple[Agent, Task] | None:
         """The agent for a probe, with its Task, or None if the agent cannot serve the probe's actions."""
-        env = probes.WithGoals(probe) if self._needs_goals else probe
+        env = check_agent.WithGoals(probe) if self._needs_goals else probe
         functions = tuple(goals.find_functions(env))
         task = EnvInfo(None, env.observation_space, env.action_space, 3, goal_functions=functions).task()
         try:
@@ -94,7 +94,7 @@ class _AgentUnderTest:
         assert built is not None
 
         def make_env() -> Any:
-            return probes.WithGoals(make_probe()) if needs_goals else make_probe()
+            return check_agent.WithGoals(make_probe()) if needs_goals else make_probe()
 
         options: dict[str, Any] = {"steps": _budget(built[0]), "launcher": "inline", **self._flags}
         self.steps, source = options["steps"], main_source(built[0])[1]
@@ -102,7 +102,9 @@ class _AgentUnderTest:
             raise UsageError(f"--steps should be well above the agent's warm-up of {source.warmup:,}.")
         options["eval_episodes"] = 10 * (getattr(self._config, "schedule", None) == "plateau")
         if sources := datasets(built[0]).values():
-            options["dataset"] = probes.demonstrations(make_env, any(source.rewards for source in sources))
+            options["dataset"] = check_agent.demonstrations(
+                make_env, any(source.rewards for source in sources)
+            )
 
         def make_limited_env() -> gymnasium.Env:
             return gymnasium.wrappers.TimeLimit(make_env(), 3)
@@ -114,16 +116,16 @@ class _AgentUnderTest:
 
 def _verdicts(tested: _AgentUnderTest) -> Iterator[tuple[str, bool | str]]:
     """Each ability, with whether the agent has it, or with the reason that it is not tested."""
-    continuous = tested.build(probes.Choices(False)) is None
-    if (built := tested.build(probes.Choices(continuous))) is None:
+    continuous = tested.build(check_agent.Choices(False)) is None
+    if (built := tested.build(check_agent.Choices(continuous))) is None:
         raise UsageError("The probes have Discrete or Box actions, and this agent serves neither.")
-    yield from tested.train_on(functools.partial(probes.Choices, continuous)).items()
-    if tested.build(probes.Aim()):
-        yield from tested.train_on(probes.Aim).items()
+    yield from tested.train_on(functools.partial(check_agent.Choices, continuous)).items()
+    if tested.build(check_agent.Aim()):
+        yield from tested.train_on(check_agent.Aim).items()
     else:
         yield "several action dimensions", "it takes no Box actions"
     if _has_memory(*built):
-        yield from tested.train_on(functools.partial(probes.Recall, continuous)).items()
+        yield from tested.train_on(functools.partial(check_agent.Recall, continuous)).items()
     else:
         yield "memory", "its policy keeps none"
 

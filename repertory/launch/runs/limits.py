@@ -8,12 +8,12 @@ import sys
 import jax
 
 from repertory.core.errors import UsageError
-from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Replay, Source
+from repertory.job.experiment import Experiment
 from repertory.launch.base import memory_limit
-from repertory.launch.base.console import Say
-from repertory.launch.launchers.registry import LAUNCHERS
-from repertory.launch.settings.run_settings import MOST_ENVS, RunSettings
+from repertory.launch.registry import LAUNCHERS
+from repertory.runtime.console import Say
+from repertory.settings.run_settings import MOST_ENVS, RunSettings
 
 _MOST_WINDOWS = 1_000_000
 _REVERB_BYTES_PER_ITEM = 1500

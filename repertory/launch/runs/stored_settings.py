@@ -7,14 +7,14 @@ from typing import Any
 
 import tomlkit
 
-from repertory.launch.job.job import Job
-from repertory.launch.job.resolve import OWN_DATASET
-from repertory.launch.launchers.registry import LAUNCHERS
+from repertory.envs.spec import EnvRules
+from repertory.job.job import Job
+from repertory.job.resolve import OWN_DATASET
 from repertory.launch.lookup import agent_names, factories
-from repertory.launch.lookup.env_info import EnvRules
-from repertory.launch.records import run_folder
-from repertory.launch.settings import fields, settings_file
+from repertory.launch.registry import LAUNCHERS
 from repertory.launch.supervision.recovery import VerifiedCheckpoint
+from repertory.settings import fields, settings_file
+from repertory.store import run_folder
 
 
 def at_checkpoint(saved: VerifiedCheckpoint) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from repertory.core.errors import UsageError, suggest
-from repertory.launch.settings import fields
-from repertory.launch.settings.run_settings import RunSettings
-from repertory.launch.settings.settings_file import read_file
+from repertory.settings import fields
+from repertory.settings.run_settings import RunSettings
+from repertory.settings.settings_file import read_file
 
 
 def apply(

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Protocol
 
 from repertory.core.run.node import Node
-from repertory.core.storage.checkpoint import StartPoint
 from repertory.launch.nodes.messages import Message
+from repertory.store.checkpoint import StartPoint
 
 
 @dataclasses.dataclass(frozen=True)

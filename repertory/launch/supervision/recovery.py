@@ -4,15 +4,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from repertory.core.errors import UsageError
-from repertory.core.run.experiment import Experiment
 from repertory.core.sources import Replay
-from repertory.core.storage import checkpoint
-from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.base.console import say
-from repertory.launch.job.job import Job
-from repertory.launch.records import run_folder
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
 from repertory.launch.records.live_folder import location
 from repertory.launch.supervision.run_state import RunState
+from repertory.runtime.console import say
+from repertory.store import checkpoint, run_folder
+from repertory.store.checkpoint import StartPoint
 
 
 class VerifiedCheckpoint(NamedTuple):

@@ -4,12 +4,12 @@ import time
 from pathlib import Path
 
 from repertory.core.run.node import Node
-from repertory.core.storage import checkpoint
-from repertory.launch.base.console import say
-from repertory.launch.job.job import Job
+from repertory.job.job import Job
 from repertory.launch.records.live_folder import location
-from repertory.launch.records.result import RunFailed
 from repertory.launch.records.run_writer import RunWriter
+from repertory.runtime.console import say
+from repertory.store import checkpoint
+from repertory.store.result import RunFailed
 
 _HEALTHY_SECONDS = 600.0
 

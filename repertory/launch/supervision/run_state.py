@@ -4,17 +4,17 @@ import hashlib
 import traceback
 from collections.abc import Mapping
 
-from repertory.core.run.experiment import Experiment
-from repertory.launch.base.console import say
-from repertory.launch.job.job import Job
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
 from repertory.launch.nodes import messages
-from repertory.launch.policies.saving import PolicyWriter
 from repertory.launch.records import metrics_file
 from repertory.launch.records.callback import Caller
 from repertory.launch.records.live_folder import location
-from repertory.launch.records.result import Result, RunFailed
 from repertory.launch.records.run_writer import RunWriter
 from repertory.launch.supervision.signals import StopSignals
+from repertory.runtime.console import say
+from repertory.store.policy_writer import PolicyWriter
+from repertory.store.result import Result, RunFailed
 
 
 class RunState:

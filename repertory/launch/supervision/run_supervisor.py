@@ -4,20 +4,20 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
-from repertory.core.activity import Activity
 from repertory.core.errors import UsageError
-from repertory.core.run.dataset_sampler import DatasetSampler
-from repertory.core.run.experiment import Experiment
-from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.base.console import say
-from repertory.launch.job.job import Job
+from repertory.data.datasets.sampler import DatasetSampler
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
 from repertory.launch.nodes import messages
-from repertory.launch.records.result import RunFailed
 from repertory.launch.supervision import recovery
 from repertory.launch.supervision.child import Command, Spawner
 from repertory.launch.supervision.restarts import Restarts
 from repertory.launch.supervision.run_state import RunState
 from repertory.launch.supervision.supervisor import Ending, NodeSupervisor, Watched
+from repertory.runtime.console import say
+from repertory.runtime.nodes import Activity
+from repertory.store.checkpoint import StartPoint
+from repertory.store.result import RunFailed
 
 # The time that an actor has to complete its rollout, once the learner is done.
 _LAST_ROLLOUT_SECONDS = 20.0

@@ -20,10 +20,10 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
-from repertory.core import activity
 from repertory.launch.base import command_line
-from repertory.launch.base.console import say
 from repertory.launch.supervision import gil_monitor
+from repertory.runtime import nodes
+from repertory.runtime.console import say
 
 _HANG_UP = getattr(signal, "SIGHUP", None)
 _TICK_SECONDS = 0.25
@@ -142,7 +142,7 @@ def may_end_process(seconds_overdue: float) -> bool:
     """
     if command_line.owns_process():
         return seconds_overdue >= 0
-    is_compiling = activity.declared_by_main_thread()[-1:] == [activity.Activity.COMPILING]
+    is_compiling = nodes.declared_by_main_thread()[-1:] == [nodes.Activity.COMPILING]
     return seconds_overdue >= _SCRIPTS_EXTRA_SECONDS and not (is_compiling or hasattr(sys, "ps1"))
 
 
@@ -175,7 +175,7 @@ def ending_the_process() -> Iterator[None]:
     except (KeyboardInterrupt, SystemExit) as stop:
         status = stop.code if isinstance(stop, SystemExit) else 128 + signal.SIGINT
         if isinstance(status, int) and status > 128:
-            if activity.is_compiling_in_background():  # XLA cannot be interrupted.
+            if nodes.is_compiling_in_background():  # XLA cannot be interrupted.
                 end_process(status)
             deadline = threading.Timer(_UNWIND_SECONDS, end_process, [status])
             deadline.daemon = True

@@ -1,7 +1,7 @@
 """Decides from a node's heartbeats whether it has stalled."""
 
-from repertory.core.activity import SLOW_WORK, Activity
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
+from repertory.runtime.nodes import SLOW_WORK, Activity
 
 # Compiling, loading and saving are allowed at least this long, however short the stall timeout is.
 SLOW_WORK_SECONDS = 600.0

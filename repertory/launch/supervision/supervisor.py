@@ -11,17 +11,17 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from repertory.core.activity import Activity
 from repertory.core.errors import UsageError
 from repertory.core.run.node import Node
-from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.job.job import Job
+from repertory.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
 from repertory.launch.records.live_folder import location
 from repertory.launch.supervision import pausing
 from repertory.launch.supervision.child import Child, Command, Spawner
 from repertory.launch.supervision.stall_timer import StallTimer
+from repertory.runtime.nodes import Activity
+from repertory.store.checkpoint import StartPoint
 
 # The time that an actor or the evaluator has to close its environments, once asked to stop.
 STOP_SECONDS = 2.5

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.core import Agent, Policy, Queue, Report
-from repertory.core.compute import convolutions, narrow_linear, xla
-from repertory.core.compute.background_compile import BackgroundCompile
+from repertory.core import Agent, Policy, Queue, Report, narrow_linear
+from repertory.core.compute import xla
+from repertory.runtime import convolutions
+from repertory.runtime.xla import BackgroundCompile
 
 
 def normal(seed, *shapes):
@@ -93,7 +94,7 @@ def test_convolutions_in_a_loop_are_laid_out_channels_last_with_the_same_results
 
 AFTER_A_LOOP = """
 import jax, jax.numpy as jnp
-from repertory.core.compute.background_compile import BackgroundCompile
+from repertory.runtime.xla import BackgroundCompile
 
 def function(x, w):
     w, x = jax.lax.fori_loop(0, 3, lambda _, pair: (jnp.tanh(pair[0]), pair[1] + 1), (w, x))
@@ -156,7 +157,7 @@ def test_a_state_may_hold_what_init_made_and_a_greedy_policy_may_drop_its_extras
 
 ENV_THAT_CALLS_JAX = """
 import os, gymnasium, jax, numpy as np
-from repertory.core.compute.background_compile import BackgroundCompile
+from repertory.runtime.xla import BackgroundCompile
 
 class Calling(gymnasium.Wrapper):
     def step(self, action):
@@ -185,7 +186,7 @@ def test_a_process_first_compiles_in_the_calling_thread():
     script = """
 import threading
 import jax
-from repertory.core.compute.background_compile import BackgroundCompile
+from repertory.runtime.xla import BackgroundCompile
 
 def note(event, *_, **__):
     if event.endswith("backend_compile_duration"):

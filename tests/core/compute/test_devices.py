@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.core.compute import seeds
-from repertory.core.loops import fused_update
 from repertory.launch import cli
+from repertory.loops import fused_update
+from repertory.runtime import seeds
 
 FOUR = {**os.environ, "XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"}
 COMPARE = """
@@ -21,7 +21,7 @@ import json, sys
 import harness, jax, numpy as np
 from repertory.core.loops import fused_update
 from repertory.core.compute import seeds
-from repertory.core.compute.devices import Devices
+from repertory.runtime.devices import Devices
 from repertory.core.run.node import Node
 from repertory.core.loops.rollout import Rollout
 

@@ -19,10 +19,10 @@ from gymnasium import spaces
 
 import repertory
 from repertory.core import networks
-from repertory.core.envs.batch import EnvBatch
-from repertory.core.envs.factory import EnvMaker
+from repertory.envs.batch import EnvBatch
+from repertory.envs.maker import EnvMaker
 from repertory.launch import cli
-from repertory.launch.runs import preflight
+from repertory.workflows import preflight
 
 FILE = harness.SUPPORT / "awkward_envs.py"
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

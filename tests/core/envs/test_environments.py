@@ -10,12 +10,12 @@ import pytest
 from gymnasium import spaces
 
 import repertory
-from repertory.core.envs.batch import FIRST, LAST, MID, EnvBatch
-from repertory.core.envs.factory import EnvMaker
-from repertory.core.loops.evaluator import STEP_CAP, Scores, evaluate
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.node import Node
+from repertory.envs.batch import FIRST, LAST, MID, EnvBatch
+from repertory.envs.maker import EnvMaker
 from repertory.launch import cli
+from repertory.loops.evaluator import STEP_CAP, Scores, evaluate
 
 
 def batch_of(factory, count=1, **kwargs):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import repertory
-from repertory.core.envs.episode_info import InfoMeans, numbers_in
+from repertory.envs.episodes import InfoMeans, numbers_in
 from repertory.launch import cli
 
 LEVELS = f"{harness.SUPPORT / 'levels.py'}"

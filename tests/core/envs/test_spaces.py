@@ -9,12 +9,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from repertory.core import Task, networks
-from repertory.core.envs import masks
-from repertory.core.envs.actions import Actions
-from repertory.core.envs.observations import Observations
-from repertory.core.envs.space_json import from_json, to_json
-from repertory.core.envs.spaces import leaves, pick
 from repertory.core.errors import UsageError
+from repertory.core.spaces import leaves, pick
+from repertory.envs import masks
+from repertory.envs.actions import Actions
+from repertory.envs.observations import Observations
+from repertory.envs.space_json import from_json, to_json
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 dtypes = st.sampled_from([np.float16, np.float32, np.float64, np.uint8, np.int16, np.int64, np.uint32])

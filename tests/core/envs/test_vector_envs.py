@@ -21,13 +21,13 @@ from gymnasium.wrappers import vector
 
 import repertory
 from repertory.core import Queue, Replay
-from repertory.core.envs.batch import EnvBatch, Row
-from repertory.core.envs.factory import EnvMaker
-from repertory.core.envs.vector_batch import VectorBatch
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.node import Node
+from repertory.envs import names
+from repertory.envs.batch import EnvBatch, Row
+from repertory.envs.maker import EnvMaker
+from repertory.envs.vector_batch import VectorBatch
 from repertory.launch import cli
-from repertory.launch.lookup import env_names
 
 pytestmark = pytest.mark.current
 FILE = harness.SUPPORT / "envs.py"
@@ -286,7 +286,7 @@ def test_envpool_is_seeded_knows_its_time_limit_and_names_a_mistyped_task():
 def test_an_id_that_the_user_has_registered_wins_over_envpool():
     gymnasium.register("envpool/Own-v0", envs.Constant)
     try:
-        assert env_names.find_env("envpool/Own-v0").entry_point is envs.Constant
+        assert names.find_env("envpool/Own-v0").entry_point is envs.Constant
     finally:
         del gymnasium.registry["envpool/Own-v0"]
 
@@ -310,7 +310,7 @@ def test_atari_batches_show_what_single_games_show(game, monkeypatch):
     preprocessing = functools.partial(gymnasium.wrappers.AtariPreprocessing, noop_max=0)
     monkeypatch.setattr(gymnasium.wrappers, "AtariPreprocessing", preprocessing)
     kwargs = {"repeat_action_probability": 0.0, "max_num_frames_per_episode": 1200}
-    make_env = EnvMaker(env_names.find_env(f"ALE/{game}-v5"), kwargs)
+    make_env = EnvMaker(names.find_env(f"ALE/{game}-v5"), kwargs)
     with (
         contextlib.closing(EnvBatch(make_env, [0])) as single,
         contextlib.closing(VectorBatch(make_env, [0])) as batch,

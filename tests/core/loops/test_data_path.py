@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 import repertory
 from repertory.core import Priority, Queue, Replay
 from repertory.core.errors import UsageError
-from repertory.core.loops import fused_update
-from repertory.core.loops.learner import Learner
 from repertory.core.loops.rollout import Rollout
-from repertory.core.replay.in_memory import MemoryClient, MemoryServer
-from repertory.core.replay.service import Status
 from repertory.core.run.node import Node
-from repertory.core.run.plan import Plan
-from repertory.core.storage.checkpoint import StartPoint
+from repertory.data.plan import Plan
+from repertory.data.replay.in_memory import MemoryClient, MemoryServer
+from repertory.data.replay.service import Status
+from repertory.loops import fused_update
+from repertory.loops.learner import Learner
+from repertory.store.checkpoint import StartPoint
 
 
 @pytest.mark.parametrize("max_lag", [0, 2])

@@ -13,9 +13,9 @@ import pytest
 import repertory
 from repertory.core import Agent, Chunk, Context, Dataset, Policy, Replay, Report, normalise
 from repertory.core.loops.rollout import Rollout
-from repertory.core.run.dataset_sampler import DatasetSampler
 from repertory.core.run.node import Node
 from repertory.core.sources import RUNNING_RETURN
+from repertory.data.datasets.sampler import DatasetSampler
 
 pytestmark = pytest.mark.current
 KEY = jax.random.PRNGKey(0)

@@ -9,10 +9,10 @@ import pytest
 import repertory
 from repertory.core.replay import messages
 from repertory.core.replay.priorities import PriorityScale, importance_weights
-from repertory.core.replay.service import MAX_EVENTS, Table, Unavailable
 from repertory.core.replay.subscriber import Subscriber
-from repertory.core.run.plan import Plan
 from repertory.core.sources import Queue, Replay
+from repertory.data.plan import Plan
+from repertory.data.replay.service import MAX_EVENTS, Table, Unavailable
 
 
 def unlimited(size=100, **fields):
@@ -159,7 +159,7 @@ def test_importance_weights_undo_the_bias_more_as_the_run_goes_on():
 
 @pytest.mark.reverb
 def test_a_reverb_client_does_not_wait_for_an_absent_server():
-    from repertory.core.replay import reverb_service
+    from repertory.data.replay import reverb_service
 
     with pytest.raises(Unavailable):
         reverb_service.ReverbClient("/nowhere/socket")

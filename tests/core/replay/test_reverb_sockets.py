@@ -8,7 +8,7 @@ START = """
 import os, sys, numpy, psutil
 from repertory.core.replay import reverb_service, reverb_sockets
 from repertory.core.replay.reverb_extension import reverb
-from repertory.core.replay.service import Table
+from repertory.data.replay.service import Table
 
 def serve():
     return reverb_service.serve(Table(item_bytes=1, size=9, min_diff=-9, max_diff=9), sys.argv[1], "scratch")
@@ -20,7 +20,7 @@ def ports():
 
 @pytest.fixture
 def run(tmp_path):
-    from repertory.launch.base import cleanup
+    from repertory.runtime import cleanup
 
     def run(code):
         with cleanup.private_folder() as folder:

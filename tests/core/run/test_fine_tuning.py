@@ -15,13 +15,13 @@ from repertory.agents import ppo
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Chunk
 from repertory.core.nets import Network
-from repertory.core.run import fine_tuning
 from repertory.core.run.policy_arrays import PolicyArrays, action_distance
 from repertory.core.sources import Replay
-from repertory.core.storage import checkpoint
-from repertory.core.storage.trees import named_leaves
 from repertory.core.task import Task
 from repertory.core.trainer import Objective, Target, Trainer
+from repertory.job import fine_tuning
+from repertory.runtime.trees import named_leaves
+from repertory.store import checkpoint
 
 pytestmark = pytest.mark.current
 TASK = Task(observation_space=spaces.Box(-1, 1, (1,)), action_space=spaces.Box(-1, 1, (1,)))

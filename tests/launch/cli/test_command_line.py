@@ -12,8 +12,8 @@ import pytest
 import repertory
 from repertory.launch import cli
 from repertory.launch.lookup import catalogue
-from repertory.launch.settings import flags
-from repertory.launch.settings.run_settings import RunSettings
+from repertory.settings import flags
+from repertory.settings.run_settings import RunSettings
 
 TRAIN = {"agent": "dqn", "env": "E", "out": None, "config": None}
 RESUME = {"out": "run", "agent": None, "env": None, "config": None}
@@ -27,7 +27,7 @@ def calls(monkeypatch):
     for target in (
         "repertory.train",
         "repertory.resume",
-        "repertory.launch.multihost.joining.join",
+        "repertory.launch.launchpad.joining.join",
         "repertory.launch.runs.check_agent.check",
     ):
         monkeypatch.setattr(target, lambda **arguments: seen.append(arguments))
@@ -203,14 +203,14 @@ def test_jax_is_set_up_after_the_parse_and_before_an_agent_is_imported(line, exp
         return lambda *arguments, **keywords: events.append(event) or result
 
     for target, replacement in {
-        "repertory.launch.base.accelerators.hidden_from_jax": hidden_from_jax,
+        "repertory.runtime.machine.hidden_from_jax": hidden_from_jax,
         "repertory.launch.base.threads.call_directly": noting("direct calls"),
         "repertory.launch.lookup.agent_names.find_agent": noting("agent imported", dqn.make_agent),
-        "repertory.launch.runs.doctor.diagnose": noting("run", True),
+        "repertory.workflows.doctor.diagnose": noting("run", True),
         "repertory.train": noting("run"),
         "repertory.resume": noting("run"),
         # These would change the test's own process for good.
-        "repertory.launch.base.compile_cache.environment": dict,
+        "repertory.runtime.process_setup.environment": dict,
         "gc.set_threshold": lambda threshold: None,
         "gc.freeze": lambda: None,
         "sys.argv": ["repertory", *line.split()],

@@ -14,10 +14,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from repertory.core import Dataset
-from repertory.core.run.dataset_sampler import DatasetSampler
+from repertory.data.datasets import convert, dataset_files
+from repertory.data.datasets.sampler import DatasetSampler
+from repertory.envs.spec import EnvInfo
 from repertory.launch.base import memory_limit
-from repertory.launch.datasets import convert, dataset_files, infer_spaces
-from repertory.launch.lookup.env_info import EnvInfo
+from repertory.launch.datasets import infer_spaces
 
 ENV_INFO = EnvInfo(None, spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,)))
 

@@ -8,9 +8,9 @@ import pytest
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from repertory.core.envs.space_json import from_json
+from repertory.data.datasets import dataset_files
+from repertory.envs.space_json import from_json
 from repertory.launch import cli
-from repertory.launch.datasets import dataset_files
 
 minari = pytest.importorskip("minari")
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.timeout(120)]

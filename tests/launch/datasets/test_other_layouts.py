@@ -5,8 +5,9 @@ import pytest
 from gymnasium import spaces
 from test_datasets import ENV_INFO, assert_same, clean, load
 
-from repertory.launch.datasets import convert, dataset_files, infer_spaces
-from repertory.launch.lookup.env_info import EnvInfo
+from repertory.data.datasets import convert, dataset_files
+from repertory.envs.spec import EnvInfo
+from repertory.launch.datasets import infer_spaces
 
 FOLLOWING = clean()["observations"] + 2
 

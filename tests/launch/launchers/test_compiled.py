@@ -16,10 +16,10 @@ import pytest
 from harness import CONTINUOUS
 
 import repertory
+from repertory.cli import main
 from repertory.core import Replay
-from repertory.launch.cli import main
 from repertory.launch.lookup import catalogue
-from repertory.launch.records import run_folder
+from repertory.store import run_folder
 
 pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -61,7 +61,7 @@ def test_what_it_cannot_serve_is_refused(words, message, tmp_path):
 
 
 def test_a_replay_too_large_for_an_accelerator_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("repertory.core.compute.devices.Devices.memory_bytes", 10**6)
+    monkeypatch.setattr("repertory.runtime.devices.Devices.memory_bytes", 10**6)
     with pytest.raises(ValueError, match=r"Replay would take .* on the device .* --launcher processes"):
         repertory.train("dqn", jax_envs.Delayed, out=tmp_path)
 
@@ -258,7 +258,7 @@ def test_ctrl_c_does_not_wait_for_the_program_to_be_traced(tmp_path):
 
 _ON_FOUR_DEVICES = """
 import sys, re, numpy as np, harness, jax_envs, repertory
-from repertory.core.loops.compiled.driver import Driver
+from repertory.loops.compiled.driver import Driver
 from pathlib import Path
 
 start = Driver.start

@@ -13,15 +13,15 @@ import pytest
 from cryptography import x509
 
 from repertory.core.errors import UsageError
-from repertory.launch.base import cleanup
-from repertory.launch.launchers.launchpad import forwarding, run_key
+from repertory.launch.launchpad import forwarding, tls
+from repertory.runtime import cleanup
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="`serve` and `join` need Linux")
 
 
 def new_key(file):
-    file.write_bytes(run_key.generate())
-    return run_key.load(file)
+    file.write_bytes(tls.generate())
+    return tls.load(file)
 
 
 class Echo:
@@ -83,7 +83,7 @@ def test_many_megabytes_cross_in_both_directions_at_once(echo, host):
     if host == "[::1]" and not os.path.exists("/proc/net/if_inet6"):
         pytest.skip("needs IPv6")
     message = os.urandom(20_000_001)
-    assert round_trip(f"{host}:{echo.port}", run_key.load(echo.key.path), message) == (message, None)
+    assert round_trip(f"{host}:{echo.port}", tls.load(echo.key.path), message) == (message, None)
 
 
 def test_the_wire_shows_nothing_of_what_crosses(echo):
@@ -119,7 +119,7 @@ def test_a_client_that_accepts_any_server_is_turned_away_too(echo, client, tmp_p
     context = {
         "no key": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         "wrong key": new_key(tmp_path / "other").client,
-        "old TLS": run_key.load(echo.key.path).client,
+        "old TLS": tls.load(echo.key.path).client,
     }[client]
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if client == "old TLS":
@@ -175,14 +175,14 @@ def test_the_certificate_is_valid_whatever_a_clock_shows(echo):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_key_that_was_saved_on_windows_works(echo, encoding, tmp_path):
     (tmp_path / "copy").write_bytes(echo.key.path.read_text().replace("\n", "\r\n").encode(encoding))
-    assert round_trip(f"127.0.0.1:{echo.port}", run_key.load(tmp_path / "copy")) == (b"hello", None)
+    assert round_trip(f"127.0.0.1:{echo.port}", tls.load(tmp_path / "copy")) == (b"hello", None)
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
 def test_the_manuals_command_makes_a_key_and_other_kinds_are_refused(tmp_path):
     def make(options):
         subprocess.run(f"openssl genpkey {options} -out key".split(), cwd=tmp_path, check=True, timeout=30)
-        return run_key.load(tmp_path / "key")
+        return tls.load(tmp_path / "key")
 
     assert "openssl genpkey -algorithm ed25519" in (harness.ROOT / "docs/deployment.md").read_text()
     with contextlib.ExitStack() as stack:
@@ -195,9 +195,9 @@ def test_the_manuals_command_makes_a_key_and_other_kinds_are_refused(tmp_path):
 
 def test_the_default_key_is_private_and_is_made_once(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    first = (path := run_key.load(None).path).read_bytes()
+    first = (path := tls.load(None).path).read_bytes()
     assert path == tmp_path / "repertory/key" and path.stat().st_mode & 0o777 == 0o600
-    assert run_key.load(None).path.read_bytes() == first
+    assert tls.load(None).path.read_bytes() == first
     monkeypatch.setenv("XDG_CONFIG_HOME", str(path))
     with pytest.raises(UsageError, match=r"Cannot make the key.*--key"):
-        run_key.load(None)
+        tls.load(None)

@@ -13,7 +13,7 @@ import harness
 import psutil
 import pytest
 
-from repertory.launch.base import cleanup
+from repertory.runtime import cleanup
 
 TICKING = [harness.TICKER, f"{harness.SUPPORT / 'envs.py'}:Paced", "--actors", 1, "--checkpoint-every", 0.5]
 SLOW, REVERB = pytest.mark.slow, pytest.mark.reverb

@@ -21,11 +21,11 @@ from counting import kept
 
 import repertory
 from repertory.core import Policy, Queue
-from repertory.core.replay.in_memory import MemoryServer
-from repertory.core.replay.service import Table
-from repertory.launch.base import accelerators
+from repertory.data.replay.in_memory import MemoryServer
+from repertory.data.replay.service import Table
 from repertory.launch.launchers.processes.channel import Channel
-from repertory.launch.launchers.processes.replay_socket import ReplayListener, SocketClient
+from repertory.launch.processes.shared_memory import ReplayListener, SocketClient
+from repertory.runtime import machine
 
 pytestmark = pytest.mark.current
 IN_LEARNER = {"inference": "learner", "eval_episodes": 0}
@@ -50,7 +50,7 @@ def test_messages_of_any_size_cross_a_channel_with_or_without_linuxs_memfd(has_m
 
 WRITER = """
 import itertools, sys, numpy as np
-from repertory.launch.launchers.processes.replay_socket import SocketClient
+from repertory.launch.processes.shared_memory import SocketClient
 client = SocketClient(sys.argv[1])
 for number in itertools.count():
     client.insert(np.full((4, 2**20), number % 256, np.uint8), 1.0)
@@ -208,7 +208,7 @@ def test_a_policy_that_raises_in_the_learner_ends_the_run_with_its_message(tmp_p
 def test_the_learner_acts_by_default_on_images_with_an_accelerator(
     has_accelerator, shape, launcher, expected, monkeypatch
 ):
-    monkeypatch.setattr(accelerators, "learner_has_one", lambda: has_accelerator)
+    monkeypatch.setattr(machine, "learner_has_one", lambda: has_accelerator)
     env = functools.partial(
         envs.Random, gymnasium.spaces.Box(0, 255, shape, np.uint8), gymnasium.spaces.Discrete(2)
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import pytest
 
-from repertory.launch.lookup.fingerprint import fingerprint
+from repertory.job.origins import fingerprint
 
 LEVEL = 1
 

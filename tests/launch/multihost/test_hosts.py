@@ -10,7 +10,7 @@ import time
 import harness
 import pytest
 
-from repertory.launch.launchers.launchpad import forwarding
+from repertory.launch.launchpad import forwarding
 
 pytestmark = [pytest.mark.slow, pytest.mark.reverb]
 PACED = f"{harness.SUPPORT / 'envs.py'}:Paced"

@@ -11,15 +11,15 @@ import harness
 import pytest
 
 import repertory
-from repertory.core.replay.service import Table
+from repertory.data.replay.service import Table
 from repertory.launch import cli
-from repertory.launch.base import cleanup
-from repertory.launch.launchers.launchpad import connection, forwarding, run_key
+from repertory.launch.launchpad import connection, forwarding, tls
+from repertory.launch.launchpad.serving import Announcer, describe
 from repertory.launch.multihost import joined_job
 from repertory.launch.multihost.server_monitor import ServerMonitor
-from repertory.launch.multihost.serving import Announcer, describe
-from repertory.launch.runs import preflight
 from repertory.launch.supervision.signals import StopSignals
+from repertory.runtime import cleanup
+from repertory.workflows import preflight
 
 pytestmark = pytest.mark.reverb
 PACED = f"{harness.SUPPORT / 'envs.py'}:Paced"
@@ -160,7 +160,7 @@ def test_a_key_without_a_port_is_refused(tmp_path):
 @pytest.mark.slow
 def test_a_replay_host_keeps_its_key_when_it_restarts_and_a_learner_with_another_is_refused(tmp_path):
     port, out, key = harness.free_port(), tmp_path / "run", tmp_path / "key"
-    key.write_bytes(run_key.generate())
+    key.write_bytes(tls.generate())
     flags = ["--replay-host", "127.0.0.1", "--steps", 500, "--actors", 1]
     with harness.background("replay", "--port", port, "--key", "key", cwd=tmp_path) as replay:
         assert str(key) in replay.stderr.readline()
@@ -174,14 +174,14 @@ def test_a_replay_host_keeps_its_key_when_it_restarts_and_a_learner_with_another
 
 
 def test_another_version_is_refused_and_a_server_that_never_comes_is_given_up(tmp_path, capsys):
-    from repertory.core.replay import reverb_service, reverb_sockets
+    from repertory.data.replay import reverb_extension, reverb_service
 
     port, table = harness.free_port(), Table(item_bytes=1, size=1, min_diff=0, max_diff=1)
     assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "0.5"]) == 1
     assert cli.main(["join", "127.0.0.1"]) == 2
     with (
         cleanup.private_folder() as folder,
-        forwarding.Gateway(port, run_key.load(None), reverb_sockets.path_in(folder), print),
+        forwarding.Gateway(port, tls.load(None), reverb_extension.path_in(folder), print),
     ):
         tag, boards = reverb_service.Tag("9.9"), [connection.DESCRIPTION]
         server = reverb_service.serve(table, folder, str(tmp_path), tag, boards)
@@ -204,7 +204,7 @@ def test_a_call_in_progress_ends_before_the_command_does(command, tmp_path, monk
         return connect(path)
 
     monkeypatch.setattr(connection, "connect", connect_slowly)
-    with forwarding.Tunnel(f"127.0.0.1:{port}", run_key.load(None)) as tunnel:
+    with forwarding.Tunnel(f"127.0.0.1:{port}", tls.load(None)) as tunnel:
         if command == "serve":
             layers = [({"port": port}, "")]
             polling = Announcer(
@@ -258,11 +258,11 @@ def test_join_runs_no_code_that_the_server_names_and_checks_shapes(
 @pytest.mark.slow
 def test_a_run_neither_stores_its_keys_path_nor_takes_one_from_its_folder(tmp_path, capsys):
     key, out = tmp_path / "first.key", tmp_path / "run"
-    key.write_bytes(run_key.generate())
+    key.write_bytes(tls.generate())
     options = {"actors": 1, "eval_episodes": 0, "port": harness.free_port()}
     repertory.train(harness.TICKER, PACED, steps=100, key=key, out=out, **options)
     stored = (out / "config.toml").read_text()
     assert key.name in capsys.readouterr().err and key.name not in stored + harness.manifest(out)["settings"]
     (out / "config.toml").write_text(f'key = "{key}"\n{stored}')
     assert repertory.resume(out, steps=1000, trust=True).env_steps >= 1000
-    assert str(run_key.load(None).path) in capsys.readouterr().err
+    assert str(tls.load(None).path) in capsys.readouterr().err

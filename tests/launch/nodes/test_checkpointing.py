@@ -10,9 +10,9 @@ import jax_envs
 import pytest
 
 import repertory
-from repertory.core.replay.in_memory import MemoryServer
-from repertory.launch.policies.saving import PolicyWriter
+from repertory.data.replay.in_memory import MemoryServer
 from repertory.launch.records.tensorboard import EventFile
+from repertory.store.policy_writer import PolicyWriter
 
 
 def broken(*_):

@@ -7,9 +7,9 @@ import typing
 import jax
 import pytest
 
-from repertory.core.activity import Activity, doing
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.heartbeat import ProgressMonitor
+from repertory.runtime.nodes import Activity, doing
 
 
 def test_a_step_is_work_or_idleness_and_no_step_is_a_stall():

@@ -12,7 +12,7 @@ import pytest
 import repertory
 from repertory.agents import sac
 from repertory.launch import cli
-from repertory.launch.runs import probes
+from repertory.workflows import check_agent
 
 pytestmark = pytest.mark.current
 DQN = harness.FIXTURES / "launchpad-dqn-1"
@@ -67,8 +67,8 @@ def test_a_critic_values_actions_in_the_environments_own_units(name, tmp_path):
     if name == "flash-sac":
         settings = {f"agent.{key}": value for key, value in harness.QUICK_FLASH_SAC.items()}
     if name in harness.OFFLINE:
-        settings["dataset"] = probes.demonstrations(probes.Aim, at_random=True)
-    agent = trained(name, probes.Aim, tmp_path, steps=3000, **settings)
+        settings["dataset"] = check_agent.demonstrations(check_agent.Aim, at_random=True)
+    agent = trained(name, check_agent.Aim, tmp_path, steps=3000, **settings)
     # The first action is the best, and the second misses it by half of the radius in two dimensions.
     q = agent.q_values(np.eye(2)[[0, 0]], [[0.25, 5, 2], [0.5, 0, 2]])
     assert q == pytest.approx([0, -0.5], abs=0.2)

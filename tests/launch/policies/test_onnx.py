@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 import repertory
 from repertory.agents import dqn
-from repertory.core.envs import spaces as nested
+from repertory.core import spaces as nested
 from repertory.launch import cli
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX needs Python 3.11 or later")

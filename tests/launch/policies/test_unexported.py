@@ -34,7 +34,7 @@ def trained(tmp_path_factory):
 def test_the_run_says_so_once_before_it_has_anything_to_save(launcher, tmp_path, monkeypatch):
     said = []
     monkeypatch.setattr(
-        "repertory.launch.policies.saving.say",
+        "repertory.store.policy_writer.say",
         lambda text: said.append((text, harness.is_learning(tmp_path))),
     )
     assert train(tmp_path, launcher) == 0 and harness.checkpoints(tmp_path)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.core.envs import changes
+from repertory.envs import curriculum
 from repertory.launch import cli
-from repertory.launch.records import curriculum
+from repertory.store.callback import FILE_NAME, read
 
 LEVELS = f"{harness.SUPPORT / 'levels.py'}:Levels"
 ROUNDS = {"agent.source": "rounds", "eval_episodes": 2}
@@ -93,7 +93,7 @@ def test_an_actor_that_is_replaced_has_the_change_from_its_first_episode(apart, 
     killed, later = [], []
 
     def callback(row, envs):
-        if not (tmp_path / curriculum.FILE_NAME).exists():
+        if not (tmp_path / FILE_NAME).exists():
             to_five(envs)
         elif row.get("episode_return") == 5 and not killed:
             killed.append(harness.pid(tmp_path, "actor"))
@@ -125,7 +125,7 @@ def test_the_command_line_takes_a_callback(tmp_path):
     flags = ["--callback", f"{tmp_path}/plan.py:harder", "--launcher", "inline", "--steps", "400"]
     assert cli.main(["train", harness.TICKER, LEVELS, *flags, "--out", str(tmp_path / "run")]) == 0
     assert set(harness.series(tmp_path / "run", "episode_return")) == {4}
-    assert len(changes.decode(curriculum.read(tmp_path / "run"))) == 1
+    assert len(curriculum.decode(read(tmp_path / "run"))) == 1
 
 
 def test_a_second_argument_with_a_default_stays_the_callbacks_own(tmp_path):
@@ -164,19 +164,19 @@ def test_a_change_that_cannot_be_made_is_refused_and_not_kept(env, change, messa
 def test_each_change_is_made_once_on_the_layer_that_has_it_and_keeps_its_type():
     env = levels.Scaled(gymnasium.wrappers.TimeLimit(levels.Levels(), 9), 1)
     made = [
-        changes.Change(0, "factor", 3),
-        changes.Change(2, "raise_level", args=[1]),
-        changes.Change(3, "shape", (3, 4)),
+        curriculum.Change(0, "factor", 3),
+        curriculum.Change(2, "raise_level", args=[1]),
+        curriculum.Change(3, "shape", (3, 4)),
     ]
-    follower = changes.ChangeApplier([env, env])
-    assert [follower.catch_up(changes.encode(made[:count])) for count in (2, 2, 3)] == [True, False, True]
+    follower = curriculum.ChangeApplier([env, env])
+    assert [follower.catch_up(curriculum.encode(made[:count])) for count in (2, 2, 3)] == [True, False, True]
     assert (env.factor, env.unwrapped.level, env.unwrapped.shape) == (3, 2, (3, 4))
     with pytest.raises(RuntimeError, match=r"'raise_level' fails.*env-changes.json"):
-        follower.catch_up(changes.encode([changes.Change(4, "raise_level", args=[])]))
+        follower.catch_up(curriculum.encode([curriculum.Change(4, "raise_level", args=[])]))
 
 
 def test_values_arrive_with_their_own_types():
     env, plain = levels.Levels(), [{0: 0.5, (1, 2): None}, [(1, 2)], {"$tuple": "text"}, {"a": (1,)}]
-    sent = [changes.Change(0, "level", plain), changes.Change(1, "junk", np.uint8([[1, 2]]))]
-    changes.ChangeApplier([env]).catch_up(changes.encode(changes.decode(changes.encode(sent))))
+    sent = [curriculum.Change(0, "level", plain), curriculum.Change(1, "junk", np.uint8([[1, 2]]))]
+    curriculum.ChangeApplier([env]).catch_up(curriculum.encode(curriculum.decode(curriculum.encode(sent))))
     assert env.level == plain and env.junk.dtype == np.uint8 and env.junk.tolist() == [[1, 2]]

@@ -9,7 +9,7 @@ import harness
 import pytest
 
 import repertory
-from repertory.core.storage import file_io
+from repertory.runtime import file_io
 
 QUICK = {"steps": 400, "launcher": "inline", "eval_episodes": 0, "max_restarts": 0}
 

@@ -13,8 +13,8 @@ import tomlkit
 import repertory
 from repertory.launch import cli
 from repertory.launch.base import command_line, user_secrets
-from repertory.launch.lookup.named_code import Named
 from repertory.launch.records import trust_mark
+from repertory.store.named_code import Named
 
 pytestmark = pytest.mark.timeout(200)
 

@@ -25,7 +25,8 @@ from repertory.agents import dqn
 from repertory.launch import cli
 from repertory.launch.lookup import origins
 from repertory.launch.records.tensorboard import EventFile
-from repertory.launch.report import aggregate, charts, run_groups
+from repertory.launch.report import aggregate
+from repertory.workflows.report import charts, run_groups
 
 FIXTURE = harness.FIXTURES / "launchpad-dqn-1"
 MARKUP = '<script>alert("x")</script><img src=x>'
@@ -181,7 +182,7 @@ def test_matplotlib_is_imported_only_to_write_a_report_whatever_its_backend(back
 import os, sys
 from pathlib import Path
 os.environ["MPLBACKEND"] = {backend!r}
-import repertory.launch.runs.training
+import repertory.workflows.training
 from repertory.launch.report import writing
 assert "matplotlib" not in sys.modules
 writing.write([Path({str(FIXTURE)!r})], Path("page.html"))

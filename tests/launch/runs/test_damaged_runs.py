@@ -19,7 +19,7 @@ import repertory
 from repertory.agents import dqn
 from repertory.core.errors import UsageError
 from repertory.launch import cli
-from repertory.launch.report import writing
+from repertory.workflows.report import writing
 
 AGENT, ENV = f"{harness.SUPPORT / 'agents.py'}:drifter", f"{harness.SUPPORT / 'envs.py'}:Aim"
 OBSERVATIONS = np.array([[99.0], [101.0]])

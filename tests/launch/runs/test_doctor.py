@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from repertory.launch import cli
-from repertory.launch.launchers.registry import LAUNCHERS
+from repertory.launch.registry import LAUNCHERS
 
 
 @pytest.mark.slow

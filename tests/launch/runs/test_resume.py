@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.core.replay.service import Table
-from repertory.core.storage import checkpoint, saved_replay
+from repertory.data.replay import saved_replay
+from repertory.data.replay.service import Table
 from repertory.launch import cli
+from repertory.store import checkpoint
 
 COUNTING = f"{harness.SUPPORT / 'envs.py'}:Counting"
 

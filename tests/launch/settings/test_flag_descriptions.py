@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import pytest
 
 from repertory.core.config import about
-from repertory.launch.settings import fields, flags
+from repertory.settings import fields, flags
 
 
 class Mode(enum.Enum):

@@ -18,9 +18,10 @@ from repertory.agents import dqn, sac
 from repertory.launch import cli
 from repertory.launch.base import command_line
 from repertory.launch.lookup import agent_names, factories
-from repertory.launch.runs import preflight
-from repertory.launch.settings import overrides, settings_file
-from repertory.launch.settings.run_settings import RunSettings
+from repertory.launch.settings import overrides
+from repertory.settings import settings_file
+from repertory.settings.run_settings import RunSettings
+from repertory.workflows import preflight
 
 FILE = str(harness.SUPPORT / "envs.py")
 

@@ -11,7 +11,8 @@ import pydantic
 import pytest
 
 from repertory.core.errors import UsageError
-from repertory.launch.settings import fields, text_values
+from repertory.launch.settings import text_values
+from repertory.settings import fields
 
 
 class Level(enum.Enum):

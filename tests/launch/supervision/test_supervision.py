@@ -18,9 +18,9 @@ import pytest
 
 import repertory
 from repertory.agents import dqn
-from repertory.core.activity import Activity
-from repertory.core.loops.actor import Actor
 from repertory.launch.supervision import stall_timer
+from repertory.loops.actor import Actor
+from repertory.runtime.nodes import Activity
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 FILE = harness.SUPPORT / "envs.py"

@@ -9,23 +9,22 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from repertory.core.chunk import Array, Tree
-from repertory.core.envs import masks
-from repertory.core.envs.jax_envs import copies
-from repertory.core.envs.jax_envs.copies import Copies
-from repertory.core.envs.jax_envs.jax_env import JaxEnv
+from repertory.envs import jax_batch, masks
+from repertory.envs.jax_batch import Copies
+from repertory.envs.jax_env import JaxEnv
 
 
 # The environment is a static argument, so that all batches of one size share a compilation.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _reset(env: JaxEnv, count: int, params: Tree, key: Array) -> tuple[Copies, Array]:
     key, reset_key = jax.random.split(key)
-    return copies.reset(env.with_params(params), count, reset_key), key
+    return jax_batch.reset(env.with_params(params), count, reset_key), key
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step(env: JaxEnv, params: Tree, before: Copies, actions: Tree, key: Array) -> tuple[Copies, Array]:
     keys = jax.random.split(key, 3)
-    return copies.step_or_reset(env.with_params(params), before, actions, keys[1:]), keys[0]
+    return jax_batch.step_or_reset(env.with_params(params), before, actions, keys[1:]), keys[0]
 
 
 class JaxBatch(VectorEnv):

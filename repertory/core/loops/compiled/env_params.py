@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from repertory.core.envs import changes
-from repertory.core.envs.jax_envs.jax_env import JaxEnv
 from repertory.core.errors import UsageError
+from repertory.envs import curriculum
+from repertory.envs.jax_env import JaxEnv
 
 
 class EnvParams:
@@ -25,13 +25,13 @@ class EnvParams:
 
     def _stacked(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
         known = self._env.params
-        for change in (each for text in texts for each in changes.decode(text)):
+        for change in (each for text in texts for each in curriculum.decode(text)):
             if change.args is not None or change.name not in known:
                 raise UsageError(
                     f"The run's env-changes.json has a change to {change.name!r}, and the compiled "
                     "launcher can only set params. Use another --launcher."
                 )
-        by_seed = [changes.latest_values(text) for text in texts]
+        by_seed = [curriculum.latest_values(text) for text in texts]
         stacks = {
             name: np.stack([self._env.as_param(name, own.get(name, known[name])) for own in by_seed])
             for name in set().union(*by_seed)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from repertory.core.chunk import Array
-from repertory.core.envs import episode_info
-from repertory.core.envs.episode_info import InfoMeans
+from repertory.envs import episodes
+from repertory.envs.episodes import InfoMeans
 
 
 class InfoTotals(NamedTuple):
@@ -24,7 +24,7 @@ class InfoTotals(NamedTuple):
         info = info or {}
         counted = {name: ended & jnp.isfinite(values) for name, values in info.items()}
         kept = {name: jnp.where(counted[name], values, 0) for name, values in info.items()}
-        flags = episode_info.success_flag(kept)
+        flags = episodes.success_flag(kept)
         return InfoTotals(
             None if flags is None else jnp.sum(flags, dtype=jnp.float32),
             {name: jnp.sum(values) for name, values in kept.items()},

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from repertory.launch.cli import options
-from repertory.launch.cli.command import Command
-from repertory.launch.records.result import RunFailed
+from repertory.cli import options
+from repertory.cli.command import Command
+from repertory.store.result import RunFailed
 
 
 @click.command("check", cls=Command, usage="AGENT [flags]", lists=options.AGENT_HELP, takes_agent_flags=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from repertory.launch.cli import options
-from repertory.launch.cli.command import Command
+from repertory.cli import options
+from repertory.cli.command import Command
 
 
 @click.command("export", cls=Command, usage="DIR --out FILE [flags]", lists=options.RUN_FOLDER_HELP)
@@ -16,7 +16,7 @@ from repertory.launch.cli.command import Command
 )
 def command(file: Path, **arguments: Any) -> None:
     """Write a run's greedy policy as one file that needs only ONNX Runtime, or only JAX, to run."""
-    from repertory.launch.policies import exporting
+    from repertory.workflows import export
 
-    usage = exporting.write(file=file, **arguments)
+    usage = export.write(file=file, **arguments)
     print(f"Wrote {file}. {usage}")

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
+from repertory.cli import options
+from repertory.cli.command import Command
 from repertory.core.errors import UsageError
-from repertory.launch.cli import options
-from repertory.launch.cli.command import Command
 
 
 def _from_json(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
@@ -35,12 +35,12 @@ def command(
     """Print an agent's Q-values, values and action probabilities for an observation, as JSON."""
     import numpy as np
 
-    from repertory.launch.policies import inspecting, saved_policy
+    from repertory.store import loaded_agent, saved_policy
 
-    loaded, found = inspecting.LoadedAgent(saved_policy.choose(out, best), agent, player), {}
+    loaded, found = loaded_agent.LoadedAgent(saved_policy.choose(out, best), agent, player), {}
     for name in ("q_values", "values", "action_probabilities"):
         try:
-            with contextlib.suppress(inspecting.Unavailable):
+            with contextlib.suppress(loaded_agent.Unavailable):
                 numbers = getattr(loaded, name)(observation, mask=mask)
                 found[name] = np.where(np.isfinite(numbers), numbers, None).tolist()  # type: ignore[call-overload]
         except ValueError as error:

@@ -6,9 +6,9 @@ from typing import Any
 import click
 import pydantic
 
-from repertory.launch.cli import options
-from repertory.launch.cli.command import Command
-from repertory.launch.settings.run_settings import DEFAULT_KEY
+from repertory.cli import options
+from repertory.cli.command import Command
+from repertory.settings.run_settings import DEFAULT_KEY
 
 
 @click.command(
@@ -34,7 +34,7 @@ from repertory.launch.settings.run_settings import DEFAULT_KEY
 @click.option("--out", metavar="DIR", type=Path, help="keep the actors' logs in DIR/logs")
 def command(actors: int | None, env_kwargs: str | None, wrapper: Any, **arguments: Any) -> None:
     """Run actors for a `repertory serve` on another host."""
-    from repertory.launch.multihost import joining
+    from repertory.launch.launchpad import joining
 
     own = options.given({"actors": actors, "env_kwargs": env_kwargs, "wrapper": wrapper})
     joining.join(**arguments, **own)

@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from repertory.launch.cli import options
-from repertory.launch.cli.command import Command
-from repertory.launch.cli.commands import evaluate
+from repertory.cli import options, result_commands
+from repertory.cli.command import Command
 
 
 @click.command("record", cls=Command, usage="DIR --out FILE.npz [flags]", lists=options.RUN_FOLDER_HELP)
@@ -16,7 +15,7 @@ from repertory.launch.cli.commands import evaluate
 @click.option("--overwrite", is_flag=True, help="replace that file if it exists")
 def command(file: Path, **arguments: Any) -> None:
     """Write a policy's episodes to a dataset."""
-    from repertory.launch.policies import record_dataset
+    from repertory.workflows import record
 
-    scores = record_dataset.record(file=file, **arguments)
-    print(f"Wrote {scores['steps']:,} steps to {file}. {evaluate.summary(scores)}")
+    scores = record.record(file=file, **arguments)
+    print(f"Wrote {scores['steps']:,} steps to {file}. {result_commands.summary(scores)}")

@@ -2,10 +2,10 @@
 
 import click
 
+from repertory.cli.command import Command
 from repertory.core.errors import UsageError
-from repertory.launch.cli.command import Command
-from repertory.launch.settings import fields
-from repertory.launch.settings.run_settings import DEFAULT_KEY, RunSettings
+from repertory.settings import fields
+from repertory.settings.run_settings import DEFAULT_KEY, RunSettings
 
 
 @click.command("replay", cls=Command, usage="--port PORT [flags]")
@@ -16,10 +16,10 @@ def command(text: str, key: str | None) -> None:
     port = fields.override(RunSettings(), {"port": text}).port
     if port is None:
         raise UsageError("Give a port.")
-    from repertory.launch.launchers.registry import LAUNCHERS
+    from repertory.launch.registry import LAUNCHERS
 
     if not LAUNCHERS["launchpad"].is_installed():
         raise UsageError(f"`replay` {LAUNCHERS['launchpad'].requirement}.")
-    from repertory.launch.multihost import replay_host
+    from repertory.launch.launchpad import replay_host
 
     replay_host.serve(port, key)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import repertory
-from repertory.launch.cli.command import Command
+from repertory.cli.command import Command
 
 
 @click.command(

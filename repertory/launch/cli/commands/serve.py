@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 import repertory
+from repertory.cli import options
+from repertory.cli.command import Command
 from repertory.core.errors import UsageError
-from repertory.launch.cli import options
-from repertory.launch.cli.command import Command
 from repertory.launch.settings import overrides
 
 
@@ -25,7 +25,7 @@ def command(agent: str, env: str, out: str | None, config: str | None, **setting
     """Train with a port open for actors to join. If --out already holds this run, resume it."""
     if settings["port"] is None and "port" not in overrides.as_layer(config)[0]:
         raise UsageError("Give the port that actors will join, with --port.")
-    from repertory.launch.records import run_folder
+    from repertory.store import run_folder
 
     has_begun = out and run_folder.holds(Path(out).expanduser(), agent, env)
     start: Any = repertory.resume if has_begun else repertory.train

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 import repertory
-from repertory.launch.cli import options
-from repertory.launch.cli.command import Command
+from repertory.cli import options
+from repertory.cli.command import Command
 
 
 @click.command(

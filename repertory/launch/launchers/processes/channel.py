@@ -15,7 +15,7 @@ import struct
 import tempfile
 from typing import Any
 
-from repertory.core.replay.service import ReplayRestarted
+from repertory.data.replay.service import ReplayRestarted
 
 _WAKE_UP = struct.Struct("<QQ")  # Where a message's table of contents starts and ends.
 _ALIGNMENT = 64

@@ -4,15 +4,15 @@ import functools
 import threading
 from collections.abc import Callable
 
-from repertory.core.replay.in_memory import MemoryClient, MemoryServer
-from repertory.core.replay.service import Client
-from repertory.core.run.experiment import Experiment
 from repertory.core.run.node import Node
-from repertory.core.storage.checkpoint import StartPoint
-from repertory.launch.job.job import Job
-from repertory.launch.launchers.processes.inference_server import InferenceServer
-from repertory.launch.launchers.processes.replay_socket import ReplayListener, SocketClient
+from repertory.data.replay.in_memory import MemoryClient, MemoryServer
+from repertory.data.replay.service import Client
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
 from repertory.launch.nodes import from_job, main_loop
+from repertory.launch.processes.inference_server import InferenceServer
+from repertory.launch.processes.shared_memory import ReplayListener, SocketClient
+from repertory.store.checkpoint import StartPoint
 
 
 class SocketAccess:

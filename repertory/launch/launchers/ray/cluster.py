@@ -10,13 +10,13 @@ import cloudpickle
 import ray
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from repertory.job.job import Job
 from repertory.launch.base import threads
-from repertory.launch.job.job import Job
-from repertory.launch.launchers.ray import session
-from repertory.launch.launchers.ray.spawner import RaySpawner
-from repertory.launch.launchers.subprocesses import fork_server
 from repertory.launch.lookup import origins
 from repertory.launch.nodes import workers
+from repertory.launch.ray import session
+from repertory.launch.ray.cluster import RaySpawner
+from repertory.launch.supervision import fork_server
 from repertory.launch.supervision.child import Command
 from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import jax
 
+from repertory.acting.inspection import parts_of
 from repertory.core import config as common
-from repertory.core.acting.inspection import parts_of
-from repertory.core.compute import seeds
 from repertory.core.errors import UsageError
 from repertory.core.task import Task
 from repertory.core.trainer import TrainerState
-from repertory.launch.base.console import Say
-from repertory.launch.job import resolve
+from repertory.job import resolve
 from repertory.launch.lookup import agent_names, factories
-from repertory.launch.runs.init_from.source_run import SourceRun
-from repertory.launch.settings import fields
+from repertory.runtime import seeds
+from repertory.runtime.console import Say
+from repertory.settings import fields
+from repertory.workflows.init_from.source_run import SourceRun
 
 # These change what a network computes, and may leave its shapes as they are.
 CHANGE_MEANING = ("activation", "prior_scale", "reward_scale", "rescale")

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.envs.actions import Actions
-from repertory.core.envs.batch import FIRST, EnvBatch
-from repertory.launch.policies.saved_policy import SavedPolicy
-from repertory.launch.runs.init_from.source_run import SourceRun
+from repertory.envs.actions import Actions
+from repertory.envs.batch import FIRST, EnvBatch
+from repertory.store.saved_policy import SavedPolicy
+from repertory.workflows.init_from.source_run import SourceRun
 
 STREAMS = 8
 Act = Callable[[Tree, np.ndarray], np.ndarray]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from repertory.core.errors import UsageError
-from repertory.launch.settings import fields
+from repertory.settings import fields
 
 MOST_RUNS = 10_000
 _LONGEST_VALUE = 32

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from repertory.core.run.plan import Plan
-from repertory.launch.records.display import Display
+from repertory.data.plan import Plan
+from repertory.launch.supervision.display import Display
 
 _SUMMED, _AVERAGED = ("env_steps", "updates"), ("episode_return", "eval_return", "validation_loss")
 

@@ -12,7 +12,7 @@ from optuna import distributions
 from repertory.core.errors import UsageError
 from repertory.launch.lookup import agent_names, factories
 from repertory.launch.runs.sweeps import grid
-from repertory.launch.settings import fields
+from repertory.settings import fields
 
 _NUMBER = r"\s*([-+]?[\d.]+(?:e[-+]?\d+)?)\s*"
 _RANGE = re.compile(rf"{_NUMBER}:{_NUMBER}(?::\s*(.*?)\s*)?", re.IGNORECASE)

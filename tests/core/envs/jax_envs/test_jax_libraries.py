@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.core.envs.factory import EnvMaker
-from repertory.launch.cli import main
-from repertory.launch.lookup import env_names
+from repertory.cli import main
+from repertory.envs import names
+from repertory.envs.maker import EnvMaker
 
 pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -24,7 +24,7 @@ needs_brax = pytest.mark.skipif(sys.version_info < (3, 11), reason="Brax and Pla
 
 
 def made(env, **kwargs):
-    return EnvMaker(env_names.find_env(env), kwargs)(0)
+    return EnvMaker(names.find_env(env), kwargs)(0)
 
 
 def episode(env, action, seed=None):
@@ -86,13 +86,13 @@ def test_every_gymnax_id_gives_observations_that_fit():
 
 def test_ids_are_suggested_and_a_registered_one_wins(monkeypatch):
     with pytest.raises(ValueError, match="Did you mean 'gymnax/CartPole-v1'"):
-        env_names.find_env("gymnax/Cartpole")
+        names.find_env("gymnax/Cartpole")
     spec = gymnasium.envs.registration.EnvSpec("gymnax/CartPole-v1", "envs:Delayed")
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
-    assert env_names.find_env(spec.id) is spec
+    assert names.find_env(spec.id) is spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ValueError, match="needs Repertory's extra `jax-envs`, on Python 3"):
-        env_names.find_env("brax/ant")
+        names.find_env("brax/ant")
 
 
 def brax_counter():

@@ -13,9 +13,9 @@ import pytest
 
 import repertory
 from repertory.core import Agent, Policy, Queue, Replay, Report
-from repertory.core.envs.multi_agent.game import ParallelGame, TurnBasedGame
 from repertory.core.loops.rollout import Rollout
 from repertory.core.run.node import Node
+from repertory.envs.adapters.pettingzoo import ParallelGame, TurnBasedGame
 
 SOURCES = {
     "rounds": Queue(length=5, batch=2),

@@ -14,8 +14,9 @@ from hypothesis import strategies
 import repertory
 from repertory.core import Priority, Queue, Replay
 from repertory.core.loops.compiled.step_count import StepCount
-from repertory.core.replay.on_device import DeviceReplay
-from repertory.core.storage import saved_replay, trees
+from repertory.data.replay import saved_replay
+from repertory.data.replay.on_device import DeviceReplay
+from repertory.runtime import trees
 
 pytestmark = pytest.mark.current
 

@@ -13,7 +13,7 @@ import tomlkit
 import repertory
 from repertory.agents import dqn
 from repertory.launch import cli
-from repertory.launch.runs import probes
+from repertory.workflows import check_agent
 
 pytestmark = pytest.mark.current
 DQN = harness.FIXTURES / "launchpad-dqn-1"  # Its own evaluation gave 88 on CartPole, where chance earns 22.
@@ -105,10 +105,10 @@ def test_an_offline_agent_is_fine_tuned_online(source, agent, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_source_and_a_run_that_know_only_a_dataset_serve_too(tmp_path):
-    data = probes.demonstrations(probes.Aim, at_random=False, steps=300)
+    data = check_agent.demonstrations(check_agent.Aim, at_random=False, steps=300)
     source = repertory.train("bc", dataset=data, steps=500, out=tmp_path / "a", **INLINE).out
     repertory.train("awr", dataset=data, init_from=source, steps=1, out=tmp_path / "b", **INLINE)
-    repertory.train("ppo", probes.Aim, init_from=source, steps=1, out=tmp_path / "c", **INLINE)
+    repertory.train("ppo", check_agent.Aim, init_from=source, steps=1, out=tmp_path / "c", **INLINE)
     wanted = repertory.load_policy(source)(np.eye(2))
     np.testing.assert_allclose(repertory.load_policy(tmp_path / "b")(np.eye(2)), wanted, atol=0.3)
     assert first_evaluation(tmp_path / "c") > -0.05

@@ -4,7 +4,7 @@ import pytest
 from optuna.distributions import FloatDistribution
 
 from repertory.launch.runs.sweeps.search_space import Dimension
-from repertory.launch.runs.sweeps.study import Study
+from repertory.workflows.sweeps.study import Study
 
 
 def run_until(out, total):

@@ -15,9 +15,9 @@ import pytest
 from hypothesis import strategies
 
 import repertory
-from repertory.launch.cli import main
-from repertory.launch.records import run_folder
+from repertory.cli import main
 from repertory.launch.runs.sweeps import grid
+from repertory.store import run_folder
 
 pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

@@ -11,7 +11,8 @@ from optuna.storages import journal
 import repertory
 from repertory.launch import cli
 from repertory.launch.lookup import agent_names, catalogue
-from repertory.launch.runs.sweeps import search_space, sweeping
+from repertory.launch.runs.sweeps import search_space
+from repertory.workflows.sweeps import sweeping
 
 LEVELS = f"{harness.SUPPORT / 'levels.py'}:Levels"
 QUICK = {"agent.source": "rounds", "steps": 800, "eval_episodes": 1, "eval_every": 160, "launcher": "inline"}

@@ -1,0 +1,1 @@
+"""Running a policy on a batch of environments, and exporting it."""

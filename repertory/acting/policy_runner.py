@@ -1,0 +1,142 @@
+"""Runs a policy on a batch of environments, with as little overhead for each step as possible.
+
+For a small network, dispatching the jitted call takes longer than computing it. So the call's arguments are a
+few flat, preallocated buffers.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from repertory.acting.runner import StepRows
+from repertory.core.acting import policy_step
+from repertory.core.acting.tree_buffers import TreeBuffers
+from repertory.core.agent import Context, Policy
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.selection import where_rows
+from repertory.envs.batch import FIRST, PAUSED
+from repertory.runtime import devices
+from repertory.runtime.xla import BackgroundCompile
+
+
+class StepInputs(NamedTuple):
+    """The inputs of one policy step."""
+
+    obs: Tree
+    step_type: Array
+    key: Array
+
+
+class StepOutputs(NamedTuple):
+    """The outputs of one policy step. `carry` is the memory that the policy had before the step."""
+
+    action: Array
+    extras: Tree
+    carry: Tree
+
+
+class CompiledStep:
+    """`policy_step.step` for `count` environments, compiled on first use and shared by runners.
+
+    Attributes:
+        inputs: how the StepInputs are laid out in buffers.
+        outputs: how the StepOutputs are laid out in buffers.
+        act: the compiled step, which takes and returns flat lists of arrays.
+    """
+
+    def __init__(self, policy: Policy, params: Tree, shapes: Chunk, count: int, greedy: bool) -> None:
+        """`shapes` gives each field's shape and dtype. Its leading dimension is ignored."""
+
+        def batch(tree: Tree) -> Tree:
+            return jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), tree)
+
+        self.inputs = TreeBuffers(
+            StepInputs(batch(shapes.obs), np.zeros(count, np.int32), np.zeros(2, np.uint32))
+        )
+
+        def kept(action: Array, extras: Tree, carry: Tree) -> StepOutputs:
+            """A greedy policy's steps are not stored, so its extras may differ, and are dropped."""
+            return StepOutputs(action, (), ()) if greedy else StepOutputs(action, extras, carry)
+
+        self.outputs = TreeBuffers(batch(kept(shapes.action, shapes.extras, shapes.carry)))
+        self.blank_carry, self._memory = jax.tree.flatten(batch(shapes.carry))
+        self._policy, self._kept = policy, kept
+        constants = jax.tree.structure((params, Context(greedy=greedy)))
+
+        def act(fixed: list[Array], carry: list[Array], *buffers: Array) -> tuple[list[Array], list[Array]]:
+            params, context = jax.tree.unflatten(constants, fixed)
+            return self.trace(params, context, carry, buffers)
+
+        def compile_first(*arguments: Tree) -> Any:
+            self.act = BackgroundCompile(jax.jit(act), *arguments, small=2).ready()
+            return self.act(*arguments)
+
+        self.act = compile_first
+
+    def blank_rows(self) -> StepRows:
+        """The step's inputs and outputs, with no rows in them."""
+        inputs, outputs = (each.split(each.buffers(1)) for each in (self.inputs, self.outputs))
+        return flat_rows(inputs, outputs).with_room_for(0)
+
+    def trace(
+        self, params: Tree, context: Context, carry: list[Array], buffers: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """The step before it is compiled. It returns the buffers of the outputs, and the new carry."""
+        seen, before = self.inputs.split(buffers), jax.tree.unflatten(self._memory, carry)
+        acted = policy_step.step(
+            self._policy, params, before, seen.obs, seen.step_type == FIRST, context, seen.key
+        )
+        after = where_rows(seen.step_type == PAUSED, carry, jax.tree.leaves(acted.carry))
+        return self.outputs.join(self._kept(*acted[:3])), after
+
+
+def flat_rows(inputs: StepInputs, outputs: StepOutputs) -> StepRows:
+    """The same arrays, as an actor's loop takes them."""
+    leaves = jax.tree.leaves
+    return StepRows(
+        leaves(inputs.obs), inputs.step_type, outputs.action, leaves(outputs.extras), leaves(outputs.carry)
+    )
+
+
+class PolicyRunner:
+    """A `Runner` whose policy runs in the caller's thread, on the CPU."""
+
+    def __init__(self, call: CompiledStep, rows: int, seed: int) -> None:
+        inputs, outputs = call.inputs.buffers(rows), call.outputs.buffers(rows)
+        self.inputs: StepInputs = call.inputs.split(inputs)
+        self.outputs: StepOutputs = call.outputs.split(outputs)
+        self.rows = flat_rows(self.inputs, self.outputs)
+        self._rows = list(zip(zip(*inputs, strict=True), zip(*outputs, strict=True), strict=True))
+        self._call, self._carry = call, devices.on_host(call.blank_carry)
+        self._given_params: Tree = object()
+        self._random = np.random.default_rng(seed)
+
+    def set_parameters(self, params: Tree, context: Context) -> None:
+        """Sets the parameters and the context for the following steps."""
+        if params is not self._given_params:
+            self._given_params, self._params = params, devices.on_host(jax.tree.leaves(params))
+        self._fixed = self._params + devices.on_host(jax.tree.leaves(context))
+
+    def begin_rollout(self, params: Tree, steps: float, progress: float, rank: np.ndarray) -> None:
+        self.set_parameters(
+            params, Context(steps=np.float32(steps), progress=np.float32(progress), rank=rank)
+        )
+        self.draw_keys()
+
+    def draw_keys(self) -> None:
+        """Gives every row a new random key. Call it before each pass over the rows."""
+        self.inputs.key[...] = self._random.integers(2**32, size=self.inputs.key.shape, dtype=np.uint32)
+
+    def start(self, row: int, is_last: bool = False) -> None:
+        inputs, outputs = self._rows[row]
+        results, self._carry = self._call.act(self._fixed, self._carry, *inputs)
+        for output, result in zip(outputs, results):  # noqa: B905 (strict is slower)
+            output[...] = result
+
+    def wait(self) -> None:
+        """`start` has done the work already."""
+
+    def disconnect(self) -> bool:
+        return False

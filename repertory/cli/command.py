@@ -1,0 +1,123 @@
+"""The click command class of every subcommand. It adds the agent's flags, and pairs each flag with its value.
+
+The command line uses click and not tyro, because tyro cannot accept a switch both bare and with a value, and
+it exits with errors of several lines.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from repertory.launch.cli import usage_errors
+from repertory.launch.cli.help_page import CommandWithHeadings
+from repertory.settings import flags
+
+_BOOLEANS = ("true", "false", "yes", "no", "on", "off", "0", "1")
+_AGENT_HEADING = "The agent's settings (a preset for ENV may change these defaults)"
+
+
+class SettingOption(click.Option):
+    """The flag of a settings field. Its value stays text, which `settings/fields.py` converts later."""
+
+    def __init__(self, declarations: Sequence[str], field: flags.Flag, show_default: bool = True) -> None:
+        help = f"{field.help} (default: {field.default})" if show_default else field.help
+        # Click refuses to declare a name with a dot in it, so the real name is set afterwards.
+        super().__init__([*declarations, "name"], metavar=field.value_name, multiple=field.repeats, help=help)
+        self.name, self.is_switch, self.heading = field.setting, field.is_switch, field.group
+
+
+def hyphenated(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def _is_flag(word: str) -> bool:
+    """A negative number is a value. So is text with one leading hyphen and a space in it."""
+    return word.startswith("--") or (bool(re.match(r"-(?!\.?\d).", word)) and " " not in word)
+
+
+def _agent_options(agent: str) -> list[SettingOption]:
+    """This imports the agent's module, and with it JAX."""
+    from repertory.launch.lookup import agent_names, factories
+
+    fields = flags.describe(factories.default_config(agent_names.find_agent(agent)), "agent.")
+    return [SettingOption([each.flag], each._replace(group=_AGENT_HEADING)) for each in fields]
+
+
+class Command(CommandWithHeadings):
+    """A subcommand. It calls `ctx.obj(name)`, which sets JAX up, before it imports an agent or runs.
+
+    Args:
+        takes_agent_flags: whether the command accepts `--agent.FIELD`. If it has an AGENT argument, those
+            flags are checked against that agent's settings. Otherwise the command must check them.
+    """
+
+    def __init__(self, *, takes_agent_flags: bool = False, **others: Any) -> None:
+        super().__init__(**others)
+        self._takes_agent_flags = takes_agent_flags
+        self._has_agent_argument = any(each.opts == ["agent"] for each in self.params)
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        return [*super().get_params(ctx), *ctx.meta.get("agent_options", ())]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        typed, positional = self._pair_flags_with_values(ctx, args)
+        if self._has_agent_argument and positional:
+            ctx.obj(self.name)
+            ctx.meta["agent_options"] = _agent_options(positional[0])
+        elif self._takes_agent_flags:
+            for word in [each for each in typed if each.startswith("--agent.")]:
+                typed.remove(word)
+                name, equals, value = word.removeprefix("--").partition("=")
+                ctx.params[hyphenated(name)] = value if equals else "true"
+        with usage_errors.in_one_line(ctx):
+            wants_help = any(word in ctx.help_option_names for word in typed)
+            typed = ["--help"] if wants_help else [self._completed(ctx, word) for word in typed]
+            return super().parse_args(ctx, [*typed, "--", *positional])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        ctx.obj(self.name)
+        return super().invoke(ctx)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if self._has_agent_argument and "agent_options" not in ctx.meta:
+            formatter.write_paragraph()
+            formatter.write_text(f"`{ctx.command_path} AGENT --help` also lists its --agent.FIELD flags.")
+        super().format_epilog(ctx, formatter)
+
+    def _option(self, ctx: click.Context, word: str) -> click.Option | None:
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        return next((each for each in options if hyphenated(word) in each.opts), None)
+
+    def _pair_flags_with_values(self, ctx: click.Context, args: list[str]) -> tuple[list[str], list[str]]:
+        """Returns the flags, each as `--flag` or `--flag=value`, and the positional words.
+
+        Click cannot tell that `dqn` is the agent in `--debug dqn` or in `--agent.batch 5 dqn`. It gives a
+        switch any word as its value, and it has no options for an agent that is not known yet.
+        """
+        typed, positional, remaining = [], [], list(args)
+        while remaining:
+            word = remaining.pop(0)
+            if not _is_flag(word):
+                positional.append(word)
+                continue
+            option = self._option(ctx, word)
+            has_value = remaining and not (
+                "=" in word or _is_flag(remaining[0]) or (option and option.is_flag)
+            )
+            if has_value and isinstance(option, SettingOption) and option.is_switch:
+                has_value = remaining[0].lower() in _BOOLEANS
+            typed.append(f"{word}={remaining.pop(0)}" if has_value else word)
+        return typed, positional
+
+    def _completed(self, ctx: click.Context, word: str) -> str:
+        """Gives a bare switch its value. Click's `flag_value` would do so too, but it refuses `--flag=-1`."""
+        if not re.match("--[^=]", word):  # Click would read -steps as -s -t -e -p -s.
+            raise click.NoSuchOption(word.partition("=")[0])
+        option = self._option(ctx, word)
+        if isinstance(option, SettingOption) and option.is_switch:
+            return f"{word}=true"
+        if option and not option.is_flag:  # Click would take the next flag as its value.
+            ctx.fail(f"{option.opts[0]} needs a value")
+        return word

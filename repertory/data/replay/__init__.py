@@ -1,0 +1,1 @@
+"""Replay: the service's interface, its implementations on Reverb and in memory, and a ring on the device."""

@@ -1,0 +1,219 @@
+"""Turns an agent's actions, which are always one array, into members of the environment's action space."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from repertory.core import spaces as nested
+from repertory.core.chunk import Array, Tree
+
+_HUGE = 1e30  # Environments often spell "no bound" as the largest float32.
+_WIDE = 100  # Symmetric bounds of this size or more often stand in for none.
+
+
+class MixedActions(spaces.Space):
+    """The action space that agents see for a Dict or a Tuple that has both Box and discrete parts.
+
+    An action is one float32 vector: the continuous dimensions, and then the index of each discrete choice.
+
+    Attributes:
+        continuous: all the Box parts, as one flat Box whose bounded dimensions run from -1 to 1.
+        discrete: all the discrete parts, as one flat MultiDiscrete.
+    """
+
+    def __init__(self, continuous: spaces.Box, discrete: spaces.MultiDiscrete) -> None:
+        self.continuous, self.discrete = continuous, discrete
+        super().__init__((continuous.shape[0] + discrete.shape[0],), np.float32)
+
+    def split(self, actions: Array) -> tuple[Array, Array]:
+        """The continuous part and the integer choices of [..., size] actions."""
+        size = self.continuous.shape[0]
+        return actions[..., :size], actions[..., size:].astype(np.int32)
+
+    def seed(self, seed: int | None = None) -> Any:
+        return [self.continuous.seed(seed), self.discrete.seed(seed)]
+
+    def sample(self, mask: None = None, probability: None = None) -> np.ndarray:  # type: ignore[override]
+        return np.concatenate([self.continuous.sample(), self.discrete.sample()], dtype=np.float32)
+
+    def contains(self, x: Any) -> bool:
+        continuous, choices = self.split(np.asarray(x, np.float32))
+        return continuous in self.continuous and choices in self.discrete
+
+    def __eq__(self, other: object) -> bool:
+        parts = self.continuous, self.discrete
+        return isinstance(other, MixedActions) and (other.continuous, other.discrete) == parts
+
+    def __repr__(self) -> str:
+        return f"MixedActions({self.continuous}, {self.discrete})"
+
+
+def choice_sizes(space: spaces.Space) -> tuple[int, ...]:
+    """The number of options in each discrete choice that an action makes. A MultiBinary's have two each."""
+    sizes: list[int] = []
+    for _, leaf in nested.leaves(space):
+        if isinstance(leaf, MixedActions):
+            sizes += leaf.discrete.nvec.tolist()
+        elif isinstance(leaf, spaces.MultiBinary):
+            sizes += [2] * math.prod(leaf.shape)
+        elif isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+            sizes += np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec).tolist()
+    return tuple(sizes)
+
+
+def _as_jax_dtype(actions: Array, dtype: Any) -> Array:
+    return actions.astype(actions.__array_namespace__().asarray(np.zeros((), dtype)).dtype)
+
+
+class _BoxPart:
+    """A Box, which agents see as a flat vector with each bounded dimension on [-1, 1]."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        self.own = space
+        low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+        low, high = np.where(low < -_HUGE, -np.inf, low), np.where(high > _HUGE, np.inf, high)
+        bounded = np.isfinite(low) & np.isfinite(high)
+        start, end = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        self.centre, self.radius = (end + start) / 2, (end - start) / 2
+        seen_low, seen_high = np.where(bounded, -1.0, low), np.where(bounded, 1.0, high)
+        self.seen: Any = spaces.Box(seen_low.astype(np.float32), seen_high.astype(np.float32))
+
+    def decode(self, actions: Array) -> Array:
+        space, xp = self.own, np if isinstance(actions, np.ndarray) else actions.__array_namespace__()
+        scaled = (self.centre + self.radius * actions).reshape(actions.shape[0], *space.shape)
+        if space.low.dtype.kind != "f":
+            scaled = xp.rint(scaled)
+        clipped = xp.minimum(xp.maximum(scaled, space.low), space.high)
+        return clipped.astype(space.dtype) if xp is np else _as_jax_dtype(clipped, space.dtype)
+
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        return (actions.reshape(len(actions), -1) - self.centre) / np.where(self.radius > 0, self.radius, 1.0)
+
+
+class _DiscretePart:
+    """A Discrete, MultiDiscrete or MultiBinary, which agents see as counting from 0."""
+
+    def __init__(self, space: Any) -> None:
+        self.own, self.seen = space, nested.from_zero(space)
+        self._start = space.start if np.any(getattr(space, "start", 0)) else None
+
+    def decode(self, actions: Array) -> Array:
+        if self._start is not None:
+            actions = actions + self._start
+        dtype = self.own.dtype
+        return actions.astype(dtype) if isinstance(actions, np.ndarray) else _as_jax_dtype(actions, dtype)
+
+    def encode(self, actions: np.ndarray) -> np.ndarray:
+        return actions if self._start is None else actions - self._start
+
+
+class Actions:
+    """Translates between `own`, the environment's action space, and `seen`, the one that agents see.
+
+    The parts of a Dict or a Tuple are joined: into one Box if all are Boxes, into one MultiDiscrete if none
+    is, and otherwise into MixedActions. With `joint`, discrete parts become one Discrete space of all their
+    combinations, for an agent such as DQN.
+    """
+
+    def __init__(self, space: spaces.Space, joint: bool = False) -> None:
+        nested.check_supported(space, "action")
+        self.own: Any = space
+        self.joint, self.choices = joint, choice_sizes(space)
+        self.is_nested = not isinstance(space, nested.LEAVES)
+        self._parts: list[Any] = [
+            _BoxPart(leaf) if isinstance(leaf, spaces.Box) else _DiscretePart(leaf)
+            for _, leaf in nested.leaves(space)
+        ]
+        self._boxes = [part for part in self._parts if isinstance(part, _BoxPart)]
+        # In a joined action, the Box parts come first.
+        self._joined_order = [*self._boxes, *(part for part in self._parts if part not in self._boxes)]
+        self.seen: Any = self._joined_space() if self.is_nested else self._parts[0].seen
+
+    @property
+    def unit_scale(self) -> tuple[float, ...]:
+        """For each continuous dimension, what one of the env's units comes to if its bounds are wide, else 1.
+
+        It is empty if no dimension has wide bounds, which are symmetric about 0 and at least 100.
+        """
+        scales = [
+            1 / radius if centre == 0 and radius >= _WIDE else 1.0
+            for box in self._boxes
+            for centre, radius in zip(box.centre.tolist(), box.radius.tolist(), strict=True)
+        ]
+        return tuple(scales) if min(scales, default=1) < 1 else ()
+
+    def decode(self, actions: Array) -> Tree:
+        """Converts [N, ...] actions to the environment's, stacked: rescaled, clipped and in their own dtypes.
+
+        It also takes a JAX array under jit, and then gives the nearest dtypes that JAX has.
+        """
+        if not self.is_nested:
+            return self._parts[0].decode(actions)
+        return nested.nest(self.own, self._decode_parts(actions))
+
+    def for_each_env(self, actions: np.ndarray) -> Sequence[Any]:
+        """Converts [N, ...] actions to N members of the environment's space."""
+        if not self.is_nested:
+            return self._parts[0].decode(actions)
+        # A Box of shape () holds arrays, and not NumPy's scalars.
+        columns = [
+            [stack[i, ...] for i in range(len(stack))] if part in self._boxes else stack
+            for part, stack in zip(self._parts, self._decode_parts(actions), strict=True)
+        ]
+        return [nested.nest(self.own, values) for values in zip(*columns, strict=True)]
+
+    def encode(self, actions: Tree) -> np.ndarray:
+        """The inverse of `decode`."""
+        if not self.is_nested:
+            return self._parts[0].encode(actions).astype(self.seen.dtype)
+        paths = {part: path for part, (path, _) in zip(self._parts, nested.leaves(self.own), strict=True)}
+        stacks = [part.encode(nested.pick(actions, paths[part])) for part in self._joined_order]
+        joined = np.concatenate([stack.reshape(len(stack), -1) for stack in stacks], axis=1)
+        if self.joint:
+            joined = np.ravel_multi_index(tuple(joined.astype(int).T), self.choices)
+        return joined.astype(self.seen.dtype)
+
+    def chosen(self, actions: np.ndarray) -> np.ndarray:
+        """The [N, choices] index of each discrete choice in an agent's actions."""
+        if self.joint:
+            return self._separate(actions)
+        flat = actions.reshape(len(actions), -1)
+        return flat[:, flat.shape[1] - len(self.choices) :].astype(int)
+
+    def neutral(self, mask: np.ndarray | None) -> Any:
+        """A member of the environment's space: the middle of each Box, and each first allowed option."""
+        allowed = np.ones(sum(self.choices)) if mask is None else np.ravel(mask) != 0
+        options = np.split(allowed, np.cumsum(self.choices)[:-1]) if self.choices else []
+        flat = [0] * sum(len(box.centre) for box in self._boxes) + [np.argmax(each) for each in options]
+        apart = Actions(self.own)
+        return apart.for_each_env(np.array(flat, apart.seen.dtype).reshape(1, *apart.seen.shape))[0]
+
+    def _joined_space(self) -> spaces.Space:
+        if self.joint:
+            return spaces.Discrete(math.prod(self.choices), dtype=np.int32)
+        if not self._boxes:
+            return self._choices_space()
+        box = spaces.Box(
+            np.concatenate([each.seen.low for each in self._boxes]),
+            np.concatenate([each.seen.high for each in self._boxes]),
+        )
+        return MixedActions(box, self._choices_space()) if self.choices else box
+
+    def _choices_space(self) -> Any:
+        return spaces.MultiDiscrete(list(self.choices), dtype=np.int32)
+
+    def _separate(self, combinations: Array) -> Array:
+        """The [N, choices] indices that [N] joint actions stand for. The last choice varies fastest."""
+        strides = [math.prod(self.choices[i + 1 :]) for i in range(len(self.choices))]
+        return combinations[:, None] // np.array(strides, np.int32) % np.array(self.choices, np.int32)
+
+    def _decode_parts(self, actions: Array) -> list[Array]:
+        joined, start, stacks = self._separate(actions) if self.joint else actions, 0, {}
+        for part in self._joined_order:
+            end = start + math.prod(part.seen.shape)
+            piece, start = joined[:, start:end].reshape(joined.shape[0], *part.seen.shape), end
+            stacks[part] = part.decode(piece if part in self._boxes else piece.astype(np.int32))
+        return [stacks[part] for part in self._parts]

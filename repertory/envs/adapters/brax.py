@@ -1,0 +1,94 @@
+"""A Brax or MuJoCo Playground environment as a JaxEnv. The two libraries have the same interface."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from repertory.core import spaces as nested
+from repertory.core.chunk import Array, Tree
+from repertory.core.errors import UsageError
+from repertory.envs.jax_env import JaxEnv, Outcome, numbers_in
+
+_BRAX_EPISODE_LENGTH = 1000
+# The wrappers that Brax's own training loops need. Their auto-reset loses an episode's last observation, and
+# starts every episode from the same state.
+_FOR_TRAINING = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "EvalWrapper", "VmapWrapper")
+# Playground's robots have this key for their critics. A policy that read it could not run on the robot.
+_PRIVILEGED = "privileged_state"
+
+
+def make_brax(env_id: str, **kwargs: Any) -> Any:
+    from brax import envs
+
+    return envs.create(env_id, **kwargs)
+
+
+def make_playground(env_id: str, **kwargs: Any) -> Any:
+    from mujoco_playground import registry
+
+    has_impl = "impl" in registry.get_default_config(env_id)
+    return registry.load(env_id, config_overrides={**({"impl": "jax"} if has_impl else {}), **kwargs})
+
+
+def _without_training_wrappers(env: Any) -> tuple[Any, int, int]:
+    """The environment inside them, its episode length in its own steps, and how often an action repeats."""
+    config = getattr(env, "_config", {})
+    length, repeat = config.get("episode_length", _BRAX_EPISODE_LENGTH), config.get("action_repeat", 1)
+    while type(env).__name__ in _FOR_TRAINING:
+        if type(env).__name__ == "EpisodeWrapper":
+            length, repeat = env.episode_length, env.action_repeat
+        env = env.env
+    inner = env
+    while inner := vars(inner).get("env"):
+        if type(inner).__name__ in _FOR_TRAINING:
+            raise UsageError(
+                f"{type(env).__name__} has Brax's {type(inner).__name__} inside it. Wrap the bare "
+                "environment: Repertory batches it, limits its episodes and resets it."
+            )
+    if config.get("impl", "jax") != "jax":
+        raise UsageError(
+            f"The environment uses MJX's {config['impl']} implementation, whose copies cannot be reset one "
+            'by one. Load it with config_overrides={"impl": "jax"}.'
+        )
+    return env, length, repeat
+
+
+def _observation(state: Any) -> Tree:
+    if isinstance(state.obs, Mapping):
+        return {key: value for key, value in state.obs.items() if key != _PRIVILEGED}
+    return state.obs
+
+
+def adapt(wrapped: Any) -> JaxEnv:
+    env, length, repeat = _without_training_wrappers(wrapped)
+
+    @jax.jit
+    def reset(key: Array, params: None = None) -> Outcome:
+        state = env.reset(key)
+        return Outcome(state, _observation(state))
+
+    def step_once(state: Any, action: Array) -> Any:
+        return env.step(jax.tree.map(jnp.asarray, state), action)  # A step may write to the state's dicts.
+
+    def step(state: Any, action: Array, key: Array, params: None) -> Outcome:
+        state, step_again = step_once(state, action), jax.jit(step_once)
+        reward = state.reward
+        for _ in range(repeat - 1):
+            ended, following = state.done != 0, step_again(state, action)
+            reward += jnp.where(ended, 0, following.reward)
+            state = jax.tree.map(lambda old, new, ended=ended: jnp.where(ended, old, new), state, following)
+        return Outcome(
+            state, _observation(state), reward, state.done, info=numbers_in({**state.info, **state.metrics})
+        )
+
+    shapes = jax.eval_shape(reset, jax.ShapeDtypeStruct((2,), np.uint32)).observation
+    observation_space = nested.as_space(
+        jax.tree.map(lambda leaf: spaces.Box(-np.inf, np.inf, leaf.shape), shapes)
+    )
+    action_space = spaces.Box(-1, 1, (env.action_size,))
+    return JaxEnv(reset, step, observation_space, action_space, math.ceil(length / repeat))

@@ -1,0 +1,188 @@
+"""One interface for every JAX environment, and the checks of one that need only its shapes."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from repertory.core import spaces as nested
+from repertory.core.chunk import Array, Tree
+from repertory.core.errors import UsageError, one_line
+from repertory.envs import episodes
+from repertory.envs.actions import Actions, choice_sizes
+from repertory.envs.observations import BadObservation, Observations
+
+
+class Outcome(NamedTuple):
+    """What one copy gives for a reset or a step. `mask` is None unless it comes beside the observation.
+
+    `info` has the step's numbers by name, which a JaxEnv gives as float32, and as zeros after a reset.
+    """
+
+    state: Tree
+    observation: Tree
+    reward: Array = 0.0
+    terminated: Array = False
+    truncated: Array = False
+    mask: Array | None = None
+    info: Mapping[str, Array] | None = None
+
+
+def numbers_in(info: Any) -> dict[str, Array]:
+    """The entries of an `info` dict that are single numbers."""
+    return {str(key): value for key, value in (info or {}).items() if episodes.is_number(value)}
+
+
+def _shapes(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def _wide_enough(before: Any, after: Any) -> jax.ShapeDtypeStruct:
+    """A reset often gives a plain 0 for what a step turns into a float, or into an array."""
+    dtype = before.dtype if before.dtype == after.dtype else jnp.promote_types(before.dtype, after.dtype)
+    return jax.ShapeDtypeStruct(np.broadcast_shapes(before.shape, after.shape), dtype)
+
+
+def _replaced(params: Any, changed: Mapping[str, Array]) -> Any:
+    return dataclasses.replace(params, **changed) if changed else params
+
+
+class JaxEnv:
+    """An environment as two pure functions for one copy. It never resets by itself.
+
+    The constructor traces both, and raises UsageError if their results do not fit the spaces. The methods
+    `reset` and `step` give results of the same shapes and dtypes, as a loop needs them.
+
+    Args:
+        reset: `(key, params) -> Outcome`.
+        step: `(state, action, key, params) -> Outcome`.
+        params: the environment's params, if it has any. A curriculum can change the fields of a dataclass.
+
+    Attributes:
+        time_limit: the most steps that an episode can have, if the environment says.
+        has_mask: whether it gives an action mask beside its observation.
+    """
+
+    def __init__(
+        self,
+        reset: Callable[[Array, Any], Outcome],
+        step: Callable[[Tree, Tree, Array, Any], Outcome],
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        time_limit: int | None,
+        params: Any = None,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.time_limit = time_limit
+        self._observations, self._options = Observations(observation_space), sum(choice_sizes(action_space))
+        # A physics engine takes seconds to trace, and with jit that is done only once.
+        self._reset = jax.jit(lambda key, changed: reset(key, _replaced(params, changed)))
+        self._step = jax.jit(
+            lambda state, action, key, changed: step(state, action, key, _replaced(params, changed))
+        )
+        self._params, self._changed = params, dict[str, Array]()
+        key, actions = jax.ShapeDtypeStruct((2,), np.uint32), Actions(action_space)
+        action = jax.eval_shape(
+            lambda: jax.tree.map(
+                lambda leaf: leaf[0], actions.decode(jnp.zeros((1, *actions.seen.shape), actions.seen.dtype))
+            )
+        )
+        self._action, first = action, jax.eval_shape(self._reset, key, {})
+        self._state, before = _shapes(first.state), None
+        while self._state != before:
+            before, stepped = self._state, jax.eval_shape(self._step, self._state, action, key, {})
+            fields: Any = jax.tree.structure(stepped.state), jax.tree.structure(before)
+            if fields[0] != fields[1]:
+                raise UsageError(
+                    "The environment's state has other fields after a step than after a reset, so it "
+                    f"cannot be compiled. They are {fields[0]} and {fields[1]}."
+                )
+            self._state = jax.tree.map(_wide_enough, before, stepped.state)
+        self.has_mask = bool(self._options) and any(each.mask is not None for each in (first, stepped))
+        self._info_keys = list(stepped.info or ())
+        for outcome in (first, stepped):
+            self._check(outcome)
+        # Fields are not narrowed to their space's dtype here, so that a value outside it can be noticed.
+        self._dtypes = [
+            jnp.result_type(seen.dtype, *(nested.pick(each.observation, path) for each in (first, stepped)))
+            for path, seen in nested.leaves(self._observations.seen)
+        ]
+
+    def reset(self, key: Array) -> Outcome:
+        return self._regular(self._reset(key, self._changed))
+
+    def step(self, state: Tree, action: Tree, key: Array) -> Outcome:
+        return self._regular(self._step(state, action, key, self._changed))
+
+    @property
+    def params(self) -> dict[str, Array]:
+        """The params that can change while the environment runs, with their present values."""
+        fields = vars(self._params) if dataclasses.is_dataclass(self._params) else {}
+        numeric = {
+            name: value
+            for name, value in fields.items()
+            if isinstance(value, int | float | np.ndarray | jax.Array) and name != "max_steps_in_episode"
+        }
+        return {**numeric, **self._changed}
+
+    def with_params(self, changed: Mapping[str, Array]) -> "JaxEnv":
+        """The same environment with other values of these params, which may be traced."""
+        other = copy.copy(self)
+        other._changed = dict(changed)
+        return other
+
+    def as_param(self, name: str, value: Any) -> np.ndarray:
+        """A new value for one of `params`, as an array. Raises UsageError if it cannot take that place."""
+        old, new = np.asarray(self.params[name]), np.asarray(value)
+        if new.dtype.kind not in "biuf" or new.shape != old.shape:
+            raise UsageError(f"The param {name!r} needs numbers of shape {old.shape}, not {value!r}.")
+        array = new.astype(jax.dtypes.canonicalize_dtype(np.result_type(old, new)))
+        try:
+            env, key = self.with_params({name: array}), jax.ShapeDtypeStruct((2,), np.uint32)
+            jax.eval_shape(env.reset, key), jax.eval_shape(env.step, self._state, self._action, key)
+        except Exception as error:
+            raise UsageError(
+                f"The param {name!r} cannot change during a run, since the environment needs its value in "
+                f"order to compile. {one_line(error)}"
+            ) from error
+        return array
+
+    def _check(self, outcome: Outcome) -> None:
+        try:
+            self._observations.check_shapes(outcome.observation)
+        except BadObservation as error:
+            raise UsageError(f"The environment's {error} Correct the observation or the space.") from error
+        for name in ("reward", "terminated", "truncated"):
+            if getattr(getattr(outcome, name), "size", None) != 1:
+                raise UsageError(f"The environment's `{name}` is {getattr(outcome, name)}, not one number.")
+        if self.has_mask and outcome.mask is not None and getattr(outcome.mask, "size", 0) != self._options:
+            raise UsageError(
+                f"The action mask is {outcome.mask}, and {nested.describe(self.action_space)} needs one "
+                f"array of {self._options} flags, one for each option."
+            )
+
+    def _regular(self, outcome: Outcome) -> Outcome:
+        def fitted(leaf: Array, like: Any) -> Array:
+            is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+            return leaf if is_key else jnp.broadcast_to(leaf, like.shape).astype(like.dtype)
+
+        leaves = zip(nested.leaves(self._observations.seen), self._dtypes, strict=True)
+        fields = [
+            nested.pick(outcome.observation, path).reshape(seen.shape).astype(dtype)
+            for (path, seen), dtype in leaves
+        ]
+        mask = jnp.ones(self._options) if outcome.mask is None else outcome.mask
+        return Outcome(
+            jax.tree.map(fitted, outcome.state, self._state),
+            self._observations.nest(fields),
+            outcome.reward.reshape(()).astype(np.float32),
+            outcome.terminated.reshape(()) != 0,
+            outcome.truncated.reshape(()) != 0,
+            mask.reshape(-1).astype(np.float32) if self.has_mask else None,
+            {key: jnp.float32((outcome.info or {}).get(key, 0)).reshape(()) for key in self._info_keys},
+        )

@@ -1,0 +1,211 @@
+"""A Job: all that a node needs in order to build its part of a run, as one value that can be sent to it."""
+
+import contextlib
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from gymnasium.spaces import Box, MultiDiscrete
+
+from repertory.core.agent import Agent, Context, datasets, main_source
+from repertory.core.errors import SpaceError, UsageError, one_line
+from repertory.core.run.node import Node
+from repertory.core.sources import Dataset, Queue
+from repertory.core.task import NeedsState, Task
+from repertory.data.datasets import convert, dataset_files
+from repertory.data.datasets.sampler import DatasetSampler
+from repertory.data.plan import Plan
+from repertory.envs.actions import MixedActions
+from repertory.envs.adapters.envpool import EnvPoolFactory
+from repertory.envs.adapters.jax_libraries import JaxEnvFactory
+from repertory.envs.spec import EnvInfo
+from repertory.job import building, fine_tuning
+from repertory.job.experiment import Experiment
+from repertory.launch.lookup import origins
+from repertory.launch.lookup.factories import Factory
+from repertory.runtime import seeds
+from repertory.runtime.console import Say
+from repertory.runtime.nodes import Activity, doing
+from repertory.settings.run_settings import RunSettings
+
+_MOST_COMBINATIONS = 10_000
+
+
+def _without_random_warmup(agent: Agent) -> Agent:
+    """Replay still fills before the first update. The policy is told that those steps are behind it."""
+    warmup = getattr(main_source(agent)[1], "warmup", 0)
+
+    def act(params: Any, carry: Any, obs: Any, context: Context, key: Any) -> Any:
+        later = dataclasses.replace(context, steps=context.steps + warmup)
+        return agent.policy.act(params, carry, obs, later, key)
+
+    return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, act=act))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """An agent, an environment and their settings.
+
+    Attributes:
+        agent_name: a name that finds the factory again, if it has one.
+        env_name: likewise for the environment.
+        factory: makes the agent.
+        config: the agent's settings.
+        env: the environment's spaces, and how to make it.
+        run: the run's own settings.
+        out: the run folder.
+        has_dataset: whether the run has a dataset. A joined host knows this, but not where the dataset is.
+        eval_env: the environment for evaluation, if it differs from `env`.
+        has_curriculum: whether a callback changes the actors' environments, or did before a resume.
+        skips_warmup: whether the policy acts from the start as it would after any random warm-up.
+        has_trust_region: whether the learner keeps the policy near the one that it started from.
+    """
+
+    agent_name: str | None
+    env_name: str | None
+    factory: Factory
+    config: Any
+    env: EnvInfo
+    run: RunSettings
+    out: Path
+    has_dataset: bool
+    eval_env: EnvInfo | None = None
+    has_curriculum: bool = False
+    skips_warmup: bool = False
+    has_trust_region: bool = False
+
+    @property
+    def title(self) -> str:
+        """A description for people, such as "dqn on CartPole-v1"."""
+        agent = origins.short_name(self.agent_name) if self.agent_name else origins.label(self.factory)
+        if self.env.make_env is None:
+            return f"{agent} on a dataset"
+        if self.env_name:
+            names_a_library = isinstance(self.env.make_env.source, EnvPoolFactory | JaxEnvFactory)
+            return f"{agent} on {self.env_name if names_a_library else origins.short_name(self.env_name)}"
+        made = self.env.make_env.registered
+        return f"{agent} on {origins.label(self.env.make_env.source)}" + (f" ({made.id})" if made else "")
+
+    @property
+    def task(self) -> Task:
+        return self.env.task(self.has_dataset)
+
+    @property
+    def acts_in_learner(self) -> bool:
+        """Whether the learner's process runs the policy for the actors."""
+        return self.run.inference == "learner" and bool(self.run.actors)
+
+    @property
+    def splits(self) -> tuple[int, ...]:
+        """The sizes of an actor's splits. If the learner acts, one half steps while the other waits."""
+        count = self.run.envs_per_actor or 0
+        is_halved = self.acts_in_learner and count > 1 and not self.env.why_only_one
+        sizes = (count - count // 2, count // 2) if is_halved else (count,)
+        return tuple(size * self._agents_per_env for size in sizes)
+
+    @property
+    def _agents_per_env(self) -> int:
+        return len(self.env.roster.agents) if self.env.roster else 1
+
+    def log_file(self, node: Node) -> Path:
+        return self.out / "logs" / f"{node.role}-{node.number}.log"
+
+    def serialise(self) -> bytes:
+        """The job as a pickle, for a launcher's own nodes. It is never stored, or sent through Reverb."""
+        try:
+            return cloudpickle.dumps(self)
+        except Exception as error:
+            raise UsageError(
+                f"The agent or the environment cannot be sent to other processes. {one_line(error)}. "
+                "Create such objects inside the factory, or use the inline launcher."
+            ) from error
+
+    def agent(self) -> Agent:
+        """Calls the agent's factory. Any random numbers that it draws are the same in every node."""
+        with seeds.global_generators(self.run.seed, "agent"):
+            how = self.has_dataset, bool(self.run.add_normaliser)
+            agent = building.build(self.factory, self.config, self.env, *how).whole
+        if self.has_trust_region:
+            actions = self.env.roster.actions.values() if self.env.roster else [self.env.actions]
+            is_discrete = not any(isinstance(each.seen, Box | MixedActions) for each in actions)
+            agent = fine_tuning.with_trust_region(agent, self.task, is_discrete, self.run.eval_episodes > 0)
+        return _without_random_warmup(agent) if self.skips_warmup else agent
+
+    def with_agent(self) -> tuple["Job", Agent]:
+        """The agent, and the job in the form in which it can serve it. Raises SpaceError if there is none.
+
+        An agent that needs Discrete actions gets all the combinations of a Dict's or a Tuple's choices. One
+        that asks for a game's state gets that. One that starts from another run gets a trust region, unless
+        it is offline: then its dataset says what it should learn.
+        """
+        job, agent = self._with_spaces_for_agent()
+        is_offline = isinstance(main_source(agent)[1], Dataset)
+        if job.run.init_from is None or is_offline:
+            return job, agent
+        job = dataclasses.replace(job, has_trust_region=True)
+        return job, job.agent()
+
+    def _with_spaces_for_agent(self) -> tuple["Job", Agent]:
+        try:
+            return self, self.agent()
+        except NeedsState:
+            assert self.env.roster is not None
+            roster = dataclasses.replace(self.env.roster, gives_state=True)
+            return dataclasses.replace(self, env=self.env.with_roster(roster))._with_spaces_for_agent()
+        except SpaceError as error:
+            actions = self.env.actions
+            if self.env.roster or not (actions.is_nested and isinstance(actions.seen, MultiDiscrete)):
+                raise
+            if (count := math.prod(actions.choices)) > _MOST_COMBINATIONS:
+                limit = f"the parts have {count:,} combinations, where the limit is {_MOST_COMBINATIONS:,}"
+                raise SpaceError(f"{error}, and {limit}") from error
+            joint = dataclasses.replace(self, env=dataclasses.replace(self.env, joint_actions=True))
+            with contextlib.suppress(SpaceError):
+                return joint, joint.agent()
+            raise
+
+    def experiment(self) -> Experiment:
+        """Builds the agent and traces its shapes. The run's size must have been settled."""
+        run, agent = self.run, self.agent()
+        assert run.steps is not None and run.actors is not None and run.envs_per_actor is not None
+        _, source = main_source(agent)
+        if run.launcher == "compiled" and isinstance(source, Queue):
+            source = dataclasses.replace(source, max_lag=0)  # Acting and learning take turns there.
+        if isinstance(source, Queue):  # A game's rollout is one for each of its agents.
+            source = dataclasses.replace(source, batch=source.batch * self._agents_per_env)
+        streams = run.envs_per_actor * self._agents_per_env
+        plan = Plan(
+            source=source, steps=run.steps, actors=run.actors, envs_per_actor=streams, roster=self.env.roster
+        )
+        return Experiment(
+            agent,
+            self.task,
+            self.env.make_env,
+            plan,
+            run.seed,
+            self.env.stacked,
+            run.devices,
+            run.precision,
+            make_eval_env=self.eval_env.make_env if self.eval_env else None,
+            has_curriculum=self.has_curriculum,
+        )
+
+    @doing(Activity.LOADING)
+    def load_dataset(
+        self, agent: Agent, arrays: Any = None, say: Say = lambda notice: None
+    ) -> DatasetSampler | None:
+        """Reads and checks the run's dataset, if it has one. `arrays` is a dataset that is in no file yet."""
+        if not self.has_dataset:
+            return None
+        sources = datasets(agent)
+        needs = {
+            name for name in ("rewards", "terminals") for each in sources.values() if getattr(each, name)
+        }
+        with dataset_files.opened(self.run.dataset if arrays is None else arrays) as columns:
+            data = convert.to_chunk(columns, self.env, needs)
+        for notice in columns.account():
+            say(notice)
+        is_offline = sources == agent.sources  # Only then is any of the data held out.
+        return DatasetSampler(data, sources, self.run.seed, self.run.validation if is_offline else 0)

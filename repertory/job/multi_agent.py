@@ -1,0 +1,97 @@
+"""One Agent from one for each group of a game's agents. Each row of a batch says whose it is."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from repertory.core.agent import Agent, Context, Policy, Report, main_source
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.errors import UsageError
+from repertory.core.selection import where_rows
+from repertory.core.sources import RUNNING_RETURN, has_rounds
+from repertory.envs.roster import BY_GROUP_KEY, GROUP_KEY, Roster
+
+
+def _windows_of(chunk: Chunk, index: int, count: int) -> tuple[Array, Array]:
+    """The places of `count` of a group's windows, and which of those are no repeats of an earlier one."""
+    is_own = chunk.obs[GROUP_KEY][:, 0] == index
+    places, found = jnp.arange(count), jnp.sum(is_own)
+    return jnp.argsort(~is_own, stable=True)[places % jnp.maximum(found, 1)], places < found
+
+
+def combine(agents: Mapping[str, Agent], roster: Roster) -> Agent:
+    """Each group's agent acts on all rows, and a row takes the action of its own group.
+
+    In a round, a group learns from exactly its own rollouts. From replay it gets a batch of the full size, in
+    which repeats of its own windows, with a weight of zero, stand in for those of the others.
+    """
+    (name, source), size = main_source(next(iter(agents.values()))), roster.row_action_space.shape[0]  # type: ignore[index]
+    if any(dict(agent.sources) != {name: source} for agent in agents.values()):
+        raise UsageError("Every group's agent must ask for the same Replay or Queue, since they share one.")
+    has_running_return = getattr(source, "running_return", None) is not None
+
+    def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
+        count, carries, extras = len(obs[GROUP_KEY]), {}, {}
+        actions = jnp.zeros((count, size), jnp.float32)
+        for index, (group, agent) in enumerate(agents.items()):
+            own, carries[group], extras[group] = agent.policy.act(
+                params[group], carry[group], obs[BY_GROUP_KEY][index], context, jax.random.fold_in(key, index)
+            )
+            flat = own.reshape(count, math.prod(own.shape[1:])).astype(jnp.float32)
+            actions = where_rows(
+                obs[GROUP_KEY] == index, jnp.pad(flat, ((0, 0), (0, size - flat.shape[1]))), actions
+            )
+        shared = {RUNNING_RETURN: jnp.zeros(count, jnp.float32)} if has_running_return else {}
+        return actions, carries, {BY_GROUP_KEY: extras, **shared}
+
+    def own_chunk(chunk: Chunk, index: int, group: str) -> Chunk:
+        extras, flat = chunk.extras[BY_GROUP_KEY][group], chunk.action.reshape(-1, size)
+        action = roster.own_actions(roster.groups[group][0], flat)
+        return chunk._replace(
+            obs=chunk.obs[BY_GROUP_KEY][index],
+            action=action.reshape(*chunk.reward.shape, *action.shape[1:]),
+            extras={**extras, RUNNING_RETURN: chunk.extras[RUNNING_RETURN]} if has_running_return else extras,
+            carry=chunk.carry[group],
+        )
+
+    def update(state: Tree, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
+        chunk, new, metrics, errors = batches[name], {}, dict[str, Array](), None
+        total = len(chunk.reward)
+        for index, (group, agent) in enumerate(agents.items()):
+            count = total * len(roster.groups[group]) // len(roster.agents) if has_rounds(source) else total
+            places, is_new = _windows_of(chunk, index, count)
+            own = jax.tree.map(lambda leaf, places=places: leaf[places], own_chunk(chunk, index, group))
+            own = own._replace(weight=own.weight * is_new[:, None])
+            learned, report = agent.update(state[group], {name: own}, context, jax.random.fold_in(key, index))
+            # With nothing to learn from, an optimiser's momentum would still move the weights.
+            new[group] = jax.tree.map(
+                functools.partial(jnp.where, jnp.any(own.weight > 0)), learned, state[group]
+            )
+            metrics |= {f"{group}/{metric}": value for metric, value in report.metrics.items()}
+            if report.error is not None:
+                errors = jnp.zeros((total, *report.error.shape[1:])) if errors is None else errors
+                errors = errors.at[places].add(where_rows(is_new, report.error, jnp.zeros_like(report.error)))
+        return new, Report(metrics, errors)
+
+    def for_each(function: Any, key: Array) -> dict[str, Tree]:
+        return {
+            group: function(agent, jax.random.fold_in(key, i))
+            for i, (group, agent) in enumerate(agents.items())
+        }
+
+    policies = [agent.policy for agent in agents.values()]
+    return Agent(
+        sources={name: source},
+        policy=Policy(
+            act,
+            reset=lambda count, key: for_each(lambda agent, key: agent.policy.reset(count, key), key),
+            carry_is_noise=all(each.carry_is_noise for each in policies),
+        ),
+        init=lambda key: for_each(lambda agent, key: agent.init(key), key),
+        update=update,
+        publish=lambda state: {group: agent.publish(state[group]) for group, agent in agents.items()},
+    )

@@ -1,0 +1,178 @@
+"""From names and layers of settings to a Job. `train`, `resume` and `join` all start here."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gymnasium.envs.registration import EnvSpec
+
+from repertory.core.errors import UsageError
+from repertory.core.spaces import describe
+from repertory.data.datasets import dataset_files
+from repertory.envs import inspect_env, names
+from repertory.envs.adapters.jax_libraries import JaxEnvFactory
+from repertory.envs.inspect_game import GameSettings
+from repertory.envs.maker import EnvMaker
+from repertory.envs.spec import EnvInfo, EnvRules
+from repertory.job.job import Job
+from repertory.launch.base.user_errors import as_usage_error
+from repertory.launch.datasets import infer_spaces
+from repertory.launch.lookup import agent_names, origins, wrapper_names
+from repertory.launch.lookup.factories import Factory, default_config
+from repertory.launch.settings import overrides
+from repertory.runtime import seeds
+from repertory.runtime.console import Say
+from repertory.settings import settings_file
+from repertory.settings.run_settings import RunSettings
+
+# Settings in the order in which they are applied, each with the words that start a message about it.
+Layers = Sequence[tuple[Mapping[str, Any], str]]
+# From a stall timeout to a context that gives up on code that hangs for that long.
+StallGuard = Callable[[float | None], contextlib.AbstractContextManager[Any]]
+# The file, in the run folder, that will hold a dataset that was given as arrays.
+OWN_DATASET = "dataset.npz"
+# What `config.toml` has in the place of an eval_env such as a lambda.
+_NO_NAME = "a factory with no name"
+
+
+def resolve(
+    agent: Any,
+    env: Any,
+    out: Path,
+    layers: Layers,
+    arrays: Any = None,
+    say: Say = lambda notice: None,
+    stall_guard: StallGuard = contextlib.nullcontext,
+    saved_spaces: Mapping[str, Any] | None = None,
+) -> Job:
+    """Imports the agent, applies the settings and inspects the environment. Nothing is started or written.
+
+    Run settings that depend on the agent, such as the number of actors, may still be None.
+    `arrays` is a dataset that is in no file yet. `saved_spaces` are a checkpoint's, which a run with no
+    environment keeps in place of inferring them again.
+    """
+    factory = agent_names.find_agent(agent)
+    source, env_name = (None, None) if env is None else (names.find_env(env), origins.name_of(env))
+    run, config = apply_settings(factory, source, layers)
+    if arrays is not None:
+        run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
+    elif run.dataset is not None:
+        run = dataclasses.replace(run, dataset=str(dataset_files.locate(run.dataset)))
+    init_from = run.init_from and str(Path(run.init_from).expanduser().resolve())
+    run = dataclasses.replace(run, wrapper=wrapper_names.as_stored(run.wrapper), init_from=init_from)
+    if source is None:
+        info = _from_dataset(run.dataset if arrays is None else arrays, run, saved_spaces)
+    else:
+        info = _inspect(source, env_name, run, say, stall_guard)
+    run = dataclasses.replace(run, **info.rules_in_effect._asdict())  # type: ignore[arg-type]
+    eval_env = None
+    if run.eval_env is not None or run.eval_env_kwargs is not None:
+        run, eval_env = _inspect_eval_env(source, info, run, say, stall_guard)
+    return Job(
+        agent_name=origins.name_of(agent),
+        env_name=env_name,
+        factory=factory,
+        config=config,
+        env=info,
+        run=run,
+        out=out,
+        has_dataset=run.dataset is not None,
+        eval_env=eval_env,
+        skips_warmup=run.init_from is not None,
+    )
+
+
+def apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:
+    """The run's settings and the agent's config, from the defaults, any preset, and the layers."""
+    env_id = source.id if isinstance(source, EnvSpec | JaxEnvFactory) else None
+    run, config = _apply_over_preset(factory, env_id, layers)
+    # Only the layers can say that the run is self-play, whose preset must then go below them.
+    return _apply_over_preset(factory, settings_file.SELF_PLAY, layers) if run.self_play else (run, config)
+
+
+def _apply_over_preset(factory: Factory, task: str | None, layers: Layers) -> tuple[RunSettings, Any]:
+    run, config = RunSettings(), default_config(factory)
+    if task and (owner := agent_names.preset_owner(factory)):
+        built_in, chosen_by_factory = owner
+        preset = settings_file.preset(built_in, task)
+        table = {
+            name: value for name, value in preset.get("agent", {}).items() if name not in chosen_by_factory
+        }
+        run, config = overrides.apply(run, config, {**preset, "agent": table})
+    for layer, where in layers:
+        run, config = overrides.apply(run, config, layer, where)
+    return run, config
+
+
+def env_maker(source: Any, run: RunSettings) -> EnvMaker:
+    """The environment with the run's arguments and wrappers. Nothing is known yet of its kind."""
+    specs = wrapper_names.as_stored(run.wrapper)
+    return EnvMaker(source, run.env_kwargs, wrapped_in=tuple(map(wrapper_names.find, specs)))
+
+
+def _inspect(
+    source: Any, env_name: str | None, run: RunSettings, say: Say, stall_guard: StallGuard
+) -> EnvInfo:
+    make_env, seed = env_maker(source, run), seeds.derive(run.seed, "preflight")
+    # Some simulators crash on a second copy, so none is made if the settings already rule one out.
+    has_one_node = (run.actors or 1) + (run.eval_episodes > 0) == 1
+    has_processes = run.launcher not in (None, "inline")
+    needs_one = run.envs_per_actor == 1 and run.eval_episodes <= 1 and (has_one_node or has_processes)
+    game_settings = GameSettings(*(getattr(run, name) for name in GameSettings._fields))
+    guard = stall_guard(None if run.debug else run.stall_timeout)
+    with as_usage_error(f"Cannot make the environment {env_name or ''}".strip()):
+        return inspect_env.inspect(make_env, seed, _rules(run), say, guard, not needs_one, game_settings)
+
+
+def _inspect_eval_env(
+    source: Any, info: EnvInfo, run: RunSettings, say: Say, stall_guard: StallGuard
+) -> tuple[RunSettings, EnvInfo | None]:
+    """It gets the run's wrappers and rules. The settings come back with its name as the run stores it."""
+    if source is None:
+        raise UsageError("eval_env needs a run with an environment. Give it as the run's ENV instead.")
+    if not run.eval_episodes:
+        say("eval_env and eval_env_kwargs have no effect, since eval_episodes is 0.")
+    if run.eval_env == _NO_NAME:
+        raise UsageError("The run's eval_env has no importable name. Give it again, or give none.")
+    name = None if run.eval_env is None else origins.name_of(run.eval_env) or _NO_NAME
+    own = source if run.eval_env is None else names.find_env(run.eval_env)
+    kwargs = run.eval_env_kwargs
+    if kwargs is None:
+        kwargs = run.env_kwargs if own == source else {}
+    one_copy = dataclasses.replace(run, env_kwargs=kwargs, envs_per_actor=1, actors=1)
+    found = _inspect(own, "for evaluation", one_copy, lambda notice: None, stall_guard)
+    for part in ("observation_space", "action_space"):
+        if found.describe_spaces()[part] != info.describe_spaces()[part]:
+            raise UsageError(
+                f"The evaluation's environment needs the same spaces as the training one. Its {part} is "
+                f"{describe(getattr(found, part))}, where that has {describe(getattr(info, part))}."
+            )
+    if found.describe_spaces() != info.describe_spaces():
+        raise UsageError("The evaluation's environment needs the same agents and spaces as the training one.")
+    say(f"Evaluations are on {name or 'the same environment'}" + f", with {kwargs}" * bool(kwargs) + ".")
+    return dataclasses.replace(run, eval_env=name), found
+
+
+def _from_dataset(dataset: Any, run: RunSettings, saved_spaces: Mapping[str, Any] | None) -> EnvInfo:
+    if dataset is None:
+        raise UsageError("Give an environment, or a dataset for an offline agent.")
+    if run.self_play:
+        raise UsageError("self_play needs a PettingZoo environment, and this run has only a dataset.")
+    if run.wrapper:
+        raise UsageError("A wrapper needs an environment, and this run has only a dataset.")
+    if saved_spaces is not None:
+        info = infer_spaces.from_description(saved_spaces)
+    else:
+        with dataset_files.opened(dataset) as columns:
+            info = infer_spaces.from_columns(columns, with_masks=run.action_masks is not False)
+    return dataclasses.replace(info, rules=_rules(run))
+
+
+def _rules(run: RunSettings) -> EnvRules:
+    rules = EnvRules(*(getattr(run, name) for name in EnvRules._fields))
+    if run.dataset is not None and rules.explore_near_zero is None:
+        # A policy has to reach the dataset's actions, which may lie anywhere within the bounds.
+        return rules._replace(explore_near_zero=False)
+    return rules

@@ -1,0 +1,1 @@
+"""The launchpad launcher, on Reverb, and runs on several hosts: `serve`, `join` and `replay`."""

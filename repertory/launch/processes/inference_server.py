@@ -1,0 +1,152 @@
+"""`--inference learner`: a thread in the learner's process that runs the policy for all actors."""
+
+import collections
+import contextlib
+import functools
+import os
+import selectors
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from repertory.acting.policy_runner import flat_rows
+from repertory.core.acting.all_actors_step import AllActorsStep
+from repertory.core.chunk import Tree
+from repertory.core.replay.subscriber import Subscriber
+from repertory.data.replay.service import Client
+from repertory.job.experiment import Experiment
+from repertory.launch.launchers.processes import channel
+from repertory.launch.processes.remote_runner import ANSWER, LAST_REQUEST, Place
+
+_IDLE_SECONDS = 0.02  # How soon an idle server notices a new actor.
+
+
+class _Batch:
+    """The requests for one split of every actor's environments. Their arrays are in shared memory.
+
+    A batch is served once every actor that is in the middle of a rollout has asked. It waits for a slow actor
+    only as long as its previous call took, since a second call would then have been cheaper.
+
+    Attributes:
+        connections: each actor's socket, by its number.
+    """
+
+    def __init__(self, step: AllActorsStep) -> None:
+        self._step, shapes = step, [*step.arguments, *step.results]
+        *starts, size = np.cumsum([0, *(channel.aligned(each.nbytes) for each in shapes)]).tolist()
+        self.descriptor = channel.new_memory(size)
+        self._memory = np.frombuffer(channel.map_memory(os.dup(self.descriptor)), np.uint8)
+        arrays = [
+            Place(each.shape, each.dtype, start).view(self._memory)
+            for each, start in zip(shapes, starts, strict=True)
+        ]
+        self._arguments, self._results = arrays[: len(step.arguments)], arrays[len(step.arguments) :]
+        self._carry = step.blank_carry()
+        self.connections: dict[int, socket.socket] = {}
+        self._asking: set[int] = set()
+        self._in_rollout: set[int] = set()
+        self._due = self._call_seconds = 0.0
+
+    def places(self, actor: int) -> list[Place]:
+        """Where an actor's arrays lie in the shared memory, in the order that `RemoteRunner` expects."""
+        contexts, *buffers = self._arguments
+        inputs, outputs = self._step.step.inputs.split(buffers), self._step.step.outputs.split(self._results)
+        rows = flat_rows(inputs, outputs)
+        arrays = [each[actor] for each in (contexts, inputs.key, rows.step_type, *rows.obs, *rows.outputs)]
+        base = self._memory.ctypes.data
+        return [Place(each.shape, each.dtype, each.ctypes.data - base if each.size else 0) for each in arrays]
+
+    def hear(self, actor: int, is_last: bool) -> None:
+        if not self._asking:
+            self._due = time.monotonic() + self._call_seconds
+        self._asking.add(actor)
+        (self._in_rollout.discard if is_last else self._in_rollout.add)(actor)
+
+    def forget(self, actor: int) -> None:
+        self._asking.discard(actor)
+        self._in_rollout.discard(actor)
+        self.connections.pop(actor).close()
+
+    def seconds_until_due(self) -> float:
+        if not self._asking:
+            return _IDLE_SECONDS
+        return 0.0 if self._in_rollout <= self._asking else max(0.0, self._due - time.monotonic())
+
+    def serve(self, params: Tree) -> None:
+        began, asking = time.monotonic(), np.zeros(len(self._arguments[0]), bool)
+        asking[list(self._asking)] = True
+        results, self._carry = self._step(params, self._carry, asking, self._arguments)
+        for shared, result in zip(self._results, results, strict=True):
+            shared[asking] = result[asking]  # The other actors may still be reading their previous answers.
+        while self._asking:
+            with contextlib.suppress(ConnectionError):  # Its end shows when its socket is next read.
+                self.connections[self._asking.pop()].send(ANSWER)
+        self._call_seconds = time.monotonic() - began
+
+
+class InferenceServer:
+    """Acts with the latest published parameters, and keeps every environment's memory on the device.
+
+    It takes the machine's last device. With `--devices` below their number, that is one that the updates
+    leave free.
+    """
+
+    def __init__(self, experiment: Experiment, splits: Sequence[int], replay: Client) -> None:
+        device, actors, params = jax.local_devices()[-1], experiment.plan.actors, experiment.params
+        self._steps = {
+            count: AllActorsStep(experiment.compiled_step(count, False), params.shapes, actors, count, device)
+            for count in set(splits)
+        }
+        self._batches = [_Batch(self._steps[count]) for count in splits]
+        self._subscriber = Subscriber(replay, lambda data: jax.device_put(params.from_bytes(data), device))
+        self._arrivals: collections.deque[Any] = collections.deque()
+        self._selector = selectors.DefaultSelector()
+
+    def wait_until_compiled(self) -> None:
+        for step in self._steps.values():
+            step.wait_until_compiled()
+
+    def admit(self, connection: channel.Channel, actor: int, split: int) -> None:
+        """Gives an actor its places in the shared memory. Any thread may call it."""
+        batch = self._batches[split]
+        connection.send(batch.places(actor))
+        socket.send_fds(connection.socket, [ANSWER], [batch.descriptor])
+        self._arrivals.append(functools.partial(self._register, batch, actor, connection.socket))
+
+    def run(self) -> None:
+        """Serves for as long as the process lives."""
+        while self._subscriber.header is None:
+            time.sleep(_IDLE_SECONDS)
+            self._subscriber.refresh()
+        while True:
+            while self._arrivals:
+                self._arrivals.popleft()()
+            self._read_requests(min(batch.seconds_until_due() for batch in self._batches))
+            for batch in self._batches:
+                if batch.seconds_until_due() == 0:
+                    self._subscriber.refresh()
+                    batch.serve(self._subscriber.params)
+
+    def _register(self, batch: _Batch, actor: int, connection: socket.socket) -> None:
+        if actor in batch.connections:  # The actor has been restarted, and its old end has not been read yet.
+            self._drop(batch, actor)
+        batch.connections[actor] = connection
+        self._selector.register(connection, selectors.EVENT_READ, (batch, actor))
+
+    def _drop(self, batch: _Batch, actor: int) -> None:
+        self._selector.unregister(batch.connections[actor])
+        batch.forget(actor)
+
+    def _read_requests(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            (batch, actor), request = key.data, b""
+            with contextlib.suppress(ConnectionError):
+                request = batch.connections[actor].recv(1)
+            if request:
+                batch.hear(actor, request == LAST_REQUEST)
+            else:
+                self._drop(batch, actor)

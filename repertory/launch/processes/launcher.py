@@ -1,0 +1,61 @@
+"""The processes launcher: each node is a child process, under the one supervisor."""
+
+import dataclasses
+from pathlib import Path
+
+import cloudpickle
+
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
+from repertory.launch.base import threads
+from repertory.launch.nodes import workers
+from repertory.launch.processes import node_main
+from repertory.launch.processes.remote_runner import RemoteRunners
+from repertory.launch.supervision.child import Command
+from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor
+from repertory.launch.supervision.spawner import SubprocessSpawner
+from repertory.runtime import process_setup
+from repertory.runtime.cleanup import cleanup_after_exit, make_private_folder
+
+
+def _write_inputs(folder: Path, job: Job, experiment: Experiment) -> None:
+    (folder / node_main.JOB).write_bytes(job.serialise())
+    if job.acts_in_learner:
+        shapes = [experiment.compiled_step(count, False).blank_rows() for count in job.splits]
+        setup = dataclasses.replace(
+            experiment.actor_setup,
+            splits=job.splits,
+            make_runner=RemoteRunners(str(folder / node_main.SOCKET), experiment.seed, shapes),
+            decode_params=bytes,
+            first_params=None,
+        )
+        (folder / node_main.ACTOR_SETUP).write_bytes(cloudpickle.dumps(setup))
+
+
+def _commands(folder: str, job: Job, experiment: Experiment) -> list[Command]:
+    common = {"PYTHONUNBUFFERED": "1", **process_setup.environment()}
+    return [
+        Command(
+            roles=[role, "replay"] if role == "learner" else [role],
+            number=number,
+            arguments=[node_main.__file__, folder, role, str(number)],
+            environment={**common, **threads.environment(role, experiment)},
+            needs_jax=not (role == "actor" and job.acts_in_learner),
+        )
+        for role, number, _ in workers.nodes_of(job)
+        if role != "replay"
+    ]
+
+
+def check(job: Job) -> None:
+    """Refuses a job that cannot be sent to other processes."""
+    job.serialise()
+
+
+def run(launch: Launch) -> None:
+    """Runs each node in a child process, with replay in the learner's memory."""
+    folder = make_private_folder()
+    with cleanup_after_exit([folder]) as register_groups:
+        _write_inputs(Path(folder), launch.job, launch.experiment)
+        commands = _commands(folder, launch.job, launch.experiment)
+        RunSupervisor(launch, SubprocessSpawner(register_groups)).run(commands)

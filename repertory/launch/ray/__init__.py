@@ -1,0 +1,1 @@
+"""The ray launcher: each node is a Ray actor."""

@@ -1,0 +1,86 @@
+"""Progress on standard error: a live bar on a terminal, and plain lines anywhere else."""
+
+import collections
+import datetime
+import math
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Column
+
+from repertory.data.plan import Plan
+from repertory.launch.records import bottleneck
+from repertory.runtime.console import say
+
+_LINE_SECONDS = 5.0
+_RATE_SECONDS = 10.0
+_SHOWN = {
+    "epoch": "epoch",
+    "validation": "validation_loss",
+    "return": "episode_return",
+    "eval": "eval_return",
+    "success": "eval_success",
+}
+
+
+class Display:
+    """Shows steps, returns, rates and the time left."""
+
+    def __init__(self, plan: Plan, live: bool) -> None:
+        self._plan = plan
+        self._latest: dict[str, Any] = {}
+        self._history: collections.deque[tuple[float, int, int]] = collections.deque()
+        self._printed = -math.inf
+        self._bar: Progress | None = None
+        console = Console(stderr=True)
+        if live and sys.stderr.isatty() and not console.is_dumb_terminal:
+            text = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1))
+            self._bar = Progress(
+                BarColumn(12), TaskProgressColumn(), text, console=console, refresh_per_second=4
+            )
+            self._task = self._bar.add_task("starting", total=plan.steps)
+            self._bar.start()
+
+    def update(self, row: Mapping[str, Any], learning: bool) -> None:
+        now, position = time.monotonic(), self._plan.position(row["env_steps"], row["updates"])
+        self._latest.update(row, position=position)
+        if learning:  # Steps are faster in the warm-up, so its rate would understate the time left.
+            self._history.append((now, position, row["updates"]))
+            while len(self._history) > 2 and now - self._history[1][0] > _RATE_SECONDS:
+                self._history.popleft()
+        if self._bar is not None:
+            self._bar.update(self._task, completed=position, description=self._line())
+        elif now - self._printed >= _LINE_SECONDS:
+            self._printed = now
+            say(f"{min(1, position / self._plan.steps):4.0%}  {self._line()}")
+
+    def reset_rates(self) -> None:
+        """Starts measuring rates again, because the counts have gone back to a checkpoint's."""
+        self._history.clear()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def _line(self) -> str:
+        latest, offline = self._latest, self._plan.offline
+        parts = [f"{latest['position']:,} {'updates' if offline else 'steps'}"]
+        for label, name in _SHOWN.items():
+            if name in latest:
+                parts.append(f"{label} {latest[name]:.4g}")
+        if part := bottleneck.name(latest):
+            parts.append(f"{part}-bound")
+        if len(self._history) > 1:
+            seconds, steps, updates = (
+                b - a for a, b in zip(self._history[0], self._history[-1], strict=True)
+            )
+            if steps and seconds > 0:
+                left = max(0, self._plan.steps - latest["position"]) * seconds / steps
+                parts += [] if offline else [f"{steps / seconds:,.0f} steps/s"]
+                parts.append(f"{updates / seconds:,.0f} updates/s")
+                parts.append(f"{datetime.timedelta(seconds=round(left))} left")
+        return "  ".join(parts)

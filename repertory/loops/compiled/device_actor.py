@@ -1,0 +1,197 @@
+"""A policy acting in copies of a JAX environment, and the items that it gathers, as pure functions.
+
+The rows are those that an actor writes: a step of weight zero leads from an episode's last observation to the
+next one's first.
+"""
+
+import copy
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from repertory.core.acting import policy_step
+from repertory.core.agent import Context
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.loops.compiled.info_totals import InfoTotals
+from repertory.core.loops.compiled.seed_axis import SeedAxis
+from repertory.core.selection import where_rows
+from repertory.core.sources import RUNNING_RETURN
+from repertory.envs import jax_batch, masks
+from repertory.envs.actions import Actions, choice_sizes
+from repertory.envs.jax_batch import Copies
+from repertory.envs.jax_env import JaxEnv
+from repertory.envs.observations import Observations
+from repertory.job.experiment import Experiment
+from repertory.runtime import devices
+from repertory.runtime.trees import named_leaves
+
+
+class ActorState(NamedTuple):
+    """N environments in mid-episode, whether each one's observation starts a sequence, and the memory.
+
+    `running_return` is None unless the agent's source asks for it.
+    """
+
+    envs: Copies
+    first: Array
+    carry: Tree
+    running_return: Array
+
+
+class Row(NamedTuple):
+    """One step of N environments, in the fields of a Chunk. `carry` is the memory before the step."""
+
+    obs: Tree
+    first: Array
+    action: Array
+    reward: Array
+    terminal: Array
+    extras: Tree
+    carry: Tree
+
+
+class Episodes(NamedTuple):
+    """How many episodes have ended, and the sums of their returns, lengths and last numbers."""
+
+    number: Array
+    returns: Array
+    lengths: Array
+    info: InfoTotals
+
+
+class Gathered(NamedTuple):
+    """The result of `DeviceActor.gather`.
+
+    Attributes:
+        overlap: the last rows of the items, with which the next ones begin.
+        items: one for each environment.
+        steps: how many of the new rows are real steps.
+        faults: for each thing that can be wrong with the rows, as a sentence, whether it is.
+    """
+
+    actor_state: ActorState
+    next_key: Array
+    overlap: Row
+    items: Chunk
+    steps: Array
+    episodes: Episodes
+    faults: dict[str, Array]
+
+
+class DeviceActor:
+    """Runs an experiment's policy in a JaxEnv, for one seed."""
+
+    def __init__(self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis) -> None:
+        assert experiment.make_env is not None
+        self._experiment, self._env, self._seeds = experiment, env, seeds
+        self._return_discount = experiment.plan.return_discount
+        self._is_masked = experiment.make_env.masked
+        self._observations = Observations(env.observation_space)
+        self._actions = Actions(env.action_space, bool(experiment.task.combined_choices))
+
+    def with_env_params(self, changed: Tree) -> "DeviceActor":
+        """The same actor, in the environment with the params that a curriculum has set."""
+        other = copy.copy(self)
+        other._env = self._env.with_params(changed)
+        return other
+
+    def start(self, count: int, key: Array) -> ActorState:
+        """The memory is blank, since the policy resets it at an episode's first observation."""
+        shapes = self._experiment.carry_shapes
+        carry = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
+        running_return = None if self._return_discount is None else jnp.zeros(count, jnp.float32)
+        return ActorState(
+            jax_batch.reset(self._env, count, key), jnp.ones(count, bool), carry, running_return
+        )
+
+    def blank_overlap(self, actor_state: ActorState) -> Row:
+        """Steps of weight zero, which stand before the first observations where windows overlap."""
+        plan, shapes, count = self._experiment.plan, self._experiment.items.shapes, len(actor_state.first)
+        zeros = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
+        row = Row(*(getattr(zeros, name) for name in Row._fields))
+        row = row._replace(obs=self._observe(actor_state)[0], first=actor_state.first)
+        return jax.tree.map(lambda leaf: jnp.repeat(leaf[:, None], plan.span - plan.advance, axis=1), row)
+
+    def step(
+        self, params: Tree, context: Context, actor_state: ActorState, keys: Array, cap: int | None = None
+    ) -> tuple[ActorState, Row]:
+        """Acts once in every environment, with three keys. `cap` truncates episodes, as a time limit does."""
+        obs, was_over = self._observe(actor_state)[0], actor_state.envs.ended
+        acted = policy_step.step(
+            self._experiment.agent.policy, params, actor_state.carry, obs, actor_state.first, context, keys[0]
+        )
+        actions = self._actions.decode(acted.action)
+        if self._experiment.plan.whole_episodes and not context.greedy:
+            stepped = jax_batch.step(self._env, actor_state.envs, actions, keys[1], cap)
+            envs = where_rows(was_over, actor_state.envs, stepped)
+        else:
+            envs = jax_batch.step_or_reset(
+                self._env, actor_state.envs, actions, keys[1:], cap, self._seeds.anywhere
+            )
+        reward, terminal = jnp.where(was_over, 0, envs.latest.reward), envs.latest.terminated & ~was_over
+        carry = jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, actor_state.carry)
+        extras, running_return = acted.extras, actor_state.running_return
+        if running_return is not None:
+            running_return = jnp.where(actor_state.first, 0, self._return_discount * running_return) + reward
+            extras = {**extras, RUNNING_RETURN: running_return}
+        row = Row(obs, actor_state.first, acted.action, reward, terminal, extras, acted.before)
+        return ActorState(envs, was_over, carry, running_return), row
+
+    def gather(
+        self, params: Tree, context: Context, actor_state: ActorState, overlap: Row, key: Array
+    ) -> Gathered:
+        """Steps until each environment has one more item."""
+        plan = self._experiment.plan
+        keys = jax.random.split(key, (plan.advance + 1, 3))  # On the CPU, every split is slow to compile.
+        if plan.whole_episodes:
+            actor_state = self.start(len(actor_state.first), keys[-1, 0])
+
+        def one(before: ActorState, keys: Array) -> tuple[ActorState, Tree]:
+            cap = plan.span if plan.whole_episodes else None
+            after, row = self.step(params, context, devices.split(before), keys, cap)
+            progress = after.envs.ended, after.envs.episode_return, after.envs.length, after.envs.latest.info
+            return after, (row, progress, self._observe(before)[1])
+
+        actor_state, (rows, (ended, returns, lengths, info), fits) = jax.lax.scan(one, actor_state, keys[:-1])
+        rows = jax.tree.map(lambda old, new: jnp.concatenate([old, new.swapaxes(0, 1)], 1), overlap, rows)
+        last_obs, last_fits = self._observe(actor_state)
+        obs, first = jax.tree.map(
+            lambda most, last: jnp.concatenate([most, last[:, None]], 1),
+            rows[:2],
+            (last_obs, actor_state.first),
+        )
+        starts = jax.tree.map(lambda leaf: leaf[:, : plan.advance : plan.stride], rows.carry)
+        items = Chunk(obs, first, rows.action, rows.reward, rows.terminal, rows.extras, None, starts)
+        is_real = ~first[:, -plan.advance :].T
+        ended &= is_real
+        returns, lengths = (jnp.sum(each, where=ended, dtype=jnp.float32) for each in (returns, lengths))
+        faults = {f"{name} does not fit its space.": ~(fits[name].all() & last_fits[name]) for name in fits}
+        return Gathered(
+            actor_state=actor_state,
+            next_key=keys[-1, 1],
+            overlap=jax.tree.map(lambda leaf: leaf[:, plan.advance :], rows),
+            items=items,
+            steps=jnp.sum(is_real, dtype=jnp.int32),
+            episodes=Episodes(jnp.sum(ended, dtype=jnp.int32), returns, lengths, InfoTotals.of(info, ended)),
+            faults={**faults, **_not_finite(items)},
+        )
+
+    def _observe(self, actor_state: ActorState) -> tuple[Tree, dict[str, Array]]:
+        """The observations as agents see them, and whether each of their fields fits its space."""
+        latest = actor_state.envs.latest
+        obs, fits = self._observations.convert_traced(latest.observation, latest.terminated)
+        if self._is_masked:
+            shape = len(actor_state.first), sum(choice_sizes(self._env.action_space))
+            obs = masks.fold(
+                obs, (jnp.ones(shape) if latest.mask is None else latest.mask != 0).astype(jnp.int8)
+            )
+        return obs, fits
+
+
+def _not_finite(items: Chunk) -> dict[str, Array]:
+    return {
+        f"NaN or infinity in {name[1:].replace('obs', 'observation', 1)}.": ~jnp.isfinite(leaf).all()
+        for name, leaf in named_leaves(items).items()
+        if jnp.issubdtype(leaf.dtype, jnp.floating)
+    }

@@ -1,0 +1,213 @@
+"""Calls the compiled programs from the host, for about a second at a time."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from repertory.core.chunk import Tree
+from repertory.core.compute import xla
+from repertory.core.loops.compiled.env_params import EnvParams
+from repertory.core.loops.compiled.seed_axis import SeedAxis
+from repertory.core.loops.compiled.step_count import StepCount
+from repertory.data.datasets.sampler import DatasetSampler
+from repertory.envs.jax_env import JaxEnv
+from repertory.job.experiment import Experiment
+from repertory.loops import evaluator, metrics
+from repertory.loops.compiled.evaluation import Evaluation
+from repertory.loops.compiled.loop_state import HostInputs, Limits
+from repertory.loops.compiled.program import Program
+from repertory.loops.compiled.seed_learner import OnHost, Seed, SeedLearner
+from repertory.runtime import trees
+from repertory.runtime.devices import Devices
+from repertory.runtime.xla import BackgroundCompile
+from repertory.store import checkpoint
+
+_CALL_SECONDS = 1.0
+_MOST_GROWTH = 8
+_RUNS_ONCE = {"xla_backend_optimization_level": 0}
+
+
+class Evaluations(NamedTuple):
+    """A run's settings for evaluation. With no episodes, there is none."""
+
+    episodes: int
+    every: int
+    max_steps: int | None
+    env: JaxEnv
+
+
+def _next_limit(limit: int, used: int, seconds: float) -> int:
+    """How much of some work the next call may do, given that the latest one did `used` in `seconds`."""
+    if not used:
+        return limit
+    fits = used * _CALL_SECONDS / max(seconds, 1e-6)
+    return max(1, int(min(fits, max(limit, _MOST_GROWTH * used), 2**30)))
+
+
+def _of_seed(tree: Tree, index: int) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index, ...], tree)
+
+
+class Driver:
+    """The device's side of one or several seeds. The constructor starts to compile, and `start` follows it.
+
+    Attributes:
+        learners: one for each seed.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        env: JaxEnv,
+        seeds: Sequence[Seed],
+        sampler: DatasetSampler | None,
+        evaluations: Evaluations,
+        devices: Devices,
+    ) -> None:
+        self._plan, self._seeds, self._evaluations, self._devices = (
+            experiment.plan,
+            seeds,
+            evaluations,
+            devices,
+        )
+        axis = SeedAxis(len(seeds))
+        program = Program(experiment, env, axis, devices)
+        self._fetched: dict[str, Tree] = {}
+        self._on_device: dict[str, Tree] = {}
+        self.learners = [
+            SeedLearner(experiment, seed, program.replay, self._on_host(index))
+            for index, seed in enumerate(seeds)
+        ]
+        self._keys = np.array([each.first_keys for each in self.learners])
+        self._datasets = jax.device_put(devices.put(sampler.for_device() if sampler else ()))
+        self._limits, self._evaluation_limit = Limits(1, 1), 1
+        self._env_params = EnvParams(env, [seed.env_changes for seed in seeds])
+        self._first_env_params = self._env_params.now()
+        # A call is short enough for a row of metrics at every hundredth of the run.
+        rows = self._plan.advance * (
+            self._plan.batch if self._plan.synchronous else self._plan.envs_per_actor
+        )
+        self._most_gathers = max(1, round(self._plan.steps / metrics.ROWS_PER_RUN / rows))
+
+        # On the CPU, a program of small arrays compiles a third sooner at this level, and runs about as fast.
+        small = 1 if experiment.is_small and [each.platform for each in devices.used] == ["cpu"] else None
+        options = xla.less_optimised(small) if small else None
+        init = devices.jit(program.init, compiler_options=_RUNS_ONCE)
+        self._compiles = {"init": BackgroundCompile(init, self._keys, self._first_env_params)}
+        state = devices.shapes(init.eval_shape(self._keys, self._first_env_params))
+        advance = devices.jit(program.advance, donate_argnums=0, compiler_options=options)
+        self._compile_advance = functools.partial(BackgroundCompile, advance, state, small=small)
+        self._env_param_types: Any = None
+        self._advance_for(self._host_inputs([]))
+        self._publish = devices.jit(jax.vmap(experiment.agent.publish))
+        if evaluations.episodes:
+            self._evaluation = Evaluation(
+                experiment, evaluations.env, axis, evaluations.episodes, evaluations.max_steps
+            )
+            start = devices.jit(self._evaluation.start, compiler_options=_RUNS_ONCE)
+            self._compiles["start evaluation"] = BackgroundCompile(start, self._keys[:, 0])
+            shapes = start.eval_shape(self._keys[:, 0]), self._publish.eval_shape(state.agent)
+            arguments: Tree = *devices.shapes(shapes), np.ones(len(seeds), bool), np.int32(1)
+            self._compiles["evaluate"] = BackgroundCompile(
+                devices.jit(self._evaluation.advance, compiler_options=options), *arguments, small=small
+            )
+
+    def has_compiled(self, wait_seconds: float) -> bool:
+        return all(each.is_done(wait_seconds) for each in self._compiles.values())
+
+    def start(self) -> dict[int, str]:
+        """Makes the state, or restores it. For each seed whose saved envs cannot be used, it returns why."""
+        self._on_device["state"] = self._compiles["init"].ready()(self._keys, self._first_env_params)
+        unbounded = checkpoint.not_finite(self._on_device["state"].agent)
+        why_new_envs = self._restore() if any(seed.start.checkpoint for seed in self._seeds) else {}
+        self.advance([])  # This publishes the parameters, and does nothing else.
+        for learner in self.learners:
+            learner.begin(unbounded)
+        return why_new_envs
+
+    def advance(self, running: Sequence[int]) -> None:
+        """Makes one call for the seeds with these indices. Their learners' `step` must follow."""
+        host = self._host_inputs(running)
+        program, began = self._advance_for(host).ready(), time.perf_counter()
+        self._fetched.clear()
+        state, results, params, used = program(
+            self._on_device["state"], host, self._as_argument(self._limits), self._datasets
+        )
+        self._on_device = {"state": state, "params": params, "results": results}
+        used, seconds = jax.device_get(used), time.perf_counter() - began
+        gathers, packs = (
+            _next_limit(*each, seconds) for each in zip(self._limits, map(int, used), strict=True)
+        )
+        self._limits = Limits(min(gathers, self._most_gathers), packs)
+
+    def evaluate(
+        self, wanted: Sequence[int], stopping: Callable[[], bool]
+    ) -> dict[int, evaluator.MeanScores] | None:
+        """Scores the seeds with these indices, or returns None if `stopping()` comes first."""
+        keys = np.array([each.key_for_evaluation() for each in self.learners])
+        state, is_wanted = self._compiles["start evaluation"].ready()(keys), self._flags(wanted)
+        while not stopping():
+            began, limit = time.perf_counter(), self._evaluation_limit
+            state = self._compiles["evaluate"].ready()(
+                state, self._on_device["params"], is_wanted, np.int32(limit)
+            )
+            totals = jax.device_get(state.totals)
+            if not totals.left[is_wanted].any():
+                sums = totals, jax.device_get(state.info)
+                return {index: self._evaluation.scores(*_of_seed(sums, index)) for index in wanted}
+            self._evaluation_limit = _next_limit(limit, limit, time.perf_counter() - began)
+        return None
+
+    def _advance_for(self, host: HostInputs) -> BackgroundCompile:
+        """A param is a constant until a curriculum first sets it, so the program then compiles again."""
+        if (types := {name: each.dtype for name, each in host.env_params.items()}) != self._env_param_types:
+            self._env_param_types, limits = types, self._as_argument(self._limits)
+            self._compiles["advance"] = self._compile_advance(host, limits, self._datasets)
+        return self._compiles["advance"]
+
+    def _restore(self) -> dict[int, str]:
+        state, empty_items = self._on_device.pop("state"), None
+        if state.ring and not any(seed.start.items for seed in self._seeds):
+            state, empty_items = state.with_items(None), state.ring.items
+        arrays, shapes = trees.to_host(state), self._devices.shapes(state)
+        del state  # The device may have no room for two replays.
+        why_new_envs = {
+            index: why
+            for index, (seed, learner) in enumerate(zip(self._seeds, self.learners, strict=True))
+            if seed.start.checkpoint and (why := learner.restore(_of_seed(arrays, index)))
+        }
+        state = self._devices.put(trees.from_host(arrays, shapes))
+        self._on_device["state"] = state.with_items(empty_items) if empty_items else state
+        return why_new_envs
+
+    def _host_inputs(self, running: Sequence[int]) -> HostInputs:
+        every = self._evaluations.every if self._evaluations.episodes else self._plan.steps
+        due = [min(self._plan.steps, (each.evaluated_at // every + 1) * every) for each in self.learners]
+        return HostInputs(
+            is_running=self._flags(running),
+            pause_at=StepCount.of(due),
+            evaluations=np.array([each.run_metrics.evaluations for each in self.learners], np.int32),
+            score=np.array([each.run_metrics.score for each in self.learners], np.float32),
+            env_params=self._env_params.now(),
+        )
+
+    def _flags(self, indices: Sequence[int]) -> np.ndarray:
+        return np.isin(np.arange(len(self._seeds)), indices)
+
+    def _as_argument(self, limits: Limits) -> Limits:
+        return Limits(*map(np.int32, limits))
+
+    def _on_host(self, index: int) -> OnHost:
+        return OnHost(*(functools.partial(self._fetch, name, index) for name in OnHost._fields))
+
+    def _fetch(self, name: str, index: int) -> Any:
+        """All seeds' arrays are copied at once, and then serve until the next call."""
+        if name not in self._fetched:
+            state = self._on_device["state"]
+            parts = {**self._on_device, "state": state.with_items(None), "ring": state.ring}
+            self._fetched[name] = trees.to_host(parts[name])
+        return _of_seed(self._fetched[name], index)

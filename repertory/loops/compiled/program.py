@@ -1,0 +1,277 @@
+"""The compiled program. One call gathers experience and learns from it, until a limit that the host sets.
+
+What a seed does next depends only on its own LoopState. So its results do not depend on where the host has
+cut the run into calls, or on a resume between two of them.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from repertory.core.agent import Context
+from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.loops.compiled.seed_axis import SeedAxis
+from repertory.core.loops.compiled.step_count import StepCount
+from repertory.core.replay.priorities import importance_weights
+from repertory.core.sources import Replay
+from repertory.data.datasets import sampler
+from repertory.data.replay.on_device import DeviceReplay, Ring
+from repertory.envs.jax_env import JaxEnv
+from repertory.job.experiment import Experiment
+from repertory.loops import fused_update
+from repertory.loops.compiled.device_actor import DeviceActor, Gathered
+from repertory.loops.compiled.loop_state import CallTotals, Experience, HostInputs, Limits, LoopState, Results
+from repertory.runtime import devices
+
+_ROUNDING = 1e-3  # Fewer steps than this earn no update.
+
+
+class _Loop(NamedTuple):
+    state: LoopState
+    totals: CallTotals
+
+
+class _Keys(NamedTuple):
+    """The keys for a pack of updates, and the one from which the next pack's come."""
+
+    following: Array
+    items: Array
+    offsets: Array
+    datasets: Array
+    updates: Array
+
+    @staticmethod
+    def of(state: LoopState) -> "_Keys":
+        return _Keys(*jax.random.split(state.experience.learning_key, len(_Keys._fields)))
+
+
+def _add(total: Tree, more: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: a + jnp.asarray(b, a.dtype), total, more)
+
+
+def _is_sound(totals: CallTotals) -> Array:
+    flags = [*map(jnp.isfinite, totals.metrics.values()), *(~fault for fault in totals.faults.values())]
+    return jnp.all(jnp.stack(flags), axis=0)
+
+
+class Program:
+    """Builds the pure functions `init` and `advance`, whose arguments have a leading dimension of seeds."""
+
+    def __init__(self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis, used: devices.Devices) -> None:
+        self._experiment, self._plan, self._seeds = experiment, experiment.plan, seeds
+        self._actor, self._budget = DeviceActor(experiment, env, seeds), StepCount.of(experiment.plan.steps)
+        source = experiment.plan.source
+        self._source = source if isinstance(source, Replay) else None
+        self.replay = DeviceReplay(experiment.table, experiment.items)
+        # `_blank_totals` traces these two to learn their shapes. With jit, the loop reuses those traces.
+        self._gather = jax.jit(
+            lambda changed, *arguments: self._actor.with_env_params(changed).gather(*arguments)
+        )
+        self._updates = jax.jit(fused_update.bound(fused_update.updates, experiment, used))
+
+    def init(self, keys: Array, env_params: Tree) -> LoopState:
+        """Takes four keys for each seed: for the agent, the environments, acting and learning."""
+
+        def one(keys: Array, env_params: Tree) -> LoopState:
+            actor_state = self._actor.with_env_params(env_params).start(self._plan.envs_per_actor, keys[1])
+            return LoopState(
+                agent=fused_update.without_weak_types(self._experiment.agent.init(keys[0])),
+                experience=Experience(actor_state, self._actor.blank_overlap(actor_state), keys[2], keys[3]),
+                ring=self.replay.empty() if self._source else None,
+                steps=jax.tree.map(jnp.asarray, StepCount.of(0)),
+                steps_to_learn=jnp.float32(-self._source.warmup if self._source else 0),
+            )
+
+        return self._seeds.leave(self._seeds.each(one)(*self._seeds.enter((keys, env_params))))
+
+    def advance(
+        self, state: LoopState, host: HostInputs, limits: Limits, datasets: Tree
+    ) -> tuple[LoopState, Results, Tree, Limits]:
+        """Returns the new state, the results, the published parameters, and how much of `limits` it used."""
+        each, (state, host) = self._seeds.each, self._seeds.enter((state, host))
+
+        def repeat(work: Callable[..., _Loop], may: Callable[..., Array], limit: Array, carry: Any) -> Any:
+            return jax.lax.while_loop(
+                lambda carry: (carry[1] < limit) & may(carry[0]),
+                lambda carry: (each(functools.partial(work, datasets))(carry[0], host), carry[1] + 1),
+                carry,
+            )
+
+        def may_learn(loop: _Loop) -> Array:
+            return jnp.any(self._may_learn(loop, host))
+
+        def may_gather(loop: _Loop) -> Array:
+            return jnp.any(self._may_gather(loop, host)) & ~may_learn(loop)
+
+        def turn(carry: tuple[_Loop, Limits]) -> tuple[_Loop, Limits]:
+            loop, gathers = repeat(
+                self._fill_replay, may_gather, limits.gathers, (carry[0], carry[1].gathers)
+            )
+            loop, packs = repeat(self._learn_from_replay, may_learn, limits.packs, (loop, carry[1].packs))
+            return loop, Limits(gathers, packs)
+
+        def has_work(carry: tuple[_Loop, Limits]) -> Array:
+            loop, used = carry
+            return jnp.where(
+                may_learn(loop),
+                used.packs < limits.packs,
+                may_gather(loop) & (used.gathers < limits.gathers),
+            )
+
+        loop = _Loop(state, each(functools.partial(self._blank_totals, datasets))(state, host))
+        if self._source:
+            loop, used = jax.lax.while_loop(has_work, turn, (loop, Limits(jnp.int32(0), jnp.int32(0))))
+        else:
+            loop, rounds = repeat(self._round, may_gather, limits.gathers, (loop, jnp.int32(0)))
+            used = Limits(rounds, rounds)
+        is_waiting = ~(self._may_gather(loop, host) | self._may_learn(loop, host))
+        params = each(self._experiment.agent.publish)(loop.state.agent)
+        results = Results(loop.totals, loop.state.steps, is_waiting)
+        state, results, params = self._seeds.leave((loop.state, results, params))
+        return state, results, params, used
+
+    def _may_gather(self, loop: _Loop, host: HostInputs) -> Array:
+        return host.is_running & _is_sound(loop.totals) & (loop.state.steps.minus(host.pause_at) < 0)
+
+    def _may_learn(self, loop: _Loop, host: HostInputs) -> Array:
+        """Whether updates from replay are due. Steps beyond the budget earn none."""
+        state = loop.state
+        if state.ring is None:
+            return jnp.zeros_like(host.is_running)
+        is_due = state.steps_to_learn - jnp.maximum(state.steps.minus(self._budget), 0) > _ROUNDING
+        return (
+            host.is_running & _is_sound(loop.totals) & is_due & (state.ring.held >= self._plan.warmup_items)
+        )
+
+    def _context(self, position: Array) -> Context:
+        return Context(steps=position, progress=jnp.minimum(position / np.float32(self._plan.steps), 1))
+
+    def _gather_from(
+        self, state: LoopState, host: HostInputs, experience: Experience
+    ) -> tuple[Experience, Gathered]:
+        rank = np.linspace(0, 1, self._plan.envs_per_actor, dtype=np.float32)
+        context = dataclasses.replace(self._context(state.steps.as_float()), rank=rank)
+        params = self._experiment.agent.publish(state.agent)
+        found = self._gather(
+            host.env_params,
+            params,
+            context,
+            experience.actor_state,
+            experience.overlap,
+            experience.acting_key,
+        )
+        return Experience(found.actor_state, found.overlap, found.next_key, experience.learning_key), found
+
+    def _update(
+        self, datasets: Tree, state: LoopState, host: HostInputs, items: Chunk, importance: Array, keys: _Keys
+    ) -> tuple[Tree, fused_update.Outputs]:
+        """Runs a pack of updates. Schedules follow the steps that have had their updates."""
+        plan, context = self._plan, self._context(state.steps.as_float() - state.steps_to_learn)
+        offsets = (jax.random.bits(keys.offsets, (plan.batch,), jnp.uint32) % plan.pack).astype(jnp.int32)
+        items, offsets, importance = devices.split((items, offsets, importance))
+        inputs = fused_update.Inputs(
+            items,
+            offsets,
+            importance,
+            sampler.draw_on_device(datasets, self._experiment.agent, plan.pack, keys.datasets),
+            dataclasses.replace(context, evaluations=host.evaluations, score=host.score),
+            keys.updates,
+        )
+        return self._updates(state.agent, inputs)
+
+    def _blank_totals(self, datasets: Tree, state: LoopState, host: HostInputs) -> CallTotals:
+        def shapes_of_a_call() -> CallTotals:
+            _, found = self._gather_from(state, host, state.experience)
+            items = jax.tree.map(
+                lambda leaf: jnp.resize(leaf, (self._plan.batch, *leaf.shape[1:])), found.items
+            )
+            importance = jnp.ones(self._plan.batch, jnp.float32)
+            _, outputs = self._update(datasets, state, host, items, importance, _Keys.of(state))
+            metrics = {name: jnp.float32(0) for name in _metrics(outputs)}
+            return CallTotals(jnp.int32(0), found.episodes, metrics, found.faults)
+
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(shapes_of_a_call))
+
+    def _round(self, datasets: Tree, loop: _Loop, host: HostInputs) -> _Loop:
+        """Fills a batch with the present parameters, and makes one update from it."""
+        (state, totals), plan = loop, self._plan
+
+        def gather(experience: Experience, _: None) -> tuple[Experience, Tree]:
+            experience, found = self._gather_from(state, host, experience)
+            return experience, (found.items, (found.steps, found.episodes, found.faults))
+
+        if (groups := plan.batch // plan.envs_per_actor) == 1:  # A scan of one would only slow tracing down.
+            experience, (items, (steps, episodes, faults)) = gather(state.experience, None)
+        else:
+            experience, (items, counts) = jax.lax.scan(gather, state.experience, length=groups)
+            items = jax.tree.map(lambda leaf: leaf.reshape(plan.batch, *leaf.shape[2:]), items)
+            steps, episodes, faults = jax.tree.map(lambda leaf: leaf.sum(0).astype(leaf.dtype), counts)
+        keys = _Keys.of(state)
+        agent, outputs = self._update(datasets, state, host, items, jnp.ones(plan.batch, jnp.float32), keys)
+        new = _Loop(
+            state._replace(
+                agent=agent,
+                experience=experience._replace(learning_key=keys.following),
+                steps=state.steps.plus(steps),
+            ),
+            _add(totals, CallTotals(1, episodes, _metrics(outputs), faults)),
+        )
+        return self._seeds.only_if(self._may_gather(loop, host), new, loop)
+
+    def _fill_replay(self, datasets: Tree, loop: _Loop, host: HostInputs) -> _Loop:
+        (state, totals), is_active = loop, self._may_gather(loop, host)
+        assert state.ring is not None
+        experience, found = self._gather_from(state, host, state.experience)
+        new = _Loop(
+            state._replace(
+                experience=experience,
+                steps=state.steps.plus(found.steps),
+                steps_to_learn=state.steps_to_learn + found.steps,
+            ),
+            totals._replace(episodes=_add(totals.episodes, found.episodes), faults=found.faults),
+        )
+        return self._with_ring(self.replay.insert(state.ring, found.items, is_active), is_active, new, loop)
+
+    def _learn_from_replay(self, datasets: Tree, loop: _Loop, host: HostInputs) -> _Loop:
+        (state, totals), is_active, source = loop, self._may_learn(loop, host), self._source
+        assert state.ring is not None and source is not None
+        ring, keys = state.ring, _Keys.of(state)
+        places, items, importance = self.replay.sample(ring, self._plan.batch, keys.items)
+        if source.priority:
+            progress = self._context(state.steps.as_float() - state.steps_to_learn).progress
+            importance = importance_weights(importance, source.priority.importance, progress)
+        agent, outputs = self._update(datasets, state, host, items, importance, keys)
+        if outputs.errors is not None:
+            ring = self.replay.update_priorities(ring, places, outputs.errors, is_active)
+        # With no replay ratio, one pack of updates follows each gathering.
+        steps_to_learn = (
+            state.steps_to_learn - source.pack / source.ratio
+            if source.ratio
+            else jnp.zeros_like(state.steps_to_learn)
+        )
+        new = _Loop(
+            state._replace(
+                agent=agent,
+                experience=state.experience._replace(learning_key=keys.following),
+                steps_to_learn=steps_to_learn,
+            ),
+            totals._replace(packs=totals.packs + 1, metrics=_add(totals.metrics, _metrics(outputs))),
+        )
+        return self._with_ring(ring, is_active, new, loop)
+
+    def _with_ring(self, ring: Ring, is_active: Array, new: _Loop, old: _Loop) -> _Loop:
+        """Does what `only_if` does, for all but the ring, which is too large to copy."""
+        both = (each._replace(state=each.state._replace(ring=None)) for each in (new, old))
+        state, totals = self._seeds.only_if(is_active, *both)
+        return _Loop(state._replace(ring=ring), totals)
+
+
+def _metrics(outputs: fused_update.Outputs) -> dict[str, Array]:
+    """An update's metrics. The largest error joins them only so that it is checked, and is never logged."""
+    errors = {} if outputs.errors is None else {fused_update.ERROR_NAME: jnp.max(outputs.errors)}
+    return {**outputs.metrics, **errors}

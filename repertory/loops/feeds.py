@@ -1,0 +1,209 @@
+"""Decides what data the learner's next call gets, and when: from a dataset, in rounds, or from replay."""
+
+import time
+
+import numpy as np
+
+from repertory.core.replay.messages import ParameterHeader
+from repertory.core.replay.priorities import importance_weights
+from repertory.core.sources import Replay
+from repertory.data.replay.service import Client, Status
+from repertory.job.experiment import Experiment
+from repertory.loops.fused_update import Fetch
+from repertory.loops.metrics import RunMetrics
+
+_LAST_ITEMS_SECONDS, _LAST_ITEMS_POLLS = 2.0, 10
+
+
+class Feed:
+    """The base class, and the feed of an offline run, whose dataset is always ready.
+
+    In every method, `done` is the number of updates dispatched so far. `restored` is the number of items that
+    came from a checkpoint.
+    """
+
+    def __init__(
+        self, experiment: Experiment, client: Client, run_metrics: RunMetrics, restored: int
+    ) -> None:
+        self._experiment, self._plan, self._client, self._run_metrics = (
+            experiment,
+            experiment.plan,
+            client,
+            run_metrics,
+        )
+        self._table, self._restored = experiment.table.restoring(restored), restored
+        self._steps_before = run_metrics.env_steps
+
+    def take(self, status: Status, done: int) -> Fetch | None:
+        """Returns the data for the next call, or None if no call is due."""
+        left = self._plan.steps - done
+        return Fetch(min(self._plan.pack, left), done) if left > 0 else None
+
+    def is_exhausted(self, status: Status, header: ParameterHeader, done: int) -> bool:
+        """Whether the run is over. The learner asks only after `take` has returned None."""
+        return True
+
+    def actors_need_header(self, status: Status, header: ParameterHeader) -> bool:
+        """Whether actors have paused until a new header brings a fresh step count or new assignments."""
+        return False
+
+    def assignments(self) -> list[str]:
+        """The id of the actor that fills each group of the round's slots, for `ParameterHeader.leases`."""
+        return []
+
+    @property
+    def _budget_is_spent(self) -> bool:
+        return self._run_metrics.env_steps >= self._plan.steps
+
+    def _make_fetch(self, items: np.ndarray, keys: np.ndarray | None, done: int) -> Fetch:
+        """Builds a Fetch from items, and records the policy lag.
+
+        Its position, which schedules follow unless there is a replay ratio, is the step count at the previous
+        call.
+        """
+        position, self._steps_before = self._steps_before, self._run_metrics.env_steps
+        versions = (
+            self._experiment.items.labels(items)["version"]
+            if self._table.queue
+            else self._run_metrics.version
+        )
+        self._run_metrics.record({"policy_lag": float(done - np.mean(versions))})
+        return Fetch(self._plan.pack, position, items, np.ones(len(items)), keys)
+
+
+class RoundFeed(Feed):
+    """The feed of a synchronous on-policy run.
+
+    In a round, actors fill every slot of the batch once, with the current parameters. The batch is in slot
+    order, whichever actor finishes first. A group is as many slots as one actor has environments.
+    """
+
+    def __init__(
+        self, experiment: Experiment, client: Client, run_metrics: RunMetrics, restored: int
+    ) -> None:
+        super().__init__(experiment, client, run_metrics, restored)
+        self._slots: dict[int, np.ndarray] = {}
+        self._round = -1
+        self._assignees: list[str] = []
+
+    def assignments(self) -> list[str]:
+        """Assigns groups round-robin, and reassigns any whose actor has gone before filling it."""
+        run_metrics, size = self._run_metrics, self._plan.envs_per_actor
+        if self._round != run_metrics.updates:
+            self._round = run_metrics.updates
+            self._assignees = [] if self._budget_is_spent else [""] * (self._plan.batch // size)
+        present = [*map(str, range(self._plan.actors)), *run_metrics.presence.joined_actors()]
+        for group, assignee in enumerate(self._assignees):
+            filled = all(slot in self._slots for slot in range(group * size, (group + 1) * size))
+            if present and assignee not in present and not filled:
+                self._assignees[group] = present[(self._round * len(self._assignees) + group) % len(present)]
+        return list(self._assignees)
+
+    def actors_need_header(self, status: Status, header: ParameterHeader) -> bool:
+        return self.assignments() != header.leases
+
+    def take(self, status: Status, done: int) -> Fetch | None:
+        if waiting := status.inserted - status.sampled:
+            items = self._client.sample(waiting).items
+            # A restarted actor fills its slots again, perhaps after the round is over. So duplicates, and
+            # items from older parameters, are dropped.
+            for item, label in zip(items, self._experiment.items.labels(items), strict=True):
+                if label["version"] == done:
+                    self._slots.setdefault(int(label["slot"]), item)
+        if len(self._slots) < self._plan.batch:
+            return None
+        return self._make_fetch(
+            np.array([self._slots.pop(slot) for slot in range(self._plan.batch)]), None, done
+        )
+
+    def is_exhausted(self, status: Status, header: ParameterHeader, done: int) -> bool:
+        return self._budget_is_spent and (done > header.updates or not header.leases)
+
+
+class StreamFeed(Feed):
+    """The feed of a replay buffer, or of a queue whose actors do not wait for new parameters."""
+
+    def __init__(
+        self, experiment: Experiment, client: Client, run_metrics: RunMetrics, restored: int
+    ) -> None:
+        super().__init__(experiment, client, run_metrics, restored)
+        source = self._plan.source
+        self._replay = source if isinstance(source, Replay) else None
+        self._ratio = self._replay and self._replay.ratio
+        if self._replay and self._ratio:
+            # The replay ratio leaves out the steps from before a resume that earned no update, and the
+            # rest of the warm-up.
+            held = restored * self._plan.advance
+            held = min(held, run_metrics.env_steps) if self._plan.has_extra_rows else held
+            warmup_left = max(0, self._replay.warmup - held)
+            self._steps_without_updates = (
+                run_metrics.env_steps - run_metrics.updates / self._ratio + warmup_left
+            )
+        self._last_item, self._polls = (-1, 0.0), 0
+
+    def take(self, status: Status, done: int) -> Fetch | None:
+        if (
+            self._replay
+            and self._plan.has_extra_rows
+            and not self._ratio
+            and self._run_metrics.env_steps < self._replay.warmup
+        ):
+            return None  # The table counts rows toward its warm-up, and there are more of those than steps.
+        while self._table.can_sample(status, self._plan.batch) and not (
+            self._budget_is_spent and self._is_caught_up(done)
+        ):
+            sample = self._client.sample(self._plan.batch)
+            # The rate limiter counts rows, including those between episodes and relabelled ones. Discarding
+            # a sample now and then keeps the ratio one of updates to real steps.
+            if self._ratio and self._is_caught_up(done):
+                status = status._replace(sampled=status.sampled + self._plan.batch)
+                continue
+            fetch = self._make_fetch(sample.items, sample.keys, done)
+            if self._ratio:  # Schedules follow the learner's position, as the actors are somewhat ahead.
+                fetch = fetch._replace(position=self._steps_without_updates + done / self._ratio)
+            if self._replay and self._replay.priority:
+                exponent, progress = (
+                    self._replay.priority.importance,
+                    min(1, fetch.position / self._plan.steps),
+                )
+                fetch = fetch._replace(
+                    importance=importance_weights(sample.probabilities, exponent, progress)
+                )
+            return fetch
+        return None
+
+    def is_exhausted(self, status: Status, header: ParameterHeader, done: int) -> bool:
+        if not self._budget_is_spent:
+            return False
+        if status.inserted != self._last_item[0]:
+            self._last_item, self._polls = (status.inserted, time.monotonic()), 0
+        self._polls += 1
+        # An actor that died may have announced items that will never arrive, so the wait has a time limit.
+        # With the inline launcher, every live actor runs within a few polls, so the result does not depend on
+        # the clock.
+        waited = (
+            self._polls > _LAST_ITEMS_POLLS and time.monotonic() - self._last_item[1] > _LAST_ITEMS_SECONDS
+        )
+        return (
+            self._is_caught_up(done) or waited or status.inserted >= self._restored + self._run_metrics.items
+        )
+
+    def actors_need_header(self, status: Status, header: ParameterHeader) -> bool:
+        bound = header.steps_at_most(status.inserted, self._plan.advance)
+        # Actors estimate the step count from the items, and extra rows would put that far too high.
+        return status.inserted != header.inserted and (bound >= self._plan.steps or self._plan.has_extra_rows)
+
+    def _is_caught_up(self, done: int) -> bool:
+        """Whether the learner has made all the updates that the steps so far call for.
+
+        A queue is never caught up, because it must be emptied. Replay with no ratio always is.
+        """
+        if not self._ratio:
+            return self._replay is not None
+        steps = min(self._run_metrics.env_steps, self._plan.steps)
+        return done >= self._ratio * (steps - self._steps_without_updates) - 1e-6
+
+
+def choose(experiment: Experiment) -> type[Feed]:
+    """Returns the Feed class for the experiment's source."""
+    return Feed if experiment.plan.offline else RoundFeed if experiment.plan.synchronous else StreamFeed

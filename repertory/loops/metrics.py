@@ -1,0 +1,183 @@
+"""The run's metrics, which the learner gathers into rows. Here a row is one line of the metrics log.
+
+A metric reaches a row in one of three ways:
+
+- From a loss. The loss puts it in `Report.metrics`, and the Trainer prefixes the objective's name. The
+  compiled call averages it over its updates, and `Learner._collect_results` passes it to `record`.
+- From an actor. `Actor._write` adds it to the event that it posts through the replay service. The learner
+  passes each event to `record_event`, which adds to a total or calls `record`.
+- From the learner's host code, which calls `record` itself, as `feeds.py` does for `policy_lag`.
+
+When `row_is_due`, the learner calls `row` and passes the result to its `log` function. A row holds the
+totals, the throughput, and the mean of each metric recorded since the previous row. The evaluator reports its
+own rows, and sends only its return here, for the plateau schedule.
+"""
+
+import collections
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from repertory.core.loops.actor_presence import ActorPresence
+from repertory.data.plan import Plan
+from repertory.envs import episodes
+
+PARTS = ("env", "acting", "replay", "update")
+_ROW_SECONDS = 1.0
+ROWS_PER_RUN = 100
+_SAVED = ("env_steps", "episodes", "updates", "evaluations", "score")
+# The names of a run's own metrics. An agent's metric with one of them is logged as `agent/NAME`.
+_RESERVED = {"env_steps", "updates", "seconds", "episodes", "episode_return", "episode_length", "epoch"}
+_RESERVED |= {"steps_per_second", "updates_per_second", "joined_actors", "policy_lag", "validation_loss"}
+_RESERVED |= {"eval_return", "eval_length", "eval_capped", "eval_env_steps", "eval_updates", "eval_seconds"}
+_RESERVED |= {"episode_success", "eval_success"}
+
+
+class RunMetrics:
+    """The totals and the recent metrics of a run. Actors send running totals, so a lost event loses no steps.
+
+    Attributes:
+        actors: the latest event of every actor that has written since the replay service started.
+        items: how many items those actors have announced.
+        version: the version of the parameters that the latest event's actor used.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        saved: Mapping[str, Any],
+        validates: bool,
+        actors_run_inline: bool,
+        times_parts: bool = True,
+    ) -> None:
+        """Inline actors take turns in one thread, so their times add up. Parallel actors' are averaged.
+
+        The parts of one compiled program cannot be timed, so `times_parts` is false for it.
+        """
+        self._plan, self._validates, self._times_parts = plan, validates, times_parts
+        self._stopped_at: float | None = None
+        self._actors_run_inline, self.presence = actors_run_inline, ActorPresence()
+        self._seconds = collections.defaultdict(float, dict.fromkeys(PARTS, 0.0))
+        self.actors: dict[str, Mapping[str, Any]] = {}
+        self.env_steps, self.episodes, self.updates, self.evaluations, self.score = (
+            saved.get(name, 0) for name in _SAVED
+        )
+        self.items, self.version = 0, self.updates
+        self._values: dict[str, list[float]] = collections.defaultdict(list)
+        self._has_success_flag = False
+        self._last_row = self._now()
+        self._first_update: tuple[float, int, int] | None = None
+
+    def to_save(self) -> dict[str, Any]:
+        """The counters that a checkpoint keeps."""
+        return {name: getattr(self, name) for name in _SAVED}
+
+    def record_score(self, score: float) -> None:
+        """Counts an evaluation or a validation, whose score the plateau schedule reads."""
+        self.evaluations, self.score = self.evaluations + 1, score
+
+    def record_event(self, event: Mapping[str, Any]) -> None:
+        """Takes in an event from an actor or from the evaluator."""
+        if "eval_return" in event:
+            if not self._validates:
+                self.record_score(event["eval_return"])
+            if self._actors_run_inline:  # In a process of its own, the evaluator holds up nothing.
+                self.add_time("evaluation", event["seconds"])
+            return
+        self.presence.record_event(event)
+        if "actor" not in event:  # A joined actor is only saying that it is alive.
+            return
+        before = self.actors.get(event["actor"], {"env_steps": 0, "items": 0})
+        self.actors[event["actor"]], self.version = event, event["version"]
+        self.env_steps += event["env_steps"] - before["env_steps"]
+        self.items += event["items"] - before["items"]
+        clocks = 1 if self._actors_run_inline else self._plan.actors + len(self.presence.joined_actors())
+        for part, seconds in event["seconds"].items():
+            self.add_time(part, seconds / max(1, clocks))
+        self.episodes += len(event["episodes"])
+        for episode_return, length, info, by_group in event["episodes"]:
+            self.record({"episode_return": episode_return, "episode_length": length})
+            self.record({f"episode_return/{group}": each for group, each in by_group.items()})
+            if info or self._has_success_flag:
+                self._record_info(info)
+
+    def _record_info(self, info: Mapping[str, float]) -> None:
+        """Once any episode has had a success flag, one without it counts as a failure."""
+        flag = episodes.success_flag(info)
+        self._has_success_flag |= flag is not None
+        success = float(bool(flag)) if self._has_success_flag else None
+        self.record_info_means(episodes.InfoMeans(success, dict(info)))
+
+    def record_info_means(self, means: episodes.InfoMeans) -> None:
+        self.record(means.as_metrics("episode_success", "info/"))
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        """Adds values to the means of the next row."""
+        for name, value in metrics.items():
+            self._values[name].append(value)
+
+    def record_agent_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Does what `record` does, for an agent's metrics, which may not replace any of the run's own."""
+        for name, value in metrics.items():
+            is_taken = name in _RESERVED or str(name).startswith("time/")
+            self._values[f"agent/{name}" if is_taken else name].append(value)
+
+    def add_time(self, part: str, seconds: float) -> None:
+        """Adds time spent on one of `PARTS`, or on evaluation. None counts before the first update."""
+        if self._first_update is not None:
+            self._seconds[part] += seconds
+
+    def count_updates(self, updates: int) -> None:
+        self.updates = updates
+        self._first_update = self._first_update or self._now()
+
+    def row_is_due(self) -> bool:
+        """A row is due after the first update, 1% of the run, or one second, if the run has advanced."""
+        then, env_steps, updates = self._last_row
+        if (self.env_steps, self.updates) == (env_steps, updates):
+            return False
+        first_update = self._first_update is not None and then < self._first_update[0]
+        advanced = self._plan.position(self.env_steps - env_steps, self.updates - updates)
+        far = advanced >= self._plan.steps / ROWS_PER_RUN
+        return first_update or far or time.monotonic() - then >= _ROW_SECONDS
+
+    def row(self) -> dict[str, Any]:
+        """Returns the totals, and the means and rates since the previous row. The means then start again."""
+        means = {name: sum(values) / len(values) for name, values in self._values.items()}
+        totals = {"env_steps": self.env_steps, "updates": self.updates, "episodes": self.episodes}
+        if joined_actors := self.presence.joined_actors():
+            totals["joined_actors"] = len(joined_actors)
+        rates = self._rates(self._last_row)
+        self._values.clear()
+        self._last_row = self._now()
+        return {**totals, **rates, **self._time_shares(), **means}
+
+    def stop_clock(self) -> None:
+        """Keeps whatever happens from now on out of the rates."""
+        self._stopped_at = self._now()[0]
+
+    def rates_since_first_update(self) -> dict[str, float]:
+        """The throughput since the first update, which leaves out start-up and compilation."""
+        return self._rates(self._first_update or self._now())
+
+    def _time_shares(self) -> dict[str, float]:
+        """Each part's fraction of the time since the first update.
+
+        The rest of the learner's time, and of the actors', is spent waiting on the replay service.
+        """
+        if not self._times_parts or self._first_update is None or self.updates == self._first_update[2]:
+            return {}
+        elapsed = time.monotonic() - self._first_update[0]
+        shares = {f"time/{part}": min(1.0, seconds / elapsed) for part, seconds in self._seconds.items()}
+        shares["time/learner_waiting"] = max(0.0, 1 - shares["time/update"] - shares["time/replay"])
+        if not self._plan.offline:
+            shares["time/actors_waiting"] = max(0.0, 1 - shares["time/env"] - shares["time/acting"])
+        return shares
+
+    def _now(self) -> tuple[float, int, int]:
+        return self._stopped_at or time.monotonic(), self.env_steps, self.updates
+
+    def _rates(self, since: tuple[float, int, int]) -> dict[str, float]:
+        seconds, steps, updates = (now - then for now, then in zip(self._now(), since, strict=True))
+        seconds = max(seconds, 1e-9)
+        return {"steps_per_second": steps / seconds, "updates_per_second": updates / seconds}

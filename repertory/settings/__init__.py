@@ -1,0 +1,1 @@
+"""The settings of a run, from flags, keywords, presets and files."""

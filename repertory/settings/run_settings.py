@@ -1,0 +1,227 @@
+"""The settings of a run, as opposed to those of its agent."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from repertory.core.config import about
+from repertory.settings.flags import Listed
+
+_TRAINING, _EVALUATION, _DATASETS = "Training", "Evaluation", "Datasets"
+_RECOVERY, _HARDWARE, _DEBUGGING = "Checkpoints and restarts", "Processes and devices", "Debugging"
+_RULES, _GAMES = "How agents see the environment", "Games of several agents"
+MOST_ENVS = 100_000
+DEFAULT_KEY = "~/.config/repertory/key, made at first use"
+
+
+def _one_or_many(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [each for each in values if each is not None and str(each).lower() != "none"]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """Each field is a flag, a keyword of `train` and a key of a settings file.
+
+    Where a field's `Listed` gives a `default`, None means that the run works the value out, mostly in
+    `runs/defaults.py`. The help and the manual show that text in place of "none".
+    """
+
+    steps: Annotated[
+        int | None,
+        about("environment steps, summed over all actors; for an offline agent, updates", ge=1),
+        Listed(_TRAINING, default="100000, or 10000 offline"),
+    ] = None
+    seed: Annotated[
+        int, about("the seed from which all other seeds are derived", ge=0), Listed(_TRAINING)
+    ] = 0
+    launcher: Annotated[
+        Literal["launchpad", "inline", "processes", "ray", "compiled"] | None,
+        about(
+            "what starts the run's processes; inline runs everything in one, and compiled as one XLA program"
+        ),
+        Listed(
+            _HARDWARE,
+            default="compiled for a JAX environment; else launchpad if it is installed; else inline, "
+            "or processes with --actors above 1",
+        ),
+    ] = None
+    inference: Annotated[
+        Literal["actors", "learner"] | None,
+        about("where the policy runs; learner acts for all actors on its device, and needs processes"),
+        Listed(_HARDWARE, default="learner under processes with an accelerator and images, else actors"),
+    ] = None
+    actors: Annotated[
+        int | None,
+        about("number of actors", ge=0, le=10_000),
+        Listed(_HARDWARE, default="up to 8, depending on the CPU cores; 1 inline; 0 offline"),
+    ] = None
+    envs_per_actor: Annotated[
+        int | None,
+        about("number of environments that each actor steps", ge=1, le=MOST_ENVS),
+        Listed(_HARDWARE, default="2 to 8; for an on-policy agent, the actor's share of the rollouts"),
+    ] = None
+    env_kwargs: Annotated[
+        dict[str, Any], about("keyword arguments for the environment"), Listed(_TRAINING)
+    ] = dataclasses.field(default_factory=dict)
+    wrapper: Annotated[
+        tuple[str | Callable[..., Any], ...],
+        pydantic.BeforeValidator(_one_or_many),
+        about("module:Class or file.py:callable, with any JSON arguments after an =; repeat it for several"),
+        Listed(_TRAINING, "SPEC", repeats=True),
+    ] = ()
+    init_from: Annotated[
+        str | None,
+        pydantic.BeforeValidator(_path_as_text),
+        about("start from the networks and normalisers of another run, or of its `best` folder"),
+        Listed(_TRAINING, "DIR"),
+    ] = None
+    action_masks: Annotated[
+        bool | None,
+        about("honour the environment's action masks"),
+        Listed(_RULES, default="true if its first reset or step gives one"),
+    ] = None
+    scale_images: Annotated[
+        bool | None,
+        about("have the built-in networks scale an image of floats from 0 to 255 as they do bytes"),
+        Listed(_RULES, default="true, unless its first values show that it is scaled already"),
+    ] = None
+    explore_near_zero: Annotated[
+        bool | None,
+        about("where action bounds are +/-100 or wider, policy-gradient agents start exploring at scale 1"),
+        Listed(_RULES, default="true, unless the run has a dataset"),
+    ] = None
+    add_normaliser: Annotated[
+        bool | None,
+        about("standardise observations for an agent that does not do so itself"),
+        Listed(_RULES, default="true if the run of --init-from did"),
+    ] = None
+    groups: Annotated[
+        Literal["spaces", "names", "each"] | dict[str, list[str | int]],
+        about(
+            "which agents share a policy: those with the same spaces, also the same name, none, or as listed"
+        ),
+        Listed(_GAMES, "spaces|names|each|JSON"),
+    ] = "spaces"
+    self_play: Annotated[
+        bool,
+        about("in a game of two players, train against the policy and its earlier versions"),
+        Listed(_GAMES),
+    ] = False
+    self_play_pool: Annotated[
+        int,
+        about("number of earlier versions that are kept, from all over the run", ge=1, le=256),
+        Listed(_GAMES),
+    ] = 8
+    self_play_latest: Annotated[
+        float,
+        about("share of games against the present policy; the others are against the pool", ge=0, le=1),
+        Listed(_GAMES, "FRACTION"),
+    ] = 0.5
+    stop_at_return: Annotated[
+        float | None,
+        about("finish once an evaluation's mean return reaches this value"),
+        Listed(_EVALUATION, "RETURN"),
+    ] = None
+    eval_episodes: Annotated[
+        int,
+        about("episodes in each evaluation; 0 turns evaluation off", ge=0, le=1_000_000),
+        Listed(_EVALUATION),
+    ] = 10
+    eval_every: Annotated[
+        int | None,
+        about("steps between evaluations", ge=1),
+        Listed(_EVALUATION, default="1/20 of the run, and at most 5000 with --stop-at-return"),
+    ] = None
+    eval_max_steps: Annotated[
+        int | None,
+        about("truncate evaluation episodes after this many steps", ge=1),
+        Listed(_EVALUATION, default="the environment's time limit, or 10000 if it has none"),
+    ] = None
+    eval_env: Annotated[
+        str | Callable[..., Any] | None,
+        about("evaluate on this environment, which must have the same spaces"),
+        Listed(_EVALUATION, "ENV", default="the training environment"),
+    ] = None
+    eval_env_kwargs: Annotated[
+        dict[str, Any] | None,
+        about("keyword arguments for the evaluation's environment, in place of env_kwargs"),
+        Listed(_EVALUATION, default="env_kwargs, unless eval_env is another environment"),
+    ] = None
+    dataset: Annotated[
+        str | None,
+        about("a .npz or HDF5 file, or the id or folder of a local Minari dataset"),
+        Listed(_DATASETS, "FILE"),
+    ] = None
+    epochs: Annotated[
+        float | None,
+        about("for an offline agent: passes over the dataset, in place of steps", gt=0),
+        Listed(_DATASETS, "NUMBER"),
+    ] = None
+    validation: Annotated[
+        float,
+        about("for an offline agent: the fraction of the dataset that is held out", ge=0, lt=1),
+        Listed(_DATASETS, "FRACTION"),
+    ] = 0.1
+    checkpoint_every: Annotated[
+        float, about("seconds between checkpoints", gt=0), Listed(_RECOVERY, "SECONDS")
+    ] = 120.0
+    checkpoint_replay: Annotated[
+        bool, about("save the replay buffer in each checkpoint"), Listed(_RECOVERY)
+    ] = True
+    keep_checkpoints: Annotated[int, about("number of checkpoints to keep", ge=1), Listed(_RECOVERY)] = 3
+    stall_timeout: Annotated[
+        float | None,
+        about("seconds that a process may go without progress; none sets no limit", gt=0),
+        Listed(_RECOVERY, "SECONDS"),
+    ] = 300.0
+    max_restarts: Annotated[
+        int, about("consecutive restarts of one process before the run fails", ge=0), Listed(_RECOVERY)
+    ] = 5
+    replay_process: Annotated[
+        bool, about("run the replay buffer in its own process, not in the learner's"), Listed(_HARDWARE)
+    ] = False
+    devices: Annotated[
+        int | None,
+        about("number of devices that the learner uses", ge=1),
+        Listed(_HARDWARE, default="all that the learner has"),
+    ] = None
+    precision: Annotated[
+        Literal["float32", "bfloat16"],
+        about("the floating-point type in which the learner computes its wide layers"),
+        Listed(_HARDWARE),
+    ] = "float32"
+    port: Annotated[
+        int | None,
+        about("the replay server's port, at which hosts that have the key can join", ge=1, le=65535),
+        Listed(_HARDWARE, "PORT"),
+    ] = None
+    key: Annotated[
+        str | None,
+        pydantic.BeforeValidator(_path_as_text),
+        about("the key file that other hosts need a copy of; it needs a port"),
+        Listed(_HARDWARE, "FILE", default=DEFAULT_KEY),
+    ] = None
+    replay_host: Annotated[
+        str | None,
+        about("a host that runs `repertory replay` and holds the replay buffer; it needs a port"),
+        Listed(_HARDWARE, "HOST"),
+    ] = None
+    ray_address: Annotated[
+        str | None,
+        about("the address of a Ray cluster, or auto"),
+        Listed(_HARDWARE, "HOST:PORT", default="the ray launcher starts a local Ray"),
+    ] = None
+    profile: Annotated[
+        bool, about("write a JAX profiler trace of ten of the learner's jitted calls"), Listed(_DEBUGGING)
+    ] = False
+    debug: Annotated[
+        bool, about("run in one process and without jit, so that a debugger works"), Listed(_DEBUGGING)
+    ] = False

@@ -1,0 +1,100 @@
+"""Builds a saved policy's agent again from its factory, for what its exported function cannot do."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from repertory.core import spaces as nested
+from repertory.core.agent import Agent, Context
+from repertory.core.chunk import Array, Tree
+from repertory.core.errors import UsageError
+from repertory.core.task import Task
+from repertory.envs.roster import Roster
+from repertory.envs.spec import EnvInfo
+from repertory.job import building
+from repertory.launch.lookup import agent_names, catalogue, factories
+from repertory.runtime import seeds
+from repertory.runtime.trees import named_leaves
+from repertory.settings import fields
+from repertory.store import named_code
+
+
+class Rebuilt(NamedTuple):
+    """An agent, with the saved parameters as a tree, and the shapes of one episode's carry.
+
+    For one agent of a game, all of these are its group's, and the policy takes that agent's own observations.
+
+    Attributes:
+        init: makes the learner's whole state.
+        own_part: picks this agent's part out of that state.
+    """
+
+    agent: Agent
+    config: Any
+    task: Task
+    params: Tree
+    carry: Tree
+    init: Callable[[Array], Tree]
+    own_part: Callable[[Tree], Tree]
+
+
+def _samples(space: Any, count: int, random: np.random.Generator) -> np.ndarray:
+    """Values of one field. In a Box of floats with wide bounds they are near 0, as real ones tend to be."""
+    space.seed(int(random.integers(2**31)))
+    if isinstance(space, spaces.Box) and space.low.dtype.kind == "f" and not np.all(space.high <= 255):
+        return np.clip(random.normal(size=(count, *space.shape)), space.low, space.high).astype(space.dtype)
+    return np.array([space.sample() for _ in range(count)])
+
+
+def random_fields(space: Any, count: int, random: np.random.Generator) -> list[np.ndarray]:
+    """Observations on which to compare a rebuilt policy with the saved one, as an array for each field."""
+    return [_samples(leaf, count, random) for _, leaf in nested.leaves(space)]
+
+
+def _for_player(agent: Agent, roster: Roster, player: str) -> Agent:
+    def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
+        count = len(jax.tree.leaves(obs)[0])
+        return agent.policy.act(params, carry, roster.for_group(player, obs, count), context, key)
+
+    return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, act=act))
+
+
+def rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
+    """`saved` is a SavedPolicy. Custom code runs only if the caller has named it as `agent`.
+
+    `why` says what the code is needed for, as the start of a sentence.
+    """
+    description, env, key = saved.description, saved.env, seeds.random_key(0)
+    if agent is None and not catalogue.is_built_in(description.get("agent")):
+        name = named_code.inert(description.get("agent") or "the factory that it was trained with")
+        raise UsageError(
+            f"{why}. To rebuild the policy, pass its agent: {name}. Use --agent, or agent= in Python."
+        )
+    factory = agent_names.find_agent(agent or description["agent"])
+    config = fields.override(factories.default_config(factory), description["config"], "agent.")
+    how = [bool(description.get(name)) for name in ("has_dataset", "add_normaliser")]
+    with seeds.global_generators(description.get("seed", 0), "agent"):
+        whole, groups = building.build(factory, config, env, *how)
+    shapes = jax.eval_shape(lambda key: whole.publish(whole.init(key)), key)
+    stored = {name: array.shape for name, array in zip(description["params"], saved.params, strict=True)}
+    if {name: leaf.shape for name, leaf in named_leaves(shapes).items()} != stored:
+        raise UsageError(f"{why}, and the saved parameters do not fit the agent's networks.")
+    params = jax.tree.unflatten(jax.tree.structure(shapes), list(map(jnp.asarray, saved.params)))
+    own, task = whole, env.task(how[0])
+
+    def own_part(tree: Tree) -> Tree:
+        if saved.player is None:
+            return tree
+        tree = tree.inner if env.roster.pool else tree
+        return tree[env.roster.group_of(saved.player)] if len(groups) > 1 else tree
+
+    if saved.player is not None:
+        own = _for_player(groups[env.roster.group_of(saved.player)], env.roster, saved.player)
+        task = EnvInfo(None, saved.observation_space, saved.action_space, rules=env.rules).task()
+    carry = jax.eval_shape(lambda key: own.policy.reset(1, key), key)
+    return Rebuilt(own, config, task, own_part(params), carry, whole.init, own_part)

@@ -1,0 +1,189 @@
+"""The agent that `repertory.load_agent` returns."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from repertory.acting import inspection
+from repertory.core import distributions, normalise
+from repertory.core import spaces as nested
+from repertory.core.chunk import Array, Tree
+from repertory.core.errors import UsageError
+from repertory.core.maths import distrax
+from repertory.launch.policies import learner_state
+from repertory.loops import fused_update
+from repertory.runtime import machine, seeds
+from repertory.store import checkpoint, from_code
+from repertory.store.saved_policy import SavedPolicy
+
+_COMPARED, _NEAR_TIES = 256, 2
+_NEEDS_CHECKPOINT = "Only a run's last policy has a checkpoint beside it, which holds the other networks."
+
+
+class Unavailable(UsageError):
+    """The agent has no such quantity."""
+
+
+class LoadedAgent:
+    """A trained agent's networks. Each method takes one observation, or several stacked, as a policy does.
+
+    They all have these keywords. `mask` is the action mask, as for `load_policy`. With `episode=True`,
+    stacked observations are the steps of one episode from its start. Otherwise an agent with memory takes
+    each for the first of an episode.
+
+    Values are in the units of the rewards that the agent learned from, with any scaling undone.
+
+    Attributes:
+        observation_space: the observation space of the environment that it was trained on.
+        action_space: that environment's action space.
+    """
+
+    def __init__(self, path: Path, agent: Any, player: Any) -> None:
+        self._saved = saved = SavedPolicy(path, False, 0, agent).for_player(player)
+        self.observation_space, self.action_space = saved.observation_space, saved.action_space
+        with machine.hidden_from_jax():
+            self._built = built = from_code.rebuild(saved, agent, "Looking inside an agent needs its code")
+            shapes = jax.eval_shape(
+                lambda key: fused_update.without_weak_types(built.init(key)), seeds.random_key(0)
+            )
+            folder = learner_state.checkpoint_beside(saved.folder)
+            state = folder and checkpoint.read_state(folder, shapes, ignored=(checkpoint.TRUST_REGION,))
+            self._state = folder and built.own_part(state)
+        self._scales_rewards = not all(map(normalise.is_for_observations, normalise.normalisers(shapes)))
+        self._compiled = functools.cache(
+            lambda read, episode: jax.jit(functools.partial(self._read, read, episode))
+        )
+        if agent is not None:
+            self._check_acts_as_saved()
+
+    def q_values(
+        self, observation: Any, action: Any = None, *, mask: Any = None, episode: bool = False
+    ) -> Any:
+        """The value of each Discrete action, or else of `action`, which by default is the greedy one.
+
+        Actions count from 0 in the result, and a forbidden one has the value minus infinity. Several critics
+        are averaged. `action` is of the environment's own space, and is stacked if the observations are.
+        """
+        return self._call(self._q_values, observation, action, mask, episode)
+
+    def values(self, observation: Any, *, mask: Any = None, episode: bool = False) -> Any:
+        """The state's value. For an agent with no network for that, it is the greedy action's Q-value."""
+        return self._call(self._values, observation, None, mask, episode)
+
+    def action_probabilities(self, observation: Any, *, mask: Any = None, episode: bool = False) -> Any:
+        """The probability of each Discrete action, or for several choices, a row for each choice."""
+        return self._call(self._probabilities, observation, None, mask, episode)
+
+    def _check_acts_as_saved(self) -> None:
+        """Code that has changed since the run may still have parameters of the same shapes."""
+        saved, space = self._saved, self.observation_space
+        fields = from_code.random_fields(space, _COMPARED, np.random.default_rng(0))
+        fields = saved.observations.convert(nested.nest(space, fields), (_COMPARED,))
+        with machine.hidden_from_jax():
+            act = self._compiled(lambda found, *_: found.action, False)
+            actions = act(self._state, self._built.params, saved.observations.nest(fields), None)
+        is_same = np.isclose(actions, saved.act(fields, np.ones(_COMPARED, bool)), 1e-3, 1e-3)
+        if (wrong := np.sum(~is_same.reshape(_COMPARED, -1).all(axis=1))) > _NEAR_TIES:
+            raise UsageError(
+                f"This agent and the saved policy act differently on {wrong} of {_COMPARED} observations. "
+                "Has the agent's code changed since it was trained?"
+            )
+
+    def _call(
+        self, read: Callable[..., Array], observation: Any, action: Any, mask: Any, episode: bool
+    ) -> Any:
+        saved = self._saved
+        fields, is_stack = saved.as_seen(observation, mask)
+        actions = None if action is None else self._as_seen(action, len(fields[0]))
+        with machine.hidden_from_jax():
+            inputs = self._state, self._built.params, saved.observations.nest(fields), actions
+            result = np.asarray(self._compiled(read, episode)(*inputs))
+        return result if is_stack else result[0]
+
+    def _as_seen(self, action: Any, count: int) -> np.ndarray:
+        space = self.action_space
+        try:
+            parts = [
+                np.reshape(nested.pick(action, path), (count, *leaf.shape))
+                for path, leaf in nested.leaves(space)
+            ]
+        except (LookupError, TypeError, ValueError) as error:
+            raise UsageError(f"`action` should hold {count} of {nested.describe(space)}. {error}") from error
+        actions = self._saved.actions.encode(nested.nest(space, parts))
+        if (
+            isinstance(own := self._built.task.action_space, spaces.Discrete)
+            and not np.isin(actions, range(own.n)).all()
+        ):
+            raise UsageError(f"`action` has a value outside {nested.describe(space)}.")
+        return actions
+
+    def _read(
+        self, read: Callable[..., Array], episode: bool, state: Tree, params: Tree, *rows: Tree
+    ) -> Array:
+        agent, task, shapes = self._built.agent, self._built.task, self._built.carry
+
+        def step(carry: Tree, inputs: Any) -> Any:
+            obs, actions, first = inputs
+            found = inspection.read(agent, task, state, params, carry, obs, first)
+            carry = jax.tree.map(lambda new, old: new.astype(old.dtype), found.carry, carry)
+            return carry, read(found, state, obs, actions)
+
+        count = len(jax.tree.leaves(rows)[0])
+        size = 1 if episode else count
+        carry = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), shapes)
+        if not episode:
+            return step(carry, (*rows, jnp.ones(count, bool)))[1]
+        steps = jax.tree.map(lambda leaf: leaf[:, None], (*rows, jnp.arange(count) == 0))
+        return jax.lax.scan(step, carry, steps)[1][:, 0]
+
+    def _in_reward_units(self, values: Array, state: Tree) -> Array:
+        if state is None and self._scales_rewards:
+            raise Unavailable(f"The scale of this agent's values is not known. {_NEEDS_CHECKPOINT}")
+        return values * normalise.reward_divisor(state) / getattr(self._built.config, "reward_scale", 1)
+
+    def _q_values(self, found: inspection.Outputs, state: Tree, obs: Tree, actions: Array | None) -> Array:
+        task = self._built.task
+        q: Any = found.q_values
+        if q is None and found.critic is None:
+            raise Unavailable("This agent has no Q-values." + f" {_NEEDS_CHECKPOINT}" * (state is None))
+        if found.critic and not isinstance(task.action_space, spaces.Discrete):
+            return self._in_reward_units(found.critic(found.action if actions is None else actions), state)
+        if found.critic:
+            every = np.broadcast_to(
+                np.arange(task.action_space.n)[:, None], (task.action_space.n, len(found.action))
+            )
+            q = distributions.forbid(task, obs, jax.lax.map(found.critic, every.astype(np.int32)).T)
+        is_allowed = distributions.forbid(task, obs, jnp.zeros_like(q)) == 0
+        q = jnp.where(is_allowed, self._in_reward_units(q, state), -jnp.inf)
+        return q if actions is None else q[jnp.arange(len(q)), actions]
+
+    def _values(self, found: inspection.Outputs, state: Tree, obs: Tree, actions: None) -> Array:
+        if self._saved.env.roster and self._saved.env.roster.gives_state:
+            raise Unavailable("This agent's values depend on the game's state, and not on one observation.")
+        if found.values is not None:
+            return self._in_reward_units(found.values, state)
+        if found.q_values is None and found.critic is None:
+            raise Unavailable("This agent has no values." + f" {_NEEDS_CHECKPOINT}" * (state is None))
+        return self._q_values(found, state, obs, found.action)
+
+    def _probabilities(self, found: inspection.Outputs, state: Tree, obs: Tree, actions: None) -> Array:
+        choices = getattr(found.distribution, "discrete", found.distribution)
+        choices = choices.distribution if isinstance(choices, distrax.Independent) else choices
+        if isinstance(choices, distrax.Bernoulli):
+            return jnp.stack([1 - choices.probs, choices.probs], axis=-1)
+        if isinstance(choices, distrax.Categorical):
+            return choices.probs
+        why = (
+            "it acts by its Q-values"
+            if found.q_values is not None
+            else "its policy is no distribution over choices"
+        )
+        raise Unavailable(
+            f"This agent has no action probabilities, since {why}. load_policy(sample=True) draws actions."
+        )

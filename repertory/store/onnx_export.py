@@ -1,0 +1,223 @@
+"""A greedy policy as one ONNX file, through jax2onnx. It is compared with the policy before it is kept."""
+
+import contextlib
+import importlib.util
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from repertory.core import spaces as nested
+from repertory.core.acting import policy_step
+from repertory.core.chunk import Array
+from repertory.core.errors import UsageError, one_line
+from repertory.envs import masks
+from repertory.launch.policies import plain_program
+from repertory.store import from_code
+from repertory.store.saved_policy import SavedPolicy
+from repertory.version import VERSION
+
+FORMAT = 1
+MEMORY, NEXT_MEMORY = "memory", "next_memory"
+_TRIED_STEPS, _TRIED_SIZES, _TOLERANCE = 3, (1, 64), 1e-4
+
+
+class Port(NamedTuple):
+    """An input or an output of the graph. Its shape leaves out the batch, and its dtype is the env's own."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def inner_dtype(self) -> np.dtype:
+        return jax.dtypes.canonicalize_dtype(self.dtype)
+
+
+def _port(path: nested.Path, leaf: Any, whole: str) -> Port:
+    """A Dict's part is named by its keys, joined by dots. A Tuple's is `whole` and then its index."""
+    parts = path if path and isinstance(path[0], str) else (whole, *path)
+    return Port(".".join(map(str, parts)), leaf.shape, leaf.dtype.newbyteorder("="))
+
+
+class _Interface:
+    """The graph's inputs and outputs, in order.
+
+    Attributes:
+        fields: the input for each field of the policy's observation space, in that space's order.
+    """
+
+    def __init__(self, policy: SavedPolicy, carry: Any) -> None:
+        leaves = list(nested.leaves(policy.observation_space))
+        is_mask = [path == (masks.KEY,) for path, _ in leaves]
+        self.fields = [
+            _port(path if mask else path[policy.takes_mask :], leaf, "observation")
+            for (path, leaf), mask in zip(leaves, is_mask, strict=True)
+        ]
+        self.inputs = [self.fields[i] for i in np.argsort(is_mask, kind="stable")]
+        self.outputs = [
+            _port((*("action",), *path), leaf, "") for path, leaf in nested.leaves(policy.action_space)
+        ]
+        if policy.remembers:
+            size = 1 + sum(leaf.size for leaf in jax.tree.leaves(carry))
+            self.inputs.append(Port(MEMORY, (size,), np.dtype(np.float32)))
+            self.outputs.append(Port(NEXT_MEMORY, (size,), np.dtype(np.float32)))
+        while taken := {each.name for each in self.outputs} & {each.name for each in self.inputs}:
+            self.outputs = [
+                each._replace(name=f"next_{each.name}") if each.name in taken else each
+                for each in self.outputs
+            ]
+        if len({each.name for each in self.inputs}) < len(self.inputs):
+            names = ", ".join(each.name for each in self.inputs)
+            raise UsageError(f"Two of the graph's inputs would have the same name: {names}. Rename the key.")
+
+
+def _act_once(
+    policy: SavedPolicy, built: from_code.Rebuilt, interface: _Interface
+) -> Callable[..., list[Array]]:
+    """The graph for one observation. The memory's first number is 1, so that zeros can start an episode."""
+    shapes, structure = jax.tree.flatten(built.carry)
+    spaces_of = zip(
+        nested.leaves(policy.observation_space), nested.leaves(policy.observations.seen), strict=True
+    )
+    conversions = [(getattr(own, "start", 0), seen.dtype) for (_, own), (_, seen) in spaces_of]
+
+    def act(*arrays: Array) -> list[Array]:
+        given = {port.name: array[None] for port, array in zip(interface.inputs, arrays, strict=True)}
+        fields = [
+            (given[port.name] - start if np.any(start) else given[port.name]).astype(dtype)
+            for port, (start, dtype) in zip(interface.fields, conversions, strict=True)
+        ]
+        carry, first = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in shapes], jnp.ones(1, bool)
+        if policy.remembers:
+            flag, *parts = jnp.split(arrays[-1], np.cumsum([1, *(leaf.size for leaf in shapes)])[:-1])
+            carry = [
+                part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in zip(parts, shapes, strict=True)
+            ]
+            first = flag == 0
+        obs, context = policy.observations.nest(fields), policy_step.trained_context(greedy=True)
+        acted = policy_step.step(
+            built.agent.policy,
+            built.params,
+            jax.tree.unflatten(structure, carry),
+            obs,
+            first,
+            context,
+            np.zeros(2, np.uint32),
+        )
+        outputs = [leaf[0] for leaf in jax.tree.leaves(policy.actions.decode(acted.action))]
+        if policy.remembers:
+            flat = [leaf.ravel().astype(jnp.float32) for leaf in jax.tree.leaves(acted.carry)]
+            outputs.append(jnp.concatenate([jnp.ones(1, jnp.float32), *flat]))
+        return outputs
+
+    return act
+
+
+def _with_own_dtypes(model: Any, interface: _Interface) -> None:
+    """JAX has no 64-bit types, so the graph casts from the environment's and back."""
+    from onnx import helper
+
+    graph = model.graph
+    for ports, values in ((interface.inputs, graph.input), (interface.outputs, graph.output)):
+        for port, value in zip(ports, values, strict=True):
+            own, inner = helper.np_dtype_to_tensor_dtype(port.dtype), value.type.tensor_type.elem_type
+            if values is graph.input:
+                graph.node.insert(0, helper.make_node("Cast", [port.name], [value.name], to=inner))
+            else:
+                graph.node.append(helper.make_node("Cast", [value.name], [port.name], to=own))
+            value.CopyFrom(helper.make_tensor_value_info(port.name, own, ["batch", *port.shape]))
+
+
+@contextlib.contextmanager
+def _refusing(step: str) -> Iterator[None]:
+    """jax2onnx logs much of its work, and says what it lacks in an exception."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        missing = re.search(r"primitive '?([\w.-]+)", str(error))
+        why = (
+            f"jax2onnx has no form of its operation `{missing[1]}`"
+            if missing
+            else f"{step} fails with {one_line(error)}"
+        )
+        raise UsageError(f"The policy cannot be exported to ONNX: {why}. A .jax file can hold it.") from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _differences(data: bytes, policy: SavedPolicy, interface: _Interface) -> Iterator[np.ndarray]:
+    """For each random observation: how far apart the two actions are, as a share of their range."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    random, own = np.random.default_rng(0), policy.observation_space
+    for count in _TRIED_SIZES:
+        memory = (
+            {MEMORY: np.zeros((count, *interface.inputs[-1].shape), np.float32)} if policy.remembers else {}
+        )
+        for step in range(_TRIED_STEPS):
+            fields = from_code.random_fields(own, count, random)
+            feed = {
+                port.name: each.astype(port.dtype)
+                for port, each in zip(interface.fields, fields, strict=True)
+            }
+            outputs = session.run(None, feed | memory)
+            memory = {MEMORY: outputs.pop()} if policy.remembers else {}
+            seen = policy.observations.convert(nested.nest(own, fields), (count,))
+            wanted = policy.actions.encode(policy.actions.decode(policy.act(seen, np.full(count, step == 0))))
+            error = policy.actions.encode(nested.nest(policy.action_space, outputs)) - 1.0 * wanted
+            yield (
+                np.abs(error / np.maximum(2, np.abs(wanted) * (wanted.dtype.kind == "f")))
+                .reshape(count, -1)
+                .max(1)
+            )
+
+
+def _check(data: bytes, policy: SavedPolicy, interface: _Interface) -> None:
+    """Rounding may turn a near tie between two choices, so a rare difference is allowed there."""
+    errors = np.concatenate(list(_differences(data, policy, interface)))
+    if (wrong := np.sum(~(errors <= _TOLERANCE))) > 2 * bool(policy.actions.choices):
+        raise UsageError(
+            f"The policy cannot be exported to ONNX: the file's actions differ for {wrong} of {len(errors)} "
+            "observations. Has the agent's code changed since it was trained? A .jax file can hold it."
+        )
+
+
+def _shapes(ports: Sequence[Port], *batch: Any) -> list[Any]:
+    return [jax.ShapeDtypeStruct((*batch, *port.shape), port.inner_dtype) for port in ports]
+
+
+def convert(policy: SavedPolicy, agent: Any) -> tuple[bytes, str]:
+    """The file's contents, and a line that names its inputs and outputs."""
+    if not importlib.util.find_spec("jax2onnx"):
+        raise UsageError(
+            "ONNX needs Repertory's extra `onnx`, on Python 3.11 or later: pip install '.[onnx]' in a clone. "
+            "It also exports a run that was trained on Python 3.10."
+        )
+    built = from_code.rebuild(policy, agent, "ONNX is made from the agent's code")
+    interface = _Interface(policy, built.carry)
+    with _refusing("tracing it"):
+        act = plain_program.simplified(_act_once(policy, built, interface), *_shapes(interface.inputs))
+    with _refusing("jax2onnx"):
+        import jax2onnx
+        from onnx import helper
+
+        model = jax2onnx.to_onnx(
+            jax.vmap(act), _shapes(interface.inputs, "batch"), model_name="repertory_policy"
+        )
+    _with_own_dtypes(model, interface)
+    helper.set_model_props(model, {"repertory_format": str(FORMAT), "repertory_version": VERSION})
+    with _refusing("ONNX Runtime"):
+        _check(data := model.SerializeToString(), policy, interface)
+    inputs, outputs = (
+        ", ".join(port.name for port in each) for each in (interface.inputs, interface.outputs)
+    )
+    return data, f"It takes {inputs}, and gives {outputs}"

@@ -1,0 +1,129 @@
+"""Writes a run's `policy` and `best` folders."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from repertory.core.errors import UsageError, one_line
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
+from repertory.launch.lookup import catalogue
+from repertory.launch.records import metrics_file
+from repertory.runtime import file_io
+from repertory.runtime.console import say
+from repertory.runtime.trees import named_leaves
+from repertory.store import policy_files
+
+
+def _best_score(out: Path) -> float:
+    """The score to reach to replace `best`. The metrics have it too, in case `score.json` is damaged."""
+    if policy_files.read_params_if_intact(out / "best") is None:
+        return -math.inf
+    scores: list[Any] = [row.get("eval_return") for row in metrics_file.rows(out)]
+    with contextlib.suppress(UsageError, KeyError):
+        scores.append(file_io.read_json(out / "best/score.json", policy_files.SCORE_FORMAT)["eval_return"])
+    return max(filter(metrics_file.is_number, scores), default=-math.inf)
+
+
+class PolicyWriter:
+    """After the first save, only the file of parameters is replaced, so a folder is valid at every moment.
+
+    A policy that JAX cannot export is saved as its parameters alone.
+
+    Attributes:
+        sha256: the SHA-256 of the parameters in `policy`, once they have been saved.
+    """
+
+    def __init__(self, job: Job, experiment: Experiment) -> None:
+        self._job, self._experiment = job, experiment
+        self._described: set[str] = set()
+        self.sha256: str | None = None
+        self._best = _best_score(job.out)
+        if not catalogue.is_built_in(job.agent_name):
+            self.prepare()  # If the user's own code cannot be exported, they should hear so at the start.
+
+    def prepare(self) -> None:
+        """Exports the policy ahead of the first save, which is left to raise any other error."""
+        with contextlib.suppress(Exception):
+            _ = self._files
+
+    def save(self, params_bytes: bytes) -> None:
+        if (digest := hashlib.sha256(params_bytes).hexdigest()) != self.sha256:
+            self._write("policy", params_bytes)
+            self.sha256 = digest
+
+    def fall_back_to_best(self) -> float | None:
+        """Makes `best` the run's policy, and returns its score. It does nothing if `best` is damaged."""
+        if (params := policy_files.read_params_if_intact(self._job.out / "best")) is None:
+            return None
+        self.save(params)
+        return self._best
+
+    def offer_best(self, params_bytes: bytes, eval_return: float, env_steps: int, updates: int) -> None:
+        """Saves to `best` if the score is the highest yet. A tie goes to the later, longer-trained policy."""
+        if eval_return >= self._best:
+            self._write("best", params_bytes)
+            score = {
+                "format": policy_files.SCORE_FORMAT,
+                "eval_return": eval_return,
+                "env_steps": env_steps,
+                "updates": updates,
+            }
+            file_io.write_json(self._job.out / "best/score.json", score)
+            self._best = eval_return
+
+    def _write(self, name: str, params_bytes: bytes) -> None:
+        folder = self._job.out / name
+        files = (
+            {} if name in self._described and (folder / policy_files.DESCRIPTION).exists() else self._files
+        )
+        folder.mkdir(exist_ok=True)
+        policy_files.write_params(folder, named_leaves(self._experiment.params.from_bytes(params_bytes)))
+        for file, data in files.items():
+            file_io.write(folder / file, data)
+        if files:  # Before a resume, the agent's code may have been one that could be exported.
+            for stale in set(policy_files.EXPORTS.values()) - files.keys():
+                (folder / stale).unlink(missing_ok=True)
+        self._described.add(name)
+
+    def _export(self) -> tuple[dict[str, bytes], dict[str, str]]:
+        """The exported functions by their files' names, or else an entry for `policy.json` on why not."""
+        try:
+            return {
+                file: bytes(self._experiment.exported_policy(greedy=mode == "greedy").serialize())
+                for mode, file in policy_files.EXPORTS.items()
+            }, {}
+        except Exception as error:
+            say(
+                f"JAX cannot export this policy ({one_line(error)}). Its parameters are saved all the same. "
+                "To use them, give the agent again, with --agent or agent=."
+            )
+            return {}, {"export_error": one_line(error)}
+
+    @functools.cached_property
+    def _files(self) -> dict[str, bytes]:
+        job, experiment = self._job, self._experiment
+        carry, (files, failure) = experiment.carry_shapes, self._export()
+        description = {
+            "agent": job.agent_name,
+            "config": dataclasses.asdict(job.config),
+            **job.env.describe_spaces(),
+            "rules": job.env.rules_in_effect._asdict(),
+            "joint_actions": job.env.joint_actions,
+            "goal_functions": job.env.goal_functions,
+            "has_env": job.env.make_env is not None,
+            "has_dataset": job.has_dataset,
+            "add_normaliser": bool(job.run.add_normaliser),
+            "seed": job.run.seed,
+            "params": list(named_leaves(experiment.params.shapes)),
+            "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],
+            "carry_is_noise": experiment.agent.policy.carry_is_noise,
+            **failure,
+        }
+        return policy_files.fixed_files(description, files)

@@ -1,0 +1,206 @@
+"""Reads a `policy` folder. That needs JAX and Gymnasium's spaces, and none of the training libraries."""
+
+import copy
+import functools
+import types
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from repertory.acting import policy_step
+from repertory.core.chunk import Tree
+from repertory.core.errors import UsageError, one_line, suggest
+from repertory.envs import masks, space_json
+from repertory.envs.actions import Actions
+from repertory.envs.observations import Observations
+from repertory.envs.roster import Roster
+from repertory.envs.spec import EnvInfo, EnvRules
+from repertory.runtime import devices, file_io, machine, seeds
+from repertory.store import policy_files
+
+_BATCH_SIZES_KEPT = 64
+
+
+def choose(out: Path, best: bool) -> Path:
+    """The path from which to read a run's best policy, or its last."""
+    if best and out.is_dir() and not (out / "best").exists():
+        raise UsageError(f"{out} has no best policy, since nothing was evaluated.")
+    return out / "best" if best else out
+
+
+def find_folder(path: Path) -> Path:
+    """The folder that has `policy.json`, given that folder or a run's."""
+    for folder in (path, path / "policy"):
+        if (folder / policy_files.DESCRIPTION).is_file():
+            return folder
+    cure = policy_files.cure(path) or policy_files.cure(path / "policy")
+    if path.is_file():
+        raise UsageError(
+            f"{path} is a file, not a run folder. `repertory.load_export` opens an exported policy."
+        )
+    raise UsageError((f"{path} holds no policy." if path.is_dir() else f"There is no folder {path}.") + cure)
+
+
+class SavedPolicy:
+    """A stored policy, which acts on the CPU, on batches of observations in the form that agents see.
+
+    Attributes:
+        observations: converts the environment's observations to that form.
+        actions: converts the policy's actions to the environment's own.
+        takes_mask: whether an action mask is part of each observation.
+        memory: the shape and the dtype of each array of the policy's carry.
+        remembers: whether its actions depend on that carry.
+        program: its `call` is the acting function, which takes `params` first.
+        folder: where it is stored.
+        description: its `policy.json`.
+        env: the spaces and the rules that it was trained with.
+        player: the one agent of a game that it acts for, if it comes from `for_player`.
+        samples: whether it explores.
+        batch_size: how many episodes the carry now holds, or None if they have yet to start.
+    """
+
+    def __init__(self, path: Path, sample: bool, seed: int, agent: Any) -> None:
+        self.folder = folder = find_folder(path)
+        self.description = description = policy_files.read_description(folder)
+        try:
+            self._describe(description)
+            self.params = policy_files.read_params(folder, description)
+        except UsageError:
+            raise
+        except (LookupError, TypeError, ValueError, AssertionError) as error:
+            raise policy_files.damaged(folder / policy_files.DESCRIPTION, one_line(error)) from error
+        self.remembers = bool(self.memory) and (sample or not description.get("carry_is_noise"))
+        self.batch_size: int | None = None
+        self.player: str | None = None
+        self.samples = sample
+        self._key, self._carry = seeds.random_key(seed, "policy"), self._blank_carry(0)
+        with machine.hidden_from_jax():
+            self._load_program(agent)
+
+    def act(self, obs: Tree, first: np.ndarray, paused: np.ndarray | None = None) -> np.ndarray:
+        """An action for each observation. The memory is reset where `first`, and unchanged where `paused`."""
+        if self.batch_size != len(first):
+            self.batch_size, self._carry = len(first), self._blank_carry(len(first))
+        before = self._carry
+        action, self._carry, key = self._step_for(len(first))(before, jax.tree.leaves(obs), first, self._key)
+        if paused is not None:
+            self._carry = [
+                np.where(paused, np.transpose(old), np.transpose(new)).T
+                for old, new in zip(before, self._carry, strict=True)
+            ]
+        self._key = np.asarray(key)
+        return np.asarray(action)
+
+    def for_player(self, player: Any) -> "SavedPolicy":
+        """A game's policy as that of one of its agents, with that agent's own spaces and its own memory.
+
+        For a policy that has only one agent, `player` must be None, and the result is the policy itself.
+        """
+        if (roster := self.env.roster) is None:
+            if player is not None:
+                raise UsageError(f"The policy is for an environment of one agent, so it has no {player!r}.")
+            return self
+        if (name := str(player)) not in roster.agents:
+            problem = (
+                "Name one of the game's agents." if player is None else f"The game has no agent {name!r}."
+            )
+            raise UsageError(f"{problem} {suggest('' if player is None else name, roster.agents)}")
+        own, whole = copy.copy(self), self.program
+        own.player, own._key = name, seeds.random_key(int(self._key[0]), name)
+        own._set_spaces(roster.observation_spaces[name], roster.actions[name], name in roster.masked)
+
+        def call(params: Any, carry: Any, fields: Any, first: Any, key: Any) -> Any:
+            rows = roster.as_rows(name, own.observations.nest(fields), first.shape[0])
+            action, carry = whole.call(params, carry, jax.tree.leaves(rows), first, key)
+            return roster.own_actions(name, action), carry
+
+        own._use(types.SimpleNamespace(call=call))
+        return own
+
+    def as_seen(self, observation: Any, mask: Any) -> tuple[list[np.ndarray], bool]:
+        """The fields of one observation or of several stacked, as a batch, and whether they were stacked."""
+        if self.takes_mask != (mask is not None):
+            needed = 'needs mask=info["action_mask"], or mask=env.action_masks()'
+            raise ValueError(f"This policy {needed if self.takes_mask else 'was trained with no mask'}.")
+        if self.takes_mask:
+            is_stack = self._without_mask.batch_shape(observation)
+            flat = np.asarray(mask) != 0 if is_stack else masks.flatten(self.action_space, mask)
+            observation = masks.fold(observation, flat)
+        batch = self.observations.batch_shape(observation)
+        return self.observations.convert(observation, batch), bool(batch)
+
+    def _describe(self, description: dict[str, Any]) -> None:
+        self.env = EnvInfo(
+            None,
+            space_json.from_json(description["observation_space"]),
+            space_json.from_json(description["action_space"]),
+            rules=EnvRules(**description["rules"])
+            if "rules" in description
+            else EnvRules.of_format_1(description),
+            joint_actions=description.get("joint_actions", False),
+            goal_functions=tuple(description.get("goal_functions", ())),
+            roster=Roster.from_json(description["roster"]) if "roster" in description else None,
+        )
+        self._set_spaces(self.env.observation_space, self.env.actions, bool(description["takes_mask"]))
+        self.memory: list[dict[str, Any]] = [
+            {"shape": list(map(int, leaf["shape"])), "dtype": file_io.as_dtype(leaf["dtype"])}
+            for leaf in description["carry"]
+        ]
+
+    def _set_spaces(self, observation_space: Any, actions: Actions, takes_mask: bool) -> None:
+        self.observation_space, self.action_space = observation_space, actions.own
+        self.actions, self.takes_mask = actions, takes_mask
+        # A space that was inferred from a dataset holds only what the data showed. Format 1 does not say.
+        self.observations = Observations(
+            observation_space, checks_range=self.description.get("has_env", False)
+        )
+        if takes_mask:
+            self._without_mask = Observations(observation_space["observation"])
+
+    def _blank_carry(self, count: int) -> list[Any]:
+        return [np.zeros((count, *leaf["shape"]), leaf["dtype"]) for leaf in self.memory]
+
+    def _use(self, program: Any) -> None:
+        self.program, self._step_for = program, functools.lru_cache(_BATCH_SIZES_KEPT)(self._compile)
+        # An export can load and still fail when it is run, so it is tried once.
+        key = self._key
+        self.act(self.observations.empty(1), np.ones(1, bool))
+        self._key, self.batch_size = key, None
+
+    def _compile(self, count: int) -> Any:
+        """Compiles ahead of the calls, since calling a jitted function would open any accelerator."""
+
+        def step(params: Any, carry: Any, obs: Any, first: Any, key: Any) -> Any:
+            key, step_key = jax.random.split(key)
+            return *self.program.call(params, carry, obs, first, step_key), key
+
+        inputs = self._blank_carry(count), self.observations.empty(count), np.ones(count, bool), self._key
+        with machine.hidden_from_jax(), jax.disable_jit(False):
+            params, *examples = devices.on_host((self.params, *inputs))
+            return functools.partial(jax.jit(step).lower(params, *examples).compile(), params)
+
+    def _load_program(self, agent: Any) -> None:
+        if error := policy_files.why_not_exported(self.description):
+            why = f"{self.folder} has only parameters, since JAX could not export the policy ({error})"
+            self._use(
+                types.SimpleNamespace(
+                    call=policy_step.acting_function(*self._from_code(agent, why), vectorised=False)
+                )
+            )
+            return
+        name = policy_files.EXPORTS["sample" if self.samples else "greedy"]
+        try:
+            self._use(policy_step.deserialize(policy_files.read_export(self.folder, self.description, name)))
+        except Exception as unreadable:
+            why = f"JAX cannot read {self.folder / name} ({one_line(unreadable)})"
+            self._use(policy_step.export_policy(*self._from_code(agent, why)))
+
+    def _from_code(self, agent: Any, why: str) -> tuple[Any, Tree, Tree, Tree, bool]:
+        """The arguments from which `export` makes the acting function again."""
+        from repertory.store import from_code  # It imports the training libraries.
+
+        built, _, task, params, carry, *_ = from_code.rebuild(self, agent, why)
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
+        return built.policy, shapes, carry, task.observation, not self.samples

@@ -1,0 +1,1 @@
+"""`--init-from`: a new run's first state, from another run's weights or actions."""

@@ -1,0 +1,191 @@
+"""Checks a run before it starts. Whatever can be refused without starting a process is refused here."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from repertory.core import gradient_check, spaces
+from repertory.core.agent import Agent, datasets, main_source
+from repertory.core.errors import SpaceError, UsageError
+from repertory.core.sources import Dataset, Queue, Replay, Source
+from repertory.data.datasets.sampler import DatasetSampler
+from repertory.job.actor_setup import steps_batches
+from repertory.job.experiment import Experiment
+from repertory.job.job import Job
+from repertory.job.resolve import Layers, resolve
+from repertory.launch.base.user_errors import as_usage_error
+from repertory.launch.lookup import agent_names, catalogue, factories
+from repertory.launch.registry import LAUNCHERS
+from repertory.launch.runs import limits
+from repertory.launch.supervision import stalls
+from repertory.loops import fused_update
+from repertory.runtime import cleanup, devices, seeds
+from repertory.runtime.console import Say
+from repertory.store import checkpoint
+from repertory.workflows import defaults, goal_trial
+
+
+class Prepared(NamedTuple):
+    """A run that has passed its checks.
+
+    Attributes:
+        sampler: the loaded dataset, if the learner will run in this process. Any other loads its own.
+    """
+
+    job: Job
+    experiment: Experiment
+    sampler: DatasetSampler | None
+
+
+def prepare(
+    agent: Any,
+    env: Any,
+    out: Path,
+    layers: Layers,
+    say: Say,
+    arrays: Any = None,
+    saved_spaces: Any = None,
+    has_curriculum: bool = False,
+) -> Prepared:
+    """Resolves names and settings, checks any dataset, and traces the agent. Nothing is started or written.
+
+    `say` receives notices for the user. `arrays` and `saved_spaces` are as for `resolve`.
+    """
+    job, built = _build_agent(
+        resolve(agent, env, out, layers, arrays, say, stalls.giving_up_after, saved_spaces)
+    )
+    _check_sources(job, built)
+    sampler, (name, source) = job.load_dataset(built, arrays, say), main_source(built)
+    run = job.run if job.env.make_env else dataclasses.replace(job.run, eval_episodes=0)
+    updates_per_epoch = sampler.updates_per_epoch(name) if sampler and isinstance(source, Dataset) else None
+    can_compile = all(each.can_compile for each in filter(None, [job.env, job.eval_env]))
+    run = defaults.complete(
+        run, source, dataclasses.replace(job.env, can_compile=can_compile), updates_per_epoch, say
+    )
+    job = dataclasses.replace(job, run=run, has_curriculum=has_curriculum)
+    limits.check_actors(job.run)
+    _check_inline_copies(job)
+    with as_usage_error("Cannot build the agent"):
+        experiment = job.experiment()
+    _check_evaluator(job, sampler)
+    limits.check_memory(experiment, job.run, say)
+    _check_batch(job, source)
+    if experiment.plan.hindsight:
+        goal_trial.check(job, say)
+    checkpoint.check_storable(experiment.state_shapes)
+    devices.check_batches(experiment.batches, job.run.devices or 1)
+    _mention_surprises(job, experiment, say)
+    if not (job.run.debug or catalogue.is_built_in(agent)):
+        _check_update(experiment, sampler)
+    return Prepared(job, experiment, sampler if LAUNCHERS[str(job.run.launcher)].in_process else None)
+
+
+def _build_agent(job: Job) -> tuple[Job, Agent]:
+    try:
+        with as_usage_error("Cannot build the agent"):
+            return job.with_agent()
+    except SpaceError as error:
+        own = job.env.roster.action_spaces.values() if job.env.roster else [job.env.action_space]
+        space = " or ".join(dict.fromkeys(map(spaces.describe, own)))
+        raise UsageError(
+            f"{job.agent_name or 'The agent'} cannot serve {job.env_name or 'this environment'}, whose "
+            f"action space is {space}: {error}. Agents that can: {', '.join(_agents_that_serve(job))}."
+        ) from error
+
+
+def _agents_that_serve(job: Job) -> Iterator[str]:
+    for name in catalogue.AGENTS:
+        with contextlib.suppress(UsageError):
+            factory = agent_names.find_agent(name)
+            _, agent = dataclasses.replace(
+                job, factory=factory, config=factories.default_config(factory)
+            ).with_agent()
+            if job.has_dataset or not datasets(agent):
+                yield name
+
+
+def _check_sources(job: Job, agent: Agent) -> None:
+    name = job.agent_name or "The agent"
+    for source in agent.sources.values():
+        limits.check_source(source)
+    if datasets(agent) and not job.has_dataset:
+        raise UsageError(f"{name} learns from a dataset. Give one with --dataset.")
+    if job.has_dataset and not datasets(agent):
+        raise UsageError(
+            f"{name} has no use for a dataset. bc, awr, iql and td3-bc do, and so do the add-ons +rlpd, "
+            "+gail and +airl."
+        )
+    if not (job.env.make_env or isinstance(main_source(agent)[1], Dataset)):
+        raise UsageError(f"{name} gathers its own experience, so it needs an environment.")
+
+
+def _check_evaluator(job: Job, sampler: DatasetSampler | None) -> None:
+    why_none = "eval_episodes is 0" if job.env.make_env else "there is no environment"
+    if job.run.stop_at_return is not None and not job.run.eval_episodes:
+        raise UsageError(f"stop_at_return needs an evaluator, and {why_none}.")
+    has_scores = job.run.eval_episodes or (sampler and sampler.validation)
+    if getattr(job.config, "schedule", None) == "plateau" and not has_scores:
+        raise UsageError(f"The plateau schedule needs an evaluator, and {why_none}.")
+
+
+def _check_inline_copies(job: Job) -> None:
+    """Inline, an environment that allows one copy in a process can serve one node, and only after ours."""
+    run, make_env = job.run, job.env.make_env
+    if not (make_env and job.env.why_only_one and LAUNCHERS[str(run.launcher)].in_process):
+        return
+    problem = f"A process can hold only one copy of the environment: {job.env.why_only_one}."
+    elsewhere = "Use --launcher processes, which gives each node a process"
+    if (run.actors or 0) + (run.eval_episodes > 0) > 1:
+        raise UsageError(
+            f"{problem} Inline, every node is in one process. "
+            f"{elsewhere}, or --actors 1 with --eval-episodes 0."
+        )
+    try:
+        make_env(run.seed).close()
+    except Exception as error:
+        raise UsageError(f"{problem} Closing the first does not help. {elsewhere}.") from error
+
+
+def _check_batch(job: Job, source: Source) -> None:
+    """Has a factory of vector environments make one at the actors' size, which `EnvMaker.batch` checks."""
+    make_env, run = job.env.make_env, job.run
+    is_users = make_env and callable(make_env.source) and not (job.env.why_only_one or make_env.is_jax)
+    if make_env and is_users and steps_batches(make_env, source) and (run.actors or run.port):
+        with (
+            as_usage_error("Cannot make the vector environment"),
+            seeds.global_generators(run.seed),
+            cleanup.new_processes_end_with_this_one(),
+            stalls.giving_up_after(None if run.debug else run.stall_timeout),
+        ):
+            for count in set(job.splits) - {1}:  # The trial has made a batch of one already.
+                make_env.batch(count, run.seed).close()
+
+
+def _mention_surprises(job: Job, experiment: Experiment, say: Say) -> None:
+    plan, source = experiment.plan, experiment.plan.source
+    wide = "The actions' bounds are so wide that they may be placeholders for unbounded actions."
+    if job.run.explore_near_zero:
+        say(
+            f"{wide} So the policy-gradient agents start to explore at a scale of 1, while others explore "
+            "the whole range. If good actions lie all over it, add --explore-near-zero false."
+        )
+    elif job.env.actions.unit_scale:
+        say(f"{wide} This run uses their whole range (see --explore-near-zero).")
+    if isinstance(source, Queue) and plan.batch != source.batch:
+        rollouts, asked = (count // plan.agents_per_env for count in (plan.batch, source.batch))
+        say(f"A round has {rollouts} rollouts, not {asked}: a multiple of envs_per_actor.")
+    if isinstance(source, Replay) and plan.steps <= source.warmup:
+        say(f"Nothing will be learned: the run ends within its warm-up of {source.warmup:,} steps.")
+
+
+def _check_update(experiment: Experiment, sampler: DatasetSampler | None) -> None:
+    """Refuses a loss that raises when it is traced, or that breaks its contract."""
+    inputs = fused_update.blank_inputs(experiment, sampler.draw(0, experiment.plan.pack) if sampler else {})
+    with as_usage_error("The agent's update fails"), gradient_check.strictly():
+        state = jax.eval_shape(fused_update.without_weak_types, experiment.state_shapes)
+        jax.eval_shape(functools.partial(fused_update.updates, experiment), state, inputs)

@@ -1,0 +1,147 @@
+"""`repertory record`: a saved policy's episodes as a dataset."""
+
+import collections
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from repertory.core import spaces
+from repertory.core.errors import UsageError
+from repertory.data.datasets import convert, dataset_files
+from repertory.data.datasets.columns import column_name
+from repertory.envs import space_json
+from repertory.envs.adapters.pettingzoo import Game, Turn
+from repertory.envs.batch import as_reward
+from repertory.envs.observations import BadObservation, Observations
+from repertory.envs.roster import Roster
+from repertory.launch.base import output_files
+from repertory.store.saved_policy import SavedPolicy
+from repertory.workflows import scoring
+
+_Episode = dict[str, list[Any]]
+
+
+class _Recorder:
+    """Keeps each of one agent's steps as the environment gives and takes it, before any conversion."""
+
+    def __init__(
+        self, observation_space: Any, action_space: Any, masked: bool, episodes: list[_Episode]
+    ) -> None:
+        self.described = space_json.describe_spaces(observation_space, action_space, masked)
+        self._episodes, self._observations = episodes, Observations(observation_space)
+        self._leaves = [
+            (convert.observation_column(path, masked), path, leaf)
+            for path, leaf in spaces.leaves(observation_space)
+        ]
+        self._actions = {column_name("actions", path): path for path, _ in spaces.leaves(action_space)}
+
+    def begin(self, observation: Any) -> None:
+        self._last = self._copy(observation)
+        self._episode: _Episode = collections.defaultdict(list)
+        self._episodes.append(self._episode)
+
+    def act(self, action: Any) -> None:
+        """It is copied, since the environment may change it in place."""
+        self._action = {name: np.array(spaces.pick(action, path)) for name, path in self._actions.items()}
+
+    def observe(self, observation: Any, reward: Any, terminated: Any, truncated: Any) -> None:
+        before = self._last
+        # After a termination, a placeholder may stand for the observation. Any other misfit stops the batch.
+        with contextlib.suppress(BadObservation):
+            self._last = self._copy(observation)
+        row = {**self._action, "rewards": as_reward(reward), "terminals": bool(terminated), **before}
+        row.update({f"next_{name}": value for name, value in self._last.items()}, timeouts=bool(truncated))
+        for name, value in row.items():
+            self._episode[name].append(value)
+
+    def _copy(self, observation: Any) -> dict[str, np.ndarray]:
+        self._observations.convert(observation)
+        return {
+            name: np.array(spaces.pick(observation, path), leaf.dtype).reshape(leaf.shape)
+            for name, path, leaf in self._leaves
+        }
+
+
+class _Recording(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, recorder: _Recorder) -> None:
+        super().__init__(env)
+        self._recorder = recorder
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        self._recorder.begin(observation)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        self._recorder.act(action)
+        result = self.env.step(action)
+        self._recorder.observe(*result[:4])
+        return result
+
+
+class _GameRecording:
+    """A Game's watcher. Each agent's part in a game is an episode, unless an opponent has played it."""
+
+    def __init__(self, game: Game, recorders: Mapping[str, _Recorder]) -> None:
+        self._game, self._recorders = game, recorders
+        self._early_rewards: dict[str, float] = {}  # As in `Games`.
+
+    def __call__(self, actions: Mapping[str, Any] | None, turns: list[Turn]) -> None:
+        if actions is None:
+            self._early_rewards.clear()
+        for agent in self._early_rewards.keys() & (actions or {}).keys():
+            self._recorders[agent].act(actions[agent])  # type: ignore[index]
+        for turn in (
+            each for each in turns if each.agent in self._recorders and each.agent != self._game.opponent
+        ):
+            if turn.agent in self._early_rewards:
+                reward, self._early_rewards[turn.agent] = turn.reward + self._early_rewards[turn.agent], 0.0
+                self._recorders[turn.agent].observe(turn.observation, reward, turn.terminated, turn.truncated)
+            elif not turn.has_ended:
+                self._recorders[turn.agent].begin(turn.observation)
+                self._early_rewards[turn.agent] = turn.reward
+            if turn.has_ended:
+                self._early_rewards.pop(turn.agent, None)
+
+
+def _game_recorders(roster: Roster, player: str | None, episodes: list[_Episode]) -> dict[str, _Recorder]:
+    recorders = {
+        agent: _Recorder(
+            roster.observation_spaces[agent], roster.action_spaces[agent], agent in roster.masked, episodes
+        )
+        for agent in ([player] if player else roster.agents)
+    }
+    if len({repr(each.described) for each in recorders.values()}) > 1:
+        raise UsageError(
+            f"A dataset is of agents with the same spaces. Give --player, one of {', '.join(roster.agents)}."
+        )
+    return recorders
+
+
+def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
+    """Writes the episodes that `scoring.score` plays, and returns their scores."""
+    output_files.check(file, ".npz", "a NumPy archive", overwrite)
+    begun: list[_Episode] = []
+    recorders: list[_Recorder] = []
+
+    def wrap(env: Any, policy: SavedPolicy) -> Any:
+        if policy.env.roster:
+            by_agent = _game_recorders(policy.env.roster, how.get("player"), begun)
+            recorders.extend(by_agent.values())
+            return env.watchers.append(_GameRecording(env, by_agent))
+        recorders.append(_Recorder(env.observation_space, env.action_space, policy.takes_mask, begun))
+        return _Recording(env, recorders[-1])
+
+    scores = scoring.score(**how, purpose="record", wrap=wrap)
+    if not (episodes := list(filter(None, begun))):
+        raise UsageError("The agent never moved, so there is nothing to record.")
+    for episode in episodes:  # One that the evaluation cut short has no flag yet on its last step.
+        episode["timeouts"][-1] |= not episode["terminals"][-1]
+    arrays = {name: np.array([row for episode in episodes for row in episode[name]]) for name in episodes[0]}
+    with output_files.writing(file):
+        dataset_files.write(file, arrays, recorders[0].described, compress=True)
+    return {**scores, "steps": len(arrays["rewards"])}

@@ -1,0 +1,1 @@
+"""`repertory report`: a web page, figures and tables."""

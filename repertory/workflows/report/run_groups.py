@@ -1,0 +1,231 @@
+"""The runs of a report, grouped so that each group's runs differ only in their seed."""
+
+import collections
+import contextlib
+import json
+import math
+import os
+import zipfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from repertory.envs.inspect_game import GameSettings
+from repertory.envs.spec import EnvRules
+from repertory.job.resolve import OWN_DATASET
+from repertory.launch.lookup import wrapper_names
+from repertory.launch.records import bottleneck
+from repertory.launch.report import aggregate
+from repertory.runtime import files
+from repertory.runtime.console import say
+from repertory.store import metrics_file, run_folder
+from repertory.store.metrics_file import SUCCESS_BESIDE
+
+# Runs that differ only in these settings count as seeds of one experiment.
+_NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
+_NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
+# What a run from an earlier release had in effect for the settings that it has not stored.
+_NOT_STORED: dict[str, Any] = {**dict.fromkeys(EnvRules._fields, False), "wrapper": []}
+_NOT_STORED |= dict.fromkeys(["init_from", "add_normaliser", "eval_env", "eval_env_kwargs"], "none")
+_NOT_STORED |= GameSettings()._asdict()
+_SHAPE_THE_ENV = ("env_kwargs", "wrapper", "eval_env", "eval_env_kwargs")
+_PATHS = ("dataset", "init_from", "eval_env")
+RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
+SUCCESS_RATES = {"eval_success": "Evaluation success rate", "episode_success": "Training success rate"}
+_AGAINST = {
+    "eval_return": "Return against a random opponent",
+    "eval_return/earlier_versions": "Return against earlier versions",
+}
+COUNT_NAMES = {"env_steps": "environment steps", "updates": "updates", "seconds": "seconds"}
+
+
+def flat_settings(out: Path) -> dict[str, Any]:
+    """A run's settings, with the agent's as `agent.NAME`."""
+    stored = run_folder.settings(out)
+    agent = {f"agent.{name}": value for name, value in stored.pop("agent").items()}
+    return {**stored, **{name: value for name, value in _NOT_STORED.items() if name not in stored}, **agent}
+
+
+def differing_settings(settings: Sequence[dict[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for each in settings for name in each if name not in _NOT_COMPARED)
+    return [name for name in names if any(each.get(name) != settings[0].get(name) for each in settings)]
+
+
+class Run:
+    """What a report shows of one run folder."""
+
+    def __init__(self, out: Path) -> None:
+        description, self.settings = run_folder.describe(out), flat_settings(out)
+        metrics = metrics_file.RunSeries(out)
+        if metrics.unreadable:
+            say(f"{metrics.unreadable:,} lines of {out / 'metrics.jsonl'} cannot be read, and are left out.")
+        self.folder, self.series, self.last = str(out), metrics.series, metrics.last
+        self.title: str = description["title"] or f"{description['agent']} on {description['env']}"
+        self.agent_and_env = [description[name] for name in ("agent", "env", "fingerprints")]
+        # Format 1 has no fingerprints, so there only the Gymnasium spec tells one lambda from another.
+        self.agent_and_env += [self.title, None if description["env"] else description["env_spec"]]
+        # A dataset that was passed as arrays has no name, so its checksum identifies it.
+        with (
+            contextlib.suppress(OSError, zipfile.BadZipFile),
+            zipfile.ZipFile(out / OWN_DATASET) as archive,
+        ):
+            self.settings["dataset"] = f"arrays {sum(each.CRC for each in archive.infolist()):x}"
+        self.offline = self.settings.get("actors") == 0 and self.settings.get("port", "none") == "none"
+        self.history = list(files.read(out / "history.jsonl"))
+        self.restarts = sum(row.get("event") == "restart" for row in self.history)
+        result = run_folder.read_result(out)
+        self.result = vars(result) if result else {"status": "live, or crashed"}
+        agent = [name.removeprefix("agent.") for name in self.settings if name.startswith("agent.")]
+        self.advice = bottleneck.advice(self.last, agent) if bottleneck.name(self.last) else ""
+
+    def count_unflagged_as_failures(self, rates: Collection[str]) -> None:
+        """`rates` are the success rates that this run's environment is known to give."""
+
+        def rows_with(name: str) -> float:
+            return self.series[name].weight.sum() if name in self.series else 0
+
+        if with_gaps := [name for name in rates if rows_with(name) < rows_with(SUCCESS_BESIDE[name])]:
+            metrics = metrics_file.RunSeries(Path(self.folder), with_gaps)
+            self.series, self.last = metrics.series, metrics.last
+
+    def curve(self, name: str, x: str, y: str = "value") -> aggregate.Curve:
+        """A metric against one of the counts. With `y`, it is another count at the metric's points."""
+        series = self.series[name]
+        return aggregate.thinned(np.column_stack([getattr(series, x), getattr(series, y)]))
+
+    def score(self, name: str) -> float | None:
+        """The last evaluation's value, or a training metric's mean over the last tenth of the rows."""
+        if name.startswith("eval_") or name not in self.series:
+            return self.last.get(name)
+        *_, value, weight = self.series[name]
+        rows_after = weight.sum() - np.cumsum(weight)
+        in_tail = np.clip(math.ceil(weight.sum() / 10) - rows_after, 0, weight)
+        return float(np.average(value, weights=in_tail))
+
+
+class Group:
+    """Runs that differ only in their seed. They share a score and a line in each chart.
+
+    Attributes:
+        counted: the runs that have finished, or all if none has. An unfinished seed's score is not final, and
+            the combined curve would stop where it stopped.
+        differences: the settings that tell this group from others with the same agent and environment.
+        label: its name on a page.
+        legend: its name beside the others on the same environment.
+    """
+
+    def __init__(self, runs: list[Run], differences: Sequence[str]) -> None:
+        self.runs, self.differences = runs, differences
+        self.counted = [run for run in runs if run.result.get("status") == "finished"] or runs
+        self.agent, _, self.env = runs[0].title.rpartition(" on ")
+        self.label = ", ".join([runs[0].title, *differences[:4], *["..."] * (len(differences) > 4)])
+        self.legend = self.label
+        self.measure = ""
+        self.score: float | None = None
+        self.interval: list[float] | None = None
+
+    def choose_score(self, titles: dict[str, str]) -> None:
+        """Scores the group by the first of these metrics that it has."""
+        for name, title in titles.items():
+            if scores := [score for run in self.counted if (score := run.score(name)) is not None]:
+                self.measure = title.lower() if title != name else name
+                self.score = float(aggregate.interquartile_mean(np.array(scores)))
+                self.interval = aggregate.interval(np.array(scores)).tolist() if len(scores) > 1 else None
+                return
+
+    def count(self, x: str | None) -> str:
+        """The count that a metric is shown against, unless the user has chosen `x`."""
+        return x or ("updates" if self.runs[0].offline else "env_steps")
+
+    def seeds_with(self, name: str) -> list[Run]:
+        return [run for run in self.counted if name in run.series]
+
+    def curve(self, name: str, x: str | None, y: str = "value") -> aggregate.Curve | None:
+        curves = [run.curve(name, self.count(x), y) for run in self.seeds_with(name)]
+        return aggregate.combined(curves, whole_range=x == "seconds") if curves else None
+
+
+def titles(groups: Sequence[Group]) -> dict[str, str]:
+    """The returns and the success rates that the runs may have, in order, with a title for each."""
+    runs = [run for group in groups for run in group.runs]
+    found = dict(RETURNS)
+    for name in sorted({name for run in runs for name in run.series}):
+        kind, _, whose = name.partition("/")
+        if kind in RETURNS and whose:
+            found[name] = _AGAINST.get(name, f"{RETURNS[kind]} of {whose}")
+    if all(run.settings["self_play"] is True for run in runs):
+        found = _AGAINST | {name: title for name, title in found.items() if name not in _AGAINST}
+    return found | SUCCESS_RATES
+
+
+def _shown(name: str, value: Any, others: Sequence[Any]) -> str:
+    """A setting for a legend. A path is shown without the folder that it shares with the others."""
+    if name == "wrapper":
+        value = ", ".join(map(wrapper_names.short_name, value)) or "none"
+    elif name in _PATHS and str(value).startswith("/"):
+        shared = os.path.commonpath([os.path.dirname(each) for each in others if str(each).startswith("/")])
+        value = os.path.relpath(value, shared)
+    return f"{name} = {value}"
+
+
+def _number_repeats(groups: Sequence[Group], attribute: str) -> None:
+    seen: collections.Counter[Any] = collections.Counter()
+    for group in groups:
+        seen[key := (group.env, getattr(group, attribute))] += 1
+        setattr(group, attribute, key[1] + f" ({seen[key]})" * (seen[key] > 1))
+
+
+def _fill_in_success_rates(runs: Sequence[Run]) -> None:
+    """Some environments flag only a success. Another run on the same one may show that it does."""
+    by_env: dict[str, list[Run]] = collections.defaultdict(list)
+    for run in runs:
+        env = [run.title.rpartition(" on ")[2], *map(run.settings.get, _SHAPE_THE_ENV)]
+        by_env[json.dumps(env, sort_keys=True, default=str)].append(run)
+    for alike in by_env.values():
+        rates = [name for name in SUCCESS_BESIDE if any(name in run.series for run in alike)]
+        for run in alike:
+            run.count_unflagged_as_failures(rates)
+
+
+def group(runs: Sequence[Run]) -> list[Group]:
+    """The groups, in the order in which they first appear."""
+    _fill_in_success_rates(runs)
+    found: dict[tuple[str, int], list[Run]] = {}
+    seen: collections.Counter[Any] = collections.Counter()
+    for run in runs:
+        essential = {name: value for name, value in run.settings.items() if name not in _NOT_COMPARED}
+        key = json.dumps([run.agent_and_env, essential], sort_keys=True, default=str)
+        # A repeated seed starts another experiment, because the code may have changed between the runs.
+        seed = str(run.settings.get("seed"))
+        found.setdefault((key, seen[key, seed]), []).append(run)
+        seen[key, seed] += 1
+
+    def differences(run: Run) -> list[str]:
+        alike = [each.settings for each in runs if each.agent_and_env == run.agent_and_env]
+        names = [name for name in differing_settings(alike) if name in run.settings]
+        return [_shown(name, run.settings[name], [each.get(name) for each in alike]) for name in names]
+
+    groups = [Group(members, differences(members[0])) for members in found.values()]
+    has_other_agent = len({each.agent for each in groups}) > 1
+    for each in groups:
+        each.legend = ", ".join(
+            [each.agent] * (has_other_agent or not each.differences) + [*each.differences]
+        )
+    _number_repeats(groups, "label")
+    _number_repeats(groups, "legend")
+    return groups
+
+
+def folders_in(folders: Sequence[Path]) -> list[Path]:
+    """Each run folder itself, and the run folders directly in any other one, such as a sweep's."""
+    inside = {
+        out: [out] if (out / "run.json").is_file() else sorted(each.parent for each in out.glob("*/run.json"))
+        for out in folders
+    }
+    found = {run.resolve(): run for runs in inside.values() for run in runs}
+    for out in folders if found else ():  # A pattern such as `runs/*` often matches other things too.
+        if not inside[out]:
+            say(f"{out} is not a run folder, so it is left out.")
+    return list(found.values() or folders)

@@ -1,0 +1,1 @@
+"""`sweep` and `tune`: many runs, each in a worker's process."""

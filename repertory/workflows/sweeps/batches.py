@@ -1,0 +1,146 @@
+"""From the points of a grid to batches of runs, and from the folders of an earlier try to what is left."""
+
+import dataclasses
+import pickle
+import random
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import tomlkit
+
+from repertory.core.errors import UsageError, one_line
+from repertory.data.datasets import dataset_files
+from repertory.data.datasets.columns import FIELDS
+from repertory.envs.adapters.jax_libraries import JaxEnvFactory
+from repertory.envs.maker import takes_seed
+from repertory.job.job import Job
+from repertory.job.resolve import OWN_DATASET
+from repertory.launch.lookup import factories
+from repertory.launch.registry import LAUNCHERS
+from repertory.launch.runs import stored_settings
+from repertory.runtime import seeds
+from repertory.settings import settings_file
+from repertory.store import callback, run_folder
+
+# A sweep that goes on may change these settings, as `resume` may. The others say what the experiment is.
+_MAY_CHANGE = {"steps", "eval_every", "stop_at_return", "stall_timeout", "max_restarts", "profile", "debug"}
+_MAY_CHANGE |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
+_MAY_CHANGE |= {"launcher", "inference", "actors", "envs_per_actor", "devices"}
+_MAY_CHANGE |= {name for launcher in LAUNCHERS.values() for name in launcher.own_settings}
+
+
+class Batch(NamedTuple):
+    """The runs of one process.
+
+    Attributes:
+        job: their job, for any seed.
+        folders: the folder of each seed.
+        arrays: a dataset that is in no file yet.
+        fault: what ended their previous process, if this one replaces it.
+    """
+
+    job: Job
+    folders: dict[int, Path]
+    arrays: Any
+    fault: str = ""
+
+    def job_for(self, seed: int) -> Job:
+        out, run = self.folders[seed], dataclasses.replace(self.job.run, seed=seed)
+        if self.arrays is not None:
+            run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
+        has_curriculum = self.job.has_curriculum or (out / callback.FILE_NAME).exists()
+        return dataclasses.replace(self.job, out=out, run=run, has_curriculum=has_curriculum)
+
+    def under(self, out: Path) -> "Batch":
+        """The same runs, with their folders in `out`."""
+        return self._replace(folders={seed: out / each.name for seed, each in self.folders.items()})
+
+    def serialise(self) -> bytes:
+        try:
+            return cloudpickle.dumps(self)
+        except Exception as error:
+            raise UsageError(
+                f"Each run of a sweep has a process of its own, to which the agent, the environment or the "
+                f"dataset cannot be sent. {one_line(error)}. Create such objects inside the factory."
+            ) from error
+
+
+def dataset_digest(dataset: Any) -> str:
+    """A digest of the fields that a run uses, which is the same for arrays and for a run's copy of them."""
+    with dataset_files.opened(dataset) as columns:
+        arrays = {name: np.ascontiguousarray(each.read()) for name, each in columns.under(*FIELDS).items()}
+    return repr([(name, array.shape, zlib.crc32(array.data)) for name, array in sorted(arrays.items())])
+
+
+def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
+    """Refuses a run folder from another sweep, whose results would pass for this one's.
+
+    Returns the changes of settings that it allows, as a phrase. `arrays_digest` is for a dataset of arrays.
+    """
+    if not (job.out / "run.json").exists() or run_folder.has_nothing_to_lose(job.out):
+        run_folder.check_free(job.out)
+        return ""
+    stored, settings, own_dataset = (
+        run_folder.describe(job.out),
+        run_folder.settings(job.out),
+        job.out / OWN_DATASET,
+    )
+
+    def refuse(why: str) -> UsageError:
+        return UsageError(f"{job.out} has a run {why}. Choose another --out.")
+
+    if any(stored[name] != value for name, value in run_folder.identity(job).items()):
+        raise refuse("of another agent or environment, or of a factory whose code has changed since")
+    if arrays_digest:
+        if not own_dataset.exists() or dataset_digest(own_dataset) != arrays_digest:
+            raise refuse("on another dataset")
+        del settings["dataset"]  # Its path moves with the folder.
+    if isinstance(steps := settings.get("steps"), int) and steps > (job.run.steps or 0):
+        raise refuse(f"of {steps:,} steps, and a sweep can only raise --steps")
+    essential = {name: value for name, value in settings.items() if name not in _MAY_CHANGE}
+    if changes := stored_settings.changes(essential, job):
+        raise refuse(f"with other settings: this sweep changes {changes}")
+    return stored_settings.changes(settings, job)
+
+
+def study_identity(job: Job, searched: Collection[str], arrays: Any) -> dict[str, Any]:
+    """What must stay the same for the trials of a study to be comparable."""
+    stored = tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()
+    flat = {f"agent.{name}": value for name, value in stored.pop("agent").items()} | stored
+    if arrays is not None:
+        flat["dataset"] = dataset_digest(arrays)
+    ignored = {*searched, *_MAY_CHANGE} - {"steps", "eval_every", "stop_at_return"}
+    return {
+        **run_folder.identity(job),
+        **{name: value for name, value in flat.items() if name not in ignored},
+    }
+
+
+def why_seeds_differ(job: Job) -> str | None:
+    """Why the seeds of a compiled job cannot share one program, if they cannot."""
+    make_env: Any = job.env.make_env
+    if job.run.profile:
+        return "each has a profile of its own"
+    if callable(make_env.source) and takes_seed(make_env.source) and "seed" not in make_env.kwargs:
+        return "the environment's factory takes a seed"
+
+    def generators() -> Any:
+        return random.getstate(), pickle.dumps(np.random.get_state())
+
+    with seeds.global_generators(job.run.seed):
+        before = generators()
+        factories.build_agent(job.factory, job.task, config=job.config)
+        if callable(make_env.source) and not isinstance(make_env.source, JaxEnvFactory):
+            make_env.source(**make_env.kwargs)
+        return None if generators() == before else "a factory draws from Python's or NumPy's random numbers"
+
+
+def split(batch: Batch, together: bool) -> list[Batch]:
+    """One batch for all seeds, or one for each."""
+    if together:
+        return [batch] if batch.folders else []
+    return [batch._replace(folders={seed: folder}) for seed, folder in batch.folders.items()]

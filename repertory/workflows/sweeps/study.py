@@ -1,0 +1,154 @@
+"""The Optuna study of `tune`, which is kept in a journal file beside its trials' run folders."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages import journal
+from optuna.trial import FrozenTrial, Trial, TrialState
+
+from repertory.core.errors import UsageError
+from repertory.launch.base.user_errors import as_usage_error
+from repertory.launch.records import live_folder
+from repertory.launch.runs.sweeps.search_space import Dimension
+from repertory.runtime import files, seeds
+
+FILE_NAME, STUDY_NAME = "study.log", "repertory"
+_CREATE_STUDY = b'{"op_code":0,'
+# The first trials are drawn at random, and are not pruned. Nor is any trial in the first part of its run.
+_RANDOM_TRIALS, _UNPRUNED_TRIALS, _UNPRUNED_SHARE = 5, 3, 1 / 3
+
+
+class _NoLock:
+    """The folder's own lock keeps other studies out. Optuna's would outlive a process that is killed."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(before)
+
+
+def _drop_torn_line(file: Path) -> None:
+    """A crash can leave half a line at the journal's end, which would spoil the next line written.
+
+    If later starts have failed on it, only their own requests to create the study come after it.
+    """
+    lines = file.read_bytes().splitlines() if file.exists() else []
+    whole = list(itertools.takewhile(_is_json, lines))
+    if lines and not (whole or lines[0].startswith(_CREATE_STUDY[: len(lines[0])])):
+        raise ValueError("It is not a study's journal.")
+    if all(line.startswith(_CREATE_STUDY) or not _is_json(line) for line in lines[len(whole) :]):
+        files.keep_first(file, len(whole))
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except ValueError:
+        return False
+
+
+class Study:
+    """It draws settings by TPE, and prunes a trial whose best evaluation is below the others' median."""
+
+    def __init__(
+        self, out: Path, space: Mapping[str, Dimension], metric: str, seed: int, identity: Mapping[str, Any]
+    ) -> None:
+        """`identity` has whatever must stay the same for the study to go on."""
+        self._space, self.metric, self._seed = space, metric, seed
+        file, out = out / FILE_NAME, live_folder.location(out)
+        if file.is_symlink():
+            raise UsageError(
+                f"{out / FILE_NAME} is a link, through which the study would write to another file."
+            )
+        if not file.exists() and any(out.glob("*/run.json")):
+            raise UsageError(f"{out} has runs, and no {FILE_NAME}. Choose another --out.")
+        with as_usage_error(f"Cannot open the study {out / FILE_NAME}"), _quietly():
+            _drop_torn_line(file)
+            storage = journal.JournalStorage(journal.JournalFileBackend(str(file), _NoLock()))  # type: ignore[arg-type]
+            self._study = optuna.create_study(
+                storage=storage,
+                study_name=STUDY_NAME,
+                direction="minimize" if metric == "validation_loss" else "maximize",
+                pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS),
+                load_if_exists=True,
+            )
+        ranges = {f"the search of {name}": repr(each.distribution) for name, each in space.items()}
+        self._check_same(out, json.loads(json.dumps({**identity, **ranges, "metric": metric}, default=str)))
+
+    @property
+    def ended(self) -> int:
+        return sum(each.state.is_finished() for each in self._study.trials)
+
+    def left_to_run(self, total: int) -> Iterator[tuple[Trial, dict[str, Any]]]:
+        """The trials that were cut short, and then new ones, each with its settings."""
+        for cut_short in self._study.get_trials(states=[TrialState.RUNNING]):
+            if cut_short.params.keys() == self._space.keys():
+                yield self._with_values(Trial(self._study, cut_short._trial_id))
+            else:
+                self._study.tell(cut_short.number, state=TrialState.FAIL)
+        while (number := len(self._study.trials)) < total:
+            # With a seed for each trial, a study that has been stopped does not draw the same settings again.
+            seed = seeds.derive(self._seed, "trial", number)
+            self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+            yield self._with_values(
+                self._study.ask({name: each.distribution for name, each in self._space.items()})
+            )
+
+    def score_in(self, row: Mapping[str, Any]) -> Any:
+        """The metric, or None. Some environments flag only a success, so an evaluation with no flag has 0."""
+        return row.get(self.metric, 0.0 if self.metric == "eval_success" and "eval_return" in row else None)
+
+    def should_prune(self, trial: Trial, row: Mapping[str, Any], evaluation: int, progress: float) -> bool:
+        if evaluation not in self._study.trials[trial.number].intermediate_values:
+            trial.report(self.score_in(row), evaluation)
+        return _UNPRUNED_SHARE <= progress < 1 and trial.should_prune()
+
+    def complete(self, trial: Trial, score: float) -> None:
+        self._tell(trial, values=score)
+
+    def prune(self, trial: Trial) -> None:
+        self._tell(trial, state=TrialState.PRUNED)
+
+    def fail(self, trial: Trial) -> None:
+        self._tell(trial, state=TrialState.FAIL)
+
+    def best(self) -> FrozenTrial | None:
+        """With no success at all, the environment may well have no flag, and no trial is the best."""
+        best = self._study.best_trial if self._study.get_trials(states=[TrialState.COMPLETE]) else None
+        return None if best and self.metric == "eval_success" and not best.value else best
+
+    def values_of(self, trial: Trial | FrozenTrial) -> dict[str, Any]:
+        """The searched settings of a trial."""
+        return {name: each.value(trial.params[name]) for name, each in self._space.items()}
+
+    def _tell(self, trial: Trial, **outcome: Any) -> None:
+        with _quietly():
+            self._study.tell(trial, **outcome)
+
+    def _with_values(self, trial: Trial) -> tuple[Trial, dict[str, Any]]:
+        return trial, self.values_of(trial)
+
+    def _check_same(self, out: Path, identity: dict[str, Any]) -> None:
+        before = self._study.user_attrs.get("identity")
+        if before is None:
+            self._study.set_user_attr("identity", identity)
+        elif changed := [name for name in {**before, **identity} if before.get(name) != identity.get(name)]:
+            raise UsageError(
+                f"{out} has another study, which differs in {', '.join(changed)}. Choose another --out."
+            )

@@ -1,0 +1,184 @@
+"""A sweep from start to end: check it, work through the runs that are left, and write one report."""
+
+import dataclasses
+import functools
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+
+from repertory.core.errors import UsageError
+from repertory.data.plan import Plan
+from repertory.job import resolve
+from repertory.job.job import Job
+from repertory.launch.lookup import agent_names
+from repertory.launch.records import live_folder
+from repertory.launch.records.callback import Callback, Caller
+from repertory.launch.registry import LAUNCHERS
+from repertory.launch.runs.init_from import adopting
+from repertory.launch.runs.sweeps import grid
+from repertory.launch.settings import overrides
+from repertory.launch.supervision.signals import StopSignals
+from repertory.runtime.console import say
+from repertory.settings import fields
+from repertory.store import run_folder
+from repertory.store.result import Result, RunFailed
+from repertory.workflows import preflight, resuming, training
+from repertory.workflows.preflight import Prepared
+from repertory.workflows.sweeps import batches, pool
+from repertory.workflows.sweeps.batches import Batch
+
+_Count = Annotated[int, pydantic.Field(ge=1, le=grid.MOST_RUNS)]
+
+
+def convert(factory: Any, layers: resolve.Layers, name: str, value: Any) -> Any:
+    """Checks one setting's value on top of the layers, and returns it in its type."""
+    run, own = resolve.apply_settings(factory, None, [*layers, ({name: value}, "")])
+    return getattr(own, name.removeprefix("agent.")) if name.startswith("agent.") else getattr(run, name)
+
+
+def preparer(
+    agent: Any, env: Any, layers: resolve.Layers, arrays: Any, caller: Caller
+) -> Callable[[Mapping[str, Any]], Prepared]:
+    """A function that checks the run with some more settings, for any seed. It says each notice only once."""
+    say_once = functools.cache(say)
+
+    def prepare(values: Mapping[str, Any]) -> Prepared:
+        own = adopting.with_source_settings(agent, [*layers, (values, "")], say_once)
+        prepared = preflight.prepare(
+            agent, env, Path(), own, say_once, arrays, has_curriculum=caller.has_curriculum
+        )
+        training.check_launch(prepared.job)
+        return prepared._replace(sampler=None)
+
+    return prepare
+
+
+def choose_folder(out: Any, agent: Any, env: Any, jobs: int, runnable: Sequence[Job]) -> Path:
+    """The folder for all the runs, of which `jobs` go at once."""
+    if not (processes := LAUNCHERS["processes"]).is_installed():
+        raise UsageError(f"Each run gets a process of its own, which {processes.requirement}.")
+    if jobs > 1 and any(job.run.port for job in runnable):
+        raise UsageError("Runs that go at once cannot share a port. Leave out --port, or --jobs.")
+    out = run_folder.choose(out, agent, env)
+    if (out / "run.json").exists():
+        raise UsageError(
+            f"{out} holds a run, and this needs a folder for all of its runs. Choose another --out."
+        )
+    return out
+
+
+def _prepare(
+    prepare: Callable[[Mapping[str, Any]], Prepared], points: Sequence[grid.Point]
+) -> list[Prepared | UsageError]:
+    """Checks the job of each point, once for all seeds. If none can run, that is the whole sweep's error."""
+    found = list[Prepared | UsageError]()
+    for point in points:
+        try:
+            found.append(prepare(point.values))
+        except UsageError as error:
+            found.append(error)
+    if all(isinstance(each, UsageError) for each in found):
+        raise found[0]  # type: ignore[misc]
+    return found
+
+
+def _left_to_run(batch: Batch, plan: Plan, arrays_digest: str | None) -> list[Batch]:
+    """Leaves out the runs that have finished. Compiled, the rest share one process if they can."""
+    jobs = {seed: batch.job_for(seed) for seed in batch.folders}
+    for changes in {batches.check_same_experiment(job, arrays_digest) for job in jobs.values()} - {""}:
+        say(
+            f"This sweep changes {changes}. Runs that have nothing left to do stay as they are, and those "
+            "that go on may differ from runs that had the new settings from the start."
+        )
+    batch.serialise()
+    left = {seed: job.out for seed, job in jobs.items() if not resuming.finished_result(job, plan)}
+    together = batch.job.run.launcher == "compiled" and len(left) > 1
+    if together and (why := batches.why_seeds_differ(batch.job)):
+        say(f"The seeds cannot share one compiled program, since {why}.")
+        together = False
+    return batches.split(batch._replace(folders=left), together)
+
+
+def sweep(
+    agent: Any,
+    env: Any,
+    seeds: Any,
+    vary: Any,
+    jobs: Any,
+    out: Any,
+    config: Any,
+    callback: Callback,
+    flags: Mapping[str, Any],
+) -> list[Result]:
+    """Runs `repertory.sweep`, whose docstring gives the arguments."""
+    caller = Caller(0, callback)
+    seeds, jobs = fields.convert("seeds", _Count, seeds), fields.convert("jobs", _Count, jobs)
+    (flags, arrays), factory = training.split_dataset(flags), agent_names.find_agent(agent)
+    layers = [overrides.as_layer(config), (flags, "")]
+
+    first_seed = resolve.apply_settings(factory, None, layers)[0].seed
+    points = grid.points(vary, seeds, flags, functools.partial(convert, factory, layers))
+    prepared = _prepare(preparer(agent, env, layers, arrays, caller), points)
+    runnable = [each.job for each in prepared if isinstance(each, Prepared)]
+    is_new_folder, out = out is None, choose_folder(out, agent, env, jobs, runnable)
+    with run_folder.locked(out):
+        has_earlier_runs = any(out.glob("*/run.json"))
+        arrays_digest = batches.dataset_digest(arrays) if arrays is not None and has_earlier_runs else None
+        everything, left, plans, failures = list[Path](), list[Batch](), dict[Path, Plan](), dict[Path, str]()
+        for point, each in zip(points, prepared, strict=True):
+            folders = {seed: out / point.folder_name(seed) for seed in range(first_seed, first_seed + seeds)}
+            everything += folders.values()
+            if isinstance(each, UsageError):
+                say(f"{point.label}: cannot run. {each}")
+                failures.update(dict.fromkeys(folders.values(), str(each)))
+                continue
+            for batch in _left_to_run(Batch(each.job, folders, arrays), each.experiment.plan, arrays_digest):
+                left.append(batch)
+                plans.update(dict.fromkeys(batch.folders.values(), each.experiment.plan))
+        done = len(everything) - len(plans) - len(failures)
+        count = f"{len(everything):,} run{'s' * (len(everything) > 1)}" + f", {done:,} finished" * bool(done)
+        say(f"Sweeping {runnable[0].title} into {out}: {count}")
+        if is_new_folder:
+            say(f"To go on after a stop, run it again with --out {shlex.quote(str(out))}")
+        return _work_through(left, plans, jobs, callback, out, everything, failures)
+
+
+def _work_through(
+    left: Sequence[Batch],
+    plans: Mapping[Path, Plan],
+    jobs: int,
+    callback: Callback,
+    out: Path,
+    folders: Sequence[Path],
+    failures: dict[Path, str],
+) -> list[Result]:
+    error = None
+    with StopSignals() as signals, live_folder.following(out) as followed:
+        if left:
+            whole = dataclasses.replace(
+                next(iter(plans.values())), steps=sum(each.steps for each in plans.values())
+            )
+            with_plans = ((each.under(followed), plans[each.folders[min(each.folders)]]) for each in left)
+            outcome = pool.work_through(with_plans, min(jobs, len(left)), whole, callback, signals)
+            failures, error = {**failures, **outcome.failures}, outcome.error
+        out = live_folder.location(followed)
+        folders = [out / each.name for each in folders]
+        if begun := [each for each in folders if (each / "run.json").exists()]:
+            training.write_report(begun, out / "report.html")
+            say(f"The report is {out / 'report.html'}")
+    if signals.received:
+        raise signals.exception()
+    if error:
+        raise error
+    results = [result for each in folders if (result := run_folder.read_result(each))]
+    if failures:
+        first, why = next(iter(failures.items()))
+        failed = RunFailed(
+            f"{len(failures):,} of {len(folders):,} runs failed. The first was {first.name}: {why}"
+        )
+        failed.results = results
+        raise failed
+    return results
