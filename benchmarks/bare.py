@@ -18,21 +18,20 @@ import jax
 import numpy as np
 from speed import ENVS
 
-from repertory.core.loops.rollout import Rollout
-from repertory.core.run.node import Node
 from repertory.job.experiment import Experiment
-from repertory.launch.base import allocator, threads
-from repertory.launch.settings import overrides
 from repertory.loops import fused_update
-from repertory.runtime import seeds
+from repertory.loops.actor import Rollout
+from repertory.runtime import devices, process_setup, seeds, trees
 from repertory.runtime.devices import Devices
+from repertory.runtime.nodes import Node
+from repertory.settings import settings_file
 from repertory.workflows import preflight
 
 WORKLOADS = Path(__file__).with_name("workloads")
 
 
 def workload(name: str, **flags: Any) -> Experiment:
-    layers = [overrides.as_layer(WORKLOADS / f"{name}.toml"), (flags, "")]
+    layers = [settings_file.as_layer(WORKLOADS / f"{name}.toml"), (flags, "")]
     return preflight.prepare(name, ENVS[name], Path(), layers, lambda notice: None)[1]
 
 
@@ -47,7 +46,7 @@ def calls_a_second(call: Callable[[], Any], seconds: float) -> float:
 
 def update_call(experiment: Experiment) -> Callable[[], None]:
     """The learner's fused call, on one batch of real items left on the device."""
-    plan, state = experiment.plan, fused_update.without_weak_types(experiment.agent.init(seeds.random_key(0)))
+    plan, state = experiment.plan, trees.without_weak_types(experiment.agent.init(seeds.random_key(0)))
     rollout, params = Rollout(experiment.actor_setup, Node("actor")), experiment.agent.publish(state)
     rounds = -(-plan.batch // plan.envs_per_actor)
     items = np.concatenate([rollout.gather(params, 0) for _ in range(rounds)])[: plan.batch]
@@ -71,7 +70,7 @@ def update_rate(experiment: Experiment) -> float:
 def best_update_rate(name: str) -> float:
     """The faster of JAX's defaults and the learner's own count of threads, each in a process of its own."""
     command = [sys.executable, __file__, name, "--update"]
-    choices = {}, threads.environment("learner", workload(name))
+    choices = {}, devices.thread_environment("learner", workload(name).is_small)
     return max(float(subprocess.check_output(command, env={**os.environ, **each})) for each in choices)
 
 
@@ -100,7 +99,7 @@ def pong_rate() -> float:
 
 
 if __name__ == "__main__":
-    allocator.keep_freed_memory()
+    process_setup.keep_freed_memory()
     name = sys.argv[1]
     if name == "pong":
         print(json.dumps({"steps_per_second": pong_rate()}))

@@ -23,12 +23,11 @@ from random_play import random_play
 from runs import print_row
 
 import repertory
-from repertory.launch.base import allocator, threads
-from repertory.launch.lookup import catalogue
-from repertory.launch.settings import overrides
+from repertory.job import agent_lookup
 from repertory.loops import fused_update
-from repertory.runtime import seeds
+from repertory.runtime import devices, process_setup, seeds, trees
 from repertory.runtime.devices import Devices
+from repertory.settings import settings_file
 from repertory.workflows import preflight
 
 _FRAMES = f"{Path(__file__).with_name('tasks.py')}:noise_frames"
@@ -38,7 +37,7 @@ _ON_POLICY = ("a2c", "awr", "impala", "ppo", "pqn", "reinforce")
 
 def _cases(dataset: Path) -> Iterator[tuple[str, str, int, list[object]]]:
     """Each run's agent, environment, steps and other flags. The first run's policy records the dataset."""
-    for agent in sorted(catalogue.AGENTS, key=lambda name: name != "dqn"):
+    for agent in sorted(agent_lookup.AGENTS, key=lambda name: name != "dqn"):
         env = "Pendulum-v1" if agent in _CONTINUOUS else "CartPole-v1"
         steps = 40_000 if agent in _ON_POLICY else 1_800 if agent in _CONTINUOUS else 6_000
         flags = ["--actors", 2, *(["--agent.warmup", 1000] if agent == "flash-sac" else [])]
@@ -123,7 +122,7 @@ def _check_export(out: Path, experiment: Any) -> None:
 
 def _bare_rate(experiment: Any, sampler: Any, seconds: float) -> float:
     devices, pack = Devices(experiment.devices, experiment.batches), experiment.plan.pack
-    init = jax.jit(lambda key: fused_update.without_weak_types(experiment.agent.init(key)))
+    init = jax.jit(lambda key: trees.without_weak_types(experiment.agent.init(key)))
     state = devices.put(init(seeds.random_key(0)))
     inputs = fused_update.blank_inputs(experiment, sampler.draw(0, pack) if sampler else {})
     inputs = jax.device_put(inputs.on(devices))
@@ -141,13 +140,16 @@ def _bare_rate(experiment: Any, sampler: Any, seconds: float) -> float:
 
 def _examine(out: Path, agent: str, env: str, seconds: float) -> None:
     """Checks a run's export, and prints its bare rate and its device."""
-    layers = [overrides.as_layer(out / "config.toml"), ({"launcher": "inline", "inference": "actors"}, "")]
+    layers = [
+        settings_file.as_layer(out / "config.toml"),
+        ({"launcher": "inline", "inference": "actors"}, ""),
+    ]
     _, experiment, sampler = preflight.prepare(agent, env, out, layers, lambda notice: None)
-    os.environ.update(threads.environment("learner", experiment))
+    os.environ.update(devices.thread_environment("learner", experiment.is_small))
     _check_export(out, experiment)
     print(json.dumps([_bare_rate(experiment, sampler, seconds), jax.devices()[0].device_kind]))
 
 
 if __name__ == "__main__":
-    allocator.keep_freed_memory()
+    process_setup.keep_freed_memory()
     _examine(Path(sys.argv[1]), sys.argv[2], sys.argv[3], float(sys.argv[4]))

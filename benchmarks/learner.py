@@ -20,13 +20,13 @@ import jax
 from runs import print_row
 from tasks import noise_frames
 
-from repertory.core.loops.rollout import Rollout
-from repertory.core.run.node import Node
 from repertory.data.replay.in_memory import MemoryClient, MemoryServer
 from repertory.job.experiment import Experiment
 from repertory.loops import fused_update
+from repertory.loops.actor import Rollout
 from repertory.loops.learner import Learner
 from repertory.runtime.devices import Devices
+from repertory.runtime.nodes import Node
 from repertory.store.checkpoint import StartPoint
 from repertory.workflows import preflight
 

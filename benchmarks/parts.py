@@ -13,10 +13,9 @@ import gymnasium
 import jax
 import numpy as np
 
-from repertory.core.loops.rollout import Rollout
-from repertory.core.run.node import Node
-from repertory.launch.base import threads
-from repertory.runtime import seeds
+from repertory.loops.actor import Rollout
+from repertory.runtime import devices, seeds
+from repertory.runtime.nodes import Node
 from repertory.runtime.xla import BackgroundCompile
 
 
@@ -82,8 +81,8 @@ def ppo() -> None:
 
 
 if __name__ == "__main__":
-    threads.call_directly()
-    threads.fit_inline(bare.workload(sys.argv[1]))
+    devices.call_directly()
+    devices.fit_inline(bare.workload(sys.argv[1]).is_small)
     {
         "sac": lambda: updates("sac", products(256, forward=8, to_inputs=5, to_weights=3, small=None)),
         "dqn": lambda: updates("dqn", products(64, forward=2, to_inputs=1, to_weights=1, small=3)),

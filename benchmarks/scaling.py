@@ -24,9 +24,9 @@ from repertory.data.replay.in_memory import MemoryClient, MemoryServer
 from repertory.data.replay.service import Table
 from repertory.job.experiment import Experiment
 from repertory.launch.registry import LAUNCHERS
-from repertory.launch.settings import overrides
 from repertory.loops.learner import Learner
 from repertory.runtime import cleanup, files
+from repertory.settings import settings_file
 from repertory.store.checkpoint import StartPoint
 from repertory.workflows import preflight
 
@@ -42,7 +42,7 @@ def _rate(count: int, flags: list[object]) -> float:
         flags = [*flags, "--actors", count, "--steps", 3_000 * count, "--eval-episodes", 0]
         flags += ["--env-kwargs", '{"seconds": 0.005}']
         repertory("train", "impala", f"{HERE / 'tasks.py'}:paced_cartpole", "--out", out, *flags)
-        logged = files.read(Path(out, "metrics.jsonl"))
+        logged = files.read_json_lines(Path(out, "metrics.jsonl"))
         rows = [row for row in logged if 1_800 <= row["env_steps"] / count < 3_000]
     return np.polyfit(*([row[name] for row in rows] for name in ("seconds", "env_steps")), 1)[0]
 
@@ -89,7 +89,7 @@ def seeds() -> None:
 
 def _experiment(agent: str, env: str, capacity: int, **flags: Any) -> Experiment:
     flags = {"steps": 10**9, "agent.capacity": capacity, "agent.replay_ratio": None, **flags}
-    layers = [overrides.as_layer(HERE / f"workloads/{agent}.toml"), (flags, "")]
+    layers = [settings_file.as_layer(HERE / f"workloads/{agent}.toml"), (flags, "")]
     return preflight.prepare(agent, env, Path(), layers, lambda notice: None)[1]
 
 

@@ -49,7 +49,7 @@ def main() -> int:
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run:
             try:
                 while run.poll() is None and not any(
-                    r["env_steps"] > CAPACITY for r in files.read(out / "metrics.jsonl")
+                    r["env_steps"] > CAPACITY for r in files.read_json_lines(out / "metrics.jsonl")
                 ):
                     time.sleep(1)
                 for _ in range(100):

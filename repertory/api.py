@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from repertory.launch.records.callback import Caller
+from repertory.store.callback import Caller
 from repertory.store.result import Result
 
 if TYPE_CHECKING:
-    from repertory.launch.policies.loading import LoadedPolicy
     from repertory.store.loaded_agent import LoadedAgent
+    from repertory.store.saved_policy import LoadedPolicy
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def _training(config: Any, settings: Mapping[str, Any], trust: bool) -> Iterator
     from repertory.launch.supervision.signals import StopSignals
     from repertory.runtime import console, machine
 
-    with StopSignals(saves_first=False), console.surviving_closed_output(), machine.hidden_from_jax():
+    with StopSignals(saves_first=False), console.surviving_closed_output(), machine.accelerators_hidden():
         from repertory.store.trust import admit_settings_file
 
         admit_settings_file(config, settings, trust)
@@ -216,7 +216,7 @@ def load_policy(
         agent: a custom agent's factory. It is used only if JAX could not export the policy, or can no
             longer read the export.
     """
-    from repertory.launch.policies.loading import LoadedPolicy
+    from repertory.store.saved_policy import LoadedPolicy
 
     return LoadedPolicy(Path(path).expanduser(), sample, seed, agent)
 
@@ -248,9 +248,9 @@ def load_metrics(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     Example:
         pandas.DataFrame(load_metrics("runs/a"))
     """
-    from repertory.launch.report import tables
+    from repertory.workflows.report import writing
 
-    return tables.rows(Path(path).expanduser())
+    return writing.rows(Path(path).expanduser())
 
 
 def report(
@@ -302,7 +302,7 @@ def export(
     from repertory.runtime import machine
     from repertory.workflows.export import write
 
-    with machine.hidden_from_jax():
+    with machine.accelerators_hidden():
         write(Path(path).expanduser(), file := Path(out).expanduser(), best, agent, player)
     return file
 
@@ -316,7 +316,7 @@ def load_export(file: str | os.PathLike[str]) -> Any:
         actions = load_export("policy.jax").call(observations)
     """
     from repertory.acting import policy_step
-    from repertory.launch.base.user_errors import as_usage_error
+    from repertory.runtime.user_code import as_usage_error
 
     with as_usage_error(f"Cannot read {file} as an exported policy"):
         return policy_step.deserialize(Path(file).expanduser().read_bytes())

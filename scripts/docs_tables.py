@@ -17,8 +17,9 @@ from gymnasium import spaces
 import repertory.core
 from repertory.core import Task
 from repertory.core.errors import SpaceError, UsageError
+from repertory.core.spaces import GOAL_KEYS
 from repertory.envs import goals
-from repertory.launch.lookup import agent_names, catalogue, factories
+from repertory.job import agent_lookup
 from repertory.settings import flags
 from repertory.settings.run_settings import RunSettings
 
@@ -47,20 +48,20 @@ def _settings_table(described: Iterable[flags.Flag]) -> str:
 
 
 def _module(name: str) -> Any:
-    return importlib.import_module(catalogue.module_of(name))
+    return importlib.import_module(agent_lookup.module_of(name))
 
 
 def _builds(name: str, actions: Any, has_dataset: bool, refusal: type[Exception]) -> bool:
-    observations = spaces.Dict(dict.fromkeys(goals.KEYS, spaces.Box(-1, 1, (3,))))
+    observations = spaces.Dict(dict.fromkeys(GOAL_KEYS, spaces.Box(-1, 1, (3,))))
     task = Task(
         observation_space=observations,
         action_space=actions,
         has_dataset=has_dataset,
         goal_functions=goals.FUNCTIONS,
     )
-    factory = agent_names.find_agent(name)
+    factory = agent_lookup.find_agent(name)
     try:
-        factory(task, factories.default_config(factory))
+        factory(task, agent_lookup.default_config(factory))
     except refusal:
         return False
     return True
@@ -75,7 +76,9 @@ def run_settings() -> str:
 
 
 def agent_settings() -> str:
-    titles = {name: name for name in catalogue.AGENTS} | {name: f"+{name}" for name in catalogue.ADD_ONS}
+    titles = {name: name for name in agent_lookup.AGENTS} | {
+        name: f"+{name}" for name in agent_lookup.ADD_ONS
+    }
     return "\n\n".join(
         f"## {title}\n\n{_settings_table(flags.describe(_module(name).Config(), 'agent.'))}"
         for name, title in titles.items()
@@ -85,12 +88,12 @@ def agent_settings() -> str:
 def agent_spaces() -> str:
     """Builds every agent for each kind of action space, and records which it accepts."""
     rows = []
-    for name in catalogue.AGENTS:
+    for name in agent_lookup.AGENTS:
         served = {kind: _builds(name, space, False, SpaceError) for kind, space in ACTION_SPACES.items()}
         space = next(ACTION_SPACES[kind] for kind in served if served[kind])
         add_ons = [
             f"`+{each}`"
-            for each in catalogue.ADD_ONS
+            for each in agent_lookup.ADD_ONS
             if any(_builds(f"{name}+{each}", space, dataset, UsageError) for dataset in (False, True))
         ]
         marks = [
@@ -125,7 +128,7 @@ def kit_reference() -> str:
 
 
 def agents_reference() -> str:
-    return _reference(map(_module, [*catalogue.AGENTS, *catalogue.ADD_ONS]))
+    return _reference(map(_module, [*agent_lookup.AGENTS, *agent_lookup.ADD_ONS]))
 
 
 PARTS = {

@@ -15,7 +15,7 @@ hypothesis.settings.load_profile("seeded")
 # Tests share compiled functions and secrets with each other, and with nothing outside this checkout.
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache")
 os.environ["XDG_CONFIG_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache/config")
-os.environ.update(process_setup.environment())
+os.environ.update(process_setup.compile_cache_environment())
 # Compiling is most of a test's time, and two tests run at once.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1 --xla_cpu_multi_thread_eigen=false"
 

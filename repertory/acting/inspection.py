@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from gymnasium import spaces
 
+from repertory.acting import policy_step
 from repertory.core import nets
-from repertory.core.acting import policy_step
 from repertory.core.agent import Agent
 from repertory.core.chunk import Array, Tree
 from repertory.core.task import Task

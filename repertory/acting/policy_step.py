@@ -1,19 +1,47 @@
-"""A policy's acting function as a `jax.export` program, which runs without the code that defined it."""
+"""One step of a policy, as actors take it and as a `jax.export` program that needs no code."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from repertory.core.acting import policy_step
-from repertory.core.agent import Policy
+from repertory.core.agent import Context, Policy
 from repertory.core.chunk import Array, Tree
+from repertory.runtime.trees import where_rows
+
+
+class Acted(NamedTuple):
+    """The result of `step`. `before` is the carry that the policy got. `carry` and `key` are the new ones."""
+
+    action: Array
+    extras: Tree
+    before: Tree
+    carry: Tree
+    key: Array
+
+
+def step(
+    policy: Policy, params: Tree, carry: Tree, obs: Tree, first: Array, context: Context, key: Array
+) -> Acted:
+    """Resets the memory of those environments that start an episode, then acts."""
+    key, reset_key, act_key = jax.random.split(key, 3)
+    before = where_rows(first, policy.reset(len(first), reset_key), carry)
+    context = dataclasses.replace(context, rank=jnp.broadcast_to(context.rank, first.shape))
+    action, carry, extras = policy.act(params, before, obs, context, act_key)
+    return Acted(action, extras, before, carry, key)
+
+
+def trained_context(greedy: bool) -> Context:
+    """Returns the context in which a trained policy acts: past every warm-up and schedule."""
+    return Context(steps=1e18, progress=1.0, rank=1.0, greedy=greedy)
 
 
 @contextlib.contextmanager
@@ -58,9 +86,7 @@ def acting_function(
     def one(params: Any, carry: Any, obs: Any, first: Array, key: Array) -> Any:
         # The policy's own code only ever sees a batch of one, so it need not cope with a symbolic size.
         trees = jax.tree.unflatten(structure, [*params, *(leaf[None] for leaf in (*carry, *obs))])
-        acted = policy_step.step(
-            policy, trees[0], trees[1], trees[2], first[None], policy_step.trained_context(greedy), key
-        )
+        acted = step(policy, trees[0], trees[1], trees[2], first[None], trained_context(greedy), key)
         return acted.action[0], [leaf[0] for leaf in jax.tree.leaves(acted.carry)]
 
     def many(params: Any, carry: Any, obs: Any, first: Array, key: Array) -> Any:

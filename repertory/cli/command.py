@@ -1,18 +1,65 @@
-"""The click command class of every subcommand. It adds the agent's flags, and pairs each flag with its value.
+"""The click command class of every subcommand: the agent's flags, the help page and one-line errors.
 
 The command line uses click and not tyro, because tyro cannot accept a switch both bare and with a value, and
 it exits with errors of several lines.
 """
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
 
-from repertory.launch.cli import usage_errors
-from repertory.launch.cli.help_page import CommandWithHeadings
+from repertory.core.errors import UsageError, suggest
 from repertory.settings import flags
+
+
+class CommandWithHeadings(click.Command):
+    """A click command whose help lists each option under its `heading`, or else under "Flags".
+
+    Args:
+        usage: what follows the command's name in the usage line.
+        lists: tables that the help shows above the flags, each under its heading.
+    """
+
+    def __init__(
+        self, *, usage: str = "[flags]", lists: Mapping[str, Mapping[str, str]] | None = None, **others: Any
+    ) -> None:
+        super().__init__(**others)
+        self._usage, self._lists = usage, lists or {}
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [self._usage]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections = {heading: list(rows.items()) for heading, rows in self._lists.items()}
+        sections["Flags"] = []
+        for option in self.get_params(ctx):
+            if isinstance(option, click.Option) and (row := option.get_help_record(ctx)):
+                sections.setdefault(getattr(option, "heading", "Flags"), []).append(row)
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
+@contextlib.contextmanager
+def usage_errors_in_one_line(ctx: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except click.NoSuchOption as error:
+        known = [flag for each in ctx.command.get_params(ctx) for flag in each.opts if flag.startswith("-")]
+        typed, prefixed = error.option_name, f"--agent.{error.option_name[2:]}"
+        hint = suggest(prefixed if prefixed in known else typed, known)
+        raise UsageError(f"Unknown flag {typed}. {hint}") from None
+    except click.UsageError as error:
+        problem = error.format_message().rstrip(".")
+        if isinstance(error, click.BadParameter) and (param := error.param):
+            name = param.opts[0] if isinstance(param, click.Option) else param.human_readable_name
+            is_missing = isinstance(error, click.MissingParameter)
+            problem = f"This argument is required: {name}" if is_missing else f"{name} {error.message}"
+        raise UsageError(f"{problem}. See `{ctx.command_path} --help`.") from None
+
 
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off", "0", "1")
 _AGENT_HEADING = "The agent's settings (a preset for ENV may change these defaults)"
@@ -39,9 +86,9 @@ def _is_flag(word: str) -> bool:
 
 def _agent_options(agent: str) -> list[SettingOption]:
     """This imports the agent's module, and with it JAX."""
-    from repertory.launch.lookup import agent_names, factories
+    from repertory.job import agent_lookup
 
-    fields = flags.describe(factories.default_config(agent_names.find_agent(agent)), "agent.")
+    fields = flags.describe(agent_lookup.default_config(agent_lookup.find_agent(agent)), "agent.")
     return [SettingOption([each.flag], each._replace(group=_AGENT_HEADING)) for each in fields]
 
 
@@ -71,7 +118,7 @@ class Command(CommandWithHeadings):
                 typed.remove(word)
                 name, equals, value = word.removeprefix("--").partition("=")
                 ctx.params[hyphenated(name)] = value if equals else "true"
-        with usage_errors.in_one_line(ctx):
+        with usage_errors_in_one_line(ctx):
             wants_help = any(word in ctx.help_option_names for word in typed)
             typed = ["--help"] if wants_help else [self._completed(ctx, word) for word in typed]
             return super().parse_args(ctx, [*typed, "--", *positional])

@@ -12,48 +12,22 @@ from collections.abc import Iterator, Sequence
 import click
 
 import repertory
-from repertory.cli import result_commands, training_commands
-from repertory.cli.command import Command, hyphenated
+from repertory.cli import command, result_commands, training_commands
+from repertory.cli.command import Command, CommandWithHeadings, hyphenated
 from repertory.core.errors import UsageError, suggest
-from repertory.launch.base import allocator, command_line
-from repertory.launch.cli import usage_errors
-from repertory.launch.cli.commands import (
-    check,
-    doctor,
-    export,
-    inspect,
-    join,
-    record,
-    replay,
-    report,
-    resume,
-    serve,
-    train,
-    tune,
-)
-from repertory.launch.cli.help_page import CommandWithHeadings
 from repertory.launch.supervision import fork_server, signals
-from repertory.runtime import machine, process_setup
+from repertory.runtime import console, machine, process_setup
 from repertory.runtime.console import say
 from repertory.store.result import RunFailed
 
 _COMMANDS: dict[str, Command] = {
-    module.command.name: module.command
-    for module in (
-        train,
-        resume,
-        training_commands,
-        tune,
-        result_commands,
-        inspect,
-        record,
-        report,
-        export,
-        check,
-        serve,
-        join,
-        replay,
-        doctor,
+    str(command.name): command
+    for command in (
+        *(training_commands.train, training_commands.resume, training_commands.sweep, training_commands.tune),
+        *(result_commands.evaluate, result_commands.inspect, result_commands.record),
+        *(result_commands.report, result_commands.export, training_commands.check),
+        *(training_commands.serve, training_commands.join, training_commands.replay),
+        training_commands.doctor,
     )
 }
 # These commands may run a policy in this process.
@@ -66,7 +40,7 @@ _WITHOUT_JAX = {"doctor", "replay"}
 
 class _Group(CommandWithHeadings, click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with usage_errors.in_one_line(ctx):
+        with command.usage_errors_in_one_line(ctx):
             return super().parse_args(ctx, args)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
@@ -103,12 +77,12 @@ def _jax_set_up(name: str, owns_process: bool) -> Iterator[None]:
         if owns_process and name in _START_NODES:
             stack.enter_context(fork_server.running())
         if owns_process and name in _RUN_A_POLICY:
-            from repertory.launch.base import threads
+            from repertory.runtime import devices
 
-            threads.call_directly()
-            allocator.keep_freed_memory()
+            devices.call_directly()
+            process_setup.keep_freed_memory()
         if name not in _WITHOUT_JAX:
-            stack.enter_context(machine.hidden_from_jax())
+            stack.enter_context(machine.accelerators_hidden())
         yield
 
 
@@ -141,14 +115,16 @@ def main(words: Sequence[str] | None = None) -> int:
     """
     if words is None:
         _fill_closed_descriptors()
-        os.environ.update(process_setup.environment())  # JAX reads these variables when it is imported.
+        os.environ.update(
+            process_setup.compile_cache_environment()
+        )  # JAX reads these variables when it is imported.
         # Imports and tracing create many long-lived objects, which garbage collection would keep visiting.
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)
     typed = sys.argv[1:] if words is None else words
     try:
         ending = signals.ending_the_process() if words is None else contextlib.nullcontext()
-        with ending, command_line.as_caller():
+        with ending, console.command_as_caller():
             _dispatch(typed, owns_process=words is None)
     except (UsageError, RunFailed) as error:
         if error.__cause__ is not None and _asks_to_debug(typed):

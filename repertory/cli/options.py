@@ -9,7 +9,7 @@ import pydantic
 
 from repertory.cli.command import SettingOption
 from repertory.core.errors import UsageError
-from repertory.launch.lookup import catalogue
+from repertory.job import agent_lookup
 from repertory.settings import fields, flags
 from repertory.settings.run_settings import RunSettings
 
@@ -23,8 +23,8 @@ AGENT_HELP = {
         "AGENT+NAME": "an agent with a built-in add-on, as in dqn+rnd",
         "AGENT+file.py:factory": "an agent with your own add-on, as in sac+file.py:factory",
     },
-    "Agents": catalogue.AGENTS,
-    "Add-ons": catalogue.ADD_ONS,
+    "Agents": agent_lookup.AGENTS,
+    "Add-ons": agent_lookup.ADD_ONS,
 }
 ENV_HELP = {
     "ENV is one of": {

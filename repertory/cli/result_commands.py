@@ -1,16 +1,18 @@
-"""`repertory eval`."""
+"""The commands that read a run: eval, record, export, inspect and report."""
 
 import contextlib
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
+import repertory
 from repertory.cli import options
 from repertory.cli.command import Command
+from repertory.core.errors import UsageError
 
 
 def summary(scores: Mapping[str, Any]) -> str:
@@ -32,10 +34,103 @@ def summary(scores: Mapping[str, Any]) -> str:
 @options.playing(episodes=100)
 @click.option("--json", "as_json", is_flag=True, help="print the scores as one JSON object")
 @click.option("--video", "file", metavar="FILE", type=Path, help="save the first episode as .gif or .mp4")
-def command(as_json: bool, file: Path | None, **arguments: Any) -> None:
+def evaluate(as_json: bool, file: Path | None, **arguments: Any) -> None:
     """Score a run's policy."""
     from repertory.workflows import scoring, video
 
     with contextlib.redirect_stdout(sys.stderr):  # What the environment prints must not mix with the JSON.
         scores = video.film(file, **arguments) if file else scoring.score(**arguments)
     print(json.dumps(scores) if as_json else summary(scores))
+
+
+@click.command("export", cls=Command, usage="DIR --out FILE [flags]", lists=options.RUN_FOLDER_HELP)
+@options.saved_policy
+@click.option(
+    "--out", "file", metavar="FILE", type=Path, required=True, help="FILE.onnx, or FILE.jax for jax.export"
+)
+def export(file: Path, **arguments: Any) -> None:
+    """Write a run's greedy policy as one file that needs only ONNX Runtime, or only JAX, to run."""
+    from repertory.workflows import export
+
+    usage = export.write(file=file, **arguments)
+    print(f"Wrote {file}. {usage}")
+
+
+def _from_json(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except ValueError as error:
+        raise click.BadParameter(f"should be JSON, not {text!r}", context, parameter) from error
+
+
+@click.command("inspect", cls=Command, usage="DIR --observation JSON [flags]", lists=options.RUN_FOLDER_HELP)
+@options.saved_policy
+@click.option(
+    "--observation",
+    metavar="JSON",
+    required=True,
+    callback=_from_json,
+    help="one observation, or several stacked",
+)
+@click.option("--mask", metavar="JSON", callback=_from_json, help="its action mask, if the policy takes one")
+def inspect(
+    out: Path, best: bool, agent: str | None, player: str | None, observation: Any, mask: Any
+) -> None:
+    """Print an agent's Q-values, values and action probabilities for an observation, as JSON."""
+    import numpy as np
+
+    from repertory.store import loaded_agent, saved_policy
+
+    loaded, found = loaded_agent.LoadedAgent(saved_policy.choose(out, best), agent, player), {}
+    for name in ("q_values", "values", "action_probabilities"):
+        try:
+            with contextlib.suppress(loaded_agent.Unavailable):
+                numbers = getattr(loaded, name)(observation, mask=mask)
+                found[name] = np.where(np.isfinite(numbers), numbers, None).tolist()  # type: ignore[call-overload]
+        except ValueError as error:
+            raise UsageError(str(error)) from error
+    if not found:
+        raise UsageError("This agent has no Q-values, no values and no action probabilities.")
+    print(json.dumps(found))
+
+
+@click.command("record", cls=Command, usage="DIR --out FILE.npz [flags]", lists=options.RUN_FOLDER_HELP)
+@options.playing(episodes=25)
+@click.option("--out", "file", metavar="FILE.npz", type=Path, required=True, help="the dataset to write")
+@click.option("--overwrite", is_flag=True, help="replace that file if it exists")
+def record(file: Path, **arguments: Any) -> None:
+    """Write a policy's episodes to a dataset."""
+    from repertory.workflows import record
+
+    scores = record.record(file=file, **arguments)
+    print(f"Wrote {scores['steps']:,} steps to {file}. {summary(scores)}")
+
+
+@click.command(
+    "report",
+    cls=Command,
+    usage="DIR [DIR ...] [flags]",
+    lists={"Arguments": {"DIR": "a run folder, or a sweep's folder; the runs may still be going"}},
+)
+@click.argument("folders", metavar="DIR", type=Path, nargs=-1, required=True)
+@click.option(
+    "--out",
+    metavar="FILE",
+    type=Path,
+    help="a .html, .svg, .pdf, .png or .csv (default: report.html, in DIR if there is one, or else here)",
+)
+@click.option(
+    "--metric",
+    metavar="NAME",
+    multiple=True,
+    help="what to plot; repeat it for several (default: eval_return)",
+)
+@click.option(
+    "--x", metavar="COUNT", help="env_steps, updates or seconds (default: env_steps, or offline, updates)"
+)
+@click.option(
+    "--label", metavar="TEXT", multiple=True, help="a group's name in the legend; give one for each, in order"
+)
+def report(folders: Sequence[Path], **arguments: Any) -> None:
+    """Write a web page, a figure or a table on one run, or one that compares several runs."""
+    print(f"Wrote {repertory.report(list(folders), **arguments)}")

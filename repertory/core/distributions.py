@@ -1,7 +1,8 @@
-"""Applies the action mask in an observation to Q-values or to a policy."""
+"""Action distributions beyond distrax's: with an action mask, and with continuous and discrete parts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
@@ -9,12 +10,43 @@ from gymnasium import spaces
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.maths import distrax
-from repertory.core.mixed_policy import MixedPolicy
+from repertory.core.spaces import MASK_KEY, choice_sizes, is_masked
 from repertory.core.task import Task
-from repertory.envs import masks
-from repertory.envs.actions import choice_sizes
 
-__all__: list[str] = []  # These names are public in `networks`.
+__all__: list[str] = []  # Agents reach these through `networks`.
+
+
+def _join(continuous: Array, choices: Array) -> Array:
+    return jnp.concatenate([continuous, choices.astype(continuous.dtype)], axis=-1)
+
+
+class MixedPolicy(NamedTuple):
+    """Two independent distrax distributions, which act as one over the vectors of a MixedActions space."""
+
+    continuous: Any
+    discrete: Any
+
+    def sample(self, *, seed: Array) -> Array:
+        continuous_key, discrete_key = jax.random.split(seed)
+        return _join(self.continuous.sample(seed=continuous_key), self.discrete.sample(seed=discrete_key))
+
+    def mode(self) -> Array:
+        return _join(self.continuous.mode(), self.discrete.mode())
+
+    def log_prob(self, action: Array) -> Array:
+        continuous, choices = jnp.split(action, [self.continuous.event_shape[0]], axis=-1)
+        return self.continuous.log_prob(continuous) + self.discrete.log_prob(choices.astype(jnp.int32))
+
+    def sample_and_log_prob(self, *, seed: Array) -> tuple[Array, Array]:
+        action = self.sample(seed=seed)
+        return action, self.log_prob(action)
+
+    def entropy(self) -> Array:
+        return self.continuous.entropy() + self.discrete.entropy()
+
+    def kl_divergence(self, other: "MixedPolicy") -> Array:
+        return self.continuous.kl_divergence(other.continuous) + self.discrete.kl_divergence(other.discrete)
+
 
 FORBIDDEN = -1e9
 
@@ -22,11 +54,11 @@ FORBIDDEN = -1e9
 def _allowed(task: Task, obs: Tree) -> Array | None:
     """[N, choices, options] flags, padded with false to the widest choice. None if there is no mask."""
     sizes = task.combined_choices or choice_sizes(task.action_space)
-    if not (task.action_masks and masks.is_masked(task.observation_space, sizes)):
+    if not (task.action_masks and is_masked(task.observation_space, sizes)):
         return None
     options, starts = np.arange(max(sizes)), np.cumsum([0, *sizes[:-1]])
     exists = options < np.array(sizes)[:, None]
-    allowed = (obs[masks.KEY] != 0)[:, starts[:, None] + options * exists] & exists
+    allowed = (obs[MASK_KEY] != 0)[:, starts[:, None] + options * exists] & exists
     # A mask that allows nothing, as at the end of a game, is ignored.
     return allowed | (exists & ~jnp.any(allowed, axis=2, keepdims=True))
 

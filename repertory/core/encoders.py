@@ -13,10 +13,7 @@ from gymnasium import spaces
 
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
-from repertory.core.spaces import CRITIC_KEY, leaves
-from repertory.envs import masks
-from repertory.envs.actions import MixedActions
-from repertory.envs.observations import is_float_image
+from repertory.core.spaces import CRITIC_KEY, MixedActions, is_float_image, is_folded, leaves
 
 __all__ = ["features"]
 
@@ -114,7 +111,7 @@ def features(space: spaces.Space, obs: Tree, encoder: str) -> Array:
         return features(
             spaces.Dict({key: space[key] for key in own}), {key: obs[key] for key in own}, encoder
         )
-    if masks.is_folded(space):
+    if is_folded(space):
         return features(space["observation"], obs["observation"], encoder)  # type: ignore[index]
     if encoder not in ("auto", "flat") and not any(len(leaf.shape) > 1 for _, leaf in leaves(space)):
         raise UsageError(f"The {encoder} encoder needs an image, and the observations have none.")

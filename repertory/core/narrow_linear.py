@@ -11,6 +11,8 @@ import jax.numpy as jnp
 
 from repertory.core.chunk import Array
 
+__all__: list[str] = []
+
 WIDEST = 4
 
 

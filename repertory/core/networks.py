@@ -12,12 +12,10 @@ from gymnasium import spaces
 from repertory.core import distributions, narrow_linear
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import NetworkConfig
-from repertory.core.distributions import forbid, within_mask
+from repertory.core.distributions import MixedPolicy, forbid, within_mask
 from repertory.core.encoders import features
 from repertory.core.maths import distrax
-from repertory.core.mixed_policy import MixedPolicy
-from repertory.core.spaces import CRITIC_KEY
-from repertory.envs.actions import MixedActions
+from repertory.core.spaces import CRITIC_KEY, MixedActions
 
 __all__ = [
     "FORBIDDEN",

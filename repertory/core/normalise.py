@@ -14,10 +14,8 @@ from repertory.core.encoders import float_images_already_scaled
 from repertory.core.errors import UsageError
 from repertory.core.returns import real_mean
 from repertory.core.sources import RUNNING_RETURN, Replay
-from repertory.core.spaces import leaves
+from repertory.core.spaces import MASK_KEY, is_float_image, leaves
 from repertory.core.task import Task
-from repertory.envs import masks
-from repertory.envs.observations import is_float_image
 
 __all__ = ["Moments", "Normalised", "bound_values", "normalise_observations", "normalise_returns"]
 
@@ -106,7 +104,7 @@ def normalise_observations(agent: Agent, task: Task) -> Agent:
         for index, (path, leaf) in enumerate(leaves(task.observation_space))
         if isinstance(leaf, spaces.Box)
         and leaf.low.dtype.kind == "f"
-        and path != (masks.KEY,)
+        and path != (MASK_KEY,)
         and index not in images
     }
 

@@ -8,6 +8,8 @@ from typing import Any
 import haiku as hk
 import jax.numpy as jnp
 
+__all__: list[str] = []
+
 _HALF = contextvars.ContextVar("half", default=False)
 # Layers narrower than this stay float32. Raw observations and value heads need more than bfloat16's eight
 # bits of precision, and such layers cost almost nothing.

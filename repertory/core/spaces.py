@@ -1,13 +1,16 @@
-"""Walks nested spaces, and gives each leaf the plain form in which agents see it."""
+"""Spaces as agents see them: walking nested ones, and the keys for masks, goals and critics."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core.chunk import Tree
+from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
+
+__all__: list[str] = []  # `MixedActions` is public in `task`.
 
 LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 Path = tuple[Any, ...]
@@ -89,3 +92,93 @@ def check_supported(space: spaces.Space, whole: str) -> None:
                 "the environment so that it has only Box, Discrete, MultiDiscrete or MultiBinary, in any "
                 "Dict or Tuple." + _HOW_TO_DROP * can_drop
             )
+
+
+class MixedActions(spaces.Space):
+    """The action space that agents see for a Dict or a Tuple that has both Box and discrete parts.
+
+    An action is one float32 vector: the continuous dimensions, and then the index of each discrete choice.
+
+    Attributes:
+        continuous: all the Box parts, as one flat Box whose bounded dimensions run from -1 to 1.
+        discrete: all the discrete parts, as one flat MultiDiscrete.
+    """
+
+    def __init__(self, continuous: spaces.Box, discrete: spaces.MultiDiscrete) -> None:
+        self.continuous, self.discrete = continuous, discrete
+        super().__init__((continuous.shape[0] + discrete.shape[0],), np.float32)
+
+    def split(self, actions: Array) -> tuple[Array, Array]:
+        """The continuous part and the integer choices of [..., size] actions."""
+        size = self.continuous.shape[0]
+        return actions[..., :size], actions[..., size:].astype(np.int32)
+
+    def seed(self, seed: int | None = None) -> Any:
+        return [self.continuous.seed(seed), self.discrete.seed(seed)]
+
+    def sample(self, mask: None = None, probability: None = None) -> np.ndarray:  # type: ignore[override]
+        return np.concatenate([self.continuous.sample(), self.discrete.sample()], dtype=np.float32)
+
+    def contains(self, x: Any) -> bool:
+        continuous, choices = self.split(np.asarray(x, np.float32))
+        return continuous in self.continuous and choices in self.discrete
+
+    def __eq__(self, other: object) -> bool:
+        parts = self.continuous, self.discrete
+        return isinstance(other, MixedActions) and (other.continuous, other.discrete) == parts
+
+    def __repr__(self) -> str:
+        return f"MixedActions({self.continuous}, {self.discrete})"
+
+
+def choice_sizes(space: spaces.Space) -> tuple[int, ...]:
+    """The number of options in each discrete choice that an action makes. A MultiBinary's have two each."""
+    sizes: list[int] = []
+    for _, leaf in leaves(space):
+        if isinstance(leaf, MixedActions):
+            sizes += leaf.discrete.nvec.tolist()
+        elif isinstance(leaf, spaces.MultiBinary):
+            sizes += [2] * math.prod(leaf.shape)
+        elif isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+            sizes += np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec).tolist()
+    return tuple(sizes)
+
+
+MASK_KEY = "action_mask"
+
+
+def is_folded(space: spaces.Space) -> bool:
+    """Whether a space has the form that `fold` gives.
+
+    Such a mask only forbids actions, and is not an input to the network. So the network sees the same input
+    from data that has no masks.
+    """
+    return isinstance(space, spaces.Dict) and set(space.keys()) == {MASK_KEY, "observation"}
+
+
+def is_masked(observation_space: spaces.Space, choices: tuple[int, ...]) -> bool:
+    """Whether observations hold a mask for choices of these sizes, from `fold` or as the env's own key."""
+    if not (choices and isinstance(observation_space, spaces.Dict) and MASK_KEY in observation_space.spaces):
+        return False
+    return observation_space[MASK_KEY].shape == (sum(choices),)
+
+
+GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
+
+
+def goal_spaces(observation_space: spaces.Space) -> Mapping[str, spaces.Space]:
+    """The Dict that would hold the three keys. It is one level down if a mask was put beside it."""
+    inner: Any = observation_space
+    inner = inner["observation"] if is_folded(inner) else inner
+    return inner.spaces if isinstance(inner, spaces.Dict) else {}
+
+
+class UnscaledImage(spaces.Box):
+    """Stands for a Box that looks like an image of floats from 0 to 255, in a run that must not scale it."""
+
+
+def is_float_image(space: spaces.Space) -> bool:
+    """Whether a space is an image of floats from 0 to 255, which default networks scale as they do bytes."""
+    if not isinstance(space, spaces.Box) or isinstance(space, UnscaledImage) or len(space.shape) < 2:
+        return False
+    return space.low.dtype.kind == "f" and bool(np.all(space.low == 0) and np.all(space.high == 255))

@@ -8,9 +8,12 @@ from gymnasium import spaces
 
 from repertory.core.chunk import Tree
 from repertory.core.errors import SpaceError, UsageError
-from repertory.core.spaces import describe, map_space
-from repertory.envs import goals
-from repertory.envs.actions import MixedActions
+from repertory.core.spaces import GOAL_KEYS, MixedActions, describe, goal_spaces, map_space
+
+
+class NoGoals(UsageError):
+    """An agent needs goals, and the environment lacks a part of their contract."""
+
 
 __all__ = ["MixedActions", "Task"]
 
@@ -77,12 +80,12 @@ class Task:
 
     def require_goals(self) -> None:
         """Raises UsageError, with what is missing, unless the environment has Gymnasium-Robotics' goals."""
-        parts = goals.goal_spaces(self.observation_space)
-        missing = [f"the key {key!r}" for key in goals.KEYS if key not in parts]
+        parts = goal_spaces(self.observation_space)
+        missing = [f"the key {key!r}" for key in GOAL_KEYS if key not in parts]
         missing += ["compute_reward"] * ("compute_reward" not in self.goal_functions)
         if missing:
-            raise goals.NoGoals(
-                f"Hindsight needs a Dict observation with the keys {', '.join(goals.KEYS)}, and the method "
+            raise NoGoals(
+                f"Hindsight needs a Dict observation with the keys {', '.join(GOAL_KEYS)}, and the method "
                 "compute_reward(achieved_goal, desired_goal, info). "
                 f"The environment lacks {', '.join(missing)}."
             )

@@ -9,59 +9,10 @@ from gymnasium import spaces
 
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array, Tree
+from repertory.core.spaces import MixedActions, choice_sizes
 
 _HUGE = 1e30  # Environments often spell "no bound" as the largest float32.
 _WIDE = 100  # Symmetric bounds of this size or more often stand in for none.
-
-
-class MixedActions(spaces.Space):
-    """The action space that agents see for a Dict or a Tuple that has both Box and discrete parts.
-
-    An action is one float32 vector: the continuous dimensions, and then the index of each discrete choice.
-
-    Attributes:
-        continuous: all the Box parts, as one flat Box whose bounded dimensions run from -1 to 1.
-        discrete: all the discrete parts, as one flat MultiDiscrete.
-    """
-
-    def __init__(self, continuous: spaces.Box, discrete: spaces.MultiDiscrete) -> None:
-        self.continuous, self.discrete = continuous, discrete
-        super().__init__((continuous.shape[0] + discrete.shape[0],), np.float32)
-
-    def split(self, actions: Array) -> tuple[Array, Array]:
-        """The continuous part and the integer choices of [..., size] actions."""
-        size = self.continuous.shape[0]
-        return actions[..., :size], actions[..., size:].astype(np.int32)
-
-    def seed(self, seed: int | None = None) -> Any:
-        return [self.continuous.seed(seed), self.discrete.seed(seed)]
-
-    def sample(self, mask: None = None, probability: None = None) -> np.ndarray:  # type: ignore[override]
-        return np.concatenate([self.continuous.sample(), self.discrete.sample()], dtype=np.float32)
-
-    def contains(self, x: Any) -> bool:
-        continuous, choices = self.split(np.asarray(x, np.float32))
-        return continuous in self.continuous and choices in self.discrete
-
-    def __eq__(self, other: object) -> bool:
-        parts = self.continuous, self.discrete
-        return isinstance(other, MixedActions) and (other.continuous, other.discrete) == parts
-
-    def __repr__(self) -> str:
-        return f"MixedActions({self.continuous}, {self.discrete})"
-
-
-def choice_sizes(space: spaces.Space) -> tuple[int, ...]:
-    """The number of options in each discrete choice that an action makes. A MultiBinary's have two each."""
-    sizes: list[int] = []
-    for _, leaf in nested.leaves(space):
-        if isinstance(leaf, MixedActions):
-            sizes += leaf.discrete.nvec.tolist()
-        elif isinstance(leaf, spaces.MultiBinary):
-            sizes += [2] * math.prod(leaf.shape)
-        elif isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-            sizes += np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec).tolist()
-    return tuple(sizes)
 
 
 def _as_jax_dtype(actions: Array, dtype: Any) -> Array:

@@ -15,10 +15,9 @@ import numpy as np
 
 from repertory.core import spaces as nested
 from repertory.core.chunk import Tree
-from repertory.core.envs.copies import make_copies
 from repertory.envs import episodes
 from repertory.envs.adapters.pettingzoo import Game, Turn
-from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Finished
+from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Finished, make_copies
 from repertory.envs.observations import BadObservation, Observations
 from repertory.envs.roster import Roster
 from repertory.runtime.nodes import note_progress

@@ -1,29 +1,16 @@
 """Gymnasium-Robotics' contract for goals: three keys in the observation, and functions of two of them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv
 
-from repertory.core.errors import UsageError, one_line
-from repertory.envs import masks, wrappers
+from repertory.core.errors import one_line
+from repertory.envs import wrappers
 
-KEYS = ("observation", "achieved_goal", "desired_goal")
 FUNCTIONS = ("compute_reward", "compute_terminated")
-
-
-class NoGoals(UsageError):
-    """An agent needs goals, and the environment lacks a part of their contract."""
-
-
-def goal_spaces(observation_space: spaces.Space) -> Mapping[str, spaces.Space]:
-    """The Dict that would hold the three keys. It is one level down if a mask was put beside it."""
-    inner: Any = observation_space
-    inner = inner["observation"] if masks.is_folded(inner) else inner
-    return inner.spaces if isinstance(inner, spaces.Dict) else {}
 
 
 def find_functions(env: Any) -> dict[str, Callable[..., Any]]:

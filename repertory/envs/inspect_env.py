@@ -10,17 +10,15 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core import spaces as nested
-from repertory.core.envs.copies import make_copies
 from repertory.core.errors import UsageError
+from repertory.core.spaces import MASK_KEY, choice_sizes, goal_spaces, is_float_image, is_masked
 from repertory.envs import curriculum, frame_stack, goals, inspect_game, masks, wrappers
-from repertory.envs.actions import choice_sizes
 from repertory.envs.adapters import atari, jax_libraries
 from repertory.envs.adapters.dm_env import FromDmEnv
 from repertory.envs.adapters.pettingzoo import Game
-from repertory.envs.batch import time_limit
+from repertory.envs.batch import make_copies, time_limit
 from repertory.envs.maker import EnvMaker, needs_num_envs, takes_seed
 from repertory.envs.names import registered_spec
-from repertory.envs.observations import is_float_image
 from repertory.envs.spec import EnvInfo, EnvRules
 from repertory.envs.trial import Trial
 from repertory.envs.vector_envs import OneOfBatch
@@ -91,10 +89,10 @@ def inspect(
         can_compile = not make_env.wrapped_in and bool(jax_env or jax_libraries.func_env_inside(env))
         wants_mask = trial.has_mask if rules.action_masks is None else rules.action_masks
         choices = choice_sizes(env.action_space)
-        if wants_mask and choices and not masks.is_masked(env.observation_space, choices):
+        if wants_mask and choices and not is_masked(env.observation_space, choices):
             make_env, env = dataclasses.replace(make_env, masked=True), masks.MaskInObservation(env)
         # After a failed step, an AsyncVectorEnv's worker is gone, and cannot be asked for anything.
-        may_ask = not trial.failure or "desired_goal" in goals.goal_spaces(env.observation_space)
+        may_ask = not trial.failure or "desired_goal" in goal_spaces(env.observation_space)
         info = EnvInfo(
             make_env,
             env.observation_space,
@@ -124,7 +122,7 @@ def _shapes_tell_all(env: gymnasium.Env, has_mask: bool) -> bool:
     """To try a JAX environment is to compile it. Only a mask or a float image needs its values seen."""
     space = env.observation_space
     has_float_image = any(is_float_image(leaf) for _, leaf in nested.leaves(space))
-    return not (has_mask or has_float_image or masks.is_masked(space, choice_sizes(env.action_space)))
+    return not (has_mask or has_float_image or is_masked(space, choice_sizes(env.action_space)))
 
 
 def _has_batches(make_env: EnvMaker, env: gymnasium.Env) -> bool:
@@ -198,12 +196,12 @@ def _looks_like_an_unscaled_image(leaf: Any, values: np.ndarray) -> bool:
 
 def _about_masks(info: EnvInfo, trial: Trial) -> Iterator[str]:
     space, choices = info.observation_space, info.actions.choices
-    fits = masks.is_masked(space, choices)
+    fits = is_masked(space, choices)
     if info.rules.action_masks is False and (trial.has_mask or fits):
         yield "The environment gives action masks, and this run ignores them (see --action-masks)."
     elif choices and not fits and isinstance(space, spaces.Dict):
-        for key in space.keys() & {masks.KEY, "action_masks", "mask"}:
+        for key in space.keys() & {MASK_KEY, "action_masks", "mask"}:
             yield (
                 f"observation[{key!r}] is an ordinary input, and forbids no action. A mask needs the key "
-                f"{masks.KEY!r} and the shape ({sum(choices)},)."
+                f"{MASK_KEY!r} and the shape ({sum(choices)},)."
             )

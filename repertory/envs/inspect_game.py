@@ -11,8 +11,8 @@ from gymnasium import spaces
 
 from repertory.core import spaces as nested
 from repertory.core.errors import UsageError, one_line, suggest
+from repertory.core.spaces import choice_sizes, is_masked
 from repertory.envs import masks, playing, space_json
-from repertory.envs.actions import choice_sizes
 from repertory.envs.adapters.pettingzoo import Game, Turn
 from repertory.envs.games import Games
 from repertory.envs.observations import BadObservation
@@ -169,7 +169,7 @@ def inspect(
     maskable = [
         agent
         for agent, (observations, actions) in game.spaces.items()
-        if choice_sizes(actions) and not masks.is_masked(observations, choice_sizes(actions))
+        if choice_sizes(actions) and not is_masked(observations, choice_sizes(actions))
     ]
     trial = _Trial(game)
     with stall_guard:  # The trial honours any mask, since a game may not survive an illegal move.

@@ -13,8 +13,9 @@ from gymnasium import spaces
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, one_line
+from repertory.core.spaces import choice_sizes
 from repertory.envs import episodes
-from repertory.envs.actions import Actions, choice_sizes
+from repertory.envs.actions import Actions
 from repertory.envs.observations import BadObservation, Observations
 
 

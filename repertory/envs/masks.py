@@ -11,9 +11,8 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core import spaces as nested
-from repertory.envs.actions import choice_sizes
+from repertory.core.spaces import MASK_KEY, choice_sizes
 
-KEY = "action_mask"
 PLURAL = "action_masks"  # The name of sb3-contrib's method. Some environments use it in `info` too.
 
 
@@ -23,42 +22,28 @@ class BadMask(ValueError):
 
 def fold(observation: Any, flat_mask: Any) -> dict[str, Any]:
     """Combines an observation and its mask into one Dict observation."""
-    return {KEY: flat_mask, "observation": observation}
+    return {MASK_KEY: flat_mask, "observation": observation}
 
 
 def folded_space(observation_space: spaces.Space, action_space: spaces.Space) -> spaces.Dict:
     """The space of the observations that `fold` gives."""
     return spaces.Dict(
-        {KEY: spaces.MultiBinary(sum(choice_sizes(action_space))), "observation": observation_space}
+        {MASK_KEY: spaces.MultiBinary(sum(choice_sizes(action_space))), "observation": observation_space}
     )
-
-
-def is_folded(space: spaces.Space) -> bool:
-    """Whether a space has the form that `fold` gives.
-
-    Such a mask only forbids actions, and is not an input to the network. So the network sees the same input
-    from data that has no masks.
-    """
-    return isinstance(space, spaces.Dict) and set(space.keys()) == {KEY, "observation"}
-
-
-def is_masked(observation_space: spaces.Space, choices: tuple[int, ...]) -> bool:
-    """Whether observations hold a mask for choices of these sizes, from `fold` or as the env's own key."""
-    if not (choices and isinstance(observation_space, spaces.Dict) and KEY in observation_space.spaces):
-        return False
-    return observation_space[KEY].shape == (sum(choices),)
 
 
 def in_info(info: Any) -> Any:
     """The mask that is in a step's `info`, or None."""
     return (
-        next((info[key] for key in (KEY, PLURAL) if key in info), None) if isinstance(info, Mapping) else None
+        next((info[key] for key in (MASK_KEY, PLURAL) if key in info), None)
+        if isinstance(info, Mapping)
+        else None
     )
 
 
 def find(env: gymnasium.Env, info: Any) -> Any:
     """The mask that is in a step's `info`, or else that the env's `action_masks()` gives, or else None."""
-    for key in (KEY, PLURAL) if isinstance(info, Mapping) else ():
+    for key in (MASK_KEY, PLURAL) if isinstance(info, Mapping) else ():
         if key in info:
             return info[key]
     if not env.has_wrapper_attr(PLURAL):
@@ -126,7 +111,7 @@ class MaskInObservation(gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         # Nothing acts after a termination, and a game that is over may be unable to say what is allowed.
-        mask = None if terminated and KEY not in (info or ()) else find(self.env, info)
+        mask = None if terminated and MASK_KEY not in (info or ()) else find(self.env, info)
         return fold(observation, self._flat(mask)), reward, terminated, truncated, info
 
     def _flat(self, mask: Any) -> np.ndarray:

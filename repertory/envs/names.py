@@ -15,8 +15,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from repertory.core.errors import UsageError, suggest
 from repertory.envs.adapters.envpool import EnvPoolFactory
 from repertory.envs.adapters.jax_libraries import LIBRARIES, JaxEnvFactory
-from repertory.launch.lookup.factories import Factory
-from repertory.runtime.user_code import find_function, import_code
+from repertory.runtime.user_code import Factory, find_function, import_code
 
 
 def _likely_package(env_id: str) -> str:

@@ -8,21 +8,11 @@ from gymnasium import spaces
 
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array, Tree
+from repertory.core.spaces import UnscaledImage, is_float_image
 
 
 class BadObservation(ValueError):
     """An observation does not fit its space."""
-
-
-class UnscaledImage(spaces.Box):
-    """Stands for a Box that looks like an image of floats from 0 to 255, in a run that must not scale it."""
-
-
-def is_float_image(space: spaces.Space) -> bool:
-    """Whether a space is an image of floats from 0 to 255, which default networks scale as they do bytes."""
-    if not isinstance(space, spaces.Box) or isinstance(space, UnscaledImage) or len(space.shape) < 2:
-        return False
-    return space.low.dtype.kind == "f" and bool(np.all(space.low == 0) and np.all(space.high == 255))
 
 
 def _as_seen(space: Any, scale_images: bool) -> spaces.Space:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from gymnasium import spaces
 
-from repertory.envs import masks
-from repertory.envs.actions import MixedActions
+from repertory.core.spaces import MASK_KEY, MixedActions, is_masked
 from repertory.envs.batch import Finished, shares
 from repertory.envs.games import Games
 
@@ -87,8 +86,8 @@ class RandomPlay:
         parts = [self._random.uniform(-1, 1, (count, box.shape[0]))] if isinstance(box, spaces.Box) else []
         if actions.choices:
             noise = self._random.random((count, sum(actions.choices)))
-            if masks.is_masked(games.roster.observation_spaces[agent], actions.choices):
-                noise += games.observations(agent)[masks.KEY] != 0
+            if is_masked(games.roster.observation_spaces[agent], actions.choices):
+                noise += games.observations(agent)[MASK_KEY] != 0
             options = np.split(noise, np.cumsum(actions.choices)[:-1], axis=1)
             parts.append(np.stack([each.argmax(1) for each in options], axis=1))
         return np.concatenate(parts, axis=1).reshape(count, *actions.seen.shape).astype(actions.seen.dtype)

@@ -19,8 +19,8 @@ from gymnasium import spaces
 
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array, Tree
-from repertory.core.spaces import CRITIC_KEY
-from repertory.envs import masks, space_json
+from repertory.core.spaces import CRITIC_KEY, is_folded
+from repertory.envs import space_json
 from repertory.envs.actions import Actions
 from repertory.envs.observations import Observations
 
@@ -38,7 +38,7 @@ def _beside(space: spaces.Space, value: Any, key: str, extra: Any) -> dict[str, 
 
 
 def _indexed_space(space: Any, count: int) -> spaces.Space:
-    if masks.is_folded(space):
+    if is_folded(space):
         return spaces.Dict({**space, "observation": _indexed_space(space["observation"], count)})
     if _is_vector(space):
         low, high = (
@@ -50,7 +50,7 @@ def _indexed_space(space: Any, count: int) -> spaces.Space:
 
 def _indexed(space: Any, obs: Tree, index: Array, count: int) -> Tree:
     """A vector gets a one-hot at its end, so that a network for plain vectors still serves."""
-    if masks.is_folded(space):
+    if is_folded(space):
         return {**obs, "observation": _indexed(space["observation"], obs["observation"], index, count)}
     if _is_vector(space):
         xp = np if isinstance(obs, np.ndarray) else obs.__array_namespace__()

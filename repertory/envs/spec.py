@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from gymnasium import spaces
 
 from repertory.core import spaces as nested
+from repertory.core.spaces import choice_sizes, is_float_image, is_masked
 from repertory.core.task import Task
-from repertory.envs import masks, space_json
-from repertory.envs.actions import Actions, choice_sizes
+from repertory.envs import space_json
+from repertory.envs.actions import Actions
 from repertory.envs.maker import EnvMaker
-from repertory.envs.observations import Observations, is_float_image
+from repertory.envs.observations import Observations
 from repertory.envs.roster import Roster
 
 
@@ -30,9 +31,7 @@ class EnvRules(NamedTuple):
         observations, actions = (
             space_json.from_json(described[name]) for name in ("observation_space", "action_space")
         )
-        has_mask = isinstance(actions, spaces.Discrete) and masks.is_masked(
-            observations, choice_sizes(actions)
-        )
+        has_mask = isinstance(actions, spaces.Discrete) and is_masked(observations, choice_sizes(actions))
         return EnvRules(scale_images=False, action_masks=has_mask, explore_near_zero=False)
 
 
@@ -107,7 +106,7 @@ class EnvInfo:
         if self.roster:
             by_group = (self.of_group(group).rules_in_effect for group in self.roster.groups)
             return EnvRules(*map(any, zip(*by_group, strict=True)))
-        has_mask = masks.is_masked(self.observation_space, self.actions.choices)
+        has_mask = is_masked(self.observation_space, self.actions.choices)
         uses = bool(self.float_images), has_mask, bool(self.actions.unit_scale)
         return EnvRules(*(use and asked is not False for use, asked in zip(uses, self.rules, strict=True)))
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from repertory.core import spaces as nested
 from repertory.core.errors import UsageError, one_line
+from repertory.core.spaces import MASK_KEY, is_masked
 from repertory.envs import masks
 from repertory.envs.actions import Actions
 from repertory.envs.batch import as_reward
@@ -42,7 +43,7 @@ class Trial:
     def __init__(self, env: gymnasium.Env, checks_masks: bool) -> None:
         self._env, self._checks_masks = env, checks_masks
         self._space, self._actions = Observations(env.observation_space), Actions(env.action_space)
-        self._has_own_mask = masks.is_masked(env.observation_space, self._actions.choices)
+        self._has_own_mask = is_masked(env.observation_space, self._actions.choices)
         self.observations: list[dict[nested.Path, np.ndarray]] = []
         self.has_mask = False
         self.failure: str | None = "it did not answer in time"
@@ -103,7 +104,7 @@ class Trial:
         self._check_whole_numbers(fields)
         if not self._actions.choices:
             return None
-        mask = observation[masks.KEY] if self._has_own_mask else masks.find(self._env, info)
+        mask = observation[MASK_KEY] if self._has_own_mask else masks.find(self._env, info)
         if mask is None:
             return None
         self.has_mask = not self._has_own_mask

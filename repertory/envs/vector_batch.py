@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from repertory.core import spaces
 from repertory.envs import episodes, goals, masks, vector_envs
 from repertory.envs.actions import Actions
 from repertory.envs.batch import FIRST, LAST, MID, Finished, Row
@@ -141,5 +142,5 @@ class VectorBatch:
         if self._find_masks:
             mask, *fields = fields
             last = vector_envs.info_of({"final_info": info.get("final_info", {})}, i).get("final_info") or {}
-            mask[i] = masks.flatten(self._actions.own, last.get(masks.KEY, last.get(masks.PLURAL)))
+            mask[i] = masks.flatten(self._actions.own, last.get(spaces.MASK_KEY, last.get(masks.PLURAL)))
         self._observations.write(fields, i, vector_envs.final_observation(self._space, info, i), terminal)

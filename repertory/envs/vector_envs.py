@@ -111,7 +111,7 @@ class MaskFinder:
         A game that is over may be unable to say what is allowed, so `skipped` members are not asked.
         An AsyncVectorEnv can only ask all of them.
         """
-        for key in (masks.KEY, masks.PLURAL):
+        for key in (spaces.MASK_KEY, masks.PLURAL):
             if key in info:
                 own = {name: info[name] for name in (key, f"_{key}") if name in info}
                 if isinstance(info[key], np.ndarray) and np.all(own.get(f"_{key}", True)):
@@ -178,7 +178,7 @@ class OneOfBatch(gymnasium.Env):
 
     def _info(self, info: Mapping[str, Any], terminated: bool = False) -> dict[str, Any]:
         found = None if terminated else self._find_masks(info)
-        return info_of(info, 0) | ({} if found is None or found[0] is None else {masks.KEY: found[0]})
+        return info_of(info, 0) | ({} if found is None or found[0] is None else {spaces.MASK_KEY: found[0]})
 
 
 def plain_member(env: gymnasium.Env) -> gymnasium.Env:

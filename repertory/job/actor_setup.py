@@ -7,7 +7,6 @@ from typing import Any
 
 from repertory.acting.runner import Runner
 from repertory.core.chunk import Tree
-from repertory.core.run.node import Node
 from repertory.core.sources import Queue, Source
 from repertory.data.items import ItemRecord
 from repertory.data.plan import Plan
@@ -16,6 +15,7 @@ from repertory.envs.games import Games
 from repertory.envs.maker import EnvMaker
 from repertory.envs.vector_batch import VectorBatch
 from repertory.runtime import seeds
+from repertory.runtime.nodes import Node
 
 
 def steps_batches(make_env: EnvMaker | None, source: Source) -> bool:

@@ -1,14 +1,49 @@
-"""Joins an agent's factory and an add-on, as in `dqn+rnd`, into one factory with one set of settings."""
+"""From the name that a user types to an agent's factory, with its add-ons and their joint settings.
+
+A new agent is a file in `repertory/agents`, and a line here.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
-from typing import Any
+import os
+from typing import TYPE_CHECKING, Any
 
-from repertory.core.errors import UsageError
-from repertory.launch.lookup.factories import Factory, NoSettings, build_agent, default_config
+from repertory.core.errors import UsageError, suggest
+from repertory.runtime.user_code import Factory, find_function, import_code
 from repertory.settings.fields import hints
+
+if TYPE_CHECKING:
+    from repertory.core.agent import Agent
+
+
+@dataclasses.dataclass(frozen=True)
+class NoSettings:
+    """The config of a factory that takes none."""
+
+
+def default_config(factory: Factory) -> Any:
+    """A factory's settings, which are the dataclass that is the default of its `config` argument."""
+    parameter = inspect.signature(factory).parameters.get("config")
+    if parameter is None:
+        return NoSettings()
+    if not dataclasses.is_dataclass(parameter.default) or isinstance(parameter.default, type):
+        raise UsageError("A factory's `config` argument needs a dataclass as its default: `config=Config()`.")
+    return parameter.default
+
+
+def build_agent(
+    factory: Factory, *arguments: Any, config: Any, whose: str = "The agent's factory"
+) -> "Agent":
+    """Calls an agent's factory with a Task, or an add-on with an Agent and a Task."""
+    from repertory.core.agent import Agent
+
+    agent = factory(*arguments) if isinstance(config, NoSettings) else factory(*arguments, config=config)
+    if not isinstance(agent, Agent):
+        raise UsageError(f"{whose} returned {type(agent).__name__}, not an Agent.")
+    return agent
 
 
 class WithAddOn:
@@ -59,3 +94,100 @@ class WithAddOn:
             if online is not None and datasets(agent := extend(online)).keys() - datasets(online).keys():
                 return agent
         return extend(build_inner(task))
+
+
+AGENTS = {
+    "a2c": "advantage actor-critic; any actions",
+    "awr": "advantage-weighted regression, online or offline; any actions",
+    "bc": "behaviour cloning from a dataset; any actions",
+    "bootstrapped-dqn": "a DQN ensemble that explores deeply; Discrete actions",
+    "ddpg": "deep deterministic policy gradient; bounded Box actions",
+    "dqn": "deep Q-learning; Discrete actions",
+    "flash-sac": "soft actor-critic with batch norm and categorical critics; bounded Box actions",
+    "impala": "asynchronous actor-critic with V-trace; any actions",
+    "iql": "implicit Q-learning from a dataset with rewards; any actions",
+    "mappo": "multi-agent PPO, whose critic sees the whole game; any actions",
+    "mpo": "maximum a posteriori policy optimisation; bounded Box actions",
+    "ppo": "proximal policy optimisation; any actions",
+    "pqn": "Q-learning on many environments at once, with no replay; Discrete actions",
+    "r2d2": "recurrent DQN; Discrete actions",
+    "reinforce": "Monte Carlo policy gradient; any actions",
+    "sac": "soft actor-critic; bounded Box actions",
+    "td3": "twin delayed DDPG; bounded Box actions",
+    "td3-bc": "TD3 with behaviour cloning, from a dataset with rewards; bounded Box actions",
+}
+ADD_ONS = {
+    "airl": "adversarial inverse RL from a dataset of demonstrations",
+    "gail": "adversarial imitation of a dataset of demonstrations",
+    "her": "hindsight experience replay, for environments with goals",
+    "rlpd": "half of each batch from a dataset of prior experience",
+    "rnd": "an exploration bonus by random network distillation",
+}
+
+
+def module_of(name: str) -> str:
+    """The module of a built-in agent or add-on."""
+    return f"repertory.agents.{name.replace('-', '_')}"
+
+
+def is_built_in(name: Any) -> bool:
+    """Whether a name, with any add-ons, leads only to Repertory's own code."""
+    agent, *add_ons = str(name).split("+")
+    return agent in AGENTS and set(add_ons) <= set(ADD_ONS)
+
+
+def split_name(name: str) -> list[str]:
+    """`sac+file.py:factory` as the agent and its add-ons. A plus inside a file's path stays there."""
+    pieces, parts = name.split("+"), []
+    while pieces:
+        count = next((i + 1 for i, piece in enumerate(pieces) if ".py:" in piece), 1)
+        path = os.path.expanduser("+".join(pieces[:count]).rpartition(":")[0])
+        is_a_name = pieces[0] in AGENTS or pieces[0] in ADD_ONS or ":" in pieces[0]
+        if is_a_name and not os.path.isfile(path):
+            count = 1
+        parts.append("+".join(pieces[:count]))
+        del pieces[:count]
+    return parts
+
+
+def _find(name: str, kind: str, built_in: dict[str, str], function: str) -> Factory:
+    """One agent or add-on. `function` is what a built-in one's module calls its factory."""
+    if name in built_in:
+        return getattr(importlib.import_module(module_of(name)), function)
+    where, _, attribute = name.rpartition(":")
+    if not where:
+        hint = (
+            f"Name its factory too: {name}:{function}." if name.endswith(".py") else suggest(name, built_in)
+        )
+        raise UsageError(f"Unknown {kind} {name!r}. {hint}")
+    return find_function(import_code(where), where, attribute)
+
+
+def find_agent(agent: str | Factory) -> Factory:
+    """Takes a built-in name, `file.py:factory` or `module:factory`, with any add-ons after a plus."""
+    if callable(agent):
+        return agent
+    if not isinstance(agent, str):
+        raise UsageError(f"The agent should be a name or a factory, not {type(agent).__name__}.")
+    first, *add_ons = split_name(agent)
+    factory = _find(first, "agent", AGENTS, "make_agent")
+    for name in add_ons:
+        factory = WithAddOn(factory, _find(name, "add-on", ADD_ONS, "add_on"), name)
+    return factory
+
+
+def preset_owner(factory: Factory) -> tuple[str, set[str]] | None:
+    """The built-in agent whose presets apply to a factory, because its settings are or extend that agent's.
+
+    With it come the settings that the factory has chosen for itself, which no preset changes.
+    """
+    if isinstance(factory, WithAddOn):
+        return preset_owner(factory.inner)
+    config, redeclared = default_config(factory), set[str]()
+    owners = {module_of(name): name for name in AGENTS}
+    for kind in type(config).__mro__:
+        if kind.__module__ in owners:
+            changed = {name for name, value in vars(kind()).items() if getattr(config, name) != value}
+            return owners[kind.__module__], changed | redeclared
+        redeclared |= set(inspect.get_annotations(kind))
+    return None

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 from repertory.core import normalise
 from repertory.core.agent import Agent, datasets
 from repertory.core.errors import SpaceError, UsageError
-from repertory.core.run import self_play
-from repertory.envs.goals import NoGoals
+from repertory.core.task import NoGoals
 from repertory.envs.spec import EnvInfo
 from repertory.job import multi_agent
-from repertory.launch.lookup.factories import Factory, build_agent
+from repertory.job.agent_lookup import build_agent
+from repertory.runtime.user_code import Factory
 
 
 class Built(NamedTuple):
@@ -43,4 +43,4 @@ def build(factory: Factory, config: Any, env: EnvInfo, has_dataset: bool, add_no
                 "does not say whose its steps are."
             )
     whole = multi_agent.combine(groups, env.roster) if len(groups) > 1 else next(iter(groups.values()))
-    return Built(self_play.with_pool(whole, env.roster.pool) if env.roster.pool else whole, groups)
+    return Built(multi_agent.with_pool(whole, env.roster.pool) if env.roster.pool else whole, groups)

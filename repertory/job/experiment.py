@@ -7,21 +7,20 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
+from repertory.acting import policy_step
 from repertory.acting.policy_runner import CompiledStep, PolicyRunner
 from repertory.acting.policy_step import export_policy
-from repertory.core.acting import policy_step
 from repertory.core.agent import Agent, Context, main_source
-from repertory.core.compute import xla
 from repertory.core.errors import UsageError
-from repertory.core.run.node import Node
 from repertory.core.sources import RUNNING_RETURN
+from repertory.core.spaces import MixedActions
 from repertory.core.task import Task
 from repertory.data.item_layout import ItemLayout
 from repertory.data.plan import Plan
-from repertory.envs.actions import MixedActions
 from repertory.envs.maker import EnvMaker
 from repertory.job.actor_setup import ActorSetup
-from repertory.runtime import seeds
+from repertory.runtime import seeds, xla
+from repertory.runtime.nodes import Node
 from repertory.runtime.trees import TreeLayout
 
 

@@ -11,23 +11,21 @@ from gymnasium.spaces import Box, MultiDiscrete
 
 from repertory.core.agent import Agent, Context, datasets, main_source
 from repertory.core.errors import SpaceError, UsageError, one_line
-from repertory.core.run.node import Node
 from repertory.core.sources import Dataset, Queue
+from repertory.core.spaces import MixedActions
 from repertory.core.task import NeedsState, Task
 from repertory.data.datasets import convert, dataset_files
 from repertory.data.datasets.sampler import DatasetSampler
 from repertory.data.plan import Plan
-from repertory.envs.actions import MixedActions
 from repertory.envs.adapters.envpool import EnvPoolFactory
 from repertory.envs.adapters.jax_libraries import JaxEnvFactory
 from repertory.envs.spec import EnvInfo
-from repertory.job import building, fine_tuning
+from repertory.job import building, fine_tuning, origins
 from repertory.job.experiment import Experiment
-from repertory.launch.lookup import origins
-from repertory.launch.lookup.factories import Factory
 from repertory.runtime import seeds
 from repertory.runtime.console import Say
-from repertory.runtime.nodes import Activity, doing
+from repertory.runtime.nodes import Activity, Node, doing
+from repertory.runtime.user_code import Factory
 from repertory.settings.run_settings import RunSettings
 
 _MOST_COMBINATIONS = 10_000

@@ -1,15 +1,22 @@
-"""A digest of a factory that has no name, by which a report tells two lambdas apart."""
+"""From an agent or an environment back to its name, its code's place, and a digest if it has no name."""
 
 import enum
 import functools
 import hashlib
 import os
 import re
+import sys
 import types
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from repertory.job import agent_lookup
+from repertory.job.agent_lookup import WithAddOn
+from repertory.runtime.user_code import Factory, name_of_function, with_absolute_path
 
 _DEEPEST = 8
 # Values with such names differ between the seeds of one experiment.
@@ -78,3 +85,47 @@ def fingerprint(factory: Any) -> str:
     for part in _parts(factory, None, 0):
         digest.update(repr(part).encode())
     return digest.hexdigest()[:16]
+
+
+def name_of(thing: str | EnvSpec | Factory) -> str | None:
+    """A name that finds `thing` again from another process and another folder, if it has one."""
+    if isinstance(thing, EnvSpec):
+        return thing.id
+    if isinstance(thing, str):
+        return "+".join(map(with_absolute_path, agent_lookup.split_name(thing)))
+    return name_of_function(thing)
+
+
+def short_name(name: str) -> str:
+    """A name without its folders or its namespace, for titles."""
+    return "+".join(part.rpartition("/")[2] for part in agent_lookup.split_name(name))
+
+
+def label(thing: Any) -> str:
+    """A title for a factory that has no name: the functions that it is made of, each with its file."""
+    if isinstance(thing, functools.partial):
+        given = [*thing.args, *thing.keywords.values()]
+        parts = [label(each) if callable(each) else str(each)[:40] for each in given]
+        return " with ".join([label(thing.func), *parts])
+    module = sys.modules.get(getattr(thing, "__module__", ""))
+    file = Path(getattr(module, "__file__", None) or "").stem
+    name = getattr(thing, "__name__", type(thing).__name__)
+    return file if name == "make_agent" and file else f"{file}.{name}".lstrip(".")
+
+
+def defining_modules(thing: Any) -> set[str]:
+    """The modules that hold a factory's code, looking through add-ons and `functools.partial`."""
+    if isinstance(thing, WithAddOn):
+        return defining_modules(thing.inner) | defining_modules(thing.add_on)
+    if isinstance(thing, functools.partial):
+        return defining_modules(thing.func)
+    return set(filter(None, [getattr(thing, "__module__", None)]))
+
+
+def import_folder(module_name: str) -> str | None:
+    """The folder from which a module of the user's own was imported, or None for an installed module."""
+    file = getattr(sys.modules.get(module_name.partition(".")[0]), "__file__", None)
+    if file is None or "site-packages" in file or "dist-packages" in file:
+        return None
+    path = Path(file).resolve()
+    return str(path.parents[1] if path.stem == "__init__" else path.parent)

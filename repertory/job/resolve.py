@@ -10,20 +10,18 @@ from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.errors import UsageError
 from repertory.core.spaces import describe
-from repertory.data.datasets import dataset_files
-from repertory.envs import inspect_env, names
+from repertory.data.datasets import convert, dataset_files
+from repertory.envs import inspect_env, names, wrappers
 from repertory.envs.adapters.jax_libraries import JaxEnvFactory
 from repertory.envs.inspect_game import GameSettings
 from repertory.envs.maker import EnvMaker
 from repertory.envs.spec import EnvInfo, EnvRules
+from repertory.job import agent_lookup, origins
+from repertory.job.agent_lookup import default_config
 from repertory.job.job import Job
-from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.datasets import infer_spaces
-from repertory.launch.lookup import agent_names, origins, wrapper_names
-from repertory.launch.lookup.factories import Factory, default_config
-from repertory.launch.settings import overrides
 from repertory.runtime import seeds
 from repertory.runtime.console import Say
+from repertory.runtime.user_code import Factory, as_usage_error
 from repertory.settings import settings_file
 from repertory.settings.run_settings import RunSettings
 
@@ -53,7 +51,7 @@ def resolve(
     `arrays` is a dataset that is in no file yet. `saved_spaces` are a checkpoint's, which a run with no
     environment keeps in place of inferring them again.
     """
-    factory = agent_names.find_agent(agent)
+    factory = agent_lookup.find_agent(agent)
     source, env_name = (None, None) if env is None else (names.find_env(env), origins.name_of(env))
     run, config = apply_settings(factory, source, layers)
     if arrays is not None:
@@ -61,7 +59,7 @@ def resolve(
     elif run.dataset is not None:
         run = dataclasses.replace(run, dataset=str(dataset_files.locate(run.dataset)))
     init_from = run.init_from and str(Path(run.init_from).expanduser().resolve())
-    run = dataclasses.replace(run, wrapper=wrapper_names.as_stored(run.wrapper), init_from=init_from)
+    run = dataclasses.replace(run, wrapper=wrappers.as_stored(run.wrapper), init_from=init_from)
     if source is None:
         info = _from_dataset(run.dataset if arrays is None else arrays, run, saved_spaces)
     else:
@@ -94,22 +92,22 @@ def apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSe
 
 def _apply_over_preset(factory: Factory, task: str | None, layers: Layers) -> tuple[RunSettings, Any]:
     run, config = RunSettings(), default_config(factory)
-    if task and (owner := agent_names.preset_owner(factory)):
+    if task and (owner := agent_lookup.preset_owner(factory)):
         built_in, chosen_by_factory = owner
         preset = settings_file.preset(built_in, task)
         table = {
             name: value for name, value in preset.get("agent", {}).items() if name not in chosen_by_factory
         }
-        run, config = overrides.apply(run, config, {**preset, "agent": table})
+        run, config = settings_file.apply_layer(run, config, {**preset, "agent": table})
     for layer, where in layers:
-        run, config = overrides.apply(run, config, layer, where)
+        run, config = settings_file.apply_layer(run, config, layer, where)
     return run, config
 
 
 def env_maker(source: Any, run: RunSettings) -> EnvMaker:
     """The environment with the run's arguments and wrappers. Nothing is known yet of its kind."""
-    specs = wrapper_names.as_stored(run.wrapper)
-    return EnvMaker(source, run.env_kwargs, wrapped_in=tuple(map(wrapper_names.find, specs)))
+    specs = wrappers.as_stored(run.wrapper)
+    return EnvMaker(source, run.env_kwargs, wrapped_in=tuple(map(wrappers.from_name, specs)))
 
 
 def _inspect(
@@ -163,10 +161,10 @@ def _from_dataset(dataset: Any, run: RunSettings, saved_spaces: Mapping[str, Any
     if run.wrapper:
         raise UsageError("A wrapper needs an environment, and this run has only a dataset.")
     if saved_spaces is not None:
-        info = infer_spaces.from_description(saved_spaces)
+        info = convert.spec_from_description(saved_spaces)
     else:
         with dataset_files.opened(dataset) as columns:
-            info = infer_spaces.from_columns(columns, with_masks=run.action_masks is not False)
+            info = convert.spec_from_columns(columns, with_masks=run.action_masks is not False)
     return dataclasses.replace(info, rules=_rules(run))
 
 

@@ -9,10 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from repertory.core.errors import UsageError
-from repertory.core.run.node import Node
 from repertory.core.sources import Replay
 from repertory.job.job import Job
-from repertory.launch.base import memory_limit, threads
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.checkpointing import Checkpointing, mention_hardware
 from repertory.launch.supervision import fork_server
@@ -21,9 +19,10 @@ from repertory.launch.supervision.stalls import Stalled, Watchdog
 from repertory.loops import evaluator
 from repertory.loops.compiled.driver import Driver, Evaluations
 from repertory.loops.compiled.seed_learner import Seed
-from repertory.runtime import machine, nodes, seeds
+from repertory.runtime import devices, machine, nodes, seeds
 from repertory.runtime.console import say
 from repertory.runtime.devices import Devices
+from repertory.runtime.nodes import Node
 from repertory.store import callback
 from repertory.store.result import RunFailed
 
@@ -51,9 +50,9 @@ def _check_fit(launch: Launch, seed_count: int, devices: Devices) -> None:
         )
     size = seed_count * experiment.table.size * experiment.items.item_bytes
     # The CPU's devices share its memory, where a checkpoint needs room for one more copy.
-    room = devices.memory_bytes or memory_limit.total_bytes() / (count + launch.job.run.checkpoint_replay)
+    room = devices.memory_bytes or machine.memory_bytes() / (count + launch.job.run.checkpoint_replay)
     if launch.job.run.checkpoint_replay and size <= room:
-        memory_limit.require(size, "A checkpoint's copy of replay", cure="Add --checkpoint-replay false.")
+        machine.require_memory(size, "A checkpoint's copy of replay", cure="Add --checkpoint-replay false.")
     if size > room:
         whose = f"The replay of {seed_count} seeds" if seed_count > 1 else "Replay"
         raise UsageError(
@@ -232,8 +231,8 @@ def run_together(launches: Sequence[Launch]) -> Iterator[tuple[int, RunFailed | 
     As each one ends, this yields its index, and why it failed if it did.
     """
     fork_server.close()
-    machine.allow()
-    threads.fit_inline(launches[0].experiment)
+    machine.allow_accelerators()
+    devices.fit_inline(launches[0].experiment.is_small)
     for launch in launches:
         launch.state.writer.list_nodes([(_LEARNER.role, _LEARNER.number, socket.gethostname(), os.getpid())])
     first, run = launches[0], launches[0].job.run

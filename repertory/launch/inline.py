@@ -11,17 +11,15 @@ from typing import Any, NoReturn
 import jax
 
 from repertory.core.errors import UsageError, one_line
-from repertory.core.run.node import Node
 from repertory.data.replay.in_memory import MemoryClient, MemoryServer
 from repertory.job.job import Job
-from repertory.launch.base import threads
 from repertory.launch.nodes import workers
 from repertory.launch.nodes.main_loop import Worker
 from repertory.launch.supervision import fork_server
-from repertory.launch.supervision.restarts import Restarts
-from repertory.launch.supervision.run_supervisor import Launch
+from repertory.launch.supervision.run_supervisor import Launch, Restarts
 from repertory.launch.supervision.stalls import Stalled, Watchdog
-from repertory.runtime import cleanup, machine, seeds
+from repertory.runtime import cleanup, devices, machine, seeds
+from repertory.runtime.nodes import Node
 from repertory.store.result import RunFailed
 
 _LEARNER = Node("learner")
@@ -147,8 +145,8 @@ def run(launch: Launch) -> None:
     """Steps the learner, the evaluator and the actors in turn until the run ends."""
     job, experiment = launch.job, launch.experiment
     fork_server.close()
-    machine.allow()
-    threads.fit_inline(experiment)
+    machine.allow_accelerators()
+    devices.fit_inline(experiment.is_small)
     nodes = workers.nodes_of(job)
     launch.state.writer.list_nodes(
         (node.role, node.number, socket.gethostname(), os.getpid()) for node in nodes

@@ -78,7 +78,7 @@ def _load_processes() -> LauncherModule:
 
 
 def _load_ray() -> LauncherModule:
-    from repertory.launch.launchers.ray import cluster
+    from repertory.launch.ray import cluster
 
     return cluster
 

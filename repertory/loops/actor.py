@@ -1,17 +1,102 @@
-"""The actor's loop. Each step writes about one item for each of the actor's environments."""
+"""The actor's loop. Each step gathers and writes about one item for each of the actor's environments."""
 
+import collections
+import contextlib
 import time
+from typing import Any
 
 import numpy as np
 
-from repertory.core.loops.actor_presence import HELLO_SECONDS
-from repertory.core.loops.rollout import Rollout
-from repertory.core.replay import messages
-from repertory.core.replay.messages import ParameterHeader
-from repertory.core.replay.subscriber import Subscriber
-from repertory.core.run.node import JOINED_PREFIX, Node
-from repertory.data.replay.service import Client
+from repertory.core.chunk import Tree
+from repertory.data.replay import service
+from repertory.data.replay.service import Client, ParameterHeader, Subscriber
+from repertory.envs import curriculum, playing
+from repertory.envs.batch import Finished
 from repertory.job.actor_setup import ActorSetup
+from repertory.loops import collectors, game_collector
+from repertory.loops.metrics import HELLO_SECONDS
+from repertory.runtime.nodes import JOINED_PREFIX, Node
+
+
+class Rollout:
+    """Has a Collector for each split of environments, and lets them take turns.
+
+    Attributes:
+        seconds: the time spent on acting and on the environments. The caller empties it.
+    """
+
+    def __init__(self, setup: ActorSetup, node: Node) -> None:
+        self._plan = plan = setup.plan
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        agents = len(plan.roster.agents) if plan.roster else 1  # All agents of one game have the same rank.
+        places = np.linspace(0, 1, plan.actors * plan.envs_per_actor // agents, dtype=np.float32)
+        by_split = np.split(places[node.number :: plan.actors], np.cumsum(setup.splits)[:-1] // agents)
+        self._ranks = [np.tile(each, agents) for each in by_split]
+        with contextlib.ExitStack() as stack:
+            self._collectors = [
+                (game_collector if plan.roster else collectors).create(setup, node, split, envs, self.seconds)
+                for split, envs in enumerate(setup.envs_by_split(node, stack))
+            ]
+            if setup.first_params:
+                # Act once now, so that the policy compiles while the learner does. The first real step resets
+                # the carry.
+                self._begin(setup.first_params(), 0)
+                for each in self._collectors:
+                    each.runner.start(0)
+            self.close = stack.pop_all().close
+        self._change_applier = curriculum.ChangeApplier(
+            each.envs.member(i) for each in self._collectors for i in range(len(each.envs))
+        )
+
+    def change_envs(self, text: str) -> None:
+        """Applies a curriculum's changes. Any from before the first step reach the first episodes."""
+        if self._change_applier.catch_up(text) and not self.env_steps:
+            for each in self._collectors:
+                each.restart()
+
+    @property
+    def env_steps(self) -> int:
+        """The number of real steps taken, not counting resets."""
+        return sum(each.envs.steps for each in self._collectors)
+
+    def take_episodes(self) -> list[tuple[Any, ...]]:
+        """The episodes that ended since the last call, each as (return, length, info, group returns)."""
+        finished = [
+            (*episode[1:4], self._by_group(episode))
+            for each in self._collectors
+            for episode in each.envs.episodes
+        ]
+        for each in self._collectors:
+            each.envs.episodes.clear()
+        return finished
+
+    def gather(self, params: Tree, env_steps: int) -> np.ndarray:
+        """Steps until there are as many items as environments. In a round, each gives exactly one."""
+        self._begin(params, env_steps)
+        turns = collections.deque(each.collect() for each in self._collectors)
+        while turns:
+            if next(turns[0], True):
+                turns.popleft()
+            else:
+                turns.rotate(-1)
+        items = [block for each in self._collectors for block in each.take_items()]
+        return items[0] if len(items) == 1 else np.concatenate(items)
+
+    def disconnect(self) -> None:
+        """Lets go of a learner that has gone. If it held the policy's memory, every episode starts again."""
+        for each in self._collectors:
+            if each.runner.disconnect():
+                each.restart()
+
+    def _by_group(self, episode: Finished) -> dict[str, float]:
+        roster = self._plan.roster
+        return playing.returns_by(roster.groups, [episode]) if roster and len(roster.groups) > 1 else {}
+
+    def _begin(self, params: Tree, env_steps: int) -> None:
+        progress = min(1.0, env_steps / self._plan.steps)
+        for each, rank in zip(self._collectors, self._ranks, strict=True):
+            each.runner.begin_rollout(params, env_steps, progress, rank)
+
 
 _FLUSH_SECONDS = 0.1
 
@@ -63,7 +148,7 @@ class Actor:
                 self._write(header, header.env_steps, group)
             elif self._is_joined_actor and time.monotonic() - self._last_hello > HELLO_SECONDS:
                 self._last_hello = time.monotonic()
-                self._client.post(messages.encode({"from": self._node.actor_id}))
+                self._client.post(service.encode_message({"from": self._node.actor_id}))
             return group is not None
         env_steps = header.steps_at_most(status.inserted, self._plan.advance)
         if env_steps >= self._plan.steps:
@@ -104,5 +189,5 @@ class Actor:
         }
         self._rollout.seconds.clear()
         # The event is sent first, so that the learner has counted the steps of every item that it can see.
-        self._client.post(messages.encode(event))
+        self._client.post(service.encode_message(event))
         self._client.insert(items, header.priority)

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from repertory.acting.runner import Runner, StepRows
-from repertory.core.run.node import Node
 from repertory.envs import frame_stack
 from repertory.envs.batch import FIRST, LAST, PAUSED, EnvBatch, Envs, Row
 from repertory.job.actor_setup import ActorSetup
 from repertory.loops.relabelling import Relabeller
 from repertory.loops.running_returns import RunningReturns
 from repertory.runtime import seeds
+from repertory.runtime.nodes import Node
 
 
 class Rows:

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from repertory.acting import policy_step
 from repertory.acting.policy_runner import PolicyRunner
-from repertory.core.acting import policy_step
 from repertory.core.chunk import Tree
-from repertory.core.replay import messages
-from repertory.core.replay.subscriber import Subscriber
-from repertory.core.run.node import Node
-from repertory.data.replay.service import Client
+from repertory.data.replay import service
+from repertory.data.replay.service import Client, Subscriber
 from repertory.envs import playing
 from repertory.envs.batch import FIRST, MID, EnvBatch, Finished, shares
 from repertory.envs.episodes import InfoMeans
@@ -24,6 +22,7 @@ from repertory.envs.games import Games
 from repertory.job.actor_setup import ActorSetup
 from repertory.job.experiment import Experiment
 from repertory.runtime import nodes, seeds
+from repertory.runtime.nodes import Node
 
 MAX_ENVS = 10
 STEP_CAP = 10_000
@@ -207,7 +206,7 @@ class Evaluator:
         self._report(row, self._subscriber.payload)
         # The learner needs the score for a plateau schedule, and the time to find an inline run's bottleneck.
         event = {"eval_return": row["eval_return"], "seconds": time.perf_counter() - began}
-        self._client.post(messages.encode(event))
+        self._client.post(service.encode_message(event))
         self.finished = header.finished
         return True
 

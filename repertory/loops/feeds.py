@@ -4,10 +4,8 @@ import time
 
 import numpy as np
 
-from repertory.core.replay.messages import ParameterHeader
-from repertory.core.replay.priorities import importance_weights
 from repertory.core.sources import Replay
-from repertory.data.replay.service import Client, Status
+from repertory.data.replay.service import Client, ParameterHeader, Status, importance_weights
 from repertory.job.experiment import Experiment
 from repertory.loops.fused_update import Fetch
 from repertory.loops.metrics import RunMetrics

@@ -17,6 +17,7 @@ from repertory.core.sources import Queue
 from repertory.job.experiment import Experiment
 from repertory.runtime import convolutions
 from repertory.runtime.devices import Devices
+from repertory.runtime.trees import without_weak_types
 from repertory.runtime.xla import BackgroundCompile
 
 ERROR_NAME = "the Report's error"
@@ -108,11 +109,6 @@ def blank_inputs(experiment: Experiment, datasets: Mapping[str, Chunk]) -> Input
     return make_inputs(
         experiment, fetch, datasets, make_context(experiment, 0, 0, 0), np.random.default_rng(0)
     )
-
-
-def without_weak_types(tree: Tree) -> Tree:
-    """Drops JAX's weak types, so that a state has the same type before and after an update."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
 
 
 def bound(function: Callable[..., Any], experiment: Experiment, devices: Devices) -> Callable[..., Any]:

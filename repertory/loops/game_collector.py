@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from repertory.acting.runner import Runner
-from repertory.core.run.node import Node
 from repertory.envs.batch import FIRST
 from repertory.envs.games import Games
 from repertory.job.actor_setup import ActorSetup
 from repertory.loops.collectors import Collector, Rows
 from repertory.runtime import seeds
+from repertory.runtime.nodes import Node
 
 # In self-play, all of a split's opponents are one earlier version, which is drawn anew after this many steps.
 _STEPS_PER_OPPONENT = 64

@@ -18,15 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from repertory.core.chunk import Array, Tree
-from repertory.core.replay import messages
-from repertory.core.replay.messages import ParameterHeader
-from repertory.core.replay.priorities import PriorityScale
 from repertory.data.datasets.sampler import DatasetSampler
-from repertory.data.replay.service import Client, Status
+from repertory.data.replay import service
+from repertory.data.replay.service import Client, ParameterHeader, PriorityScale, Status
 from repertory.job.experiment import Experiment
 from repertory.loops import feeds, fused_update
 from repertory.loops.metrics import RunMetrics
-from repertory.runtime import seeds
+from repertory.runtime import seeds, trees
 from repertory.runtime.devices import Devices
 from repertory.runtime.nodes import Activity, doing
 from repertory.runtime.xla import BackgroundCompile
@@ -202,7 +200,7 @@ class Learner:
         self._update_seconds += time.perf_counter() - began
 
     def _init(self, key: np.ndarray) -> tuple[Tree, Tree]:
-        state = fused_update.without_weak_types(self._experiment.agent.init(key))
+        state = trees.without_weak_types(self._experiment.agent.init(key))
         return state, self._experiment.agent.publish(state)
 
     def _compile(self, shapes: Tree, updates: int) -> BackgroundCompile:
@@ -234,7 +232,7 @@ class Learner:
         status = self._client.status()
         if status.events or status.inserted != self._status.inserted:
             for event in self._client.drain():
-                self.run_metrics.record_event(messages.decode(event)[0])
+                self.run_metrics.record_event(service.decode_message(event)[0])
         self._status = status
 
     def _dispatch(self, fetch: fused_update.Fetch) -> None:
@@ -323,5 +321,5 @@ class Learner:
             finished=finished,
             env_changes=self._env_changes(),
         )
-        self._client.publish(messages.encode(dataclasses.asdict(header), self.payload))
+        self._client.publish(service.encode_message(dataclasses.asdict(header), self.payload))
         self._header = header

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from repertory.core.hindsight import Episode, Hindsight, Stretch
-from repertory.envs import goals, masks
+from repertory.core import spaces
+from repertory.core.hindsight import Episode, GoalFunctions, Hindsight, Stretch
 from repertory.envs.batch import Envs
 from repertory.job.actor_setup import ActorSetup
 from repertory.loops.running_returns import RunningReturns
@@ -51,9 +51,11 @@ class Relabeller:
     def __init__(self, setup: ActorSetup, hindsight: Hindsight, envs: Envs, seed: int) -> None:
         self._record, self._plan, self._hindsight = setup.record, setup.plan, hindsight
         self._envs, self._random = envs, np.random.default_rng(seed)
-        self._functions = [goals.GoalFunctions(envs.member(i)) for i in range(len(envs))]
-        self._spaces: Any = goals.goal_spaces(envs.observation_space)
-        has_mask_beside = f"obs[{masks.KEY!r}]" in self._record.names and masks.KEY not in self._spaces
+        self._functions = [GoalFunctions(envs.member(i)) for i in range(len(envs))]
+        self._spaces: Any = spaces.goal_spaces(envs.observation_space)
+        has_mask_beside = (
+            f"obs[{spaces.MASK_KEY!r}]" in self._record.names and spaces.MASK_KEY not in self._spaces
+        )
         self._prefix = "obs['observation']" if has_mask_beside else "obs"
         self._running_returns = RunningReturns(setup, 1)
         self._relabelled: list[_Rows] = []

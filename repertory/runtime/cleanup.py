@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from repertory.launch.base.command_line import python_running
+from repertory.runtime.console import python_running
 
 # The shell's input closes when the launcher ends, however that happens. The last line that it read by then
 # lists the process groups to kill.

@@ -1,11 +1,39 @@
-"""Messages for the user, on standard error, and what happens when nobody is reading any more."""
+"""Messages for the user on standard error, and whether the user ran a command or a script."""
 
 import contextlib
+import contextvars
 import errno
+import json
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+
+_IS_CALLER = contextvars.ContextVar("command_line_is_caller", default=False)
+command_is_caller = _IS_CALLER.get
+_OWNS_PROCESS = threading.Event()
+owns_process = _OWNS_PROCESS.is_set
+
+
+@contextlib.contextmanager
+def command_as_caller() -> Iterator[None]:
+    token = _IS_CALLER.set(True)
+    try:
+        yield
+    finally:
+        _IS_CALLER.reset(token)
+
+
+def take_process() -> None:
+    """Says that no script of the user's goes on in this process once Repertory's work has ended."""
+    _OWNS_PROCESS.set()
+
+
+def python_running(code: str) -> list[str]:
+    """The command `python -c CODE`, except that it imports nothing from the current folder."""
+    return [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path)\n{code}"]
+
 
 Say = Callable[[str], None]
 
@@ -58,3 +86,14 @@ def surviving_closed_output() -> Iterator[None]:
             stack.enter_context(redirect(forgiving))
             stack.callback(forgiving.flush)
         yield
+
+
+_MOST_SHOWN = 500
+
+
+def inert(value: Any) -> str:
+    """A stranger's value as one line of ASCII, which cannot move a terminal's cursor or hide other text."""
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    text = text.encode("unicode_escape").decode()
+    more = len(text) - _MOST_SHOWN
+    return text[:_MOST_SHOWN] + f"... and {more:,} more characters" * (more > 0)

@@ -1,4 +1,4 @@
-"""The learner's devices: batches are split among them, and the state is replicated on each.
+"""The learner's devices, among which batches are split, and the threads that XLA may use in each node.
 
 The update is written for whole arrays, and XLA partitions it. So no agent mentions a device, and a mean or a
 normalisation always covers the whole batch.
@@ -7,6 +7,7 @@ normalisation always covers the whole batch.
 import contextlib
 import contextvars
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +18,45 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
+from repertory.runtime import machine
+
+_DISPATCH = "jax_cpu_enable_async_dispatch"
+
+
+def precision_environment() -> dict[str, str]:
+    """A script may have turned 64 bits on, and every other process must trace the same dtypes."""
+    return {"JAX_ENABLE_X64": "1"} if jax.config.jax_enable_x64 else {}  # type: ignore[attr-defined]
+
+
+def thread_environment(role: str, is_small: bool, here: bool = True) -> dict[str, str]:
+    """Environment variables for a node, on this machine if `here`. Only the learner sees an accelerator."""
+    x64 = precision_environment()
+    if role != "learner":
+        return {**x64, **_threads(1, "NPROC", "OMP_NUM_THREADS"), "JAX_PLATFORMS": "cpu"}
+    if is_small:
+        return {**x64, **_threads(1, "NPROC")}
+    return {**x64, **_threads(machine.usable_cores(), "NPROC")} if here else x64  # XLA ignores a CPU quota.
+
+
+def call_directly() -> None:
+    """Makes JAX run CPU computations in the calling thread.
+
+    For a small policy, handing a call to another thread takes longer than computing it. This must be called
+    before JAX opens its devices, and JAX has no environment variable for it.
+    """
+    jax.config.update(_DISPATCH, False)
+
+
+def fit_inline(is_small: bool) -> None:
+    """If JAX's asynchronous CPU dispatch is off, permanently gives this process a learner's threads."""
+    if not jax.config.read(_DISPATCH):
+        os.environ.update(thread_environment("learner", is_small))
+
+
+def _threads(count: int, *names: str) -> dict[str, str]:
+    """Each variable with the value `count`, or with the user's own value if it has one."""
+    return {name: os.environ.get(name, str(count)) for name in names}
+
 
 _MESH: contextvars.ContextVar[Any] = contextvars.ContextVar("mesh", default=None)
 

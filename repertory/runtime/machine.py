@@ -1,28 +1,88 @@
-"""Keeps the launcher's process off the accelerator, where JAX would take memory that the learner needs."""
+"""The cores, memory and accelerator that a run may use. A container or a batch job sees more than that."""
 
 import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import math
 import os
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
-from repertory.launch.base.command_line import python_running
+import psutil
+
+from repertory.core.errors import UsageError
+from repertory.runtime.console import python_running
+
+ROOT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def _own_groups(controller: str) -> Iterator[tuple[Path, str]]:
+    """For v2 and for v1, the folder of all the groups and this process's place under it."""
+    places = {}
+    with contextlib.suppress(OSError, ValueError):
+        for line in MEMBERSHIP.read_text().splitlines():
+            _, controllers, place = line.split(":", 2)
+            places.update(dict.fromkeys(controllers.split(","), place))
+    yield ROOT, places.get("", "/")
+    yield ROOT / controller, places.get(controller, "/")
+
+
+def _read_cgroup(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in `files`, for this process's group and each parent that has them all.
+
+    A limit may be on any of those groups. One that is not set reads "max", and is left out.
+    """
+    for root, place in _own_groups(controller):
+        own = root / place.lstrip("/")
+        for folder in (own, *own.parents[: len(own.parts) - len(root.parts)]):
+            with contextlib.suppress(OSError, ValueError):
+                yield [int(word) for file in files for word in (folder / file).read_text().split()]
+
+
+def usable_cores() -> int:
+    """The least of the machine's cores, this process's CPU affinity, and its quotas."""
+    allowed = os.cpu_count() or 1
+    with contextlib.suppress(AttributeError):
+        allowed = len(os.sched_getaffinity(0))
+    quotas = [*_read_cgroup("cpu", "cpu.max"), *_read_cgroup("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([allowed, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+
+
+def memory_bytes() -> int:
+    """The memory that this process and its children can have: the machine's, or its job's or container's."""
+    limits = [*_read_cgroup("memory", "memory.max"), *_read_cgroup("memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(limit for each in limits for limit in each)])
+
+
+def describe_bytes(size: float, what: str) -> str:
+    """A sentence that compares a size in bytes with the machine's memory."""
+    has = f"this machine has {memory_bytes() / 1e9:,.1f} GB of memory"
+    return f"{what} would take about {size / 1e9:,.1f} GB, and {has}."
+
+
+def require_memory(size: float, what: str, share: float = 1.0, free: bool = False, cure: str = "") -> None:
+    """Refuses a size above `share` of the memory. With `free`, it also refuses more than is free now."""
+    if size > share * memory_bytes():
+        raise UsageError(f"{describe_bytes(size, what)} {cure}".strip())
+    if free and size > (available := psutil.virtual_memory().available):
+        raise UsageError(f"{describe_bytes(size, what)} Only {available / 1e9:,.1f} GB of that is free.")
+
 
 _UNDO_CPU_ONLY = contextlib.ExitStack()
 
 
 @functools.cache  # It reads the metadata of every installed package, and each command asks twice.
-def has_plugin() -> bool:
+def has_accelerator_plugin() -> bool:
     """Whether any of JAX's accelerator plug-ins is installed."""
     named = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     return named or bool(importlib.metadata.entry_points(group="jax_plugins"))
 
 
-def learner_has_one() -> bool:
+def learner_has_accelerator() -> bool:
     """Whether a learner's process would find an accelerator. Only a process of its own may look for it."""
-    if not has_plugin() or os.environ.get("JAX_PLATFORMS") == "cpu":
+    if not has_accelerator_plugin() or os.environ.get("JAX_PLATFORMS") == "cpu":
         return False
     look = python_running("import jax; print(jax.default_backend())")
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -47,10 +107,10 @@ def skip_plugins_if_cpu_only() -> None:
 
 
 @contextlib.contextmanager
-def hidden_from_jax() -> Iterator[None]:
+def accelerators_hidden() -> Iterator[None]:
     """Makes JAX see only the CPU, until `allow`. It does nothing if JAX has already opened its devices."""
     with contextlib.ExitStack() as stack:
-        if has_plugin():
+        if has_accelerator_plugin():
             import jax
             import jax.extend.backend
             from jax._src import xla_bridge
@@ -61,10 +121,10 @@ def hidden_from_jax() -> Iterator[None]:
                 _UNDO_CPU_ONLY.callback(jax.config.update, "jax_platforms", platforms)
                 jax.config.update("jax_platforms", "cpu")
                 _skip_plugins()
-                stack.callback(allow)
+                stack.callback(allow_accelerators)
         yield
 
 
-def allow() -> None:
+def allow_accelerators() -> None:
     """Lets JAX see the accelerator again, because the learner will run in this process."""
     _UNDO_CPU_ONLY.close()

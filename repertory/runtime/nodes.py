@@ -1,4 +1,4 @@
-"""Lets code declare that it is about to do something slow, so that its node is not mistaken for stalled.
+"""A node's identity, and the slow work that it declares so that it is not mistaken for stalled.
 
 A node's heartbeat thread reads what the working thread has declared here.
 """
@@ -7,6 +7,33 @@ import contextlib
 import enum
 import threading
 from collections.abc import Iterator
+from typing import NamedTuple
+
+# A joined actor's incarnation starts with this. It is sent in events and goes into seeds, so it must stay.
+JOINED_PREFIX = "guest-"
+
+
+class Node(NamedTuple):
+    """A node's role and number. A restarted node, or one in a resumed run, also has a new `incarnation`."""
+
+    role: str
+    number: int = 0
+    incarnation: str = ""
+
+    @property
+    def actor_id(self) -> str:
+        """The id that the learner assigns slots to: a joined actor's incarnation, or else the number."""
+        return self.incarnation if self.incarnation.startswith(JOINED_PREFIX) else str(self.number)
+
+    @property
+    def name(self) -> str:
+        return f"actor {self.number}" if self.role == "actor" else self.role
+
+    @property
+    def seed_names(self) -> tuple[str | int, ...]:
+        """The names from which `seeds.derive` makes this node's seeds."""
+        return (self.role, self.number, self.incarnation) if self.incarnation else (self.role, self.number)
+
 
 __all__: list[str] = []  # This is no part of the public kit.
 

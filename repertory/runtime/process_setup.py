@@ -1,8 +1,38 @@
-"""Keeps compiled functions on disk, so that other nodes and later runs do not compile them again."""
+"""What a process sets up at its start: the compilation cache, the memory allocator and libpython."""
 
 import contextlib
+import ctypes
 import os
+import platform
+import sys
+import sysconfig
 from pathlib import Path
+
+
+def preload_libpython() -> None:
+    """Loads libpython. Their extensions link to it by name, and a static interpreter has not loaded it."""
+    name = f"libpython{sys.version_info.major}.{sys.version_info.minor}.so.1.0"
+    for folder in (sysconfig.get_config_var("LIBDIR") or "", os.path.join(sys.base_prefix, "lib")):
+        # If neither loads, the import that follows says what is missing.
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(os.path.join(folder, name))
+            return
+
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep freed memory for the next call, and not return it to the system at once.
+
+    XLA's CPU kernels allocate and free scratch space in every update. Depending on where that falls in the
+    heap, it is otherwise paged in again each time, which can take a third of a small update's time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        for setting, megabytes in (_M_TRIM_THRESHOLD, 128), (_M_TOP_PAD, 16), (_M_MMAP_THRESHOLD, 32):
+            mallopt(setting, megabytes * 2**20)
+
 
 _FOLDER = "JAX_COMPILATION_CACHE_DIR"
 _MAX_SIZE, _NO_LIMIT = "JAX_COMPILATION_CACHE_MAX_SIZE", "-1"
@@ -28,7 +58,7 @@ def _drop_unfinished(folder: Path) -> None:
                     entry.unlink()
 
 
-def environment() -> dict[str, str]:
+def compile_cache_environment() -> dict[str, str]:
     """Environment variables that turn JAX's cache on, unless the user has set its folder, even to nothing."""
     if _FOLDER in os.environ:
         return {}

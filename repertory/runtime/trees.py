@@ -1,4 +1,4 @@
-"""Trees of arrays as named leaves, and as raw bytes."""
+"""Trees of arrays: as named leaves, as raw bytes, and chosen row by row."""
 
 import math
 from typing import Any
@@ -7,7 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core.chunk import Tree
+from repertory.core.chunk import Array, Tree
+
+
+def without_weak_types(tree: Tree) -> Tree:
+    """Drops JAX's weak types, so that a state has the same type before and after an update."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+
+
+__all__: list[str] = []  # This is no part of the public kit.
+
+
+def where_rows(flags: Array, chosen: Tree, other: Tree) -> Tree:
+    """Takes the rows of `chosen` whose flag is set, and the rest from `other`."""
+    return jax.tree.map(
+        lambda yes, no: jnp.where(flags.reshape(-1, *(1,) * (jnp.ndim(no) - 1)), yes, no), chosen, other
+    )
 
 
 def named_leaves(tree: Tree) -> dict[str, Any]:
@@ -60,3 +75,7 @@ class TreeLayout:
 
     def zeros(self) -> Tree:
         return self.from_bytes(bytes(sum(self._sizes)))
+
+
+# The names of a fine-tuning run's own arrays in its state start with this.
+TRUST_REGION = ".trust_region"

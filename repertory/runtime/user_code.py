@@ -1,18 +1,52 @@
-"""Importing a user's own file or module, so that other processes can load it too."""
+"""Importing a user's own file or module, and reporting its exceptions without Repertory's frames."""
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
+import traceback
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import cloudpickle
 
-from repertory.core.errors import UsageError, suggest
-from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.lookup.factories import Factory
+from repertory import version
+from repertory.core.errors import UsageError, one_line, suggest
+
+Factory = Callable[..., Any]
+
+_NOT_THE_USERS = (str(Path(version.__file__).parent), os.path.dirname(os.__file__), "<")
+_MOST_FRAMES = 12
+
+
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    return not frame.filename.startswith(_NOT_THE_USERS) and "site-packages" not in frame.filename
+
+
+def _where(error: BaseException) -> str:
+    """The innermost line of the user's own code and, if that is not the whole story, the calls around it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [index for index, frame in enumerate(frames) if _is_users(frame)]
+    if not own:
+        return ""
+    innermost, calls = frames[own[-1]], frames[own[0] :]
+    listing = "\n" + "".join(traceback.format_list(calls[-_MOST_FRAMES:])).rstrip() if len(calls) > 1 else ""
+    return f" ({innermost.filename}, line {innermost.lineno}){listing}"
+
+
+@contextlib.contextmanager
+def as_usage_error(what: str) -> Iterator[None]:
+    """Turns any exception into a UsageError that says where in the user's own code it happened."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{what}. {one_line(error)}{_where(error)}") from error
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -65,3 +99,19 @@ def find_function(module: ModuleType, where: str, name: str) -> Factory:
         choices = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise UsageError(f"{where} has no function {name!r}. {suggest(name, choices)}")
     return found
+
+
+def with_absolute_path(name: str) -> str:
+    where, _, function = name.rpartition(":")
+    return f"{Path(where).expanduser().resolve()}:{function}" if where.endswith(".py") else name
+
+
+def name_of_function(thing: Any) -> str | None:
+    """`module:name` or `file.py:name`, if another process can import the function or the class by it."""
+    module = sys.modules.get(getattr(thing, "__module__", ""))
+    name = getattr(thing, "__name__", "")
+    # The running script does not count, since importing it might start its run again.
+    if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not thing:
+        return None
+    file = getattr(module, "__file__", None)
+    return f"{file}:{name}" if file and not module.__package__ else f"{module.__name__}:{name}"

@@ -1,15 +1,118 @@
 """Validates values for the fields of a settings dataclass, whether they came as text or as Python objects."""
 
+import collections
+import contextlib
 import dataclasses
+import enum
+import json
 import math
+import numbers
+import os
+import types
 import typing
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 
 from repertory.core.errors import UsageError, one_line, suggest
-from repertory.launch.settings import text_values
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host and the port of `HOST:PORT`."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise UsageError(f"The address should be HOST:PORT, not {address!r}.")
+    return host.strip("[]"), int(port)
+
+
+def alternatives(hint: Any) -> list[Any]:
+    """The types that an annotation allows: the members of a union, each without its `Annotated`."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return alternatives(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [each for member in arguments for each in alternatives(member)]
+    return [hint]
+
+
+def metadata(hint: Any) -> tuple[Any, ...]:
+    """What follows the type inside `Annotated`."""
+    return typing.get_args(hint)[1:] if typing.get_origin(hint) is Annotated else ()
+
+
+def is_kind_of(hint: Any, *classes: type) -> bool:
+    """Like `issubclass`, but it accepts any annotation, such as `tuple[int, ...]`."""
+    base = typing.get_origin(hint) or hint
+    return isinstance(base, type) and issubclass(base, classes)
+
+
+def has_validator(hint: Any) -> bool:
+    """Whether an annotation, or a member of its union, carries something like pydantic's BeforeValidator."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        is_validator = (hasattr(note, "__get_pydantic_core_schema__") for note in arguments[1:])
+        return any(is_validator) or has_validator(arguments[0])
+    return origin in (typing.Union, types.UnionType) and any(map(has_validator, arguments))
+
+
+# A notation turns text into a value for pydantic to validate, or raises ValueError.
+Notation = Callable[[str], Any]
+
+
+def _none(text: str) -> None:
+    """TOML has no null, so a settings file spells None this way too."""
+    if text.lower() != "none":
+        raise ValueError(text)
+
+
+def _commas(text: str) -> list[str]:
+    return [part for part in text.strip("[]()").split(",") if part]
+
+
+# In order of precedence, which decides within a union: for `int | str`, "5" stays text.
+# `str` hands the text to pydantic, which itself reads "5" as an int and "yes" as a bool. `float` adds 1e5.
+_ALL: tuple[Notation, ...] = (_none, str, json.loads, float, _commas)
+_BY_TYPE: dict[tuple[type, ...], tuple[Notation, ...]] = {
+    (type(None),): (_none, json.loads),
+    (str, bytes, os.PathLike): (str, json.loads),
+    (numbers.Number,): (str, json.loads, float),
+    (Mapping,): (json.loads,),
+    (list, tuple, set, frozenset, collections.deque): (json.loads, _commas),
+    (Iterable,): (str, json.loads, _commas),  # Text is itself a Sequence.
+}
+
+
+def _notations(hint: Any) -> set[Notation]:
+    """A type that is not in the table, or that has a validator of the user's, may use any notation."""
+    if has_validator(hint):
+        return set(_ALL)
+    found: set[Notation] = set()
+    for member in alternatives(hint):
+        if typing.get_origin(member) is Literal:
+            found.update(*(_notations(type(choice)) for choice in typing.get_args(member)))
+        elif is_kind_of(member, enum.Enum):
+            found.update([str], *(_notations(type(choice.value)) for choice in member))
+        else:
+            rows = (row for kinds, row in _BY_TYPE.items() if is_kind_of(member, *kinds))
+            found.update(next(rows, _ALL))
+    return found
+
+
+def text_candidates(hint: Any, value: Any) -> list[Any]:
+    """`value` in each notation that the annotation allows, in order of precedence. It is never empty."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = int(value) if isinstance(value, numbers.Integral) else float(value)  # It may be NumPy's.
+        return [number, [number]] if _commas in _notations(hint) else [number]  # As in `hidden = 64`.
+    if not isinstance(value, str):
+        return [value]
+    allowed, parsed = _notations(hint), []
+    for notation in _ALL:
+        if notation in allowed:
+            with contextlib.suppress(ValueError):
+                parsed.append(value if notation is str else notation(value))
+    return parsed or [value]
+
 
 T = TypeVar("T")
 
@@ -34,7 +137,7 @@ def convert(name: str, hint: Any, value: Any) -> Any:
     """Converts `value` to the annotated type, or raises a UsageError that says what the setting takes."""
     adapter = pydantic.TypeAdapter(hint, config=pydantic.ConfigDict(arbitrary_types_allowed=True))
     problems = []
-    for candidate in text_values.candidates(hint, value):
+    for candidate in text_candidates(hint, value):
         try:
             converted = adapter.validate_python(candidate)
         except pydantic.ValidationError as error:

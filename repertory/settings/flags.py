@@ -8,7 +8,6 @@ import typing
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Literal, NamedTuple
 
-from repertory.launch.settings import annotations
 from repertory.settings import fields
 
 _VALUE_NAMES = {bool: "true|false", int: "N", float: "NUMBER", str: "TEXT", os.PathLike: "PATH"}
@@ -63,7 +62,7 @@ def describe(settings: Any, prefix: str = "") -> list[Flag]:
     """
     flags = []
     for name, hint in fields.hints(settings).items():
-        default, notes = getattr(settings, name), annotations.metadata(hint)
+        default, notes = getattr(settings, name), fields.metadata(hint)
         listed = next((note for note in notes if isinstance(note, Listed)), Listed())
         is_switch, worked_out = isinstance(default, bool), listed.default if default is None else ""
         value_name = listed.value_name or _value_name(hint, show_none=not worked_out)
@@ -91,7 +90,7 @@ def _as_typed(value: Any) -> str:
 
 
 def _value_name(hint: Any, show_none: bool = True) -> str:
-    members = [each for each in annotations.alternatives(hint) if show_none or each is not type(None)]
+    members = [each for each in fields.alternatives(hint) if show_none or each is not type(None)]
     return "|".join(dict.fromkeys(map(_type_name, members)))
 
 
@@ -101,16 +100,16 @@ def _type_name(hint: Any) -> str:
         return "none"
     if typing.get_origin(hint) is Literal:
         return "|".join(map(_as_typed, arguments))
-    if annotations.is_kind_of(hint, enum.Enum):
+    if fields.is_kind_of(hint, enum.Enum):
         return "|".join(map(_as_typed, hint))
     for kind, name in _VALUE_NAMES.items():
-        if annotations.is_kind_of(hint, kind):
+        if fields.is_kind_of(hint, kind):
             return name
-    if annotations.is_kind_of(hint, Sequence, Set):
+    if fields.is_kind_of(hint, Sequence, Set):
         items = [_value_name(each) for each in arguments if each is not ...] or ["VALUE"]
         if any(item == "JSON" or "," in item for item in items):  # Commas cannot express nesting.
             return "JSON"
-        if annotations.is_kind_of(hint, tuple) and arguments and ... not in arguments:
+        if fields.is_kind_of(hint, tuple) and arguments and ... not in arguments:
             return ",".join(items)
         return f"{{{items[0]}}},..." if "|" in items[0] else f"{items[0]},{items[0]},..."
-    return "JSON" if annotations.is_kind_of(hint, Mapping) or dataclasses.is_dataclass(hint) else "VALUE"
+    return "JSON" if fields.is_kind_of(hint, Mapping) or dataclasses.is_dataclass(hint) else "VALUE"

@@ -1,11 +1,13 @@
-"""The handle with which a callback changes the actors' environments, and the file that keeps its changes.
+"""The metrics callback of whoever started a run, and the curriculum that it may set and the run keeps.
 
 The file is in the run folder. The learner reads it and publishes its text with the parameters, so that the
 changes reach every actor, on any host and at whatever time it starts.
 """
 
 import functools
+import inspect
 import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +24,7 @@ _FORMAT = 1
 _MOST_BYTES = 1_000_000
 
 
-def read(out: Path) -> str:
+def read_curriculum(out: Path) -> str:
     """A run's changes so far, as `changes.encode` gives them. It is empty if there are none."""
     from repertory.envs import curriculum
     from repertory.runtime import file_io
@@ -36,7 +38,7 @@ def read(out: Path) -> str:
         raise UsageError(f"{out / FILE_NAME} is damaged. {one_line(error)}") from error
 
 
-def named_in(text: str) -> list["Named"]:
+def named_in_curriculum(text: str) -> list["Named"]:
     """What in some changes may run code: each method that is called, and text that could name code."""
     from repertory.envs import curriculum
     from repertory.store import named_code
@@ -62,7 +64,7 @@ class Reader:
         if self._job.has_curriculum and self._file.exists():
             status = self._file.stat()
             if (version := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._version:
-                self._version, self._text = version, read(self._job.out)
+                self._version, self._text = version, read_curriculum(self._job.out)
         return self._text
 
 
@@ -115,10 +117,10 @@ class ActorEnvs:
 
     def _add(self, name: str, **fields: Any) -> None:
         from repertory.envs import curriculum
-        from repertory.launch.records import trust_mark
         from repertory.runtime import file_io
+        from repertory.store import named_code
 
-        earlier = curriculum.decode(read(self._job.out))
+        earlier = curriculum.decode(read_curriculum(self._job.out))
         new = curriculum.Change(earlier[-1].number + 1 if earlier else 0, name, **fields)
         try:
             text = curriculum.encode([*_still_needed(earlier, new), new])
@@ -129,8 +131,10 @@ class ActorEnvs:
                 f"The run's changes to its environments have passed {_MOST_BYTES:,} bytes, and every new "
                 "actor must repeat them. Call a method only when something changes, or use set_attr."
             )
-        if code := named_in(curriculum.encode([new])):
-            trust_mark.add(self._job.out, json.loads((self._job.out / "run.json").read_bytes()), code)
+        if code := named_in_curriculum(curriculum.encode([new])):
+            named_code.mark_trusted(
+                self._job.out, json.loads((self._job.out / "run.json").read_bytes()), code
+            )
         file_io.write(self._job.out / FILE_NAME, f'{{"format": {_FORMAT}, "changes": {text}}}\n'.encode())
 
 
@@ -140,3 +144,62 @@ def _still_needed(earlier: list["Change"], new: "Change") -> list["Change"]:
     return [
         each for each in earlier if new.args is not None or each.name != new.name or each.number <= last_call
     ]
+
+
+if TYPE_CHECKING:
+    from repertory.job.job import Job
+
+Callback = Callable[..., object] | str | None
+
+
+def _find(callback: Any) -> Callable[..., object] | None:
+    if callback is None or callable(callback):
+        return callback
+    if not (isinstance(callback, str) and ":" in callback):
+        raise UsageError(f"callback should be a function, or file.py:function, not {callback!r}.")
+    from repertory.runtime.user_code import find_function, import_code
+
+    where, _, name = callback.rpartition(":")
+    return find_function(import_code(where), where, name)
+
+
+def _needs_two_arguments(callback: Callable[..., object]) -> bool:
+    """A second argument with a default is the callback's own, as in `lambda row, trial=trial: ...`."""
+    try:
+        inspect.signature(callback).bind("row")
+    except (TypeError, ValueError) as error:  # A ValueError means a built-in function with no signature.
+        return isinstance(error, TypeError)
+    return False
+
+
+class Caller:
+    """The code that called `train` or `resume`.
+
+    Attributes:
+        started: the time of that call, by `time.monotonic`.
+        has_curriculum: whether its callback takes the actors' environments as a second argument.
+        wants_to_stop: whether its callback has returned True, or has raised.
+        error: the exception that its callback raised, if any.
+    """
+
+    def __init__(self, started: float, callback: Callback) -> None:
+        self.started, self._callback, self.wants_to_stop = started, _find(callback), False
+        self.has_curriculum = self._callback is not None and _needs_two_arguments(self._callback)
+        self.error: BaseException | None = None
+        self._more_arguments: list[ActorEnvs] = []
+
+    def follow(self, job: "Job") -> "Caller":
+        """Says which run the rows will come from."""
+        self._more_arguments = [ActorEnvs(job)] * self.has_curriculum
+        return self
+
+    def hear(self, row: Mapping[str, Any]) -> None:
+        """Passes a row of metrics to the callback."""
+        if self._callback is None or self.error is not None:
+            return
+        try:
+            answer = self._callback(dict(row), *self._more_arguments)
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            answer, self.error = True, error
+        # Only a bool stops the run, since a callback such as `file.write` returns a count.
+        self.wants_to_stop |= answer is True or (getattr(answer, "dtype", None) == "bool" and bool(answer))

@@ -16,12 +16,10 @@ from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.data.replay import saved_replay
 from repertory.runtime import file_io
-from repertory.runtime.trees import is_key, named_leaves
+from repertory.runtime.trees import TRUST_REGION, is_key, named_leaves
 
 # Format 2 adds the environments' state, and 3 a trust region. A checkpoint has the lowest that describes it.
 FORMAT = 3
-# The names of a fine-tuning run's own arrays in its state start with this.
-TRUST_REGION = ".trust_region"
 _STATE, _ENVS, _MANIFEST, _REPLAY = "state.safetensors", "envs.safetensors", "manifest.json", "replay"
 
 

@@ -16,12 +16,10 @@ from repertory.core.errors import UsageError
 from repertory.core.task import Task
 from repertory.envs.roster import Roster
 from repertory.envs.spec import EnvInfo
-from repertory.job import building
-from repertory.launch.lookup import agent_names, catalogue, factories
-from repertory.runtime import seeds
+from repertory.job import agent_lookup, building
+from repertory.runtime import console, seeds
 from repertory.runtime.trees import named_leaves
 from repertory.settings import fields
-from repertory.store import named_code
 
 
 class Rebuilt(NamedTuple):
@@ -70,13 +68,13 @@ def rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
     `why` says what the code is needed for, as the start of a sentence.
     """
     description, env, key = saved.description, saved.env, seeds.random_key(0)
-    if agent is None and not catalogue.is_built_in(description.get("agent")):
-        name = named_code.inert(description.get("agent") or "the factory that it was trained with")
+    if agent is None and not agent_lookup.is_built_in(description.get("agent")):
+        name = console.inert(description.get("agent") or "the factory that it was trained with")
         raise UsageError(
             f"{why}. To rebuild the policy, pass its agent: {name}. Use --agent, or agent= in Python."
         )
-    factory = agent_names.find_agent(agent or description["agent"])
-    config = fields.override(factories.default_config(factory), description["config"], "agent.")
+    factory = agent_lookup.find_agent(agent or description["agent"])
+    config = fields.override(agent_lookup.default_config(factory), description["config"], "agent.")
     how = [bool(description.get(name)) for name in ("has_dataset", "add_normaliser")]
     with seeds.global_generators(description.get("seed", 0), "agent"):
         whole, groups = building.build(factory, config, env, *how)

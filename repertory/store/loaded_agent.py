@@ -16,11 +16,18 @@ from repertory.core import spaces as nested
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.maths import distrax
-from repertory.launch.policies import learner_state
-from repertory.loops import fused_update
-from repertory.runtime import machine, seeds
+from repertory.runtime import machine, seeds, trees
 from repertory.store import checkpoint, from_code
 from repertory.store.saved_policy import SavedPolicy
+
+
+def checkpoint_beside(policy: Path) -> Path | None:
+    """The run's newest whole checkpoint. A `best` folder has none, since it may be from much earlier."""
+    if policy.name != "policy":
+        return None
+    found = checkpoint.newest_whole(policy.parent / "checkpoints", lambda *_: None, with_replay=False)
+    return found[0] if found else None
+
 
 _COMPARED, _NEAR_TIES = 256, 2
 _NEEDS_CHECKPOINT = "Only a run's last policy has a checkpoint beside it, which holds the other networks."
@@ -47,13 +54,13 @@ class LoadedAgent:
     def __init__(self, path: Path, agent: Any, player: Any) -> None:
         self._saved = saved = SavedPolicy(path, False, 0, agent).for_player(player)
         self.observation_space, self.action_space = saved.observation_space, saved.action_space
-        with machine.hidden_from_jax():
+        with machine.accelerators_hidden():
             self._built = built = from_code.rebuild(saved, agent, "Looking inside an agent needs its code")
             shapes = jax.eval_shape(
-                lambda key: fused_update.without_weak_types(built.init(key)), seeds.random_key(0)
+                lambda key: trees.without_weak_types(built.init(key)), seeds.random_key(0)
             )
-            folder = learner_state.checkpoint_beside(saved.folder)
-            state = folder and checkpoint.read_state(folder, shapes, ignored=(checkpoint.TRUST_REGION,))
+            folder = checkpoint_beside(saved.folder)
+            state = folder and checkpoint.read_state(folder, shapes, ignored=(trees.TRUST_REGION,))
             self._state = folder and built.own_part(state)
         self._scales_rewards = not all(map(normalise.is_for_observations, normalise.normalisers(shapes)))
         self._compiled = functools.cache(
@@ -85,7 +92,7 @@ class LoadedAgent:
         saved, space = self._saved, self.observation_space
         fields = from_code.random_fields(space, _COMPARED, np.random.default_rng(0))
         fields = saved.observations.convert(nested.nest(space, fields), (_COMPARED,))
-        with machine.hidden_from_jax():
+        with machine.accelerators_hidden():
             act = self._compiled(lambda found, *_: found.action, False)
             actions = act(self._state, self._built.params, saved.observations.nest(fields), None)
         is_same = np.isclose(actions, saved.act(fields, np.ones(_COMPARED, bool)), 1e-3, 1e-3)
@@ -101,7 +108,7 @@ class LoadedAgent:
         saved = self._saved
         fields, is_stack = saved.as_seen(observation, mask)
         actions = None if action is None else self._as_seen(action, len(fields[0]))
-        with machine.hidden_from_jax():
+        with machine.accelerators_hidden():
             inputs = self._state, self._built.params, saved.observations.nest(fields), actions
             result = np.asarray(self._compiled(read, episode)(*inputs))
         return result if is_stack else result[0]

@@ -1,17 +1,33 @@
-"""A run's metrics as one series for each name, read in one pass and in bounded memory."""
+"""Reads a run's `metrics.jsonl`, which may be long, cut short or edited: as rows, or as series."""
 
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.launch.records import metrics_file
-from repertory.launch.records.metrics_file import COUNTS
 from repertory.runtime import files
+
+NAME = "metrics.jsonl"
+COUNTS = ("env_steps", "updates", "seconds")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and -math.inf < value < math.inf
+
+
+def has_counts(row: Mapping[str, Any]) -> bool:
+    """Whether a row has the three numbers that every row is written with. Any other row is passed over."""
+    return is_number(row.get("env_steps")) and is_number(row.get("updates")) and is_number(row.get("seconds"))
+
+
+def rows(out: Path) -> Iterator[files.Row]:
+    return filter(has_counts, files.read_json_lines(out / NAME))
+
 
 _BLOCK_ROWS = 4096
 # Within a block, a series with more points than this is averaged down to this many.
@@ -36,9 +52,7 @@ def _as_table(rows: Sequence[Sequence[Any]]) -> np.ndarray:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if (table := np.array(rows, float)).ndim == 2:
             return table
-    return np.array(
-        [[v if metrics_file.is_number(v) and abs(v) < 1e300 else np.nan for v in row] for row in rows], float
-    )
+    return np.array([[v if is_number(v) and abs(v) < 1e300 else np.nan for v in row] for row in rows], float)
 
 
 def _columns(rows: Sequence[files.Row]) -> dict[str, np.ndarray]:
@@ -76,7 +90,7 @@ class RunSeries:
         self._zero_if_missing = zero_if_missing
         self.last: dict[str, float] = {}
         self.unreadable = 0
-        rows = files.read(out / metrics_file.NAME, self._count_unreadable)
+        rows = files.read_json_lines(out / NAME, self._count_unreadable)
         blocks: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         while block := list(itertools.islice(rows, _BLOCK_ROWS)):
             for name, points in self._points(block):

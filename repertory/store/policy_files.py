@@ -16,8 +16,7 @@ from typing import Any
 import numpy as np
 
 from repertory.core.errors import UsageError
-from repertory.runtime import file_io
-from repertory.store import named_code
+from repertory.runtime import console, file_io
 
 FORMAT, _FORMAT_WITH_EXPORTS = 3, 2
 SCORE_FORMAT = 1
@@ -78,7 +77,7 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 def why_not_exported(description: Mapping[str, Any]) -> str | None:
     """The error that the export ended with, if the policy was saved as its parameters alone."""
-    return named_code.inert(description["export_error"]) if "export_error" in description else None
+    return console.inert(description["export_error"]) if "export_error" in description else None
 
 
 def read_export(folder: Path, description: Mapping[str, Any], name: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Writes a run's `policy` and `best` folders."""
+"""Writes a run's `policy` and `best` folders, and restores one that is missing or damaged."""
 
 import contextlib
 import dataclasses
@@ -11,14 +11,14 @@ from typing import Any
 import jax
 
 from repertory.core.errors import UsageError, one_line
+from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.launch.lookup import catalogue
-from repertory.launch.records import metrics_file
-from repertory.runtime import file_io
+from repertory.runtime import file_io, trees
 from repertory.runtime.console import say
 from repertory.runtime.trees import named_leaves
-from repertory.store import policy_files
+from repertory.store import checkpoint, metrics_file, policy_files, run_folder
+from repertory.store.result import Result
 
 
 def _best_score(out: Path) -> float:
@@ -45,7 +45,7 @@ class PolicyWriter:
         self._described: set[str] = set()
         self.sha256: str | None = None
         self._best = _best_score(job.out)
-        if not catalogue.is_built_in(job.agent_name):
+        if not agent_lookup.is_built_in(job.agent_name):
             self.prepare()  # If the user's own code cannot be exported, they should hear so at the start.
 
     def prepare(self) -> None:
@@ -127,3 +127,23 @@ class PolicyWriter:
             **failure,
         }
         return policy_files.fixed_files(description, files)
+
+
+def ensure_policy(job: Job, experiment: Experiment, saved: Path, result: Result) -> Result:
+    """Returns the run's result, corrected if the policy that it described could not be had again."""
+    if policy_files.read_params_if_intact(job.out / "policy") is not None:
+        return result
+    # A run that ended at `stop_at_return` kept the parameters that were evaluated, which `best` has too.
+    params, source = policy_files.read_params_if_intact(job.out / "best"), "best"
+    if params is None or hashlib.sha256(params).hexdigest() != result.params_sha256:
+        shapes = jax.eval_shape(trees.without_weak_types, experiment.state_shapes)
+        published = jax.jit(experiment.agent.publish)(checkpoint.read_state(saved, shapes))
+        params, source = experiment.params.to_bytes(published), f"checkpoint {saved.name}"
+    writer = PolicyWriter(job, experiment)
+    with run_folder.writing(job.out):
+        writer.save(params)
+        if writer.sha256 != result.params_sha256:
+            result = dataclasses.replace(result, params_sha256=writer.sha256, eval_return=None)
+            run_folder.write_result(result)
+    say(f"The policy was missing or damaged, and has been rebuilt from {source}.")
+    return result

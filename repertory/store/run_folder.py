@@ -18,12 +18,12 @@ import pydantic
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.errors import UsageError
+from repertory.envs import wrappers
+from repertory.job import agent_lookup, origins
 from repertory.job.origins import fingerprint
-from repertory.launch.lookup import catalogue, origins, wrapper_names
-from repertory.launch.records import metrics_file, trust_mark
 from repertory.runtime import file_io, files
 from repertory.settings import settings_file
-from repertory.store import callback, named_code
+from repertory.store import callback, metrics_file, named_code
 from repertory.store.result import Result
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def discard(out: Path, also: str | None) -> None:
     """Removes a run's files, and the one named by `also`. Call it only where they hold nothing to lose."""
     for events in out.glob("tensorboard/events.out.*"):
         events.unlink()
-    for name in filter(None, [*_RUN_FILES, also, trust_mark.FILE_NAME, "run.json"]):
+    for name in filter(None, [*_RUN_FILES, also, named_code.FILE_NAME, "run.json"]):
         if (out / name).is_dir():
             shutil.rmtree(out / name, ignore_errors=True)
         else:
@@ -137,9 +137,10 @@ def _code_locations(job: "Job") -> dict[str, Any]:
         make_env.source if isinstance(make_env.source, EnvSpec) else make_env.registered
     )
     modules = [
-        name.rpartition(":")[0] for name in (job.env_name or "", *catalogue.split_name(job.agent_name or ""))
+        name.rpartition(":")[0]
+        for name in (job.env_name or "", *agent_lookup.split_name(job.agent_name or ""))
     ]
-    modules += [wrapper_names.module_of(str(each)) for each in job.run.wrapper]
+    modules += [wrappers.module_of(str(each)) for each in job.run.wrapper]
     modules.append(str(job.run.eval_env).rpartition(":")[0])
     if spec is not None:
         entry: Any = spec.entry_point
@@ -189,10 +190,12 @@ def identity(job: "Job") -> dict[str, Any]:
 
 def _mark_as_own(job: "Job", description: Mapping[str, Any]) -> None:
     """Marks the code of a job that is about to run. A curriculum's changes only keep a mark that they had."""
-    code = [trust_mark.DESCRIPTION, *named_code.in_run(job.run)]
+    code = [named_code.DESCRIPTION, *named_code.in_run(job.run)]
     with contextlib.suppress(UsageError):  # A new run has no `run.json` yet.
-        code += trust_mark.covered(job.out, describe(job.out), callback.named_in(callback.read(job.out)))
-    trust_mark.add(job.out, description, code)
+        code += named_code.trusted(
+            job.out, describe(job.out), callback.named_in_curriculum(callback.read_curriculum(job.out))
+        )
+    named_code.mark_trusted(job.out, description, code)
 
 
 def write_description(job: "Job") -> None:
@@ -255,7 +258,7 @@ def note_checkpoint(out: Path) -> None:
 
 def has_had_a_checkpoint(out: Path) -> bool:
     """Whether the run's records show that a checkpoint was once written."""
-    result, history = read_result(out), files.read(out / "history.jsonl")
+    result, history = read_result(out), files.read_json_lines(out / "history.jsonl")
     # A run saves when it finishes or is stopped, and a resume that kept any updates had a checkpoint.
     has_ended = result is not None and result.status != "failed" and result.params_sha256 is not None
     went_on = any(row.get("event") == "resume" and row.get("updates") for row in history)

@@ -12,11 +12,10 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.errors import UsageError
-from repertory.launch.base import user_secrets
-from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.lookup import catalogue
-from repertory.launch.records import trust_mark
+from repertory.job import agent_lookup
+from repertory.runtime import files
 from repertory.runtime.console import say
+from repertory.runtime.user_code import as_usage_error
 from repertory.settings import settings_file
 from repertory.store import callback, named_code, run_folder
 from repertory.store.named_code import Named
@@ -32,7 +31,7 @@ _OWN_IF_THE_FOLDER_IS = ("the linked folder ", "in the current folder")
 def code_in_agent(description: Mapping[str, Any]) -> list[Named]:
     """The code that is needed to make the agent that a `run.json` names."""
     name = description["agent"]
-    return [] if name is None or catalogue.is_built_in(name) else [Named("agent", name)]
+    return [] if name is None or agent_lookup.is_built_in(name) else [Named("agent", name)]
 
 
 def code_in_env(description: Mapping[str, Any]) -> list[Named]:
@@ -57,7 +56,7 @@ def code_in_other_files(out: Path) -> list[Named]:
     is_inside = Path.cwd().is_relative_to(out.resolve())
     modules = [*Path().glob("*.py"), *Path().glob("*/__init__.py"), *Path().glob("*.so")] if is_inside else []
     return [
-        *callback.named_in(callback.read(out)),
+        *callback.named_in_curriculum(callback.read_curriculum(out)),
         *(Named(f"the link {path.relative_to(out)}", os.readlink(path)) for path in sorted(links)),
         *(
             Named(f"the linked folder {name}", os.readlink(out / name))
@@ -92,8 +91,8 @@ def _in_folder(out: Path, description: Mapping[str, Any]) -> list[Named]:
 
 
 def _unmarked(out: Path, description: Mapping[str, Any], code: Sequence[Named]) -> list[Named]:
-    marked = trust_mark.covered(out, description, [trust_mark.DESCRIPTION, *code])
-    if trust_mark.DESCRIPTION in marked:
+    marked = named_code.trusted(out, description, [named_code.DESCRIPTION, *code])
+    if named_code.DESCRIPTION in marked:
         marked += [*code_in_agent(description), *code_in_env(description)]
         marked += [each for each in code if each.where.startswith(_OWN_IF_THE_FOLDER_IS)]
     return [each for each in dict.fromkeys(code) if each not in marked]
@@ -105,7 +104,7 @@ def _listed(code: Iterable[Named]) -> str:
 
 def _refusal(out: Path, description: Mapping[str, Any], refused: Sequence[Named]) -> UsageError:
     """It shows all that `--trust` would mark, including what this command has no use for."""
-    is_marked = trust_mark.covered(out, description, [trust_mark.DESCRIPTION])
+    is_marked = named_code.trusted(out, description, [named_code.DESCRIPTION])
     others = [
         each for each in _unmarked(out, description, _in_folder(out, description)) if each not in refused
     ]
@@ -121,10 +120,10 @@ def _check(out: Path, description: Mapping[str, Any], needed: Sequence[Named], t
     if not trust:
         if refused := _unmarked(out, description, needed):
             raise _refusal(out, description, refused)
-    elif not trust_mark.add(
-        out, description, [trust_mark.DESCRIPTION, *needed, *_in_folder(out, description)]
+    elif not named_code.mark_trusted(
+        out, description, [named_code.DESCRIPTION, *needed, *_in_folder(out, description)]
     ):
-        secret = user_secrets.path_of(trust_mark.SECRET_NAME)
+        secret = files.secret_path(named_code.SECRET_NAME)
         say(f"--trust holds for this command only, since {out} or {secret} cannot be written.")
 
 
@@ -143,7 +142,7 @@ def admit(out: Path, description: Mapping[str, Any], needed: Sequence[Named], tr
     import path and Gymnasium registration are then restored. Those of any other folder are ignored.
     """
     _check(out, description, needed, trust)
-    if trust or trust_mark.covered(out, description, [trust_mark.DESCRIPTION]):
+    if trust or named_code.trusted(out, description, [named_code.DESCRIPTION]):
         _expose(description)
 
 

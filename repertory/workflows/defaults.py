@@ -8,9 +8,8 @@ from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
 from repertory.envs.spec import EnvInfo
 from repertory.job.actor_setup import steps_batches
-from repertory.launch.base import command_line, cores
 from repertory.launch.registry import LAUNCHERS
-from repertory.runtime import machine
+from repertory.runtime import console, machine
 from repertory.runtime.console import Say
 from repertory.settings.run_settings import MOST_ENVS, RunSettings
 
@@ -76,7 +75,7 @@ def _launcher(run: RunSettings, source: Source, env: EnvInfo, say: Say) -> Any:
         return "launchpad"
     if not LAUNCHERS["processes"].is_installed():
         say(f"Running inline, in one process. The processes launcher {LAUNCHERS['processes'].requirement}.")
-    elif not command_line.is_caller():  # A script may share objects with its environments.
+    elif not console.command_is_caller():  # A script may share objects with its environments.
         say('Running inline, in one process. With launcher="processes", each actor has a process of its own.')
     elif (run.actors or 1) > 1:
         return "processes"
@@ -112,7 +111,7 @@ def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
     if run.actors or LAUNCHERS[launcher].in_process:
         return run.actors or 1
     # The learner and the evaluator get a core each, where there are more than two.
-    most = min(_MOST_ACTORS, max(min(cores.usable(), 2), cores.usable() - 2))
+    most = min(_MOST_ACTORS, max(min(machine.usable_cores(), 2), machine.usable_cores() - 2))
     return _largest_divisor(source.batch, most) if has_rounds(source) else most
 
 
@@ -120,7 +119,7 @@ def _inference(run: RunSettings, launcher: str, actors: int, env: EnvInfo) -> An
     """A small network acts sooner on an actor's CPU than a request could reach an accelerator."""
     if run.inference or not LAUNCHERS[launcher].has_inference_server:
         return run.inference or "actors"
-    return "learner" if actors and env.has_images and machine.learner_has_one() else "actors"
+    return "learner" if actors and env.has_images and machine.learner_has_accelerator() else "actors"
 
 
 def _largest_divisor(number: int, most: int) -> int:

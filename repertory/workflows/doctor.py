@@ -6,9 +6,9 @@ import platform
 import shutil
 import subprocess
 
-from repertory.launch.base import cores
-from repertory.launch.base.command_line import python_running
 from repertory.launch.registry import LAUNCHERS
+from repertory.runtime import machine
+from repertory.runtime.console import python_running
 from repertory.version import VERSION
 
 _DEVICES = """
@@ -17,8 +17,8 @@ assert (jax.numpy.ones(2) + 1).sum() == 4
 kinds = collections.Counter(device.device_kind for device in jax.devices())
 print(", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
 """
-_LOAD_LAUNCHER = "from repertory.launch.launchers.registry import LAUNCHERS; LAUNCHERS[{!r}].load()"
-_LOAD_REVERB = "; from repertory.core.replay import reverb_service, reverb_sockets; reverb_sockets.check()"
+_LOAD_LAUNCHER = "from repertory.launch.registry import LAUNCHERS; LAUNCHERS[{!r}].load()"
+_LOAD_REVERB = "; from repertory.data.replay import reverb_service, reverb_extension as e; e.check()"
 _EXTRAS = {
     "atari": ("ale_py", "cv2"),
     "envpool": ("envpool",),
@@ -51,7 +51,7 @@ def diagnose() -> bool:
     """Prints what works, and returns whether anything can be trained at all."""
     jax = importlib.metadata.version("jax")
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    print(f"Repertory {VERSION}, JAX {jax}, {system}, {cores.usable()} cores")
+    print(f"Repertory {VERSION}, JAX {jax}, {system}, {machine.usable_cores()} cores")
     works, devices = _try(_DEVICES)
     for name, launcher in LAUNCHERS.items():
         if launcher.in_process:

@@ -13,9 +13,7 @@ from repertory.acting.policy_step import export_for_all_platforms
 from repertory.core import spaces
 from repertory.core.chunk import Array
 from repertory.core.errors import UsageError
-from repertory.envs import masks
-from repertory.launch.base import output_files
-from repertory.runtime import file_io, seeds
+from repertory.runtime import file_io, files, seeds
 from repertory.store import policy_files
 from repertory.store.saved_policy import SavedPolicy, choose, find_folder
 
@@ -47,7 +45,7 @@ def _program(policy: SavedPolicy) -> Any:
     # The file keeps this function's name, which is how it records the format's version.
     def repertory_policy_1(obs: Any, *rest: Array) -> Any:
         if policy.takes_mask:
-            obs = {masks.KEY: rest[0] != 0, "observation": obs}
+            obs = {spaces.MASK_KEY: rest[0] != 0, "observation": obs}
         fields = [
             (spaces.pick(obs, path) - getattr(leaf, "start", 0)).astype(wanted.dtype)
             for (path, leaf), (_, wanted) in zip(spaces.leaves(own), spaces.leaves(seen), strict=True)
@@ -67,7 +65,7 @@ def _program(policy: SavedPolicy) -> Any:
         )
 
     shapes = spaces.map_space(shape, own)
-    arguments = [shapes["observation"], shapes[masks.KEY]] if policy.takes_mask else [shapes]
+    arguments = [shapes["observation"], shapes[spaces.MASK_KEY]] if policy.takes_mask else [shapes]
     if remembers:
         size = 1 + sum(math.prod(leaf["shape"]) for leaf in memory)
         arguments.append(jax.ShapeDtypeStruct((count, size), np.uint32))
@@ -88,7 +86,7 @@ def _for_jax(policy: SavedPolicy) -> tuple[bytes, str]:
 def write(out: Path, file: Path, best: bool, agent: Any, player: Any) -> str:
     """Writes a run's policy to `file`, and returns a sentence on how to call it."""
     is_onnx = file.suffix.lower() == ".onnx"
-    output_files.check(file, ".onnx" if is_onnx else ".jax", "ONNX or a file for jax.export")
+    files.check_output(file, ".onnx" if is_onnx else ".jax", "ONNX or a file for jax.export")
     folder = find_folder(choose(out, best))
     if not is_onnx and (error := policy_files.why_not_exported(policy_files.read_description(folder))):
         raise UsageError(
@@ -101,6 +99,6 @@ def write(out: Path, file: Path, best: bool, agent: Any, player: Any) -> str:
         data, usage = onnx_export.convert(policy, agent)
     else:
         data, usage = _for_jax(policy)
-    with output_files.writing(file):
+    with files.writing_output(file):
         file_io.write(file, data)
     return f"{usage}."

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from repertory.core import spaces
 from repertory.core.errors import UsageError
-from repertory.envs import goals, masks
 from repertory.envs.batch import as_reward
+from repertory.envs.goals import GoalFunctions
 from repertory.job.job import Job
 from repertory.launch.supervision import stalls
 from repertory.runtime import cleanup, seeds
@@ -27,14 +28,14 @@ def check(job: Job, say: Say) -> None:
         try:
             env = stack.enter_context(job.env.make_env(job.run.seed))
             first, _ = env.reset(seed=job.run.seed)
-            action = job.env.actions.neutral(first.get(masks.KEY))
+            action = job.env.actions.neutral(first.get(spaces.MASK_KEY))
             observation, reward, _, _, info = env.step(action)
         except Exception:
             return  # The environment's own trial has reported this already.
-        own: Any = observation["observation"] if masks.is_folded(env.observation_space) else observation
-        parts = goals.goal_spaces(env.observation_space)
-        achieved, desired = (np.array([own[key]], parts[key].dtype) for key in goals.KEYS[1:])
-        functions = goals.GoalFunctions(env)
+        own: Any = observation["observation"] if spaces.is_folded(env.observation_space) else observation
+        parts = spaces.goal_spaces(env.observation_space)
+        achieved, desired = (np.array([own[key]], parts[key].dtype) for key in spaces.GOAL_KEYS[1:])
+        functions = GoalFunctions(env)
         try:
             (computed,), _ = (
                 each(achieved, desired, [info]) for each in (functions.reward, functions.terminated)

@@ -1,8 +1,12 @@
-"""Checks a run before it starts. Whatever can be refused without starting a process is refused here."""
+"""Checks a run before it starts. Whatever can be refused without starting a process is refused here.
+
+Each setting's own upper limit is in its annotation. The limits here are on what settings come to together.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,20 +18,82 @@ from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.errors import SpaceError, UsageError
 from repertory.core.sources import Dataset, Queue, Replay, Source
 from repertory.data.datasets.sampler import DatasetSampler
+from repertory.job import agent_lookup
 from repertory.job.actor_setup import steps_batches
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
 from repertory.job.resolve import Layers, resolve
-from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.lookup import agent_names, catalogue, factories
 from repertory.launch.registry import LAUNCHERS
-from repertory.launch.runs import limits
 from repertory.launch.supervision import stalls
 from repertory.loops import fused_update
-from repertory.runtime import cleanup, devices, seeds
+from repertory.runtime import cleanup, devices, machine, seeds, trees
 from repertory.runtime.console import Say
+from repertory.runtime.user_code import as_usage_error
+from repertory.settings.run_settings import MOST_ENVS, RunSettings
 from repertory.store import checkpoint
 from repertory.workflows import defaults, goal_trial
+
+_MOST_WINDOWS = 1_000_000
+_REVERB_BYTES_PER_ITEM = 1500
+# The least that a node's process needs for itself, beside the libraries that all of them share.
+_BYTES_PER_PROCESS, _BYTES_WITHOUT_JAX = 150e6, 25e6
+
+
+def check_source(source: Source) -> None:
+    """An agent of the user's own may have settings with no limits, so its source is checked too."""
+    for name in ("batch", "length", "pack"):
+        if (size := getattr(source, name, 1)) > _MOST_WINDOWS:
+            raise UsageError(
+                f"{type(source).__name__}.{name} is {size:,}, and the limit is {_MOST_WINDOWS:,}."
+            )
+
+
+def _is_on_a_cluster(run: RunSettings) -> bool:
+    has_callers_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return run.launcher == "ray" and bool(run.ray_address or has_callers_ray)
+
+
+def check_actors(run: RunSettings) -> None:
+    """Refuses more actors or environments than this machine can start, unless it is not alone."""
+    actors, envs = run.actors or 0, (run.actors or 0) * (run.envs_per_actor or 0)
+    if _is_on_a_cluster(run):
+        return
+    if envs > MOST_ENVS:
+        raise UsageError(
+            f"{actors:,} actors of {run.envs_per_actor:,} environments make {envs:,}, and the limit on one "
+            f"machine is {MOST_ENVS:,}. Lower --actors or --envs-per-actor."
+        )
+    if not LAUNCHERS[str(run.launcher)].in_process:
+        each = _BYTES_WITHOUT_JAX if run.inference == "learner" else _BYTES_PER_PROCESS
+        machine.require_memory(actors * each, f"The processes of {actors:,} actors", cure="Lower --actors.")
+
+
+def check_memory(experiment: Experiment, run: RunSettings, say: Say) -> None:
+    """Refuses networks, batches, rollouts or a replay that cannot fit. Each estimate is a lower bound."""
+    plan, item_bytes = experiment.plan, experiment.items.item_bytes + _REVERB_BYTES_PER_ITEM
+    state = jax.tree.leaves(experiment.state_shapes)
+    smaller_network = "Lower agent.hidden, or the number of networks."
+    # An update holds the old state and the new one.
+    state_bytes = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in state)
+    machine.require_memory(state_bytes, "The networks and their optimisers", cure=smaller_network)
+    smaller_batch = "Lower agent.batch, agent.rollouts or agent.length."
+    machine.require_memory(plan.batch * item_bytes, "One batch", share=0.25, cure=smaller_batch)
+    widest = max(
+        (leaf.shape[-1] for leaf in jax.tree.leaves(experiment.params.shapes) if leaf.ndim == 2), default=0
+    )
+    activations = 4 * widest * plan.batch * plan.source.length
+    machine.require_memory(activations, "One layer's output for a batch", share=0.5, cure=smaller_batch)
+    if not _is_on_a_cluster(run):
+        # An actor holds each environment's rows, and the item that it makes of them.
+        rollouts = 2 * plan.actors * plan.envs_per_actor * experiment.items.item_bytes
+        machine.require_memory(rollouts, "The actors' rollouts", cure="Lower --actors or --envs-per-actor.")
+    if isinstance(plan.source, Replay):
+        when_full = plan.source.capacity // plan.advance * item_bytes
+        estimate = machine.describe_bytes(when_full, f"A replay of {plan.source.capacity:,} steps")
+        if experiment.table.size * item_bytes > machine.memory_bytes():
+            raise UsageError(f"{estimate} Lower agent.capacity.")
+        if when_full > machine.memory_bytes():
+            say(f"{estimate} This run is too short to fill it.")
 
 
 class Prepared(NamedTuple):
@@ -68,19 +134,19 @@ def prepare(
         run, source, dataclasses.replace(job.env, can_compile=can_compile), updates_per_epoch, say
     )
     job = dataclasses.replace(job, run=run, has_curriculum=has_curriculum)
-    limits.check_actors(job.run)
+    check_actors(job.run)
     _check_inline_copies(job)
     with as_usage_error("Cannot build the agent"):
         experiment = job.experiment()
     _check_evaluator(job, sampler)
-    limits.check_memory(experiment, job.run, say)
+    check_memory(experiment, job.run, say)
     _check_batch(job, source)
     if experiment.plan.hindsight:
         goal_trial.check(job, say)
     checkpoint.check_storable(experiment.state_shapes)
     devices.check_batches(experiment.batches, job.run.devices or 1)
     _mention_surprises(job, experiment, say)
-    if not (job.run.debug or catalogue.is_built_in(agent)):
+    if not (job.run.debug or agent_lookup.is_built_in(agent)):
         _check_update(experiment, sampler)
     return Prepared(job, experiment, sampler if LAUNCHERS[str(job.run.launcher)].in_process else None)
 
@@ -99,11 +165,11 @@ def _build_agent(job: Job) -> tuple[Job, Agent]:
 
 
 def _agents_that_serve(job: Job) -> Iterator[str]:
-    for name in catalogue.AGENTS:
+    for name in agent_lookup.AGENTS:
         with contextlib.suppress(UsageError):
-            factory = agent_names.find_agent(name)
+            factory = agent_lookup.find_agent(name)
             _, agent = dataclasses.replace(
-                job, factory=factory, config=factories.default_config(factory)
+                job, factory=factory, config=agent_lookup.default_config(factory)
             ).with_agent()
             if job.has_dataset or not datasets(agent):
                 yield name
@@ -112,7 +178,7 @@ def _agents_that_serve(job: Job) -> Iterator[str]:
 def _check_sources(job: Job, agent: Agent) -> None:
     name = job.agent_name or "The agent"
     for source in agent.sources.values():
-        limits.check_source(source)
+        check_source(source)
     if datasets(agent) and not job.has_dataset:
         raise UsageError(f"{name} learns from a dataset. Give one with --dataset.")
     if job.has_dataset and not datasets(agent):
@@ -187,5 +253,5 @@ def _check_update(experiment: Experiment, sampler: DatasetSampler | None) -> Non
     """Refuses a loss that raises when it is traced, or that breaks its contract."""
     inputs = fused_update.blank_inputs(experiment, sampler.draw(0, experiment.plan.pack) if sampler else {})
     with as_usage_error("The agent's update fails"), gradient_check.strictly():
-        state = jax.eval_shape(fused_update.without_weak_types, experiment.state_shapes)
+        state = jax.eval_shape(trees.without_weak_types, experiment.state_shapes)
         jax.eval_shape(functools.partial(fused_update.updates, experiment), state, inputs)

@@ -18,7 +18,7 @@ from repertory.envs.adapters.pettingzoo import Game, Turn
 from repertory.envs.batch import as_reward
 from repertory.envs.observations import BadObservation, Observations
 from repertory.envs.roster import Roster
-from repertory.launch.base import output_files
+from repertory.runtime import files
 from repertory.store.saved_policy import SavedPolicy
 from repertory.workflows import scoring
 
@@ -124,7 +124,7 @@ def _game_recorders(roster: Roster, player: str | None, episodes: list[_Episode]
 
 def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
     """Writes the episodes that `scoring.score` plays, and returns their scores."""
-    output_files.check(file, ".npz", "a NumPy archive", overwrite)
+    files.check_output(file, ".npz", "a NumPy archive", overwrite)
     begun: list[_Episode] = []
     recorders: list[_Recorder] = []
 
@@ -142,6 +142,6 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
     for episode in episodes:  # One that the evaluation cut short has no flag yet on its last step.
         episode["timeouts"][-1] |= not episode["terminals"][-1]
     arrays = {name: np.array([row for episode in episodes for row in episode[name]]) for name in episodes[0]}
-    with output_files.writing(file):
+    with files.writing_output(file):
         dataset_files.write(file, arrays, recorders[0].described, compress=True)
     return {**scores, "steps": len(arrays["rewards"])}

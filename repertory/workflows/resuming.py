@@ -4,32 +4,109 @@ import dataclasses
 import functools
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import tomlkit
 
 from repertory.core.errors import UsageError
 from repertory.core.sources import Queue
 from repertory.data.plan import Plan
+from repertory.envs.spec import EnvRules
+from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.launch.lookup import catalogue
-from repertory.launch.policies import rebuilding
-from repertory.launch.records.callback import Caller
-from repertory.launch.runs import stored_settings
-from repertory.launch.settings import overrides
-from repertory.launch.supervision import recovery
+from repertory.job.resolve import OWN_DATASET
+from repertory.launch.registry import LAUNCHERS
+from repertory.launch.supervision import run_supervisor
 from repertory.launch.supervision.run_state import RunState
-from repertory.loops import fused_update
-from repertory.runtime import seeds
+from repertory.launch.supervision.run_supervisor import VerifiedCheckpoint
+from repertory.runtime import seeds, trees
 from repertory.runtime.console import say
-from repertory.settings import fields
-from repertory.store import callback, checkpoint, run_folder, trust
+from repertory.settings import fields, settings_file
+from repertory.store import callback, checkpoint, policy_writer, run_folder, trust
+from repertory.store.callback import Caller
 from repertory.store.checkpoint import StartPoint
 from repertory.store.result import Result
 from repertory.workflows import preflight, training
+
+
+def settings_at_checkpoint(saved: VerifiedCheckpoint) -> dict[str, Any]:
+    """The settings that a checkpoint was saved with, including those that its release did not yet have."""
+    rules = EnvRules.of_format_1(saved.manifest["spaces"])._asdict()
+    return {**rules, **tomlkit.parse(saved.manifest["settings"]).unwrap()}
+
+
+def config_at_checkpoint(job: Job, saved: VerifiedCheckpoint) -> Any:
+    """The agent's config as it was at the checkpoint."""
+    known = fields.hints(job.config)
+    table = {name: value for name, value in settings_at_checkpoint(saved)["agent"].items() if name in known}
+    return fields.override(job.config, table, "agent.")
+
+
+def _filled(edited: Mapping[str, Any], before: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    missing = set(names) - {name.replace("-", "_") for name in edited}
+    return {**{name: value for name, value in before.items() if name in missing}, **edited}
+
+
+def settings_of_the_run(out: Path, saved: VerifiedCheckpoint | None) -> dict[str, Any]:
+    """The run's `config.toml`. A run setting that is missing there stays as the checkpoint has it."""
+    stored = run_folder.settings(out)
+    if saved is None:
+        return stored
+    before = settings_at_checkpoint(saved)
+    if stored.get("epochs", "none") != "none":  # A budget in epochs replaces the one in steps.
+        del before["steps"]
+    return _filled(stored, before, before)
+
+
+def settings_in_folder(out: Path, saved: VerifiedCheckpoint | None, agent: Any) -> dict[str, Any]:
+    """The same, with the agent's missing settings too. This imports the agent."""
+    stored = settings_of_the_run(out, saved)
+    if saved is None:
+        return stored
+    config = agent_lookup.default_config(agent_lookup.find_agent(agent))
+    return {
+        **stored,
+        "agent": _filled(stored["agent"], settings_at_checkpoint(saved)["agent"], fields.hints(config)),
+    }
+
+
+def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
+    flat = {**settings, **{f"agent.{name}": value for name, value in settings["agent"].items()}}
+    return {name: json.dumps(value, default=str) for name, value in flat.items() if name != "agent"}
+
+
+def changed_settings(before: Mapping[str, Any], job: Job) -> str:
+    """The job's settings that differ from `before`, as a phrase."""
+    old, new = _as_text(before), _as_text(tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap())
+    changed = [name for name in new if name in old and old[name] != new[name]]
+    return ", ".join(f"{name} from {old[name]} to {new[name]}" for name in changed)
+
+
+def still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored settings, less those that belong to a launcher or a folder that the run no longer has."""
+    # A run stores no key. A folder from someone else must not choose who may join.
+    kept = {name: value for name, value in stored.items() if name != "key"}
+    stored_launcher = LAUNCHERS.get(kept.get("launcher", ""))
+    if (stored_launcher and not stored_launcher.is_installed()) or str(asked.get("debug")).lower() == "true":
+        kept.pop("launcher", None)
+    if asked.get("inference") == "learner" and not (stored_launcher and stored_launcher.has_inference_server):
+        kept.pop("launcher", None)  # That flag implies a launcher of its own.
+    for owner, each in LAUNCHERS.items():
+        if asked.get("launcher", kept.get("launcher")) != owner:
+            kept = {name: value for name, value in kept.items() if name not in each.own_settings}
+    launcher = LAUNCHERS.get(str(asked.get("launcher", kept.get("launcher"))))
+    if not (launcher and launcher is stored_launcher):
+        kept.pop("inference", None)  # Each launcher has its own default.
+    if kept.get("actors") == 0 and "port" not in kept:
+        del kept["actors"]
+    was_in_run_folder = str(kept.get("dataset")).endswith(f"/{OWN_DATASET}")
+    if was_in_run_folder and (out / OWN_DATASET).exists() and not Path(kept["dataset"]).exists():
+        kept["dataset"] = str(out / OWN_DATASET)  # The run folder has moved.
+    return kept
 
 
 def _agent_and_env(out: Path, description: Mapping[str, Any], agent: Any, env: Any) -> tuple[Any, Any]:
@@ -46,14 +123,12 @@ def _agent_and_env(out: Path, description: Mapping[str, Any], agent: Any, env: A
 def _init_program(job: Job, config: Any) -> str:
     """The program that makes the initial state. A setting that changes it can have no effect on a resume."""
     init = dataclasses.replace(job, config=config).agent().init
-    return (
-        jax.jit(lambda key: fused_update.without_weak_types(init(key))).lower(seeds.random_key(0)).as_text()
-    )
+    return jax.jit(lambda key: trees.without_weak_types(init(key))).lower(seeds.random_key(0)).as_text()
 
 
-def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedCheckpoint) -> None:
+def _check_changes(job: Job, experiment: Experiment, saved: run_supervisor.VerifiedCheckpoint) -> None:
     """Refuses a change that the checkpoint does not fit, or that could no longer have any effect."""
-    saved_settings = stored_settings.at_checkpoint(saved)
+    saved_settings = settings_at_checkpoint(saved)
     for name, asked in {"seed": job.run.seed, **job.env.rules._asdict()}.items():
         if saved_settings[name] not in (asked, getattr(job.run, name)):
             was = fields.spell(saved_settings[name])
@@ -62,7 +137,7 @@ def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedChe
         raise UsageError("init_from cannot change on a resume. It is for a new run.")
     if json.loads(json.dumps(job.env.describe_spaces())) != saved.manifest["spaces"]:
         raise UsageError(f"The environment's spaces are not those that {job.out} was trained on.")
-    before = stored_settings.config_at_checkpoint(job, saved)
+    before = config_at_checkpoint(job, saved)
     changed = {
         name: value
         for name in fields.hints(before)
@@ -75,9 +150,7 @@ def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedChe
                     f"agent.{name} cannot change on a resume, since it shapes the state that a run "
                     f"starts with. It was {fields.spell(value)}."
                 )
-    checkpoint.read_state(
-        saved.folder, jax.eval_shape(fused_update.without_weak_types, experiment.state_shapes)
-    )
+    checkpoint.read_state(saved.folder, jax.eval_shape(trees.without_weak_types, experiment.state_shapes))
     done = experiment.plan.position(saved.manifest["env_steps"], saved.manifest["updates"])
     if saved_settings["steps"] != experiment.plan.steps < done:
         raise UsageError(f"steps is the new total, and the run has already done {done:,}.")
@@ -85,7 +158,9 @@ def _check_changes(job: Job, experiment: Experiment, saved: recovery.VerifiedChe
 
 def _mention_changed_defaults(job: Job, description: Mapping[str, Any]) -> None:
     """A run keeps only the settings that it has stored. One of format 1 began with other defaults for PPO."""
-    may_use_ppo = not catalogue.is_built_in(job.agent_name) and catalogue.module_of("ppo") in sys.modules
+    may_use_ppo = (
+        not agent_lookup.is_built_in(job.agent_name) and agent_lookup.module_of("ppo") in sys.modules
+    )
     if (
         description["format"] == 1
         and may_use_ppo
@@ -107,21 +182,21 @@ def finished_result(job: Job, plan: Plan) -> Result | None:
 
 
 def _result_if_finished(
-    job: Job, experiment: Experiment, saved: recovery.VerifiedCheckpoint | None
+    job: Job, experiment: Experiment, saved: run_supervisor.VerifiedCheckpoint | None
 ) -> Result | None:
     """The stored result, if there is nothing left to do."""
     if (result := finished_result(job, experiment.plan)) is None or saved is None:
         return None
     spent = experiment.plan.position(result.env_steps, result.updates) >= experiment.plan.steps
     hint = "Give a larger --steps" if spent else "Give a higher --stop-at-return, or none,"
-    if stored_settings.changes(stored_settings.at_checkpoint(saved), job):
+    if changed_settings(settings_at_checkpoint(saved), job):
         say("The changed settings are not stored, since nothing is left to run.")
     say(f"{job.out} has already finished. {hint} to go on.")
     # The policy is that of the stored settings, whatever changes were asked for.
-    if (config := stored_settings.config_at_checkpoint(job, saved)) != job.config:
+    if (config := config_at_checkpoint(job, saved)) != job.config:
         job = dataclasses.replace(job, config=config)
         experiment = job.experiment()
-    return rebuilding.ensure_policy(job, experiment, saved.folder, result)
+    return policy_writer.ensure_policy(job, experiment, saved.folder, result)
 
 
 def resume(
@@ -133,10 +208,10 @@ def resume(
     if arrays is not None:
         say("The run goes on with the dataset that it has stored, not with the arrays given.")
     with run_folder.locked(out):
-        given = overrides.as_layer(config)
+        given = settings_file.as_layer(config)
         asked = {**given[0], **flags}
-        saved = recovery.latest_checkpoint(out)
-        stored = stored_settings.still_valid(out, stored_settings.of_the_run(out, saved), asked)
+        saved = run_supervisor.latest_checkpoint(out)
+        stored = still_valid(out, settings_of_the_run(out, saved), asked)
         needed = [
             *([] if agent else trust.code_in_agent(description)),
             *([] if env else trust.code_in_env(description)),
@@ -145,11 +220,11 @@ def resume(
         ]
         trust.admit(out, description, needed, is_trusted)
         agent, env = _agent_and_env(out, description, agent, env)
-        in_file = stored_settings.in_folder(out, saved, agent)
-        stored = stored_settings.still_valid(out, in_file, asked)
+        in_file = settings_in_folder(out, saved, agent)
+        stored = still_valid(out, in_file, asked)
         layers = [(stored, f"{out / 'config.toml'}: "), given, (flags, "")]
         spaces = saved.manifest["spaces"] if saved else None
-        env_changes = callback.read(out)
+        env_changes = callback.read_curriculum(out)
         prepare = functools.partial(
             preflight.prepare, saved_spaces=spaces, has_curriculum=caller.has_curriculum or bool(env_changes)
         )
@@ -170,7 +245,7 @@ def resume(
 
 
 def reopen(
-    prepared: preflight.Prepared, saved: recovery.VerifiedCheckpoint | None, in_file: Mapping[str, Any]
+    prepared: preflight.Prepared, saved: run_supervisor.VerifiedCheckpoint | None, in_file: Mapping[str, Any]
 ) -> training.Opened | Result:
     """A job in a locked run folder, ready to go on. If nothing is left to do, it is the run's Result."""
     if prepared.job.has_trust_region and saved and not checkpoint.has_trust_region(saved.manifest):
@@ -182,13 +257,13 @@ def reopen(
     if result := _result_if_finished(job, experiment, saved):
         return result
     training.check_launch(job)
-    if changes := stored_settings.changes(stored_settings.at_checkpoint(saved) if saved else in_file, job):
+    if changes := changed_settings(settings_at_checkpoint(saved) if saved else in_file, job):
         say(f"Changed {changes}.")
     if saved is not None:
         run_folder.note_checkpoint(job.out)
 
     def find_start(state: RunState) -> StartPoint:
-        start = recovery.rewind(saved, job, experiment, state)
+        start = run_supervisor.rewind(saved, job, experiment, state)
         state.writer.add_to_history("resume", changed=changes)
         return start
 

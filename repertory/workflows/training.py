@@ -14,21 +14,20 @@ from repertory.data.datasets.columns import FIELDS
 from repertory.job.job import Job
 from repertory.job.resolve import OWN_DATASET
 from repertory.launch.launchpad.serving import Announcer
-from repertory.launch.records import bottleneck, live_folder
-from repertory.launch.records.callback import Caller
 from repertory.launch.registry import LAUNCHERS, LauncherModule
-from repertory.launch.runs.init_from import adopting
-from repertory.launch.settings import overrides
+from repertory.launch.supervision import display
 from repertory.launch.supervision.run_state import RunState
 from repertory.launch.supervision.run_supervisor import Launch
 from repertory.launch.supervision.signals import StopSignals, end_process
+from repertory.runtime import files
 from repertory.runtime.console import say
 from repertory.settings import fields, settings_file
 from repertory.store import checkpoint, run_folder
+from repertory.store.callback import Caller
 from repertory.store.checkpoint import StartPoint
 from repertory.store.result import Result, RunFailed
 from repertory.workflows import preflight
-from repertory.workflows.init_from import starting
+from repertory.workflows.init_from import source_run, starting
 from repertory.workflows.preflight import Prepared
 from repertory.workflows.report import writing
 
@@ -63,7 +62,7 @@ def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any],
     """Runs `repertory.train`, whose docstring gives the arguments."""
     (flags, arrays), out = split_dataset(flags), run_folder.choose(out, agent, env)
     run_folder.check_free(out, None if arrays is None else OWN_DATASET)
-    layers = adopting.with_source_settings(agent, [overrides.as_layer(config), (flags, "")], say)
+    layers = source_run.with_source_settings(agent, [settings_file.as_layer(config), (flags, "")], say)
     prepared = preflight.prepare(agent, env, out, layers, say, arrays, has_curriculum=caller.has_curriculum)
     check_launch(prepared.job)
     with opening(prepared, arrays) as opened:
@@ -107,8 +106,8 @@ class _Recorded:
         self._opened, self._caller, self._is_one_of_many = opened, caller, is_one_of_many
         self._result: Result | None = None
         job, experiment, _ = opened.prepared
-        run_folder.write_description(dataclasses.replace(job, out=live_folder.location(job.out)))
-        with run_folder.writing(live_folder.location(job.out)):
+        run_folder.write_description(dataclasses.replace(job, out=files.live_location(job.out)))
+        with run_folder.writing(files.live_location(job.out)):
             (job.out / "logs").mkdir(exist_ok=True)
             (job.out / "result.json").unlink(missing_ok=True)
             _say_start(opened.verb, opened.prepared)
@@ -154,7 +153,7 @@ class _Recorded:
             checkpoint.clear_unfinished(out / "checkpoints")
             # After a signal, many seeds' reports would hold up the exit, and their sweep has one of its own.
             if not (signals.repeated or (signals.received and self._is_one_of_many)):
-                write_report([live_folder.location(out)], None)
+                write_report([files.live_location(out)], None)
         return self._result
 
 
@@ -193,7 +192,7 @@ def launch_together(runs: Sequence[tuple[Opened, Caller]]) -> list[Result | RunF
         recorded = []
         for opened, caller in runs:
             prepared = opened.prepared
-            out = stack.enter_context(live_folder.following(prepared.job.out))
+            out = stack.enter_context(files.following_folder(prepared.job.out))
             opened = opened._replace(
                 prepared=prepared._replace(job=dataclasses.replace(prepared.job, out=out))
             )
@@ -228,12 +227,12 @@ def _say_start(verb: str, prepared: Prepared) -> None:
         actors = f"{run.envs_per_actor} envs"
     actors += ", acting in the learner" * job.acts_in_learner
     actors += f", open on port {run.port}" if run.port else ""
-    say(f"{verb} {job.title} for {budget} ({run.launcher}, {actors}) into {live_folder.location(job.out)}")
+    say(f"{verb} {job.title} for {budget} ({run.launcher}, {actors}) into {files.live_location(job.out)}")
 
 
 def _say_end(prepared: Prepared, state: RunState, result: Result) -> None:
     if state.writer.time_shares:
-        say(bottleneck.advice(state.writer.time_shares, fields.hints(prepared.job.config)))
+        say(display.bottleneck_advice(state.writer.time_shares, fields.hints(prepared.job.config)))
     steps = "" if prepared.experiment.plan.offline else f"{result.env_steps:,} steps and "
     score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
     done = f"{steps}{result.updates:,} updates"

@@ -18,9 +18,8 @@ from repertory.envs.adapters import jax_libraries
 from repertory.envs.adapters.jax_libraries import JaxEnvFactory
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.maker import EnvMaker
-from repertory.launch.base import output_files
-from repertory.launch.base.user_errors import as_usage_error
-from repertory.runtime import file_io
+from repertory.runtime import file_io, files
+from repertory.runtime.user_code import as_usage_error
 from repertory.workflows import scoring
 
 # Browsers slow down a GIF with a higher frame rate, and all of its frames are held in memory.
@@ -125,7 +124,7 @@ def film(file: Path, **how: Any) -> dict[str, Any]:
     kind, module = _KINDS[file.suffix.lower()]
     if importlib.util.find_spec(module) is None:
         raise UsageError("--video needs the extra `video`: pip install '.[video]' in a clone.")
-    output_files.check(file, file.suffix.lower(), "a video")
+    files.check_output(file, file.suffix.lower(), "a video")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if os.name == "posix" and os.uname().sysname == "Linux" and not os.environ.get("DISPLAY"):
@@ -146,6 +145,6 @@ def film(file: Path, **how: Any) -> dict[str, Any]:
         return _Filming(env, filmed[0])
 
     scores = scoring.score(**how, wrap=wrap, adapt=_rendering)
-    with output_files.writing(file):
+    with files.writing_output(file):
         file_io.write(file, filmed[0].film.finish())
     return scores

@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 import repertory
 from repertory.envs import masks
-from repertory.launch.lookup import catalogue
+from repertory.job import agent_lookup
 from repertory.workflows import preflight
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -49,10 +49,10 @@ def train(agent, env, out, steps=None, where=None, goal=None, **config):
 
 @pytest.mark.slow
 @pytest.mark.ci
-@pytest.mark.parametrize("name", catalogue.AGENTS)
+@pytest.mark.parametrize("name", agent_lookup.AGENTS)
 def test_a_users_copy_of_its_file_passes_the_checks_before_a_run(name, tmp_path):
     """Those trace the update of a user's agent, and refuse it for any error."""
-    original = Path(importlib.import_module(catalogue.module_of(name)).__file__)
+    original = Path(importlib.import_module(agent_lookup.module_of(name)).__file__)
     copy, env = shutil.copy(original, tmp_path / f"my_{original.name}"), "CartPole-v1"
     env = "Pendulum-v1" if name in (*harness.CONTINUOUS, "td3-bc") else env
     data = pin.random_play(env, 600) | {"rewards": np.ones(600)} if name in harness.OFFLINE else None
@@ -63,7 +63,7 @@ def test_a_users_copy_of_its_file_passes_the_checks_before_a_run(name, tmp_path)
 
 
 def test_none_is_left_out():
-    assert {*STEPS, *harness.OFFLINE} == set(catalogue.AGENTS)  # Those are in test_offline.
+    assert {*STEPS, *harness.OFFLINE} == set(agent_lookup.AGENTS)  # Those are in test_offline.
 
 
 @pytest.mark.parametrize(

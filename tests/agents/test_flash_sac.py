@@ -13,9 +13,9 @@ import pytest
 from gymnasium import spaces
 
 import repertory
+from repertory import cli
 from repertory.agents import flash_sac
 from repertory.core import Chunk, Context, Task
-from repertory.launch import cli
 
 pytestmark = pytest.mark.current
 KEY = jax.random.PRNGKey(0)

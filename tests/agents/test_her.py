@@ -15,9 +15,9 @@ import repertory
 from repertory.agents import her
 from repertory.core import Agent, Policy, Replay, Report
 from repertory.core.hindsight import Episode, GoalFunctions, Stretch
-from repertory.core.loops.rollout import Rollout
-from repertory.core.run.node import Node
 from repertory.loops import relabelling
+from repertory.loops.actor import Rollout
+from repertory.runtime.nodes import Node
 
 pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

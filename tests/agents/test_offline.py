@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 import repertory
-from repertory.launch import cli
+from repertory import cli
 
 
 def aiming(count, noise=0.0):

@@ -78,7 +78,7 @@ def test_a_built_in_agent_uses_only_public_names(file):
     [
         ("from repertory.core.returns import _anything", "repertory.core.returns._anything"),
         ("from repertory.core import config as common\ncommon.pydantic", "repertory.core.config.pydantic"),
-        ("from repertory.envs.masks import KEY", "repertory.envs.masks.KEY"),
+        ("from repertory.core.spaces import pick", "repertory.core.spaces.pick"),
     ],
 )
 def test_the_search_finds_each_way_to_use_a_private_name(source, found):

@@ -15,7 +15,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from repertory.launch import cli
+from repertory import cli
 from repertory.launch.launchpad import joining, tls
 
 DOCKER = harness.ROOT / "docker"
@@ -73,7 +73,7 @@ def compose():
 @pytest.mark.reverb
 def test_composes_commands_train_outside_a_container(tmp_path):
     services, port = compose(), harness.free_port()
-    (tmp_path / "key").write_bytes(tls.generate())
+    (tmp_path / "key").write_bytes(tls.generate_key())
     learner, actor = (
         [
             re.sub(
@@ -117,7 +117,7 @@ def slurm_job(folder, *words, srun='shift; exec "$@" --actors 1 --patience 20'):
 @pytest.mark.reverb
 def test_the_slurm_script_trains_custom_code_with_the_users_key_and_folder(tmp_path):
     kwargs = json.dumps({"seeds": str(tmp_path / "seeds")})
-    (tmp_path / "key").write_bytes(tls.generate())
+    (tmp_path / "key").write_bytes(tls.generate_key())
     flags = ["--env-kwargs", kwargs, "--key", "key", "--steps", "500", "--out", "a"]
     with slurm_job(tmp_path, harness.TICKER, PACED, *flags) as job:
         said = job.communicate(timeout=200)[1]

@@ -11,10 +11,10 @@ import harness
 import pytest
 from gymnasium.spaces import Discrete
 
+from repertory import cli
 from repertory.cli import dispatch
 from repertory.envs.spec import EnvInfo
-from repertory.launch import cli
-from repertory.launch.lookup import catalogue
+from repertory.job import agent_lookup
 from repertory.settings import fields
 from repertory.settings.run_settings import RunSettings
 from repertory.workflows import defaults
@@ -64,11 +64,13 @@ def flags_in(text):
 
 
 def config_of(name):
-    return importlib.import_module(catalogue.module_of(name)).Config()
+    return importlib.import_module(agent_lookup.module_of(name)).Config()
 
 
 def agent_fields():
-    return {field for name in [*catalogue.AGENTS, *catalogue.ADD_ONS] for field in vars(config_of(name))}
+    return {
+        field for name in [*agent_lookup.AGENTS, *agent_lookup.ADD_ONS] for field in vars(config_of(name))
+    }
 
 
 @each([page for page in PAGES if "<!-- generated:" in page.read_text()])
@@ -92,12 +94,6 @@ def test_every_source_path_exists(page):
     folders = "repertory|core|launch|agents|tests|scripts|examples|benchmarks|docker|docs"
     for path in re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/.-]*[\w/]", page.read_text()):
         assert "VERSION" in path or (ROOT / path).exists() or (ROOT / "repertory" / path).exists(), path
-
-
-def test_the_map_has_every_folder():
-    text = (ROOT / "docs/architecture.md").read_text()
-    for init in ROOT.glob("repertory/*/*/__init__.py"):
-        assert f"| `{init.parent.relative_to(ROOT / 'repertory')}/` |" in text
 
 
 @each(MANUAL)

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 import repertory
+from repertory import cli
 from repertory.core import Chunk
 from repertory.data.replay import saved_replay
-from repertory.launch import cli
-from repertory.launch.lookup import agent_names, catalogue
+from repertory.job import agent_lookup
 
 EXAMPLES = harness.ROOT / "examples"
 MUNCHAUSEN = f"{EXAMPLES / 'custom_loss.py'}:make_agent"
@@ -30,7 +30,7 @@ def test_examples_use_public_names_alone():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("repertory"):
                 names = {each.name for each in node.names}
                 public = (
-                    [name.replace("-", "_") for name in catalogue.AGENTS]
+                    [name.replace("-", "_") for name in agent_lookup.AGENTS]
                     if node.module == "repertory.agents"
                     else None
                 )
@@ -39,7 +39,7 @@ def test_examples_use_public_names_alone():
 
 
 def test_the_munchausen_loss_has_the_value_worked_out_by_hand():
-    loss = agent_names.find_agent(MUNCHAUSEN).keywords["loss"]
+    loss = agent_lookup.find_agent(MUNCHAUSEN).keywords["loss"]
     one = np.ones((1, 1), np.float32)
     obs = np.float32([[[0.0, 0.03], [1.0, 1.0]]])  # The target's values are the observation itself.
     batch = Chunk(obs, np.zeros((1, 2), bool), np.int32([[0]]), one, one < 0, (), one, ())

@@ -1,36 +1,22 @@
 """The folders say what belongs in them. `make lint` holds the order of their imports."""
 
-import ast
 import re
 import typing
 
 import harness
-import pytest
 import tomlkit
 
 from repertory.launch.registry import LAUNCHERS
 from repertory.settings.run_settings import RunSettings
 
 PACKAGE = harness.ROOT / "repertory"
-FOLDERS = sorted({file.parent.relative_to(PACKAGE) for file in PACKAGE.glob("*/*/**/*.py")})
 
 
-def docstring(folder):
-    return " ".join(ast.get_docstring(ast.parse((PACKAGE / folder / "__init__.py").read_text())).split())
-
-
-@pytest.mark.parametrize("folder", FOLDERS, ids=str)
-def test_a_folder_says_what_it_may_import_and_stays_small(folder):
-    assert "may import" in docstring(folder)
-    assert len(list((PACKAGE / folder).glob("[a-z]*.py"))) <= 15
-
-
-def test_launchs_own_list_of_its_folders_is_in_the_order_that_is_enforced():
-    contracts = tomlkit.parse((harness.ROOT / "pyproject.toml").read_text())["tool"]["importlinter"][
-        "contracts"
-    ]
-    (layers,) = [each["layers"] for each in contracts if each.get("containers") == ["repertory.launch"]]
-    assert re.findall(r"(?m)^    (\w+)", (PACKAGE / "launch/__init__.py").read_text()) == layers
+def test_the_manual_lists_the_folders_in_the_order_that_is_enforced():
+    settings = tomlkit.parse((harness.ROOT / "pyproject.toml").read_text())
+    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
+    listed = re.findall(r"(?m)^\| `(\w+)/` \|", (harness.ROOT / "docs/architecture.md").read_text())
+    assert listed == [layer for layer in layers if (PACKAGE / layer).is_dir()]
 
 
 def test_each_folder_of_tests_mirrors_one_of_the_package():

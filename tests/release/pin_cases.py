@@ -14,7 +14,7 @@ import awkward_envs
 import numpy as np
 
 import repertory
-from repertory.launch import cli
+from repertory import cli
 
 REPLAY = {"warmup": 32, "batch": 8, "capacity": 32, "pack": 2, "encoder": "flat", "replay_ratio": 1}
 ROUNDS = {"rollouts": 2, "length": 16, "learning_rate": 0.01}

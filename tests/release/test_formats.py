@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.launch import cli
+from repertory import cli
 
 FIXTURES = harness.FIXTURES
 DQN = FIXTURES / "launchpad-dqn-1"

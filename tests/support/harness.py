@@ -17,15 +17,15 @@ import numpy as np
 import psutil
 
 import repertory
-from repertory.core.acting import policy_step
-from repertory.core.run.node import Node
+from repertory.acting import policy_step
 from repertory.data.replay.in_memory import MemoryClient, MemoryServer
 from repertory.launch.processes.shared_memory import ReplayListener, SocketClient
-from repertory.launch.settings import overrides
 from repertory.loops.actor import Actor
 from repertory.loops.evaluator import evaluate
 from repertory.loops.learner import Learner
 from repertory.runtime import cleanup, file_io, seeds
+from repertory.runtime.nodes import Node
+from repertory.settings import settings_file
 from repertory.store import checkpoint
 from repertory.workflows import preflight, training
 
@@ -98,7 +98,7 @@ def train_from_a_bad_start(agent, env, goal=1, **options):
     """
     flags, arrays = training.split_dataset({**options, "launcher": "inline", "inference": None})
     out, config, _ = flags.pop("out"), flags.pop("config", None), flags.pop("callback", None)
-    layers = [overrides.as_layer(config), (flags, "")]
+    layers = [settings_file.as_layer(config), (flags, "")]
     built = preflight.prepare(agent, env, out, layers, lambda notice: None, arrays).experiment
     seed = next(
         (seed for seed, earned in enumerate(_untrained_returns(built)) if abs(earned - goal) > 0.25), None

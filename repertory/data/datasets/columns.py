@@ -1,13 +1,16 @@
-"""A dataset as named columns, each with one row for each step, and an account of what became of them."""
+"""A dataset as columns with standard names, one row for each step, and an account of what became of them."""
 
 import dataclasses
+import difflib
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from repertory.core import spaces
-from repertory.launch.base import memory_limit
+from repertory.core.errors import UsageError
+from repertory.runtime import machine
 
 FIELDS = (
     "observations",
@@ -90,4 +93,120 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def require_memory(size: float, steps: int) -> None:
     """Refuses to load a dataset that needs more bytes than are free."""
-    memory_limit.require(size, f"Loading the dataset's {steps:,} steps", free=True)
+    machine.require_memory(size, f"Loading the dataset's {steps:,} steps", free=True)
+
+
+# Other spellings, in order of preference. Case and punctuation are ignored.
+_SPELLINGS = {
+    "terminals": ["terminations", "terminated", "terminateds", "termination", "terms", "is_terminated"],
+    "timeouts": [
+        "truncations",
+        "truncated",
+        "truncateds",
+        "truncation",
+        "truncs",
+        "is_truncated",
+        "time_limit_truncated",
+    ],
+    "next_observations": [
+        "next_obs",
+        "next_observation",
+        "obs_next",
+        "new_obs",
+        "obs2",
+        "next_states",
+        "next_state",
+    ],
+    "action_masks": ["action_mask"],
+    "next_action_masks": ["next_action_mask"],
+    "rewards": ["reward", "rew", "rews"],
+}
+# Stable-Baselines3 sets these at every kind of end.
+_DONES = ("dones", "done")
+# These names do not say reliably whether an episode terminated or was truncated.
+_AMBIGUOUS_ENDS = (*_DONES, "terminal", "is_terminal", "is_last", "timeout", "episode_starts")
+# These may show ends that the two flags do not, but need not.
+_OTHER_ENDS = ("episode_ends", "is_first", "not_done")
+# These are spelled like an optional field, and are known to mean something else.
+_SOMETHING_ELSE = ("obs", "observation", "action", "state", "states", "next_action", "next_actions")
+_NEAR = 0.85
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def _heads(columns: Columns) -> list[str]:
+    """The names of the top-level fields that are not standard ones."""
+    return sorted({name.partition("/")[0] for name in columns.fields} - set(FIELDS))
+
+
+def _spelled(columns: Columns, spellings: list[str] | tuple[str, ...]) -> str | None:
+    heads = _heads(columns)
+    return next((head for each in spellings for head in heads if _plain(head) == _plain(each)), None)
+
+
+def _rename(columns: Columns, head: str, field: str) -> None:
+    for name in columns.under(head):
+        renamed = field + name[len(head) :]
+        columns.fields[renamed], columns.origins[renamed] = columns.fields.pop(name), name
+
+
+def _terminals_from_dones(columns: Columns) -> None:
+    """With `timeouts` beside them, `dones` are not ambiguous: those that are no timeout are terminations."""
+    head, timeouts = _spelled(columns, _DONES), columns.fields.get("timeouts")
+    dones = columns.fields.get(head or "")
+    if "terminals" in columns.fields or dones is None or timeouts is None or dones.shape != timeouts.shape:
+        return
+    del columns.fields[str(head)]
+    columns.fields["terminals"] = Column(
+        dones.shape, dones.dtype, lambda: np.where(timeouts.read() != 0, dones.dtype.type(0), dones.read())
+    )
+    columns.origins["terminals"] = f"{head} minus timeouts"
+
+
+def _refuse_near_misses(columns: Columns) -> None:
+    missing = [field for field in _SPELLINGS if not columns.under(field)]
+    if {"terminals", "timeouts"} & set(missing) and (head := _spelled(columns, _AMBIGUOUS_ENDS)):
+        raise UsageError(
+            f"The dataset has {head!r}, which is not read, since it does not say how an episode ends. "
+            "Give 'terminals' for episodes that terminate, and 'timeouts' for those that are cut short. "
+            "If 'dones' marks both kinds, it is enough to add 'timeouts'."
+        )
+    wanted = {_plain(each): field for field in missing for each in (field, *_SPELLINGS[field])}
+    spellings = [each for field in FIELDS for each in (field, *_SPELLINGS.get(field, ()))]
+    known = [_plain(each) for each in (*spellings, *_SOMETHING_ELSE)]
+    for head in _heads(columns):
+        nearest = difflib.get_close_matches(_plain(head), known, n=1, cutoff=_NEAR)
+        if nearest and nearest[0] in wanted and not _is_successor_of_unused(columns, head):
+            raise UsageError(
+                f"The dataset has {head!r} and no {wanted[nearest[0]]!r}. "
+                "Rename the field if that is what it holds, and otherwise leave it out."
+            )
+
+
+def _is_successor_of_unused(columns: Columns, head: str) -> bool:
+    """Beside `states`, which are then a simulator's own, `next_states` are not observations."""
+    return (
+        _plain(head).startswith("nextstate")
+        and _spelled(columns, [_plain(head).removeprefix("next")]) is not None
+    )
+
+
+def standardise_names(columns: Columns) -> None:
+    """Renames the fields that have another known spelling, and refuses those that only come near to one."""
+    for field, spellings in _SPELLINGS.items():
+        head = None if columns.under(field) else _spelled(columns, [field, *spellings])
+        if head and not _is_successor_of_unused(columns, head):
+            _rename(columns, head, field)
+    for name in [
+        each for each in columns.under("info", "infos") if _plain(each).endswith("timelimittruncated")
+    ]:
+        if "timeouts" not in columns.fields:
+            columns.fields["timeouts"], columns.origins["timeouts"] = columns.fields.pop(name), name
+    _terminals_from_dones(columns)
+    _refuse_near_misses(columns)
+    if "timeouts" not in columns.fields and (head := _spelled(columns, _OTHER_ENDS)):
+        columns.notices.append(
+            f"{head!r} is not read. If any episode is cut short, mark its end in 'timeouts'."
+        )

@@ -17,8 +17,7 @@ import numpy as np
 
 from repertory.core.errors import UsageError, one_line
 from repertory.data.datasets import buffers, minari_files
-from repertory.data.datasets.columns import Column, Columns, flatten
-from repertory.launch.datasets import field_names
+from repertory.data.datasets.columns import Column, Columns, flatten, standardise_names
 from repertory.runtime import file_io
 
 FORMAT = 1
@@ -137,7 +136,7 @@ def opened(source: Any) -> Iterator[Columns]:
             if "repertory_spaces" in fields:
                 described = json.loads(str(fields.pop("repertory_spaces").read()))
             columns = Columns(fields, described)
-            field_names.standardise(columns)
+            standardise_names(columns)
             buffers.to_steps(columns)
             yield columns
     except UsageError:

@@ -18,8 +18,7 @@ from repertory.core.errors import UsageError
 from repertory.data.datasets import convert
 from repertory.data.datasets.columns import Column, Columns, column_name, flatten
 from repertory.envs.space_json import describe_spaces, to_json
-from repertory.launch.datasets import infer_spaces
-from repertory.store import named_code
+from repertory.runtime import console
 
 _FIELD_OF_SPACE = {"observation_space": "observations", "action_space": "actions"}
 _METADATA, _EPISODES = "metadata.json", "main_data.hdf5"
@@ -99,7 +98,7 @@ def _refusal(folder: Path, metadata: Mapping[str, Any], missing: list[str]) -> U
     return UsageError(
         f"{folder / _METADATA} has no {' and no '.join(missing)}, and the data does not show it. Minari "
         f"would find it by running this, so nothing was run:\n"
-        f"  env_spec: {named_code.inert(metadata.get('env_spec'))}\n"
+        f"  env_spec: {console.inert(metadata.get('env_spec'))}\n"
         "--trust is for run folders only. If you trust that code, open the dataset in Python, and pass it as "
         f"dataset=minari.MinariDataset({str(folder)!r})."
     )
@@ -129,5 +128,5 @@ def from_folder(minari: ModuleType, folder: Path, stack: contextlib.ExitStack) -
     (view / _EPISODES).symlink_to((folder / _EPISODES).absolute())
     columns = from_dataset(minari.MinariDataset(view))
     convert.check_size(columns)
-    inferred = {name: to_json(infer_spaces.space_of(columns, _FIELD_OF_SPACE[name])) for name in missing}
+    inferred = {name: to_json(convert.space_of(columns, _FIELD_OF_SPACE[name])) for name in missing}
     return Columns(columns.fields, {**(columns.spaces or {}), **inferred})

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from repertory.core.chunk import Array, Chunk
-from repertory.core.replay.priorities import PriorityScale
 from repertory.data.item_layout import ItemLayout
 from repertory.data.replay import saved_replay
-from repertory.data.replay.service import Table
+from repertory.data.replay.service import PriorityScale, Table
 
 _BLOCK = 128
 

@@ -1,4 +1,8 @@
-"""Makes Reverb's server listen on Unix sockets, so that it never opens a TCP port.
+"""Reverb's C++ server and client: loaded without TensorFlow, and made to listen on Unix sockets only.
+
+`import reverb` imports all of TensorFlow, which costs each node 2 s and 280 MB. The C++ extension needs only
+TensorFlow's shared library. Reverb's Python wrappers also double the cost of writing, and fetch only one item
+for each round trip. Bypassing them is safe because Reverb's version is pinned exactly.
 
 Reverb listens at `[::]:PORT`, which is every interface, and has no option for another address. So two texts
 in this process's loaded copy of its extension are replaced for a while. The file on disk is not changed.
@@ -13,12 +17,40 @@ in this process's loaded copy of its extension are replaced for a while. The fil
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from repertory.core.errors import UsageError
+from repertory.runtime import process_setup
+
+
+def _folder(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"No module named {package!r}", name=package)
+    return Path(spec.origin).parent
+
+
+def _load_extension() -> Any:
+    # Use Reverb's own module name, so that an `import reverb`, before or after, shares this copy.
+    name = "reverb.libpybind"
+    if name not in sys.modules:
+        process_setup.preload_libpython()
+        ctypes.CDLL(str(_folder("tensorflow") / "libtensorflow_framework.so.2"))
+        spec = importlib.util.spec_from_file_location(name, _folder("reverb") / "libpybind.so")
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+reverb = _load_extension()
+
 
 # The "ports" of a server's two sockets: one for its own process, and one for all others.
 OWN, SHARED = 1, 2
@@ -40,7 +72,7 @@ def _refusal(reason: str) -> UsageError:
 @functools.cache
 def _address_of(text: bytes) -> int:
     """Where a C string of the extension is in memory."""
-    from repertory.core.replay.reverb_extension import reverb  # A launcher needs only `path_in`.
+    pass  # A launcher needs only `path_in`.
 
     contents, whole = Path(reverb.__file__).read_bytes(), b"\0" + text + b"\0"
     if contents.count(whole) == 1:

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from repertory.core.replay.reverb_extension import reverb
-from repertory.core.storage.reverb_protos import TableInfo
 from repertory.data.replay import reverb_extension
-from repertory.data.replay.saved_replay import EXPERIENCE, ITEMS_PER_WRITER
+from repertory.data.replay.reverb_extension import reverb
+from repertory.data.replay.saved_replay import EXPERIENCE, ITEMS_PER_WRITER, TableInfo
 from repertory.data.replay.service import (
     MAX_EVENTS,
     ReplayRestarted,

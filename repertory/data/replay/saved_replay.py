@@ -1,4 +1,4 @@
-"""The replay in a checkpoint. It is read without the service that saved it, and Reverb writes its own.
+"""The replay in a checkpoint, which is read without the service that saved it, and Reverb's protobufs.
 
 Reverb's own restore is not used. It would bring back old events and parameters, and silently override a
 changed capacity or rate limiter.
@@ -13,8 +13,47 @@ from typing import Any
 
 import cramjam
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from repertory.core.storage import reverb_protos
+_SCHEMA = {
+    "Calls": {"completed": (2, "int64")},
+    "Limiter": {"inserts": (5, "Calls"), "samples": (6, "Calls")},
+    "TableInfo": {"limiter": (5, "Limiter"), "size": (7, "int64"), "name": (8, "string")},
+    "Tensor": {"content": (4, "bytes")},
+    "Data": {"tensor": (1, "Tensor")},
+    "Chunk": {"key": (1, "uint64"), "data": (5, "Data")},
+    "Slice": {"chunk_key": (1, "uint64")},
+    "Column": {"slice": (1, "Slice")},
+    "Trajectory": {"column": (1, "Column")},
+    "Time": {"seconds": (1, "int64"), "nanos": (2, "int32")},
+    "Item": {
+        "table": (2, "string"),
+        "priority": (5, "double"),
+        "inserted_at": (7, "Time"),
+        "trajectory": (8, "Trajectory"),
+    },
+}
+
+
+def _classes(*names: str) -> list[Any]:
+    kinds: Any = descriptor_pb2.FieldDescriptorProto
+    file, pool = descriptor_pb2.FileDescriptorProto(name="reverb.proto"), descriptor_pool.DescriptorPool()
+    for message_name, fields in _SCHEMA.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, kind) in fields.items():
+            field = message.field.add(name=name, number=number, label=kinds.LABEL_OPTIONAL)
+            if kind in _SCHEMA:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(kinds, f"TYPE_{kind.upper()}")
+    pool.Add(file)
+    factory: Any = message_factory  # Its interface changed in protobuf 4.
+    build = getattr(factory, "GetMessageClass", None) or factory.MessageFactory(pool).GetPrototype
+    return [build(pool.FindMessageTypeByName(name)) for name in names]
+
+
+TableInfo, Chunk, Item = _classes("TableInfo", "Chunk", "Item")
+
 
 EXPERIENCE = "experience"  # The prefix of the experience table's name, on a server and in its files.
 ITEMS, PRIORITIES = "items.npy", "priorities.npy"
@@ -84,7 +123,7 @@ def _reverb_items(folder: Path) -> list[tuple[int, float]]:
             item.trajectory.column.slice.chunk_key,
             item.priority,
         )
-        for item in _records(folder / "items.tfrecord", reverb_protos.Item)
+        for item in _records(folder / "items.tfrecord", Item)
         if item.table.startswith(EXPERIENCE)
     ]
     return [(key, priority) for _, _, key, priority in sorted(found)]
@@ -104,10 +143,7 @@ def blocks(folder: Path, newest: int, item_bytes: int) -> Iterator[tuple[np.ndar
             yield np.array(items[start : start + size]), priorities[start : start + size]
         return
     listed = _reverb_items(folder)[-newest:]
-    packed = {
-        chunk.key: chunk.data.tensor.content
-        for chunk in _records(folder / "chunks.tfrecord", reverb_protos.Chunk)
-    }
+    packed = {chunk.key: chunk.data.tensor.content for chunk in _records(folder / "chunks.tfrecord", Chunk)}
     for start in range(0, newest, size):
         keys, priorities = zip(*listed[start : start + size], strict=True)
         rows = [np.frombuffer(cramjam.snappy.decompress_raw(packed.pop(key)), np.uint8) for key in keys]

@@ -1,10 +1,82 @@
-"""The interface of the replay service. It carries experience, parameters and events, all as opaque bytes."""
+"""The replay service's interface, and the parameters and events that it carries beside experience."""
 
 import dataclasses
+import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+
+from repertory.core.chunk import Array, Tree
+
+
+def encode_message(header: Mapping[str, Any], payload: bytes = b"") -> bytes:
+    return json.dumps(header).encode() + b"\n" + payload
+
+
+def decode_message(message: bytes) -> tuple[dict[str, Any], bytes]:
+    header, _, payload = message.partition(b"\n")
+    return json.loads(header), payload
+
+
+def without_payload(message: bytes) -> bytes:
+    return message[: message.index(b"\n") + 1]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ParameterHeader:
+    """The header that the learner publishes in front of its parameters. The field names are JSON keys.
+
+    Attributes:
+        updates: the number of updates that produced these parameters, which is their version.
+        env_steps: the environment steps that actors have reported.
+        inserted: a count of inserted items whose steps are all included in `env_steps`.
+        priority: the priority that actors give to new items.
+        leases: in a synchronous round, the id of the actor assigned to each group of slots.
+        finished: whether these are the run's final parameters.
+        env_changes: a curriculum's changes to the actors' environments so far, from `changes.encode`.
+    """
+
+    updates: int
+    env_steps: int
+    inserted: int
+    priority: float
+    leases: list[str]
+    finished: bool
+    env_changes: str = ""
+
+    def steps_at_most(self, inserted: int, rows_per_item: int) -> int:
+        """An upper bound on the run's steps at the time when the table has received `inserted` items."""
+        return self.env_steps + max(0, inserted - self.inserted) * rows_per_item
+
+
+_FLOOR = 1e-4
+_DECAY = 0.9
+
+
+def importance_weights(probabilities: Array, exponent: float, progress: Array) -> Array:
+    """(N P)^-beta, divided by the batch's largest. Beta rises from `exponent` to 1 over the run."""
+    return (probabilities / probabilities.min()) ** -(exponent + (1 - exponent) * progress)
+
+
+class PriorityScale(NamedTuple):
+    """Keeps new items' priorities on the same scale as the others', however large the task's errors are.
+
+    Warm-up items are inserted with priority 1, before any error is known. So errors are measured in units of
+    the first batch's largest error. Later items are inserted with the largest recent priority.
+    """
+
+    unit: Array = 0.0
+    for_new_items: Array = 1.0
+
+    def after(self, errors: Array) -> tuple[Array, "PriorityScale"]:
+        """Turns a batch's errors into priorities, and gives the scale that follows from them."""
+        xp = np if isinstance(errors, np.ndarray) else errors.__array_namespace__()
+        unit = xp.where(self.unit > 0, self.unit, errors.max())
+        priorities = errors / xp.where(unit > 0, unit, 1) + _FLOOR
+        return priorities, PriorityScale(unit, xp.maximum(_DECAY * self.for_new_items, priorities.max()))
+
 
 MAX_EVENTS = 4096
 
@@ -119,3 +191,30 @@ def check_priorities(priorities: np.ndarray | float) -> None:
     """Refuses NaN, which hangs a prioritised Reverb table permanently, and zero, which is never sampled."""
     if not np.all(np.isfinite(priorities) & (np.asarray(priorities) > 0)):
         raise ValueError("Priorities must be finite and above zero.")
+
+
+class Subscriber:
+    """Holds the learner's latest header and parameters. `header` is None until the learner has published."""
+
+    def __init__(self, client: Client, decode: Callable[[bytes], Tree]) -> None:
+        self._client, self._decode = client, decode
+        self._published = 0
+        self._params: Tree = None
+        self.header: ParameterHeader | None = None
+        self.payload = b""
+
+    def refresh(self) -> Status:
+        """Fetches the published message if it has changed, and returns the service's status."""
+        status = self._client.status()
+        if status.published != self._published:
+            fields, self.payload = decode_message(self._client.latest())
+            self.header, self._params = ParameterHeader(**fields), None
+            self._published = status.published  # This comes last, so that a failed fetch is tried again.
+        return status
+
+    @property
+    def params(self) -> Tree:
+        """The latest parameters as a tree, decoded on first use."""
+        if self._params is None:
+            self._params = self._decode(self.payload)
+        return self._params

@@ -98,7 +98,7 @@ def _default_device() -> Any:
 
 def on_host(env: "JaxEnv", count: int, seed: int) -> gymnasium.vector.VectorEnv:
     """A vector environment of `count` copies."""
-    from repertory.core.envs.jax_envs.on_host import JaxBatch
+    from repertory.envs.jax_batch import JaxBatch
 
     return JaxBatch(env, count, seed)
 

@@ -1,4 +1,4 @@
-"""Connecting to a run's Reverb server, and checking that both sides belong to the same run.
+"""Connecting to a run's Reverb server, across its restarts, and checking that it belongs to the same run.
 
 Besides experience and parameters, a server may have boards: tables that hold one JSON message each.
 """
@@ -9,7 +9,7 @@ import hashlib
 import json
 import secrets
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from repertory.core.errors import UsageError
@@ -92,3 +92,33 @@ def request_table(client: "ReverbClient", address: str, table: Table, tag: "Tag"
     if not client.has_board(TABLE_REQUESTS):
         raise UsageError(f"{address} is another run's server, where `repertory replay` was expected.")
     client.write_board(TABLE_REQUESTS, json.dumps({"table": dataclasses.asdict(table), "tag": tag}).encode())
+
+
+if TYPE_CHECKING:
+    from repertory.data.replay.reverb_service import ReverbClient
+    from repertory.launch.launchpad.forwarding import Tunnel
+
+
+class Poller:
+    """Keeps a connection from one poll to the next, since TLS handshakes would take CPU time from actors."""
+
+    def __init__(self, tunnel: "Tunnel") -> None:
+        self._tunnel = tunnel
+        self._kept: ReverbClient | None = None
+
+    @contextlib.contextmanager
+    def client(self) -> Iterator["ReverbClient"]:
+        """A client whose server has just answered. It is kept only if the block ends without an error.
+
+        Raises Unavailable if no server answers, and UsageError if the one that does can never be used.
+        """
+        client, self._kept = self._kept, None
+        try:
+            client = client or connect(self._tunnel.path)
+            client.status()
+        except Unavailable:
+            nobody = Unavailable(f"No learner answers at {self._tunnel.address}.")
+            raise self._tunnel.failure or nobody from None
+        with contextlib.closing(client):  # This closes its writers, and leaves it connected.
+            yield client
+        self._kept = client

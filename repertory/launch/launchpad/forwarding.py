@@ -18,12 +18,11 @@ from typing import TypeVar
 
 from repertory.core.errors import UsageError
 from repertory.data.replay.service import Unavailable
-from repertory.launch.base import addresses
-from repertory.launch.launchers.launchpad.tls_stream import TlsStream, hang_up, in_thread
-from repertory.launch.launchpad.tls import RunKey
+from repertory.launch.launchpad.tls import RunKey, TlsStream, hang_up, in_thread
 from repertory.launch.nodes import entry
 from repertory.runtime import cleanup
 from repertory.runtime.console import Say
+from repertory.settings import fields
 
 HANDSHAKE_SECONDS = 10.0
 MOST_HANDSHAKES = 128
@@ -50,7 +49,7 @@ def dial(address: str, key: RunKey, stack: contextlib.ExitStack) -> TlsStream:
     Raises Unavailable if a later attempt may succeed, and UsageError if none can.
     """
     try:
-        remote = stack.enter_context(socket.create_connection(addresses.split(address), _DIAL_SECONDS))
+        remote = stack.enter_context(socket.create_connection(fields.split_address(address), _DIAL_SECONDS))
         remote.settimeout(HANDSHAKE_SECONDS)
         return TlsStream(remote, key.client)
     except ssl.SSLCertVerificationError as error:

@@ -1,32 +1,179 @@
-"""`repertory join`: runs actors on this host, for a run that `repertory serve` has started on another."""
+"""`repertory join`: runs actors on this host, for a run that `repertory serve` has started on another.
+
+The description comes over the network, so it is treated as data: it never chooses code to import.
+"""
 
 import contextlib
+import dataclasses
+import json
 import math
 import secrets
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from repertory.core.errors import UsageError
-from repertory.core.run.node import JOINED_PREFIX
+from gymnasium.envs.registration import EnvSpec
+
+from repertory.core.errors import UsageError, one_line
+from repertory.data.replay.service import Unavailable
 from repertory.envs import names
+from repertory.envs.wrappers import short_name
+from repertory.job import agent_lookup
+from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.launch.base import addresses, cores
-from repertory.launch.launchpad import forwarding, tls
-from repertory.launch.lookup import agent_names
-from repertory.launch.multihost import joined_job
-from repertory.launch.multihost.server_monitor import ServerMonitor
-from repertory.launch.registry import LAUNCHERS
-from repertory.launch.supervision.child import Spawner
-from repertory.launch.supervision.restarts import Restarts
+from repertory.job.resolve import resolve
+from repertory.launch.launchpad import connection, forwarding, tls
+from repertory.launch.launchpad.connection import Poller
+from repertory.launch.launchpad.forwarding import Tunnel
+from repertory.launch.launchpad.serving import SHARED_SETTINGS
+from repertory.launch.supervision.run_supervisor import Restarts
 from repertory.launch.supervision.signals import StopSignals
-from repertory.launch.supervision.supervisor import Ending, NodeSupervisor, Watched
-from repertory.runtime import cleanup
+from repertory.launch.supervision.supervisor import Ending, NodeSupervisor, Spawner, Watched
+from repertory.runtime import cleanup, machine
 from repertory.runtime.console import say
-from repertory.runtime.nodes import Activity
-from repertory.store import run_folder
+from repertory.runtime.nodes import JOINED_PREFIX, Activity
+from repertory.runtime.user_code import as_usage_error
+from repertory.settings import fields
+from repertory.settings.run_settings import RunSettings
+from repertory.store import named_code, run_folder
 from repertory.store.checkpoint import StartPoint
+from repertory.store.result import RunFailed
+
+_FROM_SERVER = "The server's "
+
+
+def _servers_agent(name: Any) -> str:
+    if not agent_lookup.is_built_in(name):
+        raise UsageError("The run has a custom agent. Give it here too, with --agent file.py:factory.")
+    return str(name)
+
+
+def _servers_env(name: Any) -> EnvSpec:
+    if not (isinstance(name, str) and named_code.is_plain_id(name)):
+        raise UsageError("The run has a custom environment. Give it here too, with --env file.py:factory.")
+    try:
+        return names.registered_spec(name)
+    except UsageError as error:
+        raise UsageError(f"{error} If the run's environment is your own, give it with --env.") from error
+
+
+def _check_env_kwargs(sent: Any) -> None:
+    kwargs = fields.override(RunSettings(), {"env_kwargs": sent}, where=_FROM_SERVER).env_kwargs
+    if not named_code.is_harmless(kwargs):
+        raise UsageError(
+            f"The run's env_kwargs may name files or code: {json.dumps(kwargs)}. Give them with --env-kwargs."
+        )
+
+
+def joined_job(
+    description: Mapping[str, Any], out: Path, agent: str | None, env: str | None, own: Mapping[str, Any]
+) -> tuple[Job, Experiment]:
+    """`agent`, `env` and the settings in `own` are this host's choices, which replace the server's."""
+    try:
+        names = agent or _servers_agent(description["agent"]), env or _servers_env(description["env"])
+        shared = {name: description["settings"][name] for name in SHARED_SETTINGS}
+        digests, wrappers = dict(description["shapes"]), list(description["wrappers"])
+        facts: Any = {
+            name: bool(description[name]) for name in ("has_dataset", "has_curriculum", "skips_warmup")
+        }
+    except (LookupError, TypeError) as error:
+        raise UsageError(f"The server's description of its run is incomplete. {one_line(error)}") from error
+    if "env_kwargs" not in own:
+        _check_env_kwargs(shared["env_kwargs"])
+    if wrappers != [short_name(each) for each in own.get("wrapper", ())]:
+        raise UsageError(f"The run's wrappers are {wrappers}. Give the same here, each with --wrapper.")
+    actors_only = {**own, "eval_episodes": 0, "launcher": "launchpad"}
+    job = resolve(*names, out, [(shared, _FROM_SERVER), (actors_only, "")])
+    # An actor reads no dataset, but its agent must be built as the learner's is.
+    with as_usage_error("Cannot build the agent"):
+        job, _ = dataclasses.replace(job, **facts).with_agent()
+        experiment = job.experiment()
+    if job.env.why_only_one and job.run.envs_per_actor != 1:
+        raise UsageError(
+            f"A process here can hold one copy of the environment: {job.env.why_only_one}. "
+            "Give the server --envs-per-actor 1."
+        )
+    for part, digest in connection.shape_digests(job, experiment).items():
+        if digests.get(part) != digest:
+            raise UsageError(
+                f"This host and the server disagree on {part}. Give both the same AGENT and ENV."
+            )
+    return job, experiment
+
+
+_AWAY_SECONDS = 5.0
+_ATTEMPT_SECONDS = 30.0
+
+
+class ServerMonitor:
+    """Reads the run's description again and again.
+
+    Attributes:
+        is_away: whether the server has been silent for a few seconds.
+    """
+
+    def __init__(self, tunnel: Tunnel, patience: float) -> None:
+        self._poller, self._address = Poller(tunnel), tunnel.address
+        self._patience, self.is_away = patience, False
+        self._description: dict[str, Any] | None = None
+        self._last_seen, self._count = time.monotonic(), None
+        self._problem = f"Nothing answers at {self._address}."  # Why the last attempt failed.
+        self._refusal = ""  # Why no attempt can ever succeed.
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="server monitor", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(connection.LAST_CALL_SECONDS)
+
+    @property
+    def run_has_ended(self) -> bool:
+        return bool(self._description and self._description.get("ended"))
+
+    def description(self) -> dict[str, Any] | None:
+        """The latest one. It says when the server goes and returns, and raises once `patience` runs out."""
+        if self._refusal:
+            raise UsageError(self._refusal)
+        silence = time.monotonic() - self._last_seen
+        if silence > self._patience and not self.run_has_ended:
+            raise RunFailed(f"{self._problem} Gave up after {silence:.0f} s (see --patience).")
+        if self.is_away != (silence > _AWAY_SECONDS):
+            self.is_away = not self.is_away
+            say(f"{self._problem} Waiting for it." if self.is_away else f"{self._address} answers.")
+        return self._description
+
+    def _watch(self) -> None:
+        while not self.run_has_ended:
+            attempt = threading.Thread(target=self._read, daemon=True)
+            attempt.start()
+            attempt.join(_ATTEMPT_SECONDS)  # An attempt that hangs is abandoned.
+            if self._closed.wait(connection.POLL_SECONDS):
+                return
+
+    def _read(self) -> None:
+        try:
+            with self._poller.client() as client:
+                connection.check_version(client, self._address)
+                message = client.read_board(connection.DESCRIPTION)
+            if message is None:
+                raise Unavailable(f"{self._address} has no learner yet.")
+            if not isinstance(description := json.loads(message), dict):
+                raise ValueError("It is not a JSON object.")
+            count_before, self._count = self._count, description.pop("count", None)
+            self._description = description
+            if self._count == count_before:
+                raise Unavailable(f"The learner behind {self._address} is silent.")
+            self._last_seen = time.monotonic()
+        except UsageError as error:
+            self._refusal = str(error)
+        except ValueError as error:
+            self._refusal = f"{self._address} describes its run in a form that cannot be read. {error}"
+        except (OSError, RuntimeError) as error:
+            self._problem = str(error)
+
 
 # If the server answers the monitor, but an actor's call has waited this long, that connection is dead.
 _DEAD_CALL_SECONDS = 30.0
@@ -87,14 +234,12 @@ def join(
     **own: Any,
 ) -> None:
     """Returns when the run has ended. `own` are the settings that this host chooses for itself."""
-    if not LAUNCHERS["launchpad"].is_installed():
-        raise UsageError(f"`join` {LAUNCHERS['launchpad'].requirement}.")
-    addresses.split(address)
-    tunnel = forwarding.Tunnel(address, tls.load(key))
-    for name, find in ((agent, agent_names.find_agent), (env, names.find_env)):
+    fields.split_address(address)
+    tunnel = forwarding.Tunnel(address, tls.load_key(key))
+    for name, find in ((agent, agent_lookup.find_agent), (env, names.find_env)):
         if name is not None:  # A mistyped name is reported at once, and not only when the server appears.
             find(name)
-    own.setdefault("actors", cores.usable())
+    own.setdefault("actors", machine.usable_cores())
     from repertory.launch.launchpad import program
 
     with (
@@ -110,7 +255,7 @@ def join(
             if (description := server.description()) is None or server.run_has_ended:
                 time.sleep(0.1)
                 continue
-            job, experiment = joined_job.build(description, out, agent, env, own)
+            job, experiment = joined_job(description, out, agent, env, own)
             say(f"Joining {job.title} at {address} with {job.run.actors} x {job.run.envs_per_actor} envs.")
             with program.spawner_and_commands(job, experiment, tunnel.path, only_role="actor") as (
                 spawner,

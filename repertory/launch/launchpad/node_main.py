@@ -4,14 +4,13 @@ import functools
 import os
 from typing import Any
 
-from repertory.core.run.node import Node
 from repertory.data.replay.service import Client, Unavailable
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.launch.launchers.subprocesses import pipe_link
 from repertory.launch.launchpad import connection
-from repertory.launch.nodes import from_job
+from repertory.launch.nodes import main_loop, workers
 from repertory.launch.nodes.checkpointing import REVERB_SCRATCH
+from repertory.runtime.nodes import Node
 from repertory.store.checkpoint import StartPoint
 
 
@@ -49,5 +48,5 @@ class _ReverbAccess:
 
 def main(role: str, number: int, path: str, pickled_job: bytes) -> None:
     """`path` is the Unix socket at which replay is reached."""
-    set_up = functools.partial(from_job.set_up, pickled_job, pipe_link.start_fields(), _ReverbAccess(path))
-    pipe_link.run_in_child(role, number, set_up)
+    set_up = functools.partial(workers.set_up, pickled_job, main_loop.start_fields(), _ReverbAccess(path))
+    main_loop.run_in_child(role, number, set_up)

@@ -8,22 +8,20 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from repertory.core.replay import libpython
 from repertory.data.replay import reverb_extension
 from repertory.data.replay.service import Unavailable
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.launch.base import threads
 from repertory.launch.launchpad import connection, forwarding, node_main, tls
 from repertory.launch.nodes import workers
-from repertory.launch.supervision.child import Command
 from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor
 from repertory.launch.supervision.spawner import SubprocessSpawner
-from repertory.runtime import process_setup
+from repertory.launch.supervision.supervisor import Command
+from repertory.runtime import devices, process_setup
 from repertory.runtime.cleanup import cleanup_after_exit, private_folder
 from repertory.runtime.console import say
 
-libpython.preload()
+process_setup.preload_libpython()
 
 import launchpad as lp  # noqa: E402
 from launchpad.nodes.python.local_multi_processing import PythonProcess  # noqa: E402
@@ -44,10 +42,10 @@ def spawner_and_commands(
 ) -> Iterator[tuple[SubprocessSpawner, list[Command]]]:
     """The commands of the program's nodes, or of those with one role, and a spawner to start them with."""
     groups = {role: nodes for role, nodes in build(job, path).groups.items() if only_role in (None, role)}
-    common = {"PYTHONUNBUFFERED": "1", **process_setup.environment()}
+    common = {"PYTHONUNBUFFERED": "1", **process_setup.compile_cache_environment()}
     for role, nodes in groups.items():
         for each in nodes:
-            process = PythonProcess(env={**common, **threads.environment(role, experiment)})
+            process = PythonProcess(env={**common, **devices.thread_environment(role, experiment.is_small)})
             each.launch_context.initialize(lp.LaunchType.LOCAL_MULTI_PROCESSING, process)
     commands, replay_is_separate = [], job.run.replay_process or job.run.replay_host
     for role, nodes in groups.items():
@@ -66,7 +64,7 @@ def check(job: Job) -> None:
     job.serialise()
     if not job.run.port:
         return
-    key = tls.load(job.run.key)
+    key = tls.load_key(job.run.key)
     if job.run.replay_host:
         # A replay host may start later. One that answers now must have the same key.
         with contextlib.suppress(Unavailable), contextlib.ExitStack() as stack:
@@ -79,13 +77,13 @@ def check(job: Job) -> None:
 def _replay_socket(job: Job) -> Iterator[str]:
     """The Unix socket at which nodes reach replay. Only a run with a port uses the network."""
     if job.run.replay_host:
-        with forwarding.Tunnel(str(connection.fixed_address(job)), tls.load(job.run.key), say) as tunnel:
+        with forwarding.Tunnel(str(connection.fixed_address(job)), tls.load_key(job.run.key), say) as tunnel:
             yield tunnel.path
         return
     with contextlib.ExitStack() as stack:
         path = reverb_extension.path_in(stack.enter_context(private_folder()))
         if job.run.port:
-            stack.enter_context(forwarding.Gateway(job.run.port, tls.load(job.run.key), path, say))
+            stack.enter_context(forwarding.Gateway(job.run.port, tls.load_key(job.run.key), path, say))
         yield path
 
 

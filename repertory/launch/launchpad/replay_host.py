@@ -80,7 +80,7 @@ def _serve_one_table(folder: str, port: int, key: tls.RunKey, signals: StopSigna
 
 def serve(port: int, key_file: str | None) -> NoReturn:
     """Serves replay, and exits the process when a run that used it has ended."""
-    key = tls.load(key_file)
+    key = tls.load_key(key_file)
     with StopSignals() as signals, cleanup.private_folder() as folder:
         request = _serve_one_table(folder, port, key, signals)
     if request and not signals.received:

@@ -12,13 +12,14 @@ import tomlkit
 from gymnasium.envs.registration import EnvSpec
 
 from repertory.core.errors import UsageError
+from repertory.envs import wrappers
 from repertory.envs.inspect_game import GameSettings
 from repertory.envs.spec import EnvRules
+from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
 from repertory.launch.launchpad import connection
-from repertory.launch.lookup import catalogue, wrapper_names
-from repertory.launch.multihost.polling import Poller
+from repertory.launch.launchpad.connection import Poller
 from repertory.launch.supervision.signals import StopSignals
 from repertory.settings import settings_file
 
@@ -41,13 +42,13 @@ def describe(job: Job, experiment: Experiment) -> dict[str, Any]:
     stored = tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()
     source = job.env.make_env and job.env.make_env.source
     return {
-        "agent": job.agent_name if catalogue.is_built_in(job.agent_name) else None,
+        "agent": job.agent_name if agent_lookup.is_built_in(job.agent_name) else None,
         "env": source.id if isinstance(source, EnvSpec) and source.id == job.env_name else None,
         "settings": {name: stored[name] for name in SHARED_SETTINGS},
         "skips_warmup": job.skips_warmup,
         "has_dataset": job.has_dataset,
         "has_curriculum": job.has_curriculum,
-        "wrappers": [wrapper_names.short_name(str(each)) for each in job.run.wrapper],
+        "wrappers": [wrappers.short_name(str(each)) for each in job.run.wrapper],
         "shapes": connection.shape_digests(job, experiment),
         "ended": False,
     }
@@ -73,7 +74,7 @@ class Announcer:
             from repertory.launch.launchpad import forwarding, tls
 
             # It reaches replay as a joined host does, so it works the same wherever replay is.
-            tunnel = self._stack.enter_context(forwarding.Tunnel(self._address, tls.load(self._key_file)))
+            tunnel = self._stack.enter_context(forwarding.Tunnel(self._address, tls.load_key(self._key_file)))
             thread = threading.Thread(
                 target=self._post, args=(Poller(tunnel),), name="announcer", daemon=True
             )

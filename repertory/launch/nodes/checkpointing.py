@@ -1,4 +1,4 @@
-"""The learner's worker, which takes checkpoints. A thread writes them while learning goes on."""
+"""The learner's worker, which takes checkpoints in a thread while learning goes on, and profiles."""
 
 import contextlib
 import functools
@@ -6,7 +6,10 @@ import math
 import shutil
 import threading
 import time
+from pathlib import Path
 from typing import Any
+
+import jax
 
 from repertory.core.errors import one_line
 from repertory.core.sources import Replay
@@ -16,7 +19,6 @@ from repertory.job.experiment import Experiment
 from repertory.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.messages import Notice, Send
-from repertory.launch.nodes.profiler import Profiler
 from repertory.loops.compiled.seed_learner import SeedLearner
 from repertory.loops.learner import Learner
 from repertory.runtime.devices import Devices
@@ -24,6 +26,37 @@ from repertory.runtime.nodes import Activity, doing
 from repertory.settings import settings_file
 from repertory.store import callback, checkpoint, run_folder
 from repertory.store.result import RunFailed
+
+_FIRST_CALL, _LAST_CALL = 3, 13
+
+
+class Profiler:
+    """Traces into a folder. If the folder is None, it does nothing."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self._tracing = folder, False
+        self._calls, self._updates = -1, -1
+
+    def follow(self, updates: int) -> None:
+        """Takes the learner's count of updates after each of its steps."""
+        if self._folder is None or updates == self._updates:
+            return
+        self._calls, self._updates = self._calls + 1, updates
+        if self._calls == _FIRST_CALL:
+            options = jax.profiler.ProfileOptions()
+            options.host_tracer_level = 3  # At lower levels, the trace does not name the CPU's operations.
+            with doing(Activity.LOADING):
+                jax.profiler.start_trace(self._folder, profiler_options=options)
+            self._tracing = True
+        elif self._calls == _LAST_CALL:
+            self.stop()
+
+    def stop(self) -> None:
+        if self._tracing:
+            self._tracing = False
+            with doing(Activity.SAVING):
+                jax.profiler.stop_trace()
+
 
 # The start of the name of the folder, beside the checkpoints, into which Reverb saves its tables.
 REVERB_SCRATCH = ".partial-reverb-"

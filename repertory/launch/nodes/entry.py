@@ -1,8 +1,8 @@
 """The first code in a node's process: `python entry.py SCRIPT ARGUMENTS...`.
 
 Before anything slow is imported, it asks Linux to kill the process if the launcher dies. On every system,
-`base/cleanup.py` does that too. It also sets the launcher's import path, since the script's own folder would
-otherwise shadow a user's `node.py`.
+`runtime/cleanup.py` does that too. It also sets the launcher's import path, since the script's own folder
+would otherwise shadow a user's `node.py`.
 """
 
 import contextlib
@@ -42,9 +42,9 @@ def run(arguments: list[str]) -> None:
     faulthandler.register(signal.SIGUSR2)  # The supervisor sends this to get a stuck node's stack.
     sys.path[:] = json.loads(os.environ["REPERTORY_PATH"])
     gc.set_threshold(20_000)  # Imports and tracing make many long-lived objects, so collect less often.
-    from repertory.core.replay import libpython
+    from repertory.runtime import process_setup
 
-    libpython.preload()
+    process_setup.preload_libpython()
     sys.argv[:] = arguments
     runpy.run_path(sys.argv[0], run_name="__main__")
 

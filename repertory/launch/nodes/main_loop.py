@@ -1,26 +1,62 @@
-"""What a node does in a process of its own, whichever launcher started that process.
+"""What a node does in a process of its own, and its link to the supervisor that started that process.
 
 It does not import JAX, which an actor under `--inference learner` goes without.
 """
 
 import abc
+import collections
 import contextlib
+import faulthandler
+import json
+import os
+import select
+import signal
+import socket
+import struct
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from repertory.core.errors import UsageError
-from repertory.core.run.node import Node
 from repertory.data.replay.in_memory import MemoryClient
 from repertory.data.replay.service import Client, ReplayRestarted, Unavailable
-from repertory.launch.nodes import heartbeat, messages
-from repertory.launch.nodes.backoff import Backoff
+from repertory.launch.nodes import messages
 from repertory.launch.nodes.messages import HEARTBEAT_SECONDS, Message
-from repertory.runtime.nodes import Activity, slow_work_has_ended
+from repertory.runtime.nodes import Activity, Node, slow_work_has_ended
 from repertory.store.result import RunFailed
+
+_SHORTEST_SLEEP = 0.0005
+
+
+class Backoff:
+    """Polling replay costs CPU time on both the node and the server.
+
+    So an idle node first sleeps through most of the shortest wait that it has had recently, and only then
+    polls often.
+    """
+
+    def __init__(self, longest: float) -> None:
+        self._longest, self._recent_waits = longest, collections.deque([0.0], maxlen=8)
+        self._idle_since: float | None = None
+        self._waited = 0.0
+
+    def after(self, did_work: bool) -> float:
+        """The seconds to sleep after a step of the node's worker."""
+        if did_work:
+            if self._idle_since is not None:
+                self._recent_waits.append(self._waited)  # The wait ended when the work began.
+            self._idle_since = None
+            return 0.0
+        now = time.monotonic()
+        self._idle_since = self._idle_since or now
+        idle = now - self._idle_since
+        sleep = min(self._longest, max(_SHORTEST_SLEEP, idle / 32, 0.7 * min(self._recent_waits) - idle))
+        self._waited = idle + sleep
+        return sleep
+
 
 _LONGEST_SLEEP = {"learner": 0.02, "actor": 0.02, "evaluator": HEARTBEAT_SECONDS / 2}
 # The count in replay's status that an idle node waits on. The evaluator skips most parameters, so it polls.
@@ -60,7 +96,7 @@ class SupervisorLink(abc.ABC):
     """A node's connection to its supervisor. Create it in the thread that will do the node's work."""
 
     def __init__(self) -> None:
-        self.progress = heartbeat.ProgressMonitor()
+        self.progress = messages.ProgressMonitor()
         threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
 
     @abc.abstractmethod
@@ -116,7 +152,7 @@ def _step_until_done(worker: Worker, client: Client, role: str, link: Supervisor
 
 def _run(node: Node, work: Work, link: SupervisorLink) -> None:
     link.progress.worker = work.worker
-    heartbeat.follow_jax_if_imported()
+    messages.follow_jax_if_imported()
     while client := _connect(work, link):
         work.worker.connect(client)
         if _step_until_done(work.worker, client, node.role, link):
@@ -160,3 +196,58 @@ def run_node(node: Node, set_up: SetUp, link: SupervisorLink) -> None:
             time.sleep(HEARTBEAT_SECONDS / 2)
     except BaseException as error:
         report_failure(node, error, link)
+
+
+MESSAGE_LENGTH = struct.Struct("<Q")  # Precedes each message.
+STOP = b"!"  # The supervisor's request to stop.
+
+
+class PipeLink(SupervisorLink):
+    """Sends messages with their lengths in front."""
+
+    def __init__(self) -> None:
+        self._pipe = socket.socket(fileno=int(os.environ.pop("REPERTORY_PIPE")))
+        self._pipe.set_inheritable(False)
+        self._send_lock = threading.Lock()
+        super().__init__()
+
+    def send(self, message: messages.Message) -> None:
+        data = messages.encode(message)
+        with self._send_lock:
+            self._pipe.sendall(MESSAGE_LENGTH.pack(len(data)) + data)
+
+    def should_stop(self, wait: float = 0) -> bool:
+        if 0 < wait < 0.01:  # poll() would round the wait up to a whole millisecond.
+            time.sleep(wait)
+            wait = 0
+        # A signal's handler calls this too, perhaps in mid-wait, and one poll object cannot serve both.
+        stop_requests = select.poll()
+        stop_requests.register(self._pipe, select.POLLIN)
+        return bool(stop_requests.poll(1000 * wait))  # The request is never read, so it stays.
+
+
+def start_fields() -> dict[str, Any]:
+    """The fields of the StartPoint that this process was started with."""
+    return json.loads(os.environ["REPERTORY_START"])
+
+
+def run_in_child(role: str, number: int, set_up: SetUp) -> NoReturn:
+    """Runs a node in a process that `SubprocessSpawner` has started."""
+    link = PipeLink()
+
+    def on_signal(signal_number: int, _: object) -> None:
+        # Slurm and systemd signal every process at once. The supervisor then asks for an orderly stop, so
+        # the node dies of the signal only if no such request follows.
+        if not link.should_stop(wait=2):
+            signal.signal(signal_number, signal.SIG_DFL)
+            signal.raise_signal(signal_number)
+
+    # These replace Launchpad's handlers, which would swallow the signals.
+    signal.signal(signal.SIGINT, on_signal)
+    signal.signal(signal.SIGTERM, on_signal)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, on_signal)
+    faulthandler.register(signal.SIGUSR2)
+    node = Node(role, number, os.environ["REPERTORY_INCARNATION"])
+    run_node(node, set_up, link)
+    os._exit(1)

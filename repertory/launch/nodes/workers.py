@@ -1,17 +1,27 @@
-"""The nodes that a run has, and the worker that does each one's job. They are the same for every launcher."""
+"""The nodes that a run has, and how each one's worker is built from a Job, under every launcher."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
 
-from repertory.core.run.node import Node
+import cloudpickle
+
 from repertory.data.datasets.sampler import DatasetSampler
+from repertory.data.replay.in_memory import MemoryServer
+from repertory.data.replay.service import Client
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
+from repertory.job.resolve import OWN_DATASET
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.checkpointing import CheckpointingLearner
-from repertory.launch.nodes.main_loop import Worker
+from repertory.launch.nodes.main_loop import SupervisorLink, Work, Worker
 from repertory.launch.nodes.messages import Send
 from repertory.loops.actor import Actor
 from repertory.loops.evaluator import Evaluator
+from repertory.runtime import devices, files, machine, process_setup, seeds
+from repertory.runtime.nodes import Activity, Node, doing
 from repertory.store.checkpoint import StartPoint
 
 
@@ -61,3 +71,59 @@ def finish(worker: Worker, send: Send) -> None:
         worker.finish()
     elif isinstance(worker, Actor):
         send(messages.ActorDone(worker.count))
+
+
+_FOR_THE_PROCESS = contextlib.ExitStack()
+
+
+class ReplayAccess(Protocol):
+    """How a launcher's nodes start and reach the replay service."""
+
+    def open(self, node: Node, job: Job, experiment: Experiment, start: StartPoint) -> None:
+        """Starts the server, if this node is the one that hosts it."""
+
+    def connect(self) -> Client:
+        """Connects to the server, or raises Unavailable if that would take long."""
+
+
+def replay_in_memory(learner: Node, experiment: Experiment, start: StartPoint) -> MemoryServer:
+    """The server for a learner that keeps replay in its own memory, and serves it to other processes."""
+    seed = seeds.derive(experiment.seed, "replay", learner.incarnation)
+    return MemoryServer(experiment.table.restoring(start.items), seed, wait_seconds=0.1)
+
+
+def _in_folder(job: Job, out: Path) -> Job:
+    """The job, with its run folder followed from where that is now."""
+    out, dataset = _FOR_THE_PROCESS.enter_context(files.following_folder(out)), job.run.dataset
+    if dataset and Path(dataset).name == OWN_DATASET and not Path(dataset).exists():
+        dataset = str(out / OWN_DATASET)
+    return dataclasses.replace(job, out=out, run=dataclasses.replace(job.run, dataset=dataset))
+
+
+def set_up(
+    pickled_job: bytes,
+    start_fields: Mapping[str, Any],
+    replay: ReplayAccess,
+    node: Node,
+    link: SupervisorLink,
+) -> Work | None:
+    """With its first three arguments given, this is a `main_loop.SetUp`.
+
+    The job arrives pickled, so that a failure to import the user's code is reported like any other.
+    """
+    messages.follow_jax_if_imported()
+    if node.role != "learner":  # The learner needs asynchronous calls, to fetch a batch during an update.
+        devices.call_directly()
+    machine.skip_plugins_if_cpu_only()
+    process_setup.keep_freed_memory()
+    with doing(Activity.LOADING):
+        with seeds.importing():
+            job, start = cloudpickle.loads(pickled_job), StartPoint(**start_fields)
+        job = _in_folder(job, Path(start.run_folder or job.out))
+        seeds.seed_global_generators(job.run.seed, *node.seed_names)
+        experiment = job.experiment()
+    replay.open(node, job, experiment, start)
+    if node.role == "replay":
+        return None
+    worker = create(node, job, experiment, start, link.send, link.should_stop)
+    return Work(worker, replay.connect, lambda: finish(worker, link.send))

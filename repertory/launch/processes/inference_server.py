@@ -1,4 +1,4 @@
-"""`--inference learner`: a thread in the learner's process that runs the policy for all actors."""
+"""The services in the learner's process: replay, and the inference server of `--inference learner`."""
 
 import collections
 import contextlib
@@ -6,21 +6,83 @@ import functools
 import os
 import selectors
 import socket
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from repertory.acting.policy_runner import flat_rows
-from repertory.core.acting.all_actors_step import AllActorsStep
-from repertory.core.chunk import Tree
-from repertory.core.replay.subscriber import Subscriber
-from repertory.data.replay.service import Client
+from repertory.acting.policy_runner import CompiledStep, flat_rows
+from repertory.core.agent import Context
+from repertory.core.chunk import Array, Tree
+from repertory.data.replay.in_memory import MemoryClient, MemoryServer
+from repertory.data.replay.service import Client, Subscriber
 from repertory.job.experiment import Experiment
-from repertory.launch.launchers.processes import channel
+from repertory.job.job import Job
+from repertory.launch.nodes import main_loop, workers
+from repertory.launch.processes import shared_memory
 from repertory.launch.processes.remote_runner import ANSWER, LAST_REQUEST, Place
+from repertory.launch.processes.shared_memory import ReplayListener, SocketClient
+from repertory.runtime.nodes import Node
+from repertory.runtime.trees import where_rows
+from repertory.runtime.xla import BackgroundCompile
+from repertory.store.checkpoint import StartPoint
+
+
+class AllActorsStep:
+    """An actor's own step, mapped over all actors. It starts compiling at once, in the background.
+
+    A call always has room for every actor, and each has its own key and Context. So an actor's result does
+    not depend on which others were served with it, and a run in rounds stays reproducible.
+
+    Attributes:
+        arguments: the shapes of the arrays that a call reads: for each actor, its Context as
+            `[steps, progress, *rank]`, and then its row of each of `step.inputs`' buffers.
+        results: the shapes of the arrays that a call returns, which are `step.outputs`' buffers.
+    """
+
+    def __init__(self, step: CompiledStep, params: Tree, actors: int, count: int, device: Any) -> None:
+        """`step` is for `count` environments, and `params` gives the parameters' shapes."""
+        self.step = step
+        self.arguments = [np.zeros((actors, 2 + count), np.float32), *step.inputs.buffers(actors)]
+        self.results = step.outputs.buffers(actors)
+
+        def act(params: Tree, carry: list[Array], asking: Array, *arguments: Array) -> Any:
+            def one(carry: list[Array], numbers: Array, *buffers: Array) -> Any:
+                context = Context(steps=numbers[0], progress=numbers[1], rank=numbers[2:])
+                return step.trace(params, context, carry, buffers)
+
+            results, after = jax.vmap(one)(carry, *arguments)
+            return results, where_rows(asking, after, carry)
+
+        shapes = params, self.blank_carry(), np.zeros(actors, bool), *self.arguments
+        where = jax.sharding.SingleDeviceSharding(device)
+        shapes = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where), shapes
+        )
+        self._compiled = BackgroundCompile(
+            jax.jit(act), *shapes, small=2 if device.platform == "cpu" else None
+        )
+
+    def blank_carry(self) -> list[Array]:
+        actors = len(self.arguments[0])
+        return [np.zeros((actors, *leaf.shape), leaf.dtype) for leaf in self.step.blank_carry]
+
+    def wait_until_compiled(self) -> None:
+        self._compiled.ready()
+
+    def __call__(
+        self, params: Tree, carry: list[Array], asking: np.ndarray, arguments: Sequence[np.ndarray]
+    ) -> tuple[list[np.ndarray], list[Array]]:
+        """The results on the host, and the new carry, which stays on the device.
+
+        Actors that are not `asking` keep their carry, and their results mean nothing.
+        """
+        results, carry = self._compiled.ready()(params, carry, asking, *arguments)
+        return jax.device_get(results), carry
+
 
 _IDLE_SECONDS = 0.02  # How soon an idle server notices a new actor.
 
@@ -37,9 +99,9 @@ class _Batch:
 
     def __init__(self, step: AllActorsStep) -> None:
         self._step, shapes = step, [*step.arguments, *step.results]
-        *starts, size = np.cumsum([0, *(channel.aligned(each.nbytes) for each in shapes)]).tolist()
-        self.descriptor = channel.new_memory(size)
-        self._memory = np.frombuffer(channel.map_memory(os.dup(self.descriptor)), np.uint8)
+        *starts, size = np.cumsum([0, *(shared_memory.aligned(each.nbytes) for each in shapes)]).tolist()
+        self.descriptor = shared_memory.new_memory(size)
+        self._memory = np.frombuffer(shared_memory.map_memory(os.dup(self.descriptor)), np.uint8)
         arrays = [
             Place(each.shape, each.dtype, start).view(self._memory)
             for each, start in zip(shapes, starts, strict=True)
@@ -110,7 +172,7 @@ class InferenceServer:
         for step in self._steps.values():
             step.wait_until_compiled()
 
-    def admit(self, connection: channel.Channel, actor: int, split: int) -> None:
+    def admit(self, connection: shared_memory.Channel, actor: int, split: int) -> None:
         """Gives an actor its places in the shared memory. Any thread may call it."""
         batch = self._batches[split]
         connection.send(batch.places(actor))
@@ -150,3 +212,40 @@ class InferenceServer:
                 batch.hear(actor, request == LAST_REQUEST)
             else:
                 self._drop(batch, actor)
+
+
+class SocketAccess:
+    """The processes launcher's `ReplayAccess`."""
+
+    def __init__(self, path: str, link: main_loop.SupervisorLink) -> None:
+        self._path, self._link = path, link
+        self._server: MemoryServer | None = None
+        self._inference: InferenceServer | None = None
+
+    def open(self, node: Node, job: Job, experiment: Experiment, start: StartPoint) -> None:
+        if node.role != "learner":
+            return
+        in_thread = functools.partial(self._in_thread, node)
+        self._server = workers.replay_in_memory(node, experiment, start)
+        if job.acts_in_learner:
+            self._inference = InferenceServer(experiment, job.splits, MemoryClient(self._server))
+            in_thread(self._inference.run)
+        ReplayListener(
+            self._path, self._server, in_thread, self._inference.admit if self._inference else None
+        )
+
+    def connect(self) -> Client:
+        if self._inference:  # Otherwise actors would be waiting for a learner that seems to be at work.
+            self._inference.wait_until_compiled()
+        return MemoryClient(self._server) if self._server else SocketClient(self._path)
+
+    def _in_thread(self, node: Node, serve: Callable[[], None]) -> None:
+        """A service that fails counts as a failure of the learner, whose process it is in."""
+
+        def reporting() -> None:
+            try:
+                serve()
+            except Exception as error:
+                main_loop.report_failure(node, error, self._link)
+
+        threading.Thread(target=reporting, name="service", daemon=True).start()

@@ -7,14 +7,13 @@ import cloudpickle
 
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.launch.base import threads
 from repertory.launch.nodes import workers
 from repertory.launch.processes import node_main
 from repertory.launch.processes.remote_runner import RemoteRunners
-from repertory.launch.supervision.child import Command
 from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor
 from repertory.launch.supervision.spawner import SubprocessSpawner
-from repertory.runtime import process_setup
+from repertory.launch.supervision.supervisor import Command
+from repertory.runtime import devices, process_setup
 from repertory.runtime.cleanup import cleanup_after_exit, make_private_folder
 
 
@@ -33,13 +32,13 @@ def _write_inputs(folder: Path, job: Job, experiment: Experiment) -> None:
 
 
 def _commands(folder: str, job: Job, experiment: Experiment) -> list[Command]:
-    common = {"PYTHONUNBUFFERED": "1", **process_setup.environment()}
+    common = {"PYTHONUNBUFFERED": "1", **process_setup.compile_cache_environment()}
     return [
         Command(
             roles=[role, "replay"] if role == "learner" else [role],
             number=number,
             arguments=[node_main.__file__, folder, role, str(number)],
-            environment={**common, **threads.environment(role, experiment)},
+            environment={**common, **devices.thread_environment(role, experiment.is_small)},
             needs_jax=not (role == "actor" and job.acts_in_learner),
         )
         for role, number, _ in workers.nodes_of(job)

@@ -6,14 +6,12 @@ from pathlib import Path
 
 import cloudpickle
 
-from repertory.core.run.node import Node
-from repertory.launch.launchers.subprocesses import pipe_link
-from repertory.launch.nodes import messages
+from repertory.launch.nodes import main_loop, messages
 from repertory.launch.nodes.main_loop import SupervisorLink, Work
 from repertory.launch.processes.shared_memory import SocketClient
 from repertory.loops.actor import Actor
 from repertory.runtime import seeds
-from repertory.runtime.nodes import Activity, doing
+from repertory.runtime.nodes import Activity, Node, doing
 
 JOB, ACTOR_SETUP, SOCKET = "job", "actor", "socket"
 
@@ -30,12 +28,12 @@ def _set_up_without_policy(folder: Path, node: Node, link: SupervisorLink) -> Wo
 def _set_up(folder: Path, node: Node, link: SupervisorLink) -> Work | None:
     if node.role == "actor" and (folder / ACTOR_SETUP).exists():
         return _set_up_without_policy(folder, node, link)
-    from repertory.launch.launchers.processes.replay_access import SocketAccess
-    from repertory.launch.nodes import from_job
+    from repertory.launch.nodes import workers
+    from repertory.launch.processes.inference_server import SocketAccess
 
     access = SocketAccess(str(folder / SOCKET), link)
-    return from_job.set_up((folder / JOB).read_bytes(), pipe_link.start_fields(), access, node, link)
+    return workers.set_up((folder / JOB).read_bytes(), main_loop.start_fields(), access, node, link)
 
 
 if __name__ == "__main__":
-    pipe_link.run_in_child(sys.argv[2], int(sys.argv[3]), functools.partial(_set_up, Path(sys.argv[1])))
+    main_loop.run_in_child(sys.argv[2], int(sys.argv[3]), functools.partial(_set_up, Path(sys.argv[1])))

@@ -9,11 +9,10 @@ import numpy as np
 
 from repertory.acting.runner import StepRows
 from repertory.core.chunk import Tree
-from repertory.core.run.node import Node
 from repertory.data.replay.service import ReplayRestarted
-from repertory.launch.launchers.processes import channel
 from repertory.launch.processes import shared_memory
 from repertory.runtime import seeds
+from repertory.runtime.nodes import Node
 
 # After the handshake, a request and its answer are one byte each. The arrays are in shared memory.
 REQUEST, LAST_REQUEST, ANSWER = b"?", b".", b"!"
@@ -72,14 +71,14 @@ class RemoteRunner:
         return connection is not None
 
     def _connect(self) -> None:
-        self._channel = channel.Channel.to_learner(self._path)
+        self._channel = shared_memory.Channel.to_learner(self._path)
         with shared_memory.awaiting_learner():
             self._channel.send((shared_memory.JOIN_INFERENCE, self._identity))
             places: list[Place] = self._channel.receive()
             _, descriptors, _, _ = socket.recv_fds(self._channel.socket, 1, 1)
             if not descriptors:
                 raise ConnectionResetError
-        memory = channel.map_memory(descriptors[0])
+        memory = shared_memory.map_memory(descriptors[0])
         self._context, *shared = (place.view(memory) for place in places)
         pairs = list(zip(shared, [*self._inputs, *self.rows.outputs], strict=True))
         self._to_server, self._from_server = pairs[: len(self._inputs)], pairs[len(self._inputs) :]

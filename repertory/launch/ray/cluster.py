@@ -1,4 +1,4 @@
-"""Starts each node as a new Ray actor. Ray's own restarts are off, since the supervisor does them."""
+"""The ray launcher: each node is a new Ray actor. Ray's restarts are off, since the supervisor does them."""
 
 import contextlib
 import dataclasses
@@ -9,14 +9,23 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import ray
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from repertory.core.errors import one_line
-from repertory.core.run.node import Node
+from repertory.job import origins
+from repertory.job.job import Job
+from repertory.launch.nodes import workers
 from repertory.launch.nodes.messages import Message
+from repertory.launch.ray import session
 from repertory.launch.ray.ray_actor import NodeActor, NodeSpec
-from repertory.launch.supervision.child import Child, Command
+from repertory.launch.supervision import fork_server
+from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor
+from repertory.launch.supervision.supervisor import Child, Command
+from repertory.runtime import devices
+from repertory.runtime.nodes import Node
 from repertory.store.checkpoint import StartPoint
 from repertory.version import VERSION
 
@@ -135,3 +144,60 @@ class RaySpawner:
         if calls := [child.call for child in self._children.values() if child.call is not None]:
             ray.wait(calls, timeout=0.1)
         time.sleep(0.005)
+
+
+def _serialise_with_user_modules(job: Job) -> bytes:
+    """Another machine may lack the files of the user's agent and environment, so their code goes along."""
+    make_env = job.env.make_env
+    source: Any = make_env and make_env.source
+    if make_env and isinstance(source, EnvSpec):
+        spec, entry_point = source, source.entry_point
+        source = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+        if any(map(origins.import_folder, origins.defining_modules(source))):
+            make_env = dataclasses.replace(make_env, source=dataclasses.replace(spec, entry_point=source))
+            job = dataclasses.replace(job, env=dataclasses.replace(job.env, make_env=make_env))
+    modules = set(
+        filter(
+            origins.import_folder, origins.defining_modules(job.factory) | origins.defining_modules(source)
+        )
+    )
+    modules -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    with contextlib.ExitStack() as stack:
+        for name in modules:
+            if not name.startswith("repertory."):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        return job.serialise()
+
+
+def check(job: Job) -> None:
+    """Refuses a job that cannot be sent to other processes, or whose cluster does not answer."""
+    job.serialise()
+    if job.run.ray_address:
+        session.check_cluster(job.run.ray_address)
+
+
+def run(launch: Launch) -> None:
+    """Runs each node in a Ray actor, with replay in the learner's memory."""
+    fork_server.close()
+    job, address = launch.job, launch.job.run.ray_address
+    is_local = address is None and not ray.is_initialized()
+    # A local Ray starts with a temporary HOME, and the nodes should have the user's.
+    home = {"HOME": str(Path.home())} if is_local else {}
+    commands = [
+        Command(
+            roles=[role, "replay"] if role == "learner" else [role],
+            number=number,
+            arguments=[],
+            environment={**home, **devices.thread_environment(role, launch.experiment.is_small, is_local)},
+        )
+        for role, number, _ in workers.nodes_of(job)
+        if role != "replay"
+    ]
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.enter_context(
+                session.connected_to(address) if address else session.local_ray(job.out / "logs/ray.log")
+            )
+        pickled_job = job.serialise() if is_local else _serialise_with_user_modules(job)
+        RunSupervisor(launch, RaySpawner(pickled_job, job.run.devices, len(commands))).run(commands)

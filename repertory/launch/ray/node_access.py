@@ -8,14 +8,13 @@ from typing import Any, Protocol
 import ray
 
 from repertory.core.errors import UsageError
-from repertory.core.run.node import Node
 from repertory.data.replay.in_memory import MemoryClient
 from repertory.data.replay.service import Client, ReplayRestarted, Unavailable
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.launch.nodes import from_job, main_loop
+from repertory.launch.nodes import main_loop, workers
 from repertory.launch.nodes.messages import Message
-from repertory.runtime.nodes import Activity, doing
+from repertory.runtime.nodes import Activity, Node, doing
 from repertory.store.checkpoint import StartPoint
 
 
@@ -73,7 +72,7 @@ class LearnerReplay:
         if not (job.out / "run.json").exists():
             where = f"Ray placed the learner on {socket.gethostname()}, which cannot see {job.out}"
             raise UsageError(f"{where}. Put --out on a shared disk, or start the run on that node.")
-        self._actor.server = from_job.replay_in_memory(node, experiment, start)
+        self._actor.server = workers.replay_in_memory(node, experiment, start)
 
     def connect(self) -> Client:
         server: Any = self._actor.server or _RemoteServer(self._actor.learner)

@@ -16,9 +16,9 @@ import traceback
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from repertory.core.run.node import Node
 from repertory.launch.nodes import messages
 from repertory.runtime import process_setup
+from repertory.runtime.nodes import Node
 from repertory.version import VERSION
 
 
@@ -105,7 +105,7 @@ class NodeActor:
             stream.flush()
         for descriptor in (1, 2):
             os.dup2(output, descriptor)
-        os.environ.update({**process_setup.environment(), **spec.environment})
+        os.environ.update({**process_setup.compile_cache_environment(), **spec.environment})
         sys.path += [folder for folder in spec.import_path if folder not in sys.path]
         self._thread = threading.Thread(target=self._run, args=(spec,), name="node", daemon=True)
         self._thread.start()
@@ -115,10 +115,10 @@ class NodeActor:
             has = f"{socket.gethostname()} has Repertory {VERSION}"
             return self.send(messages.Refused(f"Ray's node {has}, and this host has {spec.version}."))
         try:
-            from repertory.launch.nodes import from_job, main_loop
+            from repertory.launch.nodes import main_loop, workers
             from repertory.launch.ray import node_access
         except Exception:
             return self.send(messages.Failed(traceback.format_exc().rstrip()))
         replay, link = node_access.LearnerReplay(self), node_access.ActorLink(self)
-        set_up = functools.partial(from_job.set_up, spec.pickled_job, spec.start, replay)
+        set_up = functools.partial(workers.set_up, spec.pickled_job, spec.start, replay)
         main_loop.run_node(spec.node, set_up, link)

@@ -16,9 +16,9 @@ from typing import Any
 import ray
 
 from repertory.core.errors import UsageError, one_line
-from repertory.launch.base import addresses
-from repertory.launch.base.command_line import python_running
 from repertory.runtime.cleanup import cleanup_after_exit, make_private_folder
+from repertory.runtime.console import python_running
+from repertory.settings import fields
 from repertory.store.result import RunFailed
 
 _START_SECONDS = 120
@@ -36,7 +36,7 @@ def check_cluster(address: str) -> None:
     """Refuses an address at which nothing answers. Ray itself would keep trying for minutes."""
     if address != "auto" and not ray.is_initialized():
         try:
-            socket.create_connection(addresses.split(address), timeout=5).close()
+            socket.create_connection(fields.split_address(address), timeout=5).close()
         except (OSError, UnicodeError) as error:
             raise UsageError(f"No Ray cluster answers at {address}. {one_line(error)}") from error
 

@@ -22,7 +22,7 @@ from repertory.launch.nodes import entry
 from repertory.runtime import machine
 
 _PR_SET_CHILD_SUBREAPER = 36
-_WHAT_NODES_IMPORT = ("repertory.launch.nodes.from_job", "repertory.core.networks", "repertory.core.trainer")
+_WHAT_NODES_IMPORT = ("repertory.launch.nodes.workers", "repertory.core.networks", "repertory.core.trainer")
 # Variables with these prefixes are read when a process starts or a library loads, which is before the fork.
 _READ_EARLY = ("JAX_", "LD_", "PYTHON", "OMP_", "MKL_", "OPENBLAS_")
 _APPLIED_AFTER_FORK = ("JAX_PLATFORMS", "OMP_NUM_THREADS", "PYTHONUNBUFFERED")
@@ -100,7 +100,7 @@ def running() -> Iterator[None]:
     An accelerator's plug-in may not survive a fork. Nor may a JAX that a script has used before calling the
     command's `main`.
     """
-    if sys.platform == "linux" and "jax" not in sys.modules and not machine.has_plugin():
+    if sys.platform == "linux" and "jax" not in sys.modules and not machine.has_accelerator_plugin():
         for name in _WHAT_NODES_IMPORT:
             importlib.import_module(name)
         _servers.append(_Server())

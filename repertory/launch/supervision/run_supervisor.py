@@ -1,23 +1,113 @@
-"""The rules for supervising a whole run: when it ends, and what the loss of each kind of node leads to."""
+"""The rules for supervising a whole run: when it ends, restarts a node, or returns to a checkpoint."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 from repertory.core.errors import UsageError
+from repertory.core.sources import Replay
 from repertory.data.datasets.sampler import DatasetSampler
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
 from repertory.launch.nodes import messages
-from repertory.launch.supervision import recovery
-from repertory.launch.supervision.child import Command, Spawner
-from repertory.launch.supervision.restarts import Restarts
-from repertory.launch.supervision.run_state import RunState
-from repertory.launch.supervision.supervisor import Ending, NodeSupervisor, Watched
+from repertory.launch.supervision.run_state import RunState, RunWriter
+from repertory.launch.supervision.supervisor import Command, Ending, NodeSupervisor, Spawner, Watched
 from repertory.runtime.console import say
-from repertory.runtime.nodes import Activity
+from repertory.runtime.files import live_location
+from repertory.runtime.nodes import Activity, Node
+from repertory.store import checkpoint, run_folder
 from repertory.store.checkpoint import StartPoint
 from repertory.store.result import RunFailed
+
+
+class VerifiedCheckpoint(NamedTuple):
+    """A checkpoint whose files all match their checksums."""
+
+    folder: Path
+    manifest: dict[str, Any]
+
+
+def latest_checkpoint(out: Path) -> VerifiedCheckpoint | None:
+    """A run's newest undamaged checkpoint, or None if it has never had one."""
+
+    def pass_over(folder: Path, damage: checkpoint.Damaged) -> None:
+        say(f"The checkpoint {live_location(folder)} is damaged ({damage}), so it is passed over.")
+
+    if found := checkpoint.newest_whole(out / "checkpoints", pass_over):
+        return VerifiedCheckpoint(*found)
+    folders = checkpoint.folders(out / "checkpoints")
+    if folders or run_folder.has_had_a_checkpoint(out):
+        out = live_location(out)
+        problem = f"Every checkpoint in {out} is damaged" if folders else f"The checkpoints of {out} are gone"
+        raise UsageError(
+            f"{problem}, and starting again would overwrite what it has learned. "
+            "Restore `checkpoints`, or train into another --out."
+        )
+    return None
+
+
+def _restorable_items(saved: VerifiedCheckpoint, experiment: Experiment) -> int:
+    """How many of the checkpoint's replay items the run can use with its present settings."""
+    if not isinstance(experiment.plan.source, Replay):
+        return 0
+    items = checkpoint.saved_items(saved.folder)
+    if items is not None and saved.manifest["item_layout"] == experiment.items.signature:
+        return min(items, experiment.table.size)
+    why = "was not saved" if items is None else "was saved with other settings, such as pack or n_step"
+    say(f"Replay {why}, so it is refilled before learning goes on.")
+    return 0
+
+
+def rewind(saved: VerifiedCheckpoint | None, job: Job, experiment: Experiment, state: RunState) -> StartPoint:
+    """Takes the run's records back to a checkpoint, and says where the next learner starts."""
+    checkpoint.clear_unfinished(job.out / "checkpoints")
+    if saved is None:
+        say("There is no checkpoint yet, so the run starts from the beginning.")
+        state.rewind(0, 0)
+        return StartPoint()
+    updates = saved.manifest["updates"]
+    env_steps = state.rewind(updates, saved.manifest["env_steps"], checkpoint.has_envs(saved.manifest))
+    say(f"Going on from checkpoint {saved.folder.name}, at {env_steps:,} steps and {updates:,} updates.")
+    return StartPoint(str(saved.folder), env_steps, _restorable_items(saved, experiment))
+
+
+_HEALTHY_SECONDS = 600.0
+
+
+class Restarts:
+    """Allows each node `max_restarts` restarts in a row.
+
+    A node's count starts again once it has run well for ten minutes, and a checkpoint has been saved since
+    its last fault. A joined host has no run folder, so there the time alone counts.
+    """
+
+    def __init__(self, job: Job, writer: RunWriter | None) -> None:
+        self._job, self._writer = job, writer
+        self._faults: dict[str, list[str]] = {}
+        self._at_last_fault: dict[str, tuple[float, list[Path]]] = {}
+
+    def allow(self, node: Node, fault: str, stalled_seconds: float, log: Path | None = None) -> None:
+        """Reports a restart, or raises RunFailed with the first fault, which is the likeliest cause."""
+        now, checkpoints = time.monotonic(), checkpoint.folders(self._job.out / "checkpoints")
+        then, checkpoints_then = self._at_last_fault.get(node.name, (now, checkpoints))
+        has_progressed = checkpoints != checkpoints_then or not (self._job.out / "run.json").exists()
+        if now - then - stalled_seconds > _HEALTHY_SECONDS and has_progressed:
+            del self._faults[node.name]
+        self._at_last_fault[node.name] = now, checkpoints
+        faults, limit = self._faults.setdefault(node.name, []), self._job.run.max_restarts
+        faults.append(f"{node.name} {fault}")
+        if len(faults) > limit:
+            count = f"{node.name} failed {len(faults)} times in a row (see --max-restarts)."
+            raise RunFailed(f"{faults[0]}\n{count} The fault above was the first." if limit else faults[0])
+        lines = faults[-1].splitlines()
+        summary = lines[0] if len(lines) == 1 else f"{lines[0]} {lines[-1].strip()}"
+        log = live_location(log or self._job.log_file(node))
+        say(f"{summary}\nRestarting {node.name} ({len(faults)} of {limit}). See {log}")
+        if self._writer is not None:
+            self._writer.add_to_history("restart", node=node.name, cause=faults[-1])
+
 
 # The time that an actor has to complete its rollout, once the learner is done.
 _LAST_ROLLOUT_SECONDS = 20.0
@@ -153,10 +243,10 @@ class RunSupervisor(NodeSupervisor):
         for watched in [each for each in self._running if each.holds_state]:
             self._remove(watched)
         try:
-            saved = recovery.latest_checkpoint(self._job.out)
+            saved = latest_checkpoint(self._job.out)
         except UsageError as error:
             raise RunFailed(str(error)) from error
-        self._start = recovery.rewind(saved, self._job, self._launch.experiment, self._state)
+        self._start = rewind(saved, self._job, self._launch.experiment, self._state)
         self._outlived_a_learner = list(self._running)
         present = [*self._postponed, *(each.command for each in self._running)]
         self._spawn(command for command in self._commands if command not in present)

@@ -20,9 +20,8 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
-from repertory.launch.base import command_line
 from repertory.launch.supervision import gil_monitor
-from repertory.runtime import nodes
+from repertory.runtime import console, nodes
 from repertory.runtime.console import say
 
 _HANG_UP = getattr(signal, "SIGHUP", None)
@@ -140,7 +139,7 @@ def may_end_process(seconds_overdue: float) -> bool:
 
     An interactive session never is, since it holds the user's other work. A script waits for a compilation.
     """
-    if command_line.owns_process():
+    if console.owns_process():
         return seconds_overdue >= 0
     is_compiling = nodes.declared_by_main_thread()[-1:] == [nodes.Activity.COMPILING]
     return seconds_overdue >= _SCRIPTS_EXTRA_SECONDS and not (is_compiling or hasattr(sys, "ps1"))
@@ -168,7 +167,7 @@ def end_process(status: int | None = None) -> NoReturn:
 @contextlib.contextmanager
 def ending_the_process() -> Iterator[None]:
     """For the whole work of a process of Repertory's own. After a signal, no thread can hold up its exit."""
-    command_line.take_process()
+    console.take_process()
     try:
         with StopSignals(saves_first=False):
             yield

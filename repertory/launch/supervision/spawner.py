@@ -16,11 +16,11 @@ from typing import Any
 
 import psutil
 
-from repertory.core.run.node import Node
-from repertory.launch.launchers.subprocesses.pipe_link import MESSAGE_LENGTH, STOP
 from repertory.launch.nodes import entry, messages
+from repertory.launch.nodes.main_loop import MESSAGE_LENGTH, STOP
 from repertory.launch.supervision import fork_server
-from repertory.launch.supervision.child import Child, Command
+from repertory.launch.supervision.supervisor import Child, Command
+from repertory.runtime.nodes import Node
 from repertory.store.checkpoint import StartPoint
 
 _STACK_DUMP_SECONDS = 0.3

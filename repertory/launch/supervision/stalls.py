@@ -1,4 +1,4 @@
-"""Stall detection for work in the caller's own thread. There is no process to kill, so it raises there."""
+"""Stall detection: from a node's heartbeats, and by a watchdog for work in the caller's own thread."""
 
 import contextlib
 import math
@@ -9,12 +9,50 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from repertory.launch.nodes.heartbeat import ProgressMonitor
-from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
-from repertory.launch.supervision import signals, stall_timer
+from repertory.launch.nodes.messages import HEARTBEAT_SECONDS, ProgressMonitor
+from repertory.launch.supervision import signals
 from repertory.runtime import nodes
 from repertory.runtime.console import say
-from repertory.runtime.nodes import Activity
+from repertory.runtime.nodes import SLOW_WORK, Activity
+
+# Compiling, loading and saving are allowed at least this long, however short the stall timeout is.
+SLOW_WORK_SECONDS = 600.0
+_MAKING_PROGRESS = (Activity.WORKING, Activity.IDLE)
+
+
+class StallTimer:
+    """Adds up how long a node has spent on one activity without making progress.
+
+    Attributes:
+        activity: the last one that the node reported. Before its first heartbeat, it is loading its code.
+        seconds: the time that it has spent on that activity.
+    """
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout, self.activity, self.seconds = timeout, Activity.LOADING, 0.0
+
+    def hear(self, activity: Activity) -> None:
+        """Takes a heartbeat. Progress, or a change of activity, restarts the timer."""
+        if activity != self.activity or activity in _MAKING_PROGRESS:
+            self.activity, self.seconds = activity, 0.0
+
+    def is_overdue(self, elapsed: float) -> bool:
+        """Adds `elapsed` seconds, and says whether the node has now stalled."""
+        self.seconds += min(elapsed, 1.0)  # A longer gap means that the supervisor itself was suspended.
+        if self._timeout is None:
+            return False
+        if self.activity == Activity.WAITING_FOR_REPLAY:
+            # Replay must time out before those who wait for it, so that it is the one to be restarted.
+            return self.seconds > 2 * self._timeout + 5
+        least = SLOW_WORK_SECONDS if self.activity in SLOW_WORK else 4 * HEARTBEAT_SECONDS
+        return self.seconds > max(self._timeout, least)
+
+    def describe(self, is_frozen: bool = False) -> str:
+        """The stall, as a phrase to follow the node's name. A frozen process is one that a signal stopped."""
+        activity = Activity.STUCK if self.activity in _MAKING_PROGRESS else self.activity
+        doing = "frozen" if is_frozen and activity == Activity.STUCK else activity.value
+        return f"was {doing} for {self.seconds:.0f} s (see --stall-timeout)"
+
 
 _SIGNAL = getattr(signal, "SIGUSR1", None)
 _STOP_SECONDS = 2.0
@@ -46,11 +84,11 @@ class Watchdog:
     def __init__(self, timeout: float | None, abandon: Callable[[str], NoReturn]) -> None:
         self.progress, self._timer, self._abandon = (
             ProgressMonitor(),
-            stall_timer.StallTimer(timeout),
+            StallTimer(timeout),
             abandon,
         )
         # What the code is doing cannot be known while it holds the GIL, so it gets the longest allowance.
-        self._gil_limit = math.inf if timeout is None else max(timeout, stall_timer.SLOW_WORK_SECONDS)
+        self._gil_limit = math.inf if timeout is None else max(timeout, SLOW_WORK_SECONDS)
         self.armed = self.may_interrupt = False
         self.stopping_seconds = 0.0
         self._stalled: Stalled | None = None  # It is waiting for the main thread to raise it.

@@ -5,23 +5,147 @@
 """
 
 import abc
+import contextlib
 import dataclasses
 import math
+import os
+import signal
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
+
+import psutil
 
 from repertory.core.errors import UsageError
-from repertory.core.run.node import Node
 from repertory.job.job import Job
 from repertory.launch.nodes import messages
-from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
-from repertory.launch.records.live_folder import location
-from repertory.launch.supervision import pausing
-from repertory.launch.supervision.child import Child, Command, Spawner
-from repertory.launch.supervision.stall_timer import StallTimer
-from repertory.runtime.nodes import Activity
+from repertory.launch.nodes.messages import HEARTBEAT_SECONDS, Message
+from repertory.launch.supervision.stalls import StallTimer
+from repertory.runtime.files import live_location
+from repertory.runtime.nodes import Activity, Node
 from repertory.store.checkpoint import StartPoint
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """How to start one process of a run, however many times it has to be started.
+
+    Attributes:
+        roles: the nodes that it hosts, as in `["learner", "replay"]`. The first one names the process.
+        number: its index among those of its role.
+        arguments: its command line, for a launcher that needs one.
+        environment: environment variables to set in it.
+        needs_jax: whether it will import JAX, so that it may as well start with JAX imported.
+    """
+
+    roles: Sequence[str]
+    number: int
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    needs_jax: bool = True
+
+
+class Child(abc.ABC):
+    """One start of one process. No method waits long for it, so a frozen child holds up no other.
+
+    Attributes:
+        location: its host and its process id, once they are known.
+        last_heard: when its last message arrived.
+    """
+
+    def __init__(self, log: Path) -> None:
+        self.location: tuple[str, int] | None = None
+        self.last_heard = time.monotonic()
+        self._log = log
+        self._log_start = self._log_size()
+
+    @abc.abstractmethod
+    def receive(self) -> Iterator[Message]:
+        """The messages that have arrived in full."""
+
+    @abc.abstractmethod
+    def ask_to_stop(self) -> None:
+        """Asks the node to finish. It may be called many times."""
+
+    @abc.abstractmethod
+    def has_exited(self) -> bool: ...
+
+    @abc.abstractmethod
+    def is_frozen(self) -> bool:
+        """Whether the whole process has stopped running, as after SIGSTOP."""
+
+    @abc.abstractmethod
+    def kill(self) -> None:
+        """Ends the process, if it has not ended, and frees what it held."""
+
+    @abc.abstractmethod
+    def describe_exit(self) -> str:
+        """How the process ended, as a phrase to follow the node's name."""
+
+    @abc.abstractmethod
+    def stack(self) -> list[str]:
+        """Where the node's working thread is: one line for each frame, the innermost last."""
+
+    def _with_last_output(self, how: str) -> str:
+        lines = [
+            line for line in self._read_log(self._log_start).splitlines() if not line.startswith("[reverb")
+        ]
+        return "\n".join([f"{how}. Its last output:", *lines[-10:]]) if lines else f"{how}."
+
+    def _log_size(self) -> int:
+        return self._log.stat().st_size if self._log.exists() else 0
+
+    def _read_log(self, start: int) -> str:
+        with contextlib.suppress(OSError), open(self._log, "rb") as file:
+            file.seek(max(start, file.seek(0, os.SEEK_END) - 2**16))
+            return file.read().decode(errors="replace")
+        return ""
+
+
+class Spawner(Protocol):
+    """A launcher's way of starting processes. It never restarts one: that is for the supervisor to decide."""
+
+    def spawn(self, command: Command, node: Node, start: StartPoint, log: Path) -> Child:
+        """Starts a process that calls `main_loop.run_node`, and whose output goes to `log`."""
+
+    def wait(self) -> None:
+        """Sleeps until one of the children has sent a message, and for a tenth of a second at most."""
+
+
+def _local_processes(children: Iterable[Child]) -> list[psutil.Process]:
+    """The nodes that descend from this process, and whatever those have started. Any others go on."""
+    pids, found = {child.location[1] for child in children if child.location}, []
+    for process in psutil.Process().children(recursive=True):
+        if process.pid in pids:
+            with contextlib.suppress(psutil.Error):
+                found += [process, *process.children(recursive=True)]
+    return found
+
+
+def _send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+@contextlib.contextmanager
+def pausing_together_with(children: Callable[[], Iterable[Child]]) -> Iterator[None]:
+    """While it lasts, the processes that `children` gives stop when this one does, and continue with it."""
+
+    def pause(number: int, frame: object) -> None:
+        paused = _local_processes(children())
+        _send(paused, signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)  # This returns when the shell continues the job.
+        _send(paused, signal.SIGCONT)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        if in_main_thread and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, pause))
+        yield
+
 
 # The time that an actor or the evaluator has to close its environments, once asked to stop.
 STOP_SECONDS = 2.5
@@ -84,7 +208,7 @@ class Supervisor(abc.ABC):
         However it ends, every process that it started is gone.
         """
         try:
-            with pausing.together_with(lambda: [watched.child for watched in self._running]):
+            with pausing_together_with(lambda: [watched.child for watched in self._running]):
                 begin()
                 self._watch()
             self._before_killing()
@@ -135,7 +259,7 @@ class Supervisor(abc.ABC):
     def _add(
         self, command: Command, node: Node, start: StartPoint, log: Path, stall_timeout: float | None
     ) -> Watched:
-        child = self._spawner.spawn(command, node, start, location(log))
+        child = self._spawner.spawn(command, node, start, live_location(log))
         self._running.append(Watched(command, node, child, StallTimer(stall_timeout)))
         return self._running[-1]
 
@@ -192,8 +316,10 @@ class NodeSupervisor(Supervisor):
         """The incarnation of a node that starts now, which gives it seeds of its own."""
 
     def _spawn(self, commands: Iterable[Command]) -> None:
-        saved = self._start.checkpoint and str(location(Path(self._start.checkpoint)))
-        start = dataclasses.replace(self._start, checkpoint=saved, run_folder=str(location(self._job.out)))
+        saved = self._start.checkpoint and str(live_location(Path(self._start.checkpoint)))
+        start = dataclasses.replace(
+            self._start, checkpoint=saved, run_folder=str(live_location(self._job.out))
+        )
         for command in commands:
             node = Node(command.roles[0], command.number, self._incarnation())
             self._add(command, node, start, self._job.log_file(node), self._job.run.stall_timeout)

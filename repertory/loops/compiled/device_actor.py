@@ -5,26 +5,94 @@ next one's first.
 """
 
 import copy
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from repertory.core.acting import policy_step
+from repertory.acting import policy_step
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.loops.compiled.info_totals import InfoTotals
-from repertory.core.loops.compiled.seed_axis import SeedAxis
-from repertory.core.selection import where_rows
 from repertory.core.sources import RUNNING_RETURN
-from repertory.envs import jax_batch, masks
-from repertory.envs.actions import Actions, choice_sizes
+from repertory.core.spaces import choice_sizes
+from repertory.envs import episodes, jax_batch, masks
+from repertory.envs.actions import Actions
+from repertory.envs.episodes import InfoMeans
 from repertory.envs.jax_batch import Copies
 from repertory.envs.jax_env import JaxEnv
 from repertory.envs.observations import Observations
 from repertory.job.experiment import Experiment
 from repertory.runtime import devices
-from repertory.runtime.trees import named_leaves
+from repertory.runtime.trees import named_leaves, where_rows
+
+
+class InfoTotals(NamedTuple):
+    """By name, the sum and the count of the finite values. `successes` is None if there is no such flag."""
+
+    successes: Array | None
+    sums: dict[str, Array]
+    counts: dict[str, Array]
+
+    @staticmethod
+    def of(info: Mapping[str, Array] | None, ended: Array) -> "InfoTotals":
+        """Over the steps that have `ended` an episode."""
+        info = info or {}
+        counted = {name: ended & jnp.isfinite(values) for name, values in info.items()}
+        kept = {name: jnp.where(counted[name], values, 0) for name, values in info.items()}
+        flags = episodes.success_flag(kept)
+        return InfoTotals(
+            None if flags is None else jnp.sum(flags, dtype=jnp.float32),
+            {name: jnp.sum(values) for name, values in kept.items()},
+            {name: jnp.sum(each, dtype=jnp.float32) for name, each in counted.items()},
+        )
+
+    def means(self, episodes: int) -> InfoMeans:
+        """On the host."""
+        return InfoMeans(
+            None if self.successes is None else float(self.successes) / episodes,
+            {
+                name: float(total / self.counts[name])
+                for name, total in self.sums.items()
+                if self.counts[name] and np.isfinite(total)
+            },
+        )
+
+
+_NAME = "repertory_seeds"
+
+
+class SeedAxis:
+    """The seeds of one program. On the host, their arrays always have a leading dimension of `count`.
+
+    Inside the program one seed has no such dimension and no `vmap`, under which a `cond` in an agent would
+    compute both of its branches.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count, self._is_mapped = count, count > 1
+
+    def enter(self, tree: Tree) -> Tree:
+        return tree if self._is_mapped else jax.tree.map(lambda leaf: leaf[0], tree)
+
+    def leave(self, tree: Tree) -> Tree:
+        return tree if self._is_mapped else jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], tree)
+
+    def each(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Applies a function of one seed's arrays to those of all seeds."""
+        return jax.vmap(function, axis_name=_NAME) if self._is_mapped else function
+
+    def anywhere(self, flags: Array) -> Array:
+        """Inside `each`, whether a flag is set for any seed. A `cond` on that runs only one branch."""
+        found = jnp.any(flags)
+        return jax.lax.pmax(found.astype(jnp.int32), _NAME) > 0 if self._is_mapped else found
+
+    def only_if(self, is_active: Array, new: Tree, old: Tree) -> Tree:
+        """Inside `each`, undoes the work of a seed that only ran because another one had to."""
+        if not self._is_mapped:
+            return new
+        return jax.tree.map(lambda new, old: jnp.where(is_active, new, old), new, old)
 
 
 class ActorState(NamedTuple):

@@ -9,22 +9,51 @@ import jax
 import numpy as np
 
 from repertory.core.chunk import Tree
-from repertory.core.compute import xla
-from repertory.core.loops.compiled.env_params import EnvParams
-from repertory.core.loops.compiled.seed_axis import SeedAxis
-from repertory.core.loops.compiled.step_count import StepCount
+from repertory.core.errors import UsageError
 from repertory.data.datasets.sampler import DatasetSampler
+from repertory.envs import curriculum
 from repertory.envs.jax_env import JaxEnv
 from repertory.job.experiment import Experiment
 from repertory.loops import evaluator, metrics
+from repertory.loops.compiled.device_actor import SeedAxis
 from repertory.loops.compiled.evaluation import Evaluation
-from repertory.loops.compiled.loop_state import HostInputs, Limits
+from repertory.loops.compiled.loop_state import HostInputs, Limits, StepCount
 from repertory.loops.compiled.program import Program
 from repertory.loops.compiled.seed_learner import OnHost, Seed, SeedLearner
-from repertory.runtime import trees
+from repertory.runtime import trees, xla
 from repertory.runtime.devices import Devices
 from repertory.runtime.xla import BackgroundCompile
 from repertory.store import checkpoint
+
+
+class EnvParams:
+    """Follows each seed's changes. A seed that has not set a param keeps the environment's own value."""
+
+    def __init__(self, env: JaxEnv, env_changes: Sequence[Callable[[], str]]) -> None:
+        self._env, self._env_changes = env, env_changes
+        self._texts: list[str] | None = None
+
+    def now(self) -> dict[str, np.ndarray]:
+        """Every param that any seed has set, with a leading dimension of seeds."""
+        if (texts := [read() for read in self._env_changes]) != self._texts:
+            self._arrays, self._texts = self._stacked(texts), texts
+        return self._arrays
+
+    def _stacked(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
+        known = self._env.params
+        for change in (each for text in texts for each in curriculum.decode(text)):
+            if change.args is not None or change.name not in known:
+                raise UsageError(
+                    f"The run's env-changes.json has a change to {change.name!r}, and the compiled "
+                    "launcher can only set params. Use another --launcher."
+                )
+        by_seed = [curriculum.latest_values(text) for text in texts]
+        stacks = {
+            name: np.stack([self._env.as_param(name, own.get(name, known[name])) for own in by_seed])
+            for name in set().union(*by_seed)
+        }
+        return {name: each.astype(jax.dtypes.canonicalize_dtype(each.dtype)) for name, each in stacks.items()}
+
 
 _CALL_SECONDS = 1.0
 _MOST_GROWTH = 8

@@ -6,15 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core.acting import policy_step
+from repertory.acting import policy_step
 from repertory.core.chunk import Array, Tree
-from repertory.core.loops.compiled.info_totals import InfoTotals
-from repertory.core.loops.compiled.seed_axis import SeedAxis
 from repertory.envs.batch import shares
 from repertory.envs.jax_env import JaxEnv
 from repertory.job.experiment import Experiment
 from repertory.loops import evaluator
-from repertory.loops.compiled.device_actor import ActorState, DeviceActor
+from repertory.loops.compiled.device_actor import ActorState, DeviceActor, InfoTotals, SeedAxis
 
 _MOST_ENVS = 1_024
 

@@ -15,18 +15,24 @@ import numpy as np
 
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.loops.compiled.seed_axis import SeedAxis
-from repertory.core.loops.compiled.step_count import StepCount
-from repertory.core.replay.priorities import importance_weights
 from repertory.core.sources import Replay
 from repertory.data.datasets import sampler
 from repertory.data.replay.on_device import DeviceReplay, Ring
+from repertory.data.replay.service import importance_weights
 from repertory.envs.jax_env import JaxEnv
 from repertory.job.experiment import Experiment
 from repertory.loops import fused_update
-from repertory.loops.compiled.device_actor import DeviceActor, Gathered
-from repertory.loops.compiled.loop_state import CallTotals, Experience, HostInputs, Limits, LoopState, Results
-from repertory.runtime import devices
+from repertory.loops.compiled.device_actor import DeviceActor, Gathered, SeedAxis
+from repertory.loops.compiled.loop_state import (
+    CallTotals,
+    Experience,
+    HostInputs,
+    Limits,
+    LoopState,
+    Results,
+    StepCount,
+)
+from repertory.runtime import devices, trees
 
 _ROUNDING = 1e-3  # Fewer steps than this earn no update.
 
@@ -80,7 +86,7 @@ class Program:
         def one(keys: Array, env_params: Tree) -> LoopState:
             actor_state = self._actor.with_env_params(env_params).start(self._plan.envs_per_actor, keys[1])
             return LoopState(
-                agent=fused_update.without_weak_types(self._experiment.agent.init(keys[0])),
+                agent=trees.without_weak_types(self._experiment.agent.init(keys[0])),
                 experience=Experience(actor_state, self._actor.blank_overlap(actor_state), keys[2], keys[3]),
                 ring=self.replay.empty() if self._source else None,
                 steps=jax.tree.map(jnp.asarray, StepCount.of(0)),

@@ -11,12 +11,11 @@ import numpy as np
 
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
-from repertory.core.loops.compiled.step_count import StepCount
 from repertory.core.sources import Replay
 from repertory.data.replay.on_device import DeviceReplay, Ring
 from repertory.job.experiment import Experiment
 from repertory.loops import fused_update, learner
-from repertory.loops.compiled.loop_state import LoopState, Results
+from repertory.loops.compiled.loop_state import LoopState, Results, StepCount
 from repertory.loops.metrics import RunMetrics
 from repertory.runtime import seeds
 from repertory.store import checkpoint

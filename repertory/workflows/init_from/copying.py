@@ -13,8 +13,8 @@ from repertory.core import normalise
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.core.normalise import Normalised
-from repertory.core.run.policy_arrays import PolicyArrays
 from repertory.core.trainer import TrainerState
+from repertory.job.fine_tuning import PolicyArrays
 from repertory.runtime.trees import is_key, named_leaves
 from repertory.workflows.init_from.source_run import Arrays, SourceRun
 

@@ -10,18 +10,17 @@ import numpy as np
 import optax
 from gymnasium import spaces
 
-from repertory.acting import inspection
+from repertory.acting import inspection, policy_step
 from repertory.core import nets, normalise, unit_norm
-from repertory.core.acting import policy_step
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.normalise import Normalised
-from repertory.core.run.policy_arrays import PolicyArrays
+from repertory.core.spaces import MixedActions
 from repertory.core.trainer import TrainerState
-from repertory.envs.actions import MixedActions
 from repertory.job.experiment import Experiment
-from repertory.launch.runs.init_from.examples import Act, Examples
+from repertory.job.fine_tuning import PolicyArrays
 from repertory.workflows.init_from import copying
+from repertory.workflows.init_from.source_run import Act, Examples
 
 _UPDATES, _LEARNING_RATE = 1_000, 2e-3
 _BATCH, _BATCH_OF_IMAGES, _SEQUENCE = 256, 64, 32

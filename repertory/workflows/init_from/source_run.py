@@ -1,15 +1,28 @@
-"""The run that a new one starts from. Only its files are read, so its code is not needed."""
+"""The run that a new one starts from: its files, the settings to take over, and examples of its actions."""
 
+import contextlib
+import dataclasses
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
+from repertory.acting.inspection import parts_of
+from repertory.core import config as common
+from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
-from repertory.runtime.console import say
+from repertory.core.task import Task
+from repertory.core.trainer import TrainerState
+from repertory.envs.actions import Actions
+from repertory.envs.batch import FIRST, EnvBatch
+from repertory.job import agent_lookup, resolve
+from repertory.runtime import seeds, trees, user_code
+from repertory.runtime.console import Say, say
+from repertory.settings import fields
 from repertory.store import checkpoint, policy_files
 from repertory.store.saved_policy import SavedPolicy, find_folder
 
@@ -64,7 +77,7 @@ class SourceRun:
     def state(self) -> Arrays:
         """The learner's arrays, by their stored names. It is empty if the run has no whole checkpoint."""
         arrays = checkpoint.read_arrays(folder) if (folder := self._checkpoint()) else {}
-        return {name: each for name, each in arrays.items() if not name.startswith(checkpoint.TRUST_REGION)}
+        return {name: each for name, each in arrays.items() if not name.startswith(trees.TRUST_REGION)}
 
     @property
     def networks(self) -> dict[str, Arrays]:
@@ -103,3 +116,155 @@ class SourceRun:
                 f"{others}, and go on to learn that policy's values."
             )
         return whole
+
+
+# These change what a network computes, and may leave its shapes as they are.
+CHANGE_MEANING = ("activation", "prior_scale", "reward_scale", "rescale")
+_ALWAYS = {*CHANGE_MEANING, "normalise_observations", "normalise_returns"}
+_ALWAYS |= {
+    field.name for kind in (common.NetworkConfig, common.MemoryConfig) for field in dataclasses.fields(kind)
+}
+
+
+def differing_settings(config: Any, source: SourceRun) -> Iterator[tuple[str, Any]]:
+    """The source's settings that this agent has too, can accept, and has another value for."""
+    for name, value in source.greedy.description["config"].items():
+        with contextlib.suppress(UsageError):
+            if (theirs := getattr(fields.override(config, {name: value}), name)) != getattr(config, name):
+                yield name, theirs
+
+
+def _network_shapes(factory: user_code.Factory, task: Task, config: Any) -> Any:
+    """None if the agent cannot be built so, which the run's own checks will report if it matters."""
+    with contextlib.suppress(Exception), seeds.global_generators(0):
+        state = jax.eval_shape(
+            agent_lookup.build_agent(factory, task, config=config).init, seeds.random_key(0)
+        )
+        return [each.nets for each in parts_of(state, TrainerState)]
+    return None
+
+
+def _task_of(source: SourceRun) -> Task:
+    env = source.greedy.env
+    return (env.of_group(next(iter(env.roster.groups))) if env.roster else env).task()
+
+
+def _network_settings(factory: user_code.Factory, config: Any, source: SourceRun) -> dict[str, Any]:
+    """Beside the common ones, a setting counts if it changes a network's shape, as a user's own may."""
+    theirs, task = dict(differing_settings(config, source)), _task_of(source)
+    adopted = {name: theirs.pop(name) for name in list(theirs) if name in _ALWAYS}
+    config = dataclasses.replace(config, **adopted)
+    if theirs and (shapes := _network_shapes(factory, task, config)):
+        for name, value in theirs.items():
+            if _network_shapes(factory, task, dataclasses.replace(config, **{name: value})) not in (
+                None,
+                shapes,
+            ):
+                adopted[name] = value
+    return adopted
+
+
+def with_source_settings(agent: Any, layers: resolve.Layers, say: Say) -> resolve.Layers:
+    """The layers of a new run, with its source's settings below them. They still override any preset."""
+    factory = agent_lookup.find_agent(agent)
+    run, config = resolve.apply_settings(factory, None, layers)
+    if run.init_from is None:
+        return layers
+    source, defaults = SourceRun(run.init_from, factory), agent_lookup.default_config(factory)
+    own = _network_settings(factory, defaults, source)
+    stored: Mapping[str, Any] = source.greedy.description["config"]
+    # A value that equals the agent's default must still replace that of a preset.
+    same = {name: getattr(defaults, name) for name in _ALWAYS & stored.keys() & fields.hints(defaults).keys()}
+    layer: dict[str, Any] = {**source.greedy.env.rules_in_effect._asdict()}
+    if source.observation_statistics and not hasattr(config, "normalise_observations"):
+        layer["add_normaliser"] = True
+    if hasattr(config, "epsilon_start") and hasattr(config, "epsilon_end"):
+        own["epsilon_start"] = config.epsilon_end  # Starting from random actions is a warm-up too.
+    layers = [({**layer, "agent": {**same, **own}}, f"{run.init_from}: "), *layers]
+    result = resolve.apply_settings(factory, None, layers)[1]
+    if changed := [name for name in own if getattr(result, name) != getattr(config, name)]:
+        listed = ", ".join(f"agent.{name} = {fields.spell(getattr(result, name))}" for name in changed)
+        say(f"To start from {run.init_from}, this run has {listed}.")
+    return layers
+
+
+STREAMS = 8
+Act = Callable[[Tree, np.ndarray], np.ndarray]
+
+
+class Examples(NamedTuple):
+    """[T, N] steps. `greedy` and `sampled` are the source's actions, in the form of the new agent's."""
+
+    obs: Tree
+    first: Array
+    greedy: Array
+    sampled: Array
+
+
+class Streams(Protocol):
+    """N sequences of observations."""
+
+    def __len__(self) -> int: ...
+
+    def start(self) -> tuple[Tree, np.ndarray]:
+        """The first observations, and whether each starts an episode."""
+
+    def step(self, actions: np.ndarray) -> tuple[Tree, np.ndarray]: ...
+
+
+class FromEnvs:
+    def __init__(self, envs: EnvBatch) -> None:
+        self._envs = envs
+
+    def __len__(self) -> int:
+        return len(self._envs)
+
+    def start(self) -> tuple[Tree, np.ndarray]:
+        return self._envs.reset().observation, np.ones(len(self), bool)
+
+    def step(self, actions: np.ndarray) -> tuple[Tree, np.ndarray]:
+        time_step = self._envs.step(actions)
+        return time_step.observation, time_step.step_type == FIRST
+
+
+class FromDataset:
+    """Reads on from random places in a dataset, whatever the actions."""
+
+    def __init__(self, data: Chunk, seed: int) -> None:
+        self._data, self._random = data, np.random.default_rng(seed)
+
+    def __len__(self) -> int:
+        return STREAMS
+
+    def start(self) -> tuple[Tree, np.ndarray]:
+        self._rows = self._random.choice(np.flatnonzero(self._data.first), STREAMS) - 1
+        return self.step(np.empty(0))
+
+    def step(self, actions: np.ndarray) -> tuple[Tree, np.ndarray]:
+        self._rows = (self._rows + 1) % len(self._data.first)
+        return jax.tree.map(lambda leaf: leaf[self._rows], self._data.obs), self._data.first[self._rows]
+
+
+class Teacher:
+    """The source's policy, greedy and exploring."""
+
+    def __init__(self, source: SourceRun, actions: Actions, seed: int) -> None:
+        self._policies = source.greedy, source.sampling(seed)
+        self._actions = actions
+
+    def label(self, streams: Streams, steps: int, student: Act | None = None) -> Examples:
+        """Follows the student's actions if there is one, as in DAgger, and otherwise the source's samples."""
+        return jax.tree.map(lambda *rows: np.stack(rows), *self._rows(streams, steps, student))
+
+    def _rows(self, streams: Streams, steps: int, student: Act | None) -> Iterator[Examples]:
+        obs, first = streams.start()
+        for _ in range(max(2, steps // len(streams))):
+            row = Examples(obs, first, *(self._act(policy, obs, first) for policy in self._policies))
+            yield row
+            obs, first = streams.step(student(obs, first) if student else row.sampled)
+
+    def _act(self, policy: SavedPolicy, obs: Tree, first: np.ndarray) -> np.ndarray:
+        """A source that knew only a dataset may have other dtypes, and other bounds to scale actions by."""
+        blanks = policy.observations.empty(0)
+        fields = [each.astype(blank.dtype) for each, blank in zip(jax.tree.leaves(obs), blanks, strict=True)]
+        return self._actions.encode(policy.actions.decode(policy.act(fields, first)))

@@ -10,22 +10,21 @@ import numpy as np
 
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
-from repertory.core.run.node import Node
 from repertory.job import fine_tuning
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.launch.base.user_errors import as_usage_error
 from repertory.launch.nodes import checkpointing, messages
-from repertory.launch.runs.init_from import adopting, examples
 from repertory.launch.supervision.run_state import RunState
-from repertory.loops import evaluator, fused_update, learner
+from repertory.loops import evaluator, learner
 from repertory.loops.metrics import RunMetrics
-from repertory.runtime import cleanup, seeds
+from repertory.runtime import cleanup, seeds, trees
 from repertory.runtime.console import say
+from repertory.runtime.nodes import Node
+from repertory.runtime.user_code import as_usage_error
 from repertory.store import checkpoint, run_folder
 from repertory.store.checkpoint import StartPoint
 from repertory.workflows import scoring
-from repertory.workflows.init_from import copying
+from repertory.workflows.init_from import copying, source_run
 from repertory.workflows.init_from.fitting import Student
 from repertory.workflows.init_from.source_run import SourceRun
 from repertory.workflows.preflight import Prepared
@@ -51,22 +50,26 @@ def _check_spaces(job: Job, source: SourceRun) -> None:
 
 def _why_no_networks(job: Job, source: SourceRun) -> str | None:
     theirs = source.greedy.env
-    if changed := dict(adopting.differing(job.config, source)).keys() & set(adopting.CHANGE_MEANING):
+    if changed := dict(source_run.differing_settings(job.config, source)).keys() & set(
+        source_run.CHANGE_MEANING
+    ):
         return f"agent.{min(changed)} differs"
     if theirs.rules_in_effect.scale_images != job.env.rules_in_effect.scale_images:
         return "scale_images differs"
     return None if theirs.action_space == job.env.action_space else "the actions' bounds differ"
 
 
-def _streams(job: Job, experiment: Experiment, arrays: Any, stack: contextlib.ExitStack) -> examples.Streams:
+def _streams(
+    job: Job, experiment: Experiment, arrays: Any, stack: contextlib.ExitStack
+) -> source_run.Streams:
     if job.env.make_env:
         envs = experiment.actor_setup.single_envs(
-            _NODE, 1 if job.env.why_only_one else examples.STREAMS, True
+            _NODE, 1 if job.env.why_only_one else source_run.STREAMS, True
         )
-        return examples.FromEnvs(stack.enter_context(contextlib.closing(envs)))
+        return source_run.FromEnvs(stack.enter_context(contextlib.closing(envs)))
     sampler = job.load_dataset(experiment.agent, arrays)
     assert sampler is not None
-    return examples.FromDataset(sampler.data, job.run.seed)
+    return source_run.FromDataset(sampler.data, job.run.seed)
 
 
 def _copied(state: Tree, job: Job, source: SourceRun) -> Tree:
@@ -88,7 +91,7 @@ def _copied(state: Tree, job: Job, source: SourceRun) -> Tree:
 
 def _acting_as_source(state: Tree, job: Job, experiment: Experiment, source: SourceRun, streams: Any) -> Tree:
     """Equal names and shapes do not make equal policies, so the two are always compared by their actions."""
-    student, teacher = Student(experiment), examples.Teacher(source, job.env.actions, job.run.seed)
+    student, teacher = Student(experiment), source_run.Teacher(source, job.env.actions, job.run.seed)
     step_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(experiment.task.observation))
     steps = min(_STEPS_PER_ROUND, int(_MOST_BYTES / _ROUNDS / step_bytes))
     compared = teacher.label(streams, min(steps, _COMPARED_STEPS))
@@ -99,7 +102,7 @@ def _acting_as_source(state: Tree, job: Job, experiment: Experiment, source: Sou
         say("The new policy has the same layers as the source's, so it takes their weights.")
         return copied
     say("The new policy does not yet act as the source's does, so it is fitted to the source's actions.")
-    gathered: list[examples.Examples] = []
+    gathered: list[source_run.Examples] = []
     for index in range(_ROUNDS):
         key = seeds.random_key(job.run.seed, "init-from", index)
         gathered.append(
@@ -123,7 +126,7 @@ class WarmStart:
         self._job, self._experiment = job, experiment = prepared[:2]
         source = SourceRun(str(job.run.init_from), job.factory)
         _check_spaces(job, source)
-        init = jax.jit(lambda key: fused_update.without_weak_types(experiment.agent.init(key)))
+        init = jax.jit(lambda key: trees.without_weak_types(experiment.agent.init(key)))
         fresh = init(seeds.random_key(job.run.seed, "init"))
         self._unbounded = checkpoint.not_finite(fresh)
         if job.has_trust_region:

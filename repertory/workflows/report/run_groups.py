@@ -1,4 +1,4 @@
-"""The runs of a report, grouped so that each group's runs differ only in their seed."""
+"""The runs of a report, grouped so that they differ only in their seed, and summaries over seeds."""
 
 import collections
 import contextlib
@@ -8,20 +8,66 @@ import os
 import zipfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from repertory.envs import wrappers
 from repertory.envs.inspect_game import GameSettings
 from repertory.envs.spec import EnvRules
 from repertory.job.resolve import OWN_DATASET
-from repertory.launch.lookup import wrapper_names
-from repertory.launch.records import bottleneck
-from repertory.launch.report import aggregate
+from repertory.launch.supervision import display
 from repertory.runtime import files
 from repertory.runtime.console import say
 from repertory.store import metrics_file, run_folder
 from repertory.store.metrics_file import SUCCESS_BESIDE
+
+_BOOTSTRAP_RESAMPLES, _CURVE_POINTS = 2000, 120
+
+
+class Curve(NamedTuple):
+    """Points sorted by x. A curve over several seeds also has the bounds of a confidence interval."""
+
+    x: np.ndarray
+    y: np.ndarray
+    low: np.ndarray | None = None
+    high: np.ndarray | None = None
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """The mean over the last axis, without the lowest and the highest `n // 4` of its `n` values."""
+    cut = values.shape[-1] // 4
+    return np.sort(values, axis=-1)[..., cut : values.shape[-1] - cut].mean(axis=-1)
+
+
+def interval(values: np.ndarray) -> np.ndarray:
+    """The low and the high end of the interquartile mean's 95% percentile bootstrap interval."""
+    picks = np.random.default_rng(0).integers(values.shape[-1], size=(_BOOTSTRAP_RESAMPLES, values.shape[-1]))
+    return np.percentile(interquartile_mean(values[..., picks]), [2.5, 97.5], axis=-1)
+
+
+def thinned(points: Sequence[tuple[float, float]] | np.ndarray) -> Curve:
+    """Averages neighbouring points, so that a long run's report is no larger than a short run's."""
+    parts = np.array_split(np.array(points, float), min(_CURVE_POINTS, len(points)))
+    return Curve(*np.transpose([part.mean(axis=0) for part in parts]))
+
+
+def combined(curves: Sequence[Curve], whole_range: bool = False) -> Curve:
+    """The interquartile mean of several seeds' curves, over the range of x that all of them cover.
+
+    If they have no range in common, the result is one point, to which each curve gives its nearest value.
+    With `whole_range`, it covers the range that any of them covers, and each gives its nearest value outside
+    its own. That suits seconds, in which the seeds of a short run may hardly overlap.
+    """
+    if len(curves) == 1:
+        return curves[0]
+    start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
+    if whole_range:
+        start, end = min(curve.x[0] for curve in curves), max(curve.x[-1] for curve in curves)
+    x = np.linspace(start, end, _CURVE_POINTS) if start < end else np.array([(start + end) / 2])
+    values = np.transpose([np.interp(x, curve.x, curve.y) for curve in curves])
+    return Curve(x, interquartile_mean(values), *interval(values))
+
 
 # Runs that differ only in these settings count as seeds of one experiment.
 _NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
@@ -73,12 +119,12 @@ class Run:
         ):
             self.settings["dataset"] = f"arrays {sum(each.CRC for each in archive.infolist()):x}"
         self.offline = self.settings.get("actors") == 0 and self.settings.get("port", "none") == "none"
-        self.history = list(files.read(out / "history.jsonl"))
+        self.history = list(files.read_json_lines(out / "history.jsonl"))
         self.restarts = sum(row.get("event") == "restart" for row in self.history)
         result = run_folder.read_result(out)
         self.result = vars(result) if result else {"status": "live, or crashed"}
         agent = [name.removeprefix("agent.") for name in self.settings if name.startswith("agent.")]
-        self.advice = bottleneck.advice(self.last, agent) if bottleneck.name(self.last) else ""
+        self.advice = display.bottleneck_advice(self.last, agent) if display.bottleneck(self.last) else ""
 
     def count_unflagged_as_failures(self, rates: Collection[str]) -> None:
         """`rates` are the success rates that this run's environment is known to give."""
@@ -90,10 +136,10 @@ class Run:
             metrics = metrics_file.RunSeries(Path(self.folder), with_gaps)
             self.series, self.last = metrics.series, metrics.last
 
-    def curve(self, name: str, x: str, y: str = "value") -> aggregate.Curve:
+    def curve(self, name: str, x: str, y: str = "value") -> Curve:
         """A metric against one of the counts. With `y`, it is another count at the metric's points."""
         series = self.series[name]
-        return aggregate.thinned(np.column_stack([getattr(series, x), getattr(series, y)]))
+        return thinned(np.column_stack([getattr(series, x), getattr(series, y)]))
 
     def score(self, name: str) -> float | None:
         """The last evaluation's value, or a training metric's mean over the last tenth of the rows."""
@@ -131,8 +177,8 @@ class Group:
         for name, title in titles.items():
             if scores := [score for run in self.counted if (score := run.score(name)) is not None]:
                 self.measure = title.lower() if title != name else name
-                self.score = float(aggregate.interquartile_mean(np.array(scores)))
-                self.interval = aggregate.interval(np.array(scores)).tolist() if len(scores) > 1 else None
+                self.score = float(interquartile_mean(np.array(scores)))
+                self.interval = interval(np.array(scores)).tolist() if len(scores) > 1 else None
                 return
 
     def count(self, x: str | None) -> str:
@@ -142,9 +188,9 @@ class Group:
     def seeds_with(self, name: str) -> list[Run]:
         return [run for run in self.counted if name in run.series]
 
-    def curve(self, name: str, x: str | None, y: str = "value") -> aggregate.Curve | None:
+    def curve(self, name: str, x: str | None, y: str = "value") -> Curve | None:
         curves = [run.curve(name, self.count(x), y) for run in self.seeds_with(name)]
-        return aggregate.combined(curves, whole_range=x == "seconds") if curves else None
+        return combined(curves, whole_range=x == "seconds") if curves else None
 
 
 def titles(groups: Sequence[Group]) -> dict[str, str]:
@@ -163,7 +209,7 @@ def titles(groups: Sequence[Group]) -> dict[str, str]:
 def _shown(name: str, value: Any, others: Sequence[Any]) -> str:
     """A setting for a legend. A path is shown without the folder that it shares with the others."""
     if name == "wrapper":
-        value = ", ".join(map(wrapper_names.short_name, value)) or "none"
+        value = ", ".join(map(wrappers.short_name, value)) or "none"
     elif name in _PATHS and str(value).startswith("/"):
         shared = os.path.commonpath([os.path.dirname(each) for each in others if str(each).startswith("/")])
         value = os.path.relpath(value, shared)

@@ -1,35 +1,65 @@
-"""Keeps several of a sweep's or a study's runs going at once, each batch of them in a worker's process."""
+"""Keeps several of a sweep's or a study's runs going in workers' processes, under one progress display."""
 
 import contextlib
 import dataclasses
 import os
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from repertory.core.run.node import Node
 from repertory.data.plan import Plan
 from repertory.job.job import Job
-from repertory.launch.base import threads
 from repertory.launch.nodes import messages
-from repertory.launch.records.callback import Callback, Caller
-from repertory.launch.records.live_folder import location
-from repertory.launch.runs.sweeps.progress import SweepProgress
-from repertory.launch.supervision.child import Command
+from repertory.launch.supervision.display import Display
 from repertory.launch.supervision.gil_monitor import SECONDS_TO_STOP
-from repertory.launch.supervision.restarts import Restarts
+from repertory.launch.supervision.run_supervisor import Restarts
 from repertory.launch.supervision.signals import StopSignals
 from repertory.launch.supervision.spawner import Subprocess, SubprocessSpawner
-from repertory.launch.supervision.supervisor import Ending, Supervisor, Watched
+from repertory.launch.supervision.supervisor import Command, Ending, Supervisor, Watched
+from repertory.runtime import devices
 from repertory.runtime.cleanup import cleanup_after_exit, make_private_folder
 from repertory.runtime.console import say
+from repertory.runtime.files import live_location
+from repertory.runtime.nodes import Node
 from repertory.store import run_folder
+from repertory.store.callback import Callback, Caller
 from repertory.store.checkpoint import StartPoint
 from repertory.store.result import RunFailed
 from repertory.workflows import resuming
 from repertory.workflows.sweeps import worker_main
 from repertory.workflows.sweeps.batches import Batch
+
+_SUMMED, _AVERAGED = ("env_steps", "updates"), ("episode_return", "eval_return", "validation_loss")
+
+
+class SweepProgress:
+    """Shows the steps of all runs together, and the mean returns of those that are running."""
+
+    def __init__(self, whole: Plan) -> None:
+        self._display = Display(whole, live=True)
+        self._running: dict[Path, dict[str, Any]] = {}
+        self._ended = dict.fromkeys(_SUMMED, 0)
+        self.close = self._display.close
+
+    def update(self, out: Path, row: Mapping[str, Any]) -> None:
+        self._running.setdefault(out, {}).update(row)
+        rows = self._running.values()
+        shown: dict[str, Any] = {
+            name: done + sum(each[name] for each in rows) for name, done in self._ended.items()
+        }
+        for name in _AVERAGED:
+            if values := [each[name] for each in rows if name in each]:
+                shown[name] = statistics.fmean(values)
+        self._display.update(shown, learning=all(each["updates"] for each in rows))
+
+    def end(self, out: Path, plan: Plan) -> None:
+        """Counts the whole budget of a run as done, however it ended."""
+        last = self._running.pop(out, {})
+        self._ended["env_steps"] += 0 if plan.offline else plan.steps
+        self._ended["updates"] += plan.steps if plan.offline else last.get("updates", 0)
+
 
 # A worker's own watchdog acts on a stall first, if it can, since it can save the run.
 _STALL_MARGIN_SECONDS = 5.0
@@ -132,14 +162,14 @@ class _Pool(Supervisor):
 
     def _start(self, work: _Work, batch: Batch) -> None:
         """`batch` has those of the work's runs that are left."""
-        with run_folder.writing(location(work.first_folder)):
+        with run_folder.writing(live_location(work.first_folder)):
             work.log.parent.mkdir(parents=True, exist_ok=True)
         with (
             run_folder.writing(self._scratch),
             tempfile.NamedTemporaryFile(dir=self._scratch, delete=False) as file,
         ):
-            file.write(batch.under(location(work.first_folder.parent)).serialise())
-        environment = {"PYTHONUNBUFFERED": "1", **threads.precision_environment()}
+            file.write(batch.under(live_location(work.first_folder.parent)).serialise())
+        environment = {"PYTHONUNBUFFERED": "1", **devices.precision_environment()}
         if self._jobs > 1:  # By default, the first process would take most of a GPU's memory.
             environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = os.environ.get(
                 "XLA_PYTHON_CLIENT_PREALLOCATE", "false"
@@ -190,7 +220,7 @@ class _Pool(Supervisor):
         out, result, failures = job.out, run_folder.read_result(job.out), self._outcome.failures
         self._progress.end(out, work.plan)
         if out in failures:
-            say(f"{out.name}: failed. {failures[out].splitlines()[-1]} See {location(work.log)}.")
+            say(f"{out.name}: failed. {failures[out].splitlines()[-1]} See {live_location(work.log)}.")
         elif result:
             score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
             done = f"{result.env_steps:,} steps and {result.updates:,} updates"

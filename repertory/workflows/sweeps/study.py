@@ -1,21 +1,95 @@
-"""The Optuna study of `tune`, which is kept in a journal file beside its trials' run folders."""
+"""The Optuna study of `tune`: what it searches, and its journal beside the trials' run folders."""
 
 import contextlib
+import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
+import tomlkit
+from optuna import distributions
 from optuna.storages import journal
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from repertory.core.errors import UsageError
-from repertory.launch.base.user_errors import as_usage_error
-from repertory.launch.records import live_folder
-from repertory.launch.runs.sweeps.search_space import Dimension
-from repertory.runtime import files, seeds
+from repertory.job import agent_lookup
+from repertory.runtime import files, seeds, user_code
+from repertory.runtime.user_code import as_usage_error
+from repertory.settings import fields
+from repertory.workflows.sweeps import batches
+
+_NUMBER = r"\s*([-+]?[\d.]+(?:e[-+]?\d+)?)\s*"
+_RANGE = re.compile(rf"{_NUMBER}:{_NUMBER}(?::\s*(.*?)\s*)?", re.IGNORECASE)
+
+
+class Dimension(NamedTuple):
+    """One setting. Optuna knows a choice by its text, and `choices` has the value for each text."""
+
+    distribution: distributions.BaseDistribution
+    choices: dict[str, Any]
+
+    def value(self, drawn: Any) -> Any:
+        """A number is rounded to four digits, so that a person can read and retype it."""
+        if self.choices:
+            return self.choices[drawn]
+        if isinstance(self.distribution, distributions.FloatDistribution):
+            return min(max(float(f"{drawn:.4g}"), self.distribution.low), self.distribution.high)
+        return drawn
+
+
+def agents_search_space(factory: user_code.Factory, fixed: Collection[str]) -> dict[str, Any]:
+    """The search space of the built-in agent whose settings a factory has, less those that are `fixed`."""
+    owner = agent_lookup.preset_owner(factory)
+    if owner is None:
+        raise UsageError("An agent of your own has no search space. Give one with --search KEY=LOW:HIGH.")
+    text = resources.files("repertory.agents").joinpath("search_spaces.toml").read_text()
+    space = {f"agent.{name}": each for name, each in tomlkit.parse(text).unwrap()[owner[0]].items()}
+    if not (left := {name: each for name, each in space.items() if name not in fixed}):
+        raise UsageError(f"All of {', '.join(space)} have been given a value. Choose others with --search.")
+    return left
+
+
+def _range(name: str, parts: re.Match[str], convert: Callable[[Any], Any]) -> Dimension:
+    low, high, is_log = convert(parts[1]), convert(parts[2]), (parts[3] or "").lower() == "log"
+    if parts[3] is not None and not is_log:
+        raise UsageError(f"The range of {name} may end in :log, and not in :{parts[3]}.")
+    if not all(type(each) in (int, float) for each in (low, high)):
+        raise UsageError(f"{name} is not one number, so it has no range. List its choices, as in {name}=A,B.")
+    if not low < high:
+        raise UsageError(f"The range of {name} should rise, and it goes from {low} to {high}.")
+    if is_log and low <= 0:
+        raise UsageError(f"A range with :log must be above 0, and that of {name} starts at {low}.")
+    kind: Any = (
+        distributions.IntDistribution if type(low) is type(high) is int else distributions.FloatDistribution
+    )
+    return Dimension(kind(low, high, log=is_log), {})
+
+
+def _dimension(name: str, values: list[Any], convert: Callable[[Any], Any]) -> Dimension:
+    if len(values) == 1 and isinstance(values[0], str) and (parts := _RANGE.fullmatch(values[0])):
+        return _range(name, parts, convert)
+    choices = {fields.spell(convert(each)): each for each in values}
+    if len(choices) < len(values):
+        raise UsageError(
+            f"--search lists a value of {name} twice. A value with commas of its own goes in brackets."
+        )
+    return Dimension(distributions.CategoricalDistribution(list(choices)), choices)
+
+
+def parse_search_space(
+    search: Any, flags: Collection[str], convert: Callable[[str, Any], Any]
+) -> Mapping[str, Dimension]:
+    """`convert` checks one setting's value, and returns it in its type."""
+    axes = batches.axes(search, flags, "search")
+    if budget := axes.keys() & {"steps", "epochs", "eval_every", "eval_episodes"}:
+        raise UsageError(f"Cannot search {budget.pop()}: trials are compared at the same evaluations.")
+    return {name: _dimension(name, values, functools.partial(convert, name)) for name, values in axes.items()}
+
 
 FILE_NAME, STUDY_NAME = "study.log", "repertory"
 _CREATE_STUDY = b'{"op_code":0,'
@@ -53,7 +127,7 @@ def _drop_torn_line(file: Path) -> None:
     if lines and not (whole or lines[0].startswith(_CREATE_STUDY[: len(lines[0])])):
         raise ValueError("It is not a study's journal.")
     if all(line.startswith(_CREATE_STUDY) or not _is_json(line) for line in lines[len(whole) :]):
-        files.keep_first(file, len(whole))
+        files.keep_first_lines(file, len(whole))
 
 
 def _is_json(line: bytes) -> bool:
@@ -71,7 +145,7 @@ class Study:
     ) -> None:
         """`identity` has whatever must stay the same for the study to go on."""
         self._space, self.metric, self._seed = space, metric, seed
-        file, out = out / FILE_NAME, live_folder.location(out)
+        file, out = out / FILE_NAME, files.live_location(out)
         if file.is_symlink():
             raise UsageError(
                 f"{out / FILE_NAME} is a link, through which the study would write to another file."

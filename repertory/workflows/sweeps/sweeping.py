@@ -11,26 +11,23 @@ import pydantic
 
 from repertory.core.errors import UsageError
 from repertory.data.plan import Plan
-from repertory.job import resolve
+from repertory.job import agent_lookup, resolve
 from repertory.job.job import Job
-from repertory.launch.lookup import agent_names
-from repertory.launch.records import live_folder
-from repertory.launch.records.callback import Callback, Caller
 from repertory.launch.registry import LAUNCHERS
-from repertory.launch.runs.init_from import adopting
-from repertory.launch.runs.sweeps import grid
-from repertory.launch.settings import overrides
 from repertory.launch.supervision.signals import StopSignals
+from repertory.runtime import files
 from repertory.runtime.console import say
-from repertory.settings import fields
+from repertory.settings import fields, settings_file
 from repertory.store import run_folder
+from repertory.store.callback import Callback, Caller
 from repertory.store.result import Result, RunFailed
 from repertory.workflows import preflight, resuming, training
+from repertory.workflows.init_from import source_run
 from repertory.workflows.preflight import Prepared
 from repertory.workflows.sweeps import batches, pool
 from repertory.workflows.sweeps.batches import Batch
 
-_Count = Annotated[int, pydantic.Field(ge=1, le=grid.MOST_RUNS)]
+_Count = Annotated[int, pydantic.Field(ge=1, le=batches.MOST_RUNS)]
 
 
 def convert(factory: Any, layers: resolve.Layers, name: str, value: Any) -> Any:
@@ -46,7 +43,7 @@ def preparer(
     say_once = functools.cache(say)
 
     def prepare(values: Mapping[str, Any]) -> Prepared:
-        own = adopting.with_source_settings(agent, [*layers, (values, "")], say_once)
+        own = source_run.with_source_settings(agent, [*layers, (values, "")], say_once)
         prepared = preflight.prepare(
             agent, env, Path(), own, say_once, arrays, has_curriculum=caller.has_curriculum
         )
@@ -71,7 +68,7 @@ def choose_folder(out: Any, agent: Any, env: Any, jobs: int, runnable: Sequence[
 
 
 def _prepare(
-    prepare: Callable[[Mapping[str, Any]], Prepared], points: Sequence[grid.Point]
+    prepare: Callable[[Mapping[str, Any]], Prepared], points: Sequence[batches.Point]
 ) -> list[Prepared | UsageError]:
     """Checks the job of each point, once for all seeds. If none can run, that is the whole sweep's error."""
     found = list[Prepared | UsageError]()
@@ -116,11 +113,11 @@ def sweep(
     """Runs `repertory.sweep`, whose docstring gives the arguments."""
     caller = Caller(0, callback)
     seeds, jobs = fields.convert("seeds", _Count, seeds), fields.convert("jobs", _Count, jobs)
-    (flags, arrays), factory = training.split_dataset(flags), agent_names.find_agent(agent)
-    layers = [overrides.as_layer(config), (flags, "")]
+    (flags, arrays), factory = training.split_dataset(flags), agent_lookup.find_agent(agent)
+    layers = [settings_file.as_layer(config), (flags, "")]
 
     first_seed = resolve.apply_settings(factory, None, layers)[0].seed
-    points = grid.points(vary, seeds, flags, functools.partial(convert, factory, layers))
+    points = batches.points(vary, seeds, flags, functools.partial(convert, factory, layers))
     prepared = _prepare(preparer(agent, env, layers, arrays, caller), points)
     runnable = [each.job for each in prepared if isinstance(each, Prepared)]
     is_new_folder, out = out is None, choose_folder(out, agent, env, jobs, runnable)
@@ -156,7 +153,7 @@ def _work_through(
     failures: dict[Path, str],
 ) -> list[Result]:
     error = None
-    with StopSignals() as signals, live_folder.following(out) as followed:
+    with StopSignals() as signals, files.following_folder(out) as followed:
         if left:
             whole = dataclasses.replace(
                 next(iter(plans.values())), steps=sum(each.steps for each in plans.values())
@@ -164,7 +161,7 @@ def _work_through(
             with_plans = ((each.under(followed), plans[each.folders[min(each.folders)]]) for each in left)
             outcome = pool.work_through(with_plans, min(jobs, len(left)), whole, callback, signals)
             failures, error = {**failures, **outcome.failures}, outcome.error
-        out = live_folder.location(followed)
+        out = files.live_location(followed)
         folders = [out / each.name for each in folders]
         if begun := [each for each in folders if (each / "run.json").exists()]:
             training.write_report(begun, out / "report.html")

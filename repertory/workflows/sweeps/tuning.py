@@ -13,18 +13,14 @@ import tomlkit
 
 from repertory.core.errors import UsageError
 from repertory.data.plan import Plan
-from repertory.job import resolve
+from repertory.job import agent_lookup, resolve
 from repertory.job.job import Job
-from repertory.launch.lookup import agent_names
-from repertory.launch.records import live_folder, metrics_file
-from repertory.launch.records.callback import Callback, Caller
-from repertory.launch.runs.sweeps import grid
-from repertory.launch.settings import overrides
 from repertory.launch.supervision.signals import StopSignals
-from repertory.runtime import file_io
+from repertory.runtime import file_io, files
 from repertory.runtime.console import say
 from repertory.settings import fields, settings_file
-from repertory.store import run_folder
+from repertory.store import metrics_file, run_folder
+from repertory.store.callback import Callback, Caller
 from repertory.store.result import RunFailed
 from repertory.workflows import resuming, training
 from repertory.workflows.preflight import Prepared
@@ -35,7 +31,7 @@ if TYPE_CHECKING:
     from repertory.workflows.sweeps.study import Study
 
 BEST = "best.toml"
-_Count = Annotated[int, pydantic.Field(ge=1, le=grid.MOST_RUNS)]
+_Count = Annotated[int, pydantic.Field(ge=1, le=batches.MOST_RUNS)]
 
 
 def _names_in(layers: resolve.Layers) -> set[str]:
@@ -128,7 +124,7 @@ class _Trials:
             heading = (
                 f"# From {self.folder(best.number).name}, whose {self._study.metric} was {best.value:.6g}.\n"
             )
-            with run_folder.writing(live_folder.location(self._out)):
+            with run_folder.writing(files.live_location(self._out)):
                 file_io.write(self._out / BEST, (heading + tomlkit.dumps(kept)).encode())
 
     def _fail(self, trial: Any, why: str) -> None:
@@ -156,19 +152,18 @@ def tune(
     """Runs `repertory.tune`, whose docstring gives the arguments."""
     if not importlib.util.find_spec("optuna"):
         raise UsageError("`tune` needs Repertory's extra `tune`: pip install '.[tune]' in a clone.")
-    from repertory.launch.runs.sweeps import search_space
-    from repertory.workflows.sweeps.study import Study
+    from repertory.workflows.sweeps.study import Study, agents_search_space, parse_search_space
 
     trials, jobs = fields.convert("trials", _Count, trials), fields.convert("jobs", _Count, jobs)
-    (flags, arrays), factory = training.split_dataset(flags), agent_names.find_agent(agent)
-    layers = [overrides.as_layer(config), (flags, "")]
+    (flags, arrays), factory = training.split_dataset(flags), agent_lookup.find_agent(agent)
+    layers = [settings_file.as_layer(config), (flags, "")]
     resolve.apply_settings(factory, None, layers)
-    search = search or search_space.agents_own(factory, _names_in(layers))
-    space = search_space.parse(search, flags, functools.partial(sweeping.convert, factory, layers))
+    search = search or agents_search_space(factory, _names_in(layers))
+    space = parse_search_space(search, flags, functools.partial(sweeping.convert, factory, layers))
     prepare = sweeping.preparer(agent, env, layers, arrays, Caller(0, callback))
     first = prepare({})
     is_new_folder, out = out is None, sweeping.choose_folder(out, agent, env, jobs, [first.job])
-    with run_folder.locked(out), live_folder.following(out) as followed:
+    with run_folder.locked(out), files.following_folder(out) as followed:
         identity = batches.study_identity(first.job, space, arrays)
         study = Study(followed, space, _choose_metric(metric, first), first.job.run.seed, identity)
         running = _Trials(study, followed, prepare, arrays, _names_in(layers) | set(space))
@@ -184,7 +179,7 @@ def tune(
             hooks, jobs = pool.Hooks(running.on_row, running.on_end), min(jobs, max(1, left))
             outcome = pool.work_through(running.batches(trials), jobs, whole, callback, signals, hooks)
             running.write_best()
-        out, best = live_folder.location(followed), study.best()
+        out, best = files.live_location(followed), study.best()
     if signals.received:
         raise signals.exception()
     if outcome.error:

@@ -17,11 +17,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from repertory.core.errors import UsageError, one_line
-from repertory.launch.launchers.subprocesses import pipe_link
-from repertory.launch.nodes import entry, messages
-from repertory.launch.records.callback import Caller
+from repertory.launch.nodes import entry, main_loop, messages
 from repertory.launch.supervision import signals
 from repertory.runtime.nodes import Activity, doing
+from repertory.store.callback import Caller
 from repertory.store.result import Result, RunFailed
 
 # The heartbeats start before JAX is imported.
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
 GO_ON, STOP_RUN = b"g", b"s"
 
 
-class _PoolLink(pipe_link.PipeLink):
+class _PoolLink(main_loop.PipeLink):
     """Reads what the pool sends, in a thread.
 
     Attributes:
@@ -59,15 +58,14 @@ class _PoolLink(pipe_link.PipeLink):
     def _read(self) -> None:
         with contextlib.suppress(OSError):
             while word := self._pipe.recv(1):
-                if word == pipe_link.STOP:
+                if word == main_loop.STOP:
                     signals.request_stop()
                 else:
                     self._answers.put(word)
 
 
 def _open(prepared: "Prepared", batch: "Batch", stack: contextlib.ExitStack) -> "Opened | Result":
-    from repertory.launch.runs import stored_settings
-    from repertory.launch.supervision import recovery
+    from repertory.launch.supervision import run_supervisor
     from repertory.store import run_folder
     from repertory.workflows import resuming, training
 
@@ -75,21 +73,20 @@ def _open(prepared: "Prepared", batch: "Batch", stack: contextlib.ExitStack) -> 
     if not (job.out / "run.json").exists() or run_folder.has_nothing_to_lose(job.out):
         return stack.enter_context(training.opening(prepared, batch.arrays))
     stack.enter_context(run_folder.locked(job.out))
-    saved = recovery.latest_checkpoint(job.out)
-    return resuming.reopen(prepared, saved, stored_settings.in_folder(job.out, saved, job.factory))
+    saved = run_supervisor.latest_checkpoint(job.out)
+    return resuming.reopen(prepared, saved, resuming.settings_in_folder(job.out, saved, job.factory))
 
 
 def _run(file: Path, link: _PoolLink) -> None:
-    from repertory.launch.base import allocator, threads
     from repertory.launch.registry import LAUNCHERS
-    from repertory.runtime import machine, seeds
+    from repertory.runtime import devices, machine, process_setup, seeds
     from repertory.workflows import training
     from repertory.workflows.preflight import Prepared
 
     entry.allow_many_open_files()
-    threads.call_directly()
-    allocator.keep_freed_memory()
-    with machine.hidden_from_jax(), contextlib.ExitStack() as stack:
+    devices.call_directly()
+    process_setup.keep_freed_memory()
+    with machine.accelerators_hidden(), contextlib.ExitStack() as stack:
         with doing(Activity.LOADING):
             with seeds.importing():
                 batch: Batch = pickle.loads(file.read_bytes())

@@ -11,7 +11,7 @@ import pytest
 
 import repertory
 from repertory.data.replay.in_memory import MemoryServer
-from repertory.launch.records.tensorboard import EventFile
+from repertory.launch.supervision.run_state import EventFile
 from repertory.store.policy_writer import PolicyWriter
 
 

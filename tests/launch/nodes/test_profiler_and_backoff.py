@@ -7,7 +7,7 @@ import envs
 import pytest
 
 import repertory
-from repertory.launch.nodes import backoff
+from repertory.launch.nodes import main_loop
 
 
 @pytest.mark.slow
@@ -20,8 +20,8 @@ def test_the_profile_switch_writes_a_trace_of_the_learner(launcher, tmp_path):
 
 def test_a_node_that_works_for_longer_than_it_waits_does_not_oversleep(monkeypatch):
     now, late = 1.0, []
-    monkeypatch.setattr(backoff, "time", types.SimpleNamespace(monotonic=lambda: now))
-    node, polls = backoff.Backoff(longest=0.02), []
+    monkeypatch.setattr(main_loop, "time", types.SimpleNamespace(monotonic=lambda: now))
+    node, polls = main_loop.Backoff(longest=0.02), []
     for _ in range(30):
         due = now + 0.01
         polls.append(0)

@@ -104,8 +104,8 @@ def script(code, folder):
 @pytest.mark.slow
 def test_with_no_signal_an_env_that_holds_the_gil_still_ends_the_run(tmp_path):
     code = """
-    from repertory.launch.supervision import stall_timer
-    stall_timer.SLOW_WORK_SECONDS = 10
+    from repertory.launch.supervision import stalls
+    stalls.SLOW_WORK_SECONDS = 10
     repertory.train(agents.ticker, lambda: envs.Faulty("gil"), launcher="inline", stall_timeout=2)
     """
     done = script(code, tmp_path)

@@ -18,7 +18,7 @@ import pytest
 
 import repertory
 from repertory.agents import dqn
-from repertory.launch.supervision import stall_timer
+from repertory.launch.supervision import stalls
 from repertory.loops.actor import Actor
 from repertory.runtime.nodes import Activity
 
@@ -172,7 +172,7 @@ def test_compiling_waiting_and_slow_nodes_are_left_alone(where, settings, tmp_pa
     ],
 )
 def test_every_state_has_its_bound(state, seconds):
-    watch = stall_timer.StallTimer(10)
+    watch = stalls.StallTimer(10)
     overdue = [watch.hear(state) or watch.is_overdue(1.0) for _ in range(seconds)]
     assert overdue == [False] * (seconds - 1) + [True]
 

@@ -1,1 +1,0 @@
-"""One module for each subcommand. It may import anything but `dispatch.py`."""

@@ -1,0 +1,108 @@
+"""A Minari dataset is read without running what it names."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from repertory import cli
+from repertory.data.datasets import dataset_files
+from repertory.envs.space_json import from_json
+
+minari = pytest.importorskip("minari")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.timeout(120)]
+
+VECTOR, IMAGE = spaces.Box(-5, 5, (4,)), spaces.Box(0, 255, (32, 32, 3), np.uint8)
+BOTH = ("observation_space", "action_space")
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch):
+    """Writes a dataset whose `env_spec` leaves the file `ran` behind if it is imported."""
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "their_env.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+
+    def write(space, observations):
+        episode = minari.data_collector.EpisodeBuffer(
+            observations=observations,
+            actions=np.array([0, 1, 1]),
+            rewards=[1.0, 2.0, 3.0],
+            terminations=[False, False, True],
+            truncations=[False] * 3,
+        )
+        minari.create_dataset_from_buffers(
+            "test-v0", [episode], observation_space=space, action_space=spaces.Discrete(2)
+        )
+        return tmp_path / "test-v0/data"
+
+    yield write
+    assert not (tmp_path / "ran").exists()
+
+
+def drop(folder, names):
+    metadata = json.loads((folder / "metadata.json").read_text())
+    kept = {name: value for name, value in metadata.items() if name not in names}
+    kept["env_spec"] = EnvSpec("Theirs-v0", "their_env:make").to_json()
+    (folder / "metadata.json").write_text(json.dumps(kept))
+
+
+def read(folder):
+    with dataset_files.opened(folder) as columns:
+        return {name: each.read() for name, each in columns.fields.items()}, columns.spaces
+
+
+def rows(space):
+    space.seed(0)
+    return np.array([space.sample() for _ in range(4)])
+
+
+@pytest.mark.parametrize("missing", [BOTH[:1], BOTH[1:], BOTH])
+def test_a_missing_space_comes_from_the_data_and_not_from_the_entry_point(missing, make):
+    space = spaces.Dict(image=IMAGE, parts=spaces.Tuple([VECTOR, spaces.Discrete(3)]))
+    folder = make(space, {"image": rows(IMAGE), "parts": (rows(VECTOR), np.array([0, 1, 2, 2]))})
+    whole, _ = read(folder)
+    drop(folder, missing)
+    arrays, described = read(folder)
+    np.testing.assert_equal(arrays, whole)
+    observations = from_json(described["observation_space"])
+    assert observations["image"] == IMAGE and observations["parts"][1] == spaces.Discrete(3)
+    assert (observations == space) == (BOTH[0] not in missing)
+    assert from_json(described["action_space"]) == spaces.Discrete(2)
+
+
+def train(folder):
+    flags = ["--dataset", folder, "--steps", 8, "--eval-episodes", 0, "--out", folder.parent / "run"]
+    return cli.main(["train", "bc", "CartPole-v1", "--launcher", "inline", *map(str, flags)])
+
+
+def test_a_dataset_with_no_spaces_trains(make):
+    drop(folder := make(VECTOR, rows(VECTOR)), BOTH)
+    assert train(folder) == 0
+
+
+def test_a_space_that_the_data_does_not_show_is_refused_with_the_entry_point(make, capsys):
+    drop(folder := make(spaces.Text(3), ["a", "b", "c", "d"]), BOTH)
+    assert train(folder) == 2
+    said = capsys.readouterr().err
+    assert "their_env:make" in said and "minari.MinariDataset(" in said
+
+
+def test_a_frame_of_postscript_is_not_run(make, tmp_path, monkeypatch):
+    import h5py
+
+    (tmp_path / "gs").write_text(f"#!/bin/sh\n: > '{tmp_path / 'ran'}'\n")
+    (tmp_path / "gs").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    folder = make(IMAGE, rows(IMAGE))
+    frame = np.frombuffer(
+        b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 32 32\n%%EndComments\n%%EOF\n", np.uint8
+    )
+    with h5py.File(folder / "main_data.hdf5", "a") as file:
+        del file["episode_0/observations"]
+        file["episode_0/observations"] = np.tile(frame, (4, 1))
+    with pytest.raises(ValueError, match="Cannot read"):
+        read(folder)

@@ -1,0 +1,206 @@
+import functools
+import itertools
+import json
+
+import envs
+import gymnasium
+import harness
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import repertory
+from repertory import cli
+from repertory.envs.batch import FIRST, LAST, MID, EnvBatch
+from repertory.envs.maker import EnvMaker
+from repertory.loops.actor import Rollout
+from repertory.loops.evaluator import STEP_CAP, Scores, evaluate
+from repertory.runtime.nodes import Node
+
+
+def batch_of(factory, count=1, **kwargs):
+    return EnvBatch(EnvMaker(factory, kwargs), range(count))
+
+
+def idle(obs, first):
+    return np.zeros(len(first), int)
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "discount"), [(True, False, 0), (False, True, 1), (True, True, 0)]
+)
+def test_only_a_termination_has_discount_zero(terminated, truncated, discount):
+    batch = batch_of(envs.Constant, length=2, terminated=terminated, truncated=truncated)
+    steps = [batch.reset()] + [batch.step(np.zeros(1, int)) for _ in range(3)]
+    assert [step.step_type[0] for step in steps] == [FIRST, MID, LAST, FIRST]
+    assert [step.discount[0] for step in steps] == [1, 1, discount, 1]
+    assert (batch.steps, batch.episodes) == (2, [(0, 2.0, 2, {}, {})])
+
+
+def test_dm_env_terminations_and_time_limits_stay_apart():
+    batch = batch_of(envs.DmGuess)
+    batch.reset()
+    steps = [batch.step(np.zeros(1, int)) for _ in range(5)]
+    assert [step.discount[0] for step in steps if step.step_type[0] == LAST] == [0, 1]
+
+
+def test_rewards_of_changing_types_and_a_reused_float64_array_arrive_intact():
+    class Untidy(gymnasium.Env):
+        observation_space, action_space = spaces.Box(0, 9, (1,), np.float64), spaces.Discrete(1)
+
+        def reset(self, *, seed=None, options=None):
+            self.array = np.zeros(1)
+            return self.array, {}
+
+        def step(self, action):
+            self.array += 1
+            reward = [1, 2.5, np.float64(3), np.int8(4), np.array([5.0]), True][int(self.array[0]) - 1]
+            return self.array, reward, False, False, {}
+
+    batch = batch_of(Untidy)
+    steps = [batch.reset()] + [batch.step(np.zeros(1, int)) for _ in range(6)]
+    assert [step.reward[0] for step in steps] == [0, 1, 2.5, 3, 4, 5, 1]
+    assert [step.observation[0, 0] for step in steps] == list(range(7))
+    assert steps[0].observation.dtype == np.float32
+
+
+def test_an_observation_that_does_not_fit_its_space_is_named():
+    class Wrong(envs.Constant):
+        observation_space = spaces.Box(0, 1, (3,))
+
+    with pytest.raises(ValueError, match=r"observation has shape \(1,\), where its space has \(3,\)"):
+        batch_of(Wrong).reset()
+
+
+def test_images_stay_bytes_in_replay():
+    image = spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    experiment = harness.experiment("dqn", lambda: envs.Random(image, spaces.Discrete(2)), **harness.SMALL)
+    items = Rollout(experiment.actor_setup, Node("actor")).gather(experiment.params.zeros(), 0)
+    assert experiment.items.chunk(items).obs.dtype == np.uint8
+    assert items.shape[1] < 1.05 * (experiment.plan.span + 1) * 32 * 32 * 3
+
+
+@pytest.mark.parametrize(
+    ("agent", "action_space", "answers"),
+    [
+        ("dqn", spaces.Discrete(3, start=-7), [-7, -5]),
+        (
+            "sac",
+            spaces.Box(np.array([[0.0, -3]]), np.array([[1e-3, 50]]), dtype=np.float64),
+            [[[0, 50]], [[1e-3, -3]]],
+        ),
+        ("ppo", spaces.Box(np.float32([0, -np.inf]), np.float32([0.1, np.inf])), [[0, 1], [0.1, -1]]),
+        ("ppo", spaces.MultiDiscrete([2, 5], start=[1, -1]), [[1, 3], [2, -1]]),
+        ("ppo", spaces.MultiBinary(3), [[1, 0, 1], [0, 1, 0]]),
+    ],
+)
+@pytest.mark.slow
+def test_agents_learn_from_every_field_of_a_nested_observation_and_act_inside_the_space(
+    agent, action_space, answers, tmp_path
+):
+    env = functools.partial(envs.Cued, action_space, answers)
+    config = {"hidden": [32], "learning_rate": 0.01, "discount": 0.0}
+    config.update({"length": 32, "minibatch": 64} if agent == "ppo" else {"warmup": 200, "batch": 64})
+    result = repertory.train(
+        agent, env, steps=3000, launcher="inline", out=tmp_path, config={"agent": config}
+    )
+    assert result.updates > 0 and result.eval_return == 5
+    policy = repertory.load_policy(tmp_path)
+    for field, cue in itertools.product(range(5), (0, 1)):
+        assert env().is_right(policy(envs.Cued.show(field, cue)), cue), (field, cue)
+    assert action_space.contains(policy(envs.Cued.observation_space.sample()))
+
+
+@pytest.mark.parametrize(("env", "floor"), [("FrozenLake-v1", 1.0), ("Blackjack-v1", -0.15)])
+@pytest.mark.slow
+def test_toy_text_trains_with_no_wrapper(env, floor, tmp_path):
+    kwargs = {"is_slippery": False} if env == "FrozenLake-v1" else {}
+    config = {"agent": {"hidden": [32], "epsilon_fraction": 0.6, "discount": 0.9}}
+    options = {"eval_episodes": 1000, "eval_every": 10**6, "env_kwargs": kwargs}
+    result = repertory.train(
+        "dqn", env, steps=12_000, launcher="inline", out=tmp_path, config=config, **options
+    )
+    assert result.eval_return >= floor
+
+
+def test_a_dm_env_factory_trains(launcher, tmp_path):
+    env = f"{harness.SUPPORT / 'envs.py'}:DmGuess"
+    result = harness.train_from_a_bad_start(
+        "dqn", env, goal=2, steps=4000, launcher=launcher, out=tmp_path, **harness.SMALL
+    )
+    assert cli.main(["eval", str(tmp_path), "--episodes", "2"]) == 0
+    assert result.eval_return == 2
+
+
+@pytest.mark.slow
+def test_every_env_has_its_own_seed_and_none_repeats_under_the_next_run_seed(launcher, tmp_path):
+    options = {"actors": 2, "envs_per_actor": 3, "eval_episodes": 4, "env_kwargs": {"diary": str(tmp_path)}}
+    for seed in (0, 1):
+        out = tmp_path / f"run{seed}"
+        repertory.train("dqn", envs.Counting, steps=400, seed=seed, launcher=launcher, out=out, **options)
+    seeds = [seed for file in tmp_path.glob("*.json") for seed in json.loads(file.read_text())["seeds"]]
+    assert len(seeds) == len(set(seeds)) == 2 * (2 * 3 + 4 + 1), "the last is the launcher's own"
+
+
+def test_evaluation_runs_exactly_the_episodes_asked_for_and_does_not_favour_short_ones():
+    lengths = iter([1, 1, 50])
+    batch = batch_of(lambda: envs.Constant(length=next(lengths)), count=3)
+    assert sorted(evaluate(batch, idle, episodes=7).returns) == [1] * 5 + [50] * 2
+    assert batch.steps == 105
+
+
+@pytest.mark.parametrize(("max_steps", "length"), [(None, STEP_CAP), (25, 25)])
+def test_evaluation_caps_an_env_that_never_ends(max_steps, length):
+    scores = evaluate(batch_of(envs.Constant, terminated=False), idle, episodes=2, max_steps=max_steps)
+    assert (scores.lengths, scores.capped) == ([length] * 2, 2)
+
+
+def test_evaluation_respects_a_factorys_own_long_time_limit():
+    batch = batch_of(lambda: gymnasium.wrappers.TimeLimit(envs.Constant(terminated=False), STEP_CAP + 5))
+    assert evaluate(batch, idle, episodes=1) == Scores(
+        [STEP_CAP + 5], [STEP_CAP + 5], capped=0, info=(None, {})
+    )
+
+
+SCRIPT = """
+import sys
+import gymnasium
+import repertory
+import node
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Mine(CartPoleEnv):
+    pass
+
+gymnasium.register("Class-v0", entry_point=Mine, max_episode_steps=3)
+gymnasium.register("Named-v0", entry_point="__main__:Mine", max_episode_steps=3)
+env = {"lambda": lambda: gymnasium.make("Named-v0")}.get(sys.argv[1], sys.argv[1])
+print(repertory.train("dqn", env, steps=200, actors=1, launcher="launchpad", out="run").eval_return)
+"""
+# Launchpad has a module of this name too.
+BESIDE = """
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Beside(CartPoleEnv):
+    pass
+
+gymnasium.register("Beside-v0", entry_point=Beside, max_episode_steps=3)
+"""
+
+
+@pytest.mark.reverb
+@pytest.mark.parametrize(
+    "env", ["Named-v0", "Beside-v0", "lambda", pytest.param("Class-v0", marks=pytest.mark.slow)]
+)
+def test_an_env_from_the_users_script_works_in_every_process(env, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "script.py").write_text(SCRIPT)
+    (tmp_path / "code" / "node.py").write_text(BESIDE)
+    done = harness.python("code/script.py", env, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "3.0\n"), done.stderr
+    done = harness.python("-m", "repertory", "eval", "run", cwd=tmp_path)
+    if env == "Beside-v0":
+        assert done.returncode == 0 and done.stdout.startswith("Return 3.00"), done.stderr
+    else:
+        assert done.returncode == 2 and "Give --env" in done.stderr

@@ -1,0 +1,65 @@
+"""Absurd sizes are refused in seconds, and with little memory."""
+
+import os
+
+import agents
+import harness
+import pytest
+
+from repertory.core import Queue
+from repertory.runtime import machine
+
+CASES = [
+    ("ppo", "agent.rollouts", 1e9, "less than or equal to 100000"),
+    ("ppo", "agent.length", 1e9, "less than or equal to 1000000"),
+    ("ppo", "agent.epochs", 1e9, "less than or equal to 10000"),
+    ("ppo", "actors", 1e9, "less than or equal to 10000"),
+    ("dqn", "envs_per_actor", 1e9, "less than or equal to 100000"),
+    ("dqn", "agent.hidden", [1e9], "less than or equal to 1000000"),
+    ("dqn", "agent.hidden", [1e6, 1e6], "networks and their optimisers would take .* Lower agent.hidden"),
+    ("dqn", "agent.hidden", [2] * 10_000, "at most 256 items"),
+    ("bootstrapped-dqn", "agent.members", 1e6, "less than or equal to 1000"),
+]
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(("agent", "name", "value", "message"), CASES, ids=lambda each: str(each)[:16])
+def test_an_absurd_setting_is_refused(agent, name, value, message):
+    with pytest.raises(ValueError, match=message):
+        harness.prepare(agent, "CartPole-v1", **{name: value})
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"actors": 1000, "envs_per_actor": 1000}, "make 1,000,000, and the limit on one machine is 100,000"),
+        ({"agent.rollouts": 99_991, "agent.length": 10**5}, "One batch would take .* Lower agent.batch"),
+        ({"agent.rollouts": 4096, "agent.hidden": [10**5]}, "One layer's output for a batch"),
+        pytest.param(
+            {"actors": 500, "launcher": "launchpad"}, "processes of 500 actors", marks=pytest.mark.reverb
+        ),
+    ],
+)
+def test_settings_that_are_too_large_together_are_refused(settings, message, monkeypatch):
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 16e9)
+    with pytest.raises(ValueError, match=message):
+        harness.prepare("ppo", "CartPole-v1", **settings)
+
+
+def test_a_users_own_source_has_limits_too():
+    with pytest.raises(ValueError, match=r"Queue\.batch is 1,000,000,000, and the limit is 1,000,000"):
+        harness.prepare(agents.recording_agent(Queue(batch=10**9), 1), "CartPole-v1")
+
+
+@pytest.mark.slow
+def test_a_refusal_needs_little_memory(tmp_path):
+    code = (
+        "from repertory import cli\n"
+        "status = cli.main('train dqn CartPole-v1 --agent.hidden 1e6,1e6'.split())\n"
+        "print(status, open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    if not os.path.exists("/proc/self/status"):
+        pytest.skip("needs Linux")
+    status, kilobytes = map(int, harness.python("-c", code, cwd=tmp_path).stdout.split())
+    assert status == 2 and kilobytes < 700_000
