@@ -2,11 +2,12 @@
 UV := $(or $(shell command -v uv 2>/dev/null),$(CURDIR)/.tools/bin/uv)
 export UV
 CURRENT_PYTHON ?= 3.12
-PYTEST := -m pytest -q -n 2 --dist worksteal
+PYTEST := -m pytest -q
+TWO_AT_ONCE := -n 2 --dist worksteal
 # Where Reverb can be installed, its tests must run, not skip.
 REVERB := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),REPERTORY_REQUIRE_REVERB=1)
 
-.PHONY: demo setup lint docs test test-ci test-current test-all constraints
+.PHONY: demo setup lint docs test test-ci test-all constraints
 
 demo: setup
 	.venv/bin/repertory train dqn CartPole-v1 --actors 2 --stop-at-return 475 --eval-episodes 20 --eval-every 2500
@@ -22,23 +23,23 @@ lint: setup
 docs: setup
 	.venv/bin/mkdocs build --strict
 
-test: setup
-	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m "not slow"
+# Runs the tests that the marker expression $(1) selects: most on the current Python, and Reverb's on 3.10.
+define run_tests
+	sh scripts/isolated .venv-current/bin/python $(PYTEST) $(2) -m "($(1)) and not reverb"
+	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) $(2) -m "($(1)) and (reverb or oldest)"
+endef
+
+test: setup .venv-current/.ready
+	$(call run_tests,not slow,$(TWO_AT_ONCE))
 
 # The slow tests that CI runs too.
-test-ci: setup
-	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m ci
+test-ci: setup .venv-current/.ready
+	$(call run_tests,ci,$(TWO_AT_ONCE))
 
-# The tests that need no Reverb, on a Python for which there is none.
-test-current: .venv-current/.ready
-	sh scripts/isolated .venv-current/bin/python $(PYTEST) -m "not slow and not reverb"
-
-# Brax, Playground, EnvPool, ONNX and the trackers need a later Python than 3.10,
-# so their slow tests run on the current one.
-test-all: lint docs test-current
-	sh scripts/isolated .venv-current/bin/python $(PYTEST) -m slow -k "brax or playground or envpool or onnx or gets_every_row"
-	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) -m "not installs"
-	$(REVERB) .venv/bin/python $(PYTEST) -m installs
+test-all: lint docs .venv-current/.ready
+	$(call run_tests,not timing and not installs,$(TWO_AT_ONCE))
+	$(call run_tests,timing)
+	$(REVERB) .venv/bin/python $(PYTEST) $(TWO_AT_ONCE) -m installs
 
 # Two sets, since one resolution for all Pythons would hold every one of them to 3.10's JAX.
 PINS = "$(UV)" pip compile pyproject.toml --python-platform x86_64-manylinux_2_28 --no-header --no-annotate --quiet

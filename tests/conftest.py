@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
     if os.environ.get("REPERTORY_REQUIRE_REVERB") and not HAS_REVERB:
         raise pytest.UsageError("Reverb and Launchpad should be installed here, and are not.")
     for item in items:
-        if item.get_closest_marker("current") and HAS_REVERB:
+        if item.get_closest_marker("timing"):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("ray") and not os.environ.get("REPERTORY_ISOLATED"):
             item.add_marker(
@@ -38,8 +38,8 @@ def pytest_collection_modifyitems(items):
 
 
 _LAUNCHPAD = pytest.param("launchpad", marks=pytest.mark.reverb)
-_PROCESSES = pytest.param("processes", marks=pytest.mark.current)
-_INFERENCE = pytest.param("inference", marks=pytest.mark.current)
+_PROCESSES = "processes"
+_INFERENCE = "inference"
 
 
 @pytest.fixture(params=["inline", _LAUNCHPAD, _PROCESSES])
@@ -78,7 +78,7 @@ def where(request):
 @pytest.fixture(
     params=[
         "memory",
-        pytest.param("socket", marks=pytest.mark.current),
+        "socket",
         pytest.param("reverb", marks=pytest.mark.reverb),
     ]
 )

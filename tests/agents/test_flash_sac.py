@@ -17,7 +17,6 @@ from repertory import cli
 from repertory.agents import flash_sac
 from repertory.core import Chunk, Context, Task
 
-pytestmark = pytest.mark.current
 KEY = jax.random.PRNGKey(0)
 TASK = Task(observation_space=spaces.Box(-9, 9, (3,)), action_space=spaces.Box(-1, 1, (2,)))
 TINY = flash_sac.Config(critic_width=4, actor_width=4, blocks=1, atoms=11, warmup=0, actor_every=1)

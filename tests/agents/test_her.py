@@ -19,7 +19,6 @@ from repertory.loops import relabelling
 from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
 
-pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 

@@ -34,7 +34,6 @@ def marked(loss, *inputs):
     return losses, Report({"mine": 1.0}, report.error)
 
 
-@pytest.mark.current
 @pytest.mark.parametrize(
     ("module", "settings", "networks"),
     [

@@ -10,7 +10,6 @@ import repertory
 from repertory.agents import rlpd
 from repertory.core import Agent, Policy, Priority, Replay, Report
 
-pytestmark = pytest.mark.current
 PRIOR = {
     "observations": np.ones((50, 1)),
     "actions": np.zeros(50, int),

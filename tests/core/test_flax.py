@@ -16,7 +16,6 @@ import repertory
 from repertory.agents import bootstrapped_dqn, dqn, r2d2
 from repertory.core import Context, Network, Objective, Report, Task, Trainer, nets
 
-pytestmark = pytest.mark.current
 X = np.float32([[1, 2], [3, 6], [5, 10], [7, 14]])
 
 

@@ -71,7 +71,6 @@ def test_they_reach_the_metrics_eval_tensorboard_and_the_report(any_launcher, tm
     assert "Evaluation success rate" in page and "info/distance" in page
 
 
-@pytest.mark.current
 @pytest.mark.parametrize(
     ("env", "kwargs"),
     [
@@ -84,7 +83,6 @@ def test_every_kind_of_environment_gives_them(env, kwargs, tmp_path):
     check_records(tmp_path)
 
 
-@pytest.mark.current
 @pytest.mark.parametrize("launcher", ["compiled", "inline"])
 def test_a_jax_environment_gives_them(launcher, tmp_path):
     repertory.train(harness.TICKER, levels.jax_levels, out=tmp_path, launcher=launcher, **ROUNDS)
@@ -95,7 +93,6 @@ def test_a_jax_environment_gives_them(launcher, tmp_path):
     assert not any("nan" in name or "array" in name for row in harness.metrics(tmp_path) for name in row)
 
 
-@pytest.mark.current
 def test_once_a_success_has_been_flagged_an_evaluation_with_none_scores_zero(tmp_path):
     settings = {**ROUNDS, "eval_episodes": 1, "steps": 600, "eval_every": 50, "launcher": "inline"}
     repertory.train(

@@ -138,14 +138,12 @@ def test_the_learner_gets_them_under_every_launcher_and_a_step_is_one_step_of_th
         assert result.updates == pytest.approx(0.25 * (400 - 30), abs=3)
 
 
-@pytest.mark.current
 @pytest.mark.parametrize("source", SOURCES)
 def test_each_group_learns_from_its_own_agents_alone(source, tmp_path):
     _, counts, _ = audit(games.TurnLedger, source, tmp_path, launcher="inline", env_kwargs={"unlike": True})
     assert len(counts) == 2
 
 
-@pytest.mark.current
 def test_the_learner_can_act_for_a_game(tmp_path):
     audit(games.TurnLedger, "rounds", tmp_path, inference="learner", actors=1)
 

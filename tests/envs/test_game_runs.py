@@ -17,7 +17,6 @@ from repertory.agents import mappo
 from repertory.core import Chunk, Context, distrax
 from repertory.job import agent_lookup
 
-pytestmark = pytest.mark.current
 GAMES = harness.SUPPORT / "games.py"
 ZERO = np.zeros(1, np.float32)
 PPO = {"agent.length": 32, "agent.learning_rate": 3e-3, "agent.hidden": 16, "launcher": "inline"}

@@ -18,7 +18,6 @@ from repertory.cli import main
 from repertory.envs import names
 from repertory.envs.maker import EnvMaker
 
-pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 needs_brax = pytest.mark.skipif(sys.version_info < (3, 11), reason="Brax and Playground need Python 3.11")
 

@@ -29,7 +29,6 @@ from repertory.envs.vector_batch import VectorBatch
 from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
 
-pytestmark = pytest.mark.current
 FILE = harness.SUPPORT / "envs.py"
 every_mode = pytest.mark.parametrize("mode", [mode.value for mode in AutoresetMode])
 needs_atari = pytest.mark.skipif(importlib.util.find_spec("ale_py") is None, reason="needs the extra atari")
@@ -341,7 +340,6 @@ class FailingStep(envs.Constant):
         raise RuntimeError("a rare fault")
 
 
-@pytest.mark.current
 def test_an_async_batch_whose_worker_fails_in_the_trial_is_left_to_the_actors():
     said = []
     harness.prepare(

@@ -14,7 +14,6 @@ import repertory
 from repertory import cli
 from repertory.envs import wrappers
 
-pytestmark = pytest.mark.current
 FILE = harness.SUPPORT / "levels.py"
 LEVELS = f"{FILE}:Levels"
 SHORT = {"agent.source": "rounds", "steps": 400, "eval_episodes": 2}

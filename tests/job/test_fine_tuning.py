@@ -23,7 +23,6 @@ from repertory.job.fine_tuning import PolicyArrays, action_distance
 from repertory.runtime import trees
 from repertory.runtime.trees import named_leaves
 
-pytestmark = pytest.mark.current
 TASK = Task(observation_space=spaces.Box(-1, 1, (1,)), action_space=spaces.Box(-1, 1, (1,)))
 KEY, FROZEN, THAWED = np.zeros(2, np.uint32), 4_999.0, 5_000.0
 

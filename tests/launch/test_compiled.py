@@ -21,7 +21,6 @@ from repertory.core import Replay
 from repertory.job import agent_lookup
 from repertory.store import run_folder
 
-pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 DELAYED = f"{jax_envs.__file__}:Delayed"
 SMALL_DQN = {"agent.hidden": [16], "agent.warmup": 100, "agent.capacity": 600, "agent.batch": 16}

@@ -26,7 +26,6 @@ from repertory.data.replay.service import Table
 from repertory.launch.processes.shared_memory import Channel, ReplayListener, SocketClient
 from repertory.runtime import machine
 
-pytestmark = pytest.mark.current
 IN_LEARNER = {"inference": "learner", "eval_episodes": 0}
 FILE = harness.SUPPORT / "envs.py"
 

@@ -17,7 +17,6 @@ from repertory.data.datasets.sampler import DatasetSampler
 from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
 
-pytestmark = pytest.mark.current
 KEY = jax.random.PRNGKey(0)
 
 

@@ -69,7 +69,6 @@ def test_a_recording_loads_whole():
     assert experiment.task.action_space.n == 2
 
 
-@pytest.mark.current
 def test_a_compiled_run_resumes_with_its_environments_and_its_replay(tmp_path, capsys):
     out = shutil.copytree(FIXTURES / "compiled-dqn-2", tmp_path / "run")
     before, said = (

@@ -94,7 +94,6 @@ def test_a_run_of_format_1_that_lost_its_checkpoints_is_not_started_again(tmp_pa
         repertory.resume(out, steps=2000)
 
 
-@pytest.mark.current
 def test_a_stored_game_plays_as_it_did_and_resumes_with_its_pool_and_its_curriculum(tmp_path):
     out = shutil.copytree(harness.FIXTURES / "self-play-2", tmp_path / "run")
     policy, before = repertory.load_policy(out), harness.final_state(out)

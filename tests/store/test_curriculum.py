@@ -54,7 +54,6 @@ def test_a_change_reaches_every_actor_and_survives_a_resume_and_the_evaluator_ke
     assert set(harness.series(tmp_path, "eval_return")) == {1}
 
 
-@pytest.mark.current
 @pytest.mark.parametrize(
     "settings",
     [
@@ -68,14 +67,12 @@ def test_it_does_so_in_other_kinds_of_run(settings, tmp_path):
     check_change_then_resume(LEVELS, tmp_path, **ROUNDS | settings)
 
 
-@pytest.mark.current
 @pytest.mark.parametrize("kind", ["sync", "async"])
 def test_it_reaches_the_members_of_a_batch(kind, tmp_path):
     kwargs = {"kind": kind, "junk": False}
     check_change_then_resume(levels.batch, tmp_path, launcher="inline", env_kwargs=kwargs, **ROUNDS)
 
 
-@pytest.mark.current
 @pytest.mark.parametrize("launcher", ["compiled", "inline"])
 def test_it_sets_the_params_of_a_jax_environment(launcher, tmp_path):
     check_change_then_resume(

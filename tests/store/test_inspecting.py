@@ -14,7 +14,6 @@ from repertory import cli
 from repertory.agents import sac
 from repertory.workflows import check_agent
 
-pytestmark = pytest.mark.current
 DQN = harness.FIXTURES / "launchpad-dqn-1"
 OBSERVATIONS = np.float32([[0, 0, 0.1, 1], [0, 0, -0.1, -1]])
 

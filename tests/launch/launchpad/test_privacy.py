@@ -21,7 +21,7 @@ SLOW, REVERB = pytest.mark.slow, pytest.mark.reverb
 RUNS = [
     pytest.param([*TICKING, "--launcher", "launchpad"], True, id="launchpad", marks=REVERB),
     pytest.param([*TICKING, "--replay-process"], True, id="replay-process", marks=[REVERB, SLOW]),
-    pytest.param([*TICKING, "--launcher", "processes"], True, id="processes", marks=pytest.mark.current),
+    pytest.param([*TICKING, "--launcher", "processes"], True, id="processes"),
     pytest.param([*TICKING, "--inference", "learner"], True, id="inference", marks=SLOW),
     pytest.param([*TICKING, "--launcher", "ray"], True, id="ray", marks=[pytest.mark.ray, SLOW]),
     pytest.param([*TICKING, "--launcher", "inline"], False, id="inline", marks=SLOW),

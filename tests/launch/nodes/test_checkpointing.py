@@ -60,7 +60,6 @@ class _PaysNan(jax_envs.Delayed):
         return jnp.nan
 
 
-@pytest.mark.current
 def test_a_compiled_run_whose_evaluation_fails_is_saved(tmp_path):
     with pytest.raises(repertory.RunFailed, match="NaN or infinity in reward"):
         repertory.train(agents.ticker, jax_envs.Delayed, eval_env=_PaysNan, eval_every=500, out=tmp_path)

@@ -18,8 +18,6 @@ from repertory.data.replay.on_device import DeviceReplay
 from repertory.loops.compiled.loop_state import StepCount
 from repertory.runtime import trees
 
-pytestmark = pytest.mark.current
-
 
 def recorded(out, source, room, steps, error=None, **settings):
     agent = agents.recording_agent(source, room, error)

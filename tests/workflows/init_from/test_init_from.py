@@ -15,7 +15,6 @@ from repertory import cli
 from repertory.agents import dqn
 from repertory.workflows import check_agent
 
-pytestmark = pytest.mark.current
 DQN = harness.FIXTURES / "launchpad-dqn-1"  # Its own evaluation gave 88 on CartPole, where chance earns 22.
 INLINE = {"launcher": "inline"}
 

@@ -14,7 +14,6 @@ from repertory.runtime import file_io, trees
 from repertory.store import checkpoint
 from repertory.workflows import check_agent
 
-pytestmark = pytest.mark.current
 DQN = harness.FIXTURES / "launchpad-dqn-1"
 INLINE = {"launcher": "inline"}
 RANDOM_PENDULUM = -1_200

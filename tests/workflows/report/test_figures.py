@@ -14,7 +14,6 @@ import pytest
 import repertory
 from repertory import cli
 
-pytestmark = pytest.mark.current
 NAMES = ["=cmd|' /C calc'!A0", r"_$\frac{a$ <b>&amp; \x", "bell\a"]
 
 

@@ -19,7 +19,6 @@ from repertory.cli import main
 from repertory.store import run_folder
 from repertory.workflows.sweeps import batches
 
-pytestmark = pytest.mark.current
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 QUICK = {"steps": 400, "eval_episodes": 2, "launcher": "inline"}
 

@@ -113,7 +113,6 @@ def test_a_study_goes_on_after_a_signal_with_the_trial_that_was_cut_short(number
     assert '"resume"' in (tmp_path / "trial-001/history.jsonl").read_text()
 
 
-@pytest.mark.current
 def test_a_trial_that_fails_does_not_end_the_study_and_a_study_with_no_score_fails(tmp_path):
     with pytest.raises(repertory.RunFailed, match=r"(?s)No trial has finished with a score.*NaN"):
         repertory.tune(harness.TICKER, LEVELS, trials=2, search="agent.nan_at=0,1", out=tmp_path, **QUICK)
