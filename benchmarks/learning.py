@@ -1,6 +1,6 @@
 """The learning table of docs/benchmarks.md: each final policy's mean return, for seeds 0, 1 and 2.
 
-    python benchmarks/learning.py [--only dqn CartPole-v1] [--seeds 1 2] [--out DIR] [--curves FILE.png]
+    python benchmarks/learning.py [--only dqn CartPole-v1] [--seeds 1 2] [--out DIR]
 
 A JAX environment is always compiled, and Brax's row needs Python 3.11 or later.
 Exits 1 if a median misses its target. With --out, runs that have finished there are not repeated, and
@@ -9,7 +9,6 @@ Several of these commands can share a DIR, each with rows or seeds of its own.
 """
 
 import argparse
-import json
 import re
 import statistics
 import sys
@@ -124,30 +123,6 @@ def result(row: Row, root: Path, launcher: str, seed: int) -> float:
     return float(np.mean(np.array(scores["returns"]) > -15)) if row.task == BITS else scores["mean_return"]
 
 
-def draw(rows: list[Row], root: Path, launcher: str, seeds: list[int] | None, file: Path) -> None:
-    """Training returns, exploration included: a line for each seed."""
-    from matplotlib.figure import Figure
-
-    columns = min(4, len(rows))
-    lines = -(-len(rows) // columns)
-    figure = Figure(figsize=(3.2 * columns, 2.1 * lines), layout="constrained")
-    for place, row in enumerate(rows, 1):
-        axes = figure.add_subplot(lines, columns, place)
-        for seed in seeds or range(row.seeds):
-            with open(row.folder(root, launcher, seed) / "metrics.jsonl") as metrics:
-                logged = [each for each in map(json.loads, metrics) if "episode_return" in each]
-            points = np.array([(each["env_steps"] / 1000, each["episode_return"]) for each in logged])
-            axes.plot(
-                *np.transpose([part.mean(0) for part in np.array_split(points, min(50, len(points)))]), lw=1
-            )
-        memory = row.flags.partition("--agent.memory ")[2].partition(" ")[0]
-        axes.set_title(f"{row.agent}{f' (memory: {memory})' if memory else ''}\n{row.task}", fontsize=9)
-        axes.tick_params(labelsize=8)
-    figure.supxlabel("environment steps, in thousands")
-    figure.supylabel("return of training episodes")
-    figure.savefig(file, dpi=80)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
@@ -156,7 +131,6 @@ def main() -> int:
     parser.add_argument("--seeds", nargs="+", type=int, help="in place of each row's own")
     parser.add_argument("--launcher", default="launchpad")
     parser.add_argument("--out", type=Path)
-    parser.add_argument("--curves", type=Path, help="draw the learning curves into this image")
     options = parser.parse_args()
     rows = [row for row in ROWS if set(options.only) <= {row.task, *row.name.split()}]
     if not rows:
@@ -175,8 +149,6 @@ def main() -> int:
             missed |= row.target is not None and median < row.target
             name, steps = row.name.replace("--agent.", ""), f"{row.steps // 1000:,}k"
             print_row(name, row.task, steps, row.target or "", f"{median:.4g}", each, row.published)
-        if options.curves:
-            draw(rows, root, launcher, options.seeds, options.curves)
     return int(missed)
 
 
