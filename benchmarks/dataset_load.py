@@ -15,13 +15,13 @@ from runs import print_row
 from repertory.core import Dataset
 from repertory.data.datasets import convert, dataset_files
 from repertory.data.datasets.sampler import DatasetSampler
-from repertory.envs.spec import EnvInfo
+from repertory.envs.spec import EnvSpec
 
 
 def main() -> None:
     print_row("steps", "file", "seconds", "peak memory")
     print_row(*["---"] * 4)
-    env_info, random = EnvInfo(None, Box(-8, 8, (3,)), Box(-2, 2, (1,))), np.random.default_rng(0)
+    env_info, random = EnvSpec(None, Box(-8, 8, (3,)), Box(-2, 2, (1,))), np.random.default_rng(0)
     for steps in (10**5, 10**6, 10**7):
         with tempfile.TemporaryDirectory() as folder:
             file, shapes = Path(folder, "data.npz"), {"observations": (3,), "actions": (1,), "rewards": ()}

@@ -19,7 +19,7 @@ from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.batch import make_copies, time_limit
 from repertory.envs.maker import EnvMaker, needs_num_envs, takes_seed
 from repertory.envs.names import registered_spec
-from repertory.envs.spec import EnvInfo, EnvRules
+from repertory.envs.spec import EnvRules, EnvSpec
 from repertory.envs.trial import Trial
 from repertory.envs.vector_envs import OneOfBatch
 from repertory.runtime import cleanup, seeds
@@ -41,7 +41,7 @@ def inspect(
     stall_guard: contextlib.AbstractContextManager[Any],
     tries_two: bool,
     game_settings: inspect_game.GameSettings = inspect_game.GameSettings(),  # noqa: B008
-) -> EnvInfo:
+) -> EnvSpec:
     """Makes the environment, tries it and closes it.
 
     `stall_guard` is a context that gives up on code that hangs. With `tries_two`, it also finds out whether
@@ -57,7 +57,7 @@ def inspect(
             roster = inspect_game.inspect(env, seed, rules.action_masks, game_settings, say, stall_guard)
             second = make_copies(make_env, [seed + 1] * tries_two, stack, allow_fewer=True, beside=[env])
             names = curriculum.public_names(env.env)
-            return EnvInfo(
+            return EnvSpec(
                 make_env,
                 roster.row_space,
                 roster.row_action_space,
@@ -93,7 +93,7 @@ def inspect(
             make_env, env = dataclasses.replace(make_env, masked=True), masks.MaskInObservation(env)
         # After a failed step, an AsyncVectorEnv's worker is gone, and cannot be asked for anything.
         may_ask = not trial.failure or "desired_goal" in goal_spaces(env.observation_space)
-        info = EnvInfo(
+        info = EnvSpec(
             make_env,
             env.observation_space,
             env.action_space,
@@ -134,12 +134,12 @@ def _has_batches(make_env: EnvMaker, env: gymnasium.Env) -> bool:
     return isinstance(env, OneOfBatch)
 
 
-def _samples(info: EnvInfo, trial: Trial, path: nested.Path) -> np.ndarray:
+def _samples(info: EnvSpec, trial: Trial, path: nested.Path) -> np.ndarray:
     """The values that the trial saw in one field of `info`'s observation space."""
     return np.array([each[path[info.masked :]] for each in trial.observations if path[info.masked :] in each])
 
 
-def _images_are_scaled_already(info: EnvInfo, trial: Trial) -> bool:
+def _images_are_scaled_already(info: EnvSpec, trial: Trial) -> bool:
     """A wrapper that scales or standardises an image often leaves the space's bounds as they were."""
     images = [_samples(info, trial, path) for path in info.float_images]
     return any(values.min(initial=0) < 0 or 0 < values.max(initial=0) <= 1 for values in images)
@@ -172,7 +172,7 @@ def _about_the_env(env: gymnasium.Env, make_env: EnvMaker, trial: Trial) -> Iter
         yield "For num_envs=1 the factory returns no vector environment, so copies are stepped one by one."
 
 
-def _about_images(info: EnvInfo, trial: Trial) -> Iterator[str]:
+def _about_images(info: EnvSpec, trial: Trial) -> Iterator[str]:
     for path, leaf in nested.leaves(info.observation_space):
         name, values = nested.field_name(path[info.masked :]), _samples(info, trial, path)
         if path in info.float_images:
@@ -194,7 +194,7 @@ def _looks_like_an_unscaled_image(leaf: Any, values: np.ndarray) -> bool:
     return has_the_form and values.min(initial=0) >= 0 and _BRIGHT < values.max(initial=0) <= 255
 
 
-def _about_masks(info: EnvInfo, trial: Trial) -> Iterator[str]:
+def _about_masks(info: EnvSpec, trial: Trial) -> Iterator[str]:
     space, choices = info.observation_space, info.actions.choices
     fits = is_masked(space, choices)
     if info.rules.action_masks is False and (trial.has_mask or fits):

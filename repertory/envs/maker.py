@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import dm_env
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.vector import VectorEnv
 
 from repertory.core.errors import UsageError
@@ -68,9 +68,9 @@ class EnvMaker:
         wrapped_in: the wrappers of `--wrapper`, innermost first.
     """
 
-    source: EnvSpec | Callable[..., Any]
+    source: Registration | Callable[..., Any]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    registered: EnvSpec | None = None
+    registered: Registration | None = None
     masked: bool = False
     batched: bool = False
     is_jax: bool = False
@@ -104,7 +104,7 @@ class EnvMaker:
         return self._has_batch_wrappers or not jax_libraries.behind(env)
 
     def _make_batch(self, count: int, seed: int) -> VectorEnv:
-        if isinstance(self.source, EnvSpec):
+        if isinstance(self.source, Registration):
             return atari.batch(self.source, self.kwargs, count)
         if self.is_jax:
             return jax_libraries.on_host(self.jax_env(seed), count, seed)
@@ -129,7 +129,7 @@ class EnvMaker:
         return self.source(**{**({"seed": seed} if takes_seed(self.source) else {}), **size, **self.kwargs})
 
     def _make(self, seed: int) -> gymnasium.Env:
-        if isinstance(self.source, EnvSpec):
+        if isinstance(self.source, Registration):
             if atari.is_preprocessed(self.source, self.kwargs):
                 if self._has_batch_wrappers and atari.can_batch(self.source, self.kwargs):
                     return vector_envs.OneOfBatch(atari.batch(self.source, self.kwargs, 1))

@@ -10,7 +10,8 @@ import sys
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.envs.registration import load_env_creator
 
 from repertory.core.errors import UsageError, suggest
 from repertory.envs.adapters.envpool import EnvPoolFactory
@@ -25,7 +26,7 @@ def _likely_package(env_id: str) -> str:
     return next((name for name in names if importlib.util.find_spec(name)), "module")
 
 
-def registered_spec(env_id: str) -> EnvSpec:
+def registered_spec(env_id: str) -> Registration:
     """The spec of a Gymnasium id, in a form that other processes can use."""
     if env_id.startswith("ALE/"):
         if not all(importlib.util.find_spec(name) for name in ("ale_py", "cv2")):
@@ -80,9 +81,9 @@ def _jax_env_factory(env_id: str) -> JaxEnvFactory:
     return JaxEnvFactory(env_id)
 
 
-def find_env(env: str | EnvSpec | Factory) -> EnvSpec | Factory:
+def find_env(env: str | Registration | Factory) -> Registration | Factory:
     """An id, `library/Id`, `module:Id` or a factory's name, as what other processes can use."""
-    if callable(env) or isinstance(env, EnvSpec):
+    if callable(env) or isinstance(env, Registration):
         return env
     if not isinstance(env, str):
         raise UsageError(

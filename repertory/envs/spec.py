@@ -36,7 +36,7 @@ class EnvRules(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class EnvInfo:
+class EnvSpec:
     """An environment's spaces and how to make it, with the rules by which agents see it.
 
     Attributes:
@@ -73,16 +73,16 @@ class EnvInfo:
     roster: Roster | None = None
     offers_state: bool = False
 
-    def with_roster(self, roster: Roster) -> "EnvInfo":
+    def with_roster(self, roster: Roster) -> "EnvSpec":
         return dataclasses.replace(
             self, roster=roster, observation_space=roster.row_space, action_space=roster.row_action_space
         )
 
-    def of_group(self, group: str) -> "EnvInfo":
+    def of_group(self, group: str) -> "EnvSpec":
         """The environment as one group of a game's agents sees it."""
         assert self.roster is not None
         own = self.roster.group_space(group), self.roster.action_spaces[self.roster.groups[group][0]]
-        return EnvInfo(None, *own, rules=self.rules, offers_state=not self.roster.gives_state)
+        return EnvSpec(None, *own, rules=self.rules, offers_state=not self.roster.gives_state)
 
     @property
     def actions(self) -> Actions:

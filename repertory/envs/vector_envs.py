@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from repertory.core import spaces
@@ -135,7 +135,7 @@ class OneOfBatch(gymnasium.Env):
         self.metadata, self.render_mode = dict(batch.metadata), batch.render_mode
         inner = batch.unwrapped
         spec = inner.get_attr("spec")[0] if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else inner.spec
-        self.spec = spec if isinstance(spec, EnvSpec) else None
+        self.spec = spec if isinstance(spec, Registration) else None
 
     @property
     def member(self) -> gymnasium.Env | None:

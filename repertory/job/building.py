@@ -6,7 +6,7 @@ from repertory.core import normalise
 from repertory.core.agent import Agent, datasets
 from repertory.core.errors import SpaceError, UsageError
 from repertory.core.task import NoGoals
-from repertory.envs.spec import EnvInfo
+from repertory.envs.spec import EnvSpec
 from repertory.job import multi_agent
 from repertory.job.agent_lookup import build_agent
 from repertory.runtime.user_code import Factory
@@ -19,14 +19,14 @@ class Built(NamedTuple):
     groups: dict[str, Agent]
 
 
-def _one(factory: Factory, config: Any, env: EnvInfo, has_dataset: bool, add_normaliser: bool) -> Agent:
+def _one(factory: Factory, config: Any, env: EnvSpec, has_dataset: bool, add_normaliser: bool) -> Agent:
     task = env.task(has_dataset)
     agent = build_agent(factory, task, config=config)
     needs_one = add_normaliser and not normalise.has_observation_statistics(agent)
     return normalise.normalise_observations(agent, task) if needs_one else agent
 
 
-def build(factory: Factory, config: Any, env: EnvInfo, has_dataset: bool, add_normaliser: bool) -> Built:
+def build(factory: Factory, config: Any, env: EnvSpec, has_dataset: bool, add_normaliser: bool) -> Built:
     if env.roster is None:
         return Built(_one(factory, config, env, has_dataset, add_normaliser), {})
     groups = {}

@@ -19,7 +19,7 @@ from repertory.data.datasets.sampler import DatasetSampler
 from repertory.data.plan import Plan
 from repertory.envs.adapters.envpool import EnvPoolFactory
 from repertory.envs.adapters.jax_libraries import JaxEnvFactory
-from repertory.envs.spec import EnvInfo
+from repertory.envs.spec import EnvSpec
 from repertory.job import building, fine_tuning, origins
 from repertory.job.experiment import Experiment
 from repertory.runtime import seeds
@@ -65,11 +65,11 @@ class Job:
     env_name: str | None
     factory: Factory
     config: Any
-    env: EnvInfo
+    env: EnvSpec
     run: RunSettings
     out: Path
     has_dataset: bool
-    eval_env: EnvInfo | None = None
+    eval_env: EnvSpec | None = None
     has_curriculum: bool = False
     skips_warmup: bool = False
     has_trust_region: bool = False

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.job import agent_lookup
 from repertory.job.agent_lookup import WithAddOn
@@ -87,9 +87,9 @@ def fingerprint(factory: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def name_of(thing: str | EnvSpec | Factory) -> str | None:
+def name_of(thing: str | Registration | Factory) -> str | None:
     """A name that finds `thing` again from another process and another folder, if it has one."""
-    if isinstance(thing, EnvSpec):
+    if isinstance(thing, Registration):
         return thing.id
     if isinstance(thing, str):
         return "+".join(map(with_absolute_path, agent_lookup.split_name(thing)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.core.errors import UsageError
 from repertory.core.spaces import describe
@@ -15,7 +15,7 @@ from repertory.envs import inspect_env, names, wrappers
 from repertory.envs.adapters.jax_libraries import JaxEnvFactory
 from repertory.envs.inspect_game import GameSettings
 from repertory.envs.maker import EnvMaker
-from repertory.envs.spec import EnvInfo, EnvRules
+from repertory.envs.spec import EnvRules, EnvSpec
 from repertory.job import agent_lookup, origins
 from repertory.job.agent_lookup import default_config
 from repertory.job.job import Job
@@ -84,7 +84,7 @@ def resolve(
 
 def apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:
     """The run's settings and the agent's config, from the defaults, any preset, and the layers."""
-    env_id = source.id if isinstance(source, EnvSpec | JaxEnvFactory) else None
+    env_id = source.id if isinstance(source, Registration | JaxEnvFactory) else None
     run, config = _apply_over_preset(factory, env_id, layers)
     # Only the layers can say that the run is self-play, whose preset must then go below them.
     return _apply_over_preset(factory, settings_file.SELF_PLAY, layers) if run.self_play else (run, config)
@@ -112,7 +112,7 @@ def env_maker(source: Any, run: RunSettings) -> EnvMaker:
 
 def _inspect(
     source: Any, env_name: str | None, run: RunSettings, say: Say, stall_guard: StallGuard
-) -> EnvInfo:
+) -> EnvSpec:
     make_env, seed = env_maker(source, run), seeds.derive(run.seed, "preflight")
     # Some simulators crash on a second copy, so none is made if the settings already rule one out.
     has_one_node = (run.actors or 1) + (run.eval_episodes > 0) == 1
@@ -125,8 +125,8 @@ def _inspect(
 
 
 def _inspect_eval_env(
-    source: Any, info: EnvInfo, run: RunSettings, say: Say, stall_guard: StallGuard
-) -> tuple[RunSettings, EnvInfo | None]:
+    source: Any, info: EnvSpec, run: RunSettings, say: Say, stall_guard: StallGuard
+) -> tuple[RunSettings, EnvSpec | None]:
     """It gets the run's wrappers and rules. The settings come back with its name as the run stores it."""
     if source is None:
         raise UsageError("eval_env needs a run with an environment. Give it as the run's ENV instead.")
@@ -153,7 +153,7 @@ def _inspect_eval_env(
     return dataclasses.replace(run, eval_env=name), found
 
 
-def _from_dataset(dataset: Any, run: RunSettings, saved_spaces: Mapping[str, Any] | None) -> EnvInfo:
+def _from_dataset(dataset: Any, run: RunSettings, saved_spaces: Mapping[str, Any] | None) -> EnvSpec:
     if dataset is None:
         raise UsageError("Give an environment, or a dataset for an offline agent.")
     if run.self_play:

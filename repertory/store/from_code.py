@@ -15,7 +15,7 @@ from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.task import Task
 from repertory.envs.roster import Roster
-from repertory.envs.spec import EnvInfo
+from repertory.envs.spec import EnvSpec
 from repertory.job import agent_lookup, building
 from repertory.runtime import console, seeds
 from repertory.runtime.trees import named_leaves
@@ -93,6 +93,6 @@ def rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
 
     if saved.player is not None:
         own = _for_player(groups[env.roster.group_of(saved.player)], env.roster, saved.player)
-        task = EnvInfo(None, saved.observation_space, saved.action_space, rules=env.rules).task()
+        task = EnvSpec(None, saved.observation_space, saved.action_space, rules=env.rules).task()
     carry = jax.eval_shape(lambda key: own.policy.reset(1, key), key)
     return Rebuilt(own, config, task, own_part(params), carry, whole.init, own_part)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import filelock
 import pydantic
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.core.errors import UsageError
 from repertory.envs import wrappers
@@ -134,7 +134,7 @@ def _code_locations(job: "Job") -> dict[str, Any]:
     """What is needed to make the agent and the environment without the training script, from any folder."""
     make_env, found = job.env.make_env, {}
     spec: Any = make_env and (
-        make_env.source if isinstance(make_env.source, EnvSpec) else make_env.registered
+        make_env.source if isinstance(make_env.source, Registration) else make_env.registered
     )
     modules = [
         name.rpartition(":")[0]

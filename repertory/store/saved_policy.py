@@ -17,7 +17,7 @@ from repertory.envs import masks, space_json
 from repertory.envs.actions import Actions
 from repertory.envs.observations import Observations
 from repertory.envs.roster import Roster
-from repertory.envs.spec import EnvInfo, EnvRules
+from repertory.envs.spec import EnvRules, EnvSpec
 from repertory.runtime import devices, file_io, machine, seeds
 from repertory.store import policy_files
 
@@ -133,7 +133,7 @@ class SavedPolicy:
         return self.observations.convert(observation, batch), bool(batch)
 
     def _describe(self, description: dict[str, Any]) -> None:
-        self.env = EnvInfo(
+        self.env = EnvSpec(
             None,
             space_json.from_json(description["observation_space"]),
             space_json.from_json(description["action_space"]),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.core.errors import UsageError
 from repertory.job import agent_lookup
@@ -131,7 +131,7 @@ def _expose(description: Mapping[str, Any]) -> None:
     sys.path += [folder for folder in description["import_path"] if folder not in sys.path]
     if description["env_spec"]:
         with as_usage_error("Cannot read the env_spec in run.json"):
-            spec = EnvSpec.from_json(description["env_spec"])
+            spec = Registration.from_json(description["env_spec"])
         gymnasium.registry.setdefault(spec.id, spec)
 
 

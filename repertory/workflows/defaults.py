@@ -6,7 +6,7 @@ from typing import Any
 
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
-from repertory.envs.spec import EnvInfo
+from repertory.envs.spec import EnvSpec
 from repertory.job.actor_setup import steps_batches
 from repertory.launch.registry import LAUNCHERS
 from repertory.runtime import console, machine
@@ -29,7 +29,7 @@ def _others() -> str:
     return " or ".join(name for name, each in LAUNCHERS.items() if each.is_installed() and name != "compiled")
 
 
-def _check_compiled(run: RunSettings, source: Source, env: EnvInfo) -> None:
+def _check_compiled(run: RunSettings, source: Source, env: EnvSpec) -> None:
     if isinstance(source, Dataset):
         raise UsageError(
             f"The compiled launcher is for agents that gather experience, and this one learns from a dataset "
@@ -54,7 +54,7 @@ def _check_compiled(run: RunSettings, source: Source, env: EnvInfo) -> None:
         )
 
 
-def _launcher(run: RunSettings, source: Source, env: EnvInfo, say: Say) -> Any:
+def _launcher(run: RunSettings, source: Source, env: EnvSpec, say: Say) -> Any:
     if run.debug:
         if run.launcher not in (None, "inline"):
             raise UsageError(f"debug runs inline, and launcher is {run.launcher}. Add --launcher inline.")
@@ -115,7 +115,7 @@ def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
     return _largest_divisor(source.batch, most) if has_rounds(source) else most
 
 
-def _inference(run: RunSettings, launcher: str, actors: int, env: EnvInfo) -> Any:
+def _inference(run: RunSettings, launcher: str, actors: int, env: EnvSpec) -> Any:
     """A small network acts sooner on an actor's CPU than a request could reach an accelerator."""
     if run.inference or not LAUNCHERS[launcher].has_inference_server:
         return run.inference or "actors"
@@ -155,7 +155,7 @@ def _compiled_envs(run: RunSettings, source: Source, actors: int, say: Say) -> i
 
 
 def complete(
-    run: RunSettings, source: Source, env: EnvInfo, updates_per_epoch: float | None, say: Say
+    run: RunSettings, source: Source, env: EnvSpec, updates_per_epoch: float | None, say: Say
 ) -> RunSettings:
     """The settings with every default worked out. `updates_per_epoch` is None unless the agent is offline."""
     launcher = _launcher(run, source, env, say)

@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.core.errors import UsageError
 from repertory.envs.adapters import jax_libraries
@@ -107,10 +107,10 @@ def _rendering(make_env: EnvMaker) -> EnvMaker:
     """Passes `render_mode="rgb_array"` if the factory takes it. Otherwise the factory must set it."""
     source = make_env.source
     parameters: Sequence[Any] = (
-        [] if isinstance(source, EnvSpec) else list(inspect.signature(source).parameters.values())
+        [] if isinstance(source, Registration) else list(inspect.signature(source).parameters.values())
     )
     if not isinstance(source, JaxEnvFactory) and (
-        isinstance(source, EnvSpec)
+        isinstance(source, Registration)
         or any(each.name == "render_mode" or each.kind == each.VAR_KEYWORD for each in parameters)
     ):
         return dataclasses.replace(make_env, kwargs={**make_env.kwargs, "render_mode": "rgb_array"})

@@ -13,7 +13,7 @@ from gymnasium.spaces import Discrete
 
 from repertory import cli
 from repertory.cli import dispatch
-from repertory.envs.spec import EnvInfo
+from repertory.envs.spec import EnvSpec
 from repertory.job import agent_lookup
 from repertory.settings import fields
 from repertory.settings.run_settings import RunSettings
@@ -147,7 +147,7 @@ def test_the_defaults_that_dqns_section_states_are_dqns():
 def test_the_worked_out_defaults_that_the_settings_page_states_are_the_codes():
     def resolved(**settings):
         source = config_of("dqn").replay()
-        env = EnvInfo(None, Discrete(2), Discrete(2))
+        env = EnvSpec(None, Discrete(2), Discrete(2))
         return defaults.complete(RunSettings(launcher="inline", **settings), source, env, None, print)
 
     text = (ROOT / "docs/settings.md").read_text()

@@ -16,7 +16,7 @@ from repertory.data.datasets.columns import FIELDS, Column, Columns, column_name
 from repertory.envs import masks
 from repertory.envs.observations import Observations
 from repertory.envs.space_json import from_json
-from repertory.envs.spec import EnvInfo
+from repertory.envs.spec import EnvSpec
 
 # An action may exceed a bound by this fraction of the bound's size, since saving may have rounded it.
 _BOUND_TOLERANCE = 1e-5
@@ -130,33 +130,33 @@ def _read_booleans(columns: Columns, name: str) -> np.ndarray:
     return values != 0
 
 
-def _actions(columns: Columns, env_info: EnvInfo) -> np.ndarray:
+def _actions(columns: Columns, env: EnvSpec) -> np.ndarray:
     """The actions, in the form that an agent's policy gives them."""
     parts = []
-    for path, leaf in leaves(env_info.action_space):
+    for path, leaf in leaves(env.action_space):
         name = column_name("actions", path)
         parts.append(read(columns, name, leaf.shape))
         _check_inside(name, parts[-1], leaf, check_floats=True)
-    return env_info.actions.encode(nest(env_info.action_space, parts))
+    return env.actions.encode(nest(env.action_space, parts))
 
 
-def _check_allowed(env_info: EnvInfo, obs: list[np.ndarray], encoded: np.ndarray) -> None:
+def _check_allowed(env: EnvSpec, obs: list[np.ndarray], encoded: np.ndarray) -> None:
     """Refuses an action that its own step's mask forbids, since a policy could never be fitted to it."""
-    if env_info.rules_in_effect.action_masks:
-        paths, actions = [path for path, _ in leaves(env_info.observation_space)], env_info.actions
+    if env.rules_in_effect.action_masks:
+        paths, actions = [path for path, _ in leaves(env.observation_space)], env.actions
         mask, chosen = obs[paths.index((MASK_KEY,))] != 0, actions.chosen(encoded)
         starts = np.cumsum([0, *actions.choices[:-1]])
         has_options = np.logical_or.reduceat(mask, starts, axis=1)
         forbidden = has_options & ~np.take_along_axis(mask, starts + chosen, axis=1)
-        column = observation_column((MASK_KEY,), env_info.masked)
+        column = observation_column((MASK_KEY,), env.masked)
         _refuse_rows("actions", forbidden, chosen, f"is forbidden by {column!r}")
 
 
-def _observations(columns: Columns, env_info: EnvInfo, prefix: str, count: int) -> list[np.ndarray]:
+def _observations(columns: Columns, env: EnvSpec, prefix: str, count: int) -> list[np.ndarray]:
     """One array for each leaf of the observation space, in the form that agents receive."""
-    arrays, seen = [], Observations(env_info.observation_space).seen
-    for (path, declared), (_, leaf) in zip(leaves(env_info.observation_space), leaves(seen), strict=True):
-        name = prefix + observation_column(path, env_info.masked)
+    arrays, seen = [], Observations(env.observation_space).seen
+    for (path, declared), (_, leaf) in zip(leaves(env.observation_space), leaves(seen), strict=True):
+        name = prefix + observation_column(path, env.masked)
         if name.endswith("action_masks") and name not in columns.fields:
             arrays.append(np.ones((count, *leaf.shape), leaf.dtype))
             continue
@@ -167,22 +167,22 @@ def _observations(columns: Columns, env_info: EnvInfo, prefix: str, count: int) 
     return arrays
 
 
-def check_size(columns: Columns, env_info: EnvInfo | None = None) -> None:
+def check_size(columns: Columns, env: EnvSpec | None = None) -> None:
     """Refuses a dataset that would not fit in the free memory, before any of it is read.
 
     The estimate counts three copies of the data: as read, as converted and in the Chunk. It adds about 60
     bytes for each step's flags and indices.
     """
     steps = count_steps(columns)
-    observation_leaves = leaves(env_info.observation_space) if env_info else ()
+    observation_leaves = leaves(env.observation_space) if env else ()
     one_byte_columns = {
-        observation_column(path, bool(env_info and env_info.masked))
+        observation_column(path, bool(env and env.masked))
         for path, leaf in observation_leaves
         if leaf.dtype.itemsize == 1
     }
     needed = 60 * steps
     for name, each in columns.under(*FIELDS).items():
-        small = name.removeprefix("next_") in one_byte_columns or env_info is None
+        small = name.removeprefix("next_") in one_byte_columns or env is None
         copies = 16 if name.partition("/")[0] == "actions" else 2 if small else 8
         needed += math.prod(each.shape) * (each.dtype.itemsize + copies)
     require_memory(needed, steps)
@@ -204,22 +204,22 @@ def _episode_ends(columns: Columns, needs: Collection[str]) -> tuple[np.ndarray,
     return terminal, ends
 
 
-def to_chunk(columns: Columns, env_info: EnvInfo, needs: Collection[str]) -> Chunk:
+def to_chunk(columns: Columns, env: EnvSpec, needs: Collection[str]) -> Chunk:
     """The whole dataset as one sequence, with no batch dimension.
 
     Each episode's last observation has a row of its own. `needs` names the optional fields that the agent
     requires, which may be "rewards" and "terminals".
     """
-    check_size(columns, env_info)
-    has, count, encoded = columns.fields.keys(), count_steps(columns), _actions(columns, env_info)
-    obs = _observations(columns, env_info, "", count)
-    _check_allowed(env_info, obs, encoded)
+    check_size(columns, env)
+    has, count, encoded = columns.fields.keys(), count_steps(columns), _actions(columns, env)
+    obs = _observations(columns, env, "", count)
+    _check_allowed(env, obs, encoded)
     rewards = read(columns, "rewards") if "rewards" in {*needs, *has} else np.zeros(count, np.float32)
     terminal, ends = _episode_ends(columns, needs)
     if columns.under("next_observations"):
-        following = _observations(columns, env_info, "next_", count)
+        following = _observations(columns, env, "next_", count)
         # A step also ends an episode if the next row does not continue from it, as in shuffled transitions.
-        for now, after in list(zip(obs, following, strict=True))[env_info.masked :]:
+        for now, after in list(zip(obs, following, strict=True))[env.masked :]:
             ends[:-1] |= (after[:-1] != now[1:]).any(axis=tuple(range(1, now.ndim)))
         adds_row = ends
     else:
@@ -243,7 +243,7 @@ def to_chunk(columns: Columns, env_info: EnvInfo, needs: Collection[str]) -> Chu
     if not is_step.any():
         raise UsageError("The dataset has no step with a known next observation. Add 'next_observations'.")
     return Chunk(
-        obs=Observations(env_info.observation_space).nest(
+        obs=Observations(env.observation_space).nest(
             [to_rows(*pair) for pair in zip(obs, following, strict=True)]
         ),
         first=first,
@@ -312,16 +312,16 @@ def _refuse_a_column_for_each_env(columns: Columns) -> None:
         )
 
 
-def spec_from_description(described: Mapping[str, Any], with_masks: bool = True) -> EnvInfo:
+def spec_from_description(described: Mapping[str, Any], with_masks: bool = True) -> EnvSpec:
     """The spaces that a dataset or a checkpoint states."""
     observations: Any = from_json(described["observation_space"])
     masked = described["takes_mask"] and with_masks
     if described["takes_mask"] and not with_masks:
         observations = observations["observation"]
-    return EnvInfo(None, observations, from_json(described["action_space"]), masked=masked)
+    return EnvSpec(None, observations, from_json(described["action_space"]), masked=masked)
 
 
-def spec_from_columns(columns: Columns, with_masks: bool = True) -> EnvInfo:
+def spec_from_columns(columns: Columns, with_masks: bool = True) -> EnvSpec:
     """The spaces that the dataset declares, or else the smallest spaces that hold its data."""
     if columns.spaces is not None:
         return spec_from_description(columns.spaces, with_masks)
@@ -329,7 +329,7 @@ def spec_from_columns(columns: Columns, with_masks: bool = True) -> EnvInfo:
     _refuse_a_column_for_each_env(columns)
     observations, actions = space_of(columns, "observations"), space_of(columns, "actions")
     if not (with_masks and "action_masks" in columns.fields and choice_sizes(actions)):
-        return EnvInfo(None, observations, actions)
+        return EnvSpec(None, observations, actions)
     count = column(columns, "action_masks").shape[-1]
     if isinstance(actions, spaces.Discrete):  # The data need not use every action.
         actions = spaces.Discrete(count, start=actions.start)
@@ -338,4 +338,4 @@ def spec_from_columns(columns: Columns, with_masks: bool = True) -> EnvInfo:
             f"The dataset's 'action_masks' has {count} flags, and its actions show only "
             f"{sum(choice_sizes(actions))} options. Give the environment, which states its action space."
         )
-    return EnvInfo(None, masks.folded_space(observations, actions), actions, masked=True)
+    return EnvSpec(None, masks.folded_space(observations, actions), actions, masked=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 _FRAME_SKIP, _STACK, _MOST_STEPS = 4, 4, 27_000
@@ -18,21 +18,21 @@ _BATCH_SETTINGS = {"game", "repeat_action_probability", "full_action_space", "ma
 
 
 def is_preprocessed(source: Any, kwargs: Mapping[str, Any]) -> bool:
-    return isinstance(source, EnvSpec) and source.namespace == "ALE" and kwargs.get("obs_type") != "ram"
+    return isinstance(source, Registration) and source.namespace == "ALE" and kwargs.get("obs_type") != "ram"
 
 
-def single(spec: EnvSpec, kwargs: Mapping[str, Any]) -> gymnasium.Env:
+def single(spec: Registration, kwargs: Mapping[str, Any]) -> gymnasium.Env:
     env = gymnasium.make(spec, **{"disable_env_checker": True, **kwargs, "frameskip": 1})
     env = gymnasium.wrappers.AtariPreprocessing(env, frame_skip=kwargs.get("frameskip", _FRAME_SKIP))
     return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.TimeLimit(env, _MOST_STEPS), _STACK)
 
 
-def _batch_settings(spec: EnvSpec, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _batch_settings(spec: Registration, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     registered = {name: value for name, value in spec.kwargs.items() if name not in ("obs_type", "frameskip")}
     return {"frameskip": _FRAME_SKIP, **registered, **kwargs}
 
 
-def can_batch(spec: EnvSpec, kwargs: Mapping[str, Any]) -> bool:
+def can_batch(spec: Registration, kwargs: Mapping[str, Any]) -> bool:
     """Whether the vector environment plays the same game. It has no `mode` or `difficulty`, for example."""
     settings = _batch_settings(spec, kwargs)
     is_standard = spec.entry_point == _ENTRY_POINT and not (
@@ -41,7 +41,7 @@ def can_batch(spec: EnvSpec, kwargs: Mapping[str, Any]) -> bool:
     return is_standard and settings.pop("frameskip") == _FRAME_SKIP and settings.keys() == _BATCH_SETTINGS
 
 
-def batch(spec: EnvSpec, kwargs: Mapping[str, Any], count: int) -> VectorEnv:
+def batch(spec: Registration, kwargs: Mapping[str, Any], count: int) -> VectorEnv:
     from ale_py.vector_env import AtariVectorEnv
 
     settings = _batch_settings(spec, kwargs)

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.core.errors import UsageError, one_line
 from repertory.data.replay.service import Unavailable
@@ -50,7 +50,7 @@ def _servers_agent(name: Any) -> str:
     return str(name)
 
 
-def _servers_env(name: Any) -> EnvSpec:
+def _servers_env(name: Any) -> Registration:
     if not (isinstance(name, str) and named_code.is_plain_id(name)):
         raise UsageError("The run has a custom environment. Give it here too, with --env file.py:factory.")
     try:

@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 import tomlkit
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.core.errors import UsageError
 from repertory.envs import wrappers
@@ -43,7 +43,7 @@ def describe(job: Job, experiment: Experiment) -> dict[str, Any]:
     source = job.env.make_env and job.env.make_env.source
     return {
         "agent": job.agent_name if agent_lookup.is_built_in(job.agent_name) else None,
-        "env": source.id if isinstance(source, EnvSpec) and source.id == job.env_name else None,
+        "env": source.id if isinstance(source, Registration) and source.id == job.env_name else None,
         "settings": {name: stored[name] for name in SHARED_SETTINGS},
         "skips_warmup": job.skips_warmup,
         "has_dataset": job.has_dataset,

@@ -11,7 +11,8 @@ from typing import Any
 
 import cloudpickle
 import ray
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.envs.registration import load_env_creator
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from repertory.core.errors import one_line
@@ -150,7 +151,7 @@ def _serialise_with_user_modules(job: Job) -> bytes:
     """Another machine may lack the files of the user's agent and environment, so their code goes along."""
     make_env = job.env.make_env
     source: Any = make_env and make_env.source
-    if make_env and isinstance(source, EnvSpec):
+    if make_env and isinstance(source, Registration):
         spec, entry_point = source, source.entry_point
         source = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
         if any(map(origins.import_folder, origins.defining_modules(source))):

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from repertory.core import Dataset
 from repertory.data.datasets import convert, dataset_files
 from repertory.data.datasets.sampler import DatasetSampler
-from repertory.envs.spec import EnvInfo
+from repertory.envs.spec import EnvSpec
 from repertory.runtime import machine
 
-ENV_INFO = EnvInfo(None, spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,)))
+ENV_INFO = EnvSpec(None, spaces.Box(-9, 9, (2,)), spaces.Box(0, 4, (1,)))
 
 
 def clean(**changes):
@@ -147,7 +147,7 @@ def test_a_broken_dataset_is_refused_by_name_and_row(data, message):
 
 @pytest.mark.parametrize("action", [1.5, 0, 4])
 def test_a_discrete_action_must_be_in_its_space(action):
-    env_info = EnvInfo(None, ENV_INFO.observation_space, spaces.Discrete(3, start=1))
+    env_info = EnvSpec(None, ENV_INFO.observation_space, spaces.Discrete(3, start=1))
     assert load(clean(actions=np.full(7, 3.0)), env_info).action[0] == 2
     with pytest.raises(ValueError, match=r"'actions' is outside Discrete.* at row 2"):
         load(clean(actions=[1, 1, action, 1, 1, 1, 1]), env_info)
@@ -169,7 +169,7 @@ def test_the_memory_estimate_covers_the_peak(monkeypatch):
     estimates, box = [], spaces.Box(-1, 1, (30,))
     monkeypatch.setattr(machine, "require_memory", lambda size, *rest, **more: estimates.append(size))
     tracemalloc.start()
-    load(data, EnvInfo(None, box, box), rewards=False)
+    load(data, EnvSpec(None, box, box), rewards=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < max(estimates) < 2 * peak
@@ -238,7 +238,7 @@ def test_a_minari_dataset_loads_by_id_by_folder_and_as_an_object(tmp_path, monke
     )
     for source in ("own/test-v0", tmp_path / "own/test-v0", made):
         assert_same(
-            load(source, EnvInfo(None, space, ENV_INFO.action_space)),
+            load(source, EnvSpec(None, space, ENV_INFO.action_space)),
             load(clean(next_observations=following)),
         )
 

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from test_datasets import ENV_INFO, assert_same, clean, load
 
 from repertory.data.datasets import convert, dataset_files
-from repertory.envs.spec import EnvInfo
+from repertory.envs.spec import EnvSpec
 
 FOLLOWING = clean()["observations"] + 2
 
@@ -42,7 +42,7 @@ def test_another_spelling_of_an_optional_field_is_read_and_reported(field, spell
 
 
 def test_the_parts_of_a_dict_and_a_mask_may_be_spelled_otherwise_too():
-    env_info = EnvInfo(None, spaces.Dict(a=ENV_INFO.observation_space), ENV_INFO.action_space)
+    env_info = EnvSpec(None, spaces.Dict(a=ENV_INFO.observation_space), ENV_INFO.action_space)
     data = clean(observations={"a": clean()["observations"]}, **{"next_obs/a": FOLLOWING})
     assert_same(load(data, env_info), load(full()))
     with dataset_files.opened(clean(actions=np.zeros(7, int), action_mask=np.ones((7, 2)))) as columns:
