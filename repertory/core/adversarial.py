@@ -16,7 +16,7 @@ from gymnasium import spaces
 
 from repertory.core import config as common
 from repertory.core import networks
-from repertory.core.agent import Agent, Context, Report, main_source
+from repertory.core.agent import Agent, Context, Report, datasets, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
 from repertory.core.errors import UsageError
@@ -50,6 +50,7 @@ RewardForm = Annotated[
     about("reward for logit x: positive softplus(x), negative -softplus(-x), logit x, fairl -x exp(x)"),
 ]
 """The type of the setting that chooses one of `REWARDS`."""
+_SOURCE = "demonstrations"
 _LARGEST_LOGIT = 10.0
 _TERMINATION_RATE_DECAY = 0.99
 
@@ -197,8 +198,13 @@ def imitate(
         optimiser: the discriminator's optimiser. None means Adam.
     """
     name, source = main_source(agent)
-    if isinstance(source, Dataset) or agent.sources.keys() & {"demonstrations", "rlpd"}:
-        raise UsageError("Adversarial imitation needs an agent that gathers its own experience for a reward.")
+    if isinstance(source, Dataset) or any(each.rewards for each in datasets(agent).values()):
+        raise UsageError(
+            "Adversarial imitation needs an agent that gathers its own experience. "
+            "It cannot replace the rewards that an agent reads from a dataset."
+        )
+    if _SOURCE in agent.sources:
+        raise UsageError(f"Adversarial imitation adds the source {_SOURCE!r}, which this agent has already.")
     size = config.discriminator_batch
     steps_per_pass = max(1, source.batch * source.length // size) if isinstance(source, Queue) else 1
     count = config.discriminator_steps or steps_per_pass
@@ -225,7 +231,7 @@ def imitate(
     ) -> tuple[_State, Report]:
         others, (inner_key, pick_key, key, reward_key) = dict(batches), jax.random.split(key, 4)
         chunk, params = batches[name], agent.publish(state.inner)
-        expert, own = (_steps(task, agent, params, each) for each in (others.pop("demonstrations"), chunk))
+        expert, own = (_steps(task, agent, params, each) for each in (others.pop(_SOURCE), chunk))
         real = 1.0 * (chunk.weight > 0).ravel()
         picks = jax.random.choice(
             pick_key, len(real), (count * size,), p=(real + 1e-9) / jnp.sum(real + 1e-9)
@@ -266,7 +272,7 @@ def imitate(
 
     return dataclasses.replace(
         agent,
-        sources={**agent.sources, "demonstrations": Dataset(batch=count * size, terminals=config.absorbing)},
+        sources={**agent.sources, _SOURCE: Dataset(batch=count * size, terminals=config.absorbing)},
         init=init,
         update=update,
         publish=lambda state: agent.publish(state.inner),

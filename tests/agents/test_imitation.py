@@ -13,7 +13,7 @@ import pytest
 
 import repertory
 from repertory.agents import airl, gail
-from repertory.core import Agent, Chunk, Context, Policy, Replay, Report, Task, adversarial
+from repertory.core import Agent, Chunk, Context, Dataset, Policy, Replay, Report, Task, adversarial
 
 KEY = jax.random.PRNGKey(0)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -88,6 +88,20 @@ def test_airls_reward_is_shaped_by_a_potential_that_a_termination_zeroes(monkeyp
     # g has three inputs, so here it is 3 s, and h is s.
     expected = [3 * one + 0.5 * two - one + 0.7, 3 * three - three + 0.7]
     np.testing.assert_allclose(state.inner, expected, rtol=1e-4)
+
+
+def test_an_agent_may_read_another_dataset_unless_it_learns_from_that_ones_rewards():
+    task = Task(observation_space=gymnasium.spaces.Box(0, 9, (1,)), action_space=gymnasium.spaces.Discrete(2))
+
+    def reading(**sources):
+        sources["replay"] = Replay()
+        return Agent(sources=sources, policy=Policy(None), init=None, update=None, publish=None)
+
+    imitator = gail.add_on(reading(rlpd=Dataset()), task)
+    with pytest.raises(ValueError, match="has already"):
+        gail.add_on(imitator, task)
+    with pytest.raises(ValueError, match="rewards that an agent reads from a dataset"):
+        gail.add_on(reading(prior=Dataset(rewards=True)), task)
 
 
 def test_spectral_norm_is_state_that_moves_and_a_loss_can_be_replaced():
