@@ -96,9 +96,10 @@ def make_agent(task, config=Config()):
         gaussian = trainer.bind(params).actor(obs)
         return jnp.tanh(gaussian.mode() if context.greedy else gaussian.sample(seed=key)), carry, ()
 
+    inspect = trainer.declare(critic=lambda net, obs, action: net.critic(obs, action).mean(axis=1))
     return Agent(
         sources={"replay": Replay(batch=config.batch)},
-        policy=Policy(act),
+        policy=Policy(act, inspect=inspect),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["replay"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},

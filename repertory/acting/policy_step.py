@@ -1,4 +1,4 @@
-"""One step of a policy, as actors take it and as a `jax.export` program that needs no code."""
+"""One step of a policy, as actors take it, with its networks' estimates, and as a `jax.export` program."""
 
 import contextlib
 import dataclasses
@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from repertory.core.agent import Context, Policy
+from repertory.core.agent import Context, Estimates, Inspect, Policy
 from repertory.core.chunk import Array, Tree
+from repertory.core.errors import UsageError
 from repertory.runtime.trees import where_rows
 
 
@@ -42,6 +43,52 @@ def step(
 def trained_context(greedy: bool) -> Context:
     """Returns the context in which a trained policy acts: past every warm-up and schedule."""
     return Context(steps=1e18, progress=1.0, rank=1.0, greedy=greedy)
+
+
+def blank_carry(shapes: Tree, count: int) -> Tree:
+    """Zeros in the place of `count` episodes' memory, from the shapes of one episode's."""
+    return jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
+
+
+def trained_step(
+    policy: Policy, params: Tree, carry: Tree, obs: Tree, first: Array, key: Array, greedy: bool
+) -> Acted:
+    """A trained policy's `step`. The carry keeps its dtypes, as a loop needs it to."""
+    acted = step(policy, params, carry, obs, first, trained_context(greedy), key)
+    return acted._replace(carry=jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, carry))
+
+
+HOW_TO_DECLARE = (
+    "An agent declares its Q-values, distribution, values or critic in its Policy, as in "
+    "Policy(act, inspect=trainer.declare(q_values=lambda net, obs, carry: net.q(obs)))"
+)
+
+
+def estimates(
+    policy: Policy, params: Tree, carry: Tree, obs: Tree, state: Tree, action: Array
+) -> Estimates | None:
+    """Calls the policy's `inspect`, or returns None if it has none. `carry` is a step's `before`."""
+    found: list[Estimates] = []
+
+    def inspector(inspect: Inspect, *inputs: Tree) -> None:
+        if not found:  # An add-on's own declaration comes before that of the agent inside it.
+            found.append(_checked(inspect(*inputs, state, action), len(action)))  # type: ignore[call-arg]
+
+    context = dataclasses.replace(trained_context(True), rank=jnp.ones(len(action)), inspector=inspector)
+    policy.act(params, carry, obs, context, jnp.zeros(2, jnp.uint32))
+    return found[0] if found else None
+
+
+def _checked(found: Estimates, count: int) -> Estimates:
+    if not isinstance(found, Estimates):
+        raise UsageError(f"The policy's `inspect` returned {type(found).__name__}, not Estimates.")
+    for name, axes in (("q_values", ["N", "actions"]), ("values", ["N"]), ("critic", ["N"])):
+        if (each := getattr(found, name)) is not None and (each.ndim != len(axes) or len(each) != count):
+            raise UsageError(
+                f"The policy declares `{name}` of shape {each.shape} for {count} observations. "
+                f"It should be [{', '.join(axes)}]."
+            )
+    return found
 
 
 @contextlib.contextmanager

@@ -80,7 +80,7 @@ def make_agent(
 
     agent = Agent(
         sources={"dataset": Dataset(batch=config.batch)},
-        policy=Policy(act),
+        policy=Policy(act, inspect=trainer.declare(distribution=lambda net, obs, carry: net.actor(obs))),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["dataset"], context, key),
         publish=lambda state: state.nets,

@@ -105,7 +105,6 @@ def make_agent(
         objectives={"q": Objective(loss, trains={"q": optimiser or optimisers.from_config(config)})},
         targets={"q": Target(every=config.target_every)},
         config=config,
-        q_values=lambda net, obs: jnp.mean(_values(config, net, net, obs), axis=1),
     )
 
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
@@ -121,9 +120,12 @@ def make_agent(
             {"keep": keep, "noise": jax.random.normal(noise_key, q.shape[:2])},
         )
 
+    inspect = trainer.declare(q_values=lambda net, obs, carry: _values(config, net, net, obs).mean(axis=1))
     return Agent(
         sources={"experience": config.replay()},
-        policy=Policy(act, reset=lambda count, key: jax.random.randint(key, (count,), 0, config.members)),
+        policy=Policy(
+            act, lambda count, key: jax.random.randint(key, (count,), 0, config.members), inspect=inspect
+        ),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: state.nets,

@@ -129,7 +129,7 @@ def make_agent(
 
     return Agent(
         sources={"experience": Queue(length=1, batch=config.batch) if config.online else config.replay()},
-        policy=Policy(act),
+        policy=Policy(act, inspect=trainer.declare(q_values=lambda net, obs, carry: net.q(obs))),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: state.nets,

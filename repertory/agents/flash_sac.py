@@ -173,7 +173,6 @@ def make_agent(
         },
         targets={"critic": Target(rate=config.target_rate)},
         config=config,
-        q_values=lambda net, *step: jnp.mean(jax.nn.softmax(net.critic(*step)) @ atoms(config), axis=1),
     )
 
     def reset(count: int, key: Array) -> Tree:
@@ -193,9 +192,12 @@ def make_agent(
         uniform = jax.random.uniform(warmup_key, action.shape, minval=-1, maxval=1)
         return jnp.where(context.steps < config.warmup, uniform, action), carry, ()
 
+    def mean_value(net: Any, obs: Tree, action: Array) -> Array:
+        return jnp.mean(jax.nn.softmax(net.critic(obs, action)) @ atoms(config), axis=1)
+
     agent = Agent(
         sources={"experience": config.replay()},
-        policy=Policy(act, reset, carry_is_noise=True),
+        policy=Policy(act, reset, carry_is_noise=True, inspect=trainer.declare(critic=mean_value)),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},

@@ -135,9 +135,14 @@ def make_agent(
         policy = trainer.bind(params, net_key).actor(obs)
         return policy.mode() if context.greedy else policy.sample(seed=key), carry, ()
 
+    inspect = trainer.declare(
+        distribution=lambda net, obs, carry: net.actor(obs),
+        values=lambda net, obs, carry: net.value(obs),
+        critic=networks.mean_of_critics,
+    )
     agent = Agent(
         sources={"dataset": Dataset(batch=config.batch, rewards=True)},
-        policy=Policy(act),
+        policy=Policy(act, inspect=inspect),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["dataset"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},

@@ -160,7 +160,7 @@ def make_agent(
 
     return Agent(
         sources={"experience": config.replay()},
-        policy=Policy(act, log_prob=log_prob),
+        policy=Policy(act, log_prob=log_prob, inspect=trainer.declare(critic=networks.mean_of_critics)),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},

@@ -128,7 +128,7 @@ def make_agent(
 
     return Agent(
         sources={"experience": Queue(length=config.length, batch=config.rollouts)},
-        policy=Policy(act),
+        policy=Policy(act, inspect=trainer.declare(q_values=lambda net, obs, carry: net.q(obs))),
         init=trainer.init,
         update=update,
         publish=lambda state: state.nets,

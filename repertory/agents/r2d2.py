@@ -116,7 +116,6 @@ def make_agent(
         objectives={"q": Objective(loss, trains={"q": optimiser or optimisers.from_config(config)})},
         targets={"q": Target(every=config.target_every)},
         config=config,
-        q_values=lambda net, *inputs: _rescaling(config).apply_inv(net.q(*inputs)[0]),
     )
 
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
@@ -124,11 +123,14 @@ def make_agent(
         q, carry = trainer.bind(params, net_key).q(*memory.one_step(obs), carry)
         return q_learning.epsilon_greedy(config, q[:, 0], context, key), carry, ()
 
+    def q_values(net: Any, obs: Tree, carry: Tree) -> Array:
+        return _rescaling(config).apply_inv(net.q(*memory.one_step(obs), carry)[0][:, 0])
+
     return Agent(
         sources={
             "experience": config.replay(length=config.burn_in + config.sequence, stride=config.sequence)
         },
-        policy=Policy(act, reset=lambda count, key: core.start(count)),
+        policy=Policy(act, lambda count, key: core.start(count), inspect=trainer.declare(q_values=q_values)),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: state.nets,

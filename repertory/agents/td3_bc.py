@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from repertory.core import config as common
-from repertory.core import deterministic, normalise, optimisers
+from repertory.core import deterministic, networks, normalise, optimisers
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
@@ -84,7 +84,7 @@ def make_agent(
 
     agent = Agent(
         sources={"dataset": Dataset(batch=config.batch, rewards=True)},
-        policy=Policy(act),
+        policy=Policy(act, inspect=trainer.declare(critic=networks.mean_of_critics)),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["dataset"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},

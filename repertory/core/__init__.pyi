@@ -13,7 +13,7 @@ from . import (
     unit_norm,
 )
 from .actor_critic import ActorCritic, ActorCriticConfig, FeedForward
-from .agent import Agent, Context, Policy, Report, datasets, main_source
+from .agent import Agent, Context, Estimates, Policy, Report, datasets, main_source
 from .chunk import Array, Chunk, Tree
 from .config import about
 from .errors import SpaceError, UsageError
@@ -45,6 +45,7 @@ __all__ = [
     "Chunk",
     "Context",
     "Dataset",
+    "Estimates",
     "FeedForward",
     "Loss",
     "MixedActions",

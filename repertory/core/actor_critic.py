@@ -133,9 +133,13 @@ class ActorCritic:
         Its update is one step of the Trainer, unless you give `update(state, chunk, context, key)`.
         """
         step = update or self.trainer.step
+        inspect = self.trainer.declare(
+            distribution=lambda net, obs, carry: net.actor_critic(*memory.one_step(obs), carry).policy,
+            values=lambda net, obs, carry: net.actor_critic(*memory.one_step(obs), carry).values[:, 0],
+        )
         agent = Agent(
             sources={"experience": source},
-            policy=Policy(self._act, lambda count, key: self._start(count), self._log_prob),
+            policy=Policy(self._act, lambda count, key: self._start(count), self._log_prob, inspect=inspect),
             init=self.trainer.init,
             update=lambda state, batches, context, key: step(state, batches["experience"], context, key),
             publish=lambda state: state.nets,

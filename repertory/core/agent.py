@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 
@@ -9,7 +10,7 @@ from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Source
 
-__all__ = ["Agent", "Context", "Policy", "Report", "datasets", "main_source"]
+__all__ = ["Agent", "Context", "Estimates", "Policy", "Report", "datasets", "main_source"]
 
 
 @jax.tree_util.register_dataclass
@@ -17,8 +18,8 @@ __all__ = ["Agent", "Context", "Policy", "Report", "datasets", "main_source"]
 class Context:
     """How far the run has got, and what kind of call this is.
 
-    Schedules read it, so none needs a counter of its own or a recompilation. `greedy` and `validating` are
-    static under jit, so a plain `if` can test them.
+    Schedules read it, so none needs a counter of its own or a recompilation. The fields from `greedy` on are
+    static under jit, so a plain `if` can test them. An add-on passes its Context on to the agent inside.
 
     Attributes:
         steps: the environment steps taken so far by all actors, as a float. Offline, it counts updates.
@@ -30,6 +31,9 @@ class Context:
         greedy: whether the policy should act without exploration.
         validating: whether this update only measures its losses on held-out data, and its new state will be
             discarded. The Trainer then runs networks out of training mode.
+        frozen_statistics: the names of networks that the Trainer trains out of training mode, so that batch
+            norm uses its running statistics and leaves them as they are.
+        inspector: while a policy is being inspected, what receives its `inspect` and the inputs of its `act`.
     """
 
     steps: Array = 0.0
@@ -39,6 +43,8 @@ class Context:
     score: Array = 0.0
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
     validating: bool = dataclasses.field(default=False, metadata={"static": True})
+    frozen_statistics: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
+    inspector: Callable[..., None] | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -54,6 +60,25 @@ class Report:
 
     metrics: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     error: Array | None = None
+
+
+class Estimates(NamedTuple):
+    """What an agent's networks say about N observations. A field is None if the agent has no such thing.
+
+    Attributes:
+        q_values: [N, actions] values, for an agent that chooses Discrete actions by them.
+        distribution: the distrax distribution from which the agent draws its actions.
+        values: [N] state values.
+        critic: a critic's [N] values of the actions that were asked about.
+    """
+
+    q_values: Array | None = None
+    distribution: Any = None
+    values: Array | None = None
+    critic: Array | None = None
+
+
+Inspect = Callable[[Tree, Tree, Tree, Tree, Array], Estimates]
 
 
 def _no_memory(count: int, key: Array) -> Tree:
@@ -73,12 +98,29 @@ class Policy:
         log_prob: `(params, chunk) -> [B, T]` log-probabilities of the chunk's actions. It is None for a
             policy with no density.
         carry_is_noise: whether the carry only shapes exploration. A saved greedy policy then has no memory.
+        inspect: `(params, carry, obs, state, action) -> Estimates`, for `load_agent` and `--init-from`.
+            `Trainer.declare` makes one. Its first three arguments are whatever this `act` receives, so an
+            add-on that wraps `act` keeps it. `state` is the learner's whole state, or None if it is unknown.
     """
 
     act: Callable[[Tree, Tree, Tree, Context, Array], tuple[Array, Tree, Tree]]
     reset: Callable[[int, Array], Tree] = _no_memory
     log_prob: Callable[[Tree, Chunk], Array] | None = None
     carry_is_noise: bool = False
+    inspect: dataclasses.InitVar[Inspect | None] = None
+
+    def __post_init__(self, inspect: Inspect | None) -> None:
+        if inspect is None:
+            return
+        act = self.act
+
+        # Only `act` knows its inputs, once the add-ons around it have normalised or unwrapped them.
+        def inspectable(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
+            if context.inspector:
+                context.inspector(inspect, params, carry, obs)
+            return act(params, carry, obs, context, key)
+
+        object.__setattr__(self, "act", inspectable)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

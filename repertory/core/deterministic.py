@@ -152,9 +152,10 @@ def assemble(
     """An agent that explores with noise and learns from replay. It takes `make_trainer`'s arguments."""
     trainer = make_trainer(task, config, objectives, critics=critics, delay=delay, actor=actor, critic=critic)
     size = task.action_space.shape[0]
+    policy = noisy_policy(config, size, lambda params, obs, key: trainer.bind(params, key).actor(obs))
     return Agent(
         sources={"experience": config.replay()},
-        policy=noisy_policy(config, size, lambda params, obs, key: trainer.bind(params, key).actor(obs)),
+        policy=dataclasses.replace(policy, inspect=trainer.declare(critic=networks.mean_of_critics)),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: {"actor": state.nets["actor"]},

@@ -19,6 +19,9 @@ __all__ = ["features"]
 
 _SMALLEST_IMAGE = 8
 _SMALLEST_FOR_NATURE = 36  # The Nature encoder's three unpadded layers leave nothing of a smaller image.
+# This is the one fact that reaches a network implicitly. The normaliser scales float images for networks that
+# read them directly. A network that calls `features` gets the same arrays, and gives it a space that was
+# chosen before any normaliser wrapped the agent. So neither argument can say that they are scaled.
 _FLOAT_IMAGES_ARE_SCALED = contextvars.ContextVar("float_images_are_scaled", default=False)
 
 

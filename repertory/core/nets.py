@@ -1,10 +1,8 @@
 """Haiku functions with their parameters bound, so that a loss can call `net.q(obs)`."""
 
-import contextlib
-import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import haiku as hk
@@ -18,7 +16,7 @@ from repertory.core.flax_nets import from_flax, is_flax
 __all__ = ["Bound", "Network", "Variables", "from_flax", "with_mode"]
 
 
-class _NoSuchNetwork(AttributeError, UsageError):
+class NoSuchNetwork(AttributeError, UsageError):
     """A loss calls a network by a wrong name. As a UsageError, it is reported before the run starts."""
 
 
@@ -29,39 +27,16 @@ class Variables(NamedTuple):
     state: Tree
 
 
-class Call(NamedTuple):
-    """One call of a network. Another call that runs in its `context` sees observations as it did."""
+class InTraining(NamedTuple):
+    """Stands for the Variables of a network that runs in training mode, whoever binds it.
 
-    bound: "Bound"
-    args: tuple[Any, ...]
-    output: Any
-    context: contextvars.Context
+    Attributes:
+        on_call: receives the network's new state after each call. As a Partial, it is no leaf of the tree.
+    """
 
-
-_WATCHED: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar("watched", default=None)
-
-
-@contextlib.contextmanager
-def watching() -> Iterator[list[Call]]:
-    """Collects the calls of networks that are made inside the `with` block."""
-    token = _WATCHED.set(calls := list[Call]())
-    try:
-        yield calls
-    finally:
-        _WATCHED.reset(token)
-
-
-_MODES: contextvars.ContextVar[Mapping[str, bool] | None] = contextvars.ContextVar("modes", default=None)
-
-
-@contextlib.contextmanager
-def in_mode(names: Collection[str], training: bool) -> Iterator[None]:
-    """Inside the `with` block, the networks of these names run in this mode, whoever calls them."""
-    token = _MODES.set(dict.fromkeys(names, training))
-    try:
-        yield
-    finally:
-        _MODES.reset(token)
+    params: Tree
+    state: Tree
+    on_call: jax.tree_util.Partial
 
 
 def with_mode(function: Callable[..., Any], training: bool) -> Callable[..., Any]:
@@ -95,8 +70,8 @@ class Network:
     def _init(self, key: Array) -> Variables:
         return Variables(*self._pure.init(key, True, *self._example))
 
-    def _apply(self, variables: Variables, key: Array, training: bool, args: Any, kwargs: Any) -> Any:
-        return self._pure.apply(*variables, key, training, *args, **kwargs)
+    def _apply(self, variables: Any, key: Array, training: bool, args: Any, kwargs: Any) -> Any:
+        return self._pure.apply(variables.params, variables.state, key, training, *args, **kwargs)
 
 
 class Bound:
@@ -109,12 +84,10 @@ class Bound:
     def __init__(
         self,
         networks: Mapping[str, Network],
-        variables: Mapping[str, Variables],
+        variables: Mapping[str, Variables | InTraining],
         key: Array | None = None,
         training: Collection[str] = (),
-        owner: Any = None,
     ) -> None:
-        self._owner = owner
         self._networks, self._variables = networks, dict(variables)
         self._key, self._training, self._calls = key, training, 0
 
@@ -122,16 +95,17 @@ class Bound:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in self._variables:
-            raise _NoSuchNetwork(f"There is no network {name!r} here. {suggest(name, self._variables)}")
+            raise NoSuchNetwork(f"There is no network {name!r} here. {suggest(name, self._variables)}")
         return functools.partial(self._call, name)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         self._calls += 1
         key = None if self._key is None else jax.random.fold_in(self._key, self._calls)
-        variables, training = self._variables[name], (_MODES.get() or {}).get(name, name in self._training)
+        variables = self._variables[name]
+        training = name in self._training or isinstance(variables, InTraining)
         output, state = self._networks[name]._apply(variables, key, training, args, kwargs)
         if training:
             self._variables[name] = variables._replace(state=state)
-        if (calls := _WATCHED.get()) is not None:
-            calls.append(Call(self, args, output, contextvars.copy_context()))
+        if isinstance(variables, InTraining):
+            variables.on_call(state)
         return output

@@ -28,6 +28,7 @@ __all__ = [
     "flat",
     "forbid",
     "head",
+    "mean_of_critics",
     "mlp",
     "over_time",
     "split_state",
@@ -100,6 +101,11 @@ def critics(config: NetworkConfig, space: spaces.Space, count: int, obs: Tree, a
     x = jnp.concatenate([features(space, obs, config.encoder), action], axis=1)
     bodies = [mlp(x, config.hidden, config.activation, config.layer_norm) for _ in range(count)]
     return jnp.concatenate([head(each, 1, 0.5) for each in bodies], axis=1)
+
+
+def mean_of_critics(net: Any, obs: Tree, action: Array) -> Array:
+    """The [N] means of the values that `net.critic` gives, as the `critic` of `Trainer.declare`."""
+    return net.critic(obs, action).reshape(len(action), -1).mean(axis=1)
 
 
 def head(x: Array, size: int, gain: float = 1.0) -> Array:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import optax
 
 from repertory.core import gradient_check
-from repertory.core.agent import Context, Report
+from repertory.core.agent import Context, Estimates, Inspect, Report
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, suggest
-from repertory.core.nets import Bound, Network, Variables
+from repertory.core.nets import Bound, Network, NoSuchNetwork, Variables
 from repertory.core.optimisers import norm
 from repertory.runtime import devices
 
@@ -66,6 +66,12 @@ class TrainerState(NamedTuple):
     count: Array
 
 
+def parts_of(tree: Tree, kind: type) -> list[Any]:
+    """The outermost parts of a state that are of one kind, such as its TrainerStates."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, kind))
+    return [each for each in leaves if isinstance(each, kind)]
+
+
 def _weighted_mean(name: str, loss: Array, batch: Tree) -> Array:
     """The weighted mean of a loss over the real steps, so that rows of weight zero do not dilute it."""
     if not (hasattr(loss, "dtype") and jnp.issubdtype(loss.dtype, jnp.floating)):
@@ -106,9 +112,6 @@ class Trainer:
         objectives: the losses, by name. A name is the prefix of that loss's metrics, as in `q/loss`.
         targets: the networks that have a target network, by name.
         config: passed to every loss as its first argument.
-        q_values: tells `load_agent` how to get Q-values, where they are not simply a network's output. For an
-            agent that acts by them, it takes `net` and the arguments of the policy's first call of a network,
-            and gives [N, actions]. For a critic, it is `(net, obs, action) -> [N]`.
 
     Example:
         ```python
@@ -127,10 +130,9 @@ class Trainer:
         objectives: Mapping[str, Objective],
         targets: Mapping[str, Target] | None = None,
         config: Any = None,
-        q_values: Callable[..., Array] | None = None,
     ) -> None:
         self._nets, self._objectives, self._targets = nets, objectives, targets or {}
-        self._config, self.q_values = config, q_values
+        self._config = config
         for name in [*self._targets, *(net for each in objectives.values() for net in each.trains)]:
             if name not in nets:
                 raise UsageError(f"The Trainer has no network {name!r}. {suggest(name, nets)}")
@@ -148,7 +150,49 @@ class Trainer:
 
     def bind(self, nets: Mapping[str, Variables], key: Array | None = None) -> Any:
         """Makes some or all of `state.nets` callable by name, as in `.q(obs)`, and not in training mode."""
-        return Bound(self._nets, nets, key, owner=self)
+        return Bound(self._nets, nets, key)
+
+    def declare(
+        self,
+        *,
+        q_values: Callable[[Any, Tree, Tree], Array] | None = None,
+        distribution: Callable[[Any, Tree, Tree], Any] | None = None,
+        values: Callable[[Any, Tree, Tree], Array] | None = None,
+        critic: Callable[[Any, Tree, Array], Array] | None = None,
+    ) -> Inspect:
+        """Makes a Policy's `inspect`, for an agent that publishes some or all of `state.nets`.
+
+        Each argument gives the field of `Estimates` of its name. It is a function of `(net, obs, carry)`, and
+        `critic` is one of `(net, obs, action)`. `net` also has the networks that are not published, if the
+        learner's state is known. Otherwise a function that calls one of those gives no estimate.
+
+        Example:
+            ```python
+            Policy(act, inspect=trainer.declare(q_values=lambda net, obs, carry: net.q(obs)))
+            ```
+        """
+
+        def inspect(params: Tree, carry: Tree, obs: Tree, state: Tree, action: Array) -> Estimates:
+            if not isinstance(params, Mapping):
+                raise UsageError("Trainer.declare needs an agent that publishes a dict of networks by name.")
+            own = (
+                each.nets for each in parts_of(state, TrainerState) if each.nets.keys() == self._nets.keys()
+            )
+            net = self.bind({**next(own, {}), **params}, jnp.zeros(2, jnp.uint32))
+
+            def read(function: Callable[..., Any] | None, last: Tree) -> Any:
+                try:
+                    return function(net, obs, last) if function else None
+                except NoSuchNetwork:
+                    if state is not None:
+                        raise
+                    return None
+
+            return Estimates(
+                read(q_values, carry), read(distribution, carry), read(values, carry), read(critic, action)
+            )
+
+        return inspect
 
     def step(
         self, state: TrainerState, batch: Tree, context: Context, key: Array
@@ -217,7 +261,7 @@ class Trainer:
         """Takes one gradient step on the objective `name`."""
         objective = self._objectives[name]
         net_key, target_key, loss_key = jax.random.split(key, 3)
-        training = () if context.validating else objective.trains
+        training = () if context.validating else objective.trains.keys() - context.frozen_statistics
 
         def total(params: dict[str, Tree]) -> Any:
             trained = {net: state.nets[net]._replace(params=params[net]) for net in params}

@@ -21,13 +21,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.acting import inspection, policy_step
-from repertory.core import nets
+from repertory.acting import policy_step
 from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.sources import Queue, Replay
 from repertory.core.task import Task
-from repertory.core.trainer import TrainerState
+from repertory.core.trainer import TrainerState, parts_of
 from repertory.job.multi_agent import Pool
 from repertory.runtime import trees
 from repertory.runtime.trees import is_key
@@ -66,8 +65,8 @@ class PolicyArrays:
         shapes = jax.eval_shape(agent.init, jax.ShapeDtypeStruct((2,), jnp.uint32))
         leaves, structure = jax.tree.flatten(shapes)
         indices = jax.tree.unflatten(structure, range(len(leaves)))
-        own = _read_by_policy(agent, task, shapes) - set(jax.tree.leaves(inspection.parts_of(indices, Pool)))
-        networks = [each for part in inspection.parts_of(indices, TrainerState) for each in part.nets.items()]
+        own = _read_by_policy(agent, task, shapes) - set(jax.tree.leaves(parts_of(indices, Pool)))
+        networks = [each for part in parts_of(indices, TrainerState) for each in part.nets.items()]
         self.with_statistics = {name for name, net in networks if own & set(jax.tree.leaves(net.state))}
         for network in (jax.tree.leaves(net) for _, net in networks):
             if all(leaves[index].ndim < 2 for index in network):
@@ -99,13 +98,12 @@ def action_distance(agent: Agent, task: Task, one: Tree, other: Tree, chunk: Chu
     steps = jax.tree.map(lambda leaf: leaf[:, :length].swapaxes(0, 1), (chunk.obs, chunk.first))
 
     def actions(state: Tree) -> Array:
-        params, context = agent.publish(state), policy_step.trained_context(greedy=False)
+        params = agent.publish(state)
 
         def step(before: Tree, seen: Tree) -> tuple[Tree, Array]:
             (carry, key), (obs, first) = before, seen
-            acted = policy_step.step(agent.policy, params, carry, obs, first, context, key)
-            carry = jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, carry)
-            return (carry, acted.key), acted.action.reshape(len(acted.action), -1).astype(jnp.float32)
+            acted = policy_step.trained_step(agent.policy, params, carry, obs, first, key, greedy=False)
+            return (acted.carry, acted.key), acted.action.reshape(len(acted.action), -1).astype(jnp.float32)
 
         return jax.lax.scan(step, (chunk.carry, key), steps)[1]
 
@@ -268,8 +266,8 @@ def with_trust_region(agent: Agent, task: Task, is_discrete: bool, is_evaluated:
 
     def update(state: FineTuning, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
         # With a batch's own statistics, batch norm would compute another policy than the one that acts.
-        with nets.in_mode(arrays().with_statistics, training=False):
-            free, report = agent.update(state.inner, batches, context, key)
+        context = dataclasses.replace(context, frozen_statistics=frozenset(arrays().with_statistics))
+        free, report = agent.update(state.inner, batches, context, key)
         region = state.region._replace(is_scored=state.region.is_scored & is_evaluated)
         region, is_rejected = _judge(region, policy := arrays().of(state.inner), context)
         is_frozen, widening = context.steps < region.frozen_until, _widening(region, context)

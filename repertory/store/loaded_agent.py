@@ -3,16 +3,17 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from repertory.acting import inspection
+from repertory.acting import policy_step
 from repertory.core import distributions, normalise
 from repertory.core import spaces as nested
+from repertory.core.agent import Estimates
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.maths import distrax
@@ -35,6 +36,14 @@ _NEEDS_CHECKPOINT = "Only a run's last policy has a checkpoint beside it, which 
 
 class Unavailable(UsageError):
     """The agent has no such quantity."""
+
+
+class _Step(NamedTuple):
+    """The policy's step on N observations. `estimates` takes the N actions that a critic is to value."""
+
+    obs: Tree
+    greedy: Array
+    estimates: Callable[[Array], Estimates]
 
 
 class LoadedAgent:
@@ -93,7 +102,7 @@ class LoadedAgent:
         fields = from_code.random_fields(space, _COMPARED, np.random.default_rng(0))
         fields = saved.observations.convert(nested.nest(space, fields), (_COMPARED,))
         with machine.accelerators_hidden():
-            act = self._compiled(lambda found, *_: found.action, False)
+            act = self._compiled(lambda step, *_: step.greedy, False)
             actions = act(self._state, self._built.params, saved.observations.nest(fields), None)
         is_same = np.isclose(actions, saved.act(fields, np.ones(_COMPARED, bool)), 1e-3, 1e-3)
         if (wrong := np.sum(~is_same.reshape(_COMPARED, -1).all(axis=1))) > _NEAR_TIES:
@@ -133,17 +142,21 @@ class LoadedAgent:
     def _read(
         self, read: Callable[..., Array], episode: bool, state: Tree, params: Tree, *rows: Tree
     ) -> Array:
-        agent, task, shapes = self._built.agent, self._built.task, self._built.carry
+        policy, key = self._built.agent.policy, jnp.zeros(2, jnp.uint32)
 
         def step(carry: Tree, inputs: Any) -> Any:
             obs, actions, first = inputs
-            found = inspection.read(agent, task, state, params, carry, obs, first)
-            carry = jax.tree.map(lambda new, old: new.astype(old.dtype), found.carry, carry)
-            return carry, read(found, state, obs, actions)
+            acted = policy_step.trained_step(policy, params, carry, obs, first, key, greedy=True)
+
+            def estimates(action: Array) -> Estimates:
+                if (found := policy_step.estimates(policy, params, acted.before, obs, state, action)) is None:
+                    raise UsageError(f"This agent declares nothing to inspect. {policy_step.HOW_TO_DECLARE}.")
+                return found
+
+            return acted.carry, read(_Step(obs, acted.action, estimates), state, actions)
 
         count = len(jax.tree.leaves(rows)[0])
-        size = 1 if episode else count
-        carry = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), shapes)
+        carry = policy_step.blank_carry(self._built.carry, 1 if episode else count)
         if not episode:
             return step(carry, (*rows, jnp.ones(count, bool)))[1]
         steps = jax.tree.map(lambda leaf: leaf[:, None], (*rows, jnp.arange(count) == 0))
@@ -154,32 +167,33 @@ class LoadedAgent:
             raise Unavailable(f"The scale of this agent's values is not known. {_NEEDS_CHECKPOINT}")
         return values * normalise.reward_divisor(state) / getattr(self._built.config, "reward_scale", 1)
 
-    def _q_values(self, found: inspection.Outputs, state: Tree, obs: Tree, actions: Array | None) -> Array:
-        task = self._built.task
+    def _q_values(self, step: _Step, state: Tree, actions: Array | None) -> Array:
+        task, found = self._built.task, step.estimates(step.greedy if actions is None else actions)
         q: Any = found.q_values
         if q is None and found.critic is None:
             raise Unavailable("This agent has no Q-values." + f" {_NEEDS_CHECKPOINT}" * (state is None))
-        if found.critic and not isinstance(task.action_space, spaces.Discrete):
-            return self._in_reward_units(found.critic(found.action if actions is None else actions), state)
-        if found.critic:
-            every = np.broadcast_to(
-                np.arange(task.action_space.n)[:, None], (task.action_space.n, len(found.action))
-            )
-            q = distributions.forbid(task, obs, jax.lax.map(found.critic, every.astype(np.int32)).T)
-        is_allowed = distributions.forbid(task, obs, jnp.zeros_like(q)) == 0
+        if not isinstance(task.action_space, spaces.Discrete):
+            if found.critic is None:
+                raise UsageError("`q_values` are for Discrete actions. This agent should declare a `critic`.")
+            return self._in_reward_units(found.critic, state)
+        if q is None:
+            every = np.repeat(np.arange(task.action_space.n, dtype=np.int32)[:, None], len(step.greedy), 1)
+            q = jax.lax.map(lambda action: step.estimates(action).critic, every).T
+        is_allowed = distributions.forbid(task, step.obs, jnp.zeros_like(q)) == 0
         q = jnp.where(is_allowed, self._in_reward_units(q, state), -jnp.inf)
         return q if actions is None else q[jnp.arange(len(q)), actions]
 
-    def _values(self, found: inspection.Outputs, state: Tree, obs: Tree, actions: None) -> Array:
+    def _values(self, step: _Step, state: Tree, actions: None) -> Array:
         if self._saved.env.roster and self._saved.env.roster.gives_state:
             raise Unavailable("This agent's values depend on the game's state, and not on one observation.")
-        if found.values is not None:
+        if (found := step.estimates(step.greedy)).values is not None:
             return self._in_reward_units(found.values, state)
         if found.q_values is None and found.critic is None:
             raise Unavailable("This agent has no values." + f" {_NEEDS_CHECKPOINT}" * (state is None))
-        return self._q_values(found, state, obs, found.action)
+        return self._q_values(step, state, step.greedy)
 
-    def _probabilities(self, found: inspection.Outputs, state: Tree, obs: Tree, actions: None) -> Array:
+    def _probabilities(self, step: _Step, state: Tree, actions: None) -> Array:
+        found = step.estimates(step.greedy)
         choices = getattr(found.distribution, "discrete", found.distribution)
         choices = choices.distribution if isinstance(choices, distrax.Independent) else choices
         if isinstance(choices, distrax.Bernoulli):

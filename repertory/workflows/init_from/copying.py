@@ -8,12 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from repertory.acting import inspection
 from repertory.core import normalise
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.core.normalise import Normalised
-from repertory.core.trainer import TrainerState
+from repertory.core.trainer import TrainerState, parts_of
 from repertory.job.fine_tuning import PolicyArrays
 from repertory.runtime.trees import is_key, named_leaves
 from repertory.workflows.init_from.source_run import Arrays, SourceRun
@@ -56,7 +55,7 @@ def map_networks(change: Callable[[str, Any], Any], state: Tree) -> Tree:
 
 def trained_networks(state: Tree) -> set[str]:
     """The names of the networks that have an optimiser."""
-    trainers = inspection.parts_of(state, TrainerState)
+    trainers = parts_of(state, TrainerState)
     return {name for each in trainers for by_network in each.optimisers.values() for name in by_network}
 
 
@@ -131,9 +130,7 @@ def layer_by_layer(state: Tree, policy: PolicyArrays, source: SourceRun) -> Tree
 
     Their names may differ. So `bc`'s actor goes into `ppo`'s network, which holds a value function too.
     """
-    in_networks = set(
-        map(id, jax.tree.leaves([each.nets for each in inspection.parts_of(state, TrainerState)]))
-    )
+    in_networks = set(map(id, jax.tree.leaves([each.nets for each in parts_of(state, TrainerState)])))
     arrays = policy.of(state)
     places = [index for index, each in enumerate(arrays) if id(each) in in_networks]
     theirs = [each for network in source.policy_networks.values() for each in network.items()]

@@ -10,13 +10,14 @@ import numpy as np
 import optax
 from gymnasium import spaces
 
-from repertory.acting import inspection, policy_step
+from repertory.acting import policy_step
 from repertory.core import nets, normalise, unit_norm
+from repertory.core.agent import Estimates
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.normalise import Normalised
 from repertory.core.spaces import MixedActions
-from repertory.core.trainer import TrainerState
+from repertory.core.trainer import TrainerState, parts_of
 from repertory.job.experiment import Experiment
 from repertory.job.fine_tuning import PolicyArrays
 from repertory.workflows.init_from import copying
@@ -69,8 +70,9 @@ class Student:
         params, memory = self._agent.publish(state), [self._blank_carry(count), key]
 
         def act(obs: Tree, first: np.ndarray) -> np.ndarray:
-            action, *memory[:] = self._step(greedy, params, obs, first, *memory)
-            return np.asarray(action)
+            acted = self._step(greedy, params, obs, first, *memory)
+            memory[:] = acted.carry, acted.key
+            return np.asarray(acted.action)
 
         return act
 
@@ -97,44 +99,47 @@ class Student:
         Otherwise the first updates would move those, and undo the fit.
         """
         state = copying.map_statistics(functools.partial(_started, examples), state)
-        trainers, trained = inspection.parts_of(state, TrainerState), copying.trained_networks(state)
+        trainers, trained = parts_of(state, TrainerState), copying.trained_networks(state)
         networks = {name: net for each in trainers for name, net in each.nets.items() if name in trained}
         if not networks:
             raise UsageError("this agent has no Trainer, whose networks could be fitted")
 
-        def with_networks(networks: Networks) -> Tree:
-            return copying.map_networks(networks.get, state)
-
         def loss(params: Tree, networks: Networks, examples: Examples, key: Array) -> tuple[Array, Networks]:
             networks = {name: net._replace(params=params[name]) for name, net in networks.items()}
-            published, batch = self._agent.publish(with_networks(networks)), self._draw(examples, key)
-            with nets.in_mode(self.arrays.with_statistics, training=True):
-                value = self._loss(published, batch, examples, key)
-                return value, {**networks, **self._with_new_statistics(published, batch, key, networks)}
+            batch = self._draw(examples, key)
+            value = self._loss(self._in_training(state, networks, {}), batch, examples, key)
+            # The running statistics follow the batch's first step.
+            statistics: dict[str, Tree] = {}
+            obs, first = jax.tree.map(lambda leaf: leaf[0], batch[:2])
+            published = self._in_training(state, networks, statistics)
+            self._act(True, published, obs, first, self._blank_carry(len(first)), key)
+            return value, {
+                name: net._replace(state=statistics.get(name, net.state)) for name, net in networks.items()
+            }
 
-        return with_networks(jax.jit(functools.partial(_minimise, loss))(networks, examples, key))
+        fitted = jax.jit(functools.partial(_minimise, loss))(networks, examples, key)
+        return copying.map_networks(fitted.get, state)
 
-    def _with_new_statistics(self, params: Tree, batch: Examples, key: Array, networks: Networks) -> Networks:
-        """The networks whose running statistics have changed by acting on the batch's first step."""
-        if not (names := self.arrays.with_statistics & networks.keys()):
-            return {}
-        obs, first = jax.tree.map(lambda leaf: leaf[0], batch[:2])
-        with nets.watching() as calls:
-            self._act(True, params, obs, first, self._blank_carry(len(first)), key)
-        return {name: net for call in calls for name, net in call.bound._variables.items() if name in names}
+    def _in_training(self, state: Tree, networks: Networks, statistics: dict[str, Tree]) -> Tree:
+        """The parameters to act with. A network with batch norm puts its new state into `statistics`."""
+
+        def one(name: str, unfitted: nets.Variables) -> Any:
+            net, keep = networks.get(name, unfitted), functools.partial(statistics.__setitem__, name)
+            return (
+                nets.InTraining(*net, jax.tree_util.Partial(keep))
+                if name in self.arrays.with_statistics
+                else net
+            )
+
+        return self._agent.publish(copying.map_networks(one, state))
 
     def _blank_carry(self, count: int) -> Tree:
-        shapes = self._experiment.carry_shapes
-        return jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
+        return policy_step.blank_carry(self._experiment.carry_shapes, count)
 
-    def _act(self, greedy: bool, params: Tree, obs: Tree, first: Array, carry: Tree, key: Array) -> Any:
-        context = policy_step.trained_context(greedy)
-        acted = policy_step.step(self._agent.policy, params, carry, obs, first, context, key)
-        return (
-            acted.action,
-            jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, carry),
-            acted.key,
-        )
+    def _act(
+        self, greedy: bool, params: Tree, obs: Tree, first: Array, carry: Tree, key: Array
+    ) -> policy_step.Acted:
+        return policy_step.trained_step(self._agent.policy, params, carry, obs, first, key, greedy)
 
     def _draw(self, examples: Examples, key: Array) -> Examples:
         """A batch of windows, each of which starts with a new memory."""
@@ -152,26 +157,27 @@ class Student:
         noise_std = jnp.sqrt(jnp.mean(1.0 * (examples.sampled - examples.greedy) ** 2, axis=(0, 1)))
 
         def one(carry: Tree, row: Examples) -> Any:
-            seen = inspection.read(
-                self._agent, self._experiment.task, None, params, carry, row.obs, row.first
-            )
-            loss = self._choices_loss(seen, row) if self._has_choices else 0
-            if self._box and not self._has_choices:
-                sampled = self._act(False, params, row.obs, row.first, carry, noise_key)[0]
-                own = jnp.sqrt(jnp.mean((sampled - seen.action) ** 2, axis=0) + 1e-8)
-                loss = jnp.mean((seen.action - row.greedy) ** 2)
-                loss += 0.1 * jnp.mean((own - jnp.maximum(noise_std, copying.LEAST_STD)) ** 2)
-            return jax.tree.map(lambda new, old: new.astype(old.dtype), seen.carry, carry), loss
+            greedy = self._act(True, params, row.obs, row.first, carry, jnp.zeros(2, jnp.uint32))
+            if self._has_choices:
+                found = policy_step.estimates(
+                    self._agent.policy, params, greedy.before, row.obs, None, greedy.action
+                )
+                return greedy.carry, self._choices_loss(found or Estimates(), row)
+            sampled = self._act(False, params, row.obs, row.first, carry, noise_key).action
+            own = jnp.sqrt(jnp.mean((sampled - greedy.action) ** 2, axis=0) + 1e-8)
+            loss = jnp.mean((greedy.action - row.greedy) ** 2)
+            return greedy.carry, loss + 0.1 * jnp.mean((own - jnp.maximum(noise_std, copying.LEAST_STD)) ** 2)
 
         return jnp.mean(jax.lax.scan(one, self._blank_carry(count), batch)[1])
 
-    def _choices_loss(self, seen: inspection.Outputs, row: Examples) -> Array:
+    def _choices_loss(self, seen: Estimates, row: Examples) -> Array:
         """The greedy labels fix the best action, and the sampled ones keep some of the source's entropy."""
         if seen.distribution is not None:
             return -jnp.mean(seen.distribution.log_prob(row.greedy) + seen.distribution.log_prob(row.sampled))
         if seen.q_values is None:
             raise UsageError(
-                "this agent's policy gives neither a distribution nor Q-values, which could be fitted"
+                "this agent declares neither a distribution nor Q-values, which could be fitted. "
+                + policy_step.HOW_TO_DECLARE
             )
         return jnp.mean(
             optax.softmax_cross_entropy_with_integer_labels(seen.q_values / _TEMPERATURE, row.greedy)

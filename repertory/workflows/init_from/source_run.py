@@ -11,12 +11,11 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from repertory.acting.inspection import parts_of
 from repertory.core import config as common
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
 from repertory.core.task import Task
-from repertory.core.trainer import TrainerState
+from repertory.core.trainer import TrainerState, parts_of
 from repertory.envs.actions import Actions
 from repertory.envs.batch import FIRST, EnvBatch
 from repertory.job import agent_lookup, resolve
