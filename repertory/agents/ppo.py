@@ -143,7 +143,7 @@ def make_agent(
         net_key, key = jax.random.split(key)
         return model.trainer.epochs(
             state,
-            _prepare_steps(config, model.trainer.bind(state.nets, net_key), chunk, context, length),
+            _prepare_steps(config, model.trainer.bind(state.nets, net_key, context), chunk, context, length),
             context,
             key,
             epochs=config.epochs,

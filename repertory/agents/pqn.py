@@ -114,7 +114,7 @@ def make_agent(
 
     def update(state: Any, batches: Mapping[str, Chunk], context: Context, key: Array) -> tuple[Any, Report]:
         chunk, (net_key, key) = batches["experience"], jax.random.split(key)
-        q = networks.over_time(trainer.bind(state.nets, net_key).q, chunk.obs)
+        q = networks.over_time(trainer.bind(state.nets, net_key, context).q, chunk.obs)
         scaled = chunk._replace(reward=config.reward_scale * chunk.reward)
         steps = Steps(
             obs=jax.tree.map(lambda leaf: leaf[:, :-1], chunk.obs),

@@ -257,7 +257,7 @@ def imitate(
         )
         # Rewards come from the discriminator as it was before this update, so that no step is scored by a
         # discriminator that has just been fitted to it.
-        logits = trainer.bind(state.discriminator.nets, reward_key).discriminator(own)
+        logits = trainer.bind(state.discriminator.nets, reward_key, context).discriminator(own)
         reward = (_rewards(config, logits, endings) * real).reshape(chunk.reward.shape)
         rewarded = chunk._replace(reward=reward)
         # The actors have computed any running return from the true reward.

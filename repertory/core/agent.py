@@ -31,6 +31,7 @@ class Context:
         greedy: whether the policy should act without exploration.
         validating: whether this update only measures its losses on held-out data, and its new state will be
             discarded. The Trainer then runs networks out of training mode.
+        precision: the type in which the Trainer computes wide layers, "float32" or "bfloat16".
         frozen_statistics: the names of networks that the Trainer trains out of training mode, so that batch
             norm uses its running statistics and leaves them as they are.
         inspector: while a policy is being inspected, what receives its `inspect` and the inputs of its `act`.
@@ -43,6 +44,7 @@ class Context:
     score: Array = 0.0
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
     validating: bool = dataclasses.field(default=False, metadata={"static": True})
+    precision: str = dataclasses.field(default="float32", metadata={"static": True})
     frozen_statistics: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
     inspector: Callable[..., None] | None = dataclasses.field(default=None, metadata={"static": True})
 

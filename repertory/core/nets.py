@@ -1,5 +1,6 @@
 """Haiku functions with their parameters bound, so that a loss can call `net.q(obs)`."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -7,13 +8,17 @@ from typing import Any, NamedTuple
 
 import haiku as hk
 import jax
+import jax.numpy as jnp
 
-from repertory.core import precision
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, suggest
 from repertory.core.flax_nets import from_flax, is_flax
 
 __all__ = ["Bound", "Network", "Variables", "from_flax", "with_mode"]
+
+# Layers narrower than this stay float32. Raw observations and value heads need more than bfloat16's eight
+# bits of precision, and such layers cost almost nothing.
+_NARROW = 32
 
 
 class NoSuchNetwork(AttributeError, UsageError):
@@ -49,6 +54,17 @@ def with_mode(function: Callable[..., Any], training: bool) -> Callable[..., Any
     return functools.partial(function, training=training) if takes_training else function
 
 
+def _call_in_bfloat16(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    """A haiku interceptor for wide layers. Their parameters and their outputs stay float32."""
+    layer = context.module
+    if context.method_name != "__call__" or not args or not isinstance(layer, hk.Linear | hk.ConvND):
+        return call(*args, **kwargs)
+    if isinstance(layer, hk.Linear) and min(args[0].shape[-1], layer.output_size) < _NARROW:
+        return call(*args, **kwargs)
+    with hk.custom_getter(lambda get, value, _: get(value.astype(jnp.bfloat16))):
+        return call(args[0].astype(jnp.bfloat16), *args[1:], **kwargs).astype(jnp.float32)
+
+
 class Network:
     """A haiku function, or a Flax module, and example arguments to initialise it with.
 
@@ -61,17 +77,15 @@ class Network:
     """
 
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
-        def told(training: bool, /, *args: Any, **kwargs: Any) -> Any:
-            with precision.layers():
+        def told(training: bool, precision: str, args: Any, kwargs: Any) -> Any:
+            is_half = precision == "bfloat16"
+            with hk.intercept_methods(_call_in_bfloat16) if is_half else contextlib.nullcontext():
                 return with_mode(function, training)(*args, **kwargs)
 
         self._pure, self._example = hk.transform_with_state(told), example
 
     def _init(self, key: Array) -> Variables:
-        return Variables(*self._pure.init(key, True, *self._example))
-
-    def _apply(self, variables: Any, key: Array, training: bool, args: Any, kwargs: Any) -> Any:
-        return self._pure.apply(variables.params, variables.state, key, training, *args, **kwargs)
+        return Variables(*self._pure.init(key, True, "float32", self._example, {}))
 
 
 class Bound:
@@ -87,9 +101,10 @@ class Bound:
         variables: Mapping[str, Variables | InTraining],
         key: Array | None = None,
         training: Collection[str] = (),
+        precision: str = "float32",
     ) -> None:
         self._networks, self._variables = networks, dict(variables)
-        self._key, self._training, self._calls = key, training, 0
+        self._key, self._training, self._precision, self._calls = key, training, precision, 0
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
@@ -103,7 +118,9 @@ class Bound:
         key = None if self._key is None else jax.random.fold_in(self._key, self._calls)
         variables = self._variables[name]
         training = name in self._training or isinstance(variables, InTraining)
-        output, state = self._networks[name]._apply(variables, key, training, args, kwargs)
+        output, state = self._networks[name]._pure.apply(
+            variables.params, variables.state, key, training, self._precision, args, kwargs
+        )
         if training:
             self._variables[name] = variables._replace(state=state)
         if isinstance(variables, InTraining):

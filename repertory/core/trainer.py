@@ -148,9 +148,14 @@ class Trainer:
         targets = {name: jax.tree.map(jnp.copy, nets[name]) for name in self._targets}
         return TrainerState(nets, targets, optimisers, jnp.zeros((), jnp.int32))
 
-    def bind(self, nets: Mapping[str, Variables], key: Array | None = None) -> Any:
-        """Makes some or all of `state.nets` callable by name, as in `.q(obs)`, and not in training mode."""
-        return Bound(self._nets, nets, key)
+    def bind(
+        self, nets: Mapping[str, Variables], key: Array | None = None, context: Context | None = None
+    ) -> Any:
+        """Makes some or all of `state.nets` callable by name, as in `.q(obs)`, and not in training mode.
+
+        They compute in float32. Inside an update, give its `context` to compute in the learner's precision.
+        """
+        return Bound(self._nets, nets, key, precision=(context or Context()).precision)
 
     def declare(
         self,
@@ -265,8 +270,8 @@ class Trainer:
 
         def total(params: dict[str, Tree]) -> Any:
             trained = {net: state.nets[net]._replace(params=params[net]) for net in params}
-            net = Bound(self._nets, {**state.nets, **trained}, net_key, training)
-            target = Bound(self._nets, state.targets, target_key)
+            net = Bound(self._nets, {**state.nets, **trained}, net_key, training, context.precision)
+            target = Bound(self._nets, state.targets, target_key, precision=context.precision)
             result = objective.loss(self._config, net, target, batch, loss_key)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Report)):
                 raise UsageError(f"The loss {name!r} must return (loss for each example, Report).")

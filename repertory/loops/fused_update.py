@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from repertory.core import precision
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
@@ -164,6 +163,7 @@ def validate(experiment: Experiment, state: Tree, inputs: Inputs) -> dict[str, A
 def updates(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, Outputs]:
     """Runs `pack` updates, each on a different window of every item."""
     agent, pack = experiment.agent, experiment.plan.pack
+    context = dataclasses.replace(inputs.context, precision=experiment.precision)
     if inputs.items is None:
         pack = len(inputs.datasets[experiment.source_name].first)  # A run's last call may be shorter.
 
@@ -173,8 +173,7 @@ def updates(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, 
         if inputs.items is not None:
             index = (k + inputs.offsets) % pack
             batches[experiment.source_name] = experiment.items.window(inputs.items, index, inputs.importance)
-        with precision.computing_in(experiment.precision):
-            state, report = agent.update(state, batches, inputs.context, key)
+        state, report = agent.update(state, batches, context, key)
         chunk = batches[experiment.source_name]
         errors = None if experiment.table.exponent is None else _real_errors(report.error, chunk)
         return state, (dict(report.metrics), errors)
