@@ -83,7 +83,7 @@ class Run:
         self.launcher.send_signal(number)
         self.wait(lambda: False)
         if number == signal.SIGHUP:
-            saved = checkpoint.verify(checkpoint.folders(self.out / "checkpoints")[-1])["updates"]
+            saved = checkpoint.verify(checkpoint.folders(self.out / "checkpoints")[-1]).updates
             learned = json.loads((self.out / "result.json").read_text())["updates"]
             if (self.launcher.wait(), saved) != (128 + number, learned):
                 self.unsaved_hang_ups.append(f"exit {self.launcher.wait()}, {saved} of {learned} updates")

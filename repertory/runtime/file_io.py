@@ -1,14 +1,15 @@
-"""Atomic file writes, and readers that check a file's format version. No file holds a pickle."""
+"""Atomic writes, and the encodings of stored files: versioned JSON and safetensors. None holds a pickle."""
 
 import contextlib
 import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar, TypeVar
 
 import ml_dtypes
 import numpy as np
+import pydantic
 import safetensors
 import safetensors.numpy
 
@@ -29,6 +30,16 @@ DTYPES = {
 
 class TooNew(UsageError):
     """A file is in a format from a later release."""
+
+
+class Damaged(UsageError):
+    """A file can be read, but does not hold what its format says."""
+
+    def __init__(self, file: object, why: str) -> None:
+        super().__init__(file, why)
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is damaged: {self.args[1].rstrip('.')}."
 
 
 def check_format(where: object, found: int, known: int) -> None:
@@ -81,6 +92,76 @@ def read_json(path: Path, known_format: int) -> dict[str, Any]:
         raise UsageError(f"Cannot read {path}. {one_line(error)}") from error
     check_format(path, found, known_format)
     return value
+
+
+_Model = TypeVar("_Model", bound="StoredModel")
+
+
+class StoredModel(pydantic.BaseModel):
+    """What a JSON file holds in the latest version of its format, whichever version it was read from.
+
+    A subclass names its `FILE` and its `LATEST` version, and overrides `migrate` once older files differ.
+    A field with a default is left out of the file while it has that value.
+    """
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    FILE: ClassVar[str]
+    LATEST: ClassVar[int] = 1
+
+    @classmethod
+    def migrate(cls, stored: dict[str, Any], version: int) -> dict[str, Any]:
+        """The model's fields, from a file's data in any version up to `LATEST`."""
+        return stored
+
+    @classmethod
+    def matches_checksum(cls, stored: dict[str, Any], version: int) -> bool:
+        """For a format whose data includes a checksum of itself."""
+        return True
+
+    @property
+    def version(self) -> int:
+        """The version to write. The lowest that can describe the data lets the most releases read it."""
+        return self.LATEST
+
+    @classmethod
+    def from_json(cls: type[_Model], stored: Any, file: object) -> _Model:
+        """Raises TooNew or Damaged, which name `file`. Keys that the model lacks are ignored."""
+        try:
+            if (version := int(stored["format"])) > cls.LATEST:
+                raise TooNew(
+                    f"{file} is in format {version}, and this release reads up to {cls.LATEST}. "
+                    "Upgrade Repertory."
+                )
+            if not cls.matches_checksum(stored, version):
+                raise Damaged(file, "it does not match its checksum")
+            fields = cls.migrate(stored, version)
+            return cls.model_validate({name: fields[name] for name in cls.model_fields if name in fields})
+        except (TooNew, Damaged):
+            raise
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            raise Damaged(file, f"at {problem['loc'][0]!r}, {problem['msg']}") from error
+        except KeyError as error:
+            raise Damaged(file, f"it has no {error}") from error
+        except (LookupError, TypeError, ValueError, OverflowError, AssertionError) as error:
+            raise Damaged(file, one_line(error)) from error
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": self.version, **self.model_dump(exclude_defaults=True)}
+
+    @classmethod
+    def read(cls: type[_Model], folder: Path) -> _Model:
+        """Reads the folder's `FILE`, or raises a UsageError that names the file and the cause."""
+        file = folder / cls.FILE
+        try:
+            stored = json.loads(file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UsageError(f"Cannot read {file}. {one_line(error)}") from error
+        return cls.from_json(stored, file)
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / self.FILE, self.to_json())
 
 
 def as_dtype(name: str) -> np.dtype:

@@ -11,16 +11,82 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tomlkit
 
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.data.replay import saved_replay
+from repertory.envs.spec import EnvRules
 from repertory.runtime import file_io
 from repertory.runtime.trees import TRUST_REGION, is_key, named_leaves
 
-# Format 2 adds the environments' state, and 3 a trust region. A checkpoint has the lowest that describes it.
-FORMAT = 3
-_STATE, _ENVS, _MANIFEST, _REPLAY = "state.safetensors", "envs.safetensors", "manifest.json", "replay"
+_STATE, _ENVS, _REPLAY = "state.safetensors", "envs.safetensors", "replay"
+_MANIFEST_SHA256 = "manifest.json.sha256"
+
+
+class Manifest(file_io.StoredModel):
+    """`manifest.json`. Format 2 adds the environments' state, and format 3 a trust region.
+
+    Attributes:
+        progress: the learner's counters as plain data. In the file, they are keys beside the other fields.
+        settings: the text of `config.toml` when the checkpoint was saved.
+        spaces: the environment's spaces as plain data.
+        item_layout: the signature of the replay items' layout.
+        files: the SHA-256 of every other file, by its path in the checkpoint.
+        has_trust_region: whether the state includes fine-tuning's. The file says so only by its version.
+    """
+
+    FILE = "manifest.json"
+    LATEST = 3
+
+    progress: dict[str, Any]
+    settings: str
+    spaces: dict[str, Any]
+    item_layout: str
+    files: dict[str, str]
+    has_trust_region: bool
+
+    @classmethod
+    def migrate(cls, stored: dict[str, Any], version: int) -> dict[str, Any]:
+        """The first release's settings lack the rules. Its checkpoints are of format 1, as later ones are."""
+        progress = {key: value for key, value in stored.items() if key not in ("format", *cls.model_fields)}
+        progress |= {name: int(stored[name]) for name in ("env_steps", "updates")}
+        settings = stored["settings"]
+        if missing := set(EnvRules._fields) - tomlkit.parse(settings).keys():
+            rules = EnvRules.of_format_1(stored["spaces"])._asdict()
+            settings = tomlkit.dumps({name: rules[name] for name in rules if name in missing}) + settings
+        return {**stored, "progress": progress, "settings": settings, "has_trust_region": version >= 3}
+
+    @property
+    def version(self) -> int:
+        return 3 if self.has_trust_region else 2 if self.has_envs else 1
+
+    def to_json(self) -> dict[str, Any]:
+        others = self.model_dump(exclude={"progress", "has_trust_region"})
+        return {"format": self.version, **self.progress, **others}
+
+    @property
+    def env_steps(self) -> int:
+        return self.progress["env_steps"]
+
+    @property
+    def updates(self) -> int:
+        return self.progress["updates"]
+
+    @property
+    def has_envs(self) -> bool:
+        return _ENVS in self.files
+
+
+class Checkpoint(NamedTuple):
+    """A checkpoint whose files match their checksums."""
+
+    folder: Path
+    manifest: Manifest
+
+    def settings(self) -> dict[str, Any]:
+        """The settings that it was saved with."""
+        return tomlkit.parse(self.manifest.settings).unwrap()
 
 
 class Snapshot(NamedTuple):
@@ -88,7 +154,10 @@ def save(
     save_replay: Callable[[Path], None] | None,
     keep: int,
 ) -> None:
-    """Writes the next checkpoint under a temporary name and renames it. Only then are old ones deleted."""
+    """Writes the next checkpoint under a temporary name and renames it. Only then are old ones deleted.
+
+    `about` has the manifest's `settings`, `spaces` and `item_layout`.
+    """
     if broken := [name for name in not_finite(snapshot.state) if name not in snapshot.unbounded]:
         raise FloatingPointError(f"NaN or infinity in the learner's state, at {broken[0]}.")
     earlier = folders(checkpoints)
@@ -104,12 +173,10 @@ def save(
             save_replay(partial / _REPLAY)
         files = sorted(path for path in partial.rglob("*") if path.is_file())
         checksums = {path.relative_to(partial).as_posix(): _sha256(path, sync=True) for path in files}
-        has_region = any(name.startswith(TRUST_REGION) for name in arrays)
-        version = 3 if has_region else 1 if snapshot.envs is None else 2
-        file_io.write_json(
-            partial / _MANIFEST, {"format": version, **snapshot.progress, **about, "files": checksums}
-        )
-        file_io.write(partial / f"{_MANIFEST}.sha256", _sha256(partial / _MANIFEST).encode())
+        has_region = any(path.startswith(TRUST_REGION) for path in arrays)
+        progress = dict(snapshot.progress)
+        Manifest(progress=progress, **about, files=checksums, has_trust_region=has_region).write(partial)
+        file_io.write(partial / _MANIFEST_SHA256, _sha256(partial / Manifest.FILE).encode())
         partial.rename(checkpoints / name)
         file_io.sync_folder(checkpoints)
     finally:
@@ -118,24 +185,21 @@ def save(
         shutil.rmtree(old.rename(checkpoints / f".partial-{old.name}"))
 
 
-def verify(folder: Path, with_replay: bool = True) -> dict[str, Any]:
+def verify(folder: Path, with_replay: bool = True) -> Manifest:
     """Checks every checksum of a checkpoint, and returns its manifest.
 
-    A damaged checkpoint raises Damaged. One from a later release raises TooNew, so that callers do not skip
-    it.
+    It raises Damaged, or for a checkpoint from a later release TooNew, so that callers do not skip that one.
     """
     try:
-        manifest = file_io.read_json(folder / _MANIFEST, FORMAT)
+        manifest = Manifest.read(folder)
+        expected = {Manifest.FILE: (folder / _MANIFEST_SHA256).read_text(errors="replace"), **manifest.files}
+        for name, checksum in expected.items():
+            if (with_replay or not name.startswith(_REPLAY)) and _sha256(folder / name) != checksum:
+                raise Damaged(f"{name} does not match its checksum")
     except file_io.TooNew:
         raise
     except UsageError as error:
-        raise Damaged(f"{_MANIFEST} cannot be read") from error
-    try:
-        if _sha256(folder / _MANIFEST) != (folder / f"{_MANIFEST}.sha256").read_text(errors="replace"):
-            raise Damaged(f"{_MANIFEST} does not match its checksum")
-        for name, expected in manifest["files"].items():
-            if (with_replay or not name.startswith(_REPLAY)) and _sha256(folder / name) != expected:
-                raise Damaged(f"{name} does not match its checksum")
+        raise Damaged(f"{Manifest.FILE} cannot be read") from error
     except OSError as error:
         raise Damaged(f"{Path(error.filename).name} cannot be read") from error
     return manifest
@@ -143,11 +207,11 @@ def verify(folder: Path, with_replay: bool = True) -> dict[str, Any]:
 
 def newest_whole(
     checkpoints: Path, on_damaged: Callable[[Path, Damaged], None], with_replay: bool = True
-) -> tuple[Path, dict[str, Any]] | None:
-    """The folder and the manifest of the newest checkpoint that passes `verify`, if any does."""
+) -> Checkpoint | None:
+    """The newest checkpoint that passes `verify`, if any does."""
     for folder in reversed(folders(checkpoints)):
         try:
-            return folder, verify(folder, with_replay)
+            return Checkpoint(folder, verify(folder, with_replay))
         except Damaged as damage:
             on_damaged(folder, damage)
     return None
@@ -156,14 +220,6 @@ def newest_whole(
 def saved_items(folder: Path) -> int | None:
     """How many replay items a checkpoint holds, or None if replay was not saved."""
     return saved_replay.count(folder / _REPLAY) if (folder / _REPLAY).is_dir() else None
-
-
-def has_envs(manifest: Mapping[str, Any]) -> bool:
-    return _ENVS in manifest["files"]
-
-
-def has_trust_region(manifest: Mapping[str, Any]) -> bool:
-    return manifest["format"] >= 3
 
 
 def read_arrays(folder: Path) -> dict[str, np.ndarray]:
@@ -211,7 +267,10 @@ class StartPoint:
         """The checkpoint's counters, or an empty dict at the beginning."""
         if self.checkpoint is None:
             return {}
-        return {**file_io.read_json(Path(self.checkpoint, _MANIFEST), FORMAT), "env_steps": self.env_steps}
+        return {**Manifest.read(Path(self.checkpoint)).progress, "env_steps": self.env_steps}
+
+    def has_envs(self) -> bool:
+        return self.checkpoint is not None and Manifest.read(Path(self.checkpoint)).has_envs
 
     def state(self, like: Tree) -> Tree:
         return read_state(Path(str(self.checkpoint)), like)

@@ -68,18 +68,18 @@ def rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
     `why` says what the code is needed for, as the start of a sentence.
     """
     description, env, key = saved.description, saved.env, seeds.random_key(0)
-    if agent is None and not agent_lookup.is_built_in(description.get("agent")):
-        name = console.inert(description.get("agent") or "the factory that it was trained with")
+    if agent is None and not agent_lookup.is_built_in(description.agent):
+        name = console.inert(description.agent or "the factory that it was trained with")
         raise UsageError(
             f"{why}. To rebuild the policy, pass its agent: {name}. Use --agent, or agent= in Python."
         )
-    factory = agent_lookup.find_agent(agent or description["agent"])
-    config = fields.override(agent_lookup.default_config(factory), description["config"], "agent.")
-    how = [bool(description.get(name)) for name in ("has_dataset", "add_normaliser")]
-    with seeds.global_generators(description.get("seed", 0), "agent"):
+    factory = agent_lookup.find_agent(agent or description.agent)
+    config = fields.override(agent_lookup.default_config(factory), description.config, "agent.")
+    how = description.has_dataset, description.add_normaliser
+    with seeds.global_generators(description.seed, "agent"):
         whole, groups = building.build(factory, config, env, *how)
     shapes = jax.eval_shape(lambda key: whole.publish(whole.init(key)), key)
-    stored = {name: array.shape for name, array in zip(description["params"], saved.params, strict=True)}
+    stored = {name: array.shape for name, array in zip(description.params, saved.params, strict=True)}
     if {name: leaf.shape for name, leaf in named_leaves(shapes).items()} != stored:
         raise UsageError(f"{why}, and the saved parameters do not fit the agent's networks.")
     params = jax.tree.unflatten(jax.tree.structure(shapes), list(map(jnp.asarray, saved.params)))

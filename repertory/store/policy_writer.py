@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from repertory.runtime import file_io, trees
 from repertory.runtime.console import say
 from repertory.runtime.trees import named_leaves
 from repertory.store import checkpoint, metrics_file, policy_files, run_folder
+from repertory.store.policy_files import BestScore, CarryArray, PolicyDescription, sha256
 from repertory.store.result import Result
 
 
@@ -26,8 +27,8 @@ def _best_score(out: Path) -> float:
     if policy_files.read_params_if_intact(out / "best") is None:
         return -math.inf
     scores: list[Any] = [row.get("eval_return") for row in metrics_file.rows(out)]
-    with contextlib.suppress(UsageError, KeyError):
-        scores.append(file_io.read_json(out / "best/score.json", policy_files.SCORE_FORMAT)["eval_return"])
+    with contextlib.suppress(UsageError):
+        scores.append(BestScore.read(out / "best").eval_return)
     return max(filter(metrics_file.is_number, scores), default=-math.inf)
 
 
@@ -51,10 +52,10 @@ class PolicyWriter:
     def prepare(self) -> None:
         """Exports the policy ahead of the first save, which is left to raise any other error."""
         with contextlib.suppress(Exception):
-            _ = self._files
+            _ = self._fixed_files
 
     def save(self, params_bytes: bytes) -> None:
-        if (digest := hashlib.sha256(params_bytes).hexdigest()) != self.sha256:
+        if (digest := sha256(params_bytes)) != self.sha256:
             self._write("policy", params_bytes)
             self.sha256 = digest
 
@@ -69,64 +70,62 @@ class PolicyWriter:
         """Saves to `best` if the score is the highest yet. A tie goes to the later, longer-trained policy."""
         if eval_return >= self._best:
             self._write("best", params_bytes)
-            score = {
-                "format": policy_files.SCORE_FORMAT,
-                "eval_return": eval_return,
-                "env_steps": env_steps,
-                "updates": updates,
-            }
-            file_io.write_json(self._job.out / "best/score.json", score)
+            BestScore(eval_return=eval_return, env_steps=env_steps, updates=updates).write(
+                self._job.out / "best"
+            )
             self._best = eval_return
 
     def _write(self, name: str, params_bytes: bytes) -> None:
-        folder = self._job.out / name
-        files = (
-            {} if name in self._described and (folder / policy_files.DESCRIPTION).exists() else self._files
-        )
+        folder, (description, exports) = self._job.out / name, self._fixed_files
         folder.mkdir(exist_ok=True)
         policy_files.write_params(folder, named_leaves(self._experiment.params.from_bytes(params_bytes)))
-        for file, data in files.items():
+        if name in self._described and (folder / description.FILE).exists():
+            return
+        for file, data in exports.items():
             file_io.write(folder / file, data)
-        if files:  # Before a resume, the agent's code may have been one that could be exported.
-            for stale in set(policy_files.EXPORTS.values()) - files.keys():
-                (folder / stale).unlink(missing_ok=True)
+        description.write(folder)  # It comes after the others, since it marks the folder as a policy.
+        # Before a resume, the agent's code may have been one that could be exported.
+        for stale in set(policy_files.EXPORTS.values()) - exports.keys():
+            (folder / stale).unlink(missing_ok=True)
         self._described.add(name)
 
-    def _export(self) -> tuple[dict[str, bytes], dict[str, str]]:
-        """The exported functions by their files' names, or else an entry for `policy.json` on why not."""
+    def _export(self) -> tuple[dict[str, bytes], str | None]:
+        """The exported functions by their files' names, or else the error that prevents them."""
         try:
             return {
                 file: bytes(self._experiment.exported_policy(greedy=mode == "greedy").serialize())
                 for mode, file in policy_files.EXPORTS.items()
-            }, {}
+            }, None
         except Exception as error:
             say(
                 f"JAX cannot export this policy ({one_line(error)}). Its parameters are saved all the same. "
                 "To use them, give the agent again, with --agent or agent=."
             )
-            return {}, {"export_error": one_line(error)}
+            return {}, one_line(error)
 
     @functools.cached_property
-    def _files(self) -> dict[str, bytes]:
+    def _fixed_files(self) -> tuple[PolicyDescription, dict[str, bytes]]:
+        """`policy.json` and the exported functions, which stay the same for the whole run."""
         job, experiment = self._job, self._experiment
-        carry, (files, failure) = experiment.carry_shapes, self._export()
-        description = {
-            "agent": job.agent_name,
-            "config": dataclasses.asdict(job.config),
+        carry, (exports, error) = jax.tree.leaves(experiment.carry_shapes), self._export()
+        description = PolicyDescription(
+            agent=job.agent_name,
+            config=json.loads(json.dumps(dataclasses.asdict(job.config), default=str)),
             **job.env.describe_spaces(),
-            "rules": job.env.rules_in_effect._asdict(),
-            "joint_actions": job.env.joint_actions,
-            "goal_functions": job.env.goal_functions,
-            "has_env": job.env.make_env is not None,
-            "has_dataset": job.has_dataset,
-            "add_normaliser": bool(job.run.add_normaliser),
-            "seed": job.run.seed,
-            "params": list(named_leaves(experiment.params.shapes)),
-            "carry": [{"shape": leaf.shape[1:], "dtype": leaf.dtype.name} for leaf in jax.tree.leaves(carry)],
-            "carry_is_noise": experiment.agent.policy.carry_is_noise,
-            **failure,
-        }
-        return policy_files.fixed_files(description, files)
+            rules=job.env.rules_in_effect._asdict(),
+            joint_actions=job.env.joint_actions,
+            goal_functions=job.env.goal_functions,
+            has_env=job.env.make_env is not None,
+            has_dataset=job.has_dataset,
+            add_normaliser=bool(job.run.add_normaliser),
+            seed=job.run.seed,
+            params=list(named_leaves(experiment.params.shapes)),
+            carry=[CarryArray(shape=leaf.shape[1:], dtype=leaf.dtype.name) for leaf in carry],
+            carry_is_noise=bool(experiment.agent.policy.carry_is_noise),
+            export_error=error,
+            files={name: sha256(data) for name, data in exports.items()},
+        )
+        return description, exports
 
 
 def ensure_policy(job: Job, experiment: Experiment, saved: Path, result: Result) -> Result:
@@ -135,7 +134,7 @@ def ensure_policy(job: Job, experiment: Experiment, saved: Path, result: Result)
         return result
     # A run that ended at `stop_at_return` kept the parameters that were evaluated, which `best` has too.
     params, source = policy_files.read_params_if_intact(job.out / "best"), "best"
-    if params is None or hashlib.sha256(params).hexdigest() != result.params_sha256:
+    if params is None or sha256(params) != result.params_sha256:
         shapes = jax.eval_shape(trees.without_weak_types, experiment.state_shapes)
         published = jax.jit(experiment.agent.publish)(checkpoint.read_state(saved, shapes))
         params, source = experiment.params.to_bytes(published), f"checkpoint {saved.name}"

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import json
 import platform
 import re
 import shlex
@@ -23,8 +22,8 @@ from repertory.job import agent_lookup, origins
 from repertory.job.origins import fingerprint
 from repertory.runtime import file_io, files
 from repertory.settings import settings_file
-from repertory.store import callback, metrics_file, named_code
-from repertory.store.result import Result
+from repertory.store import callback, checkpoint, metrics_file, named_code
+from repertory.store.run_files import read_result, write_result  # noqa: F401
 
 if TYPE_CHECKING:
     from repertory.job.job import Job
@@ -93,12 +92,10 @@ def has_nothing_to_lose(out: Path) -> bool:
     try:
         describe(out)
         source = settings(out).get("init_from", "none")
-        manifests = [
-            json.loads(each.joinpath("manifest.json").read_bytes()) for each in out.glob("checkpoints/[0-9]*")
-        ]
-        has_saved_steps = any(each["updates"] or each["env_steps"] for each in manifests)
-    except (OSError, ValueError, LookupError, TypeError):
+        manifests = [checkpoint.Manifest.read(each) for each in checkpoint.folders(out / "checkpoints")]
+    except (OSError, UsageError):
         return False
+    has_saved_steps = any(each.updates or each.env_steps for each in manifests)
     result = read_result(out)
     has_learned = (result and result.updates) or any(row["updates"] for row in metrics_file.rows(out))
     lacks_checkpoints = not manifests and any(
@@ -234,20 +231,6 @@ def settings(out: Path) -> dict[str, Any]:
             "Each checkpoint's manifest.json has a copy, as `settings`."
         )
     return stored
-
-
-def write_result(result: Result) -> None:
-    stored = {name: value for name, value in dataclasses.asdict(result).items() if name != "out"}
-    file_io.write_json(result.out / "result.json", stored)
-
-
-def read_result(out: Path) -> Result | None:
-    """How the run ended, or None if `result.json` is absent or damaged."""
-    try:
-        stored = json.loads((out / "result.json").read_bytes())
-        return pydantic.TypeAdapter(Result).validate_python({**stored, "out": out})
-    except (OSError, ValueError, TypeError):
-        return None
 
 
 def note_checkpoint(out: Path) -> None:

@@ -20,6 +20,7 @@ from repertory.envs.roster import Roster
 from repertory.envs.spec import EnvRules, EnvSpec
 from repertory.runtime import devices, file_io, machine, seeds
 from repertory.store import policy_files
+from repertory.store.policy_files import PolicyDescription, find_folder
 
 _BATCH_SIZES_KEPT = 64
 
@@ -29,19 +30,6 @@ def choose(out: Path, best: bool) -> Path:
     if best and out.is_dir() and not (out / "best").exists():
         raise UsageError(f"{out} has no best policy, since nothing was evaluated.")
     return out / "best" if best else out
-
-
-def find_folder(path: Path) -> Path:
-    """The folder that has `policy.json`, given that folder or a run's."""
-    for folder in (path, path / "policy"):
-        if (folder / policy_files.DESCRIPTION).is_file():
-            return folder
-    cure = policy_files.cure(path) or policy_files.cure(path / "policy")
-    if path.is_file():
-        raise UsageError(
-            f"{path} is a file, not a run folder. `repertory.load_export` opens an exported policy."
-        )
-    raise UsageError((f"{path} holds no policy." if path.is_dir() else f"There is no folder {path}.") + cure)
 
 
 class SavedPolicy:
@@ -65,14 +53,13 @@ class SavedPolicy:
     def __init__(self, path: Path, sample: bool, seed: int, agent: Any) -> None:
         self.folder = folder = find_folder(path)
         self.description = description = policy_files.read_description(folder)
-        try:
-            self._describe(description)
-            self.params = policy_files.read_params(folder, description)
-        except UsageError:
-            raise
-        except (LookupError, TypeError, ValueError, AssertionError) as error:
-            raise policy_files.damaged(folder / policy_files.DESCRIPTION, one_line(error)) from error
-        self.remembers = bool(self.memory) and (sample or not description.get("carry_is_noise"))
+        with policy_files.suggesting_cure(folder):
+            try:
+                self._read_spaces(description)
+            except (LookupError, TypeError, ValueError, AssertionError) as error:
+                raise file_io.Damaged(folder / description.FILE, one_line(error)) from error
+        self.params = policy_files.read_params(folder, description)
+        self.remembers = bool(self.memory) and (sample or not description.carry_is_noise)
         self.batch_size: int | None = None
         self.player: str | None = None
         self.samples = sample
@@ -132,31 +119,26 @@ class SavedPolicy:
         batch = self.observations.batch_shape(observation)
         return self.observations.convert(observation, batch), bool(batch)
 
-    def _describe(self, description: dict[str, Any]) -> None:
+    def _read_spaces(self, description: PolicyDescription) -> None:
         self.env = EnvSpec(
             None,
-            space_json.from_json(description["observation_space"]),
-            space_json.from_json(description["action_space"]),
-            rules=EnvRules(**description["rules"])
-            if "rules" in description
-            else EnvRules.of_format_1(description),
-            joint_actions=description.get("joint_actions", False),
-            goal_functions=tuple(description.get("goal_functions", ())),
-            roster=Roster.from_json(description["roster"]) if "roster" in description else None,
+            space_json.from_json(description.observation_space),
+            space_json.from_json(description.action_space),
+            rules=EnvRules(**description.rules),
+            joint_actions=description.joint_actions,
+            goal_functions=description.goal_functions,
+            roster=Roster.from_json(description.roster) if description.roster else None,
         )
-        self._set_spaces(self.env.observation_space, self.env.actions, bool(description["takes_mask"]))
+        self._set_spaces(self.env.observation_space, self.env.actions, description.takes_mask)
         self.memory: list[dict[str, Any]] = [
-            {"shape": list(map(int, leaf["shape"])), "dtype": file_io.as_dtype(leaf["dtype"])}
-            for leaf in description["carry"]
+            {"shape": leaf.shape, "dtype": file_io.as_dtype(leaf.dtype)} for leaf in description.carry
         ]
 
     def _set_spaces(self, observation_space: Any, actions: Actions, takes_mask: bool) -> None:
         self.observation_space, self.action_space = observation_space, actions.own
         self.actions, self.takes_mask = actions, takes_mask
-        # A space that was inferred from a dataset holds only what the data showed. Format 1 does not say.
-        self.observations = Observations(
-            observation_space, checks_range=self.description.get("has_env", False)
-        )
+        # A space that was inferred from a dataset holds only what the data showed.
+        self.observations = Observations(observation_space, checks_range=bool(self.description.has_env))
         if takes_mask:
             self._without_mask = Observations(observation_space["observation"])
 
@@ -183,13 +165,10 @@ class SavedPolicy:
             return functools.partial(jax.jit(step).lower(params, *examples).compile(), params)
 
     def _load_program(self, agent: Any) -> None:
-        if error := policy_files.why_not_exported(self.description):
+        if error := self.description.why_not_exported:
             why = f"{self.folder} has only parameters, since JAX could not export the policy ({error})"
-            self._use(
-                types.SimpleNamespace(
-                    call=policy_step.acting_function(*self._from_code(agent, why), vectorised=False)
-                )
-            )
+            call = policy_step.acting_function(*self._from_code(agent, why), vectorised=False)
+            self._use(types.SimpleNamespace(call=call))
             return
         name = policy_files.EXPORTS["sample" if self.samples else "greedy"]
         try:

@@ -15,7 +15,7 @@ from repertory.core.chunk import Array
 from repertory.core.errors import UsageError
 from repertory.runtime import file_io, files, seeds
 from repertory.store import policy_files
-from repertory.store.saved_policy import SavedPolicy, choose, find_folder
+from repertory.store.saved_policy import SavedPolicy, choose
 
 
 def _as_32_bits(dtype: Any) -> Any:
@@ -87,8 +87,8 @@ def write(out: Path, file: Path, best: bool, agent: Any, player: Any) -> str:
     """Writes a run's policy to `file`, and returns a sentence on how to call it."""
     is_onnx = file.suffix.lower() == ".onnx"
     files.check_output(file, ".onnx" if is_onnx else ".jax", "ONNX or a file for jax.export")
-    folder = find_folder(choose(out, best))
-    if not is_onnx and (error := policy_files.why_not_exported(policy_files.read_description(folder))):
+    folder = policy_files.find_folder(choose(out, best))
+    if not is_onnx and (error := policy_files.read_description(folder).why_not_exported):
         raise UsageError(
             f"JAX cannot export this policy ({error}). `repertory.load_policy` runs it, given agent=."
         )

@@ -14,7 +14,6 @@ import tomlkit
 from repertory.core.errors import UsageError
 from repertory.core.sources import Queue
 from repertory.data.plan import Plan
-from repertory.envs.spec import EnvRules
 from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
@@ -22,27 +21,20 @@ from repertory.job.resolve import OWN_DATASET
 from repertory.launch.registry import LAUNCHERS
 from repertory.launch.supervision import run_supervisor
 from repertory.launch.supervision.run_state import RunState
-from repertory.launch.supervision.run_supervisor import VerifiedCheckpoint
 from repertory.runtime import seeds, trees
 from repertory.runtime.console import say
 from repertory.settings import fields, settings_file
 from repertory.store import callback, checkpoint, policy_writer, run_folder, trust
 from repertory.store.callback import Caller
-from repertory.store.checkpoint import StartPoint
+from repertory.store.checkpoint import Checkpoint, StartPoint
 from repertory.store.result import Result
 from repertory.workflows import preflight, training
 
 
-def settings_at_checkpoint(saved: VerifiedCheckpoint) -> dict[str, Any]:
-    """The settings that a checkpoint was saved with, including those that its release did not yet have."""
-    rules = EnvRules.of_format_1(saved.manifest["spaces"])._asdict()
-    return {**rules, **tomlkit.parse(saved.manifest["settings"]).unwrap()}
-
-
-def config_at_checkpoint(job: Job, saved: VerifiedCheckpoint) -> Any:
+def config_at_checkpoint(job: Job, saved: Checkpoint) -> Any:
     """The agent's config as it was at the checkpoint."""
     known = fields.hints(job.config)
-    table = {name: value for name, value in settings_at_checkpoint(saved)["agent"].items() if name in known}
+    table = {name: value for name, value in saved.settings()["agent"].items() if name in known}
     return fields.override(job.config, table, "agent.")
 
 
@@ -51,18 +43,18 @@ def _filled(edited: Mapping[str, Any], before: Mapping[str, Any], names: Collect
     return {**{name: value for name, value in before.items() if name in missing}, **edited}
 
 
-def settings_of_the_run(out: Path, saved: VerifiedCheckpoint | None) -> dict[str, Any]:
+def settings_of_the_run(out: Path, saved: Checkpoint | None) -> dict[str, Any]:
     """The run's `config.toml`. A run setting that is missing there stays as the checkpoint has it."""
     stored = run_folder.settings(out)
     if saved is None:
         return stored
-    before = settings_at_checkpoint(saved)
+    before = saved.settings()
     if stored.get("epochs", "none") != "none":  # A budget in epochs replaces the one in steps.
         del before["steps"]
     return _filled(stored, before, before)
 
 
-def settings_in_folder(out: Path, saved: VerifiedCheckpoint | None, agent: Any) -> dict[str, Any]:
+def settings_in_folder(out: Path, saved: Checkpoint | None, agent: Any) -> dict[str, Any]:
     """The same, with the agent's missing settings too. This imports the agent."""
     stored = settings_of_the_run(out, saved)
     if saved is None:
@@ -70,7 +62,7 @@ def settings_in_folder(out: Path, saved: VerifiedCheckpoint | None, agent: Any) 
     config = agent_lookup.default_config(agent_lookup.find_agent(agent))
     return {
         **stored,
-        "agent": _filled(stored["agent"], settings_at_checkpoint(saved)["agent"], fields.hints(config)),
+        "agent": _filled(stored["agent"], saved.settings()["agent"], fields.hints(config)),
     }
 
 
@@ -126,16 +118,16 @@ def _init_program(job: Job, config: Any) -> str:
     return jax.jit(lambda key: trees.without_weak_types(init(key))).lower(seeds.random_key(0)).as_text()
 
 
-def _check_changes(job: Job, experiment: Experiment, saved: run_supervisor.VerifiedCheckpoint) -> None:
+def _check_changes(job: Job, experiment: Experiment, saved: Checkpoint) -> None:
     """Refuses a change that the checkpoint does not fit, or that could no longer have any effect."""
-    saved_settings = settings_at_checkpoint(saved)
+    saved_settings = saved.settings()
     for name, asked in {"seed": job.run.seed, **job.env.rules._asdict()}.items():
         if saved_settings[name] not in (asked, getattr(job.run, name)):
             was = fields.spell(saved_settings[name])
             raise UsageError(f"{name} cannot change on a resume. It was {was}.")
     if saved_settings.get("init_from", "none") != fields.spell(job.run.init_from):
         raise UsageError("init_from cannot change on a resume. It is for a new run.")
-    if json.loads(json.dumps(job.env.describe_spaces())) != saved.manifest["spaces"]:
+    if json.loads(json.dumps(job.env.describe_spaces())) != saved.manifest.spaces:
         raise UsageError(f"The environment's spaces are not those that {job.out} was trained on.")
     before = config_at_checkpoint(job, saved)
     changed = {
@@ -151,7 +143,7 @@ def _check_changes(job: Job, experiment: Experiment, saved: run_supervisor.Verif
                     f"starts with. It was {fields.spell(value)}."
                 )
     checkpoint.read_state(saved.folder, jax.eval_shape(trees.without_weak_types, experiment.state_shapes))
-    done = experiment.plan.position(saved.manifest["env_steps"], saved.manifest["updates"])
+    done = experiment.plan.position(saved.manifest.env_steps, saved.manifest.updates)
     if saved_settings["steps"] != experiment.plan.steps < done:
         raise UsageError(f"steps is the new total, and the run has already done {done:,}.")
 
@@ -181,15 +173,13 @@ def finished_result(job: Job, plan: Plan) -> Result | None:
     return result if met or plan.position(result.env_steps, result.updates) >= plan.steps else None
 
 
-def _result_if_finished(
-    job: Job, experiment: Experiment, saved: run_supervisor.VerifiedCheckpoint | None
-) -> Result | None:
+def _result_if_finished(job: Job, experiment: Experiment, saved: Checkpoint | None) -> Result | None:
     """The stored result, if there is nothing left to do."""
     if (result := finished_result(job, experiment.plan)) is None or saved is None:
         return None
     spent = experiment.plan.position(result.env_steps, result.updates) >= experiment.plan.steps
     hint = "Give a larger --steps" if spent else "Give a higher --stop-at-return, or none,"
-    if changed_settings(settings_at_checkpoint(saved), job):
+    if changed_settings(saved.settings(), job):
         say("The changed settings are not stored, since nothing is left to run.")
     say(f"{job.out} has already finished. {hint} to go on.")
     # The policy is that of the stored settings, whatever changes were asked for.
@@ -223,7 +213,7 @@ def resume(
         in_file = settings_in_folder(out, saved, agent)
         stored = still_valid(out, in_file, asked)
         layers = [(stored, f"{out / 'config.toml'}: "), given, (flags, "")]
-        spaces = saved.manifest["spaces"] if saved else None
+        spaces = saved.manifest.spaces if saved else None
         env_changes = callback.read_curriculum(out)
         prepare = functools.partial(
             preflight.prepare, saved_spaces=spaces, has_curriculum=caller.has_curriculum or bool(env_changes)
@@ -245,10 +235,10 @@ def resume(
 
 
 def reopen(
-    prepared: preflight.Prepared, saved: run_supervisor.VerifiedCheckpoint | None, in_file: Mapping[str, Any]
+    prepared: preflight.Prepared, saved: Checkpoint | None, in_file: Mapping[str, Any]
 ) -> training.Opened | Result:
     """A job in a locked run folder, ready to go on. If nothing is left to do, it is the run's Result."""
-    if prepared.job.has_trust_region and saved and not checkpoint.has_trust_region(saved.manifest):
+    if prepared.job.has_trust_region and saved and not saved.manifest.has_trust_region:
         job = dataclasses.replace(prepared.job, has_trust_region=False)  # It began with an earlier release.
         prepared = prepared._replace(job=job, experiment=job.experiment())
     job, experiment, _ = prepared
@@ -257,7 +247,7 @@ def reopen(
     if result := _result_if_finished(job, experiment, saved):
         return result
     training.check_launch(job)
-    if changes := changed_settings(settings_at_checkpoint(saved) if saved else in_file, job):
+    if changes := changed_settings(saved.settings() if saved else in_file, job):
         say(f"Changed {changes}.")
     if saved is not None:
         run_folder.note_checkpoint(job.out)

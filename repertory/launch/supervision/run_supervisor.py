@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NoReturn
 
 from repertory.core.errors import UsageError
 from repertory.core.sources import Replay
@@ -18,25 +18,18 @@ from repertory.runtime.console import say
 from repertory.runtime.files import live_location
 from repertory.runtime.nodes import Activity, Node
 from repertory.store import checkpoint, run_folder
-from repertory.store.checkpoint import StartPoint
+from repertory.store.checkpoint import Checkpoint, StartPoint
 from repertory.store.result import RunFailed
 
 
-class VerifiedCheckpoint(NamedTuple):
-    """A checkpoint whose files all match their checksums."""
-
-    folder: Path
-    manifest: dict[str, Any]
-
-
-def latest_checkpoint(out: Path) -> VerifiedCheckpoint | None:
+def latest_checkpoint(out: Path) -> Checkpoint | None:
     """A run's newest undamaged checkpoint, or None if it has never had one."""
 
     def pass_over(folder: Path, damage: checkpoint.Damaged) -> None:
         say(f"The checkpoint {live_location(folder)} is damaged ({damage}), so it is passed over.")
 
     if found := checkpoint.newest_whole(out / "checkpoints", pass_over):
-        return VerifiedCheckpoint(*found)
+        return found
     folders = checkpoint.folders(out / "checkpoints")
     if folders or run_folder.has_had_a_checkpoint(out):
         out = live_location(out)
@@ -48,27 +41,27 @@ def latest_checkpoint(out: Path) -> VerifiedCheckpoint | None:
     return None
 
 
-def _restorable_items(saved: VerifiedCheckpoint, experiment: Experiment) -> int:
+def _restorable_items(saved: Checkpoint, experiment: Experiment) -> int:
     """How many of the checkpoint's replay items the run can use with its present settings."""
     if not isinstance(experiment.plan.source, Replay):
         return 0
     items = checkpoint.saved_items(saved.folder)
-    if items is not None and saved.manifest["item_layout"] == experiment.items.signature:
+    if items is not None and saved.manifest.item_layout == experiment.items.signature:
         return min(items, experiment.table.size)
     why = "was not saved" if items is None else "was saved with other settings, such as pack or n_step"
     say(f"Replay {why}, so it is refilled before learning goes on.")
     return 0
 
 
-def rewind(saved: VerifiedCheckpoint | None, job: Job, experiment: Experiment, state: RunState) -> StartPoint:
+def rewind(saved: Checkpoint | None, job: Job, experiment: Experiment, state: RunState) -> StartPoint:
     """Takes the run's records back to a checkpoint, and says where the next learner starts."""
     checkpoint.clear_unfinished(job.out / "checkpoints")
     if saved is None:
         say("There is no checkpoint yet, so the run starts from the beginning.")
         state.rewind(0, 0)
         return StartPoint()
-    updates = saved.manifest["updates"]
-    env_steps = state.rewind(updates, saved.manifest["env_steps"], checkpoint.has_envs(saved.manifest))
+    updates = saved.manifest.updates
+    env_steps = state.rewind(updates, saved.manifest.env_steps, saved.manifest.has_envs)
     say(f"Going on from checkpoint {saved.folder.name}, at {env_steps:,} steps and {updates:,} updates.")
     return StartPoint(str(saved.folder), env_steps, _restorable_items(saved, experiment))
 

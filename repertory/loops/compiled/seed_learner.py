@@ -149,7 +149,7 @@ class SeedLearner:
             _overwrite(state.ring.scale, state.ring.scale._replace(**saved.get("priority_scale", {})))
             warmup_left = max(0, source.warmup - start.items * self._experiment.plan.advance)
             state.steps_to_learn[...] = was["steps_to_learn"] if is_whole else -warmup_left
-        if not checkpoint.has_envs(saved):
+        if not start.has_envs():
             return "the checkpoint is from another launcher" if start.env_steps else None
         if saved["envs_made_with"] != self._envs_made_with:
             return "env_kwargs have changed"

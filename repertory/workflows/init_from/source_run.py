@@ -23,7 +23,7 @@ from repertory.runtime import seeds, trees, user_code
 from repertory.runtime.console import Say, say
 from repertory.settings import fields
 from repertory.store import checkpoint, policy_files
-from repertory.store.saved_policy import SavedPolicy, find_folder
+from repertory.store.saved_policy import SavedPolicy
 
 # The stored name of a network's array has the network's name, and then the array's path in its Variables.
 _IN_POLICY = re.compile(r".*?\['([^']+)'\](\.(?:params|state)\b.*)")
@@ -61,12 +61,12 @@ class SourceRun:
         """`factory` is the new run's. It rebuilds a source that was saved without an export."""
         self.path = Path(path).expanduser()
         try:
-            description = policy_files.read_description(find_folder(self.path))
-            self._factory = factory if policy_files.why_not_exported(description) else None
+            description = policy_files.read_description(policy_files.find_folder(self.path))
+            self._factory = factory if description.export_error else None
             self.greedy = SavedPolicy(self.path, False, 0, self._factory)
         except UsageError as error:
             raise UsageError(f"Cannot start from {path}. {error}") from error
-        self.published = dict(zip(self.greedy.description["params"], self.greedy.params, strict=True))
+        self.published = dict(zip(self.greedy.description.params, self.greedy.params, strict=True))
 
     def sampling(self, seed: int) -> SavedPolicy:
         """Its policy, as it explores."""
@@ -107,7 +107,7 @@ class SourceRun:
             damaged.append(each)
 
         found = checkpoint.newest_whole(folder.parent / "checkpoints", name_it, with_replay=False)
-        whole = found[0] if found else None
+        whole = found.folder if found else None
         if damaged:
             others = f"come from the earlier checkpoint {whole.name}" if whole else "start with new weights"
             say(
@@ -127,7 +127,7 @@ _ALWAYS |= {
 
 def differing_settings(config: Any, source: SourceRun) -> Iterator[tuple[str, Any]]:
     """The source's settings that this agent has too, can accept, and has another value for."""
-    for name, value in source.greedy.description["config"].items():
+    for name, value in source.greedy.description.config.items():
         with contextlib.suppress(UsageError):
             if (theirs := getattr(fields.override(config, {name: value}), name)) != getattr(config, name):
                 yield name, theirs
@@ -171,7 +171,7 @@ def with_source_settings(agent: Any, layers: resolve.Layers, say: Say) -> resolv
         return layers
     source, defaults = SourceRun(run.init_from, factory), agent_lookup.default_config(factory)
     own = _network_settings(factory, defaults, source)
-    stored: Mapping[str, Any] = source.greedy.description["config"]
+    stored = source.greedy.description.config
     # A value that equals the agent's default must still replace that of a preset.
     same = {name: getattr(defaults, name) for name in _ALWAYS & stored.keys() & fields.hints(defaults).keys()}
     layer: dict[str, Any] = {**source.greedy.env.rules_in_effect._asdict()}

@@ -36,12 +36,12 @@ _NODE = Node("evaluator", incarnation="init-from")
 
 
 def _check_spaces(job: Job, source: SourceRun) -> None:
-    if job.env.describe_spaces().get("roster") != source.greedy.description.get("roster"):
+    if job.env.describe_spaces().get("roster") != source.greedy.description.roster:
         raise UsageError(
             f"Nothing in {source.path} fits this run. To start from a game's policy, a run needs the same "
             "agents, spaces and groups, the same self-play, and a critic that sees the same."
         )
-    exactly = source.greedy.description.get("has_env", True) and job.env.make_env is not None
+    exactly = source.greedy.description.has_env is not False and job.env.make_env is not None
     try:
         scoring.check_spaces(job.env.observation_space, job.env.action_space, source.greedy, exactly)
     except UsageError as error:

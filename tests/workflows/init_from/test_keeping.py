@@ -118,13 +118,9 @@ def test_a_run_whose_checkpoint_has_no_trust_region_resumes_without_one(fine_tun
     plain = {name: each for name, each in arrays.items() if not name.startswith(trees.TRUST_REGION)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint, "_arrays", dict)  # They already have their stored names.
-        checkpoint.save(
-            out / "checkpoints",
-            checkpoint.Snapshot(plain, {**checkpoint.verify(last), "format": 1}),
-            {},
-            None,
-            2,
-        )
+        manifest = checkpoint.verify(last)
+        about = manifest.model_dump(include={"settings", "spaces", "item_layout"})
+        checkpoint.save(out / "checkpoints", checkpoint.Snapshot(plain, manifest.progress), about, None, 2)
     assert repertory.resume(out, steps=800, **INLINE).status == "finished" and not region_of(out)
 
 
