@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import socket
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -19,7 +17,7 @@ from repertory.launch.supervision.stalls import Stalled, Watchdog
 from repertory.loops import evaluator
 from repertory.loops.compiled.driver import Driver, Evaluations
 from repertory.loops.compiled.seed_learner import Seed
-from repertory.runtime import devices, machine, nodes, seeds
+from repertory.runtime import machine, nodes, seeds
 from repertory.runtime.console import say
 from repertory.runtime.devices import Devices
 from repertory.runtime.nodes import Node
@@ -30,7 +28,7 @@ _LEARNER = Node("learner")
 
 
 def check(job: Job) -> None:
-    """`runs/defaults.py` has refused whatever this launcher cannot serve."""
+    """`workflows/defaults.py` has refused whatever this launcher cannot serve."""
 
 
 def _check_fit(launch: Launch, seed_count: int, devices: Devices) -> None:
@@ -231,10 +229,8 @@ def run_together(launches: Sequence[Launch]) -> Iterator[tuple[int, RunFailed | 
     As each one ends, this yields its index, and why it failed if it did.
     """
     fork_server.close()
-    machine.allow_accelerators()
-    devices.fit_inline(launches[0].experiment.is_small)
     for launch in launches:
-        launch.state.writer.list_nodes([(_LEARNER.role, _LEARNER.number, socket.gethostname(), os.getpid())])
+        launch.use_this_process([_LEARNER])
     first, run = launches[0], launches[0].job.run
     runs: _Runs | None = None
 

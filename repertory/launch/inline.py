@@ -2,8 +2,6 @@
 
 import collections
 import contextlib
-import os
-import socket
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -16,9 +14,10 @@ from repertory.job.job import Job
 from repertory.launch.nodes import workers
 from repertory.launch.nodes.main_loop import Worker
 from repertory.launch.supervision import fork_server
-from repertory.launch.supervision.run_supervisor import Launch, Restarts
+from repertory.launch.supervision.run_supervisor import Launch
 from repertory.launch.supervision.stalls import Stalled, Watchdog
-from repertory.runtime import cleanup, devices, machine, seeds
+from repertory.launch.supervision.supervisor import Restarts
+from repertory.runtime import cleanup, seeds
 from repertory.runtime.nodes import Node
 from repertory.store.result import RunFailed
 
@@ -145,12 +144,8 @@ def run(launch: Launch) -> None:
     """Steps the learner, the evaluator and the actors in turn until the run ends."""
     job, experiment = launch.job, launch.experiment
     fork_server.close()
-    machine.allow_accelerators()
-    devices.fit_inline(experiment.is_small)
     nodes = workers.nodes_of(job)
-    launch.state.writer.list_nodes(
-        (node.role, node.number, socket.gethostname(), os.getpid()) for node in nodes
-    )
+    launch.use_this_process(nodes)
     actors = collections.deque(node for node in nodes if node.role == "actor")
     learner, evaluators = _LEARNER, [node for node in nodes if node.role == "evaluator"]
     running = _Workers(launch)

@@ -8,8 +8,7 @@ restarting to `RunSupervisor`. This module imports no launcher until it is neede
 import dataclasses
 import importlib.util
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 if TYPE_CHECKING:
     from repertory.job.job import Job
@@ -31,7 +30,7 @@ class Launcher:
     """What can be known about a launcher without importing it.
 
     Attributes:
-        load: imports its module.
+        module: the name of its module, within `repertory.launch`.
         in_process: whether every node runs in the caller's process.
         packages: the packages that must be installed for it.
         requirement: how to get those, as a phrase to follow the word "It".
@@ -39,12 +38,15 @@ class Launcher:
         has_inference_server: whether it has `--inference learner`.
     """
 
-    load: Callable[[], LauncherModule]
+    module: str
     in_process: bool = False
     packages: tuple[str, ...] = ()
     requirement: str = ""
     own_settings: tuple[str, ...] = ()
     has_inference_server: bool = False
+
+    def load(self) -> LauncherModule:
+        return cast(LauncherModule, importlib.import_module(f"repertory.launch.{self.module}"))
 
     def is_installed(self) -> bool:
         """A launcher that has processes also needs a Unix, for its signals and its process groups."""
@@ -53,41 +55,11 @@ class Launcher:
         )
 
 
-def _load_compiled() -> LauncherModule:
-    from repertory.launch import compiled
-
-    return compiled
-
-
-def _load_inline() -> LauncherModule:
-    from repertory.launch import inline
-
-    return inline
-
-
-def _load_launchpad() -> LauncherModule:
-    from repertory.launch.launchpad import program
-
-    return program
-
-
-def _load_processes() -> LauncherModule:
-    from repertory.launch.processes import launcher
-
-    return launcher
-
-
-def _load_ray() -> LauncherModule:
-    from repertory.launch.ray import cluster
-
-    return cluster
-
-
 LAUNCHERS = {
-    "compiled": Launcher(load=_load_compiled, in_process=True),
-    "inline": Launcher(load=_load_inline, in_process=True),
+    "compiled": Launcher(module="compiled", in_process=True),
+    "inline": Launcher(module="inline", in_process=True),
     "launchpad": Launcher(
-        load=_load_launchpad,
+        module="launchpad.program",
         packages=("launchpad", "reverb"),
         requirement=(
             "needs Python 3.10 on Linux x86-64, where installing Repertory brings Launchpad and Reverb"
@@ -95,10 +67,10 @@ LAUNCHERS = {
         own_settings=("replay_process", "port", "key", "replay_host"),
     ),
     "processes": Launcher(
-        load=_load_processes, requirement="needs Linux or macOS", has_inference_server=True
+        module="processes.launcher", requirement="needs Linux or macOS", has_inference_server=True
     ),
     "ray": Launcher(
-        load=_load_ray,
+        module="ray.cluster",
         packages=("ray",),
         requirement="needs the extra `ray`, on Linux or macOS: pip install '.[ray]' in a clone",
         own_settings=("ray_address",),

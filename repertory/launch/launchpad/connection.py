@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from repertory.data.replay.reverb_service import ReverbClient, Tag
     from repertory.job.experiment import Experiment
     from repertory.job.job import Job
+    from repertory.launch.launchpad.forwarding import Tunnel
 
 # The board on which `serve` describes its run, and the one on which a learner asks a replay host for a table.
 DESCRIPTION, TABLE_REQUESTS = "description", "orders"
@@ -92,11 +93,6 @@ def request_table(client: "ReverbClient", address: str, table: Table, tag: "Tag"
     if not client.has_board(TABLE_REQUESTS):
         raise UsageError(f"{address} is another run's server, where `repertory replay` was expected.")
     client.write_board(TABLE_REQUESTS, json.dumps({"table": dataclasses.asdict(table), "tag": tag}).encode())
-
-
-if TYPE_CHECKING:
-    from repertory.data.replay.reverb_service import ReverbClient
-    from repertory.launch.launchpad.forwarding import Tunnel
 
 
 class Poller:

@@ -28,9 +28,9 @@ from repertory.launch.launchpad import connection, forwarding, tls
 from repertory.launch.launchpad.connection import Poller
 from repertory.launch.launchpad.forwarding import Tunnel
 from repertory.launch.launchpad.serving import SHARED_SETTINGS
-from repertory.launch.supervision.run_supervisor import Restarts
 from repertory.launch.supervision.signals import StopSignals
-from repertory.launch.supervision.supervisor import Ending, NodeSupervisor, Spawner, Watched
+from repertory.launch.supervision.spawner import Spawner
+from repertory.launch.supervision.supervisor import Clock, Ending, NodeSupervisor, Restarts, Watched
 from repertory.runtime import cleanup, machine
 from repertory.runtime.console import say
 from repertory.runtime.nodes import JOINED_PREFIX, Activity
@@ -42,6 +42,10 @@ from repertory.store.checkpoint import StartPoint
 from repertory.store.result import RunFailed
 
 _FROM_SERVER = "The server's "
+_AWAY_SECONDS = 5.0
+_ATTEMPT_SECONDS = 30.0
+# If the server answers the monitor, but an actor's call has waited this long, that connection is dead.
+_DEAD_CALL_SECONDS = 30.0
 
 
 def _servers_agent(name: Any) -> str:
@@ -101,10 +105,6 @@ def joined_job(
                 f"This host and the server disagree on {part}. Give both the same AGENT and ENV."
             )
     return job, experiment
-
-
-_AWAY_SECONDS = 5.0
-_ATTEMPT_SECONDS = 30.0
 
 
 class ServerMonitor:
@@ -175,11 +175,7 @@ class ServerMonitor:
             self._problem = str(error)
 
 
-# If the server answers the monitor, but an actor's call has waited this long, that connection is dead.
-_DEAD_CALL_SECONDS = 30.0
-
-
-class _JoinedSupervisor(NodeSupervisor):
+class JoinedSupervisor(NodeSupervisor):
     """Keeps this host's actors running until the run ends, or goes on with another description."""
 
     def __init__(
@@ -189,10 +185,11 @@ class _JoinedSupervisor(NodeSupervisor):
         server: ServerMonitor,
         description: Mapping[str, Any],
         signals: StopSignals,
+        clock: Clock = time.monotonic,
     ) -> None:
-        super().__init__(job, spawner, StartPoint())
+        super().__init__(job, spawner, StartPoint(), clock)
         self._server, self._description, self._signals = server, description, signals
-        self._restarts, self._is_outdated = Restarts(job, None), False
+        self._restarts, self._is_outdated = Restarts(job, None, clock), False
 
     def _incarnation(self) -> str:
         # Hosts know nothing of each other, so only chance can give every actor seeds of its own.
@@ -257,11 +254,8 @@ def join(
                 continue
             job, experiment = joined_job(description, out, agent, env, own)
             say(f"Joining {job.title} at {address} with {job.run.actors} x {job.run.envs_per_actor} envs.")
-            with program.spawner_and_commands(job, experiment, tunnel.path, only_role="actor") as (
-                spawner,
-                commands,
-            ):
-                _JoinedSupervisor(job, spawner, server, description, signals).run(commands)
+            with program.spawner_and_commands(job, experiment, tunnel.path, "actor") as (spawner, commands):
+                JoinedSupervisor(job, spawner, server, description, signals).run(commands)
     if signals.received:
         raise signals.exception()
     say("The run has ended.")

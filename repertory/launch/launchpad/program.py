@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 
@@ -14,10 +15,9 @@ from repertory.job.experiment import Experiment
 from repertory.job.job import Job
 from repertory.launch.launchpad import connection, forwarding, node_main, tls
 from repertory.launch.nodes import workers
-from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor
-from repertory.launch.supervision.spawner import SubprocessSpawner
-from repertory.launch.supervision.supervisor import Command
-from repertory.runtime import devices, process_setup
+from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor, commands_for
+from repertory.launch.supervision.spawner import Command, SubprocessSpawner
+from repertory.runtime import process_setup
 from repertory.runtime.cleanup import cleanup_after_exit, private_folder
 from repertory.runtime.console import say
 
@@ -41,18 +41,14 @@ def spawner_and_commands(
     job: Job, experiment: Experiment, path: str, only_role: str | None = None
 ) -> Iterator[tuple[SubprocessSpawner, list[Command]]]:
     """The commands of the program's nodes, or of those with one role, and a spawner to start them with."""
-    groups = {role: nodes for role, nodes in build(job, path).groups.items() if only_role in (None, role)}
-    common = {"PYTHONUNBUFFERED": "1", **process_setup.compile_cache_environment()}
-    for role, nodes in groups.items():
-        for each in nodes:
-            process = PythonProcess(env={**common, **devices.thread_environment(role, experiment.is_small)})
-            each.launch_context.initialize(lp.LaunchType.LOCAL_MULTI_PROCESSING, process)
-    commands, replay_is_separate = [], job.run.replay_process or job.run.replay_host
-    for role, nodes in groups.items():
-        hosted = [role, "replay"] if role == "learner" and not replay_is_separate else [role]
-        for number, executable in enumerate(nodes[0].to_executables(nodes, role, nodes[0].launch_context)):
+    groups, commands = build(job, path).groups, []
+    for command in commands_for(job, experiment):
+        if only_role in (None, role := command.roles[0]):
+            node, process = groups[role][command.number], PythonProcess(env=command.environment)
+            node.launch_context.initialize(lp.LaunchType.LOCAL_MULTI_PROCESSING, process)
+            (executable,) = node.to_executables([node], role, node.launch_context)
             arguments = [word for word in executable.command_as_list[1:] if word != "--pdb_post_mortem"]
-            commands.append(Command(hosted, number, arguments, executable.env_overrides))
+            commands.append(dataclasses.replace(command, arguments=arguments))
     # Launchpad passes each node its function in a temporary file, which it never removes.
     folders = {os.path.dirname(each.arguments[each.arguments.index("--data_file") + 1]) for each in commands}
     with cleanup_after_exit(sorted(folders)) as register_groups:

@@ -27,11 +27,15 @@ from repertory.settings import settings_file
 from repertory.store import callback, checkpoint, run_folder
 from repertory.store.result import RunFailed
 
+# The start of the name of the folder, beside the checkpoints, into which Reverb saves its tables.
+REVERB_SCRATCH = ".partial-reverb-"
+_SLOW_SAVE_SECONDS = 600.0
+# The calls of the update between which the profiler traces.
 _FIRST_CALL, _LAST_CALL = 3, 13
 
 
 class Profiler:
-    """Traces into a folder. If the folder is None, it does nothing."""
+    """Traces a few of the learner's updates into a folder. If the folder is None, it does nothing."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder, self._tracing = folder, False
@@ -56,11 +60,6 @@ class Profiler:
             self._tracing = False
             with doing(Activity.SAVING):
                 jax.profiler.stop_trace()
-
-
-# The start of the name of the folder, beside the checkpoints, into which Reverb saves its tables.
-REVERB_SCRATCH = ".partial-reverb-"
-_SLOW_SAVE_SECONDS = 600.0
 
 
 def describe_run(job: Job, experiment: Experiment) -> dict[str, Any]:

@@ -1,20 +1,15 @@
-"""What a node does in a process of its own, and its link to the supervisor that started that process.
+"""The loop that a node runs in a process of its own: connect to replay, step its worker, and report.
 
 It does not import JAX, which an actor under `--inference learner` goes without.
 """
 
-import abc
 import collections
 import contextlib
 import faulthandler
 import json
 import os
-import select
 import signal
-import socket
-import struct
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -24,22 +19,28 @@ from repertory.core.errors import UsageError
 from repertory.data.replay.in_memory import MemoryClient
 from repertory.data.replay.service import Client, ReplayRestarted, Unavailable
 from repertory.launch.nodes import messages
-from repertory.launch.nodes.messages import HEARTBEAT_SECONDS, Message
-from repertory.runtime.nodes import Activity, Node, slow_work_has_ended
+from repertory.launch.nodes.link import PipeLink, SupervisorLink, follow_jax_if_imported
+from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
+from repertory.runtime.nodes import Node
 from repertory.store.result import RunFailed
 
 _SHORTEST_SLEEP = 0.0005
+_LONGEST_SLEEP = {"learner": 0.02, "actor": 0.02, "evaluator": HEARTBEAT_SECONDS / 2}
+# The count in replay's status that an idle node waits on. The evaluator skips most parameters, so it polls.
+_AWAITED_COUNT = {"learner": "inserted", "actor": "published"}
+_LONGEST_WAIT = 0.1
 
 
 class Backoff:
-    """Polling replay costs CPU time on both the node and the server.
+    """How long an idle node sleeps before it polls replay again.
 
-    So an idle node first sleeps through most of the shortest wait that it has had recently, and only then
-    polls often.
+    Polling costs CPU time on both the node and the server. So the node first sleeps through most of the
+    shortest wait that it has had recently, and only then polls often.
     """
 
-    def __init__(self, longest: float) -> None:
-        self._longest, self._recent_waits = longest, collections.deque([0.0], maxlen=8)
+    def __init__(self, longest: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._longest, self._clock = longest, clock
+        self._recent_waits = collections.deque([0.0], maxlen=8)
         self._idle_since: float | None = None
         self._waited = 0.0
 
@@ -50,18 +51,12 @@ class Backoff:
                 self._recent_waits.append(self._waited)  # The wait ended when the work began.
             self._idle_since = None
             return 0.0
-        now = time.monotonic()
+        now = self._clock()
         self._idle_since = self._idle_since or now
         idle = now - self._idle_since
         sleep = min(self._longest, max(_SHORTEST_SLEEP, idle / 32, 0.7 * min(self._recent_waits) - idle))
         self._waited = idle + sleep
         return sleep
-
-
-_LONGEST_SLEEP = {"learner": 0.02, "actor": 0.02, "evaluator": HEARTBEAT_SECONDS / 2}
-# The count in replay's status that an idle node waits on. The evaluator skips most parameters, so it polls.
-_AWAITED_COUNT = {"learner": "inserted", "actor": "published"}
-_LONGEST_WAIT = 0.1
 
 
 class Worker(Protocol):
@@ -90,32 +85,6 @@ class Work(NamedTuple):
     worker: Worker
     connect: Callable[[], Client]
     finish: Callable[[], None]
-
-
-class SupervisorLink(abc.ABC):
-    """A node's connection to its supervisor. Create it in the thread that will do the node's work."""
-
-    def __init__(self) -> None:
-        self.progress = messages.ProgressMonitor()
-        threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
-
-    @abc.abstractmethod
-    def send(self, message: Message) -> None:
-        """Sends a message. Any thread may call it."""
-
-    @abc.abstractmethod
-    def should_stop(self, wait: float = 0) -> bool:
-        """Whether the supervisor has asked the node to stop, waiting up to `wait` seconds for it to ask."""
-
-    def _activity(self) -> Activity:
-        return self.progress.read()
-
-    def _send_heartbeats(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                slow_work_has_ended.wait(HEARTBEAT_SECONDS)
-                slow_work_has_ended.clear()
-                self.send(messages.Heartbeat(self._activity()))
 
 
 # Builds a node in its own process. It returns None for a replay server, which has no loop to run.
@@ -152,7 +121,7 @@ def _step_until_done(worker: Worker, client: Client, role: str, link: Supervisor
 
 def _run(node: Node, work: Work, link: SupervisorLink) -> None:
     link.progress.worker = work.worker
-    messages.follow_jax_if_imported()
+    follow_jax_if_imported()
     while client := _connect(work, link):
         work.worker.connect(client)
         if _step_until_done(work.worker, client, node.role, link):
@@ -196,34 +165,6 @@ def run_node(node: Node, set_up: SetUp, link: SupervisorLink) -> None:
             time.sleep(HEARTBEAT_SECONDS / 2)
     except BaseException as error:
         report_failure(node, error, link)
-
-
-MESSAGE_LENGTH = struct.Struct("<Q")  # Precedes each message.
-STOP = b"!"  # The supervisor's request to stop.
-
-
-class PipeLink(SupervisorLink):
-    """Sends messages with their lengths in front."""
-
-    def __init__(self) -> None:
-        self._pipe = socket.socket(fileno=int(os.environ.pop("REPERTORY_PIPE")))
-        self._pipe.set_inheritable(False)
-        self._send_lock = threading.Lock()
-        super().__init__()
-
-    def send(self, message: messages.Message) -> None:
-        data = messages.encode(message)
-        with self._send_lock:
-            self._pipe.sendall(MESSAGE_LENGTH.pack(len(data)) + data)
-
-    def should_stop(self, wait: float = 0) -> bool:
-        if 0 < wait < 0.01:  # poll() would round the wait up to a whole millisecond.
-            time.sleep(wait)
-            wait = 0
-        # A signal's handler calls this too, perhaps in mid-wait, and one poll object cannot serve both.
-        stop_requests = select.poll()
-        stop_requests.register(self._pipe, select.POLLIN)
-        return bool(stop_requests.poll(1000 * wait))  # The request is never read, so it stays.
 
 
 def start_fields() -> dict[str, Any]:

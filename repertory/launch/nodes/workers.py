@@ -16,13 +16,16 @@ from repertory.job.job import Job
 from repertory.job.resolve import OWN_DATASET
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.checkpointing import CheckpointingLearner
-from repertory.launch.nodes.main_loop import SupervisorLink, Work, Worker
+from repertory.launch.nodes.link import SupervisorLink, follow_jax_if_imported
+from repertory.launch.nodes.main_loop import Work, Worker
 from repertory.launch.nodes.messages import Send
 from repertory.loops.actor import Actor
 from repertory.loops.evaluator import Evaluator
 from repertory.runtime import devices, files, machine, process_setup, seeds
 from repertory.runtime.nodes import Activity, Node, doing
 from repertory.store.checkpoint import StartPoint
+
+_FOR_THE_PROCESS = contextlib.ExitStack()  # Never closed, since the supervisor kills the process.
 
 
 def nodes_of(job: Job) -> list[Node]:
@@ -73,9 +76,6 @@ def finish(worker: Worker, send: Send) -> None:
         send(messages.ActorDone(worker.count))
 
 
-_FOR_THE_PROCESS = contextlib.ExitStack()
-
-
 class ReplayAccess(Protocol):
     """How a launcher's nodes start and reach the replay service."""
 
@@ -111,7 +111,7 @@ def set_up(
 
     The job arrives pickled, so that a failure to import the user's code is reported like any other.
     """
-    messages.follow_jax_if_imported()
+    follow_jax_if_imported()
     if node.role != "learner":  # The learner needs asynchronous calls, to fetch a batch during an update.
         devices.call_directly()
     machine.skip_plugins_if_cpu_only()

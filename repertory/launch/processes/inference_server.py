@@ -1,4 +1,4 @@
-"""The services in the learner's process: replay, and the inference server of `--inference learner`."""
+"""`--inference learner`: the server in the learner's process, which acts for all actors in one call."""
 
 import collections
 import contextlib
@@ -6,9 +6,8 @@ import functools
 import os
 import selectors
 import socket
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,18 +16,14 @@ import numpy as np
 from repertory.acting.policy_runner import CompiledStep, flat_rows
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Tree
-from repertory.data.replay.in_memory import MemoryClient, MemoryServer
 from repertory.data.replay.service import Client, Subscriber
 from repertory.job.experiment import Experiment
-from repertory.job.job import Job
-from repertory.launch.nodes import main_loop, workers
 from repertory.launch.processes import shared_memory
 from repertory.launch.processes.remote_runner import ANSWER, LAST_REQUEST, Place
-from repertory.launch.processes.shared_memory import ReplayListener, SocketClient
-from repertory.runtime.nodes import Node
 from repertory.runtime.trees import where_rows
 from repertory.runtime.xla import BackgroundCompile
-from repertory.store.checkpoint import StartPoint
+
+_IDLE_SECONDS = 0.02  # How soon an idle server notices a new actor.
 
 
 class AllActorsStep:
@@ -82,9 +77,6 @@ class AllActorsStep:
         """
         results, carry = self._compiled.ready()(params, carry, asking, *arguments)
         return jax.device_get(results), carry
-
-
-_IDLE_SECONDS = 0.02  # How soon an idle server notices a new actor.
 
 
 class _Batch:
@@ -212,40 +204,3 @@ class InferenceServer:
                 batch.hear(actor, request == LAST_REQUEST)
             else:
                 self._drop(batch, actor)
-
-
-class SocketAccess:
-    """The processes launcher's `ReplayAccess`."""
-
-    def __init__(self, path: str, link: main_loop.SupervisorLink) -> None:
-        self._path, self._link = path, link
-        self._server: MemoryServer | None = None
-        self._inference: InferenceServer | None = None
-
-    def open(self, node: Node, job: Job, experiment: Experiment, start: StartPoint) -> None:
-        if node.role != "learner":
-            return
-        in_thread = functools.partial(self._in_thread, node)
-        self._server = workers.replay_in_memory(node, experiment, start)
-        if job.acts_in_learner:
-            self._inference = InferenceServer(experiment, job.splits, MemoryClient(self._server))
-            in_thread(self._inference.run)
-        ReplayListener(
-            self._path, self._server, in_thread, self._inference.admit if self._inference else None
-        )
-
-    def connect(self) -> Client:
-        if self._inference:  # Otherwise actors would be waiting for a learner that seems to be at work.
-            self._inference.wait_until_compiled()
-        return MemoryClient(self._server) if self._server else SocketClient(self._path)
-
-    def _in_thread(self, node: Node, serve: Callable[[], None]) -> None:
-        """A service that fails counts as a failure of the learner, whose process it is in."""
-
-        def reporting() -> None:
-            try:
-                serve()
-            except Exception as error:
-                main_loop.report_failure(node, error, self._link)
-
-        threading.Thread(target=reporting, name="service", daemon=True).start()

@@ -7,13 +7,10 @@ import cloudpickle
 
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.launch.nodes import workers
 from repertory.launch.processes import node_main
 from repertory.launch.processes.remote_runner import RemoteRunners
-from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor
+from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor, commands_for
 from repertory.launch.supervision.spawner import SubprocessSpawner
-from repertory.launch.supervision.supervisor import Command
-from repertory.runtime import devices, process_setup
 from repertory.runtime.cleanup import cleanup_after_exit, make_private_folder
 
 
@@ -31,21 +28,6 @@ def _write_inputs(folder: Path, job: Job, experiment: Experiment) -> None:
         (folder / node_main.ACTOR_SETUP).write_bytes(cloudpickle.dumps(setup))
 
 
-def _commands(folder: str, job: Job, experiment: Experiment) -> list[Command]:
-    common = {"PYTHONUNBUFFERED": "1", **process_setup.compile_cache_environment()}
-    return [
-        Command(
-            roles=[role, "replay"] if role == "learner" else [role],
-            number=number,
-            arguments=[node_main.__file__, folder, role, str(number)],
-            environment={**common, **devices.thread_environment(role, experiment.is_small)},
-            needs_jax=not (role == "actor" and job.acts_in_learner),
-        )
-        for role, number, _ in workers.nodes_of(job)
-        if role != "replay"
-    ]
-
-
 def check(job: Job) -> None:
     """Refuses a job that cannot be sent to other processes."""
     job.serialise()
@@ -56,5 +38,8 @@ def run(launch: Launch) -> None:
     folder = make_private_folder()
     with cleanup_after_exit([folder]) as register_groups:
         _write_inputs(Path(folder), launch.job, launch.experiment)
-        commands = _commands(folder, launch.job, launch.experiment)
+        commands = [
+            dataclasses.replace(each, arguments=[node_main.__file__, folder, each.roles[0], str(each.number)])
+            for each in commands_for(launch.job, launch.experiment)
+        ]
         RunSupervisor(launch, SubprocessSpawner(register_groups)).run(commands)

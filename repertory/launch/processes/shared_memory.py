@@ -26,6 +26,9 @@ from repertory.runtime.nodes import Activity, doing
 
 _WAKE_UP = struct.Struct("<QQ")  # Where a message's table of contents starts and ends.
 _ALIGNMENT = 64
+# The request with which an actor turns its connection over to the inference server.
+JOIN_INFERENCE = "join_inference"
+_LATEST_HEADER = "latest_header"
 
 
 def aligned(size: int) -> int:
@@ -109,11 +112,6 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
-
-
-# The request with which an actor turns its connection over to the inference server.
-JOIN_INFERENCE = "join_inference"
-_LATEST_HEADER = "latest_header"
 
 
 class ReplayListener:

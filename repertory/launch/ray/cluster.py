@@ -18,14 +18,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from repertory.core.errors import one_line
 from repertory.job import origins
 from repertory.job.job import Job
-from repertory.launch.nodes import workers
 from repertory.launch.nodes.messages import Message
 from repertory.launch.ray import session
 from repertory.launch.ray.ray_actor import NodeActor, NodeSpec
 from repertory.launch.supervision import fork_server
-from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor
-from repertory.launch.supervision.supervisor import Child, Command
-from repertory.runtime import devices
+from repertory.launch.supervision.run_supervisor import Launch, RunSupervisor, commands_for
+from repertory.launch.supervision.spawner import Child, Command
 from repertory.runtime.nodes import Node
 from repertory.store.checkpoint import StartPoint
 from repertory.version import VERSION
@@ -66,11 +64,8 @@ class _RayChild(Child):
                 self._exit = f"lost its process or its Ray node ({one_line(error).rstrip('.')})"
             elif self._placements < _MOST_PLACEMENTS:
                 self.kill()
-                self.handle, self._placements, self._known_learner = (
-                    self._create(),
-                    self._placements + 1,
-                    None,
-                )
+                self.handle, self._known_learner = self._create(), None
+                self._placements += 1
             else:
                 self._exit = f"could not be started by Ray: {error}"
             return
@@ -186,14 +181,8 @@ def run(launch: Launch) -> None:
     # A local Ray starts with a temporary HOME, and the nodes should have the user's.
     home = {"HOME": str(Path.home())} if is_local else {}
     commands = [
-        Command(
-            roles=[role, "replay"] if role == "learner" else [role],
-            number=number,
-            arguments=[],
-            environment={**home, **devices.thread_environment(role, launch.experiment.is_small, is_local)},
-        )
-        for role, number, _ in workers.nodes_of(job)
-        if role != "replay"
+        dataclasses.replace(each, environment={**home, **each.environment})
+        for each in commands_for(job, launch.experiment, is_local)
     ]
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():

@@ -1,6 +1,6 @@
-"""The Ray actor class. Each instance runs one node, once.
+"""The Ray actor that runs one node, once, and how that node reaches its supervisor and replay.
 
-This module imports little, since JAX must not load before the node's environment variables are set.
+Importing this module must not import JAX, which has to load after the node's environment variables are set.
 """
 
 import collections
@@ -14,12 +14,23 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from repertory.launch.nodes import messages
+import ray
+
+from repertory.core.errors import UsageError
+from repertory.data.replay.in_memory import MemoryClient
+from repertory.data.replay.service import Client, ReplayRestarted, Unavailable
+from repertory.launch.nodes import main_loop, messages
+from repertory.launch.nodes.link import SupervisorLink
 from repertory.runtime import process_setup
-from repertory.runtime.nodes import Node
+from repertory.runtime.nodes import Activity, Node, doing
 from repertory.version import VERSION
+
+if TYPE_CHECKING:
+    from repertory.job.experiment import Experiment
+    from repertory.job.job import Job
+    from repertory.store.checkpoint import StartPoint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,10 +126,61 @@ class NodeActor:
             has = f"{socket.gethostname()} has Repertory {VERSION}"
             return self.send(messages.Refused(f"Ray's node {has}, and this host has {spec.version}."))
         try:
-            from repertory.launch.nodes import main_loop, workers
-            from repertory.launch.ray import node_access
+            from repertory.launch.nodes import workers
         except Exception:
             return self.send(messages.Failed(traceback.format_exc().rstrip()))
-        replay, link = node_access.LearnerReplay(self), node_access.ActorLink(self)
-        set_up = functools.partial(workers.set_up, spec.pickled_job, spec.start, replay)
-        main_loop.run_node(spec.node, set_up, link)
+        set_up = functools.partial(workers.set_up, spec.pickled_job, spec.start, _LearnerReplay(self))
+        main_loop.run_node(spec.node, set_up, _Link(self))
+
+
+class _Link(SupervisorLink):
+    def __init__(self, actor: NodeActor) -> None:
+        self._actor = actor
+        super().__init__()
+
+    def send(self, message: messages.Message) -> None:
+        self._actor.send(message)
+
+    def should_stop(self, wait: float = 0) -> bool:
+        return self._actor.stop_requested.wait(wait)
+
+
+@doing(Activity.WAITING_FOR_REPLAY)
+def _call(method: Any, *arguments: Any) -> Any:
+    try:
+        return ray.get(method.remote(*arguments))
+    except ray.exceptions.RayActorError as error:
+        raise ReplayRestarted("The learner's process has gone.") from error
+
+
+class _RemoteServer:
+    """Stands for one learner's MemoryServer, in another process."""
+
+    def __init__(self, learner: Any) -> None:
+        if not _call(learner.has_replay):
+            raise Unavailable("The learner has no replay yet.")
+        self._learner = learner
+
+    def __getattr__(self, method: str) -> Any:
+        return functools.partial(_call, self._learner.call_replay, method)
+
+
+class _LearnerReplay:
+    """A `workers.ReplayAccess`. Replay is in the learner's memory, and Ray carries the calls to it."""
+
+    def __init__(self, actor: NodeActor) -> None:
+        self._actor = actor
+
+    def open(self, node: Node, job: "Job", experiment: "Experiment", start: "StartPoint") -> None:
+        from repertory.launch.nodes import workers
+
+        if node.role != "learner":
+            return
+        if not (job.out / "run.json").exists():
+            where = f"Ray placed the learner on {socket.gethostname()}, which cannot see {job.out}"
+            raise UsageError(f"{where}. Put --out on a shared disk, or start the run on that node.")
+        self._actor.server = workers.replay_in_memory(node, experiment, start)
+
+    def connect(self) -> Client:
+        server: Any = self._actor.server or _RemoteServer(self._actor.learner)
+        return MemoryClient(server)

@@ -16,7 +16,17 @@ from repertory.data.plan import Plan
 from repertory.loops.metrics import PARTS
 from repertory.runtime.console import say
 
+# The agent's settings that bear on each bottleneck, most useful first.
 _SETTINGS = {"replay": ("pack", "length"), "update": ("replay_ratio", "epochs", "batch", "hidden")}
+_LINE_SECONDS = 5.0
+_RATE_SECONDS = 10.0
+_SHOWN = {
+    "epoch": "epoch",
+    "validation": "validation_loss",
+    "return": "episode_return",
+    "eval": "eval_return",
+    "success": "eval_success",
+}
 
 
 def _shares(row: Mapping[str, Any]) -> dict[str, float]:
@@ -44,17 +54,6 @@ def bottleneck_advice(row: Mapping[str, Any], settings: Collection[str]) -> str:
     }[part]
     shares = ", ".join(f"{each} {share:.0%}" for each, share in _shares(row).items())
     return f"Time: {shares}. The bottleneck is {part}. {change}"
-
-
-_LINE_SECONDS = 5.0
-_RATE_SECONDS = 10.0
-_SHOWN = {
-    "epoch": "epoch",
-    "validation": "validation_loss",
-    "return": "episode_return",
-    "eval": "eval_return",
-    "success": "eval_success",
-}
 
 
 class Display:

@@ -1,6 +1,8 @@
-"""The rules for supervising a whole run: when it ends, restarts a node, or returns to a checkpoint."""
+"""A whole run: what its launcher is given, and when it ends, restarts a node or returns to a checkpoint."""
 
 import dataclasses
+import os
+import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -11,15 +13,70 @@ from repertory.core.sources import Replay
 from repertory.data.datasets.sampler import DatasetSampler
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.launch.nodes import messages
-from repertory.launch.supervision.run_state import RunState, RunWriter
-from repertory.launch.supervision.supervisor import Command, Ending, NodeSupervisor, Spawner, Watched
+from repertory.launch.nodes import messages, workers
+from repertory.launch.supervision.run_state import RunState
+from repertory.launch.supervision.spawner import Command, Spawner
+from repertory.launch.supervision.supervisor import Clock, Ending, NodeSupervisor, Restarts, Watched
+from repertory.runtime import devices, machine, process_setup
 from repertory.runtime.console import say
 from repertory.runtime.files import live_location
 from repertory.runtime.nodes import Activity, Node
 from repertory.store import checkpoint, run_folder
 from repertory.store.checkpoint import Checkpoint, StartPoint
 from repertory.store.result import RunFailed
+
+# The time that an actor has to complete its rollout, once the learner is done.
+_LAST_ROLLOUT_SECONDS = 20.0
+# The time that a stopping learner has to save its own state, once replay has gone.
+_WITHOUT_REPLAY_SECONDS = 10.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Launch:
+    """A run that is ready to start, as a launcher receives it.
+
+    Attributes:
+        sampler: the run's dataset, already loaded, if the learner is to run in this process.
+        start: the checkpoint to start from, if there is one.
+        state: takes the nodes' messages, and says when the run should stop.
+        announce_end: tells joined hosts that the run is over. It needs replay to be still running.
+        abandon: for a launcher whose main thread is stuck in native code. It takes a description of that
+            and whether the run has failed by it, closes the run's records, and ends the process.
+    """
+
+    job: Job
+    experiment: Experiment
+    sampler: DatasetSampler | None
+    start: StartPoint
+    state: RunState
+    announce_end: Callable[[], None]
+    abandon: Callable[[str, bool], NoReturn]
+
+    def use_this_process(self, nodes: Iterable[Node]) -> None:
+        """For a launcher that starts no process: sets this one up for a learner, and lists it."""
+        machine.allow_accelerators()
+        devices.fit_inline(self.experiment.is_small)
+        self.state.writer.list_nodes((*node[:2], socket.gethostname(), os.getpid()) for node in nodes)
+
+
+def commands_for(job: Job, experiment: Experiment, is_local: bool = True) -> list[Command]:
+    """A command for each process of a run, to which a launcher adds any arguments.
+
+    Replay is in the learner's process, unless it has a process or a host of its own.
+    """
+    is_shared = not (job.run.replay_process or job.run.replay_host)
+    common = {"PYTHONUNBUFFERED": "1", **process_setup.compile_cache_environment()} if is_local else {}
+    return [
+        Command(
+            roles=[role, "replay"] if role == "learner" and is_shared else [role],
+            number=number,
+            arguments=[],
+            environment={**common, **devices.thread_environment(role, experiment.is_small, is_local)},
+            needs_jax=not (role == "actor" and job.acts_in_learner),
+        )
+        for role, number, _ in workers.nodes_of(job)
+        if not (role == "replay" and is_shared)
+    ]
 
 
 def latest_checkpoint(out: Path) -> Checkpoint | None:
@@ -66,77 +123,13 @@ def rewind(saved: Checkpoint | None, job: Job, experiment: Experiment, state: Ru
     return StartPoint(str(saved.folder), env_steps, _restorable_items(saved, experiment))
 
 
-_HEALTHY_SECONDS = 600.0
-
-
-class Restarts:
-    """Allows each node `max_restarts` restarts in a row.
-
-    A node's count starts again once it has run well for ten minutes, and a checkpoint has been saved since
-    its last fault. A joined host has no run folder, so there the time alone counts.
-    """
-
-    def __init__(self, job: Job, writer: RunWriter | None) -> None:
-        self._job, self._writer = job, writer
-        self._faults: dict[str, list[str]] = {}
-        self._at_last_fault: dict[str, tuple[float, list[Path]]] = {}
-
-    def allow(self, node: Node, fault: str, stalled_seconds: float, log: Path | None = None) -> None:
-        """Reports a restart, or raises RunFailed with the first fault, which is the likeliest cause."""
-        now, checkpoints = time.monotonic(), checkpoint.folders(self._job.out / "checkpoints")
-        then, checkpoints_then = self._at_last_fault.get(node.name, (now, checkpoints))
-        has_progressed = checkpoints != checkpoints_then or not (self._job.out / "run.json").exists()
-        if now - then - stalled_seconds > _HEALTHY_SECONDS and has_progressed:
-            del self._faults[node.name]
-        self._at_last_fault[node.name] = now, checkpoints
-        faults, limit = self._faults.setdefault(node.name, []), self._job.run.max_restarts
-        faults.append(f"{node.name} {fault}")
-        if len(faults) > limit:
-            count = f"{node.name} failed {len(faults)} times in a row (see --max-restarts)."
-            raise RunFailed(f"{faults[0]}\n{count} The fault above was the first." if limit else faults[0])
-        lines = faults[-1].splitlines()
-        summary = lines[0] if len(lines) == 1 else f"{lines[0]} {lines[-1].strip()}"
-        log = live_location(log or self._job.log_file(node))
-        say(f"{summary}\nRestarting {node.name} ({len(faults)} of {limit}). See {log}")
-        if self._writer is not None:
-            self._writer.add_to_history("restart", node=node.name, cause=faults[-1])
-
-
-# The time that an actor has to complete its rollout, once the learner is done.
-_LAST_ROLLOUT_SECONDS = 20.0
-# The time that a stopping learner has to save its own state, once replay has gone.
-_WITHOUT_REPLAY_SECONDS = 10.0
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Launch:
-    """A run that is ready to start, as a launcher receives it.
-
-    Attributes:
-        sampler: the run's dataset, already loaded, if the learner is to run in this process.
-        start: the checkpoint to start from, if there is one.
-        state: takes the nodes' messages, and says when the run should stop.
-        announce_end: tells joined hosts that the run is over. It needs replay to be still running.
-        abandon: for a launcher whose main thread is stuck in native code. It takes a description of that
-            and whether the run has failed by it, closes the run's records, and ends the process.
-    """
-
-    job: Job
-    experiment: Experiment
-    sampler: DatasetSampler | None
-    start: StartPoint
-    state: RunState
-    announce_end: Callable[[], None]
-    abandon: Callable[[str, bool], NoReturn]
-
-
 class RunSupervisor(NodeSupervisor):
     """A lost actor or evaluator starts again. A lost learner or replay takes both back to a checkpoint."""
 
-    def __init__(self, launch: Launch, spawner: Spawner) -> None:
-        super().__init__(launch.job, spawner, launch.start)
+    def __init__(self, launch: Launch, spawner: Spawner, clock: Clock = time.monotonic) -> None:
+        super().__init__(launch.job, spawner, launch.start, clock)
         self._launch, self._state = launch, launch.state
-        self._restarts = Restarts(launch.job, launch.state.writer)
+        self._restarts = Restarts(launch.job, launch.state.writer, clock)
         self._locations: dict[tuple[str, int], tuple[str, int]] = {}
         self._failure: RunFailed | None = None  # To be raised once the learner has saved.
         self._all_idle_seconds = 0.0

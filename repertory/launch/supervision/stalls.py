@@ -9,7 +9,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from repertory.launch.nodes.messages import HEARTBEAT_SECONDS, ProgressMonitor
+from repertory.launch.nodes.link import ProgressMonitor
+from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
 from repertory.launch.supervision import signals
 from repertory.runtime import nodes
 from repertory.runtime.console import say
@@ -18,6 +19,10 @@ from repertory.runtime.nodes import SLOW_WORK, Activity
 # Compiling, loading and saving are allowed at least this long, however short the stall timeout is.
 SLOW_WORK_SECONDS = 600.0
 _MAKING_PROGRESS = (Activity.WORKING, Activity.IDLE)
+_SIGNAL = getattr(signal, "SIGUSR1", None)
+_STOP_SECONDS = 2.0
+# Code that has not let the interruption through in this time is taken to be stuck in a native call.
+_NATIVE_SECONDS = 1.0
 
 
 class StallTimer:
@@ -54,12 +59,6 @@ class StallTimer:
         return f"was {doing} for {self.seconds:.0f} s (see --stall-timeout)"
 
 
-_SIGNAL = getattr(signal, "SIGUSR1", None)
-_STOP_SECONDS = 2.0
-# Code that has not let the interruption through in this time is taken to be stuck in a native call.
-_NATIVE_SECONDS = 1.0
-
-
 class Stalled(BaseException):
     """Interrupts a worker that has stalled. It is no Exception, so that an environment does not catch it."""
 
@@ -69,7 +68,7 @@ class Stalled(BaseException):
 
 
 class Watchdog:
-    """It works only in the main thread.
+    """Raises Stalled in the main thread when the code there stalls. In any other thread, it does nothing.
 
     No exception can be raised in native code. If the stall is there, the watchdog's own thread calls
     `abandon` with a description, to save what it can and end the process. The main thread never runs again.
@@ -82,11 +81,7 @@ class Watchdog:
     """
 
     def __init__(self, timeout: float | None, abandon: Callable[[str], NoReturn]) -> None:
-        self.progress, self._timer, self._abandon = (
-            ProgressMonitor(),
-            StallTimer(timeout),
-            abandon,
-        )
+        self.progress, self._timer, self._abandon = ProgressMonitor(), StallTimer(timeout), abandon
         # What the code is doing cannot be known while it holds the GIL, so it gets the longest allowance.
         self._gil_limit = math.inf if timeout is None else max(timeout, SLOW_WORK_SECONDS)
         self.armed = self.may_interrupt = False

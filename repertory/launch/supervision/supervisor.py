@@ -1,7 +1,7 @@
 """The one loop that watches processes, replaces those that fail, and leaves none behind.
 
-`RunSupervisor` adds the rules for a whole run, `multihost.joining` those for actors on another host, and
-`sweeps.pool` those for the runs of a sweep.
+`RunSupervisor` adds the rules for a whole run, `launchpad/joining.py` those for actors on another host, and
+`workflows/sweeps/pool.py` those for the runs of a sweep.
 """
 
 import abc
@@ -12,106 +12,30 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import psutil
 
 from repertory.core.errors import UsageError
 from repertory.job.job import Job
 from repertory.launch.nodes import messages
-from repertory.launch.nodes.messages import HEARTBEAT_SECONDS, Message
+from repertory.launch.nodes.messages import HEARTBEAT_SECONDS
+from repertory.launch.supervision.run_state import RunWriter
+from repertory.launch.supervision.spawner import Child, Command, Spawner
 from repertory.launch.supervision.stalls import StallTimer
+from repertory.runtime.console import say
 from repertory.runtime.files import live_location
 from repertory.runtime.nodes import Activity, Node
+from repertory.store import checkpoint
 from repertory.store.checkpoint import StartPoint
+from repertory.store.result import RunFailed
 
-
-@dataclasses.dataclass(frozen=True)
-class Command:
-    """How to start one process of a run, however many times it has to be started.
-
-    Attributes:
-        roles: the nodes that it hosts, as in `["learner", "replay"]`. The first one names the process.
-        number: its index among those of its role.
-        arguments: its command line, for a launcher that needs one.
-        environment: environment variables to set in it.
-        needs_jax: whether it will import JAX, so that it may as well start with JAX imported.
-    """
-
-    roles: Sequence[str]
-    number: int
-    arguments: Sequence[str]
-    environment: Mapping[str, str]
-    needs_jax: bool = True
-
-
-class Child(abc.ABC):
-    """One start of one process. No method waits long for it, so a frozen child holds up no other.
-
-    Attributes:
-        location: its host and its process id, once they are known.
-        last_heard: when its last message arrived.
-    """
-
-    def __init__(self, log: Path) -> None:
-        self.location: tuple[str, int] | None = None
-        self.last_heard = time.monotonic()
-        self._log = log
-        self._log_start = self._log_size()
-
-    @abc.abstractmethod
-    def receive(self) -> Iterator[Message]:
-        """The messages that have arrived in full."""
-
-    @abc.abstractmethod
-    def ask_to_stop(self) -> None:
-        """Asks the node to finish. It may be called many times."""
-
-    @abc.abstractmethod
-    def has_exited(self) -> bool: ...
-
-    @abc.abstractmethod
-    def is_frozen(self) -> bool:
-        """Whether the whole process has stopped running, as after SIGSTOP."""
-
-    @abc.abstractmethod
-    def kill(self) -> None:
-        """Ends the process, if it has not ended, and frees what it held."""
-
-    @abc.abstractmethod
-    def describe_exit(self) -> str:
-        """How the process ended, as a phrase to follow the node's name."""
-
-    @abc.abstractmethod
-    def stack(self) -> list[str]:
-        """Where the node's working thread is: one line for each frame, the innermost last."""
-
-    def _with_last_output(self, how: str) -> str:
-        lines = [
-            line for line in self._read_log(self._log_start).splitlines() if not line.startswith("[reverb")
-        ]
-        return "\n".join([f"{how}. Its last output:", *lines[-10:]]) if lines else f"{how}."
-
-    def _log_size(self) -> int:
-        return self._log.stat().st_size if self._log.exists() else 0
-
-    def _read_log(self, start: int) -> str:
-        with contextlib.suppress(OSError), open(self._log, "rb") as file:
-            file.seek(max(start, file.seek(0, os.SEEK_END) - 2**16))
-            return file.read().decode(errors="replace")
-        return ""
-
-
-class Spawner(Protocol):
-    """A launcher's way of starting processes. It never restarts one: that is for the supervisor to decide."""
-
-    def spawn(self, command: Command, node: Node, start: StartPoint, log: Path) -> Child:
-        """Starts a process that calls `main_loop.run_node`, and whose output goes to `log`."""
-
-    def wait(self) -> None:
-        """Sleeps until one of the children has sent a message, and for a tenth of a second at most."""
+Clock = Callable[[], float]
+# The time that an actor or the evaluator has to close its environments, once asked to stop.
+STOP_SECONDS = 2.5
+# A node that has run well for this long is forgiven its earlier faults.
+_HEALTHY_SECONDS = 600.0
 
 
 def _local_processes(children: Iterable[Child]) -> list[psutil.Process]:
@@ -147,10 +71,6 @@ def pausing_together_with(children: Callable[[], Iterable[Child]]) -> Iterator[N
         yield
 
 
-# The time that an actor or the evaluator has to close its environments, once asked to stop.
-STOP_SECONDS = 2.5
-
-
 @dataclasses.dataclass(eq=False)
 class Watched:
     """A running process, with the supervisor's own notes on it.
@@ -163,6 +83,7 @@ class Watched:
     node: Node
     child: Child
     timer: StallTimer
+    clock: Clock
     deadline: float = math.inf
 
     @property
@@ -173,7 +94,7 @@ class Watched:
     def stop(self, seconds: float) -> None:
         """Asks the node to finish, and gives it that long."""
         self.child.ask_to_stop()
-        self.deadline = min(self.deadline, time.monotonic() + seconds)
+        self.deadline = min(self.deadline, self.clock() + seconds)
 
     def describe_stall(self) -> str:
         stall, frames = self.timer.describe(self.child.is_frozen()), self.child.stack()[-12:]
@@ -195,11 +116,44 @@ class Ending:
     raised: bool = False
 
 
+class Restarts:
+    """Allows each node `max_restarts` restarts in a row.
+
+    A node's count starts again once it has run well for ten minutes, and a checkpoint has been saved since
+    its last fault. A joined host has no run folder, so there the time alone counts.
+    """
+
+    def __init__(self, job: Job, writer: RunWriter | None, clock: Clock = time.monotonic) -> None:
+        self._job, self._writer, self._clock = job, writer, clock
+        self._faults: dict[str, list[str]] = {}
+        self._at_last_fault: dict[str, tuple[float, list[Path]]] = {}
+
+    def allow(self, node: Node, fault: str, stalled_seconds: float, log: Path | None = None) -> None:
+        """Reports a restart, or raises RunFailed with the first fault, which is the likeliest cause."""
+        now, checkpoints = self._clock(), checkpoint.folders(self._job.out / "checkpoints")
+        then, checkpoints_then = self._at_last_fault.get(node.name, (now, checkpoints))
+        has_progressed = checkpoints != checkpoints_then or not (self._job.out / "run.json").exists()
+        if now - then - stalled_seconds > _HEALTHY_SECONDS and has_progressed:
+            del self._faults[node.name]
+        self._at_last_fault[node.name] = now, checkpoints
+        faults, limit = self._faults.setdefault(node.name, []), self._job.run.max_restarts
+        faults.append(f"{node.name} {fault}")
+        if len(faults) > limit:
+            count = f"{node.name} failed {len(faults)} times in a row (see --max-restarts)."
+            raise RunFailed(f"{faults[0]}\n{count} The fault above was the first." if limit else faults[0])
+        lines = faults[-1].splitlines()
+        summary = lines[0] if len(lines) == 1 else f"{lines[0]} {lines[-1].strip()}"
+        log = live_location(log or self._job.log_file(node))
+        say(f"{summary}\nRestarting {node.name} ({len(faults)} of {limit}). See {log}")
+        if self._writer is not None:
+            self._writer.add_to_history("restart", node=node.name, cause=faults[-1])
+
+
 class Supervisor(abc.ABC):
     """Starts processes, reads their messages, and finds those that have died or stalled."""
 
-    def __init__(self, spawner: Spawner) -> None:
-        self._spawner = spawner
+    def __init__(self, spawner: Spawner, clock: Clock = time.monotonic) -> None:
+        self._spawner, self._clock = spawner, clock
         self._running: list[Watched] = []
 
     def supervise(self, begin: Callable[[], None] = lambda: None) -> None:
@@ -217,13 +171,13 @@ class Supervisor(abc.ABC):
                 watched.child.kill()
 
     def _watch(self) -> None:
-        then = time.monotonic()
+        then = self._clock()
         while not self._is_over():
             if self._is_stopping():
                 for watched in self._running:
                     watched.stop(math.inf if watched.holds_state else STOP_SECONDS)
             self._spawner.wait()
-            elapsed, then = time.monotonic() - then, time.monotonic()
+            elapsed, then = self._clock() - then, self._clock()
             for watched in list(self._running):
                 if watched in self._running and (ending := self._poll(watched, elapsed)):
                     self._remove(watched)
@@ -260,7 +214,7 @@ class Supervisor(abc.ABC):
         self, command: Command, node: Node, start: StartPoint, log: Path, stall_timeout: float | None
     ) -> Watched:
         child = self._spawner.spawn(command, node, start, live_location(log))
-        self._running.append(Watched(command, node, child, StallTimer(stall_timeout)))
+        self._running.append(Watched(command, node, child, StallTimer(stall_timeout), self._clock))
         return self._running[-1]
 
     def _remove(self, watched: Watched) -> None:
@@ -289,13 +243,13 @@ class Supervisor(abc.ABC):
                     self._hear(watched, message)
         if has_exited:
             return Ending(child.describe_exit())
-        silence = time.monotonic() - child.last_heard
+        silence = self._clock() - child.last_heard
         is_frozen = silence > 2 * HEARTBEAT_SECONDS and child.is_frozen()
         if is_frozen:
             timer.hear(Activity.STUCK)
         if timer.is_overdue(elapsed) or (is_frozen and silence > STOP_SECONDS and self._is_stopping()):
             return Ending(watched.describe_stall())
-        if time.monotonic() < watched.deadline:
+        if self._clock() < watched.deadline:
             return None
         return Ending("could not save in time, as when replay has gone." if watched.holds_state else None)
 
@@ -303,8 +257,8 @@ class Supervisor(abc.ABC):
 class NodeSupervisor(Supervisor):
     """Supervises nodes of one job."""
 
-    def __init__(self, job: Job, spawner: Spawner, start: StartPoint) -> None:
-        super().__init__(spawner)
+    def __init__(self, job: Job, spawner: Spawner, start: StartPoint, clock: Clock) -> None:
+        super().__init__(spawner, clock)
         self._job, self._start = job, start
 
     def run(self, commands: Sequence[Command]) -> None:

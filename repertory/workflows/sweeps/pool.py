@@ -14,10 +14,9 @@ from repertory.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.supervision.display import Display
 from repertory.launch.supervision.gil_monitor import SECONDS_TO_STOP
-from repertory.launch.supervision.run_supervisor import Restarts
 from repertory.launch.supervision.signals import StopSignals
-from repertory.launch.supervision.spawner import Subprocess, SubprocessSpawner
-from repertory.launch.supervision.supervisor import Command, Ending, Supervisor, Watched
+from repertory.launch.supervision.spawner import Command, Subprocess, SubprocessSpawner
+from repertory.launch.supervision.supervisor import Ending, Restarts, Supervisor, Watched
 from repertory.runtime import devices
 from repertory.runtime.cleanup import cleanup_after_exit, make_private_folder
 from repertory.runtime.console import say

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from repertory.core.errors import UsageError, one_line
-from repertory.launch.nodes import entry, main_loop, messages
+from repertory.launch.nodes import entry, messages
+from repertory.launch.nodes.link import STOP, PipeLink
 from repertory.launch.supervision import signals
 from repertory.runtime.nodes import Activity, doing
 from repertory.store.callback import Caller
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 GO_ON, STOP_RUN = b"g", b"s"
 
 
-class _PoolLink(main_loop.PipeLink):
+class _PoolLink(PipeLink):
     """Reads what the pool sends, in a thread.
 
     Attributes:
@@ -58,7 +59,7 @@ class _PoolLink(main_loop.PipeLink):
     def _read(self) -> None:
         with contextlib.suppress(OSError):
             while word := self._pipe.recv(1):
-                if word == main_loop.STOP:
+                if word == STOP:
                     signals.request_stop()
                 else:
                     self._answers.put(word)

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from repertory.launch.nodes import messages
-from repertory.launch.nodes.messages import ProgressMonitor
+from repertory.launch.nodes.link import ProgressMonitor
 from repertory.runtime.nodes import Activity, doing
 
 

@@ -1,7 +1,5 @@
 """The learner's profiler, and how long an idle node sleeps."""
 
-import types
-
 import agents
 import envs
 import pytest
@@ -18,10 +16,9 @@ def test_the_profile_switch_writes_a_trace_of_the_learner(launcher, tmp_path):
     assert b"_dispatch" in trace.read_bytes()
 
 
-def test_a_node_that_works_for_longer_than_it_waits_does_not_oversleep(monkeypatch):
+def test_a_node_that_works_for_longer_than_it_waits_does_not_oversleep():
     now, late = 1.0, []
-    monkeypatch.setattr(main_loop, "time", types.SimpleNamespace(monotonic=lambda: now))
-    node, polls = main_loop.Backoff(longest=0.02), []
+    node, polls = main_loop.Backoff(0.02, clock=lambda: now), []
     for _ in range(30):
         due = now + 0.01
         polls.append(0)

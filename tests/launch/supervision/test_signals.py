@@ -83,10 +83,10 @@ def test_sigterm_to_every_process_at_once_still_saves_the_run(apart, tmp_path):
 def test_a_signals_handler_can_ask_whether_to_stop_while_the_node_waits_for_that():
     code = """
 import os, signal, socket
-from repertory.launch.nodes import main_loop
+from repertory.launch.nodes.link import PipeLink
 supervisor, node = socket.socketpair()
 os.environ["REPERTORY_PIPE"] = str(node.detach())
-link = main_loop.PipeLink()
+link = PipeLink()
 signal.signal(signal.SIGALRM, lambda *_: print(link.should_stop()) or supervisor.send(b"x"))
 signal.setitimer(signal.ITIMER_REAL, 0.3)
 print(link.should_stop(wait=20))
