@@ -120,7 +120,7 @@ class Command(CommandWithHeadings):
                 ctx.params[hyphenated(name)] = value if equals else "true"
         with usage_errors_in_one_line(ctx):
             wants_help = any(word in ctx.help_option_names for word in typed)
-            typed = ["--help"] if wants_help else [self._completed(ctx, word) for word in typed]
+            typed = ["--help"] if wants_help else [self._with_explicit_value(ctx, word) for word in typed]
             return super().parse_args(ctx, [*typed, "--", *positional])
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -158,7 +158,7 @@ class Command(CommandWithHeadings):
             typed.append(f"{word}={remaining.pop(0)}" if has_value else word)
         return typed, positional
 
-    def _completed(self, ctx: click.Context, word: str) -> str:
+    def _with_explicit_value(self, ctx: click.Context, word: str) -> str:
         """Gives a bare switch its value. Click's `flag_value` would do so too, but it refuses `--flag=-1`."""
         if not re.match("--[^=]", word):  # Click would read -steps as -s -t -e -p -s.
             raise click.NoSuchOption(word.partition("=")[0])

@@ -115,9 +115,8 @@ def main(words: Sequence[str] | None = None) -> int:
     """
     if words is None:
         _fill_closed_descriptors()
-        os.environ.update(
-            process_setup.compile_cache_environment()
-        )  # JAX reads these variables when it is imported.
+        # JAX reads these variables when it is imported.
+        os.environ.update(process_setup.compile_cache_environment())
         # Imports and tracing create many long-lived objects, which garbage collection would keep visiting.
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)

@@ -30,8 +30,8 @@ ENV_HELP = {
     "ENV is one of": {
         "Id": "a Gymnasium id, such as CartPole-v1",
         "module:Id": "an id that the module registers when it is imported",
-        "envpool/Id": "a task of EnvPool's, which is stepped as one batch",
-        "gymnax/Id": "a JAX environment, as are brax/id and playground/Id",
+        "envpool/Id": "an EnvPool task, which runs as one vector environment",
+        "gymnax/Id": "a JAX environment; brax/id and playground/Id work too",
         "file.py:factory": "a function or class, in a file, that makes one environment or num_envs of them",
         "module:factory": "the same, in an importable module, such as mpe2.simple_spread_v3:parallel_env",
     }
@@ -110,21 +110,23 @@ trust = click.option(
     "--trust",
     is_flag=True,
     default=None,
-    help="run the code that a run folder names, and mark the folder as yours",
+    help="allow importing the code that a run folder names, and mark the folder as trusted",
 )
 saved_policy = _combined(
     click.argument("out", metavar="DIR", type=Path),
     click.option("--best", is_flag=True, help="use the policy with the best evaluation, not the last policy"),
-    click.option("--player", metavar="NAME", help="in a game of several agents, the one that is meant"),
+    click.option(
+        "--player", metavar="NAME", help="in a multi-agent environment, the agent whose policy to use"
+    ),
     click.option(
         "--agent",
         metavar="AGENT",
-        help="your own agent's factory: for inspect, for ONNX, or if the policy has no export that JAX reads",
+        help="your own agent's factory; needed for inspect, ONNX, and a policy with no usable JAX export",
     ),
 )
 
 
-def playing(episodes: int) -> Decorator:
+def evaluation(episodes: int) -> Decorator:
     """The flags of a command that runs a saved policy in its environment."""
     return _combined(
         saved_policy,
@@ -142,9 +144,11 @@ def playing(episodes: int) -> Decorator:
             help="arguments for the environment (default: the run's, unless --env is another one)",
         ),
         click.option(
-            "--wrapper", metavar="SPEC", multiple=True, help="wrappers in place of the run's, or none"
+            "--wrapper", metavar="SPEC", multiple=True, help="wrappers that replace the run's, or none"
         ),
         click.option(
-            "--opponent", metavar="random|DIR", help="in a game of two players, whom to play from both seats"
+            "--opponent",
+            metavar="random|DIR",
+            help="in a two-player game, the opponent to play from both seats",
         ),
     )

@@ -1,4 +1,4 @@
-"""The commands that read a run: eval, record, export, inspect and report."""
+"""The commands that read a run: eval, inspect, record, report and export."""
 
 import contextlib
 import json
@@ -31,29 +31,16 @@ def summary(scores: Mapping[str, Any]) -> str:
 
 
 @click.command("eval", cls=Command, usage="DIR [flags]", lists=options.RUN_FOLDER_HELP)
-@options.playing(episodes=100)
+@options.evaluation(episodes=100)
 @click.option("--json", "as_json", is_flag=True, help="print the scores as one JSON object")
 @click.option("--video", "file", metavar="FILE", type=Path, help="save the first episode as .gif or .mp4")
 def evaluate(as_json: bool, file: Path | None, **arguments: Any) -> None:
-    """Score a run's policy."""
+    """Evaluate a run's policy."""
     from repertory.workflows import scoring, video
 
     with contextlib.redirect_stdout(sys.stderr):  # What the environment prints must not mix with the JSON.
         scores = video.film(file, **arguments) if file else scoring.score(**arguments)
     print(json.dumps(scores) if as_json else summary(scores))
-
-
-@click.command("export", cls=Command, usage="DIR --out FILE [flags]", lists=options.RUN_FOLDER_HELP)
-@options.saved_policy
-@click.option(
-    "--out", "file", metavar="FILE", type=Path, required=True, help="FILE.onnx, or FILE.jax for jax.export"
-)
-def export(file: Path, **arguments: Any) -> None:
-    """Write a run's greedy policy as one file that needs only ONNX Runtime, or only JAX, to run."""
-    from repertory.workflows import export
-
-    usage = export.write(file=file, **arguments)
-    print(f"Wrote {file}. {usage}")
 
 
 def _from_json(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
@@ -72,7 +59,7 @@ def _from_json(context: click.Context, parameter: click.Parameter, text: str | N
     callback=_from_json,
     help="one observation, or several stacked",
 )
-@click.option("--mask", metavar="JSON", callback=_from_json, help="its action mask, if the policy takes one")
+@click.option("--mask", metavar="JSON", callback=_from_json, help="the action mask, if the policy takes one")
 def inspect(
     out: Path, best: bool, agent: str | None, player: str | None, observation: Any, mask: Any
 ) -> None:
@@ -95,11 +82,11 @@ def inspect(
 
 
 @click.command("record", cls=Command, usage="DIR --out FILE.npz [flags]", lists=options.RUN_FOLDER_HELP)
-@options.playing(episodes=25)
+@options.evaluation(episodes=25)
 @click.option("--out", "file", metavar="FILE.npz", type=Path, required=True, help="the dataset to write")
 @click.option("--overwrite", is_flag=True, help="replace that file if it exists")
 def record(file: Path, **arguments: Any) -> None:
-    """Write a policy's episodes to a dataset."""
+    """Record a policy's episodes as a dataset."""
     from repertory.workflows import record
 
     scores = record.record(file=file, **arguments)
@@ -110,27 +97,42 @@ def record(file: Path, **arguments: Any) -> None:
     "report",
     cls=Command,
     usage="DIR [DIR ...] [flags]",
-    lists={"Arguments": {"DIR": "a run folder, or a sweep's folder; the runs may still be going"}},
+    lists={"Arguments": {"DIR": "a run folder, or a sweep's folder; runs in progress work too"}},
 )
 @click.argument("folders", metavar="DIR", type=Path, nargs=-1, required=True)
 @click.option(
     "--out",
     metavar="FILE",
     type=Path,
-    help="a .html, .svg, .pdf, .png or .csv (default: report.html, in DIR if there is one, or else here)",
+    help="a .html, .svg, .pdf, .png or .csv file (default: DIR/report.html, or ./report.html for several)",
 )
 @click.option(
     "--metric",
     metavar="NAME",
     multiple=True,
-    help="what to plot; repeat it for several (default: eval_return)",
+    help="the metric to plot; repeat it for several (default: eval_return)",
 )
 @click.option(
-    "--x", metavar="COUNT", help="env_steps, updates or seconds (default: env_steps, or offline, updates)"
+    "--x",
+    metavar="COUNT",
+    help="the x axis: env_steps, updates or seconds (default: env_steps; updates offline)",
 )
 @click.option(
     "--label", metavar="TEXT", multiple=True, help="a group's name in the legend; give one for each, in order"
 )
 def report(folders: Sequence[Path], **arguments: Any) -> None:
-    """Write a web page, a figure or a table on one run, or one that compares several runs."""
+    """Write a report on one or more runs, as a web page, a figure or a table."""
     print(f"Wrote {repertory.report(list(folders), **arguments)}")
+
+
+@click.command("export", cls=Command, usage="DIR --out FILE [flags]", lists=options.RUN_FOLDER_HELP)
+@options.saved_policy
+@click.option(
+    "--out", "file", metavar="FILE", type=Path, required=True, help="FILE.onnx, or FILE.jax for jax.export"
+)
+def export(file: Path, **arguments: Any) -> None:
+    """Export a run's greedy policy as one file for ONNX Runtime or JAX."""
+    from repertory.workflows import export
+
+    usage = export.write(file=file, **arguments)
+    print(f"Wrote {file}. {usage}")

@@ -1,4 +1,4 @@
-"""The commands that train, and those that check an agent or the machine first."""
+"""The commands that train on one host or several, and those that check an agent or the machine."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,12 +18,44 @@ from repertory.store.result import RunFailed
 
 
 @click.command(
+    "train",
+    cls=Command,
+    usage="AGENT ENV [flags]",
+    lists=options.AGENT_HELP | options.ENV_HELP,
+    takes_agent_flags=True,
+)
+@options.trust
+@options.new_run
+def train(agent: str, env: str, out: str | None, config: str | None, **settings: Any) -> None:
+    """Train an agent."""
+    repertory.train(agent=agent, env=env, out=out, config=config, **options.given(settings))
+
+
+@click.command(
+    "resume",
+    cls=Command,
+    usage="DIR [flags]",
+    lists=options.RUN_FOLDER_HELP,
+    takes_agent_flags=True,
+    epilog="Settings that are not given stay as in the run's config.toml. --agent.FIELD works too.",
+)
+@click.argument("out", metavar="DIR")
+@click.option("--agent", metavar="AGENT", help="your own agent's factory, if it cannot be found by name")
+@options.replacement_env
+@options.trust
+@options.run_settings(show_defaults=False)
+def resume(out: str, agent: str | None, env: str | None, config: str | None, **settings: Any) -> None:
+    """Resume a run from its last checkpoint."""
+    repertory.resume(out=out, agent=agent, env=env, config=config, **options.given(settings))
+
+
+@click.command(
     "sweep",
     cls=Command,
     usage="AGENT ENV --seeds N [--vary KEY=A,B,...]... [flags]",
     lists=options.AGENT_HELP | options.ENV_HELP,
     takes_agent_flags=True,
-    epilog="Run it again with the same --out to go on with the runs that have not finished.",
+    epilog="Run it again with the same --out to resume the unfinished runs.",
 )
 @click.argument("agent")
 @click.argument("env")
@@ -35,7 +67,7 @@ from repertory.store.result import RunFailed
     help="a setting and its values, as in agent.learning-rate=1e-4,1e-3; repeat it for a grid",
 )
 @options.whole_number(
-    "--jobs", 1, "number of runs at a time; compiled, a setting's seeds count as one", default=1
+    "--jobs", 1, "number of parallel runs; when compiled, a setting's seeds count as one", default=1
 )
 @click.option("--out", metavar="DIR", help="the folder for all run folders (default: a new one under runs/)")
 @options.trust
@@ -56,6 +88,35 @@ def sweep(
     )
 
 
+@click.command(
+    "tune",
+    cls=Command,
+    usage="AGENT ENV --trials N [--search KEY=LOW:HIGH[:log] | KEY=A,B,...]... [flags]",
+    lists=options.AGENT_HELP | options.ENV_HELP,
+    takes_agent_flags=True,
+    epilog="Run it again with the same --out to resume the study.",
+)
+@click.argument("agent")
+@click.argument("env")
+@options.whole_number("--trials", 1, "number of runs in the whole study", required=True)
+@click.option(
+    "--search",
+    metavar="KEY=RANGE",
+    multiple=True,
+    help="a setting, and LOW:HIGH, LOW:HIGH:log or A,B,...; repeat it for several (default: the agent's own)",
+)
+@click.option(
+    "--metric", metavar="NAME", help="eval_success or eval_info/KEY, to maximise in place of eval_return"
+)
+@options.whole_number("--jobs", 1, "number of parallel trials", default=1)
+@click.option("--out", metavar="DIR", help="the folder for the study (default: a new one under runs/)")
+@options.trust
+@options.run_settings()
+def tune(agent: str, env: str, search: Sequence[str], **settings: Any) -> None:
+    """Search for an agent's best settings with Optuna, and write them to best.toml."""
+    repertory.tune(agent, env, search=search, **options.given(settings))
+
+
 @click.command("check", cls=Command, usage="AGENT [flags]", lists=options.AGENT_HELP, takes_agent_flags=True)
 @click.argument("agent")
 @options.whole_number("--seed", 0, "the seed of each task's run", default=0)
@@ -63,20 +124,37 @@ def sweep(
     "--steps", 1, "steps on each task; raise it if the agent learns slowly (default: depends on the agent)"
 )
 def check(agent: str, **settings: Any) -> None:
-    """Train an agent on tiny tasks with known answers, and say which abilities it lacks."""
+    """Train an agent on tiny tasks with known answers, and report which checks it fails."""
     from repertory.workflows import check_agent
 
     if failed := check_agent.check(agent=agent, **options.given(settings)):
         raise RunFailed(f"The agent fails: {', '.join(failed)}. If it only learns slowly, raise --steps.")
 
 
-@click.command("doctor", cls=Command, usage="")
-def doctor() -> None:
-    """Say which launchers and devices work on this machine, and how to get the others."""
-    from repertory.workflows import doctor
+@click.command(
+    "serve",
+    cls=Command,
+    usage="AGENT ENV --port PORT [flags]",
+    lists=options.AGENT_HELP | options.ENV_HELP,
+    takes_agent_flags=True,
+)
+@options.trust
+@options.new_run
+def serve(agent: str, env: str, out: str | None, config: str | None, **settings: Any) -> None:
+    """Train with a port open for actors to join. If --out already holds this run, resume it."""
+    if settings["port"] is None and "port" not in settings_file.as_layer(config)[0]:
+        raise UsageError("Give the port that actors will join, with --port.")
+    from repertory.store import run_folder
 
-    if not doctor.diagnose():
-        raise RunFailed("JAX does not work here, so nothing can be trained.")
+    holds_this_run = out and run_folder.holds(Path(out).expanduser(), agent, env)
+    start: Any = repertory.resume if holds_this_run else repertory.train
+    start(agent=agent, env=env, out=out, config=config, **options.given(settings))
+
+
+def _require_launchpad(command: str) -> None:
+    launchpad = LAUNCHERS["launchpad"]
+    if not launchpad.is_installed():
+        raise UsageError(f"`{command}` {launchpad.requirement}.")
 
 
 @click.command(
@@ -97,17 +175,16 @@ def doctor() -> None:
     metavar="SECONDS",
     default="900",
     callback=options.converted_to(pydantic.PositiveFloat | None, "a number above 0, or none"),
-    help="how long to wait for a server that does not answer; none sets no limit (default: 900)",
+    help="how long to retry when the server does not answer; none sets no limit (default: 900)",
 )
 @click.option("--out", metavar="DIR", type=Path, help="keep the actors' logs in DIR/logs")
 def join(actors: int | None, env_kwargs: str | None, wrapper: Any, **arguments: Any) -> None:
     """Run actors for a `repertory serve` on another host."""
-    if not LAUNCHERS["launchpad"].is_installed():
-        raise UsageError(f"`join` {LAUNCHERS['launchpad'].requirement}.")
+    _require_launchpad("join")
     from repertory.launch.launchpad import joining
 
-    own = options.given({"actors": actors, "env_kwargs": env_kwargs, "wrapper": wrapper})
-    joining.join(**arguments, **own)
+    overrides = options.given({"actors": actors, "env_kwargs": env_kwargs, "wrapper": wrapper})
+    joining.join(**arguments, **overrides)
 
 
 @click.command("replay", cls=Command, usage="--port PORT [flags]")
@@ -118,91 +195,16 @@ def replay(text: str, key: str | None) -> None:
     port = fields.override(RunSettings(), {"port": text}).port
     if port is None:
         raise UsageError("Give a port.")
-    from repertory.launch.registry import LAUNCHERS
-
-    if not LAUNCHERS["launchpad"].is_installed():
-        raise UsageError(f"`replay` {LAUNCHERS['launchpad'].requirement}.")
+    _require_launchpad("replay")
     from repertory.launch.launchpad import replay_host
 
     replay_host.serve(port, key)
 
 
-@click.command(
-    "resume",
-    cls=Command,
-    usage="DIR [flags]",
-    lists=options.RUN_FOLDER_HELP,
-    takes_agent_flags=True,
-    epilog="Settings that are not given stay as in the run's config.toml. --agent.FIELD works too.",
-)
-@click.argument("out", metavar="DIR")
-@click.option("--agent", metavar="AGENT", help="your own agent's factory, if it cannot be found by name")
-@options.replacement_env
-@options.trust
-@options.run_settings(show_defaults=False)
-def resume(out: str, agent: str | None, env: str | None, config: str | None, **settings: Any) -> None:
-    """Continue a run from its last checkpoint."""
-    repertory.resume(out=out, agent=agent, env=env, config=config, **options.given(settings))
+@click.command("doctor", cls=Command, usage="")
+def doctor() -> None:
+    """List the launchers and devices that work on this machine, and how to install the others."""
+    from repertory.workflows import doctor
 
-
-@click.command(
-    "serve",
-    cls=Command,
-    usage="AGENT ENV --port PORT [flags]",
-    lists=options.AGENT_HELP | options.ENV_HELP,
-    takes_agent_flags=True,
-)
-@options.trust
-@options.new_run
-def serve(agent: str, env: str, out: str | None, config: str | None, **settings: Any) -> None:
-    """Train with a port open for actors to join. If --out already holds this run, resume it."""
-    if settings["port"] is None and "port" not in settings_file.as_layer(config)[0]:
-        raise UsageError("Give the port that actors will join, with --port.")
-    from repertory.store import run_folder
-
-    has_begun = out and run_folder.holds(Path(out).expanduser(), agent, env)
-    start: Any = repertory.resume if has_begun else repertory.train
-    start(agent=agent, env=env, out=out, config=config, **options.given(settings))
-
-
-@click.command(
-    "train",
-    cls=Command,
-    usage="AGENT ENV [flags]",
-    lists=options.AGENT_HELP | options.ENV_HELP,
-    takes_agent_flags=True,
-)
-@options.trust
-@options.new_run
-def train(agent: str, env: str, out: str | None, config: str | None, **settings: Any) -> None:
-    """Train an agent."""
-    repertory.train(agent=agent, env=env, out=out, config=config, **options.given(settings))
-
-
-@click.command(
-    "tune",
-    cls=Command,
-    usage="AGENT ENV --trials N [--search KEY=LOW:HIGH[:log] | KEY=A,B,...]... [flags]",
-    lists=options.AGENT_HELP | options.ENV_HELP,
-    takes_agent_flags=True,
-    epilog="Run it again with the same --out to go on with the study.",
-)
-@click.argument("agent")
-@click.argument("env")
-@options.whole_number("--trials", 1, "number of runs in the whole study", required=True)
-@click.option(
-    "--search",
-    metavar="KEY=RANGE",
-    multiple=True,
-    help="a setting, and LOW:HIGH, LOW:HIGH:log or A,B,...; repeat it for several (default: the agent's own)",
-)
-@click.option(
-    "--metric", metavar="NAME", help="eval_success or eval_info/KEY, to maximise in place of eval_return"
-)
-@options.whole_number("--jobs", 1, "number of trials at a time", default=1)
-@click.option("--out", metavar="DIR", help="the folder for the study (default: a new one under runs/)")
-@options.trust
-@options.run_settings()
-def tune(agent: str, env: str, search: Sequence[str], **settings: Any) -> None:
-    """Search for an agent's best settings with Optuna, and write them to best.toml."""
-    repertory.tune(agent, env, search=search, **options.given(settings))
+    if not doctor.diagnose():
+        raise RunFailed("JAX does not work here, so nothing can be trained.")

@@ -91,7 +91,7 @@ Schedule = Annotated[
 MaxGradNorm = Annotated[float | None, about("clip gradients to this global norm; none does not clip", gt=0)]
 """The global norm that gradients are clipped to, or None for no clipping."""
 TargetRate = Annotated[
-    float, about("fraction by which a target network moves toward the online one; 1 copies it", gt=0, le=1)
+    float, about("Polyak averaging rate (tau) of the target networks; 1 is a hard update", gt=0, le=1)
 ]
 """The Polyak averaging rate of a target network, for `Target.rate`."""
 TargetEvery = Annotated[int, about("updates between target network updates", ge=1, le=1_000_000_000)]
@@ -106,7 +106,7 @@ Rollouts = Annotated[int, about("rollouts in each update's batch", ge=1, le=100_
 """The number of rollouts in an on-policy batch, for `Queue.batch`."""
 Length = Annotated[int, about("environment steps in each rollout", ge=1, le=1_000_000)]
 """The number of steps in a rollout, for `Queue.length`."""
-GaeLambda = Annotated[float, about("trace decay (lambda) of the return estimates", ge=0, le=1)]
+GaeLambda = Annotated[float, about("lambda of the return estimates, as in GAE or V-trace", ge=0, le=1)]
 """The lambda of generalised advantage estimation, or of V-trace."""
 EntropyWeight = Annotated[
     float | None, about("weight of the entropy bonus; none is 0.01, or 0 for Box actions", ge=0)
@@ -130,9 +130,11 @@ RewardScale = Annotated[float, about("factor that multiplies every reward", gt=0
 """The factor by which a loss multiplies rewards."""
 NormaliseObservations = Annotated[bool, about("standardise floating-point observations")]
 """Whether the agent is wrapped in `normalise.normalise_observations`."""
-NStep = Annotated[int, about("rewards summed in a target before it bootstraps", ge=1, le=100_000)]
+NStep = Annotated[
+    int, about("the n of n-step returns: rewards summed before bootstrapping", ge=1, le=100_000)
+]
 """The n of n-step returns."""
-Prioritised = Annotated[bool, about("sample replay by TD error instead of uniformly")]
+Prioritised = Annotated[bool, about("prioritised replay: sample by TD error instead of uniformly")]
 """Whether replay is prioritised."""
 
 
@@ -155,7 +157,8 @@ class OptimiserConfig:
     momentum: Annotated[float, about("momentum of sgd, or beta1 of adam, adamw and radam", ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, about("weight decay of adamw", ge=0)] = 1e-2
     accumulate: Annotated[
-        int, about("gradients averaged into each optimiser step", ge=1, le=1_000_000_000)
+        int,
+        about("gradient accumulation: gradients averaged into each optimiser step", ge=1, le=1_000_000_000),
     ] = 1
 
 

@@ -1,4 +1,7 @@
-"""Validates values for the fields of a settings dataclass, whether they came as text or as Python objects."""
+"""Parses and validates the values of a settings dataclass, given as text or as Python objects.
+
+A field's annotation decides which notations its text may use, and pydantic validates the parsed value.
+"""
 
 import collections
 import contextlib
@@ -17,13 +20,16 @@ import pydantic
 
 from repertory.core.errors import UsageError, one_line, suggest
 
+T = TypeVar("T")
 
-def split_address(address: str) -> tuple[str, int]:
-    """The host and the port of `HOST:PORT`."""
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not (port.isdecimal() and 0 < int(port) < 2**16):
-        raise UsageError(f"The address should be HOST:PORT, not {address!r}.")
-    return host.strip("[]"), int(port)
+
+def hints(settings: Any) -> dict[str, Any]:
+    """The annotation of each field of a dataclass instance."""
+    try:
+        found = typing.get_type_hints(type(settings), include_extras=True)
+    except NameError as error:
+        raise UsageError(f"Cannot read the annotations of {type(settings).__name__}: {error}.") from error
+    return {field.name: found[field.name] for field in dataclasses.fields(settings) if field.init}
 
 
 def alternatives(hint: Any) -> list[Any]:
@@ -47,13 +53,13 @@ def is_kind_of(hint: Any, *classes: type) -> bool:
     return isinstance(base, type) and issubclass(base, classes)
 
 
-def has_validator(hint: Any) -> bool:
+def _has_validator(hint: Any) -> bool:
     """Whether an annotation, or a member of its union, carries something like pydantic's BeforeValidator."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         is_validator = (hasattr(note, "__get_pydantic_core_schema__") for note in arguments[1:])
-        return any(is_validator) or has_validator(arguments[0])
-    return origin in (typing.Union, types.UnionType) and any(map(has_validator, arguments))
+        return any(is_validator) or _has_validator(arguments[0])
+    return origin in (typing.Union, types.UnionType) and any(map(_has_validator, arguments))
 
 
 # A notation turns text into a value for pydantic to validate, or raises ValueError.
@@ -85,7 +91,7 @@ _BY_TYPE: dict[tuple[type, ...], tuple[Notation, ...]] = {
 
 def _notations(hint: Any) -> set[Notation]:
     """A type that is not in the table, or that has a validator of the user's, may use any notation."""
-    if has_validator(hint):
+    if _has_validator(hint):
         return set(_ALL)
     found: set[Notation] = set()
     for member in alternatives(hint):
@@ -100,7 +106,7 @@ def _notations(hint: Any) -> set[Notation]:
 
 
 def text_candidates(hint: Any, value: Any) -> list[Any]:
-    """`value` in each notation that the annotation allows, in order of precedence. It is never empty."""
+    """Parses `value` in each notation that the annotation allows. Returns one or more results, best first."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         number = int(value) if isinstance(value, numbers.Integral) else float(value)  # It may be NumPy's.
         return [number, [number]] if _commas in _notations(hint) else [number]  # As in `hidden = 64`.
@@ -114,20 +120,8 @@ def text_candidates(hint: Any, value: Any) -> list[Any]:
     return parsed or [value]
 
 
-T = TypeVar("T")
-
-
-def hints(settings: Any) -> dict[str, Any]:
-    """The annotation of each field of a dataclass instance."""
-    try:
-        found = typing.get_type_hints(type(settings), include_extras=True)
-    except NameError as error:
-        raise UsageError(f"Cannot read the annotations of {type(settings).__name__}: {error}.") from error
-    return {field.name: found[field.name] for field in dataclasses.fields(settings) if field.init}
-
-
 def spell(value: Any) -> str:
-    """A value as it is typed on the command line."""
+    """Formats a value as it would be typed on the command line."""
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
@@ -172,3 +166,11 @@ def override(settings: T, values: Mapping[str, Any], prefix: str = "", where: st
         return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
     except Exception as error:  # The dataclass's own __post_init__ may raise anything.
         raise UsageError(f"{where}The settings were refused. {one_line(error)}") from error
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Parses a setting of the form `HOST:PORT` into its host and port."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise UsageError(f"The address should be HOST:PORT, not {address!r}.")
+    return host.strip("[]"), int(port)

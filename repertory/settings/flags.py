@@ -20,7 +20,7 @@ class Listed:
     Attributes:
         group: the heading above the flag.
         value_name: a name for the value, where the one derived from its type would say too little.
-        default: what the run does when the field is left at None.
+        default: describes the value that the run derives when the field is None.
         repeats: whether the flag is given once for each of the field's values.
     """
 
@@ -64,15 +64,15 @@ def describe(settings: Any, prefix: str = "") -> list[Flag]:
     for name, hint in fields.hints(settings).items():
         default, notes = getattr(settings, name), fields.metadata(hint)
         listed = next((note for note in notes if isinstance(note, Listed)), Listed())
-        is_switch, worked_out = isinstance(default, bool), listed.default if default is None else ""
-        value_name = listed.value_name or _value_name(hint, show_none=not worked_out)
+        is_switch, derived_default = isinstance(default, bool), listed.default if default is None else ""
+        value_name = listed.value_name or _value_name(hint, show_none=not derived_default)
         flags.append(
             Flag(
                 setting=prefix + name,
                 flag=f"--{prefix}{name.replace('_', '-')}",
                 group=listed.group,
                 value_name=f"[{value_name}]" if is_switch else value_name,
-                default=worked_out or _as_typed(None if listed.repeats and not default else default),
+                default=derived_default or _as_typed(None if listed.repeats and not default else default),
                 help=" ".join(filter(None, (getattr(note, "description", None) for note in notes))),
                 is_switch=is_switch,
                 repeats=listed.repeats,

@@ -12,7 +12,7 @@ from repertory.settings.flags import Listed
 
 _TRAINING, _EVALUATION, _DATASETS = "Training", "Evaluation", "Datasets"
 _RECOVERY, _HARDWARE, _DEBUGGING = "Checkpoints and restarts", "Processes and devices", "Debugging"
-_RULES, _GAMES = "How agents see the environment", "Games of several agents"
+_SPACES, _GAMES = "Observations and actions", "Multi-agent environments"
 MOST_ENVS = 100_000
 DEFAULT_KEY = "~/.config/repertory/key, made at first use"
 
@@ -30,8 +30,8 @@ def _path_as_text(value: Any) -> Any:
 class RunSettings:
     """Each field is a flag, a keyword of `train` and a key of a settings file.
 
-    Where a field's `Listed` gives a `default`, None means that the run works the value out, mostly in
-    `runs/defaults.py`. The help and the manual show that text in place of "none".
+    Where a field's `Listed` gives a `default`, None means that the run derives the value, mostly in
+    `workflows/defaults.py`. The help and the manual show that text in place of "none".
     """
 
     steps: Annotated[
@@ -44,9 +44,7 @@ class RunSettings:
     ] = 0
     launcher: Annotated[
         Literal["launchpad", "inline", "processes", "ray", "compiled"] | None,
-        about(
-            "what starts the run's processes; inline runs everything in one, and compiled as one XLA program"
-        ),
+        about("how the run is distributed; inline is one process, and compiled is one XLA program"),
         Listed(
             _HARDWARE,
             default="compiled for a JAX environment; else launchpad if it is installed; else inline, "
@@ -55,7 +53,7 @@ class RunSettings:
     ] = None
     inference: Annotated[
         Literal["actors", "learner"] | None,
-        about("where the policy runs; learner acts for all actors on its device, and needs processes"),
+        about("where the policy runs; learner batches all actors on its device, under --launcher processes"),
         Listed(_HARDWARE, default="learner under processes with an accelerator and images, else actors"),
     ] = None
     actors: Annotated[
@@ -85,44 +83,45 @@ class RunSettings:
     ] = None
     action_masks: Annotated[
         bool | None,
-        about("honour the environment's action masks"),
-        Listed(_RULES, default="true if its first reset or step gives one"),
+        about("apply the environment's action masks"),
+        Listed(_SPACES, default="true if the first reset or step gives a mask"),
     ] = None
     scale_images: Annotated[
         bool | None,
-        about("have the built-in networks scale an image of floats from 0 to 255 as they do bytes"),
-        Listed(_RULES, default="true, unless its first values show that it is scaled already"),
+        about("divide float images with bounds 0 and 255 by 255 in the built-in networks, as for uint8"),
+        Listed(_SPACES, default="true, unless the first observations are already scaled"),
     ] = None
     explore_near_zero: Annotated[
         bool | None,
         about("where action bounds are +/-100 or wider, policy-gradient agents start exploring at scale 1"),
-        Listed(_RULES, default="true, unless the run has a dataset"),
+        Listed(_SPACES, default="true, unless the run has a dataset"),
     ] = None
     add_normaliser: Annotated[
         bool | None,
         about("standardise observations for an agent that does not do so itself"),
-        Listed(_RULES, default="true if the run of --init-from did"),
+        Listed(_SPACES, default="true if the source run of --init-from standardised them"),
     ] = None
     groups: Annotated[
         Literal["spaces", "names", "each"] | dict[str, list[str | int]],
         about(
-            "which agents share a policy: those with the same spaces, also the same name, none, or as listed"
+            "parameter sharing. spaces: agents with equal spaces; names: with an equal name prefix too; "
+            "each: no sharing; JSON: explicit groups"
         ),
         Listed(_GAMES, "spaces|names|each|JSON"),
     ] = "spaces"
     self_play: Annotated[
         bool,
-        about("in a game of two players, train against the policy and its earlier versions"),
+        about("in a two-player game, train against the current policy and its past versions"),
         Listed(_GAMES),
     ] = False
     self_play_pool: Annotated[
         int,
-        about("number of earlier versions that are kept, from all over the run", ge=1, le=256),
+        about("number of past policies in the opponent pool, spread evenly over the run", ge=1, le=256),
         Listed(_GAMES),
     ] = 8
     self_play_latest: Annotated[
         float,
-        about("share of games against the present policy; the others are against the pool", ge=0, le=1),
+        about("fraction of games against the current policy; the rest are against the pool", ge=0, le=1),
         Listed(_GAMES, "FRACTION"),
     ] = 0.5
     stop_at_return: Annotated[
@@ -179,7 +178,7 @@ class RunSettings:
     keep_checkpoints: Annotated[int, about("number of checkpoints to keep", ge=1), Listed(_RECOVERY)] = 3
     stall_timeout: Annotated[
         float | None,
-        about("seconds that a process may go without progress; none sets no limit", gt=0),
+        about("seconds without progress before a process counts as stalled; none sets no limit", gt=0),
         Listed(_RECOVERY, "SECONDS"),
     ] = 300.0
     max_restarts: Annotated[
@@ -195,23 +194,23 @@ class RunSettings:
     ] = None
     precision: Annotated[
         Literal["float32", "bfloat16"],
-        about("the floating-point type in which the learner computes its wide layers"),
+        about("compute dtype of the learner's convolutions and wide linear layers"),
         Listed(_HARDWARE),
     ] = "float32"
     port: Annotated[
         int | None,
-        about("the replay server's port, at which hosts that have the key can join", ge=1, le=65535),
+        about("the replay server's port, for remote actors that have the key", ge=1, le=65535),
         Listed(_HARDWARE, "PORT"),
     ] = None
     key: Annotated[
         str | None,
         pydantic.BeforeValidator(_path_as_text),
-        about("the key file that other hosts need a copy of; it needs a port"),
+        about("the key file that authenticates hosts, each of which needs a copy; requires --port"),
         Listed(_HARDWARE, "FILE", default=DEFAULT_KEY),
     ] = None
     replay_host: Annotated[
         str | None,
-        about("a host that runs `repertory replay` and holds the replay buffer; it needs a port"),
+        about("a host that runs `repertory replay` and holds the replay buffer; requires --port"),
         Listed(_HARDWARE, "HOST"),
     ] = None
     ray_address: Annotated[

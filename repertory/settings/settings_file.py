@@ -110,7 +110,7 @@ def apply_layer(
 
 
 def as_layer(config: Any) -> tuple[Mapping[str, Any], str]:
-    """Reads `config`, which is a file, a dict or None. Returns its values and the `where` for `apply`."""
+    """Reads `config`, which is a file, a dict or None. Returns `apply_layer`'s `layer` and `where`."""
     if isinstance(config, str | os.PathLike):
         return read_file(config), f"{config}: "
     if not (config is None or isinstance(config, Mapping)):
