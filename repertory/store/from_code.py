@@ -6,10 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from gymnasium import spaces
 
-from repertory.core import spaces as nested
 from repertory.core.agent import Agent, Context
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
@@ -39,19 +36,6 @@ class Rebuilt(NamedTuple):
     carry: Tree
     init: Callable[[Array], Tree]
     own_part: Callable[[Tree], Tree]
-
-
-def _samples(space: Any, count: int, random: np.random.Generator) -> np.ndarray:
-    """Values of one field. In a Box of floats with wide bounds they are near 0, as real ones tend to be."""
-    space.seed(int(random.integers(2**31)))
-    if isinstance(space, spaces.Box) and space.low.dtype.kind == "f" and not np.all(space.high <= 255):
-        return np.clip(random.normal(size=(count, *space.shape)), space.low, space.high).astype(space.dtype)
-    return np.array([space.sample() for _ in range(count)])
-
-
-def random_fields(space: Any, count: int, random: np.random.Generator) -> list[np.ndarray]:
-    """Observations on which to compare a rebuilt policy with the saved one, as an array for each field."""
-    return [_samples(leaf, count, random) for _, leaf in nested.leaves(space)]
 
 
 def _for_player(agent: Agent, roster: Roster, player: str) -> Agent:

@@ -18,7 +18,7 @@ from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.maths import distrax
 from repertory.runtime import machine, seeds, trees
-from repertory.store import checkpoint, from_code
+from repertory.store import checkpoint, deployed_policy, from_code
 from repertory.store.saved_policy import SavedPolicy
 
 
@@ -30,7 +30,6 @@ def checkpoint_beside(policy: Path) -> Path | None:
     return found[0] if found else None
 
 
-_COMPARED, _NEAR_TIES = 256, 2
 _NEEDS_CHECKPOINT = "Only a run's last policy has a checkpoint beside it, which holds the other networks."
 
 
@@ -71,12 +70,13 @@ class LoadedAgent:
             folder = checkpoint_beside(saved.folder)
             state = folder and checkpoint.read_state(folder, shapes, ignored=(trees.TRUST_REGION,))
             self._state = folder and built.own_part(state)
+            if agent is not None:
+                deployed = deployed_policy.from_agent(saved, built)
+                deployed.check(jax.jit(deployed), "This is not the agent that was saved")
         self._scales_rewards = not all(map(normalise.is_for_observations, normalise.normalisers(shapes)))
         self._compiled = functools.cache(
             lambda read, episode: jax.jit(functools.partial(self._read, read, episode))
         )
-        if agent is not None:
-            self._check_acts_as_saved()
 
     def q_values(
         self, observation: Any, action: Any = None, *, mask: Any = None, episode: bool = False
@@ -95,21 +95,6 @@ class LoadedAgent:
     def action_probabilities(self, observation: Any, *, mask: Any = None, episode: bool = False) -> Any:
         """The probability of each Discrete action, or for several choices, a row for each choice."""
         return self._call(self._probabilities, observation, None, mask, episode)
-
-    def _check_acts_as_saved(self) -> None:
-        """Code that has changed since the run may still have parameters of the same shapes."""
-        saved, space = self._saved, self.observation_space
-        fields = from_code.random_fields(space, _COMPARED, np.random.default_rng(0))
-        fields = saved.observations.convert(nested.nest(space, fields), (_COMPARED,))
-        with machine.accelerators_hidden():
-            act = self._compiled(lambda step, *_: step.greedy, False)
-            actions = act(self._state, self._built.params, saved.observations.nest(fields), None)
-        is_same = np.isclose(actions, saved.act(fields, np.ones(_COMPARED, bool)), 1e-3, 1e-3)
-        if (wrong := np.sum(~is_same.reshape(_COMPARED, -1).all(axis=1))) > _NEAR_TIES:
-            raise UsageError(
-                f"This agent and the saved policy act differently on {wrong} of {_COMPARED} observations. "
-                "Has the agent's code changed since it was trained?"
-            )
 
     def _call(
         self, read: Callable[..., Array], observation: Any, action: Any, mask: Any, episode: bool

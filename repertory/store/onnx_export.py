@@ -19,15 +19,16 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from repertory.acting import policy_step
-from repertory.core import spaces
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array
 from repertory.core.errors import UsageError, one_line
-from repertory.store import from_code
+from repertory.store import deployed_policy, from_code
+from repertory.store.deployed_policy import DeployedPolicy
 from repertory.store.saved_policy import SavedPolicy
 from repertory.version import VERSION
 
+FORMAT = 1
+MEMORY, NEXT_MEMORY = "memory", "next_memory"
 # The parameter that holds the body of each kind of nested call.
 _BODIES = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 _BODIES |= {"custom_vjp_call": "call_jaxpr"}
@@ -64,6 +65,10 @@ def _max_pool(x: Any, params: Any, shape: Sequence[int]) -> Any:
     return x
 
 
+def _is_dilated(params: Any) -> bool:
+    return max(*params["base_dilation"], *params["window_dilation"]) > 1
+
+
 def _apply(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
     primitive, params = equation.primitive, equation.params
     if primitive.name in _BODIES:
@@ -73,9 +78,7 @@ def _apply(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         return _scan_of_one_step(equation, inputs)
     if primitive.name == "cummax" and inputs[0].shape[params["axis"]] == 1:
         return inputs
-    if primitive.name == "reduce_window_max" and {*params["base_dilation"], *params["window_dilation"]} == {
-        1
-    }:
+    if primitive.name == "reduce_window_max" and not _is_dilated(params):
         return [_max_pool(inputs[0], params, equation.outvars[0].aval.shape)]
     results = primitive.bind(*inputs, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
@@ -94,16 +97,11 @@ def _run(jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Any]) -> list
 
 def simplified(function: Callable[..., list[Any]], *shapes: Any) -> Callable[..., list[Any]]:
     """The same function from arrays of these shapes to a list of arrays."""
-    nested = jax.make_jaxpr(function)(*shapes)
+    traced = jax.make_jaxpr(function)(*shapes)
     with jax.ensure_compile_time_eval():
-        flat = jax.make_jaxpr(lambda *arguments: _run(nested.jaxpr, nested.consts, arguments))(*shapes)
+        flat = jax.make_jaxpr(lambda *arguments: _run(traced.jaxpr, traced.consts, arguments))(*shapes)
     needed, _ = partial_eval.dce_jaxpr(flat.jaxpr, [True] * len(flat.out_avals), instantiate=True)
     return lambda *arguments: _run(needed, flat.consts, arguments)
-
-
-FORMAT = 1
-MEMORY, NEXT_MEMORY = "memory", "next_memory"
-_TRIED_STEPS, _TRIED_SIZES, _TOLERANCE = 3, (1, 64), 1e-4
 
 
 class Port(NamedTuple):
@@ -131,21 +129,20 @@ class _Interface:
         fields: the input for each field of the policy's observation space, in that space's order.
     """
 
-    def __init__(self, policy: SavedPolicy, carry: Any) -> None:
+    def __init__(self, policy: SavedPolicy, deployed: DeployedPolicy) -> None:
         leaves = list(nested.leaves(policy.observation_space))
-        is_mask = [path == (spaces.MASK_KEY,) for path, _ in leaves]
+        is_mask = [path == (nested.MASK_KEY,) for path, _ in leaves]
         self.fields = [
             _port(path if mask else path[policy.takes_mask :], leaf, "observation")
             for (path, leaf), mask in zip(leaves, is_mask, strict=True)
         ]
         self.inputs = [self.fields[i] for i in np.argsort(is_mask, kind="stable")]
         self.outputs = [
-            _port((*("action",), *path), leaf, "") for path, leaf in nested.leaves(policy.action_space)
+            _port(("action", *path), leaf, "") for path, leaf in nested.leaves(policy.action_space)
         ]
         if policy.remembers:
-            size = 1 + sum(leaf.size for leaf in jax.tree.leaves(carry))
-            self.inputs.append(Port(MEMORY, (size,), np.dtype(np.float32)))
-            self.outputs.append(Port(NEXT_MEMORY, (size,), np.dtype(np.float32)))
+            self.inputs.append(Port(MEMORY, (deployed.memory_size,), deployed.memory_dtype))
+            self.outputs.append(self.inputs[-1]._replace(name=NEXT_MEMORY))
         while taken := {each.name for each in self.outputs} & {each.name for each in self.inputs}:
             self.outputs = [
                 each._replace(name=f"next_{each.name}") if each.name in taken else each
@@ -156,44 +153,13 @@ class _Interface:
             raise UsageError(f"Two of the graph's inputs would have the same name: {names}. Rename the key.")
 
 
-def _act_once(
-    policy: SavedPolicy, built: from_code.Rebuilt, interface: _Interface
-) -> Callable[..., list[Array]]:
-    """The graph for one observation. The memory's first number is 1, so that zeros can start an episode."""
-    shapes, structure = jax.tree.flatten(built.carry)
-    spaces_of = zip(
-        nested.leaves(policy.observation_space), nested.leaves(policy.observations.seen), strict=True
-    )
-    conversions = [(getattr(own, "start", 0), seen.dtype) for (_, own), (_, seen) in spaces_of]
+def _act_once(deployed: DeployedPolicy, interface: _Interface) -> Callable[..., list[Array]]:
+    """The graph for one observation."""
 
     def act(*arrays: Array) -> list[Array]:
         given = {port.name: array[None] for port, array in zip(interface.inputs, arrays, strict=True)}
-        fields = [
-            (given[port.name] - start if np.any(start) else given[port.name]).astype(dtype)
-            for port, (start, dtype) in zip(interface.fields, conversions, strict=True)
-        ]
-        carry, first = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in shapes], jnp.ones(1, bool)
-        if policy.remembers:
-            flag, *parts = jnp.split(arrays[-1], np.cumsum([1, *(leaf.size for leaf in shapes)])[:-1])
-            carry = [
-                part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in zip(parts, shapes, strict=True)
-            ]
-            first = flag == 0
-        obs, context = policy.observations.nest(fields), policy_step.trained_context(greedy=True)
-        acted = policy_step.step(
-            built.agent.policy,
-            built.params,
-            jax.tree.unflatten(structure, carry),
-            obs,
-            first,
-            context,
-            np.zeros(2, np.uint32),
-        )
-        outputs = [leaf[0] for leaf in jax.tree.leaves(policy.actions.decode(acted.action))]
-        if policy.remembers:
-            flat = [leaf.ravel().astype(jnp.float32) for leaf in jax.tree.leaves(acted.carry)]
-            outputs.append(jnp.concatenate([jnp.ones(1, jnp.float32), *flat]))
-        return outputs
+        fields = [given.pop(port.name) for port in interface.fields]
+        return [leaf[0] for leaf in jax.tree.leaves(deployed(fields, given.get(MEMORY)))]
 
     return act
 
@@ -233,42 +199,18 @@ def _refusing(step: str) -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _differences(data: bytes, policy: SavedPolicy, interface: _Interface) -> Iterator[np.ndarray]:
-    """For each random observation: how far apart the two actions are, as a share of their range."""
+def _in_onnx_runtime(data: bytes, policy: SavedPolicy, interface: _Interface) -> Callable[..., Any]:
+    """The file as a function with a DeployedPolicy's arguments and results."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
-    random, own = np.random.default_rng(0), policy.observation_space
-    for count in _TRIED_SIZES:
-        memory = (
-            {MEMORY: np.zeros((count, *interface.inputs[-1].shape), np.float32)} if policy.remembers else {}
-        )
-        for step in range(_TRIED_STEPS):
-            fields = from_code.random_fields(own, count, random)
-            feed = {
-                port.name: each.astype(port.dtype)
-                for port, each in zip(interface.fields, fields, strict=True)
-            }
-            outputs = session.run(None, feed | memory)
-            memory = {MEMORY: outputs.pop()} if policy.remembers else {}
-            seen = policy.observations.convert(nested.nest(own, fields), (count,))
-            wanted = policy.actions.encode(policy.actions.decode(policy.act(seen, np.full(count, step == 0))))
-            error = policy.actions.encode(nested.nest(policy.action_space, outputs)) - 1.0 * wanted
-            yield (
-                np.abs(error / np.maximum(2, np.abs(wanted) * (wanted.dtype.kind == "f")))
-                .reshape(count, -1)
-                .max(1)
-            )
 
+    def run(fields: list[np.ndarray], memory: np.ndarray | None) -> Any:
+        feed = {port.name: each for port, each in zip(interface.fields, fields, strict=True)}
+        outputs = session.run(None, feed if memory is None else {**feed, MEMORY: memory})
+        return nested.nest(policy.action_space, outputs), None if memory is None else outputs[-1]
 
-def _check(data: bytes, policy: SavedPolicy, interface: _Interface) -> None:
-    """Rounding may turn a near tie between two choices, so a rare difference is allowed there."""
-    errors = np.concatenate(list(_differences(data, policy, interface)))
-    if (wrong := np.sum(~(errors <= _TOLERANCE))) > 2 * bool(policy.actions.choices):
-        raise UsageError(
-            f"The policy cannot be exported to ONNX: the file's actions differ for {wrong} of {len(errors)} "
-            "observations. Has the agent's code changed since it was trained? A .jax file can hold it."
-        )
+    return run
 
 
 def _shapes(ports: Sequence[Port], *batch: Any) -> list[Any]:
@@ -283,9 +225,10 @@ def convert(policy: SavedPolicy, agent: Any) -> tuple[bytes, str]:
             "It also exports a run that was trained on Python 3.10."
         )
     built = from_code.rebuild(policy, agent, "ONNX is made from the agent's code")
-    interface = _Interface(policy, built.carry)
+    deployed = deployed_policy.from_agent(policy, built, np.float32)
+    interface = _Interface(policy, deployed)
     with _refusing("tracing it"):
-        act = simplified(_act_once(policy, built, interface), *_shapes(interface.inputs))
+        act = simplified(_act_once(deployed, interface), *_shapes(interface.inputs))
     with _refusing("jax2onnx"):
         import jax2onnx
         from onnx import helper
@@ -296,7 +239,8 @@ def convert(policy: SavedPolicy, agent: Any) -> tuple[bytes, str]:
     _with_own_dtypes(model, interface)
     helper.set_model_props(model, {"repertory_format": str(FORMAT), "repertory_version": VERSION})
     with _refusing("ONNX Runtime"):
-        _check(data := model.SerializeToString(), policy, interface)
+        run = _in_onnx_runtime(data := model.SerializeToString(), policy, interface)
+        deployed.check(run, "The policy cannot be exported to ONNX, though a .jax file can hold it")
     inputs, outputs = (
         ", ".join(port.name for port in each) for each in (interface.inputs, interface.outputs)
     )
