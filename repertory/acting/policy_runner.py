@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from repertory.acting import policy_step
-from repertory.acting.runner import StepRows
 from repertory.core.agent import Context, Policy
 from repertory.core.chunk import Array, Chunk, Tree
+from repertory.data.items import StepRows
 from repertory.envs.batch import FIRST, PAUSED
 from repertory.runtime import devices
 from repertory.runtime.trees import where_rows

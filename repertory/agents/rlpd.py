@@ -25,6 +25,8 @@ __all__ = ["Config", "add_on"]
 class Config:
     """RLPD's settings. They are listed beside the wrapped agent's own."""
 
+    reads_dataset = True
+
     prior_share: Annotated[float, about("fraction of each batch that is from the dataset", gt=0, lt=1)] = 0.5
 
 

@@ -59,6 +59,8 @@ _TERMINATION_RATE_DECAY = 0.99
 class AdversarialConfig:
     """The settings of an adversarial imitation add-on. They are listed beside the wrapped agent's own."""
 
+    reads_dataset = True
+
     reward_form: RewardForm = "positive"
     discriminator_hidden: common.Hidden = (64, 64)
     discriminator_learning_rate: common.LearningRate = 1e-3

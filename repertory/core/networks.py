@@ -14,6 +14,7 @@ from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import NetworkConfig
 from repertory.core.distributions import MixedPolicy, forbid, within_mask
 from repertory.core.encoders import features
+from repertory.core.errors import UsageError
 from repertory.core.maths import distrax
 from repertory.core.spaces import CRITIC_KEY, MixedActions
 
@@ -82,6 +83,8 @@ def body(config: NetworkConfig, space: spaces.Space, obs: Tree) -> Array:
 def split_state(space: spaces.Space, obs: Tree) -> tuple[Tree, Tree]:
     """N observations as the part that a policy may see, and the state for its critic, which may be None."""
     if not (isinstance(space, spaces.Dict) and CRITIC_KEY in space.spaces):
+        if isinstance(obs, dict) and CRITIC_KEY in obs:
+            raise UsageError("Call task.require_state() before you read task.observation_space.")
         return obs, None
     own = {key: value for key, value in obs.items() if key != CRITIC_KEY}
     return own["observation"] if own.keys() == {"observation"} else own, obs[CRITIC_KEY]

@@ -13,7 +13,7 @@ from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.encoders import float_images_already_scaled
 from repertory.core.errors import UsageError
 from repertory.core.returns import real_mean
-from repertory.core.sources import RUNNING_RETURN, Replay
+from repertory.core.sources import RUNNING_RETURN, Replay, next_running_return
 from repertory.core.spaces import MASK_KEY, is_float_image, leaves
 from repertory.core.task import Task
 
@@ -152,7 +152,7 @@ def normalise_returns(agent: Agent, discount: float) -> Agent:
 
     def accumulate(total: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         reward, first = step
-        total = jnp.where(first, 0.0, discount * total) + reward
+        total = next_running_return(total, first, reward, discount)
         return total, total
 
     def update(

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
+from repertory.core.chunk import Array
 from repertory.core.errors import UsageError
 
 if TYPE_CHECKING:  # It imports Gymnasium, which `--help` does without.
@@ -12,6 +13,11 @@ __all__ = ["RUNNING_RETURN", "Dataset", "Priority", "Queue", "Replay", "Source",
 
 RUNNING_RETURN = "running_return"
 """The key in a Chunk's extras of G_t = discount * G_{t-1} + r_t, which starts from zero in each episode."""
+
+
+def next_running_return(previous: Array, first: Array, reward: Array, discount: float) -> Array:
+    """One step of `RUNNING_RETURN`, for numbers, NumPy's arrays and JAX's alike."""
+    return discount * previous * (first == 0) + reward
 
 
 def _at_least(source: object, **floors: int) -> None:

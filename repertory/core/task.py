@@ -1,6 +1,8 @@
 """What an agent's factory is told about the environment."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ from gymnasium import spaces
 
 from repertory.core.chunk import Tree
 from repertory.core.errors import SpaceError, UsageError
-from repertory.core.spaces import GOAL_KEYS, MixedActions, describe, goal_spaces, map_space
+from repertory.core.spaces import GOAL_KEYS, MixedActions, choice_sizes, describe, goal_spaces, map_space
 
 
 class NoGoals(UsageError):
@@ -18,13 +20,14 @@ class NoGoals(UsageError):
 __all__ = ["MixedActions", "Task"]
 
 
-class NeedsState(UsageError):
-    """Has the launcher build the agent again, for observations that have the game's state."""
+_MOST_COMBINATIONS = 10_000
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class Task:
     """The environment's spaces as agents see them.
+
+    `require_actions` and `require_state` may change the spaces, so call them before you read those.
 
     Attributes:
         observation_space: a Gymnasium space. Floats are float32, and discrete values count from 0.
@@ -38,7 +41,9 @@ class Task:
         action_masks: whether a mask in the observation is to be honoured.
         combined_choices: if each Discrete action stands for a combination of several choices, their sizes.
         goal_functions: which of `compute_reward` and `compute_terminated` the environment has.
-        offers_state: whether `require_state` would add a game's state to the observations.
+        with_state: gives the observation space that `require_state` would change to, if it would.
+        can_combine: whether `require_actions` may turn the parts of the actions into one Discrete.
+        requests: which of those two changes the factory has asked for.
     """
 
     observation_space: Any
@@ -49,7 +54,14 @@ class Task:
     action_masks: bool = True
     combined_choices: tuple[int, ...] = ()
     goal_functions: tuple[str, ...] = ()
-    offers_state: bool = False
+    with_state: Callable[[], Any] | None = dataclasses.field(default=None, repr=False)
+    can_combine: bool = dataclasses.field(default=False, repr=False)
+    requests: set[str] = dataclasses.field(default_factory=set, repr=False)
+
+    @property
+    def offers_state(self) -> bool:
+        """Whether `require_state` would add a game's state to the observations."""
+        return self.with_state is not None
 
     @property
     def observation(self) -> Tree:
@@ -62,21 +74,39 @@ class Task:
         return np.zeros((1, *self.action_space.shape), self.action_space.dtype)
 
     def require_actions(self, *kinds: type[spaces.Space], bounded: bool = False) -> None:
-        """Raises SpaceError unless the actions are of one of `kinds`. `bounded` requires a finite Box."""
-        space = self.action_space
-        if not isinstance(space, kinds):
-            raise SpaceError(f"it needs {' or '.join(kind.__name__ for kind in kinds)} actions")
-        if bounded and isinstance(space, spaces.Box) and not space.is_bounded():
-            raise SpaceError("it needs a Box with finite bounds, not an unbounded one")
+        """Raises SpaceError unless the actions are of one of `kinds`. `bounded` requires a finite Box.
+
+        For an agent that needs Discrete actions, the choices of a Dict or a Tuple become one Discrete of all
+        their combinations.
+        """
+        space, needs = self.action_space, f"it needs {' or '.join(kind.__name__ for kind in kinds)} actions"
+        if isinstance(space, kinds):
+            if bounded and isinstance(space, spaces.Box) and not space.is_bounded():
+                raise SpaceError("it needs a Box with finite bounds, not an unbounded one")
+        elif not (self.can_combine and issubclass(spaces.Discrete, kinds)):
+            raise SpaceError(needs)
+        elif (count := math.prod(choice_sizes(space))) > _MOST_COMBINATIONS:
+            raise SpaceError(
+                f"{needs}, and the parts have {count:,} combinations, "
+                f"where the limit is {_MOST_COMBINATIONS:,}"
+            )
+        else:
+            self.action_space, self.combined_choices = (
+                spaces.Discrete(count, dtype=np.int32),
+                choice_sizes(space),
+            )
+            self.can_combine = False
+            self.requests.add("combinations")
 
     def require_state(self) -> None:
-        """Asks for a game's state, for a critic. The factory is then called again, with it in the spaces.
+        """Adds a game's state to the observations, for a critic.
 
         It is the game's `state()`, or else all agents' observations. `networks.split_state` takes it out of
         an observation, and saved policies do without it. With only one agent, this does nothing.
         """
-        if self.offers_state:
-            raise NeedsState("The agent needs the game's state.")
+        if self.with_state:
+            self.observation_space, self.with_state = self.with_state(), None
+            self.requests.add("state")
 
     def require_goals(self) -> None:
         """Raises UsageError, with what is missing, unless the environment has Gymnasium-Robotics' goals."""

@@ -13,8 +13,18 @@ import numpy as np
 
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.data.items import ItemGeometry, ItemRecord
-from repertory.envs import frame_stack
 from repertory.runtime.trees import named_leaves
+
+
+def _restack(frames: Array, first: Array, start: Array, size: int) -> Array:
+    """Rebuilds the stacks of `size` rows of one item, from row `start`. Each frame is stored once.
+
+    At the start of an episode, the stack is padded with the episode's first frame.
+    """
+    depth, rows = len(frames) - len(first) + 1, jnp.arange(len(first))
+    oldest = jax.lax.cummax(jnp.where(first, rows + depth - 1, 0))
+    picks = jnp.maximum(rows[:, None] + jnp.arange(depth), oldest[:, None])
+    return frames[jax.lax.dynamic_slice_in_dim(picks, start, size)]
 
 
 class ItemLayout:
@@ -78,9 +88,7 @@ class ItemLayout:
         start = index * geometry.stride
         first = cut(items.first, start, length + 1)
         if self.stacked:
-            obs = jax.vmap(functools.partial(frame_stack.restack, size=length + 1))(
-                items.obs, items.first, start
-            )
+            obs = jax.vmap(functools.partial(_restack, size=length + 1))(items.obs, items.first, start)
         else:
             obs = cut(items.obs, start, length + 1)
         action, reward, terminal, extras = cut(

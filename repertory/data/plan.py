@@ -1,15 +1,15 @@
 """Flow control: derives the items' geometry and the rate limiter from an agent's source and a run's size."""
 
 import dataclasses
+import functools
 import math
 import sys
 
 from repertory.core.errors import UsageError
-from repertory.core.hindsight import Hindsight
 from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
+from repertory.data import transforms
 from repertory.data.items import ItemGeometry
 from repertory.data.replay.service import Table
-from repertory.envs.roster import Roster
 
 _OFFLINE_PACK = 16
 
@@ -22,14 +22,16 @@ class Plan:
 
     Attributes:
         envs_per_actor: in a game, it counts each agent of each copy, since each has rows of its own.
-        roster: the agents of a game, or None for an environment with only one.
+        agents_per_env: the streams of each copy.
+        learned_share: the share of the agents' turns that give rows, at least. An opponent's give none.
     """
 
     source: Source
     steps: int
     actors: int
     envs_per_actor: int
-    roster: Roster | None = None
+    agents_per_env: int = 1
+    learned_share: float = 1.0
 
     def __post_init__(self) -> None:
         if isinstance(self.source, Replay) and self.source.capacity // self.advance < self.warmup_items:
@@ -65,14 +67,14 @@ class Plan:
         """Rows that an item holds."""
         return self.geometry.span
 
-    @property
+    @functools.cached_property
     def geometry(self) -> ItemGeometry:
         return ItemGeometry(self.pack, self.source.length, self.stride)
 
     @property
     def advance(self) -> int:
         """Rows between the starts of two items of one environment."""
-        return self.pack * self.stride
+        return self.geometry.advance
 
     @property
     def synchronous(self) -> bool:
@@ -84,22 +86,13 @@ class Plan:
         return isinstance(self.source, Queue) and self.source.episodes
 
     @property
-    def hindsight(self) -> Hindsight | None:
-        return self.source.hindsight if isinstance(self.source, Replay) else None
-
-    @property
-    def agents_per_env(self) -> int:
-        return len(self.roster.agents) if self.roster else 1
+    def _rows_per_step(self) -> int:
+        return self.agents_per_env * (1 + transforms.copies_of_a_step(self.source))
 
     @property
     def has_extra_rows(self) -> bool:
         """Whether an environment step may give several rows, so that items say little of the steps taken."""
-        return bool(self.hindsight or self.roster)
-
-    @property
-    def return_discount(self) -> float | None:
-        """The discount of the running return that actors compute, if the source asks for one."""
-        return self.source.running_return if isinstance(self.source, Replay) else None
+        return self._rows_per_step > 1
 
     @property
     def limited(self) -> bool:
@@ -128,8 +121,7 @@ class Plan:
         # Every zero-weight row follows at least one real step, so a run writes at most twice its steps in
         # rows, and as many again for each relabelled copy. The table need not be larger than that.
         most_items = math.ceil(2 * self.steps / self.advance) + 2 * self.actors * self.envs_per_actor
-        most_items *= 1 + (self.hindsight.copies if self.hindsight else 0)
-        most_items *= self.agents_per_env
+        most_items *= self._rows_per_step
         table = Table(
             item_bytes=item_bytes,
             size=max(self.warmup_items, min(source.capacity // self.advance, most_items)),
@@ -141,8 +133,7 @@ class Plan:
         if source.ratio is None:
             return table
         # An item allows `ratio * advance` updates, and `pack` updates take one fetch of `batch` items.
-        per_insert = source.ratio * self.stride * self.batch
-        per_insert *= 2 if self.roster and self.roster.pool else 1  # An opponent's steps give no rows.
+        per_insert = source.ratio * self.stride * self.batch / self.learned_share
         warm = per_insert * self.warmup_items
         # The lower limit leaves room for the first fetch, plus half a sample for rounding errors. The upper
         # limit leaves room for two fetches and one actor's write. Other actors' writes wait in their clients.

@@ -1,13 +1,25 @@
-"""The numbers in an episode's last `info`, and what they say about its success."""
+"""Each episode's return, length and last `info`, and what those say about its success."""
 
 import contextlib
 import math
 import numbers
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 _SUCCESS_KEYS = ("is_success", "success")
+ALONE = ""
+"""The name of the one agent in an environment that is not a game."""
+
+
+def as_reward(value: Any) -> float:
+    """A reward as a float, from any number, or from any array or list that holds just one."""
+    try:
+        return float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        raise ValueError(f"The reward is {value!r}, where one number is needed.") from None
 
 
 def is_number(value: Any) -> bool:
@@ -28,33 +40,105 @@ def numbers_in(info: Any) -> dict[str, float]:
     return found
 
 
+def _means(infos: Collection[dict[str, float]]) -> dict[str, float]:
+    """Each number's mean, over the infos that have it."""
+    if len(infos) == 1:
+        return next(iter(infos))
+    keys = sorted(set().union(*infos))
+    return {key: statistics.mean(info[key] for info in infos if key in info) for key in keys}
+
+
+class Finished(NamedTuple):
+    """An episode that has ended. Its return and the numbers in its last `info` are means over its agents."""
+
+    episode_return: float
+    length: int
+    info: dict[str, float]
+    returns: Mapping[str, float]
+
+
+class EpisodeTracker:
+    """The episodes of a batch of environments. The batch adds to `returns` and `lengths` as it steps.
+
+    Attributes:
+        returns: [agents, copies] the rewards so far in each copy's present episode.
+        lengths: [copies] the steps so far in that episode.
+        left: how many more episodes each copy is to finish.
+    """
+
+    def __init__(self, copies: int, agents: Sequence[str] = (ALONE,)) -> None:
+        self.returns, self.lengths = np.zeros((len(agents), copies)), np.zeros(copies, np.int64)
+        self.seats = {agent: seat for seat, agent in enumerate(agents)}
+        self._finished: list[Finished] = []
+        self.limit_to(None)
+
+    def limit_to(self, episodes: int | None) -> None:
+        """Has the copies finish that many more episodes between them, or with None, go on without end."""
+        copies = len(self.lengths)
+        self.left: list[Any] = [math.inf] * copies if episodes is None else shares(episodes, copies)
+
+    def begin(self, which: Any) -> None:
+        """Starts an episode in one copy, or in those that an array of flags selects."""
+        self.returns[:, which], self.lengths[which] = 0, 0
+
+    def end(self, copy: int, last_numbers: Mapping[str, dict[str, float]]) -> None:
+        """Takes the numbers in the last `info` of each agent that counts toward the episode's return."""
+        returns = {agent: self.returns.item(self.seats[agent], copy) for agent in last_numbers}
+        mean = math.fsum(returns.values()) / max(1, len(returns))
+        self._finished.append(Finished(mean, self.lengths.item(copy), _means(last_numbers.values()), returns))
+        self.left[copy] -= 1
+
+    def take(self) -> list[Finished]:
+        """The episodes that have ended since the last call."""
+        finished, self._finished = self._finished, []
+        return finished
+
+
+def shares(episodes: int, copies: int) -> list[int]:
+    """How many episodes each copy runs. Taking the first ones to finish would favour short ones."""
+    return [len(range(i, episodes, copies)) for i in range(copies)]
+
+
+def returns_by(names: Mapping[str, Sequence[str]], episodes: Sequence[Finished]) -> dict[str, float]:
+    """For each name, the mean return of its agents, over the episodes in which any of them took part."""
+    means = {
+        name: [
+            statistics.fmean(own)
+            for each in episodes
+            if (own := [each.returns[agent] for agent in agents if agent in each.returns])
+        ]
+        for name, agents in names.items()
+    }
+    return {name: statistics.fmean(values) for name, values in means.items() if values}
+
+
 def success_flag(info: Mapping[str, Any]) -> Any:
     """Whether the episode succeeded, or None if its numbers do not say. They may be JAX arrays."""
     return next((info[key] != 0 for key in _SUCCESS_KEYS if key in info), None)
 
 
 class InfoMeans(NamedTuple):
-    """What the last `info` of several episodes comes to.
-
-    Attributes:
-        success_rate: the share that succeeded, or None if none of them has a flag. One without a flag counts
-            as a failure, since some environments set it only on success.
-        means: each number's mean, over the episodes that have it.
-    """
+    """The success rate of several episodes, if they have one, and the mean of each number in their `info`."""
 
     success_rate: float | None
     means: dict[str, float]
 
-    @staticmethod
-    def of(infos: Iterable[Mapping[str, float]]) -> "InfoMeans":
-        infos = list(infos)
-        flags = [success_flag(info) for info in infos]
-        values = {key: [info[key] for info in infos if key in info] for key in set().union(*infos)}
-        return InfoMeans(
-            None if set(flags) <= {None} else sum(map(bool, flags)) / len(flags),
-            {key: statistics.mean(values[key]) for key in sorted(values)},
-        )
-
     def as_metrics(self, success_name: str, prefix: str) -> dict[str, float]:
         success = {} if self.success_rate is None else {success_name: self.success_rate}
         return {**success, **{prefix + key: mean for key, mean in self.means.items()}}
+
+
+class InfoAverager:
+    """Averages the last `info` of one environment's episodes, some at a time.
+
+    Some environments set their success flag only on success. So once any episode has had the flag, an episode
+    without it is a failure.
+    """
+
+    def __init__(self) -> None:
+        self._has_success_flag = False
+
+    def __call__(self, infos: Collection[dict[str, float]]) -> InfoMeans:
+        flags = [flag for info in infos if (flag := success_flag(info)) is not None]
+        self._has_success_flag |= bool(flags)
+        return InfoMeans(sum(flags) / len(infos) if self._has_success_flag else None, _means(infos))

@@ -6,8 +6,6 @@ The streams are in the order of the agents, and for each agent in the order of t
 import collections
 import contextlib
 import functools
-import math
-import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,12 +13,16 @@ import numpy as np
 
 from repertory.core import spaces as nested
 from repertory.core.chunk import Tree
-from repertory.envs import episodes
 from repertory.envs.adapters.pettingzoo import Game, Turn
-from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Finished, make_copies
+from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Envs
+from repertory.envs.episodes import numbers_in
+from repertory.envs.maker import make_copies
 from repertory.envs.observations import BadObservation, Observations
-from repertory.envs.roster import Roster
+from repertory.envs.spec import EnvSpec
 from repertory.runtime.nodes import note_progress
+
+# In self-play, all of a batch's opponents are one earlier version, which is drawn anew after this many steps.
+_STEPS_PER_OPPONENT = 64
 
 
 class _Match:
@@ -31,101 +33,90 @@ class _Match:
         movers: the agents that must act next.
         early_rewards: for each agent in mid-episode, any reward from before its first move. Its first step
             gets that.
+        last_numbers: for each agent that has had a turn, the numbers in its last `info` once it has ended.
     """
 
     def __init__(self, game: Game, seed: int | None) -> None:
-        self.game, self.seed, self.episodes_left = game, seed, math.inf
+        self.game, self.seed = game, seed
         self.clear()
 
     def clear(self) -> None:
         self.waiting: collections.deque[Turn] = collections.deque()
         self.movers: list[str] = []
         self.early_rewards: dict[str, float] = {}
-        self.returns: dict[str, float] = collections.defaultdict(float)
         self.last_numbers: dict[str, dict[str, float]] = {}
-        self.length, self.is_playing = 0, False
+        self.is_playing = False
 
 
-class Games:
-    """The caller alternates between reading `turns` to their end, and calling `step`.
+class Games(Envs):
+    """Copies of a game. It takes the arguments of `EnvBatch`.
 
     Attributes:
-        games: each Game.
-        step_type: for each stream, that of its latest turn, or PAUSED if it has had none since the last step.
-        reward: for each stream, the reward that led to its latest turn.
-        discount: for each stream, 0 if its latest turn was a termination, and otherwise 1.
-        is_opponent: for each stream, whether it is played by something other than the policy in this episode.
-        choose_opponent: gives the agent that an opponent plays in a new episode, if any.
-        steps: how many times an environment's `step` has been called with actions.
-        episodes: the finished episodes. A return is the mean over the agents that took part and are no
-            opponent. The caller empties it.
+        choose_opponent: gives the agent that an opponent plays in a new episode, if any. That agent's turns
+            are not learned from, and it does not count toward the episode's return.
+        opponent_version: which of self-play's earlier versions plays the opponents, from 1. With 0, none.
     """
+
+    in_lock_step = False
 
     def __init__(
         self,
-        make_game: Callable[[int], Any],
-        roster: Roster,
+        spec: EnvSpec,
         seeds: Sequence[int],
         allow_fewer: bool = False,
-        with_state: bool = False,
+        make: Callable[[int], Any] | None = None,
     ) -> None:
-        """Only rows that a critic will learn from need to be `with_state`."""
+        assert spec.roster is not None
         with contextlib.ExitStack() as stack:
-            games: Any = make_copies(make_game, seeds, stack, allow_fewer).envs
-            self.close = stack.pop_all().close
-        self.roster, self.games, self.count = roster, games, len(games)
+            games = make_copies(make or spec.make, seeds, stack, allow_fewer).envs
+            self._closing = stack.pop_all()
+        super().__init__(spec, len(games))
+        self.roster = roster = spec.roster
         self._matches = [_Match(game, seed) for game, seed in zip(games, seeds, strict=False)]
-        self._slices = {
+        self.streams = {
             agent: slice(i * self.count, (i + 1) * self.count) for i, agent in enumerate(roster.agents)
         }
         self._observations = {
             agent: Observations(space) for agent, space in roster.observation_spaces.items()
         }
         self._fields = {agent: each.empty(self.count) for agent, each in self._observations.items()}
-        self._critic = Observations(roster.critic_space) if with_state and roster.gives_state else None
+        self._row_paths = [path for path, _ in nested.leaves(roster.row_space)]
+        self._critic: Observations | None = None
+        self._opponents_random: np.random.Generator | None = None
+        self._is_opponent = np.zeros(len(self), bool)
+        self.choose_opponent: Callable[[], str | None] = lambda: None
+        self.opponent_version = 0
         for game in games:
             game.masked = roster.masked
-            game.state_from = self._critic and ("observations" if roster.state_space is None else "state")
-        self._states = self._critic.empty(len(self)) if self._critic else []
-        self._row_paths = [path for path, _ in nested.leaves(roster.row_space)]
-        self.step_type = np.full(len(self), PAUSED, np.int32)
-        self.reward, self.discount = np.zeros((2, len(self)), np.float32)
-        self.is_opponent = np.zeros(len(self), bool)
-        self.choose_opponent: Callable[[], str | None] = lambda: None
-        self.steps = 0
-        self.episodes: list[Finished] = []
 
-    def __len__(self) -> int:
-        """The number of streams."""
-        return len(self._slices) * self.count
-
-    def member(self, i: int) -> Any:
-        return self.games[i % self.count].env
-
-    def streams_of(self, agent: str) -> slice:
-        return self._slices[agent]
+    def for_training(self, seed: int) -> "Games":
+        """Gives rows the game's state, if a critic is to learn from it, and draws self-play's opponents."""
+        roster, random = self.roster, np.random.default_rng(seed)
+        if roster.gives_state:
+            self._critic = Observations(roster.critic_space)
+            self._states = self._critic.empty(len(self))
+            for match in self._matches:
+                match.game.state_from = "observations" if roster.state_space is None else "state"
+        if roster.pool:
+            self._opponents_random, self._ticks, self.opponent_version = random, 0, 1
+            self.choose_opponent = lambda: (
+                None if random.random() < roster.latest_share else roster.agents[random.integers(2)]
+            )
+        return self
 
     @property
-    def is_playing(self) -> bool:
-        return any(match.is_playing for match in self._matches)
+    def movers(self) -> np.ndarray:
+        return np.flatnonzero((self.row.step_type <= MID) & ~self._is_opponent)
 
-    @property
-    def is_to_move(self) -> np.ndarray:
-        """For each stream, whether it must act next."""
-        return (self.step_type == FIRST) | (self.step_type == MID)
-
-    def restart(self, episodes: Sequence[int] | None = None) -> None:
-        """Drops the episodes in progress. Each game then plays its number of `episodes`, or without end."""
-        self.step_type[:] = PAUSED
-        for i, match in enumerate(self._matches):
+    def restart(self, episodes: int | None = None) -> None:
+        self.row.step_type[:] = PAUSED
+        self.episodes.limit_to(episodes)
+        for match in self._matches:
             match.clear()
-            match.episodes_left = math.inf if episodes is None else episodes[i]
 
     def turns(self) -> Iterator[np.ndarray]:
-        """Writes the turns that are waiting, and starts new episodes wherever one is over.
-
-        It writes at most one turn for each stream at a time, and then yields the streams that have had one.
-        """
+        """It also starts a new episode wherever one is over."""
+        left = self.episodes.left
         while True:
             moved: list[int] = []
             for i, match in enumerate(self._matches):
@@ -134,74 +125,79 @@ class Games:
                 if match.waiting:
                     moved += self._write_turns(i, match)
             if moved:
-                yield np.array(moved)
-            if all(
-                not each.waiting and (each.movers or not (each.is_playing or each.episodes_left))
-                for each in self._matches
-            ):
+                self._write_rows()
+                yield np.array(moved)[~self._is_opponent[moved]]
+            if all(not each.waiting and (each.movers or not left[i]) for i, each in enumerate(self._matches)):
                 return
 
-    def step(self, actions: Mapping[str, np.ndarray], cap: int | None = None) -> None:
-        """Takes N actions for each agent, of which only those of movers are used. `cap` ends episodes."""
-        decoded = {agent: self.roster.actions[agent].for_each_env(each) for agent, each in actions.items()}
-        self.step_type[:] = PAUSED
+    def step(self, actions: np.ndarray | Mapping[str, np.ndarray], cap: int | None = None) -> None:
+        """The actions may also come by agent. Only those of the agents whose turn it is are used."""
+        own, lengths = self.roster.actions, self.episodes.lengths
+        decoded = {agent: own[agent].for_each_env(each) for agent, each in self.by_agent(actions).items()}
+        self.row.step_type[:] = PAUSED
         for i, match in enumerate(self._matches):
             if match.movers:
+                lengths[i] += 1
                 moves = {agent: decoded[agent][i] for agent in match.movers}
-                match.waiting.extend(match.game.step(moves, is_last=match.length + 1 == cap))
-                match.movers, match.length, self.steps = [], match.length + 1, self.steps + 1
+                match.waiting.extend(match.game.step(moves, is_last=lengths.item(i) == cap))
+                match.movers, self.steps = [], self.steps + 1
+        if self._opponents_random:
+            if self._ticks % _STEPS_PER_OPPONENT == 0:
+                self.opponent_version = 1 + int(self._opponents_random.integers(self.roster.pool))
+            self._ticks += 1
 
-    def observations(self, agent: str) -> Tree:
+    def member(self, copy: int) -> Any:
+        return self._matches[copy].game.env
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def observation_of(self, agent: str) -> Tree:
         """The agent's latest observation in each game, as agents see it."""
         return self._observations[agent].nest(self._fields[agent])
 
-    def write_rows(self, fields: Sequence[np.ndarray], version: int = 0) -> None:
-        """Writes each stream's last observation as the policy's row. Opponents are the pool's `version`."""
-        for agent, streams in self._slices.items():
-            state = self._critic and self._critic.nest([each[streams] for each in self._states])
-            opponent = version * self.is_opponent[streams] if version else 0
-            rows = self.roster.as_rows(agent, self.observations(agent), self.count, state, opponent)
-            for field, path in zip(fields, self._row_paths, strict=True):
-                field[streams] = nested.pick(rows, path)
+    def by_agent(self, actions: np.ndarray | Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """Each agent's actions in all games, from the policy's actions for all streams."""
+        if not isinstance(actions, np.ndarray):
+            return actions
+        return {agent: self.roster.own_actions(agent, actions[each]) for agent, each in self.streams.items()}
 
-    def by_agent(self, row_actions: np.ndarray) -> dict[str, np.ndarray]:
-        """The policy's actions for all streams, as `step` takes them."""
-        return {
-            agent: self.roster.own_actions(agent, row_actions[each]) for agent, each in self._slices.items()
-        }
+    def _write_rows(self) -> None:
+        """Writes each stream's latest observation into `row`, in the form that the run's policy takes."""
+        for agent, streams in self.streams.items():
+            state = self._critic and self._critic.nest([each[streams] for each in self._states])
+            opponent = self.opponent_version * self._is_opponent[streams]
+            rows = self.roster.as_rows(agent, self.observation_of(agent), self.count, state, opponent)
+            for field, path in zip(self.row.fields, self._row_paths, strict=True):
+                field[streams] = nested.pick(rows, path)
 
     def _next_episode(self, i: int, match: _Match) -> None:
         if match.is_playing:
-            self.episodes.append(self._finished(i, match))
+            match.last_numbers.pop(match.game.opponent, None)  # type: ignore[arg-type]
+            self.episodes.end(i, match.last_numbers)
         match.clear()
-        if match.episodes_left:
+        if self.episodes.left[i]:
             seed, match.seed, match.game.opponent = match.seed, None, self.choose_opponent()
-            match.episodes_left, match.is_playing = match.episodes_left - 1, True
-            self.is_opponent[i :: self.count] = [agent == match.game.opponent for agent in self._slices]
+            match.is_playing = True
+            self.episodes.begin(i)
+            self._is_opponent[i :: self.count] = [agent == match.game.opponent for agent in self.streams]
             match.waiting.extend(match.game.reset(seed))
             note_progress()
 
-    def _finished(self, i: int, match: _Match) -> Finished:
-        own = [agent for agent in match.returns if not self.is_opponent[self._slices[agent].start + i]]
-        returns = {agent: match.returns[agent] for agent in own}
-        info = episodes.InfoMeans.of(match.last_numbers.get(agent, {}) for agent in own).means
-        return Finished(i, statistics.fmean(returns.values() or [0]), match.length, info, returns)
-
     def _write_turns(self, i: int, match: _Match) -> list[int]:
-        moved: list[int] = []
-        while match.waiting and (stream := self._slices[match.waiting[0].agent].start + i) not in moved:
+        row, moved = self.row, list[int]()
+        while match.waiting and (stream := self.streams[match.waiting[0].agent].start + i) not in moved:
             turn = match.waiting.popleft()
             agent, has_begun = turn.agent, turn.agent in match.early_rewards
             if turn.has_ended and not has_begun and agent in match.last_numbers:
                 continue  # Some environments go on reporting an agent that has left.
-            match.returns[agent] += turn.reward
-            if turn.has_ended:
-                match.last_numbers[agent] = episodes.numbers_in(turn.info)
-                if not has_begun:  # It never moved, so there is no step for its reward to belong to.
-                    continue
-            self.reward[stream] = turn.reward + match.early_rewards.pop(agent) if has_begun else 0
-            self.step_type[stream] = LAST if turn.has_ended else MID if has_begun else FIRST
-            self.discount[stream] = not turn.terminated
+            self.episodes.returns[self.episodes.seats[agent], i] += turn.reward
+            match.last_numbers[agent] = numbers_in(turn.info) if turn.has_ended else {}
+            if turn.has_ended and not has_begun:
+                continue  # It never moved, so there is no step for its reward to belong to.
+            row.reward[stream] = turn.reward + match.early_rewards.pop(agent) if has_begun else 0
+            row.step_type[stream] = LAST if turn.has_ended else MID if has_begun else FIRST
+            row.discount[stream] = not turn.terminated
             if not turn.has_ended:
                 match.early_rewards[agent] = 0.0 if has_begun else turn.reward
                 match.movers.append(agent)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv
@@ -11,6 +11,20 @@ from repertory.core.errors import one_line
 from repertory.envs import wrappers
 
 FUNCTIONS = ("compute_reward", "compute_terminated")
+
+
+class Goals(NamedTuple):
+    """What the trial has found of an environment's goal functions. Only hindsight needs them to work.
+
+    Attributes:
+        functions: which of `FUNCTIONS` it has.
+        fault: how they failed on one step, if they did.
+        warning: how `compute_reward` disagreed with that step's reward, if it did.
+    """
+
+    functions: tuple[str, ...] = ()
+    fault: str | None = None
+    warning: str | None = None
 
 
 def find_functions(env: Any) -> dict[str, Callable[..., Any]]:

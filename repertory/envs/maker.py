@@ -1,22 +1,21 @@
-"""Making an environment in any process, from a Gymnasium spec or from a user's factory."""
+"""Making copies of an environment in any process, from a Gymnasium registration or from a factory."""
 
 import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import dm_env
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.vector import VectorEnv
 
-from repertory.core.errors import UsageError
-from repertory.envs import vector_envs, wrappers
-from repertory.envs.adapters import atari, jax_libraries, pettingzoo
-from repertory.envs.adapters.dm_env import FromDmEnv
-from repertory.envs.batch import time_limit
-from repertory.envs.masks import MaskInObservation
+from repertory.core.errors import UsageError, one_line
+from repertory.envs import adapters, vector_envs, wrappers
+from repertory.envs.adapters import atari, func_env
+from repertory.envs.adapters.pettingzoo import Game
+from repertory.envs.vector_envs import OneOfBatch, jax_env_behind
+from repertory.runtime.nodes import Activity, doing, note_progress
 
 if TYPE_CHECKING:
     from repertory.envs.jax_env import JaxEnv
@@ -54,115 +53,185 @@ def _checked(batch: VectorEnv, count: int) -> VectorEnv:
     return batch
 
 
+def _adapted(made: Any) -> Any:
+    """What a factory has returned, as a Gymnasium Env or VectorEnv, a JaxEnv or a Game."""
+    if isinstance(made, gymnasium.Env | VectorEnv):
+        return made
+    if adapter := adapters.adapter_of(made):
+        return adapter.adapt(made)
+    is_old_gym = any(kind.__module__.partition(".")[0] == "gym" for kind in type(made).__mro__)
+    raise UsageError(
+        f"The environment's factory returned {type(made).__name__}, where one Gymnasium or dm_env "
+        "environment, a Gymnasium VectorEnv, or a JAX or PettingZoo environment is needed."
+        + f" That one is for the old Gym. {OLD_GYM_CURE}"
+        * is_old_gym
+    )
+
+
+class _JaxEnvCache:
+    """Holds a JaxEnv, which has no state, so that all copies in a process share it and its compilation."""
+
+    def __init__(self) -> None:
+        self._env: JaxEnv | None = None
+
+    def __reduce__(self) -> Any:
+        return _JaxEnvCache, ()  # Another process makes its own.
+
+    def get(self, kwargs: Mapping[str, Any]) -> "JaxEnv | None":
+        """The JaxEnv, unless it was made with other arguments, or before JAX was given its accelerator."""
+        return self._env if self._env and self._made_with == (kwargs, _default_device()) else None
+
+    def put(self, kwargs: Mapping[str, Any], env: "JaxEnv") -> None:
+        self._env, self._made_with = env, (kwargs, _default_device())
+
+
+def _default_device() -> Any:
+    import jax
+
+    return jax.local_devices()[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class EnvMaker:
     """Makes a copy of an environment from a seed, in any process. A vector environment gives a batch of one.
 
     Attributes:
-        source: a Gymnasium spec, or a user's factory.
+        source: a Gymnasium registration, or a factory.
         kwargs: arguments for the environment.
-        registered: a spec that the factory looks up by id, which another process may not have registered.
-        masked: whether to move the environment's action masks into its observations.
-        batched: whether the environment has batches of its own, which `batch` makes.
-        is_jax: whether the factory returns a JAX environment.
         wrapped_in: the wrappers of `--wrapper`, innermost first.
+        registered: a registration that the factory looks up by id, which another process may lack.
+        batched: whether the environment has batches of its own, which `batch` makes.
     """
 
     source: Registration | Callable[..., Any]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    registered: Registration | None = None
-    masked: bool = False
-    batched: bool = False
-    is_jax: bool = False
     wrapped_in: Sequence[wrappers.Wrapper] = ()
-    _cache: jax_libraries.JaxEnvCache = dataclasses.field(
-        default_factory=jax_libraries.JaxEnvCache, compare=False, repr=False
-    )
+    registered: Registration | None = None
+    batched: bool = False
+    _cache: _JaxEnvCache = dataclasses.field(default_factory=_JaxEnvCache, compare=False, repr=False)
 
-    def __call__(self, seed: int) -> gymnasium.Env:
-        """A PettingZoo environment comes back as a Game, which only `Games` can step."""
-        env = self._make(seed)
-        if pettingzoo.kind_of(env):
-            env = wrappers.apply(self.wrapped_in, env)
-            return pettingzoo.kind_of(env)(env)  # type: ignore[misc,return-value]
-        if self.wrapped_in and isinstance(env, vector_envs.OneOfBatch) and self._wraps_batch(env):
-            env = vector_envs.OneOfBatch(wrappers.apply(self.wrapped_in, env.batch))
-        else:
-            env = wrappers.apply(self.wrapped_in, env)
-        return MaskInObservation(env) if self.masked else env
+    def __call__(self, seed: int) -> Any:
+        """A Gymnasium Env, or a Game."""
+        env = self._unwrapped(seed)
+        if not self.wrapped_in:
+            return env
+        if isinstance(env, Game):
+            return _adapted(wrappers.apply(self.wrapped_in, env.env))
+        # A JAX environment, like an Atari game, is given whichever form its wrappers need.
+        if isinstance(env, OneOfBatch) and (self._has_batch_wrappers or not jax_env_behind(env)):
+            return OneOfBatch(wrappers.apply(self.wrapped_in, env.batch))
+        return wrappers.apply(self.wrapped_in, env)
 
     def batch(self, count: int, seed: int) -> VectorEnv:
-        """Makes a vector environment of `count` copies. `masked` does not apply to it."""
-        return wrappers.apply(self.wrapped_in, self._make_batch(count, seed))
+        """Makes a vector environment of `count` copies."""
+        if isinstance(self.source, Registration):
+            made = atari.batch(self.source, self.kwargs, count)
+        elif not isinstance(made := self._from_factory(count, seed), VectorEnv):
+            raise UsageError(
+                f"The environment's factory returned a vector environment for num_envs=1, and "
+                f"{type(made).__name__} for num_envs={count}."
+            )
+        return wrappers.apply(self.wrapped_in, made)
+
+    def jax_env(self, seed: int) -> "JaxEnv":
+        """The environment as pure functions. It must be a JAX one, or Gymnasium's wrapper of a FuncEnv."""
+        with contextlib.closing(self._unwrapped(seed)) as env:
+            return jax_env_behind(env) or func_env.adapt(func_env.inside(env), wrappers.time_limit(env))
+
+    def has_batches(self, env: gymnasium.Env) -> bool:
+        """Whether `batch` works, given a copy that this maker has made."""
+        source: Any = self.source
+        if atari.is_preprocessed(source, self.kwargs) and not self.wrapped_in:
+            return atari.can_batch(source, self.kwargs)
+        return isinstance(env, OneOfBatch)
 
     @property
     def _has_batch_wrappers(self) -> bool:
         return any(each.is_class_of(VectorEnv) for each in self.wrapped_in)
 
-    def _wraps_batch(self, env: vector_envs.OneOfBatch) -> bool:
-        """A JAX environment, like an Atari game, is given whichever form its wrappers need."""
-        return self._has_batch_wrappers or not jax_libraries.behind(env)
-
-    def _make_batch(self, count: int, seed: int) -> VectorEnv:
-        if isinstance(self.source, Registration):
-            return atari.batch(self.source, self.kwargs, count)
-        if self.is_jax:
-            return jax_libraries.on_host(self.jax_env(seed), count, seed)
-        made = self._call_factory(seed, num_envs=count)
-        if not isinstance(made, VectorEnv):
-            raise UsageError(
-                f"The environment's factory returned a vector environment for num_envs=1, and "
-                f"{type(made).__name__} for num_envs={count}."
-            )
-        return _checked(made, count)
-
-    def jax_env(self, seed: int) -> "JaxEnv":
-        """The environment as pure functions. It must be a JAX one, or Gymnasium's wrapper of a FuncEnv."""
-        with contextlib.closing(self._make(seed)) as env:
-            return jax_libraries.behind(env) or jax_libraries.adapt_wrapped(env, time_limit(env))
-
-    def _call_factory(self, seed: int, **size: int) -> Any:
-        assert callable(self.source)
-        if self.registered is not None:
-            gymnasium.registry.setdefault(self.registered.id, self.registered)
-        # dm_env and EnvPool have no seeded reset, so their seed can only go to the factory.
-        return self.source(**{**({"seed": seed} if takes_seed(self.source) else {}), **size, **self.kwargs})
-
-    def _make(self, seed: int) -> gymnasium.Env:
-        if isinstance(self.source, Registration):
-            if atari.is_preprocessed(self.source, self.kwargs):
-                if self._has_batch_wrappers and atari.can_batch(self.source, self.kwargs):
-                    return vector_envs.OneOfBatch(atari.batch(self.source, self.kwargs, 1))
-                return atari.single(self.source, self.kwargs)
+    def _unwrapped(self, seed: int) -> Any:
+        if not isinstance(self.source, Registration):
+            made = self._from_factory(1, seed)
+            return OneOfBatch(made) if isinstance(made, VectorEnv) else made
+        if not atari.is_preprocessed(self.source, self.kwargs):
             return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
-        if cached := self._cache.get(self.kwargs):
-            return vector_envs.OneOfBatch(jax_libraries.on_host(cached, 1, seed))
+        if self._has_batch_wrappers and atari.can_batch(self.source, self.kwargs):
+            return OneOfBatch(atari.batch(self.source, self.kwargs, 1))
+        return atari.single(self.source, self.kwargs)
+
+    def _from_factory(self, count: int, seed: int) -> Any:
+        """A vector environment of `count` copies if the factory gives batches, or else one Env or Game."""
+        assert callable(self.source)
         size = None if "num_envs" in self.kwargs else _parameter(self.source, "num_envs")
         # To a factory of single environments, `num_envs` means something else, so a default is tried first.
-        asks_for_one = size is not None and (self.batched or size.default in (size.empty, 1))
-        env = self._call_factory(seed, num_envs=1) if asks_for_one else self._call_factory(seed)
-        if isinstance(env, VectorEnv):
-            if asks_for_one:
-                return vector_envs.OneOfBatch(_checked(env, 1))
-            env.close()
+        is_sized = size is not None and (self.batched or size.default in (size.empty, 1))
+        # dm_env and EnvPool have no seeded reset, so their seed can only go to the factory.
+        given = {"seed": seed} if takes_seed(self.source) else {}
+        if (made := self._cache.get(self.kwargs)) is None:
+            if self.registered is not None:
+                gymnasium.registry.setdefault(self.registered.id, self.registered)
+            made = _adapted(
+                self.source(**given | ({"num_envs": count} if is_sized else {}) | {**self.kwargs})
+            )
+        if isinstance(made, VectorEnv):
+            if is_sized:
+                return _checked(made, count)
+            made.close()
             if size is not None:
-                return dataclasses.replace(self, batched=True)._make(seed)
+                return dataclasses.replace(self, batched=True)._from_factory(count, seed)
             raise UsageError(
                 "The environment's factory returned a vector environment. Such a factory needs an argument "
                 "named `num_envs`, which --envs-per-actor sets, and env_kwargs must leave it out."
             )
-        if isinstance(env, gymnasium.Env) or pettingzoo.kind_of(env):
-            return env
-        if isinstance(env, dm_env.Environment) or hasattr(env, "observation_spec"):
-            return FromDmEnv(env)
-        if adapted := jax_libraries.adapt(env):
-            if not takes_seed(self.source):
-                self._cache.put(self.kwargs, adapted)
-            return vector_envs.OneOfBatch(jax_libraries.on_host(adapted, 1, seed))
-        is_old_gym = any(kind.__module__.partition(".")[0] == "gym" for kind in type(env).__mro__)
-        raise UsageError(
-            f"The environment's factory returned {type(env).__name__}, where one Gymnasium or dm_env "
-            "environment, a Gymnasium VectorEnv, or a JAX or PettingZoo environment is needed."
-            + f" That one is for the old Gym. {OLD_GYM_CURE}"
-            * is_old_gym
-        )
+        if isinstance(made, gymnasium.Env | Game):
+            return made
+        from repertory.envs.jax_batch import JaxBatch
+
+        if not given:
+            self._cache.put(self.kwargs, made)
+        return JaxBatch(made, count, seed)
+
+
+class Copies(NamedTuple):
+    """The copies that were made, and why there are fewer than were asked for, if there are."""
+
+    envs: list[Any]
+    shortfall: str | None = None
+
+
+def _innermost(env: gymnasium.Env) -> Any:
+    inner = env.unwrapped
+    if isinstance(inner, OneOfBatch):
+        return inner.member.unwrapped if inner.member else inner.batch.unwrapped
+    return inner.adapted if isinstance(inner, adapters.AdaptedEnv) else inner
+
+
+def make_copies(
+    make_env: Callable[[int], gymnasium.Env],
+    seeds: Sequence[int],
+    stack: contextlib.ExitStack,
+    allow_fewer: bool,
+    beside: Sequence[gymnasium.Env] = (),
+) -> Copies:
+    """One copy for each seed, each of which `stack` will close, after those that already exist `beside` them.
+
+    Some simulators allow one instance in a process, and some factories always return the same object. With
+    `allow_fewer`, that gives fewer copies. Without it, that is an error, so copies never step each other.
+    """
+    envs = {id(_innermost(env)): env for env in beside}
+    for seed in seeds:
+        try:
+            with doing(Activity.LOADING):
+                env = make_env(seed)
+        except (Exception, SystemExit) as error:
+            if not (allow_fewer and envs):
+                raise
+            return Copies(list(envs.values()), f"a second copy fails with {one_line(error).rstrip('.')}")
+        note_progress()
+        if id(_innermost(env)) in envs:
+            shortfall = "its factory returns the same object each time"
+            if not allow_fewer:
+                raise ValueError(f"The environment's copies would step each other: {shortfall}.")
+            return Copies(list(envs.values()), shortfall)
+        envs[id(_innermost(env))] = stack.enter_context(contextlib.closing(env))
+    return Copies(list(envs.values()))

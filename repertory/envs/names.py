@@ -13,9 +13,9 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
-from repertory.core.errors import UsageError, suggest
-from repertory.envs.adapters.envpool import EnvPoolFactory
-from repertory.envs.adapters.jax_libraries import LIBRARIES, JaxEnvFactory
+from repertory.core.errors import UsageError
+from repertory.envs import adapters
+from repertory.envs.adapters import LibraryFactory
 from repertory.runtime.user_code import Factory, find_function, import_code
 
 
@@ -50,35 +50,21 @@ def registered_spec(env_id: str) -> Registration:
     return spec
 
 
-def _envpool_factory(task_id: str) -> EnvPoolFactory:
-    if not importlib.util.find_spec("envpool"):
-        raise UsageError(
-            f"envpool/{task_id} needs Repertory's extra `envpool`, on Python 3.11 or later: "
-            "pip install '.[envpool]' in a clone."
-        )
-    known = import_code("envpool", is_library=True).list_all_envs()
-    if task_id not in known:
-        nearest = difflib.get_close_matches(task_id, known, n=1)
-        hint = f"Did you mean 'envpool/{nearest[0]}'?" if nearest else "envpool.list_all_envs() lists them."
-        raise UsageError(f"EnvPool has no task {task_id!r}. {hint}")
-    return EnvPoolFactory(task_id)
-
-
-def _jax_env_factory(env_id: str) -> JaxEnvFactory:
+def _library_factory(env_id: str) -> LibraryFactory:
     namespace, _, name = env_id.partition("/")
-    library = LIBRARIES[namespace]
+    library = adapters.libraries()[namespace]
     if not importlib.util.find_spec(library.module.partition(".")[0]):
-        python = "" if namespace == "gymnax" else ", on Python 3.11 or later"
+        also = library.requirement and f", on {library.requirement}"
         raise UsageError(
-            f"{env_id} needs Repertory's extra `jax-envs`{python}: pip install '.[jax-envs]' in a clone."
+            f"{env_id} needs Repertory's extra `{library.extra}`{also}: "
+            f"pip install '.[{library.extra}]' in a clone."
         )
     with contextlib.redirect_stdout(sys.stderr):  # MJX prints warnings, which `eval --json` must not.
         known = list(library.ids(import_code(library.module, is_library=True)))
     if name not in known:
-        raise UsageError(
-            f"Unknown environment {env_id!r}. {suggest(env_id, (f'{namespace}/{each}' for each in known))}"
-        )
-    return JaxEnvFactory(env_id)
+        (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+        raise UsageError(f"Unknown environment {env_id!r}. Did you mean '{namespace}/{nearest}'?")
+    return LibraryFactory(env_id)
 
 
 def find_env(env: str | Registration | Factory) -> Registration | Factory:
@@ -94,10 +80,8 @@ def find_env(env: str | Registration | Factory) -> Registration | Factory:
     if not where:
         if env.endswith(".py"):
             raise UsageError(f"Unknown environment {env!r}. Name its factory too: {env}:make_env.")
-        if env.startswith("envpool/") and env not in gymnasium.registry:
-            return _envpool_factory(env.removeprefix("envpool/"))
-        if env.rpartition("/")[0] in LIBRARIES and env not in gymnasium.registry:
-            return _jax_env_factory(env)
+        if env.partition("/")[0] in adapters.libraries() and "/" in env and env not in gymnasium.registry:
+            return _library_factory(env)
         return registered_spec(env)
     module = import_code(where)
     if name in gymnasium.registry or not name.isidentifier():

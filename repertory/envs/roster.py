@@ -11,21 +11,74 @@ A row is built from the inside out:
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array, Tree
+from repertory.core.errors import UsageError, suggest
 from repertory.core.spaces import CRITIC_KEY, is_folded
-from repertory.envs import space_json
+from repertory.envs import masks, space_json
 from repertory.envs.actions import Actions
 from repertory.envs.observations import Observations
 
 INDEX_KEY = "agent_index"
 GROUP_KEY, BY_GROUP_KEY, OPPONENT_KEY, PLAYER_KEY = "group", "by_group", "opponent", "player"
+
+
+class GameSettings(NamedTuple):
+    """The run's settings that only a game of several agents has a use for."""
+
+    groups: str | Mapping[str, Sequence[Any]] = "spaces"
+    self_play: bool = False
+    self_play_pool: int = 8
+    self_play_latest: float = 0.5
+
+
+def _stem(agent: str) -> str:
+    """`adversary` for `adversary_2`."""
+    return re.sub(r"[_ -]*\d+$", "", agent) or "agents"
+
+
+def _given_groups(given: Mapping[str, Sequence[str]], agents: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    groups = {name: tuple(map(str, members)) for name, members in given.items() if members}
+    listed = [agent for members in groups.values() for agent in members]
+    for agent in listed:
+        if agent not in agents:
+            raise UsageError(
+                f"groups names the agent {agent!r}, which the environment lacks. {suggest(agent, agents)}"
+            )
+    if wrong := [agent for agent in agents if listed.count(agent) != 1]:
+        raise UsageError(
+            f"groups must name each agent exactly once, and names {wrong[0]!r} "
+            f"{listed.count(wrong[0])} times."
+        )
+    return groups
+
+
+def _groups(how: Any, kinds: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    """`kinds` has a text for each agent, which is the same for agents with the same spaces."""
+    if isinstance(how, Mapping):
+        groups = _given_groups(how, list(kinds))
+    else:
+        by_key: dict[Any, list[str]] = {}
+        for agent, kind in kinds.items():
+            by_key.setdefault({"spaces": kind, "names": (kind, _stem(agent)), "each": agent}[how], []).append(
+                agent
+            )
+        stems = ["+".join(dict.fromkeys(map(_stem, members))) for members in by_key.values()]
+        groups = {
+            stem if stems.count(stem) == 1 and len(stem) < 40 else members[0]: tuple(members)
+            for stem, members in zip(stems, by_key.values(), strict=True)
+        }
+    for name, members in groups.items():
+        if other := next((agent for agent in members if kinds[agent] != kinds[members[0]]), None):
+            raise UsageError(f"The group {name!r} has {members[0]!r} and {other!r}, whose spaces differ.")
+    return groups
 
 
 def _is_vector(space: Any) -> bool:
@@ -80,6 +133,29 @@ class Roster:
     gives_state: bool = False
     pool: int = 0
     latest_share: float = 0.0
+
+    @staticmethod
+    def of(
+        own_spaces: Mapping[str, tuple[Any, Any]], masked: Sequence[str], settings: GameSettings
+    ) -> "Roster":
+        """From each agent's observation space and action space, as the environment has them."""
+        observations = {
+            agent: masks.folded_space(*both) if agent in masked else both[0]
+            for agent, both in own_spaces.items()
+        }
+        actions = {agent: both[1] for agent, both in own_spaces.items()}
+        kinds = {
+            agent: repr([space_json.to_json(each[agent]) for each in (observations, actions)])
+            for agent in actions
+        }
+        return Roster(
+            observations,
+            actions,
+            tuple(masked),
+            _groups(settings.groups, kinds),
+            pool=settings.self_play_pool * settings.self_play,
+            latest_share=settings.self_play_latest,
+        )
 
     @property
     def agents(self) -> list[str]:

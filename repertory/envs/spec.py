@@ -1,16 +1,21 @@
-"""All that a run needs to know about its environment, as one value."""
+"""All that a run needs to know about its environment, as one value. The trial makes it, once."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
 from repertory.core import spaces as nested
-from repertory.core.spaces import choice_sizes, is_float_image, is_masked
+from repertory.core.sources import Queue, Source
+from repertory.core.spaces import CRITIC_KEY, choice_sizes, is_float_image, is_masked
 from repertory.core.task import Task
 from repertory.envs import space_json
 from repertory.envs.actions import Actions
+from repertory.envs.episodes import ALONE
+from repertory.envs.goals import Goals
 from repertory.envs.maker import EnvMaker
+from repertory.envs.masks import MaskInObservation
 from repertory.envs.observations import Observations
 from repertory.envs.roster import Roster
 
@@ -37,56 +42,85 @@ class EnvRules(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class EnvSpec:
-    """An environment's spaces and how to make it, with the rules by which agents see it.
+    """An environment as a batch of streams with declared fields. Everything downstream reads it from here.
 
     Attributes:
         make_env: makes a copy in any process. It is None for a run that has only a dataset.
-        observation_space: the environment's own, with its action mask added if it has one.
+        observation_space: the environment's own, with its action mask added if it is `masked`.
         action_space: the environment's own.
         time_limit: the most steps in an episode, if the environment says.
-        stacked: whether observations are stacked frames, which replay then stores once each.
         masked: whether the environment gives action masks beside its observations.
+        critic_keys: the keys of a Dict observation that only critics see, such as a game's state.
+        kept_info: the keys of each step's `info` that are to be stored with it.
+        goals: its functions of achieved and desired goals, for hindsight.
+        roster: the agents of a game. The spaces are then those of the rows that it makes of their own.
+        stacked: whether observations are stacked frames, which replay then stores once each.
         rules: how images are scaled, whether masks are honoured, and how wide bounds are explored.
         joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
         why_only_one: why a process can hold only one copy of the environment, if that is so.
+        is_jax: whether it is a JAX environment, whose batches are jitted calls.
         can_compile: whether the compiled launcher can run it.
-        goal_functions: which of `compute_reward` and `compute_terminated` it has.
-        has_params: whether it is a JAX environment, which a curriculum changes through its params.
+        has_params: whether there is a JAX environment in it, which a curriculum changes through its params.
         attributes: the names that a curriculum can set or call, or None if they are not known.
-        roster: the agents of a game. The spaces are then those of the rows that it makes of their own.
-        offers_state: whether this is one group of a game, whose observations could have the state too.
     """
 
     make_env: EnvMaker | None
     observation_space: spaces.Space
     action_space: spaces.Space
     time_limit: int | None = None
-    stacked: bool = False
     masked: bool = False
-    rules: EnvRules = EnvRules()  # noqa: RUF009 (it is immutable)
+    critic_keys: tuple[str, ...] = ()
+    kept_info: tuple[str, ...] = ()
+    goals: Goals = Goals()  # noqa: RUF009 (it is immutable)
+    roster: Roster | None = None
+    stacked: bool = False
+    rules: EnvRules = EnvRules()  # noqa: RUF009
     joint_actions: bool = False
     why_only_one: str | None = None
+    is_jax: bool = False
     can_compile: bool = False
-    goal_functions: tuple[str, ...] = ()
     has_params: bool = False
     attributes: frozenset[str] | None = None
-    roster: Roster | None = None
-    offers_state: bool = False
 
-    def with_roster(self, roster: Roster) -> "EnvSpec":
-        return dataclasses.replace(
-            self, roster=roster, observation_space=roster.row_space, action_space=roster.row_action_space
-        )
+    @staticmethod
+    def of_game(make_env: EnvMaker | None, roster: Roster, **others: Any) -> "EnvSpec":
+        return EnvSpec(make_env, roster.row_space, roster.row_action_space, roster=roster, **others)
+
+    @property
+    def maker(self) -> EnvMaker:
+        """`make_env`, in a run that has an environment."""
+        assert self.make_env is not None
+        return self.make_env
+
+    def make(self, seed: int) -> Any:
+        """One copy, whose observations are those of `observation_space`, or one Game."""
+        env = self.maker(seed)
+        return MaskInObservation(env) if self.masked else env
+
+    def steps_batches(self, source: Source) -> bool:
+        """Whether actors step the environment's own batches. Whole episodes need single copies."""
+        whole_episodes = isinstance(source, Queue) and source.episodes
+        return bool(self.make_env and self.make_env.batched) and not whole_episodes
+
+    @property
+    def agents(self) -> list[str]:
+        """Each has a stream in every copy. An environment that is not a game has one agent."""
+        return self.roster.agents if self.roster else [ALONE]
+
+    @functools.cached_property
+    def observations(self) -> Observations:
+        return Observations(self.observation_space)
+
+    @functools.cached_property
+    def actions(self) -> Actions:
+        return Actions(self.action_space, self.joint_actions)
 
     def of_group(self, group: str) -> "EnvSpec":
         """The environment as one group of a game's agents sees it."""
-        assert self.roster is not None
-        own = self.roster.group_space(group), self.roster.action_spaces[self.roster.groups[group][0]]
-        return EnvSpec(None, *own, rules=self.rules, offers_state=not self.roster.gives_state)
-
-    @property
-    def actions(self) -> Actions:
-        return Actions(self.action_space, self.joint_actions)
+        roster = self.roster
+        assert roster is not None
+        own = roster.group_space(group), roster.action_spaces[roster.groups[group][0]]
+        return EnvSpec(None, *own, critic_keys=(CRITIC_KEY,) * roster.gives_state, rules=self.rules)
 
     @property
     def float_images(self) -> list[nested.Path]:
@@ -110,20 +144,35 @@ class EnvSpec:
         uses = bool(self.float_images), has_mask, bool(self.actions.unit_scale)
         return EnvRules(*(use and asked is not False for use, asked in zip(uses, self.rules, strict=True)))
 
-    def task(self, has_dataset: bool = False) -> Task:
-        """The environment as an agent's factory sees it."""
-        actions, rules = self.actions, self.rules_in_effect
+    def task(self, has_dataset: bool = False, group: str | None = None) -> Task:
+        """The environment as an agent's factory sees it, or as the factory for one group of a game does."""
+        own = self if group is None else self.of_group(group)
+        actions, rules = own.actions, own.rules_in_effect
+
+        def with_state() -> spaces.Space:
+            return self.granting({"state"}).task(has_dataset, group).observation_space
+
         return Task(
-            observation_space=Observations(self.observation_space, bool(rules.scale_images)).seen,
+            observation_space=Observations(own.observation_space, bool(rules.scale_images)).seen,
             action_space=actions.seen,
-            time_limit=self.time_limit,
+            time_limit=own.time_limit,
             has_dataset=has_dataset,
             action_scale=actions.unit_scale if rules.explore_near_zero else (),
-            action_masks=self.rules.action_masks is not False,
-            combined_choices=actions.choices if self.joint_actions else (),
-            goal_functions=self.goal_functions,
-            offers_state=self.offers_state,
+            action_masks=own.rules.action_masks is not False,
+            combined_choices=actions.choices if own.joint_actions else (),
+            goal_functions=own.goals.functions,
+            with_state=with_state if group is not None and not own.critic_keys else None,
+            can_combine=not self.roster
+            and actions.is_nested
+            and isinstance(actions.seen, spaces.MultiDiscrete),
         )
+
+    def granting(self, requests: set[str]) -> "EnvSpec":
+        """The environment in the form that an agent's factory has asked its Task for."""
+        if "state" in requests and self.roster:
+            roster = dataclasses.replace(self.roster, gives_state=True)
+            return dataclasses.replace(self, roster=roster, observation_space=roster.row_space)
+        return dataclasses.replace(self, joint_actions=True) if "combinations" in requests else self
 
     def describe_spaces(self) -> dict[str, Any]:
         """The spaces as plain data, as policies and checkpoints record them."""

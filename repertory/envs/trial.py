@@ -1,22 +1,26 @@
-"""Resets and steps one copy of an environment before a run starts, and checks what comes back."""
+"""The trial: plays one copy of an environment briefly before a run starts, and checks what comes back."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from repertory.core import spaces as nested
 from repertory.core.errors import UsageError, one_line
-from repertory.core.spaces import MASK_KEY, is_masked
-from repertory.envs import masks
+from repertory.core.spaces import GOAL_KEYS, MASK_KEY, choice_sizes, is_masked
+from repertory.envs import evaluation, goals, masks
 from repertory.envs.actions import Actions
-from repertory.envs.batch import as_reward
+from repertory.envs.adapters.pettingzoo import Game, Turn
+from repertory.envs.episodes import ALONE, as_reward
+from repertory.envs.games import Games
 from repertory.envs.maker import OLD_GYM_CURE
 from repertory.envs.observations import BadObservation, Observations
+from repertory.envs.roster import INDEX_KEY, GameSettings, Roster
+from repertory.envs.spec import EnvSpec
 
+_GAME_EPISODES, _GAME_STEPS = 2, 30
 # What a call raises, in Gymnasium's wrappers too, when the environment inside has Gym's old signatures.
 _OLD_SIGNATURE = re.compile(
     r"reset\(\) got an unexpected keyword argument '(seed|options)'|expected 5, got 4"
@@ -31,30 +35,69 @@ def _count(result: Any) -> str:
     return f"{len(result)} values" if isinstance(result, tuple | list) else f"one {type(result).__name__}"
 
 
+def _check_spaces(game: Game) -> None:
+    for agent, (observations, actions) in game.spaces.items():
+        try:
+            nested.check_supported(observations, "observation")
+            nested.check_supported(actions, "action")
+        except UsageError as error:
+            raise UsageError(f"For the agent {agent!r}: {error}") from error
+        if isinstance(observations, spaces.Dict) and INDEX_KEY in observations.spaces:
+            raise UsageError(
+                f"The observations of {agent!r} have the key {INDEX_KEY!r}, which Repertory adds. Rename it."
+            )
+
+
+def _state_space(game: Game) -> spaces.Space | None:
+    """Call it after a reset. An environment with a `state()` may have no `state_space`."""
+    try:
+        state = game.env.state()
+    except (NotImplementedError, AttributeError):
+        return None
+    if isinstance(declared := getattr(game.env, "state_space", None), spaces.Space):
+        return declared
+    array = np.asarray(state)
+    return spaces.Box(-np.inf, np.inf, array.shape) if array.dtype.kind in "biuf" and array.ndim else None
+
+
 class Trial:
-    """One reset and one step. What it has found so far stays valid if it is interrupted.
+    """One reset and one step, or two short random episodes of a game. Its findings survive an interruption.
 
     Attributes:
+        maskable: the agents that make discrete choices, and have no mask in their observations.
+        giving_masks: those of them that have been given a mask beside an observation.
         observations: for the reset and the step, each field of the observation as the environment gave it.
-        has_mask: whether the environment gave an action mask beside an observation.
+        state_space: that of a game's `state()`, if it has one.
         failure: why the trial is incomplete, or None once it is complete.
     """
 
-    def __init__(self, env: gymnasium.Env, checks_masks: bool) -> None:
+    def __init__(self, env: Any, checks_masks: bool) -> None:
         self._env, self._checks_masks = env, checks_masks
-        self._space, self._actions = Observations(env.observation_space), Actions(env.action_space)
-        self._has_own_mask = is_masked(env.observation_space, self._actions.choices)
+        if isinstance(env, Game):
+            _check_spaces(env)
+            own_spaces = env.spaces
+        else:
+            self._space, self._actions = Observations(env.observation_space), Actions(env.action_space)
+            self._has_own_mask = is_masked(env.observation_space, self._actions.choices)
+            own_spaces = {ALONE: (env.observation_space, env.action_space)}
+        self.maskable = [
+            agent
+            for agent, (observations, actions) in own_spaces.items()
+            if choice_sizes(actions) and not is_masked(observations, choice_sizes(actions))
+        ]
+        self.giving_masks: set[str] = set()
         self.observations: list[dict[nested.Path, np.ndarray]] = []
-        self.has_mask = False
+        self.state_space: spaces.Space | None = None
         self.failure: str | None = "it did not answer in time"
+        self._stepped: tuple[Any, Any, Any] | None = None
 
     def run(self, seed: int) -> None:
-        """Raises UsageError if the environment breaks Gymnasium's contract.
+        """Raises UsageError if the environment breaks its library's contract. It leaves the environment open.
 
         An exception of its own is only noted. It may be a rare one, or the simulator may be on another host.
         """
         try:
-            self._step(self._reset(seed))
+            self._play_game(seed) if isinstance(self._env, Game) else self._step(self._reset(seed))
             self.failure = None
         except UsageError:
             raise
@@ -63,9 +106,50 @@ class Trial:
         except masks.BadMask as error:
             raise UsageError(f"{error} To train with no mask, add --action-masks false.") from error
         except Exception as error:
-            if _OLD_SIGNATURE.search(str(error)):
+            if _OLD_SIGNATURE.search(str(error)) and not isinstance(self._env, Game):
                 raise _has_old_api(str(error)) from error
             self.failure = one_line(error).rstrip(".")
+
+    def try_goals(self) -> goals.Goals:
+        """Finds the environment's goal functions, and tries them on the trial's step."""
+        parts = nested.goal_spaces(self._env.observation_space)
+        # After a failed step, an AsyncVectorEnv's worker is gone, and cannot be asked for anything.
+        if self.failure and "desired_goal" not in parts:
+            return goals.Goals()
+        found = goals.Goals(tuple(goals.find_functions(self._env)))
+        try:
+            observation, reward, info = self._stepped  # type: ignore[misc]
+            own = observation["observation"] if nested.is_folded(self._env.observation_space) else observation
+            step: Any = *(np.array([own[key]], parts[key].dtype) for key in GOAL_KEYS[1:]), [info]
+        except (LookupError, TypeError, ValueError):
+            return found  # There was no step, or it had no goals.
+        try:
+            functions = goals.GoalFunctions(self._env)
+            (computed,), _ = functions.reward(*step), functions.terminated(*step)
+        except Exception as error:
+            return found._replace(fault=f"The environment's goal functions fail. {error}")
+        if np.isclose(paid := as_reward(reward), computed):
+            return found
+        return found._replace(
+            warning=f"A step paid {paid:.4g} where compute_reward gives {computed:.4g}. Relabelled steps "
+            "keep such a difference, as if it held for any goal. If a wrapper changes the reward, give it a "
+            "compute_reward that does the same."
+        )
+
+    def _play_game(self, seed: int) -> None:
+        """It honours any mask, since a game may not survive an illegal move."""
+        game = self._env
+        roster = Roster.of(game.spaces, self.maskable * self._checks_masks, GameSettings())
+        game.watchers = [self._watch_game]
+        games = Games(EnvSpec.of_game(None, roster), [seed], make=lambda seed: game)
+        evaluation.play(games, evaluation.RandomPlay(seed), _GAME_EPISODES, evaluation.Cap(_GAME_STEPS, True))
+
+    def _watch_game(self, actions: Any, turns: list[Turn]) -> None:
+        with_masks = {turn.agent for turn in turns if masks.in_info(turn.info) is not None}
+        self.giving_masks |= with_masks.intersection(self.maskable)
+        self._env.check_spaces()
+        if actions is None:
+            self.state_space = _state_space(self._env)
 
     def _reset(self, seed: int) -> np.ndarray | None:
         result = self._env.reset(seed=seed)
@@ -90,6 +174,7 @@ class Trial:
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
             if isinstance(flag, Mapping) or np.size(flag) != 1:
                 raise UsageError(f"The environment's `{name}` is {flag!r}, where one bool is needed.")
+        self._stepped = observation, reward, info
         if not terminated:
             self._look(observation, info)
 
@@ -107,7 +192,7 @@ class Trial:
         mask = observation[MASK_KEY] if self._has_own_mask else masks.find(self._env, info)
         if mask is None:
             return None
-        self.has_mask = not self._has_own_mask
+        self.giving_masks |= set() if self._has_own_mask else {ALONE}
         try:
             return masks.flatten(self._actions.own, mask)
         except masks.BadMask:

@@ -1,97 +1,102 @@
 """Steps a Gymnasium vector environment as one batch, in any of its three autoreset modes."""
 
-import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from repertory.core import spaces
-from repertory.envs import episodes, goals, masks, vector_envs
-from repertory.envs.actions import Actions
-from repertory.envs.batch import FIRST, LAST, MID, Finished, Row
-from repertory.envs.maker import EnvMaker
+from repertory.envs import goals, masks, vector_envs
+from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Envs
+from repertory.envs.episodes import ALONE, numbers_in
 from repertory.envs.observations import BadObservation, Observations
+from repertory.envs.spec import EnvSpec
 from repertory.runtime.nodes import Activity, doing
 
 
-class VectorBatch:
-    """`Envs` from one vector environment. It takes the arguments of `EnvBatch`, and uses the first seed.
+class VectorBatch(Envs):
+    """One vector environment, of as many copies as there are `seeds`. It is seeded with the first.
 
-    In NEXT_STEP mode, the batch itself resets an environment in place of its next step. In the other two
-    modes that is left to `reset_ended_into`, which resets it (DISABLED), or gives the first observation that
-    it has held back (SAME_STEP).
+    In NEXT_STEP mode, it resets a copy in the place of its next step, and so moves in lock step. In the other
+    two modes, an episode's end takes a step of its own while the other streams pause. That step resets the
+    copy (DISABLED), or gives the first observation that was held back (SAME_STEP).
+
+    It can neither leave a copy out of a step nor cut an episode short, so it plays without end.
     """
 
-    def __init__(self, make_env: EnvMaker, seeds: Sequence[int], joint_actions: bool = False) -> None:
+    def __init__(self, spec: EnvSpec, seeds: Sequence[int]) -> None:
+        super().__init__(spec, len(seeds))
         with doing(Activity.LOADING):
-            self._batch = batch = make_env.batch(len(seeds), seeds[0])
+            self._batch = batch = spec.maker.batch(len(seeds), seeds[0])
         self._mode, self._space = vector_envs.autoreset_mode(batch), batch.single_observation_space
-        self._observations = Observations(self._space)
-        self._actions = Actions(batch.single_action_space, joint_actions)
-        self._find_masks = vector_envs.MaskFinder(batch) if make_env.masked else None
+        self._unmasked = Observations(self._space)
+        self._find_masks = vector_envs.MaskFinder(batch) if spec.masked else None
         self._seed: int | None = seeds[0]
-        self.resets_in_step = self._mode == AutoresetMode.NEXT_STEP
-        self.observation_space, self.steps = self._space, 0
-        self.infos: list[collections.deque[dict[str, Any]]] | None = None
-        self.episodes: list[Finished] = []
+        self.in_lock_step = self._mode == AutoresetMode.NEXT_STEP
         self._ended = np.zeros(len(seeds), bool)
-        self._returns, self._lengths = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64)
         self._held_back: list[np.ndarray] = []
+        self._before_pause: np.ndarray | None = None
 
-    def __len__(self) -> int:
-        return len(self._ended)
+    def restart(self, episodes: int | None = None) -> None:
+        assert episodes is None
+        seed, self._seed, self._before_pause = self._seed, None, None
+        self._write(self.row.fields, *self._batch.reset(seed=seed))
+        self._ended[:], self._moved = True, np.arange(self.count)
+        self._start_ended()
 
-    def member(self, i: int) -> Any:
-        return self._batch
+    def turns(self) -> Iterator[np.ndarray]:
+        yield self._moved
+        if self._ended.any() and not self.in_lock_step:
+            self._before_pause = self.row.step_type.copy()
+            self.row.step_type[~self._ended] = PAUSED
 
-    def reset_into(self, row: Row) -> None:
-        seed, self._seed = self._seed, None
-        self._write(row.fields, *self._batch.reset(seed=seed))
-        self._ended[:] = True
-        self._start_ended(row)
-
-    def step_into(self, row: Row, actions: np.ndarray) -> None:
-        observations, rewards, *flags, info = self._batch.step(self._actions.decode(actions))
+    def step(self, actions: np.ndarray, cap: int | None = None) -> None:
+        assert cap is None
+        if self._before_pause is not None:
+            self.row.step_type[:], self._before_pause = self._before_pause, None
+            return self._reset_ended()
+        observations, rewards, *flags, info = self._batch.step(self.actions.decode(actions))
         rewards = self._one_each("reward", rewards, float)
         terminated, truncated = (self._one_each("flag", each, bool) for each in flags)
-        stepped = ~self._ended
+        row, stepped, self._moved = self.row, ~self._ended, np.arange(self.count)
         ended, terminated = (terminated | truncated) & stepped, terminated & stepped
         self._write(row.fields, observations, info, terminated & (self._mode != AutoresetMode.SAME_STEP))
         step_type, reward, discount = map(np.asarray, row[:3])
         step_type[:], reward[:], discount[:] = MID, rewards, ~terminated
-        self._returns += rewards
-        self._lengths += 1
+        self.episodes.returns += rewards
+        self.episodes.lengths += 1
         self.steps += int(np.count_nonzero(stepped))
         if self.infos:
             for i in np.flatnonzero(stepped).tolist():
                 self.infos[i].append(goals.copy_of_info(self._info_of_step(info, i, ended[i])))
-        self._start_ended(row)
+        self._start_ended()
         if ended.any():
             vector_envs.check_not_reset(self._mode, info)
             self._ended, step_type[ended], which = ended, LAST, np.flatnonzero(ended).tolist()
-            last = [episodes.numbers_in(info and self._info_of_step(info, i, True)) for i in which]
-            self.episodes += map(
-                Finished, which, self._returns[ended].tolist(), self._lengths[ended].tolist(), last
-            )
+            for i in which:
+                self.episodes.end(i, {ALONE: numbers_in(info and self._info_of_step(info, i, True))})
             if self._mode == AutoresetMode.SAME_STEP:
                 self._held_back = [field[ended] for field in row.fields]
                 for i in which:
                     self._write_final(row.fields, i, info, terminated[i])
 
-    def reset_ended_into(self, row: Row) -> None:
-        if self._mode == AutoresetMode.DISABLED:
-            fresh = [np.zeros_like(field) for field in row.fields]
-            # Only the environments that were reset have to give an observation.
-            self._write(fresh, *self._batch.reset(options={"reset_mask": self._ended.copy()}), ~self._ended)
-            self._held_back = [field[self._ended] for field in fresh]
-        for field, first in zip(row.fields, self._held_back, strict=True):
-            field[self._ended] = first
-        self._start_ended(row)
+    def member(self, copy: int) -> Any:
+        return self._batch
 
     def close(self) -> None:
         self._batch.close()
+
+    def _reset_ended(self) -> None:
+        if self._mode == AutoresetMode.DISABLED:
+            fresh = [np.zeros_like(field) for field in self.row.fields]
+            # Only the environments that were reset have to give an observation.
+            self._write(fresh, *self._batch.reset(options={"reset_mask": self._ended.copy()}), ~self._ended)
+            self._held_back = [field[self._ended] for field in fresh]
+        for field, first in zip(self.row.fields, self._held_back, strict=True):
+            field[self._ended] = first
+        self._moved = np.flatnonzero(self._ended)
+        self._start_ended()
 
     def _info_of_step(self, info: Mapping[str, Any], i: int, has_ended: bool) -> Any:
         """After a reset in the same step, all but `final_info` is about the new episode."""
@@ -106,12 +111,13 @@ class VectorBatch:
             )
         return array.reshape(-1)
 
-    def _start_ended(self, row: Row) -> None:
+    def _start_ended(self) -> None:
         """Marks the observations that are in `row` as the first of new episodes, wherever one has ended."""
         if (ended := self._ended).any():
-            for numbers, value in zip(row[:3], (FIRST, 0, 1), strict=True):
+            for numbers, value in zip(self.row[:3], (FIRST, 0, 1), strict=True):
                 np.asarray(numbers)[ended] = value
-            self._returns[ended], self._lengths[ended], self._ended = 0, 0, np.zeros_like(ended)
+            self.episodes.begin(ended)
+            self._ended = np.zeros_like(ended)
 
     def _write(
         self, fields: Sequence[np.ndarray], observations: Any, info: Mapping[str, Any], unused: Any = False
@@ -124,16 +130,16 @@ class VectorBatch:
                 mask[...] = found != 0
             else:
                 mask[...] = [
-                    masks.flatten(self._actions.own, each) for each in ([None] if found is None else found)
+                    masks.flatten(self.actions.own, each) for each in ([None] if found is None else found)
                 ]
         try:
-            self._observations.write_batch(fields, observations)
+            self._unmasked.write_batch(fields, observations)
         except BadObservation:
             if not np.any(unused):
                 raise
             for i in range(len(self)):
                 own = vector_envs.observation_of(self._space, observations, i)
-                self._observations.write(fields, i, own, unused[i])
+                self._unmasked.write(fields, i, own, unused[i])
 
     def _write_final(
         self, fields: Sequence[np.ndarray], i: int, info: Mapping[str, Any], terminal: bool
@@ -142,5 +148,5 @@ class VectorBatch:
         if self._find_masks:
             mask, *fields = fields
             last = vector_envs.info_of({"final_info": info.get("final_info", {})}, i).get("final_info") or {}
-            mask[i] = masks.flatten(self._actions.own, last.get(spaces.MASK_KEY, last.get(masks.PLURAL)))
-        self._observations.write(fields, i, vector_envs.final_observation(self._space, info, i), terminal)
+            mask[i] = masks.flatten(self.actions.own, last.get(spaces.MASK_KEY, last.get(masks.PLURAL)))
+        self._unmasked.write(fields, i, vector_envs.final_observation(self._space, info, i), terminal)

@@ -185,3 +185,8 @@ def plain_member(env: gymnasium.Env) -> gymnasium.Env:
     """The single environment whose observations a OneOfBatch passes on unchanged, or else `env` itself."""
     is_plain = isinstance(env, OneOfBatch) and env.batch is env.batch.unwrapped
     return (env.member if is_plain else None) or env  # type: ignore[attr-defined]
+
+
+def jax_env_behind(env: Any) -> Any:
+    """The JaxEnv that a batch of one steps, or None for any other environment."""
+    return getattr(env.batch.unwrapped, "jax_env", None) if isinstance(env, OneOfBatch) else None

@@ -12,7 +12,7 @@ import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from repertory.core.errors import UsageError, one_line
-from repertory.envs.adapters.dm_env import FromDmEnv
+from repertory.envs.adapters import AdaptedEnv
 from repertory.envs.vector_envs import OneOfBatch
 from repertory.runtime import user_code
 from repertory.runtime.user_code import find_function, import_code
@@ -82,13 +82,26 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.batch)
     elif isinstance(env, SyncVectorEnv):
         yield from layers(env.envs[0])
-    elif isinstance(env, FromDmEnv):
+    elif isinstance(env, AdaptedEnv):
         yield from layers(env.adapted)
     elif _kind_of(type(env)) == _GAME:
         for inner in (
             each for each in map(vars(env).get, ("env", "aec_env")) if _kind_of(type(each)) == _GAME
         ):
             yield from layers(inner)
+
+
+def time_limit(env: gymnasium.Env) -> int | None:
+    """The most steps that an episode can have, if a TimeLimit wrapper says so."""
+    limits = []
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    if isinstance(env, OneOfBatch):
+        member = env.member
+        limits += filter(None, [time_limit(member) if member else env.declared_time_limit])
+    return min(limits, default=None)
 
 
 _SPEC = re.compile(r"(?P<where>.+?):(?P<name>[^\W\d]\w*)\s*(?:=(?P<arguments>.*))?", re.DOTALL)

@@ -3,7 +3,6 @@
 A new agent is a file in `repertory/agents`, and a line here.
 """
 
-import contextlib
 import dataclasses
 import functools
 import importlib
@@ -17,6 +16,35 @@ from repertory.settings.fields import hints
 
 if TYPE_CHECKING:
     from repertory.core.agent import Agent
+
+
+AGENTS = {
+    "a2c": "advantage actor-critic; any actions",
+    "awr": "advantage-weighted regression, online or offline; any actions",
+    "bc": "behaviour cloning from a dataset; any actions",
+    "bootstrapped-dqn": "a DQN ensemble that explores deeply; Discrete actions",
+    "ddpg": "deep deterministic policy gradient; bounded Box actions",
+    "dqn": "deep Q-learning; Discrete actions",
+    "flash-sac": "soft actor-critic with batch norm and categorical critics; bounded Box actions",
+    "impala": "asynchronous actor-critic with V-trace; any actions",
+    "iql": "implicit Q-learning from a dataset with rewards; any actions",
+    "mappo": "multi-agent PPO, whose critic sees the whole game; any actions",
+    "mpo": "maximum a posteriori policy optimisation; bounded Box actions",
+    "ppo": "proximal policy optimisation; any actions",
+    "pqn": "Q-learning on many environments at once, with no replay; Discrete actions",
+    "r2d2": "recurrent DQN; Discrete actions",
+    "reinforce": "Monte Carlo policy gradient; any actions",
+    "sac": "soft actor-critic; bounded Box actions",
+    "td3": "twin delayed DDPG; bounded Box actions",
+    "td3-bc": "TD3 with behaviour cloning, from a dataset with rewards; bounded Box actions",
+}
+ADD_ONS = {
+    "airl": "adversarial inverse RL from a dataset of demonstrations",
+    "gail": "adversarial imitation of a dataset of demonstrations",
+    "her": "hindsight experience replay, for environments with goals",
+    "rlpd": "half of each batch from a dataset of prior experience",
+    "rnd": "an exploration bonus by random network distillation",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,51 +106,22 @@ class WithAddOn:
         def own_part(defaults: Any) -> Any:
             return dataclasses.replace(defaults, **{name: getattr(config, name) for name in hints(defaults)})
 
-        def build_inner(inner_task: Any) -> Any:
-            return build_agent(self.inner, inner_task, config=own_part(self._inner_config))
-
-        def extend(inner: Any) -> Any:
-            whose = f"The add-on {self._name}"
-            return build_agent(self.add_on, inner, task, config=own_part(self._own_config), whose=whose)
-
         # If the add-on reads the run's dataset, as +gail does, an agent that could learn offline from it
-        # must gather its own experience instead. So that agent is first built as if there were no dataset.
-        if task.has_dataset:
-            online = None
-            with contextlib.suppress(Exception):  # It may need a dataset. Any other error comes again below.
-                online = build_inner(dataclasses.replace(task, has_dataset=False))
-            if online is not None and datasets(agent := extend(online)).keys() - datasets(online).keys():
-                return agent
-        return extend(build_inner(task))
-
-
-AGENTS = {
-    "a2c": "advantage actor-critic; any actions",
-    "awr": "advantage-weighted regression, online or offline; any actions",
-    "bc": "behaviour cloning from a dataset; any actions",
-    "bootstrapped-dqn": "a DQN ensemble that explores deeply; Discrete actions",
-    "ddpg": "deep deterministic policy gradient; bounded Box actions",
-    "dqn": "deep Q-learning; Discrete actions",
-    "flash-sac": "soft actor-critic with batch norm and categorical critics; bounded Box actions",
-    "impala": "asynchronous actor-critic with V-trace; any actions",
-    "iql": "implicit Q-learning from a dataset with rewards; any actions",
-    "mappo": "multi-agent PPO, whose critic sees the whole game; any actions",
-    "mpo": "maximum a posteriori policy optimisation; bounded Box actions",
-    "ppo": "proximal policy optimisation; any actions",
-    "pqn": "Q-learning on many environments at once, with no replay; Discrete actions",
-    "r2d2": "recurrent DQN; Discrete actions",
-    "reinforce": "Monte Carlo policy gradient; any actions",
-    "sac": "soft actor-critic; bounded Box actions",
-    "td3": "twin delayed DDPG; bounded Box actions",
-    "td3-bc": "TD3 with behaviour cloning, from a dataset with rewards; bounded Box actions",
-}
-ADD_ONS = {
-    "airl": "adversarial inverse RL from a dataset of demonstrations",
-    "gail": "adversarial imitation of a dataset of demonstrations",
-    "her": "hindsight experience replay, for environments with goals",
-    "rlpd": "half of each batch from a dataset of prior experience",
-    "rnd": "an exploration bonus by random network distillation",
-}
+        # must gather its own experience instead. So that agent is built as if there were no dataset.
+        in_config, has_dataset = getattr(self._own_config, "reads_dataset", None), task.has_dataset
+        reads_dataset = getattr(self.add_on, "reads_dataset", in_config)
+        task.has_dataset = has_dataset and not reads_dataset
+        inner = build_agent(self.inner, task, config=own_part(self._inner_config))
+        task.has_dataset, requests, whose = has_dataset, set(task.requests), f"The add-on {self._name}"
+        agent = build_agent(self.add_on, inner, task, config=own_part(self._own_config), whose=whose)
+        if task.requests != requests:
+            raise UsageError(f"{whose} asks for other spaces than the agent was built for. Ask in the agent.")
+        if reads_dataset is None and datasets(inner) and datasets(agent).keys() - datasets(inner).keys():
+            raise UsageError(
+                f"{whose} and the agent both read the dataset. Give the add-on the attribute "
+                "`reads_dataset = True` if the agent is to gather its own experience, and otherwise False."
+            )
+        return agent
 
 
 def module_of(name: str) -> str:

@@ -8,17 +8,16 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.acting import policy_step
+from repertory.acting.actor_setup import ActorSetup
 from repertory.acting.policy_runner import CompiledStep, PolicyRunner
 from repertory.acting.policy_step import export_policy
 from repertory.core.agent import Agent, Context, main_source
 from repertory.core.errors import UsageError
 from repertory.core.sources import RUNNING_RETURN
 from repertory.core.spaces import MixedActions
-from repertory.core.task import Task
 from repertory.data.item_layout import ItemLayout
 from repertory.data.plan import Plan
-from repertory.envs.maker import EnvMaker
-from repertory.job.actor_setup import ActorSetup
+from repertory.envs.spec import EnvSpec
 from repertory.runtime import seeds, xla
 from repertory.runtime.nodes import Node
 from repertory.runtime.trees import TreeLayout
@@ -41,19 +40,18 @@ class Experiment:
     def __init__(
         self,
         agent: Agent,
-        task: Task,
-        make_env: EnvMaker | None,
         plan: Plan,
+        *,
+        env: EnvSpec,
+        eval_env: EnvSpec,
         seed: int,
-        stacked: bool,
         devices: int | None,
         precision: str,
-        make_eval_env: EnvMaker | None = None,
-        has_curriculum: bool = False,
+        has_curriculum: bool,
     ) -> None:
-        self.make_eval_env, self.has_curriculum = make_eval_env or make_env, has_curriculum
-        self.devices, self.precision = devices, precision
-        self.agent, self.task, self.make_env, self.plan, self.seed = agent, task, make_env, plan, seed
+        self.agent, self.plan, self.env, self.eval_env, self.seed = agent, plan, env, eval_env, seed
+        self.devices, self.precision, self.has_curriculum = devices, precision, has_curriculum
+        self.task = task = env.task()
         self.source_name, _ = main_source(agent)
         self.batches = {name: source.batch for name, source in agent.sources.items()}
         self.batches[self.source_name] = plan.batch
@@ -72,9 +70,11 @@ class Experiment:
                 f"{acted.action.dtype}. {task.action_space} needs {task.action.shape}, {task.action.dtype}."
             )
         has_room = isinstance(acted.extras, dict) and RUNNING_RETURN in acted.extras
-        if plan.return_discount is not None and not has_room:
+        if getattr(plan.source, "running_return", None) is not None and not has_room:
             raise UsageError(f"Replay.running_return needs a policy whose extras have {RUNNING_RETURN!r}.")
-        self.items = ItemLayout(plan.geometry, task.observation, acted.action, acted.extras, carry, stacked)
+        self.items = ItemLayout(
+            plan.geometry, task.observation, acted.action, acted.extras, carry, env.stacked
+        )
         self.table = plan.table(self.items.item_bytes)
         self.compiled_step = functools.cache(
             functools.partial(CompiledStep, agent.policy, self.params.shapes, self.items.shapes)
@@ -109,8 +109,7 @@ class Experiment:
         return ActorSetup(
             plan=self.plan,
             seed=self.seed,
-            make_env=self.make_env,
-            joint_actions=bool(self.task.combined_choices),
+            env=self.env,
             record=self.items.record,
             splits=(count,),
             make_runner=lambda node, split, rows: self.policy_runner(node, count, rows, greedy=False),

@@ -27,7 +27,7 @@ from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.sources import Queue, Replay
 from repertory.core.task import Task
 from repertory.core.trainer import TrainerState, parts_of
-from repertory.job.multi_agent import Pool
+from repertory.job.building import Pool
 from repertory.runtime import trees
 from repertory.runtime.trees import is_key
 

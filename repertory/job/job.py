@@ -1,24 +1,21 @@
 """A Job: all that a node needs in order to build its part of a run, as one value that can be sent to it."""
 
-import contextlib
 import dataclasses
-import math
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
-from gymnasium.spaces import Box, MultiDiscrete
+from gymnasium.spaces import Box
 
 from repertory.core.agent import Agent, Context, datasets, main_source
-from repertory.core.errors import SpaceError, UsageError, one_line
+from repertory.core.errors import UsageError, one_line
 from repertory.core.sources import Dataset, Queue
 from repertory.core.spaces import MixedActions
-from repertory.core.task import NeedsState, Task
+from repertory.core.task import Task
 from repertory.data.datasets import convert, dataset_files
 from repertory.data.datasets.sampler import DatasetSampler
 from repertory.data.plan import Plan
-from repertory.envs.adapters.envpool import EnvPoolFactory
-from repertory.envs.adapters.jax_libraries import JaxEnvFactory
+from repertory.envs.adapters import LibraryFactory
 from repertory.envs.spec import EnvSpec
 from repertory.job import building, fine_tuning, origins
 from repertory.job.experiment import Experiment
@@ -27,8 +24,6 @@ from repertory.runtime.console import Say
 from repertory.runtime.nodes import Activity, Node, doing
 from repertory.runtime.user_code import Factory
 from repertory.settings.run_settings import RunSettings
-
-_MOST_COMBINATIONS = 10_000
 
 
 def _without_random_warmup(agent: Agent) -> Agent:
@@ -58,7 +53,8 @@ class Job:
         eval_env: the environment for evaluation, if it differs from `env`.
         has_curriculum: whether a callback changes the actors' environments, or did before a resume.
         skips_warmup: whether the policy acts from the start as it would after any random warm-up.
-        has_trust_region: whether the learner keeps the policy near the one that it started from.
+        has_trust_region: whether the learner keeps the policy near the one that it started from. With None,
+            `with_agent` decides.
     """
 
     agent_name: str | None
@@ -72,7 +68,7 @@ class Job:
     eval_env: EnvSpec | None = None
     has_curriculum: bool = False
     skips_warmup: bool = False
-    has_trust_region: bool = False
+    has_trust_region: bool | None = None
 
     @property
     def title(self) -> str:
@@ -81,7 +77,7 @@ class Job:
         if self.env.make_env is None:
             return f"{agent} on a dataset"
         if self.env_name:
-            names_a_library = isinstance(self.env.make_env.source, EnvPoolFactory | JaxEnvFactory)
+            names_a_library = isinstance(self.env.make_env.source, LibraryFactory)
             return f"{agent} on {self.env_name if names_a_library else origins.short_name(self.env_name)}"
         made = self.env.make_env.registered
         return f"{agent} on {origins.label(self.env.make_env.source)}" + (f" ({made.id})" if made else "")
@@ -101,11 +97,7 @@ class Job:
         count = self.run.envs_per_actor or 0
         is_halved = self.acts_in_learner and count > 1 and not self.env.why_only_one
         sizes = (count - count // 2, count // 2) if is_halved else (count,)
-        return tuple(size * self._agents_per_env for size in sizes)
-
-    @property
-    def _agents_per_env(self) -> int:
-        return len(self.env.roster.agents) if self.env.roster else 1
+        return tuple(size * len(self.env.agents) for size in sizes)
 
     def log_file(self, node: Node) -> Path:
         return self.out / "logs" / f"{node.role}-{node.number}.log"
@@ -120,73 +112,56 @@ class Job:
                 "Create such objects inside the factory, or use the inline launcher."
             ) from error
 
-    def agent(self) -> Agent:
-        """Calls the agent's factory. Any random numbers that it draws are the same in every node."""
-        with seeds.global_generators(self.run.seed, "agent"):
-            how = self.has_dataset, bool(self.run.add_normaliser)
-            agent = building.build(self.factory, self.config, self.env, *how).whole
-        if self.has_trust_region:
-            actions = self.env.roster.actions.values() if self.env.roster else [self.env.actions]
-            is_discrete = not any(isinstance(each.seen, Box | MixedActions) for each in actions)
-            agent = fine_tuning.with_trust_region(agent, self.task, is_discrete, self.run.eval_episodes > 0)
-        return _without_random_warmup(agent) if self.skips_warmup else agent
-
     def with_agent(self) -> tuple["Job", Agent]:
-        """The agent, and the job in the form in which it can serve it. Raises SpaceError if there is none.
+        """Calls the agent's factory, and gives the job in the form that the agent has asked for.
 
-        An agent that needs Discrete actions gets all the combinations of a Dict's or a Tuple's choices. One
-        that asks for a game's state gets that. One that starts from another run gets a trust region, unless
-        it is offline: then its dataset says what it should learn.
+        Any random numbers that the factory draws are the same in every node. An agent that starts from
+        another run gets a trust region, unless it is offline: then its dataset says what it should learn.
         """
-        job, agent = self._with_spaces_for_agent()
-        is_offline = isinstance(main_source(agent)[1], Dataset)
-        if job.run.init_from is None or is_offline:
-            return job, agent
-        job = dataclasses.replace(job, has_trust_region=True)
-        return job, job.agent()
+        with seeds.global_generators(self.run.seed, "agent"):
+            agent, _, env = building.build(
+                self.factory, self.config, self.env, self.has_dataset, bool(self.run.add_normaliser)
+            )
+        has_trust_region = self.has_trust_region
+        if has_trust_region is None:
+            has_trust_region = self.run.init_from is not None and not isinstance(
+                main_source(agent)[1], Dataset
+            )
+        job = dataclasses.replace(self, env=env, has_trust_region=has_trust_region)
+        if has_trust_region:
+            actions = env.roster.actions.values() if env.roster else [env.actions]
+            is_discrete = not any(isinstance(each.seen, Box | MixedActions) for each in actions)
+            agent = fine_tuning.with_trust_region(agent, job.task, is_discrete, self.run.eval_episodes > 0)
+        return job, _without_random_warmup(agent) if self.skips_warmup else agent
 
-    def _with_spaces_for_agent(self) -> tuple["Job", Agent]:
-        try:
-            return self, self.agent()
-        except NeedsState:
-            assert self.env.roster is not None
-            roster = dataclasses.replace(self.env.roster, gives_state=True)
-            return dataclasses.replace(self, env=self.env.with_roster(roster))._with_spaces_for_agent()
-        except SpaceError as error:
-            actions = self.env.actions
-            if self.env.roster or not (actions.is_nested and isinstance(actions.seen, MultiDiscrete)):
-                raise
-            if (count := math.prod(actions.choices)) > _MOST_COMBINATIONS:
-                limit = f"the parts have {count:,} combinations, where the limit is {_MOST_COMBINATIONS:,}"
-                raise SpaceError(f"{error}, and {limit}") from error
-            joint = dataclasses.replace(self, env=dataclasses.replace(self.env, joint_actions=True))
-            with contextlib.suppress(SpaceError):
-                return joint, joint.agent()
-            raise
+    def agent(self) -> Agent:
+        return self.with_agent()[1]
 
-    def experiment(self) -> Experiment:
-        """Builds the agent and traces its shapes. The run's size must have been settled."""
-        run, agent = self.run, self.agent()
+    def experiment(self, agent: Agent | None = None) -> Experiment:
+        """Traces the shapes of the agent, which is built unless given. The run's size must be settled."""
+        run, env, agent = self.run, self.env, agent or self.agent()
         assert run.steps is not None and run.actors is not None and run.envs_per_actor is not None
-        _, source = main_source(agent)
+        (_, source), agents = main_source(agent), len(env.agents)
         if run.launcher == "compiled" and isinstance(source, Queue):
             source = dataclasses.replace(source, max_lag=0)  # Acting and learning take turns there.
         if isinstance(source, Queue):  # A game's rollout is one for each of its agents.
-            source = dataclasses.replace(source, batch=source.batch * self._agents_per_env)
-        streams = run.envs_per_actor * self._agents_per_env
+            source = dataclasses.replace(source, batch=source.batch * agents)
         plan = Plan(
-            source=source, steps=run.steps, actors=run.actors, envs_per_actor=streams, roster=self.env.roster
+            source=source,
+            steps=run.steps,
+            actors=run.actors,
+            envs_per_actor=run.envs_per_actor * agents,
+            agents_per_env=agents,
+            learned_share=0.5 if env.roster and env.roster.pool else 1.0,
         )
         return Experiment(
             agent,
-            self.task,
-            self.env.make_env,
             plan,
-            run.seed,
-            self.env.stacked,
-            run.devices,
-            run.precision,
-            make_eval_env=self.eval_env.make_env if self.eval_env else None,
+            env=env,
+            eval_env=dataclasses.replace(env, make_env=self.eval_env.make_env) if self.eval_env else env,
+            seed=run.seed,
+            devices=run.devices,
+            precision=run.precision,
             has_curriculum=self.has_curriculum,
         )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ from repertory.core.errors import UsageError
 from repertory.core.spaces import describe
 from repertory.data.datasets import convert, dataset_files
 from repertory.envs import inspect_env, names, wrappers
-from repertory.envs.adapters.jax_libraries import JaxEnvFactory
-from repertory.envs.inspect_game import GameSettings
+from repertory.envs.adapters import LibraryFactory
 from repertory.envs.maker import EnvMaker
+from repertory.envs.roster import GameSettings
 from repertory.envs.spec import EnvRules, EnvSpec
 from repertory.job import agent_lookup, origins
 from repertory.job.agent_lookup import default_config
@@ -84,7 +85,7 @@ def resolve(
 
 def apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:
     """The run's settings and the agent's config, from the defaults, any preset, and the layers."""
-    env_id = source.id if isinstance(source, Registration | JaxEnvFactory) else None
+    env_id = source.id if isinstance(source, Registration | LibraryFactory) else None
     run, config = _apply_over_preset(factory, env_id, layers)
     # Only the layers can say that the run is self-play, whose preset must then go below them.
     return _apply_over_preset(factory, settings_file.SELF_PLAY, layers) if run.self_play else (run, config)
@@ -119,9 +120,9 @@ def _inspect(
     has_processes = run.launcher not in (None, "inline")
     needs_one = run.envs_per_actor == 1 and run.eval_episodes <= 1 and (has_one_node or has_processes)
     game_settings = GameSettings(*(getattr(run, name) for name in GameSettings._fields))
-    guard = stall_guard(None if run.debug else run.stall_timeout)
+    guard = functools.partial(stall_guard, None if run.debug else run.stall_timeout)
     with as_usage_error(f"Cannot make the environment {env_name or ''}".strip()):
-        return inspect_env.inspect(make_env, seed, _rules(run), say, guard, not needs_one, game_settings)
+        return inspect_env.inspect(make_env, seed, _rules(run), game_settings, say, guard, not needs_one)
 
 
 def _inspect_eval_env(

@@ -4,17 +4,17 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from repertory.core.errors import UsageError
 from repertory.core.sources import Replay
+from repertory.envs.evaluation import Scores
 from repertory.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.nodes.checkpointing import Checkpointing, mention_hardware
 from repertory.launch.supervision import fork_server
 from repertory.launch.supervision.run_supervisor import Launch
 from repertory.launch.supervision.stalls import Stalled, Watchdog
-from repertory.loops import evaluator
 from repertory.loops.compiled.driver import Driver, Evaluations
 from repertory.loops.compiled.seed_learner import Seed
 from repertory.runtime import machine, nodes, seeds
@@ -86,8 +86,8 @@ class _Runs:
             with self._guarded(index):
                 self._workers[index].step()
         if self.running and all(learners[index].is_waiting for index in self.running):
-            paused = list(self.running)
-            self._finish([each for each in paused if learners[each].run_metrics.env_steps >= job.run.steps])
+            paused, budget = list(self.running), self._launches[0].experiment.plan.steps
+            self._finish([each for each in paused if learners[each].run_metrics.env_steps >= budget])
             if job.run.eval_episodes:
                 self._evaluate_or_save([index for index in paused if index not in self.failures])
         self._finish([index for index in self.running if self._launches[index].state.stop_requested])
@@ -128,13 +128,13 @@ class _Runs:
         nodes.note_progress()
         return all(self._launches[index].state.stop_requested for index in wanted)
 
-    def _record(self, all_scores: Mapping[int, evaluator.MeanScores]) -> None:
+    def _record(self, all_scores: Mapping[int, Scores]) -> None:
         for index, scores in all_scores.items():
             learner = self._driver.learners[index]
             counts = learner.run_metrics.env_steps, learner.run_metrics.updates
             with self._guarded(index):
                 try:
-                    row = evaluator.as_row(scores, *counts)
+                    row = scores.as_row(*counts)
                 except FloatingPointError:
                     self._finish([index] if index in self.running else [])
                     raise
@@ -182,14 +182,14 @@ def _as_run_failure(launches: Sequence[Launch]) -> Iterator[None]:
 
 def _compile(launches: Sequence[Launch]) -> Driver:
     first, run = launches[0], launches[0].job.run
-    devices, make_env = Devices(run.devices, first.experiment.batches), first.experiment.make_env
+    devices, make_env = Devices(run.devices, first.experiment.batches), first.experiment.env.maker
     _check_fit(first, len(launches), devices)
     mention_hardware(devices, first.state.hear)
-    assert make_env is not None and run.eval_every is not None
+    assert run.eval_every is not None
     # The checks before the run made the environment in the same way, and that one may be used again here.
     with seeds.global_generators(env_seed := seeds.derive(run.seed, "preflight")):
         env = make_env.jax_env(env_seed)
-        make_eval_env: Any = first.experiment.make_eval_env
+        make_eval_env = first.experiment.eval_env.maker
         eval_env = env if make_eval_env is make_env else make_eval_env.jax_env(env_seed)
     with seeds.global_generators(run.seed, "learner"):
         return Driver(

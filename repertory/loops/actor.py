@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from repertory.acting.actor_setup import ActorSetup
 from repertory.core.chunk import Tree
 from repertory.data.replay import service
 from repertory.data.replay.service import Client, ParameterHeader, Subscriber
-from repertory.envs import curriculum, playing
-from repertory.envs.batch import Finished
-from repertory.job.actor_setup import ActorSetup
-from repertory.loops import collectors, game_collector
+from repertory.envs import curriculum
+from repertory.envs.episodes import returns_by
+from repertory.loops import collectors
 from repertory.loops.metrics import HELLO_SECONDS
 from repertory.runtime.nodes import JOINED_PREFIX, Node
 
@@ -26,15 +26,16 @@ class Rollout:
     """
 
     def __init__(self, setup: ActorSetup, node: Node) -> None:
-        self._plan = plan = setup.plan
+        self._plan, self._roster = setup.plan, setup.env.roster
+        plan = setup.plan
         self.seconds: dict[str, float] = collections.defaultdict(float)
-        agents = len(plan.roster.agents) if plan.roster else 1  # All agents of one game have the same rank.
+        agents = plan.agents_per_env  # All agents of one game have the same rank.
         places = np.linspace(0, 1, plan.actors * plan.envs_per_actor // agents, dtype=np.float32)
         by_split = np.split(places[node.number :: plan.actors], np.cumsum(setup.splits)[:-1] // agents)
         self._ranks = [np.tile(each, agents) for each in by_split]
         with contextlib.ExitStack() as stack:
             self._collectors = [
-                (game_collector if plan.roster else collectors).create(setup, node, split, envs, self.seconds)
+                collectors.create(setup, node, split, envs, self.seconds)
                 for split, envs in enumerate(setup.envs_by_split(node, stack))
             ]
             if setup.first_params:
@@ -45,7 +46,7 @@ class Rollout:
                     each.runner.start(0)
             self.close = stack.pop_all().close
         self._change_applier = curriculum.ChangeApplier(
-            each.envs.member(i) for each in self._collectors for i in range(len(each.envs))
+            each.envs.member(i) for each in self._collectors for i in range(each.envs.count)
         )
 
     def change_envs(self, text: str) -> None:
@@ -61,14 +62,12 @@ class Rollout:
 
     def take_episodes(self) -> list[tuple[Any, ...]]:
         """The episodes that ended since the last call, each as (return, length, info, group returns)."""
-        finished = [
-            (*episode[1:4], self._by_group(episode))
+        groups = self._roster.groups if self._roster and len(self._roster.groups) > 1 else {}
+        return [
+            (*episode[:3], groups and returns_by(groups, [episode]))
             for each in self._collectors
-            for episode in each.envs.episodes
+            for episode in each.envs.episodes.take()
         ]
-        for each in self._collectors:
-            each.envs.episodes.clear()
-        return finished
 
     def gather(self, params: Tree, env_steps: int) -> np.ndarray:
         """Steps until there are as many items as environments. In a round, each gives exactly one."""
@@ -79,7 +78,7 @@ class Rollout:
                 turns.popleft()
             else:
                 turns.rotate(-1)
-        items = [block for each in self._collectors for block in each.take_items()]
+        items = [block for each in self._collectors for block in each.assembler.take_items()]
         return items[0] if len(items) == 1 else np.concatenate(items)
 
     def disconnect(self) -> None:
@@ -87,10 +86,6 @@ class Rollout:
         for each in self._collectors:
             if each.runner.disconnect():
                 each.restart()
-
-    def _by_group(self, episode: Finished) -> dict[str, float]:
-        roster = self._plan.roster
-        return playing.returns_by(roster.groups, [episode]) if roster and len(roster.groups) > 1 else {}
 
     def _begin(self, params: Tree, env_steps: int) -> None:
         progress = min(1.0, env_steps / self._plan.steps)

@@ -1,161 +1,27 @@
-"""Scoring a policy, on demand and as a node of a run."""
+"""The evaluator: scores a run's greedy policy, as a node of the run."""
 
-import dataclasses
-import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import jax
 import numpy as np
 
 from repertory.acting import policy_step
-from repertory.acting.policy_runner import PolicyRunner
+from repertory.acting.actor_setup import envs_to_play
 from repertory.core.chunk import Tree
+from repertory.data.items import Rows
 from repertory.data.replay import service
 from repertory.data.replay.service import Client, Subscriber
-from repertory.envs import playing
-from repertory.envs.batch import FIRST, MID, EnvBatch, Finished, shares
-from repertory.envs.episodes import InfoMeans
+from repertory.envs import evaluation
+from repertory.envs.episodes import Finished, InfoAverager, returns_by
+from repertory.envs.evaluation import Cap, Scores
 from repertory.envs.games import Games
-from repertory.job.actor_setup import ActorSetup
 from repertory.job.experiment import Experiment
-from repertory.runtime import nodes, seeds
+from repertory.runtime import seeds
 from repertory.runtime.nodes import Node
 
-MAX_ENVS = 10
-STEP_CAP = 10_000
 EARLIER_VERSIONS = "earlier_versions"
-Stopping = Callable[[], bool]
-
-
-@dataclasses.dataclass(frozen=True)
-class Scores:
-    """Every episode's return and length, and how many were cut short by the evaluation's own cap."""
-
-    returns: list[float]
-    lengths: list[int]
-    capped: int
-    info: InfoMeans
-
-
-class MeanScores(NamedTuple):
-    """`other_returns` are those of a game's groups, and that against earlier versions in self-play."""
-
-    mean_return: float
-    mean_length: float
-    capped: int
-    info: InfoMeans
-    other_returns: Mapping[str, float] = {}
-
-
-def step_cap(max_steps: int | None, time_limit: int | None) -> int:
-    """The step at which an evaluation truncates an episode."""
-    return max_steps or time_limit or STEP_CAP
-
-
-def as_row(scores: MeanScores, env_steps: int, updates: int) -> dict[str, Any]:
-    """An evaluation's row of metrics. The counts are those at which its parameters were published."""
-    if not math.isfinite(scores.mean_return):
-        raise FloatingPointError("NaN or infinity in reward.")
-    names = "eval_return", "eval_length", "eval_capped", "eval_env_steps", "eval_updates"
-    row = dict(zip(names, (*scores[:3], env_steps, updates), strict=True))
-    row |= {f"eval_return/{name}": each for name, each in scores.other_returns.items()}
-    return {**row, **scores.info.as_metrics("eval_success", "eval_info/")}
-
-
-def evaluate(
-    envs: EnvBatch,
-    act: Callable[[Tree, np.ndarray], np.ndarray],
-    episodes: int,
-    max_steps: int | None = None,
-    stopping: Callable[[], bool] = lambda: False,
-) -> Scores | None:
-    """Runs exactly `episodes` episodes of `act(obs, first)`, or returns None if `stopping()` comes first."""
-    cap, left = step_cap(max_steps, envs.time_limit), shares(episodes, len(envs))
-    finished: list[Finished] = []
-    time_step = envs.reset()
-    while active := [i for i, count in enumerate(left) if count]:
-        if stopping():
-            return None
-        nodes.note_progress()
-        time_step = envs.step(act(time_step.observation, time_step.step_type == FIRST), active, cap)
-        while envs.episodes:
-            finished.append(envs.episodes.pop(0))
-            left[finished[-1].env] -= 1
-    return summarise(finished, None if cap == envs.time_limit else cap)
-
-
-def summarise(finished: Sequence[Finished], cap: int | None) -> Scores:
-    """`cap` is the length at which the evaluation itself has cut episodes, if it has."""
-    _, returns, lengths, infos, _ = zip(*finished, strict=True)
-    return Scores(list(returns), list(lengths), lengths.count(cap), InfoMeans.of(infos))
-
-
-def _means(scores: Scores, other_returns: Mapping[str, float]) -> MeanScores:
-    returns, lengths = float(np.mean(scores.returns)), float(np.mean(scores.lengths))
-    return MeanScores(returns, lengths, scores.capped, scores.info, other_returns)
-
-
-class _InEnvs:
-    """Scores a policy in environments of one agent."""
-
-    def __init__(self, experiment: Experiment, setup: ActorSetup, node: Node, count: int) -> None:
-        self.envs = setup.single_envs(node, count, allow_fewer=True)
-        self.runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
-        self._obs = jax.tree.leaves(self.runner.inputs.obs)
-
-    def score(
-        self, params: Tree, episodes: int, max_steps: int | None, stopping: Stopping
-    ) -> MeanScores | None:
-        scores = evaluate(self.envs, self._act, episodes, max_steps, stopping)
-        return None if scores is None else _means(scores, {})
-
-    def _act(self, obs: Tree, first: np.ndarray) -> np.ndarray:
-        for buffer, leaf in zip(self._obs, jax.tree.leaves(obs), strict=True):
-            buffer[0] = leaf
-        return _act(self.runner, np.where(first, FIRST, MID))
-
-
-class _InGames:
-    """Scores a policy in games. In self-play it meets a random opponent, and then each earlier version."""
-
-    def __init__(self, experiment: Experiment, setup: ActorSetup, node: Node, count: int) -> None:
-        self.envs = setup.games(node, count)
-        self.runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
-        self._obs = [leaf[0] for leaf in jax.tree.leaves(self.runner.inputs.obs)]
-        self._random = playing.RandomPlay(seeds.derive(experiment.seed, *node.seed_names, "opponent"))
-
-    def score(
-        self, params: Tree, episodes: int, max_steps: int | None, stopping: Stopping
-    ) -> MeanScores | None:
-        games, cap, roster = self.envs, step_cap(max_steps, None), self.envs.roster
-        if roster.pool:
-            finished = playing.against(games, self._play, self._random, episodes, cap, stopping)
-        else:
-            finished = playing.play(games, self._play, episodes, cap, stopping)
-        versions, earlier = int(params.pool.filled) if roster.pool else 0, list[Finished]()
-        for version in range(1, versions + 1):
-            play = functools.partial(self._play, version=version)
-            earlier += playing.against(games, play, None, -(-episodes // versions), cap, stopping) or []
-        if finished is None or stopping():
-            return None
-        others = playing.returns_by(roster.groups, finished) if len(roster.groups) > 1 else {}
-        if earlier:
-            others[EARLIER_VERSIONS] = float(np.mean([each.episode_return for each in earlier]))
-        return _means(summarise(finished, cap), others)
-
-    def _play(self, games: Games, version: int = 0) -> dict[str, np.ndarray]:
-        games.write_rows(self._obs, version)
-        return games.by_agent(_act(self.runner, games.step_type))
-
-
-def _act(runner: PolicyRunner, step_type: np.ndarray) -> np.ndarray:
-    runner.inputs.step_type[0] = step_type
-    runner.draw_keys()
-    runner.start(0)
-    return runner.outputs.action[0]
 
 
 class Evaluator:
@@ -172,13 +38,15 @@ class Evaluator:
         every: int,
         max_steps: int | None,
     ) -> None:
-        setup = dataclasses.replace(experiment.actor_setup, make_env=experiment.make_eval_env)
-        kind: Any = _InGames if experiment.plan.roster else _InEnvs
-        self._scorer = kind(experiment, setup, node, min(episodes, MAX_ENVS))
-        self.envs = self._scorer.envs
+        self.envs = envs_to_play(
+            experiment.eval_env, experiment.seed, node, min(episodes, evaluation.MAX_ENVS)
+        )
+        self._runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
+        self.envs.row = Rows(self._runner.rows).for_envs(0)
         self._experiment, self._report, self._stopping = experiment, report, stopping
-        self._episodes, self._every, self._max_steps = episodes, every, max_steps
-        self.finished = self._has_success_flag = False
+        self._episodes, self._every, self._cap = episodes, every, Cap.of(max_steps, self.envs.time_limit)
+        self._random_play = evaluation.RandomPlay(seeds.derive(experiment.seed, *node.seed_names, "opponent"))
+        self._average_infos, self.finished = InfoAverager(), False
 
     @property
     def env_steps(self) -> int:
@@ -200,9 +68,9 @@ class Evaluator:
             return False
         self._due = (position // self._every + 1) * self._every
         began = time.perf_counter()
-        if (means := self.score(self._subscriber.params)) is None:
+        if (scores := self.score(self._subscriber.params)) is None:
             return False
-        row = as_row(means, header.env_steps, header.updates)
+        row = scores.as_row(header.env_steps, header.updates)
         self._report(row, self._subscriber.payload)
         # The learner needs the score for a plateau schedule, and the time to find an inline run's bottleneck.
         event = {"eval_return": row["eval_return"], "seconds": time.perf_counter() - began}
@@ -210,14 +78,34 @@ class Evaluator:
         self.finished = header.finished
         return True
 
-    def score(self, params: Tree) -> MeanScores | None:
+    def score(self, params: Tree) -> Scores | None:
         """Runs one evaluation, or returns None if the run stops first."""
-        self._scorer.runner.set_parameters(params, policy_step.trained_context(greedy=True))
-        means = self._scorer.score(params, self._episodes, self._max_steps, self._stopping)
-        if means and means.info.success_rate is None and self._has_success_flag:
-            return means._replace(info=means.info._replace(success_rate=0.0))  # It is set only on success.
-        self._has_success_flag |= means is not None and means.info.success_rate is not None
-        return means
+        self._runner.set_parameters(params, policy_step.trained_context(greedy=True))
+        envs, roster, others = self.envs, self.envs.spec.roster, dict[str, float]()
+        if isinstance(envs, Games) and envs.roster.pool:
+            finished = self._play_against(envs, 0, self._episodes)
+            versions = range(1, int(params.pool.filled) + 1)
+            each = math.ceil(self._episodes / len(versions))
+            earlier = [one for version in versions for one in self._play_against(envs, version, each) or ()]
+            if self._stopping():
+                return None
+            others[EARLIER_VERSIONS] = float(np.mean([one.episode_return for one in earlier]))
+        else:
+            finished = evaluation.play(envs, self._act, self._episodes, self._cap, self._stopping)
+        if finished is None:
+            return None
+        by_group = returns_by(roster.groups, finished) if roster and len(roster.groups) > 1 else {}
+        return Scores.of(finished, self._cap, self._average_infos)._replace(other_returns=by_group | others)
 
     def close(self) -> None:
         self.envs.close()
+
+    def _play_against(self, games: Games, version: int, episodes: int) -> list[Finished] | None:
+        """In self-play, against one of the policy's earlier versions, or with 0, against random play."""
+        games.opponent_version, opponent = version, None if version else self._random_play
+        return evaluation.play_against(games, self._act, opponent, episodes, self._cap, self._stopping)
+
+    def _act(self, envs: Any) -> np.ndarray:
+        self._runner.draw_keys()
+        self._runner.start(0)
+        return self._runner.rows.action[0]

@@ -9,6 +9,7 @@ from repertory.data.replay.service import Client, ParameterHeader, Status, impor
 from repertory.job.experiment import Experiment
 from repertory.loops.fused_update import Fetch
 from repertory.loops.metrics import RunMetrics
+from repertory.loops.progress import Progress
 
 _LAST_ITEMS_SECONDS, _LAST_ITEMS_POLLS = 2.0, 10
 
@@ -128,18 +129,16 @@ class StreamFeed(Feed):
         source = self._plan.source
         self._replay = source if isinstance(source, Replay) else None
         self._ratio = self._replay and self._replay.ratio
-        if self._replay and self._ratio:
-            # The replay ratio leaves out the steps from before a resume that earned no update, and the
-            # rest of the warm-up.
-            held = restored * self._plan.advance
-            held = min(held, run_metrics.env_steps) if self._plan.has_extra_rows else held
-            warmup_left = max(0, self._replay.warmup - held)
-            self._steps_without_updates = (
-                run_metrics.env_steps - run_metrics.updates / self._ratio + warmup_left
-            )
+        self._progress = Progress.at_start(self._plan, run_metrics.env_steps, restored)
+        self._steps_counted = run_metrics.env_steps
         self._last_item, self._polls = (-1, 0.0), 0
 
     def take(self, status: Status, done: int) -> Fetch | None:
+        if new_steps := self._run_metrics.env_steps - self._steps_counted:
+            self._progress, self._steps_counted = (
+                self._progress.after_steps(new_steps),
+                self._run_metrics.env_steps,
+            )
         if (
             self._replay
             and self._plan.has_extra_rows
@@ -148,17 +147,18 @@ class StreamFeed(Feed):
         ):
             return None  # The table counts rows toward its warm-up, and there are more of those than steps.
         while self._table.can_sample(status, self._plan.batch) and not (
-            self._budget_is_spent and self._is_caught_up(done)
+            self._budget_is_spent and self._is_caught_up
         ):
             sample = self._client.sample(self._plan.batch)
             # The rate limiter counts rows, including those between episodes and relabelled ones. Discarding
             # a sample now and then keeps the ratio one of updates to real steps.
-            if self._ratio and self._is_caught_up(done):
+            if self._ratio and self._is_caught_up:
                 status = status._replace(sampled=status.sampled + self._plan.batch)
                 continue
             fetch = self._make_fetch(sample.items, sample.keys, done)
-            if self._ratio:  # Schedules follow the learner's position, as the actors are somewhat ahead.
-                fetch = fetch._replace(position=self._steps_without_updates + done / self._ratio)
+            if self._replay and self._ratio:
+                fetch = fetch._replace(position=self._progress.position)
+                self._progress = self._progress.after_updates(self._replay)
             if self._replay and self._replay.priority:
                 exponent, progress = (
                     self._replay.priority.importance,
@@ -182,24 +182,22 @@ class StreamFeed(Feed):
         waited = (
             self._polls > _LAST_ITEMS_POLLS and time.monotonic() - self._last_item[1] > _LAST_ITEMS_SECONDS
         )
-        return (
-            self._is_caught_up(done) or waited or status.inserted >= self._restored + self._run_metrics.items
-        )
+        return self._is_caught_up or waited or status.inserted >= self._restored + self._run_metrics.items
 
     def actors_need_header(self, status: Status, header: ParameterHeader) -> bool:
         bound = header.steps_at_most(status.inserted, self._plan.advance)
         # Actors estimate the step count from the items, and extra rows would put that far too high.
         return status.inserted != header.inserted and (bound >= self._plan.steps or self._plan.has_extra_rows)
 
-    def _is_caught_up(self, done: int) -> bool:
+    @property
+    def _is_caught_up(self) -> bool:
         """Whether the learner has made all the updates that the steps so far call for.
 
         A queue is never caught up, because it must be emptied. Replay with no ratio always is.
         """
         if not self._ratio:
             return self._replay is not None
-        steps = min(self._run_metrics.env_steps, self._plan.steps)
-        return done >= self._ratio * (steps - self._steps_without_updates) - 1e-6
+        return not self._progress.updates_are_due(self._plan)
 
 
 def choose(experiment: Experiment) -> type[Feed]:

@@ -24,6 +24,7 @@ from repertory.data.replay.service import Client, ParameterHeader, PriorityScale
 from repertory.job.experiment import Experiment
 from repertory.loops import feeds, fused_update
 from repertory.loops.metrics import RunMetrics
+from repertory.loops.progress import Counters
 from repertory.runtime import seeds, trees
 from repertory.runtime.devices import Devices
 from repertory.runtime.nodes import Activity, doing
@@ -95,13 +96,13 @@ class Learner:
         # Arrays that start infinite, such as an optimiser's "best so far", may stay so in a checkpoint.
         self._unbounded = set(checkpoint.not_finite(self.state))
         self._random = np.random.default_rng(seeds.derive(experiment.seed, "learner"))
-        self._start, saved = start, start.progress()
-        if saved:
+        self._start, saved = start, Counters.from_saved(start.progress())
+        if start.checkpoint:
             self.state = jax.device_put(start.state(self.state))
             self._params = jax.jit(experiment.agent.publish)(self.state)
-            self._random.bit_generator.state = saved["random"]
+            self._random.bit_generator.state = saved.random  # type: ignore[assignment]
         self.state = self.devices.put(self.state)
-        self._priority_scale = PriorityScale(**saved.get("priority_scale", {}))
+        self._priority_scale = PriorityScale(**saved.priority_scale or {})
         self._validates = bool(sampler and sampler.validation)
         self.run_metrics = RunMetrics(self._plan, saved, self._validates, actors_run_inline)
         self._dispatched = self.run_metrics.updates
@@ -161,12 +162,11 @@ class Learner:
 
     def snapshot(self) -> checkpoint.Snapshot:
         """Returns the state as it will be when the call in flight is done, without waiting for that call."""
-        progress = {
-            **self.run_metrics.to_save(),
-            "updates": self._dispatched,
-            "random": self._random.bit_generator.state,
-            "priority_scale": self._priority_scale._asdict(),
-        }
+        progress = self.run_metrics.counters().to_save(
+            updates=self._dispatched,
+            random=self._random.bit_generator.state,
+            priority_scale=self._priority_scale._asdict(),
+        )
         state = jax.tree.map(jnp.copy, self.state) if self._donates else self.state
         return checkpoint.Snapshot(state, progress, self._unbounded)
 

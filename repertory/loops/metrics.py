@@ -20,6 +20,7 @@ from typing import Any
 
 from repertory.data.plan import Plan
 from repertory.envs import episodes
+from repertory.loops.progress import Counters
 from repertory.runtime.nodes import JOINED_PREFIX
 
 HELLO_SECONDS = 1.0  # How often a joined actor with no slots to fill tells the learner that it is alive.
@@ -57,7 +58,6 @@ class ActorPresence:
 PARTS = ("env", "acting", "replay", "update")
 _ROW_SECONDS = 1.0
 ROWS_PER_RUN = 100
-_SAVED = ("env_steps", "episodes", "updates", "evaluations", "score")
 # The names of a run's own metrics. An agent's metric with one of them is logged as `agent/NAME`.
 _RESERVED = {"env_steps", "updates", "seconds", "episodes", "episode_return", "episode_length", "epoch"}
 _RESERVED |= {"steps_per_second", "updates_per_second", "joined_actors", "policy_lag", "validation_loss"}
@@ -77,7 +77,7 @@ class RunMetrics:
     def __init__(
         self,
         plan: Plan,
-        saved: Mapping[str, Any],
+        saved: Counters,
         validates: bool,
         actors_run_inline: bool,
         times_parts: bool = True,
@@ -91,18 +91,23 @@ class RunMetrics:
         self._actors_run_inline, self.presence = actors_run_inline, ActorPresence()
         self._seconds = collections.defaultdict(float, dict.fromkeys(PARTS, 0.0))
         self.actors: dict[str, Mapping[str, Any]] = {}
-        self.env_steps, self.episodes, self.updates, self.evaluations, self.score = (
-            saved.get(name, 0) for name in _SAVED
-        )
+        self.env_steps, self.episodes, self.updates = saved.env_steps, saved.episodes, saved.updates
+        self.evaluations, self.score = saved.evaluations, saved.score
         self.items, self.version = 0, self.updates
         self._values: dict[str, list[float]] = collections.defaultdict(list)
-        self._has_success_flag = False
+        self._average_infos = episodes.InfoAverager()
         self._last_row = self._now()
         self._first_update: tuple[float, int, int] | None = None
 
-    def to_save(self) -> dict[str, Any]:
-        """The counters that a checkpoint keeps."""
-        return {name: getattr(self, name) for name in _SAVED}
+    def counters(self) -> Counters:
+        """Its part of what a checkpoint keeps."""
+        return Counters(
+            env_steps=self.env_steps,
+            episodes=self.episodes,
+            updates=self.updates,
+            evaluations=self.evaluations,
+            score=self.score,
+        )
 
     def record_score(self, score: float) -> None:
         """Counts an evaluation or a validation, whose score the plateau schedule reads."""
@@ -130,15 +135,7 @@ class RunMetrics:
         for episode_return, length, info, by_group in event["episodes"]:
             self.record({"episode_return": episode_return, "episode_length": length})
             self.record({f"episode_return/{group}": each for group, each in by_group.items()})
-            if info or self._has_success_flag:
-                self._record_info(info)
-
-    def _record_info(self, info: Mapping[str, float]) -> None:
-        """Once any episode has had a success flag, one without it counts as a failure."""
-        flag = episodes.success_flag(info)
-        self._has_success_flag |= flag is not None
-        success = float(bool(flag)) if self._has_success_flag else None
-        self.record_info_means(episodes.InfoMeans(success, dict(info)))
+            self.record_info_means(self._average_infos([info]))
 
     def record_info_means(self, means: episodes.InfoMeans) -> None:
         self.record(means.as_metrics("episode_success", "info/"))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from repertory.core.errors import UsageError
-from repertory.envs.adapters.jax_libraries import LIBRARIES
+from repertory.envs import adapters
 from repertory.runtime import file_io, files
 from repertory.runtime.console import inert
 from repertory.settings import fields
@@ -69,7 +69,7 @@ def is_plain_id(name: str) -> bool:
 def is_known_id(name: str) -> bool:
     """Whether an id is registered already, or belongs to a library that Repertory itself imports."""
     namespace = name.rpartition("/")[0]
-    return is_plain_id(name) and (name in gymnasium.registry or namespace in ("ALE", "envpool", *LIBRARIES))
+    return is_plain_id(name) and (name in gymnasium.registry or namespace in ("ALE", *adapters.libraries()))
 
 
 def in_run(run: RunSettings) -> list[Named]:

@@ -114,7 +114,7 @@ class PolicyWriter:
             **job.env.describe_spaces(),
             rules=job.env.rules_in_effect._asdict(),
             joint_actions=job.env.joint_actions,
-            goal_functions=job.env.goal_functions,
+            goal_functions=job.env.goals.functions,
             has_env=job.env.make_env is not None,
             has_dataset=job.has_dataset,
             add_normaliser=bool(job.run.add_normaliser),

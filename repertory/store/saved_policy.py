@@ -15,6 +15,7 @@ from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError, one_line, suggest
 from repertory.envs import masks, space_json
 from repertory.envs.actions import Actions
+from repertory.envs.goals import Goals
 from repertory.envs.observations import Observations
 from repertory.envs.roster import Roster
 from repertory.envs.spec import EnvRules, EnvSpec
@@ -126,7 +127,7 @@ class SavedPolicy:
             space_json.from_json(description.action_space),
             rules=EnvRules(**description.rules),
             joint_actions=description.joint_actions,
-            goal_functions=description.goal_functions,
+            goals=Goals(description.goal_functions),
             roster=Roster.from_json(description.roster) if description.roster else None,
         )
         self._set_spaces(self.env.observation_space, self.env.actions, description.takes_mask)

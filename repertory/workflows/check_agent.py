@@ -23,6 +23,7 @@ from repertory.core.errors import SpaceError, UsageError
 from repertory.core.sources import Dataset, Replay
 from repertory.core.task import NoGoals, Task
 from repertory.envs import goals
+from repertory.envs.goals import Goals
 from repertory.envs.spec import EnvSpec
 from repertory.job import agent_lookup
 from repertory.runtime import seeds
@@ -273,7 +274,7 @@ class _AgentUnderTest:
         """The agent for a probe, with its Task, or None if the agent cannot serve the probe's actions."""
         env = WithGoals(probe) if self._needs_goals else probe
         functions = tuple(goals.find_functions(env))
-        task = EnvSpec(None, env.observation_space, env.action_space, 3, goal_functions=functions).task()
+        task = EnvSpec(None, env.observation_space, env.action_space, 3, goals=Goals(functions)).task()
         try:
             with as_usage_error("Cannot build the agent"):
                 return agent_lookup.build_agent(self._factory, task, config=self._config), task

@@ -7,7 +7,6 @@ from typing import Any
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
 from repertory.envs.spec import EnvSpec
-from repertory.job.actor_setup import steps_batches
 from repertory.launch.registry import LAUNCHERS
 from repertory.runtime import console, machine
 from repertory.runtime.console import Say
@@ -68,8 +67,7 @@ def _launcher(run: RunSettings, source: Source, env: EnvSpec, say: Say) -> Any:
         if asked == "compiled":
             _check_compiled(run, source, env)
         return asked
-    is_jax = env.can_compile and env.make_env and env.make_env.is_jax
-    if is_jax and not (isinstance(source, Dataset) or run.replay_process):
+    if env.can_compile and env.is_jax and not (isinstance(source, Dataset) or run.replay_process):
         return "compiled"
     if LAUNCHERS["launchpad"].is_installed():
         return "launchpad"
@@ -171,7 +169,7 @@ def complete(
     if launcher == "compiled":
         run, actors = dataclasses.replace(run, envs_per_actor=_compiled_envs(run, source, actors, say)), 1
     # One vector environment in a process is enough for any number of environments.
-    if env.why_only_one and (actors or run.port) and not steps_batches(env.make_env, source):
+    if env.why_only_one and (actors or run.port) and not env.steps_batches(source):
         run = dataclasses.replace(run, envs_per_actor=_one_env_per_actor(run, env.why_only_one, say))
     # With `stop_at_return` the budget is often far too large, so evaluations cannot be spaced by it alone.
     longest_gap = steps if run.stop_at_return is None else _GOAL_CHECK_STEPS

@@ -19,7 +19,6 @@ from repertory.core.errors import SpaceError, UsageError
 from repertory.core.sources import Dataset, Queue, Replay, Source
 from repertory.data.datasets.sampler import DatasetSampler
 from repertory.job import agent_lookup
-from repertory.job.actor_setup import steps_batches
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
 from repertory.job.resolve import Layers, resolve
@@ -31,7 +30,7 @@ from repertory.runtime.console import Say
 from repertory.runtime.user_code import as_usage_error
 from repertory.settings.run_settings import MOST_ENVS, RunSettings
 from repertory.store import checkpoint
-from repertory.workflows import defaults, goal_trial
+from repertory.workflows import defaults
 
 _MOST_WINDOWS = 1_000_000
 _REVERB_BYTES_PER_ITEM = 1500
@@ -137,12 +136,12 @@ def prepare(
     check_actors(job.run)
     _check_inline_copies(job)
     with as_usage_error("Cannot build the agent"):
-        experiment = job.experiment()
+        experiment = job.experiment(built)
     _check_evaluator(job, sampler)
     check_memory(experiment, job.run, say)
     _check_batch(job, source)
-    if experiment.plan.hindsight:
-        goal_trial.check(job, say)
+    if isinstance(source, Replay) and source.hindsight:
+        _check_goals(job, say)
     checkpoint.check_storable(experiment.state_shapes)
     devices.check_batches(experiment.batches, job.run.devices or 1)
     _mention_surprises(job, experiment, say)
@@ -199,6 +198,14 @@ def _check_evaluator(job: Job, sampler: DatasetSampler | None) -> None:
         raise UsageError(f"The plateau schedule needs an evaluator, and {why_none}.")
 
 
+def _check_goals(job: Job, say: Say) -> None:
+    job.task.require_goals()
+    if job.env.goals.fault:
+        raise UsageError(job.env.goals.fault)
+    if job.env.goals.warning:
+        say(job.env.goals.warning)
+
+
 def _check_inline_copies(job: Job) -> None:
     """Inline, an environment that allows one copy in a process can serve one node, and only after ours."""
     run, make_env = job.run, job.env.make_env
@@ -220,8 +227,8 @@ def _check_inline_copies(job: Job) -> None:
 def _check_batch(job: Job, source: Source) -> None:
     """Has a factory of vector environments make one at the actors' size, which `EnvMaker.batch` checks."""
     make_env, run = job.env.make_env, job.run
-    is_users = make_env and callable(make_env.source) and not (job.env.why_only_one or make_env.is_jax)
-    if make_env and is_users and steps_batches(make_env, source) and (run.actors or run.port):
+    is_users = make_env and callable(make_env.source) and not (job.env.why_only_one or job.env.is_jax)
+    if make_env and is_users and job.env.steps_batches(source) and (run.actors or run.port):
         with (
             as_usage_error("Cannot make the vector environment"),
             seeds.global_generators(run.seed),

@@ -15,7 +15,7 @@ from repertory.data.datasets import convert, dataset_files
 from repertory.data.datasets.columns import column_name
 from repertory.envs import space_json
 from repertory.envs.adapters.pettingzoo import Game, Turn
-from repertory.envs.batch import as_reward
+from repertory.envs.episodes import as_reward
 from repertory.envs.observations import BadObservation, Observations
 from repertory.envs.roster import Roster
 from repertory.runtime import files
@@ -132,7 +132,8 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
         if policy.env.roster:
             by_agent = _game_recorders(policy.env.roster, how.get("player"), begun)
             recorders.extend(by_agent.values())
-            return env.watchers.append(_GameRecording(env, by_agent))
+            env.watchers.append(_GameRecording(env, by_agent))
+            return env
         recorders.append(_Recorder(env.observation_space, env.action_space, policy.takes_mask, begun))
         return _Recording(env, recorders[-1])
 

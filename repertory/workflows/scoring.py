@@ -13,18 +13,18 @@ import numpy as np
 from repertory.core import spaces
 from repertory.core.errors import UsageError, suggest
 from repertory.core.spaces import describe
-from repertory.envs import names, playing, space_json
+from repertory.envs import evaluation, names, space_json
 from repertory.envs.adapters.pettingzoo import Game
-from repertory.envs.batch import FIRST, PAUSED, EnvBatch, Finished
+from repertory.envs.batch import FIRST, PAUSED, EnvBatch, Envs
+from repertory.envs.episodes import InfoAverager, returns_by
+from repertory.envs.evaluation import Cap, Player, Scores
 from repertory.envs.games import Games
 from repertory.envs.maker import EnvMaker
-from repertory.envs.masks import BadMask
+from repertory.envs.masks import BadMask, MaskInObservation
 from repertory.envs.observations import BadObservation
-from repertory.envs.playing import Play
 from repertory.envs.roster import Roster
 from repertory.job import origins
 from repertory.job.resolve import env_maker
-from repertory.loops import evaluator
 from repertory.runtime import seeds
 from repertory.runtime.console import say
 from repertory.runtime.user_code import as_usage_error
@@ -34,118 +34,7 @@ from repertory.store import named_code, run_folder
 from repertory.store import trust as folder_trust
 from repertory.store.saved_policy import SavedPolicy, choose
 
-
-def _as_play(policy: SavedPolicy, roster: Roster) -> Play:
-    players = {agent: policy.for_player(agent) for agent in roster.agents}
-
-    def act(games: Games, agent: str) -> np.ndarray:
-        step_type, seen = games.step_type[games.streams_of(agent)], roster.actions[agent].seen
-        if np.all(step_type == PAUSED):
-            return np.zeros((games.count, *seen.shape), seen.dtype)
-        return players[agent].act(games.observations(agent), step_type == FIRST, paused=step_type == PAUSED)
-
-    return lambda games: {agent: act(games, agent) for agent in players}
-
-
-def _check_game(game: Any, roster: Roster) -> Game:
-    if not isinstance(game, Game):
-        game.close()
-        raise UsageError("The policy was trained on a game of several agents, and the environment has one.")
-    own: Any = roster.observation_spaces
-    wanted = {
-        agent: (
-            own[agent]["observation"] if agent in roster.masked else own[agent],
-            roster.action_spaces[agent],
-        )
-        for agent in roster.agents
-    }
-    for agent in {**wanted, **game.spaces}:
-        if wanted.get(agent) != game.spaces.get(agent):
-            game.close()
-            ours, theirs = (
-                " and ".join(map(describe, each.get(agent, ()))) or "none" for each in (wanted, game.spaces)
-            )
-            raise UsageError(
-                f"For the agent {agent!r} the policy has the spaces {ours}, and the environment {theirs}."
-            )
-    return game
-
-
-def _opponent(name: str, roster: Roster, sample: bool, seed: int) -> Play:
-    if len(roster.agents) != 2:
-        raise UsageError(
-            f"--opponent is for games of two players, and this one has {len(roster.agents)} agents."
-        )
-    if name == "random":
-        return playing.RandomPlay(seeds.derive(seed, "opponent"))
-    other = SavedPolicy(Path(name).expanduser(), sample, seeds.derive(seed, "opponent"), None)
-    theirs = other.env.roster
-    if theirs is None or (theirs.observation_spaces, theirs.action_spaces) != (
-        roster.observation_spaces,
-        roster.action_spaces,
-    ):
-        raise UsageError(f"The opponent {name} was trained on a game with other agents or other spaces.")
-    if not sample:
-        say(
-            "Both policies are greedy, so a game with no chance in it always goes the same way. See --sample."
-        )
-    return _as_play(other, roster)
-
-
-def play_game(
-    policy: SavedPolicy,
-    make_game: Callable[[int], Any],
-    env_seeds: Sequence[int],
-    episodes: int,
-    max_steps: int | None,
-    opponent: str | None,
-    player: str | None,
-    wrap: Callable[[Game], object],
-) -> tuple[evaluator.Scores, dict[str, Any]]:
-    """The scores, which are `player`'s if one is named, and the entries that only a game has.
-
-    `wrap` is called with each game before it starts.
-    """
-    roster = policy.env.roster
-    assert roster is not None
-    if player is not None and player not in roster.agents:
-        raise UsageError(f"The game has no agent {player!r}. {suggest(player, roster.agents)}")
-    if opponent is None and roster.pool:
-        say("The opponent plays at random. For another one, see --opponent.")
-        opponent = "random"
-    other = None if opponent is None else _opponent(opponent, roster, policy.samples, env_seeds[0])
-    with as_usage_error("Cannot make the environment"):
-        games = Games(lambda seed: _check_game(make_game(seed), roster), roster, env_seeds, allow_fewer=True)
-    own, cap = _as_play(policy, roster), evaluator.step_cap(max_steps, None)
-    with contextlib.closing(games):
-        for game in games.games:
-            wrap(game)
-        if other and player is None:
-            finished = playing.against(games, own, other, episodes, cap, bool)
-        else:
-            seat = next(each for each in roster.agents if each != player) if other else None
-            finished = playing.play(games, own, episodes, cap, bool, other, seat)
-    assert finished is not None
-    by_agent = playing.returns_by({agent: [agent] for agent in roster.agents}, finished)
-    extra: dict[str, Any] = {
-        "agent_returns": by_agent,
-        "group_returns": playing.returns_by(roster.groups, finished),
-    }
-    if player is not None:
-        finished = [each._replace(episode_return=each.returns.get(player, 0.0)) for each in finished]
-    return evaluator.summarise(finished, cap), extra | (
-        {"opponent": opponent, **_outcomes(finished)} if other else {}
-    )
-
-
-def _outcomes(finished: Sequence[Finished]) -> dict[str, float]:
-    """By the sign of the policy's return."""
-    signs = np.sign([each.episode_return for each in finished]).tolist()
-    names = {"win_rate": 1, "draw_rate": 0, "loss_rate": -1}
-    return {name: statistics.fmean(each == sign for each in signs) for name, sign in names.items()}
-
-
-# Wraps an environment that the policy is about to play. For a Game, it adds a watcher instead.
+# Wraps an environment that the policy is about to play. A Game gets a watcher, and comes back as it is.
 Wrap = Callable[[Any, SavedPolicy], Any]
 
 
@@ -213,29 +102,117 @@ def check_spaces(observation_space: Any, action_space: Any, policy: SavedPolicy,
         raise UsageError(f"The policy was trained on {own}, and the environment has {action_space}.")
 
 
-def _play(
-    policy: SavedPolicy,
-    make_env: EnvMaker,
-    env_seeds: Sequence[int],
-    episodes: int,
-    max_steps: int | None,
-    has_env: bool,
-    wrap: Wrap,
-) -> evaluator.Scores:
-    def make_one(seed: int) -> gymnasium.Env:
-        if isinstance(env := make_env(seed), Game):
-            raise UsageError("The policy was trained with one agent, and the environment has several.")
+def _check_game(game: Game, roster: Roster) -> None:
+    own: Any = roster.observation_spaces
+    wanted = {
+        agent: (
+            own[agent]["observation"] if agent in roster.masked else own[agent],
+            roster.action_spaces[agent],
+        )
+        for agent in roster.agents
+    }
+    for agent in {**wanted, **game.spaces}:
+        if wanted.get(agent) != game.spaces.get(agent):
+            ours, theirs = (
+                " and ".join(map(describe, each.get(agent, ()))) or "none" for each in (wanted, game.spaces)
+            )
+            raise UsageError(
+                f"For the agent {agent!r} the policy has the spaces {ours}, and the environment {theirs}."
+            )
+
+
+def _make_envs(
+    policy: SavedPolicy, make_env: EnvMaker, env_seeds: Sequence[int], has_env: bool, wrap: Wrap
+) -> Envs:
+    """Environments that fit the policy. Its spaces convert for them, though they may be a dataset's."""
+    spec = dataclasses.replace(policy.env, make_env=make_env, masked=policy.takes_mask)
+
+    def make(seed: int) -> Any:
+        with contextlib.ExitStack() as stack:
+            env = stack.enter_context(contextlib.closing(make_env(seed)))
+            if isinstance(env, Game) != bool(spec.roster):
+                theirs, ours = ("one agent", "several agents")[:: 1 if spec.roster else -1]
+                raise UsageError(f"The policy was trained with {ours}, and the environment has {theirs}.")
+            if spec.roster:
+                _check_game(env, spec.roster)
+            else:
+                env = MaskInObservation(env) if spec.masked else env
+                check_spaces(env.observation_space, env.action_space, policy, exactly=has_env)
+            stack.pop_all()
         return wrap(env, policy)
 
     with as_usage_error("Cannot make the environment"):
-        envs = EnvBatch(make_one, env_seeds, allow_fewer=True)
-    with contextlib.closing(envs):
-        check_spaces(envs.observations.own, envs.actions.own, policy, exactly=has_env)
-        # Actions are scaled by the bounds that the policy was trained with, which may be a dataset's.
-        envs.observations, envs.actions = policy.observations, policy.actions
-        scores = evaluator.evaluate(envs, policy.act, episodes, max_steps)
-    assert scores is not None
-    return scores
+        envs = (Games if spec.roster else EnvBatch)(spec, env_seeds, allow_fewer=True, make=make)
+    envs.observations = policy.observations
+    return envs
+
+
+def _as_player(policy: SavedPolicy) -> Player:
+    if (roster := policy.env.roster) is None:
+        return lambda envs: policy.act(envs.observation, envs.row.step_type == FIRST)
+    players = {agent: policy.for_player(agent) for agent in roster.agents}
+
+    def act(games: Games, agent: str) -> np.ndarray:
+        step_type, seen = games.row.step_type[games.streams[agent]], roster.actions[agent].seen
+        if np.all(step_type == PAUSED):
+            return np.zeros((games.count, *seen.shape), seen.dtype)
+        return players[agent].act(games.observation_of(agent), step_type == FIRST, paused=step_type == PAUSED)
+
+    return lambda games: {agent: act(games, agent) for agent in players}
+
+
+def _opponent(name: str, roster: Roster, sample: bool, seed: int) -> Player:
+    if len(roster.agents) != 2:
+        raise UsageError(
+            f"--opponent is for games of two players, and this one has {len(roster.agents)} agents."
+        )
+    if name == "random":
+        return evaluation.RandomPlay(seeds.derive(seed, "opponent"))
+    other = SavedPolicy(Path(name).expanduser(), sample, seeds.derive(seed, "opponent"), None)
+    theirs = other.env.roster
+    if theirs is None or (theirs.observation_spaces, theirs.action_spaces) != (
+        roster.observation_spaces,
+        roster.action_spaces,
+    ):
+        raise UsageError(f"The opponent {name} was trained on a game with other agents or other spaces.")
+    if not sample:
+        say(
+            "Both policies are greedy, so a game with no chance in it always goes the same way. See --sample."
+        )
+    return _as_player(other)
+
+
+def _play_game(
+    games: Games,
+    policy: SavedPolicy,
+    episodes: int,
+    cap: Cap,
+    opponent: str | None,
+    player: str | None,
+    seed: int,
+) -> tuple[Any, dict[str, Any]]:
+    """The episodes, with `player`'s returns if one is named, and the statistics that only a game has."""
+    roster, own = games.roster, _as_player(policy)
+    if opponent is None and roster.pool:
+        say("The opponent plays at random. For another one, see --opponent.")
+        opponent = "random"
+    finished: Any
+    if opponent is None:
+        finished = evaluation.play(games, own, episodes, cap)
+    else:
+        other = _opponent(opponent, roster, policy.samples, seed)
+        finished = evaluation.play_against(games, own, other, episodes, cap, player=player)
+    extra: dict[str, Any] = {
+        "agent_returns": returns_by({agent: [agent] for agent in roster.agents}, finished),
+        "group_returns": returns_by(roster.groups, finished),
+    }
+    if player is not None:
+        finished = [each._replace(episode_return=each.returns.get(player, 0.0)) for each in finished]
+    if opponent is not None:
+        signs = np.sign([each.episode_return for each in finished])
+        rates = {"win_rate": signs > 0, "draw_rate": signs == 0, "loss_rate": signs < 0}
+        extra |= {"opponent": opponent, **{name: float(each.mean()) for name, each in rates.items()}}
+    return finished, extra
 
 
 def score(
@@ -274,27 +251,32 @@ def score(
     folder_trust.admit(out, description, needed, trust)
     source = names.find_env(env) if env else _find_env(description, out)
     policy = SavedPolicy(choose(out, best), sample, seed, agent)
-    make_env = adapt(dataclasses.replace(env_maker(source, run), masked=policy.takes_mask))
-    env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluator.MAX_ENVS))]
-    max_steps, extra = max_steps or run.eval_max_steps, dict[str, Any]()
-    if not policy.env.roster and (opponent or player):
+    roster, make_env = policy.env.roster, adapt(env_maker(source, run))
+    env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluation.MAX_ENVS))]
+    if not roster and (opponent or player):
         raise UsageError("--opponent and --player are for a game of several agents, and this run has one.")
+    if roster and player is not None and player not in roster.agents:
+        raise UsageError(f"The game has no agent {player!r}. {suggest(player, roster.agents)}")
     try:
-        with seeds.global_generators(seed, purpose):
-            if policy.env.roster:
-                how = episodes, max_steps, opponent, player
-                scores, extra = play_game(policy, make_env, env_seeds, *how, lambda game: wrap(game, policy))
+        with (
+            seeds.global_generators(seed, purpose),
+            contextlib.closing(_make_envs(policy, make_env, env_seeds, description["has_env"], wrap)) as envs,
+        ):
+            cap = Cap.of(max_steps or run.eval_max_steps, envs.time_limit)
+            if isinstance(envs, Games):
+                finished, extra = _play_game(envs, policy, episodes, cap, opponent, player, env_seeds[0])
             else:
-                scores = _play(policy, make_env, env_seeds, episodes, max_steps, description["has_env"], wrap)
+                finished, extra = evaluation.play(envs, _as_player(policy), episodes, cap), {}
     except (BadObservation, BadMask) as error:
         raise UsageError(f"The environment does not fit the policy's spaces. {error}") from error
+    scores, returns = Scores.of(finished, cap, InfoAverager()), [each.episode_return for each in finished]
     return {
-        "mean_return": statistics.fmean(scores.returns),
-        "std_return": statistics.pstdev(scores.returns),
-        "episodes": len(scores.returns),
-        "mean_length": statistics.fmean(scores.lengths),
+        "mean_return": scores.mean_return,
+        "std_return": statistics.pstdev(returns),
+        "episodes": len(returns),
+        "mean_length": scores.mean_length,
         "capped": scores.capped,
-        "returns": scores.returns,
+        "returns": returns,
         **({} if scores.info.success_rate is None else {"success_rate": scores.info.success_rate}),
         "info": scores.info.means,
         **extra,

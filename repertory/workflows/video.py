@@ -14,10 +14,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.core.errors import UsageError
-from repertory.envs.adapters import jax_libraries
-from repertory.envs.adapters.jax_libraries import JaxEnvFactory
+from repertory.envs.adapters import LibraryFactory
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.maker import EnvMaker
+from repertory.envs.vector_envs import jax_env_behind
 from repertory.runtime import file_io, files
 from repertory.runtime.user_code import as_usage_error
 from repertory.workflows import scoring
@@ -109,7 +109,7 @@ def _rendering(make_env: EnvMaker) -> EnvMaker:
     parameters: Sequence[Any] = (
         [] if isinstance(source, Registration) else list(inspect.signature(source).parameters.values())
     )
-    if not isinstance(source, JaxEnvFactory) and (
+    if not isinstance(source, LibraryFactory) and (
         isinstance(source, Registration)
         or any(each.name == "render_mode" or each.kind == each.VAR_KEYWORD for each in parameters)
     ):
@@ -136,8 +136,9 @@ def film(file: Path, **how: Any) -> dict[str, Any]:
             return env
         if isinstance(env, Game):
             filmed.append(_Camera(env.env, kind))
-            return env.watchers.append(lambda actions, turns: filmed[0].add_frame(is_reset=actions is None))
-        if jax_libraries.behind(env.unwrapped):
+            env.watchers.append(lambda actions, turns: filmed[0].add_frame(is_reset=actions is None))
+            return env
+        if jax_env_behind(env.unwrapped):
             raise UsageError(
                 "--video cannot film a JAX environment. If Gymnasium has the same task, give it as --env."
             )

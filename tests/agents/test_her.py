@@ -15,7 +15,7 @@ import repertory
 from repertory.agents import her
 from repertory.core import Agent, Policy, Replay, Report
 from repertory.core.hindsight import Episode, GoalFunctions, Stretch
-from repertory.loops import relabelling
+from repertory.data import transforms
 from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
 
@@ -104,7 +104,7 @@ def test_termination_is_recomputed_and_the_steps_after_it_are_kept():
 
 
 def test_an_episode_that_never_ends_is_relabelled_in_parts(monkeypatch):
-    monkeypatch.setattr(relabelling, "_LONGEST_EPISODE", 30)
+    monkeypatch.setattr(transforms, "_LONGEST_EPISODE", 30)
     steps = stored_steps(functools.partial(Walk, lengths=(0,)))
     copied = steps["place"][steps["goal"] != OWN_GOAL]
     copies = np.bincount((copied[copied // 100_000 == copied[0] // 100_000] % 100_000).astype(int))

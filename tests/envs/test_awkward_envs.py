@@ -21,7 +21,6 @@ import repertory
 from repertory import cli
 from repertory.core import networks
 from repertory.envs.batch import EnvBatch
-from repertory.envs.maker import EnvMaker
 from repertory.workflows import preflight
 
 FILE = harness.SUPPORT / "awkward_envs.py"
@@ -232,9 +231,8 @@ def test_an_observation_that_stops_fitting_is_never_stored_unless_nothing_follow
 
     with pytest.raises(repertory.RunFailed, match=message):
         train("dqn", changing_at(2), tmp_path, steps=50)
-    batch = EnvBatch(EnvMaker(changing_at(LENGTH)), [0])
-    batch.reset()
-    assert [batch.step(np.zeros(1, int)).discount[0] for _ in range(LENGTH)] == [1, 1, 1, 0]
+    _, *steps = harness.rows_of(harness.batch_of(changing_at(LENGTH)), LENGTH)
+    assert [step.discount[0] for step in steps] == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -244,10 +242,8 @@ def test_one_number_in_any_wrapping_serves_as_a_reward_or_an_observation(wrap):
     env = quiz(
         observation_space=spaces.Box(0, 1, (1,)), observe=returning(wrap(9.0)), reward=returning(wrap(2.5))
     )
-    batch = EnvBatch(harness.prepare("ppo", env).job.env.make_env, [0])
-    batch.reset()
-    step = batch.step(np.zeros(1, int))
-    assert (step.reward.tolist(), step.observation.tolist()) == ([2.5], [[9.0]])
+    _, step = harness.rows_of(EnvBatch(harness.prepare("ppo", env).job.env, [0]), 1)
+    assert (step.reward.tolist(), step.fields[0].tolist()) == ([2.5], [[9.0]])
 
 
 def test_a_bare_float_and_a_jax_reward_are_recorded_and_loaded(tmp_path):
@@ -289,7 +285,7 @@ def test_copies_that_could_not_coexist_are_refused_with_the_cure(env, settings, 
     with pytest.raises(ValueError, match=message):
         harness.prepare("dqn", env, **settings)
     with pytest.raises(ValueError, match="would step each other"):
-        EnvBatch(EnvMaker(awkward_envs.same_object), [0, 1])
+        harness.batch_of(awkward_envs.same_object, count=2)
 
 
 def test_a_second_copy_that_exits_is_survived_and_none_is_made_where_none_is_needed():

@@ -8,22 +8,22 @@ import harness
 import numpy as np
 import pytest
 from gymnasium import spaces
+from harness import batch_of, rows_of
 
 import repertory
 from repertory import cli
-from repertory.envs.batch import FIRST, LAST, MID, EnvBatch
-from repertory.envs.maker import EnvMaker
+from repertory.envs.batch import FIRST, LAST, MID
+from repertory.envs.episodes import InfoAverager
+from repertory.envs.evaluation import STEP_CAP, Cap, Scores, play
 from repertory.loops.actor import Rollout
-from repertory.loops.evaluator import STEP_CAP, Scores, evaluate
 from repertory.runtime.nodes import Node
 
 
-def batch_of(factory, count=1, **kwargs):
-    return EnvBatch(EnvMaker(factory, kwargs), range(count))
-
-
-def idle(obs, first):
-    return np.zeros(len(first), int)
+def evaluate(batch, episodes, max_steps=None):
+    """The lengths of an idle policy's episodes, and how many of them were capped."""
+    cap = Cap.of(max_steps, batch.time_limit)
+    finished = play(batch, lambda batch: np.zeros(len(batch), int), episodes, cap)
+    return sorted(each.length for each in finished), Scores.of(finished, cap, InfoAverager()).capped
 
 
 @pytest.mark.parametrize(
@@ -31,16 +31,14 @@ def idle(obs, first):
 )
 def test_only_a_termination_has_discount_zero(terminated, truncated, discount):
     batch = batch_of(envs.Constant, length=2, terminated=terminated, truncated=truncated)
-    steps = [batch.reset()] + [batch.step(np.zeros(1, int)) for _ in range(3)]
+    steps = rows_of(batch, 3)
     assert [step.step_type[0] for step in steps] == [FIRST, MID, LAST, FIRST]
     assert [step.discount[0] for step in steps] == [1, 1, discount, 1]
-    assert (batch.steps, batch.episodes) == (2, [(0, 2.0, 2, {}, {})])
+    assert (batch.steps, [each[:3] for each in batch.episodes.take()]) == (2, [(2.0, 2, {})])
 
 
 def test_dm_env_terminations_and_time_limits_stay_apart():
-    batch = batch_of(envs.DmGuess)
-    batch.reset()
-    steps = [batch.step(np.zeros(1, int)) for _ in range(5)]
+    steps = rows_of(batch_of(envs.DmGuess), 5)
     assert [step.discount[0] for step in steps if step.step_type[0] == LAST] == [0, 1]
 
 
@@ -57,11 +55,10 @@ def test_rewards_of_changing_types_and_a_reused_float64_array_arrive_intact():
             reward = [1, 2.5, np.float64(3), np.int8(4), np.array([5.0]), True][int(self.array[0]) - 1]
             return self.array, reward, False, False, {}
 
-    batch = batch_of(Untidy)
-    steps = [batch.reset()] + [batch.step(np.zeros(1, int)) for _ in range(6)]
+    steps = rows_of(batch_of(Untidy), 6)
     assert [step.reward[0] for step in steps] == [0, 1, 2.5, 3, 4, 5, 1]
-    assert [step.observation[0, 0] for step in steps] == list(range(7))
-    assert steps[0].observation.dtype == np.float32
+    assert [step.fields[0][0, 0] for step in steps] == list(range(7))
+    assert steps[0].fields[0].dtype == np.float32
 
 
 def test_an_observation_that_does_not_fit_its_space_is_named():
@@ -69,7 +66,7 @@ def test_an_observation_that_does_not_fit_its_space_is_named():
         observation_space = spaces.Box(0, 1, (3,))
 
     with pytest.raises(ValueError, match=r"observation has shape \(1,\), where its space has \(3,\)"):
-        batch_of(Wrong).reset()
+        batch_of(Wrong).restart()
 
 
 def test_images_stay_bytes_in_replay():
@@ -143,23 +140,21 @@ def test_every_env_has_its_own_seed_and_none_repeats_under_the_next_run_seed(lau
 
 
 def test_evaluation_runs_exactly_the_episodes_asked_for_and_does_not_favour_short_ones():
-    lengths = iter([1, 1, 50])
+    lengths = iter([0, 1, 1, 50])  # The first copy only shows its spaces.
     batch = batch_of(lambda: envs.Constant(length=next(lengths)), count=3)
-    assert sorted(evaluate(batch, idle, episodes=7).returns) == [1] * 5 + [50] * 2
+    assert evaluate(batch, episodes=7) == ([1] * 5 + [50] * 2, 0)
     assert batch.steps == 105
 
 
 @pytest.mark.parametrize(("max_steps", "length"), [(None, STEP_CAP), (25, 25)])
 def test_evaluation_caps_an_env_that_never_ends(max_steps, length):
-    scores = evaluate(batch_of(envs.Constant, terminated=False), idle, episodes=2, max_steps=max_steps)
-    assert (scores.lengths, scores.capped) == ([length] * 2, 2)
+    scores = evaluate(batch_of(envs.Constant, terminated=False), episodes=2, max_steps=max_steps)
+    assert scores == ([length] * 2, 2)
 
 
 def test_evaluation_respects_a_factorys_own_long_time_limit():
     batch = batch_of(lambda: gymnasium.wrappers.TimeLimit(envs.Constant(terminated=False), STEP_CAP + 5))
-    assert evaluate(batch, idle, episodes=1) == Scores(
-        [STEP_CAP + 5], [STEP_CAP + 5], capped=0, info=(None, {})
-    )
+    assert evaluate(batch, episodes=1) == ([STEP_CAP + 5], 0)
 
 
 SCRIPT = """

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import repertory
 from repertory import cli
-from repertory.envs.episodes import InfoMeans, numbers_in
+from repertory.envs.episodes import InfoAverager, numbers_in
 
 LEVELS = f"{harness.SUPPORT / 'levels.py'}"
 ROUNDS = {"agent.source": "rounds", "steps": 1600, "eval_episodes": 40}
@@ -29,12 +29,12 @@ def test_only_single_finite_numbers_count():
     st.dictionaries(st.text(st.characters()) | st.integers(), st.from_type(float | int | str | bytes | None))
 )
 def test_any_info_gives_strict_json(info):
-    json.dumps(InfoMeans.of([numbers_in(info)] * 2), allow_nan=False, ensure_ascii=False).encode()
+    json.dumps(InfoAverager()([numbers_in(info)] * 2), allow_nan=False, ensure_ascii=False).encode()
 
 
 def test_a_missing_flag_is_a_failure_and_a_missing_number_is_left_out():
-    assert InfoMeans.of([{"success": 1.0, "x": 4.0}, {"x": 2.0}, {}, {}]) == (0.25, {"success": 1, "x": 3})
-    assert InfoMeans.of([{"x": 1.0}]).success_rate is None
+    assert InfoAverager()([{"success": 1.0, "x": 4.0}, {"x": 2.0}, {}, {}]) == (0.25, {"success": 1, "x": 3})
+    assert InfoAverager()([{"x": 1.0}]).success_rate is None
 
 
 def mean_over_episodes(out, name):

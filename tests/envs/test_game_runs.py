@@ -245,7 +245,7 @@ def test_an_opponent_is_the_version_that_its_rows_name():
     import agents
 
     from repertory.core import Policy
-    from repertory.job.multi_agent import with_pool
+    from repertory.job.building import with_pool
 
     inner = agents.ticker(None)
     agent = with_pool(

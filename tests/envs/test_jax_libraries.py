@@ -78,9 +78,8 @@ def test_every_gymnax_id_gives_observations_that_fit():
     for name in sorted(set(gymnax.registered_envs) - {"MNISTBandit-bsuite", "SimpleBandit-bsuite"}):
         job, experiment, _ = harness.prepare("ppo", f"gymnax/{name}", **harness.SMALL)
         assert job.env.time_limit and job.title == f"ppo on gymnax/{name}"
-        envs = experiment.actor_setup.single_envs(harness.Node("evaluator"), 1)
-        envs.reset()
-        assert np.isfinite(envs.step(experiment.task.action).reward).all(), name
+        _, step = harness.rows_of(harness.EnvBatch(experiment.env, [0]), 1)
+        assert np.isfinite(step.reward).all(), name
 
 
 def test_ids_are_suggested_and_a_registered_one_wins(monkeypatch):

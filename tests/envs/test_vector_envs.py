@@ -23,8 +23,7 @@ import repertory
 from repertory import cli
 from repertory.core import Queue, Replay
 from repertory.envs import names
-from repertory.envs.batch import EnvBatch, Row
-from repertory.envs.maker import EnvMaker
+from repertory.envs.batch import EnvBatch
 from repertory.envs.vector_batch import VectorBatch
 from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
@@ -309,20 +308,20 @@ def test_atari_batches_show_what_single_games_show(game, monkeypatch):
     preprocessing = functools.partial(gymnasium.wrappers.AtariPreprocessing, noop_max=0)
     monkeypatch.setattr(gymnasium.wrappers, "AtariPreprocessing", preprocessing)
     kwargs = {"repeat_action_probability": 0.0, "max_num_frames_per_episode": 1200}
-    make_env = EnvMaker(names.find_env(f"ALE/{game}-v5"), kwargs)
+    spec = harness.spec_of(names.find_env(f"ALE/{game}-v5"), **kwargs)
     with (
-        contextlib.closing(EnvBatch(make_env, [0])) as single,
-        contextlib.closing(VectorBatch(make_env, [0])) as batch,
+        contextlib.closing(EnvBatch(spec, [0])) as single,
+        contextlib.closing(VectorBatch(spec, [0])) as batch,
     ):
-        rows = [Row(*np.zeros((3, 1)), single.observations.empty(1)) for _ in range(2)]
-        single.reset_into(rows[0]), batch.reset_into(rows[1])
+        rows = single.row, batch.row
+        single.restart(), batch.restart()
         for action in np.random.default_rng(0).integers(single.actions.own.n, size=(700, 1)):
             assert rows[0][:3] == rows[1][:3]
             difference = np.abs(rows[0].fields[0].astype(int) - rows[1].fields[0])
             assert difference.max() <= 1, rows[0].step_type
-            single.step_into(rows[0], action), batch.step_into(rows[1], action)
-        assert [each[:3] for each in single.episodes] == [each[:3] for each in batch.episodes]
-        assert len(batch.episodes) >= 2
+            single.step(action), batch.step(action)
+        assert (finished := [each[:2] for each in batch.episodes.take()])[1:]
+        assert [each[:2] for each in single.episodes.take()] == finished
 
 
 @needs_atari

@@ -82,8 +82,8 @@ def test_batches_and_jax_environments_take_wrappers(env, wrapper, tmp_path):
 @pytest.mark.parametrize("module", ["gymnasium.wrappers", "gymnasium.wrappers.vector"])
 def test_an_atari_game_takes_either_kind(module):
     experiment = harness.experiment(harness.TICKER, "ALE/Pong-v5", wrapper=f"{module}:ClipReward=[3,4]")
-    (env := experiment.make_env(0)).reset()
-    assert env.step(0)[1] == 3 and experiment.make_env.batched == module.endswith("vector")
+    (env := experiment.env.make(0)).reset()
+    assert env.step(0)[1] == 3 and experiment.env.make_env.batched == module.endswith("vector")
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,11 @@ SOURCE = """
     def with_data(agent, task):
         return dataclasses.replace(agent, sources={**agent.sources, "shown": Dataset(batch=2)})
 
+    with_data.reads_dataset = True
+
+    def hides_its_data(agent, task):
+        return with_data(agent, task)
+
     def forgets_to_return(agent, task):
         pass
 
@@ -85,6 +90,13 @@ def test_the_dataset_goes_to_the_add_on_if_it_reads_one_and_otherwise_to_the_age
     data = harness.FIXTURES / "dataset-1.npz"
     experiment = harness.experiment(f"awr+{file}:{add_on}", "CartPole-v1", dataset=data, validation=0)
     assert list(map(type, experiment.agent.sources.values())) == sources
+
+
+def test_an_add_on_must_say_so_if_it_takes_the_dataset_from_an_agent_that_would_read_it(file):
+    with pytest.raises(ValueError, match="reads_dataset = True"):
+        harness.prepare(
+            f"awr+{file}:hides_its_data", "CartPole-v1", dataset=harness.FIXTURES / "dataset-1.npz"
+        )
 
 
 def test_an_agent_that_insists_on_a_dataset_takes_an_add_on(file):

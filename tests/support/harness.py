@@ -1,6 +1,7 @@
 """Ways to run the real loops in a test."""
 
 import contextlib
+import copy
 import functools
 import json
 import os
@@ -18,10 +19,14 @@ import psutil
 
 import repertory
 from repertory.acting import policy_step
+from repertory.acting.actor_setup import envs_to_play
 from repertory.data.replay.in_memory import MemoryClient, MemoryServer
+from repertory.envs import evaluation
+from repertory.envs.batch import FIRST, EnvBatch
+from repertory.envs.maker import EnvMaker
+from repertory.envs.spec import EnvSpec
 from repertory.launch.processes.shared_memory import ReplayListener, SocketClient
 from repertory.loops.actor import Actor
-from repertory.loops.evaluator import evaluate
 from repertory.loops.learner import Learner
 from repertory.runtime import cleanup, file_io, seeds
 from repertory.runtime.nodes import Node
@@ -118,15 +123,38 @@ def _untrained_returns(experiment, count=20):
         )
         return acted.action, acted.carry
 
-    def act(key, memory, obs, first):
-        action, memory[0] = step(key, memory[0], obs, first)
+    def act(key, memory, envs):
+        action, memory[0] = step(key, memory[0], envs.observation, envs.row.step_type == FIRST)
         return np.asarray(action)
 
     carry = jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), experiment.carry_shapes)
     for seed in range(10):
         policy = functools.partial(act, seeds.random_key(seed, "init"), [carry])
-        with contextlib.closing(experiment.actor_setup.single_envs(Node("evaluator"), count)) as envs:
-            yield np.mean(evaluate(envs, policy, episodes=200).returns)
+        with contextlib.closing(
+            envs_to_play(experiment.env, experiment.seed, Node("evaluator"), count)
+        ) as envs:
+            played = evaluation.play(envs, policy, 200, evaluation.Cap.of(None, envs.time_limit))
+            yield np.mean([each.episode_return for each in played])
+
+
+def spec_of(source, **kwargs):
+    """The EnvSpec of a factory or a registration, with no trial."""
+    with contextlib.closing((make_env := EnvMaker(source, kwargs))(0)) as env:
+        return EnvSpec(make_env, env.observation_space, env.action_space)
+
+
+def batch_of(factory, count=1, **kwargs):
+    return EnvBatch(spec_of(factory, **kwargs), range(count))
+
+
+def rows_of(batch, steps):
+    """A copy of a batch's row after a restart, and after each of some steps with the action 0."""
+    batch.restart()
+    rows = [copy.deepcopy(batch.row)]
+    for _ in range(steps):
+        batch.step(np.zeros((len(batch), *batch.actions.seen.shape), batch.actions.seen.dtype))
+        rows.append(copy.deepcopy(batch.row))
+    return rows
 
 
 def run_loops(experiment, service):

@@ -10,7 +10,7 @@ import numpy as np
 from repertory.core.agent import Agent, datasets
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
-from repertory.core.sources import RUNNING_RETURN, Dataset
+from repertory.core.sources import RUNNING_RETURN, Dataset, next_running_return
 from repertory.runtime import seeds
 from repertory.runtime.nodes import Activity, doing
 
@@ -35,7 +35,7 @@ def _held_out(data: Chunk, share: float, seed: int) -> np.ndarray:
 def _running_returns(data: Chunk, discount: float) -> np.ndarray:
     steps = zip(data.first[:-1].tolist(), data.reward.tolist(), strict=True)
     totals = itertools.accumulate(
-        steps, lambda total, step: (0 if step[0] else discount * total) + step[1], initial=0.0
+        steps, lambda total, step: next_running_return(total, step[0], step[1], discount), initial=0.0
     )
     return np.fromiter(totals, np.float32)[1:]
 

@@ -1,1 +1,104 @@
-"""One module for each library of environments."""
+"""One module for each library of environments. A new one defines `ADAPTER`, and is listed in `_MODULES`.
+
+An adapter turns what its library makes into one of the four kinds that Repertory steps: a Gymnasium `Env`, a
+Gymnasium `VectorEnv`, a `JaxEnv` or a `Game`. Actors may have to go without JAX, so an adapter imports JAX
+and its library only inside its functions. `atari.py` only preprocesses games that Gymnasium has registered.
+"""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import gymnasium
+
+_MODULES = (
+    "pettingzoo",
+    "dm_env",
+    "envpool",
+    "gymnax",
+    "func_env",
+    "brax",
+)
+
+
+class Library(NamedTuple):
+    """A library whose environments have ids of the form `namespace/Name`.
+
+    Attributes:
+        module: the module to import.
+        extra: the extra of Repertory that installs it.
+        ids: lists the names, given that module.
+        make: makes an environment from a name and keyword arguments. It is called as a user's factory is.
+        requirement: what else it needs, for the message that says that it is missing.
+    """
+
+    module: str
+    extra: str
+    ids: Callable[[ModuleType], Iterable[str]]
+    make: Callable[..., Any]
+    requirement: str = ""
+
+
+class Adapter(NamedTuple):
+    """How to use one library's environments.
+
+    Attributes:
+        recognises: whether an object that a factory has returned is from this library.
+        adapt: turns such an object into one of the four kinds.
+        libraries: by namespace, where ids lead to such objects.
+        seeded_when_made: if `reset` takes no seed, what to call an environment, and what follows if its
+            factory takes none either.
+    """
+
+    recognises: Callable[[Any], bool]
+    adapt: Callable[[Any], Any]
+    libraries: Mapping[str, Library] = {}
+    seeded_when_made: tuple[str, str] | None = None
+
+
+class AdaptedEnv(gymnasium.Env):
+    """Gymnasium's interface to another library's environment. Curricula and goals look into `adapted` too."""
+
+    adapted: Any
+
+
+@functools.cache
+def _adapters() -> list[Adapter]:
+    return [importlib.import_module(f"{__name__}.{name}").ADAPTER for name in _MODULES]
+
+
+def is_a(thing: Any, class_name: str) -> bool:
+    """`isinstance`, for a class whose library may not be installed."""
+    return any(kind.__name__ == class_name for kind in type(thing).__mro__)
+
+
+def adapter_of(made: Any) -> Adapter | None:
+    return next((each for each in _adapters() if each.recognises(made)), None)
+
+
+def libraries() -> dict[str, Library]:
+    """Every library that has ids of its own, by their namespace."""
+    return {namespace: library for each in _adapters() for namespace, library in each.libraries.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class LibraryFactory:
+    """The factory of the environment with an id such as `gymnax/CartPole-v1`."""
+
+    id: str
+
+    @property
+    def _make(self) -> Callable[..., Any]:
+        namespace, _, name = self.id.partition("/")
+        return functools.partial(libraries()[namespace].make, name)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._make)
+
+    def __call__(self, **kwargs: Any) -> Any:
+        return self._make(**kwargs)

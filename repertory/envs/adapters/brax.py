@@ -4,15 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
-from repertory.envs.jax_env import JaxEnv, Outcome, numbers_in
+from repertory.envs.adapters import Adapter, Library
 
 _BRAX_EPISODE_LENGTH = 1000
 # The wrappers that Brax's own training loops need. Their auto-reset loses an episode's last observation, and
@@ -22,13 +20,13 @@ _FOR_TRAINING = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "
 _PRIVILEGED = "privileged_state"
 
 
-def make_brax(env_id: str, **kwargs: Any) -> Any:
+def _make_brax(env_id: str, /, **kwargs: Any) -> Any:
     from brax import envs
 
     return envs.create(env_id, **kwargs)
 
 
-def make_playground(env_id: str, **kwargs: Any) -> Any:
+def _make_playground(env_id: str, /, **kwargs: Any) -> Any:
     from mujoco_playground import registry
 
     has_impl = "impl" in registry.get_default_config(env_id)
@@ -64,7 +62,12 @@ def _observation(state: Any) -> Tree:
     return state.obs
 
 
-def adapt(wrapped: Any) -> JaxEnv:
+def _adapt(wrapped: Any) -> Any:
+    import jax
+    import jax.numpy as jnp
+
+    from repertory.envs.jax_env import JaxEnv, Outcome, numbers_in
+
     env, length, repeat = _without_training_wrappers(wrapped)
 
     @jax.jit
@@ -92,3 +95,21 @@ def adapt(wrapped: Any) -> JaxEnv:
     )
     action_space = spaces.Box(-1, 1, (env.action_size,))
     return JaxEnv(reset, step, observation_space, action_space, math.ceil(length / repeat))
+
+
+_PYTHON = "Python 3.11 or later"
+ADAPTER = Adapter(
+    # Brax computes `observation_size` by running a reset, so attributes are only looked up.
+    recognises=lambda made: {"action_size", "reset", "step"} <= set(dir(made)),
+    adapt=_adapt,
+    libraries={
+        "brax": Library("brax.envs", "jax-envs", lambda module: module._envs, _make_brax, _PYTHON),
+        "playground": Library(
+            "mujoco_playground",
+            "jax-envs",
+            lambda module: module.registry.ALL_ENVS,
+            _make_playground,
+            _PYTHON,
+        ),
+    },
+)

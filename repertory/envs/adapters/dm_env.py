@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import dm_env
-import gymnasium
 import numpy as np
 from dm_env import specs
 from gymnasium import spaces
 
 from repertory.core.errors import UsageError
+from repertory.envs.adapters import AdaptedEnv, Adapter
 
 
 def _space(spec: Any) -> spaces.Space:
@@ -35,7 +35,7 @@ def _space(spec: Any) -> spaces.Space:
     )
 
 
-class FromDmEnv(gymnasium.Env):
+class FromDmEnv(AdaptedEnv):
     """Wraps a dm_env. A last step with discount zero is a termination, and any other is a truncation."""
 
     def __init__(self, env: dm_env.Environment) -> None:
@@ -57,3 +57,10 @@ class FromDmEnv(gymnasium.Env):
 
     def close(self) -> None:
         self.adapted.close()
+
+
+ADAPTER = Adapter(
+    recognises=lambda made: isinstance(made, dm_env.Environment) or hasattr(made, "observation_spec"),
+    adapt=FromDmEnv,
+    seeded_when_made=("dm_env environment", "the run may not be reproducible"),
+)

@@ -1,11 +1,11 @@
-"""EnvPool's batches, as a factory of vector environments."""
+"""EnvPool's batches, which are Gymnasium vector environments already."""
 
-import dataclasses
 from typing import Any
 
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from repertory.core.errors import UsageError
+from repertory.envs.adapters import Adapter, Library
 
 
 class _SeededAlready(VectorWrapper):
@@ -15,21 +15,27 @@ class _SeededAlready(VectorWrapper):
         return self.env.reset(options=options)
 
 
-@dataclasses.dataclass(frozen=True)
-class EnvPoolFactory:
-    """Makes batches of the EnvPool task with this id."""
+def _make(name: str, /, num_envs: int, seed: int, **kwargs: Any) -> VectorEnv:
+    import envpool
 
-    task_id: str
+    if "batch_size" in kwargs:
+        raise UsageError("EnvPool's batch_size cannot be set, since an actor steps all of a batch together.")
+    # EnvPool counts up from the seed in 32 bits.
+    return _SeededAlready(
+        envpool.make(name, env_type="gymnasium", num_envs=num_envs, seed=seed % 2**30, **kwargs)
+    )
 
-    def __call__(self, num_envs: int, seed: int, **kwargs: Any) -> VectorEnv:
-        import envpool
 
-        if "batch_size" in kwargs:
-            raise UsageError(
-                "EnvPool's batch_size cannot be set, since an actor steps all of a batch together."
-            )
-        # EnvPool counts up from the seed in 32 bits.
-        batch = envpool.make(
-            self.task_id, env_type="gymnasium", num_envs=num_envs, seed=seed % 2**30, **kwargs
+ADAPTER = Adapter(
+    recognises=lambda made: (
+        isinstance(made, VectorEnv)
+        and any(kind.__module__.startswith("envpool") for kind in type(made).__mro__)
+    ),
+    adapt=lambda batch: batch,
+    libraries={
+        "envpool": Library(
+            "envpool", "envpool", lambda module: module.list_all_envs(), _make, "Python 3.11 or later"
         )
-        return _SeededAlready(batch)
+    },
+    seeded_when_made=("EnvPool batch", "all actors may see the same episodes"),
+)

@@ -3,17 +3,16 @@
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.envs import masks
-from repertory.envs.jax_env import JaxEnv, Outcome, numbers_in
+from repertory.envs.adapters import Adapter, Library
 
 
-def make(env_id: str, **kwargs: Any) -> tuple[Any, Any]:
+def _make(env_id: str, /, **kwargs: Any) -> tuple[Any, Any]:
     """Arguments that name a field of the environment's params go there, and the others to its constructor."""
     import gymnax
 
@@ -56,7 +55,17 @@ def _check_unwrapped(env: Any) -> None:
             )
 
 
-def adapt(env: Any, params: Any = None) -> JaxEnv:
+def _with_params(made: Any) -> tuple[Any, Any]:
+    """A factory may return the environment alone, or with its params as `gymnax.make` does."""
+    return made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+
+
+def _adapt(made: Any) -> Any:
+    import jax.numpy as jnp
+
+    from repertory.envs.jax_env import JaxEnv, Outcome, numbers_in
+
+    env, params = _with_params(made)
     _check_unwrapped(env)
     params = env.default_params if params is None else params
     limit = getattr(params, "max_steps_in_episode", None)
@@ -92,3 +101,10 @@ def adapt(env: Any, params: Any = None) -> JaxEnv:
 
     observation_space, action_space = _space(env.observation_space(params)), _space(env.action_space(params))
     return JaxEnv(reset, step, observation_space, action_space, None if limit is None else int(limit), params)
+
+
+ADAPTER = Adapter(
+    recognises=lambda made: all(hasattr(_with_params(made)[0], name) for name in ("step_env", "reset_env")),
+    adapt=_adapt,
+    libraries={"gymnax": Library("gymnax", "jax-envs", lambda module: module.registered_envs, _make)},
+)

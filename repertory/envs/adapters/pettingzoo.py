@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from repertory.core.errors import UsageError
 from repertory.core.spaces import describe
 from repertory.envs import masks
-from repertory.envs.batch import as_reward
+from repertory.envs.adapters import Adapter, is_a
+from repertory.envs.episodes import as_reward
 
 
 class Turn(NamedTuple):
@@ -242,7 +243,7 @@ class TurnBasedGame(Game):
         return turns
 
 
-def kind_of(env: Any) -> type[Game] | None:
-    """The class that serves a PettingZoo environment, or None for any other object."""
-    names = {kind.__name__ for kind in type(env).__mro__}
-    return TurnBasedGame if "AECEnv" in names else ParallelGame if "ParallelEnv" in names else None
+ADAPTER = Adapter(
+    recognises=lambda made: is_a(made, "AECEnv") or is_a(made, "ParallelEnv"),
+    adapt=lambda env: TurnBasedGame(env) if is_a(env, "AECEnv") else ParallelGame(env),
+)

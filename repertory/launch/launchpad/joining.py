@@ -92,8 +92,8 @@ def joined_job(
     job = resolve(*names, out, [(shared, _FROM_SERVER), (actors_only, "")])
     # An actor reads no dataset, but its agent must be built as the learner's is.
     with as_usage_error("Cannot build the agent"):
-        job, _ = dataclasses.replace(job, **facts).with_agent()
-        experiment = job.experiment()
+        job, built = dataclasses.replace(job, **facts).with_agent()
+        experiment = job.experiment(built)
     if job.env.why_only_one and job.run.envs_per_actor != 1:
         raise UsageError(
             f"A process here can hold one copy of the environment: {job.env.why_only_one}. "

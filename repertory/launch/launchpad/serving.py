@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.core.errors import UsageError
 from repertory.envs import wrappers
-from repertory.envs.inspect_game import GameSettings
+from repertory.envs.roster import GameSettings
 from repertory.envs.spec import EnvRules
 from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment

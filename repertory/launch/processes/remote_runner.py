@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.acting.runner import StepRows
 from repertory.core.chunk import Tree
+from repertory.data.items import StepRows
 from repertory.data.replay.service import ReplayRestarted
 from repertory.launch.processes import shared_memory
 from repertory.runtime import seeds

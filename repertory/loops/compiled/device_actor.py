@@ -15,10 +15,9 @@ import numpy as np
 from repertory.acting import policy_step
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.sources import RUNNING_RETURN
+from repertory.core.sources import RUNNING_RETURN, next_running_return
 from repertory.core.spaces import choice_sizes
 from repertory.envs import episodes, jax_batch, masks
-from repertory.envs.actions import Actions
 from repertory.envs.episodes import InfoMeans
 from repertory.envs.jax_batch import Copies
 from repertory.envs.jax_env import JaxEnv
@@ -151,12 +150,11 @@ class DeviceActor:
     """Runs an experiment's policy in a JaxEnv, for one seed."""
 
     def __init__(self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis) -> None:
-        assert experiment.make_env is not None
         self._experiment, self._env, self._seeds = experiment, env, seeds
-        self._return_discount = experiment.plan.return_discount
-        self._is_masked = experiment.make_env.masked
+        self._return_discount: Any = getattr(experiment.plan.source, "running_return", None)
+        self._is_masked = experiment.env.masked
         self._observations = Observations(env.observation_space)
-        self._actions = Actions(env.action_space, bool(experiment.task.combined_choices))
+        self._actions = experiment.env.actions
 
     def with_env_params(self, changed: Tree) -> "DeviceActor":
         """The same actor, in the environment with the params that a curriculum has set."""
@@ -201,7 +199,9 @@ class DeviceActor:
         carry = jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, actor_state.carry)
         extras, running_return = acted.extras, actor_state.running_return
         if running_return is not None:
-            running_return = jnp.where(actor_state.first, 0, self._return_discount * running_return) + reward
+            running_return = next_running_return(
+                running_return, actor_state.first, reward, self._return_discount
+            )
             extras = {**extras, RUNNING_RETURN: running_return}
         row = Row(obs, actor_state.first, acted.action, reward, terminal, extras, acted.before)
         return ActorState(envs, was_over, carry, running_return), row

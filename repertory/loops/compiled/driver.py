@@ -12,14 +12,16 @@ from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.data.datasets.sampler import DatasetSampler
 from repertory.envs import curriculum
+from repertory.envs.evaluation import Scores
 from repertory.envs.jax_env import JaxEnv
 from repertory.job.experiment import Experiment
-from repertory.loops import evaluator, metrics
+from repertory.loops import metrics
 from repertory.loops.compiled.device_actor import SeedAxis
 from repertory.loops.compiled.evaluation import Evaluation
-from repertory.loops.compiled.loop_state import HostInputs, Limits, StepCount
+from repertory.loops.compiled.loop_state import HostInputs, Limits
 from repertory.loops.compiled.program import Program
 from repertory.loops.compiled.seed_learner import OnHost, Seed, SeedLearner
+from repertory.loops.progress import StepCount
 from repertory.runtime import trees, xla
 from repertory.runtime.devices import Devices
 from repertory.runtime.xla import BackgroundCompile
@@ -173,9 +175,7 @@ class Driver:
         )
         self._limits = Limits(min(gathers, self._most_gathers), packs)
 
-    def evaluate(
-        self, wanted: Sequence[int], stopping: Callable[[], bool]
-    ) -> dict[int, evaluator.MeanScores] | None:
+    def evaluate(self, wanted: Sequence[int], stopping: Callable[[], bool]) -> dict[int, Scores] | None:
         """Scores the seeds with these indices, or returns None if `stopping()` comes first."""
         keys = np.array([each.key_for_evaluation() for each in self.learners])
         state, is_wanted = self._compiles["start evaluation"].ready()(keys), self._flags(wanted)

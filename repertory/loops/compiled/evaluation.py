@@ -1,4 +1,4 @@
-"""Scores each seed's greedy policy on the device, by the rules of `evaluator.evaluate`."""
+"""Scores each seed's greedy policy on the device, by the rules of `envs/evaluation.py`."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,10 @@ import numpy as np
 
 from repertory.acting import policy_step
 from repertory.core.chunk import Array, Tree
-from repertory.envs.batch import shares
+from repertory.envs.episodes import shares
+from repertory.envs.evaluation import Cap, Scores
 from repertory.envs.jax_env import JaxEnv
 from repertory.job.experiment import Experiment
-from repertory.loops import evaluator
 from repertory.loops.compiled.device_actor import ActorState, DeviceActor, InfoTotals, SeedAxis
 
 _MOST_ENVS = 1_024
@@ -40,7 +40,7 @@ class Evaluation:
         self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis, episodes: int, max_steps: int | None
     ) -> None:
         self._actor, self._seeds, self._episodes = DeviceActor(experiment, env, seeds), seeds, episodes
-        self._cap, self._time_limit = evaluator.step_cap(max_steps, env.time_limit), env.time_limit
+        self._cap = Cap.of(max_steps, env.time_limit)
 
     def start(self, keys: Array) -> Evaluating:
         count = min(self._episodes, _MOST_ENVS)
@@ -64,19 +64,19 @@ class Evaluation:
         )
         return self._seeds.leave(state)
 
-    def scores(self, totals: Totals, info: InfoTotals) -> evaluator.MeanScores:
+    def scores(self, totals: Totals, info: InfoTotals) -> Scores:
         """From one seed's totals, on the host."""
         returns, lengths, capped = (float(np.sum(each, dtype=np.float64)) for each in totals[1:])
-        cut_short = 0 if self._cap == self._time_limit else int(capped)
-        return evaluator.MeanScores(
+        cut_short = int(capped) * self._cap.is_own
+        return Scores(
             returns / self._episodes, lengths / self._episodes, cut_short, info.means(self._episodes)
         )
 
     def _step(self, state: Evaluating, params: Tree) -> Evaluating:
         keys, context = jax.random.split(state.key, 4), policy_step.trained_context(greedy=True)
-        actor_state, _ = self._actor.step(params, context, state.actor_state, keys[1:], self._cap)
+        actor_state, _ = self._actor.step(params, context, state.actor_state, keys[1:], self._cap.steps)
         envs, counts = actor_state.envs, actor_state.envs.ended & (state.totals.left > 0)
-        more = -1, envs.episode_return, envs.length, envs.length == self._cap
+        more = -1, envs.episode_return, envs.length, envs.length == self._cap.steps
         totals = (total + jnp.where(counts, each, 0) for total, each in zip(state.totals, more, strict=True))
         info = jax.tree.map(jnp.add, state.info, InfoTotals.of(envs.latest.info, counts))
         return Evaluating(actor_state, Totals(*totals), info, keys[0])

@@ -30,11 +30,9 @@ from repertory.loops.compiled.loop_state import (
     Limits,
     LoopState,
     Results,
-    StepCount,
 )
+from repertory.loops.progress import Progress, StepCount
 from repertory.runtime import devices, trees
-
-_ROUNDING = 1e-3  # Fewer steps than this earn no update.
 
 
 class _Loop(NamedTuple):
@@ -70,7 +68,7 @@ class Program:
 
     def __init__(self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis, used: devices.Devices) -> None:
         self._experiment, self._plan, self._seeds = experiment, experiment.plan, seeds
-        self._actor, self._budget = DeviceActor(experiment, env, seeds), StepCount.of(experiment.plan.steps)
+        self._actor = DeviceActor(experiment, env, seeds)
         source = experiment.plan.source
         self._source = source if isinstance(source, Replay) else None
         self.replay = DeviceReplay(experiment.table, experiment.items)
@@ -83,14 +81,15 @@ class Program:
     def init(self, keys: Array, env_params: Tree) -> LoopState:
         """Takes four keys for each seed: for the agent, the environments, acting and learning."""
 
+        steps, steps_to_learn = Progress.at_start(self._plan)
+
         def one(keys: Array, env_params: Tree) -> LoopState:
             actor_state = self._actor.with_env_params(env_params).start(self._plan.envs_per_actor, keys[1])
             return LoopState(
                 agent=trees.without_weak_types(self._experiment.agent.init(keys[0])),
                 experience=Experience(actor_state, self._actor.blank_overlap(actor_state), keys[2], keys[3]),
                 ring=self.replay.empty() if self._source else None,
-                steps=jax.tree.map(jnp.asarray, StepCount.of(0)),
-                steps_to_learn=jnp.float32(-self._source.warmup if self._source else 0),
+                progress=Progress(StepCount(*map(jnp.int32, steps)), jnp.float32(steps_to_learn)),
             )
 
         return self._seeds.leave(self._seeds.each(one)(*self._seeds.enter((keys, env_params))))
@@ -137,19 +136,19 @@ class Program:
             used = Limits(rounds, rounds)
         is_waiting = ~(self._may_gather(loop, host) | self._may_learn(loop, host))
         params = each(self._experiment.agent.publish)(loop.state.agent)
-        results = Results(loop.totals, loop.state.steps, is_waiting)
+        results = Results(loop.totals, loop.state.progress.steps, is_waiting)
         state, results, params = self._seeds.leave((loop.state, results, params))
         return state, results, params, used
 
     def _may_gather(self, loop: _Loop, host: HostInputs) -> Array:
-        return host.is_running & _is_sound(loop.totals) & (loop.state.steps.minus(host.pause_at) < 0)
+        return host.is_running & _is_sound(loop.totals) & (loop.state.progress.steps.minus(host.pause_at) < 0)
 
     def _may_learn(self, loop: _Loop, host: HostInputs) -> Array:
-        """Whether updates from replay are due. Steps beyond the budget earn none."""
+        """Whether updates from replay are due."""
         state = loop.state
         if state.ring is None:
             return jnp.zeros_like(host.is_running)
-        is_due = state.steps_to_learn - jnp.maximum(state.steps.minus(self._budget), 0) > _ROUNDING
+        is_due = state.progress.updates_are_due(self._plan)
         return (
             host.is_running & _is_sound(loop.totals) & is_due & (state.ring.held >= self._plan.warmup_items)
         )
@@ -161,7 +160,7 @@ class Program:
         self, state: LoopState, host: HostInputs, experience: Experience
     ) -> tuple[Experience, Gathered]:
         rank = np.linspace(0, 1, self._plan.envs_per_actor, dtype=np.float32)
-        context = dataclasses.replace(self._context(state.steps.as_float()), rank=rank)
+        context = dataclasses.replace(self._context(state.progress.steps.as_float()), rank=rank)
         params = self._experiment.agent.publish(state.agent)
         found = self._gather(
             host.env_params,
@@ -176,8 +175,8 @@ class Program:
     def _update(
         self, datasets: Tree, state: LoopState, host: HostInputs, items: Chunk, importance: Array, keys: _Keys
     ) -> tuple[Tree, fused_update.Outputs]:
-        """Runs a pack of updates. Schedules follow the steps that have had their updates."""
-        plan, context = self._plan, self._context(state.steps.as_float() - state.steps_to_learn)
+        """Runs a pack of updates."""
+        plan, context = self._plan, self._context(state.progress.position)
         offsets = (jax.random.bits(keys.offsets, (plan.batch,), jnp.uint32) % plan.pack).astype(jnp.int32)
         items, offsets, importance = devices.split((items, offsets, importance))
         inputs = fused_update.Inputs(
@@ -223,7 +222,7 @@ class Program:
             state._replace(
                 agent=agent,
                 experience=experience._replace(learning_key=keys.following),
-                steps=state.steps.plus(steps),
+                progress=state.progress._replace(steps=state.progress.steps.plus(steps)),
             ),
             _add(totals, CallTotals(1, episodes, _metrics(outputs), faults)),
         )
@@ -236,8 +235,7 @@ class Program:
         new = _Loop(
             state._replace(
                 experience=experience,
-                steps=state.steps.plus(found.steps),
-                steps_to_learn=state.steps_to_learn + found.steps,
+                progress=state.progress.after_steps(found.steps),
             ),
             totals._replace(episodes=_add(totals.episodes, found.episodes), faults=found.faults),
         )
@@ -249,22 +247,16 @@ class Program:
         ring, keys = state.ring, _Keys.of(state)
         places, items, importance = self.replay.sample(ring, self._plan.batch, keys.items)
         if source.priority:
-            progress = self._context(state.steps.as_float() - state.steps_to_learn).progress
+            progress = self._context(state.progress.position).progress
             importance = importance_weights(importance, source.priority.importance, progress)
         agent, outputs = self._update(datasets, state, host, items, importance, keys)
         if outputs.errors is not None:
             ring = self.replay.update_priorities(ring, places, outputs.errors, is_active)
-        # With no replay ratio, one pack of updates follows each gathering.
-        steps_to_learn = (
-            state.steps_to_learn - source.pack / source.ratio
-            if source.ratio
-            else jnp.zeros_like(state.steps_to_learn)
-        )
         new = _Loop(
             state._replace(
                 agent=agent,
                 experience=state.experience._replace(learning_key=keys.following),
-                steps_to_learn=steps_to_learn,
+                progress=state.progress.after_updates(source),
             ),
             totals._replace(packs=totals.packs + 1, metrics=_add(totals.metrics, _metrics(outputs))),
         )

@@ -11,12 +11,12 @@ import numpy as np
 
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
-from repertory.core.sources import Replay
 from repertory.data.replay.on_device import DeviceReplay, Ring
 from repertory.job.experiment import Experiment
 from repertory.loops import fused_update, learner
-from repertory.loops.compiled.loop_state import LoopState, Results, StepCount
+from repertory.loops.compiled.loop_state import LoopState, Results
 from repertory.loops.metrics import RunMetrics
+from repertory.loops.progress import Counters, Progress
 from repertory.runtime import seeds
 from repertory.store import checkpoint
 from repertory.store.checkpoint import StartPoint
@@ -51,7 +51,7 @@ def _overwrite(arrays: Tree, values: Tree) -> None:
 
 
 class SeedLearner:
-    """Stands where a `Learner` does. Its `step` takes in the results of the program's latest call.
+    """Implements the Learner interface for one seed. `step` takes in the results of the latest call.
 
     Attributes:
         is_waiting: whether the seed has reached its next evaluation or its budget, with all updates made.
@@ -60,9 +60,10 @@ class SeedLearner:
 
     def __init__(self, experiment: Experiment, seed: Seed, replay: DeviceReplay, on_host: OnHost) -> None:
         self._experiment, self._seed, self._replay, self._on_host = experiment, seed, replay, on_host
-        self._saved = seed.start.progress()
+        self._saved = Counters.from_saved(seed.start.progress())
         self.run_metrics = RunMetrics(experiment.plan, self._saved, False, True, times_parts=False)
-        self.evaluated_at: int = self._saved.get("evaluated_at", self.run_metrics.env_steps)
+        evaluated_at = self._saved.evaluated_at
+        self.evaluated_at = self._saved.env_steps if evaluated_at is None else evaluated_at
         self.started = self.finished = self.is_waiting = False
 
     @property
@@ -117,41 +118,38 @@ class SeedLearner:
         """It has all that a `Learner` needs too, so that another launcher can go on from it."""
         state, metrics = self._on_host.state(), self.run_metrics
         random = np.random.default_rng(seeds.derive(self._seed.seed, "learner", metrics.updates))
-        progress = {
-            **metrics.to_save(),
-            "random": random.bit_generator.state,
-            "evaluated_at": self.evaluated_at,
-        }
+        counters = metrics.counters()
+        counters.random, counters.evaluated_at = random.bit_generator.state, self.evaluated_at
+        counters.envs_made_with = self._envs_made_with
         if ring := state.ring:
-            progress["priority_scale"] = {name: float(each) for name, each in ring.scale._asdict().items()}
-            progress["ring"] = {
+            counters.priority_scale = {name: float(each) for name, each in ring.scale._asdict().items()}
+            counters.ring = {
                 "position": int(ring.position),
                 "held": int(ring.held),
-                "steps_to_learn": float(state.steps_to_learn),
+                "steps_to_learn": float(state.progress.steps_to_learn),
             }
-        progress["envs_made_with"] = self._envs_made_with
-        return checkpoint.Snapshot(state.agent, progress, self._unbounded, state.experience)
+        return checkpoint.Snapshot(state.agent, counters.to_save(), self._unbounded, state.experience)
 
     def replay_writer(self) -> Callable[[Path], None]:
         return functools.partial(self._replay.save, self._on_host.ring())
 
     def restore(self, state: LoopState) -> str | None:
         """Overwrites a new state of NumPy arrays with the checkpoint's. Says why, if the envs stay new."""
-        start, saved, source = self._seed.start, self._saved, self._experiment.plan.source
+        start, saved = self._seed.start, self._saved
         _overwrite(state.agent, start.state(state.agent))
-        _overwrite(state.steps, StepCount.of(start.env_steps))
-        if state.ring and isinstance(source, Replay):
-            was = saved.get("ring", {})
+        _overwrite(state.progress, Progress.at_start(self._experiment.plan, start.env_steps, start.items))
+        if state.ring:
+            was = saved.ring or {}
             is_whole = was.get("held") == start.items
             # A full ring gets its items back in their old places, so that the same draws find the same items.
             oldest = was["position"] if is_whole and start.items == self._experiment.table.size else 0
             self._replay.restore(state.ring, start.replay(self._experiment.items.item_bytes), oldest)
-            _overwrite(state.ring.scale, state.ring.scale._replace(**saved.get("priority_scale", {})))
-            warmup_left = max(0, source.warmup - start.items * self._experiment.plan.advance)
-            state.steps_to_learn[...] = was["steps_to_learn"] if is_whole else -warmup_left
+            _overwrite(state.ring.scale, state.ring.scale._replace(**saved.priority_scale or {}))
+            if is_whole:
+                state.progress.steps_to_learn[...] = was["steps_to_learn"]
         if not start.has_envs():
             return "the checkpoint is from another launcher" if start.env_steps else None
-        if saved["envs_made_with"] != self._envs_made_with:
+        if saved.envs_made_with != self._envs_made_with:
             return "env_kwargs have changed"
         try:
             _overwrite(state.experience, start.envs(state.experience))
@@ -161,5 +159,4 @@ class SeedLearner:
 
     @property
     def _envs_made_with(self) -> str:
-        assert self._experiment.make_env is not None
-        return json.dumps(self._experiment.make_env.kwargs, sort_keys=True, default=str)
+        return json.dumps(self._experiment.env.maker.kwargs, sort_keys=True, default=str)

@@ -1,6 +1,7 @@
 """The run that a new one starts from: its files, the settings to take over, and examples of its actions."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import re
@@ -17,7 +18,7 @@ from repertory.core.errors import UsageError
 from repertory.core.task import Task
 from repertory.core.trainer import TrainerState, parts_of
 from repertory.envs.actions import Actions
-from repertory.envs.batch import FIRST, EnvBatch
+from repertory.envs.batch import FIRST, Envs
 from repertory.job import agent_lookup, resolve
 from repertory.runtime import seeds, trees, user_code
 from repertory.runtime.console import Say, say
@@ -212,18 +213,22 @@ class Streams(Protocol):
 
 
 class FromEnvs:
-    def __init__(self, envs: EnvBatch) -> None:
+    def __init__(self, envs: Envs) -> None:
         self._envs = envs
 
     def __len__(self) -> int:
         return len(self._envs)
 
     def start(self) -> tuple[Tree, np.ndarray]:
-        return self._envs.reset().observation, np.ones(len(self), bool)
+        self._envs.restart()
+        return self._latest()
 
     def step(self, actions: np.ndarray) -> tuple[Tree, np.ndarray]:
-        time_step = self._envs.step(actions)
-        return time_step.observation, time_step.step_type == FIRST
+        self._envs.step(actions)
+        return self._latest()
+
+    def _latest(self) -> tuple[Tree, np.ndarray]:
+        return copy.deepcopy(self._envs.observation), self._envs.row.step_type == FIRST
 
 
 class FromDataset:

@@ -8,15 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from repertory.acting.actor_setup import envs_to_play
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
+from repertory.envs.evaluation import Scores
 from repertory.job import fine_tuning
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
 from repertory.launch.nodes import checkpointing, messages
 from repertory.launch.supervision.run_state import RunState
 from repertory.loops import evaluator, learner
-from repertory.loops.metrics import RunMetrics
+from repertory.loops.progress import Counters
 from repertory.runtime import cleanup, seeds, trees
 from repertory.runtime.console import say
 from repertory.runtime.nodes import Node
@@ -63,9 +65,7 @@ def _streams(
     job: Job, experiment: Experiment, arrays: Any, stack: contextlib.ExitStack
 ) -> source_run.Streams:
     if job.env.make_env:
-        envs = experiment.actor_setup.single_envs(
-            _NODE, 1 if job.env.why_only_one else source_run.STREAMS, True
-        )
+        envs = envs_to_play(job.env, job.run.seed, _NODE, 1 if job.env.why_only_one else source_run.STREAMS)
         return source_run.FromEnvs(stack.enter_context(contextlib.closing(envs)))
     sampler = job.load_dataset(experiment.agent, arrays)
     assert sampler is not None
@@ -152,7 +152,7 @@ class WarmStart:
         """Writes the first checkpoint. From then on, the run needs its source no more."""
         job, experiment = self._job, self._experiment
         random = np.random.default_rng(seeds.derive(job.run.seed, "learner")).bit_generator.state
-        progress = {**RunMetrics(experiment.plan, {}, False, False).to_save(), "random": random}
+        progress = Counters(random=random).to_save()
         snapshot = checkpoint.Snapshot(self._state, progress, self._unbounded)
         with run_folder.writing(job.out):
             checkpoint.save(
@@ -182,7 +182,7 @@ class WarmStart:
         until = int(self._state.region.frozen_until)
         say(f"The policy is frozen for {until:,} steps, while any critics learn its values.")
 
-    def _score(self, state: Tree) -> evaluator.MeanScores:
+    def _score(self, state: Tree) -> Scores:
         run, experiment = self._job.run, self._experiment
         scorer = evaluator.Evaluator(
             experiment, _NODE, print, bool, episodes=run.eval_episodes, every=1, max_steps=run.eval_max_steps
@@ -196,4 +196,4 @@ class WarmStart:
         experiment, scores = self._experiment, self._score(self._state)
         params = experiment.agent.publish(self._state)
         say(f"Before any training, the policy's evaluation return is {scores.mean_return:.4g}.")
-        return messages.Evaluation(evaluator.as_row(scores, 0, 0), learner.as_payload(experiment, params))
+        return messages.Evaluation(scores.as_row(0, 0), learner.as_payload(experiment, params))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from repertory.envs import wrappers
-from repertory.envs.inspect_game import GameSettings
+from repertory.envs.roster import GameSettings
 from repertory.envs.spec import EnvRules
 from repertory.job.resolve import OWN_DATASET
 from repertory.launch.supervision import display

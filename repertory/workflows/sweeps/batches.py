@@ -18,7 +18,7 @@ import tomlkit
 from repertory.core.errors import UsageError, one_line
 from repertory.data.datasets import dataset_files
 from repertory.data.datasets.columns import FIELDS
-from repertory.envs.adapters.jax_libraries import JaxEnvFactory
+from repertory.envs.adapters import LibraryFactory
 from repertory.envs.maker import takes_seed
 from repertory.job import agent_lookup
 from repertory.job.job import Job
@@ -227,7 +227,7 @@ def why_seeds_differ(job: Job) -> str | None:
     with seeds.global_generators(job.run.seed):
         before = generators()
         agent_lookup.build_agent(job.factory, job.task, config=job.config)
-        if callable(make_env.source) and not isinstance(make_env.source, JaxEnvFactory):
+        if callable(make_env.source) and not isinstance(make_env.source, LibraryFactory):
             make_env.source(**make_env.kwargs)
         return None if generators() == before else "a factory draws from Python's or NumPy's random numbers"
 

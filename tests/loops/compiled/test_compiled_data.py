@@ -15,7 +15,7 @@ import repertory
 from repertory.core import Priority, Queue, Replay
 from repertory.data.replay import saved_replay
 from repertory.data.replay.on_device import DeviceReplay
-from repertory.loops.compiled.loop_state import StepCount
+from repertory.loops.progress import StepCount
 from repertory.runtime import trees
 
 

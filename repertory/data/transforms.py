@@ -1,6 +1,6 @@
-"""Serves `Replay.hindsight`: puts episodes together from an actor's items, and makes items of their copies.
+"""What a source may have actors do to their items: add running returns, and relabel episodes in hindsight.
 
-Rows are kept as a dict of arrays with time first, under the names of the item's fields.
+Here rows are a dict of arrays with time first, under the names of the item's fields.
 """
 
 import collections
@@ -11,9 +11,10 @@ import numpy as np
 
 from repertory.core import spaces
 from repertory.core.hindsight import Episode, GoalFunctions, Hindsight, Stretch
+from repertory.core.sources import RUNNING_RETURN, Replay, Source, next_running_return
+from repertory.core.spaces import is_folded
+from repertory.data.items import ItemGeometry, ItemRecord, Transform
 from repertory.envs.batch import Envs
-from repertory.job.actor_setup import ActorSetup
-from repertory.loops.running_returns import RunningReturns
 from repertory.runtime.nodes import note_progress
 
 _Rows = dict[str, np.ndarray]
@@ -45,19 +46,49 @@ def _check(stretch: Stretch, episode: Episode) -> None:
         raise FloatingPointError("NaN or infinity in a Stretch's reward or goal.")
 
 
-class Relabeller:
-    """Follows the items of a split of environments. It has those environments keep each step's `info`."""
+class _RunningReturns:
+    """Writes each step's `RUNNING_RETURN` into the items of `count` streams."""
 
-    def __init__(self, setup: ActorSetup, hindsight: Hindsight, envs: Envs, seed: int) -> None:
-        self._record, self._plan, self._hindsight = setup.record, setup.plan, hindsight
+    def __init__(self, discount: float, record: ItemRecord, geometry: ItemGeometry, count: int) -> None:
+        self._discount, self._record, self._advance = discount, record, geometry.advance
+        self._before_next_item = np.zeros(count, np.float32)
+
+    def restart(self) -> None:
+        """The next items start with an episode, and so from zero."""
+
+    def __call__(self, items: np.ndarray, which: Any) -> list[np.ndarray]:
+        fields = self._record.by_name(items)
+        total, returns = self._before_next_item[which], fields[f"extras[{RUNNING_RETURN!r}]"]
+        for row in range(returns.shape[1]):
+            total = next_running_return(
+                total, fields["first"][:, row], fields["reward"][:, row], self._discount
+            )
+            returns[:, row] = total
+        self._before_next_item[which] = returns[:, self._advance - 1]
+        return []
+
+
+class _Relabeller:
+    """Puts episodes together from a batch's items, and makes items of their copies with other goals.
+
+    The copies are one more stream, to whose items it applies the transforms `then`. It has the environments
+    keep each step's `info`.
+    """
+
+    def __init__(
+        self,
+        hindsight: Hindsight,
+        record: ItemRecord,
+        geometry: ItemGeometry,
+        envs: Envs,
+        seed: int,
+        then: list[Transform],
+    ) -> None:
+        self._hindsight, self._record, self._geometry, self._then = hindsight, record, geometry, then
         self._envs, self._random = envs, np.random.default_rng(seed)
         self._functions = [GoalFunctions(envs.member(i)) for i in range(len(envs))]
-        self._spaces: Any = spaces.goal_spaces(envs.observation_space)
-        has_mask_beside = (
-            f"obs[{spaces.MASK_KEY!r}]" in self._record.names and spaces.MASK_KEY not in self._spaces
-        )
-        self._prefix = "obs['observation']" if has_mask_beside else "obs"
-        self._running_returns = RunningReturns(setup, 1)
+        self._spaces: Any = spaces.goal_spaces(envs.spec.observation_space)
+        self._prefix = "obs['observation']" if is_folded(envs.spec.observation_space) else "obs"
         self._relabelled: list[_Rows] = []
         self._waiting: collections.deque[np.ndarray] = collections.deque()
         self.restart()
@@ -67,7 +98,7 @@ class Relabeller:
         self._unfinished: list[list[_Rows]] = [[] for _ in range(len(self._envs))]
         self._infos = self._envs.infos = [collections.deque() for _ in range(len(self._envs))]
 
-    def follow(self, items: np.ndarray, which: Any) -> list[np.ndarray]:
+    def __call__(self, items: np.ndarray, which: Any) -> list[np.ndarray]:
         """Takes the next item of each of the environments `which`, and returns some relabelled items.
 
         Those of a long episode are spread over several calls, so that no write is very large.
@@ -75,13 +106,13 @@ class Relabeller:
         fields = self._record.by_name(items)
         for place, env in enumerate(np.arange(len(self._envs))[which]):
             # An item's later rows are also the first of the next one.
-            rows = {name: field[place, : self._plan.advance].copy() for name, field in fields.items()}
+            rows = {name: field[place, : self._geometry.advance].copy() for name, field in fields.items()}
             start = 0
-            for last in np.flatnonzero(fields["first"][place, 1 : self._plan.advance + 1]):
+            for last in np.flatnonzero(fields["first"][place, 1 : self._geometry.advance + 1]):
                 self._relabel(env, _joined([*self._unfinished[env], _cut(rows, start, last + 1)]))
                 self._unfinished[env], start = [], last + 1
             self._unfinished[env].append(_cut(rows, start))
-            if len(self._unfinished[env]) * self._plan.advance > _LONGEST_EPISODE and not start:
+            if len(self._unfinished[env]) * self._geometry.advance > _LONGEST_EPISODE and not start:
                 self._relabel(env, part := _joined(self._unfinished[env]))
                 self._unfinished[env] = [_cut(part, -1)]
         self._make_items()
@@ -127,14 +158,36 @@ class Relabeller:
 
     def _make_items(self) -> None:
         """Cuts the relabelled episodes, as one more environment's stream, into as many items as they fill."""
-        if sum(len(each["first"]) for each in self._relabelled) <= self._plan.span:
+        if sum(len(each["first"]) for each in self._relabelled) <= self._geometry.span:
             return
-        rows, advance = _joined(self._relabelled), self._plan.advance
-        starts = np.arange(0, len(rows["first"]) - self._plan.span, advance)
+        rows, advance = _joined(self._relabelled), self._geometry.advance
+        starts = np.arange(0, len(rows["first"]) - self._geometry.span, advance)
         items = self._record.empty(len(starts))
         for name, field in self._record.by_name(items).items():
             field[...] = rows[name][starts[:, None] + np.arange(field.shape[1])]
         for item in items[:, None]:
-            self._running_returns.fill(item)
+            for transform in self._then:
+                transform(item, slice(None))
             self._waiting.append(item)
         self._relabelled = [_cut(rows, starts[-1] + advance)]
+
+
+def of_source(
+    source: Source, record: ItemRecord, geometry: ItemGeometry, envs: Envs, seed: int
+) -> list[Transform]:
+    """The transforms that a source declares, for the items of one batch of environments."""
+    if not isinstance(source, Replay):
+        return []
+
+    def in_place(streams: int) -> list[Transform]:
+        discount = source.running_return
+        return [] if discount is None else [_RunningReturns(discount, record, geometry, streams)]
+
+    if source.hindsight is None:
+        return in_place(len(envs))
+    return [*in_place(len(envs)), _Relabeller(source.hindsight, record, geometry, envs, seed, in_place(1))]
+
+
+def copies_of_a_step(source: Source) -> int:
+    """The most rows that the source's transforms add for each one that the environments give."""
+    return source.hindsight.copies if isinstance(source, Replay) and source.hindsight else 0
