@@ -21,7 +21,7 @@ from repertory.runtime import machine, nodes, seeds
 from repertory.runtime.console import say
 from repertory.runtime.devices import Devices
 from repertory.runtime.nodes import Node
-from repertory.store import callback
+from repertory.store import curriculum_file
 from repertory.store.result import RunFailed
 
 _LEARNER = Node("learner")
@@ -196,7 +196,12 @@ def _compile(launches: Sequence[Launch]) -> Driver:
             first.experiment,
             env,
             [
-                Seed(each.job.run.seed, each.start, functools.partial(_log, each), callback.Reader(each.job))
+                Seed(
+                    each.job.run.seed,
+                    each.start,
+                    functools.partial(_log, each),
+                    curriculum_file.Reader(each.job),
+                )
                 for each in launches
             ],
             first.sampler,

@@ -42,13 +42,6 @@ class Damaged(UsageError):
         return f"{self.args[0]} is damaged: {self.args[1].rstrip('.')}."
 
 
-def check_format(where: object, found: int, known: int) -> None:
-    if found > known:
-        raise TooNew(
-            f"{where} is in format {found}, and this release reads up to {known}. Upgrade Repertory."
-        )
-
-
 def sync_folder(folder: Path) -> None:
     """Makes a rename inside the folder survive a power cut, where the operating system supports that."""
     with contextlib.suppress(OSError):
@@ -81,17 +74,6 @@ def write(path: Path, data: bytes) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
-
-
-def read_json(path: Path, known_format: int) -> dict[str, Any]:
-    """Reads an object that has a `format`, and refuses one from a later release."""
-    try:
-        value = json.loads(path.read_bytes())
-        found = int(value["format"])
-    except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
-        raise UsageError(f"Cannot read {path}. {one_line(error)}") from error
-    check_format(path, found, known_format)
-    return value
 
 
 _Model = TypeVar("_Model", bound="StoredModel")

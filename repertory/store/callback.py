@@ -1,71 +1,20 @@
-"""The metrics callback of whoever started a run, and the curriculum that it may set and the run keeps.
+"""The metrics callback of whoever started a run, and the actors' environments that it may change.
 
-The file is in the run folder. The learner reads it and publishes its text with the parameters, so that the
-changes reach every actor, on any host and at whatever time it starts.
+`import repertory` loads this module, so its functions import the rest of the package when they are called.
 """
 
 import functools
 import inspect
-import json
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from repertory.core.errors import UsageError, one_line, suggest
+from repertory.core.errors import UsageError, suggest
 
 if TYPE_CHECKING:
-    from repertory.envs.curriculum import Change
     from repertory.envs.jax_env import JaxEnv
     from repertory.job.job import Job
-    from repertory.store.named_code import Named
 
-FILE_NAME = "env-changes.json"
-_FORMAT = 1
-_MOST_BYTES = 1_000_000
-
-
-def read_curriculum(out: Path) -> str:
-    """A run's changes so far, as `changes.encode` gives them. It is empty if there are none."""
-    from repertory.envs import curriculum
-    from repertory.runtime import file_io
-
-    if not (out / FILE_NAME).exists():
-        return ""
-    stored = file_io.read_json(out / FILE_NAME, _FORMAT)
-    try:
-        return curriculum.encode(curriculum.decode(json.dumps(stored["changes"])))
-    except (KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{out / FILE_NAME} is damaged. {one_line(error)}") from error
-
-
-def named_in_curriculum(text: str) -> list["Named"]:
-    """What in some changes may run code: each method that is called, and text that could name code."""
-    from repertory.envs import curriculum
-    from repertory.store import named_code
-
-    found = []
-    for each in curriculum.decode(text):
-        if each.args is not None:
-            found.append(named_code.Named(f"{FILE_NAME} calls", each.name))
-        found += named_code.in_arguments(
-            f"{FILE_NAME} gives {each.name}", [each.value, each.args, each.kwargs]
-        )
-    return found
-
-
-class Reader:
-    """Gives the text of `read`, and is cheap enough to call in the learner's loop."""
-
-    def __init__(self, job: "Job") -> None:
-        self._job, self._file, self._text = job, job.out / FILE_NAME, ""
-        self._version: Any = None
-
-    def __call__(self) -> str:
-        if self._job.has_curriculum and self._file.exists():
-            status = self._file.stat()
-            if (version := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._version:
-                self._version, self._text = version, read_curriculum(self._job.out)
-        return self._text
+Callback = Callable[..., object] | str | None
 
 
 class ActorEnvs:
@@ -116,40 +65,13 @@ class ActorEnvs:
             raise UsageError(f"The environment has no public {kind} {name!r}. {hint}".strip())
 
     def _add(self, name: str, **fields: Any) -> None:
-        from repertory.envs import curriculum
-        from repertory.runtime import file_io
-        from repertory.store import named_code
+        from repertory.store import curriculum_file, named_code, run_description, trust
 
-        earlier = curriculum.decode(read_curriculum(self._job.out))
-        new = curriculum.Change(earlier[-1].number + 1 if earlier else 0, name, **fields)
-        try:
-            text = curriculum.encode([*_still_needed(earlier, new), new])
-        except TypeError as error:
-            raise UsageError(f"Cannot send the change to {name!r} to the actors: {error}.") from error
-        if len(text) > _MOST_BYTES:
-            raise UsageError(
-                f"The run's changes to its environments have passed {_MOST_BYTES:,} bytes, and every new "
-                "actor must repeat them. Call a method only when something changes, or use set_attr."
-            )
-        if code := named_in_curriculum(curriculum.encode([new])):
-            named_code.mark_trusted(
-                self._job.out, json.loads((self._job.out / "run.json").read_bytes()), code
-            )
-        file_io.write(self._job.out / FILE_NAME, f'{{"format": {_FORMAT}, "changes": {text}}}\n'.encode())
-
-
-def _still_needed(earlier: list["Change"], new: "Change") -> list["Change"]:
-    """A new value replaces an attribute's earlier one, unless a method has been called in between."""
-    last_call = max((each.number for each in earlier if each.args is not None), default=-1)
-    return [
-        each for each in earlier if new.args is not None or each.name != new.name or each.number <= last_call
-    ]
-
-
-if TYPE_CHECKING:
-    from repertory.job.job import Job
-
-Callback = Callable[..., object] | str | None
+        out = self._job.out
+        changed = curriculum_file.read(out).with_change(name, **fields)
+        if code := named_code.in_changes(changed.decoded()[-1:]):
+            trust.mark(out, run_description.read(out), code)
+        changed.write(out)
 
 
 def _find(callback: Any) -> Callable[..., object] | None:

@@ -1,28 +1,22 @@
-"""Finds what in stored or received data would run code, and marks the code that is the user's own.
+"""Finds what in a run folder, or in data from another host, would run code. `trust.py` decides if it may."""
 
-It holds HMACs under a secret that never leaves the user's configuration folder. One covers the fields of
-`run.json` that say what to import. Each other one covers those fields and one more thing that the folder
-names, such as a wrapper. So the mark survives a move, a copy and an edit of an ordinary setting, and is
-worthless in a folder that names other code.
-"""
-
-import contextlib
-import hmac
 import json
+import os
 import re
-import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
 
-from repertory.core.errors import UsageError
 from repertory.envs import adapters
-from repertory.runtime import file_io, files
+from repertory.envs.curriculum import Change
+from repertory.job import agent_lookup
 from repertory.runtime.console import inert
 from repertory.settings import fields
 from repertory.settings.run_settings import RunSettings
+from repertory.store import curriculum_file
+from repertory.store.run_description import RunDescription
 
 # Some environments import or open whatever an argument names. Text of this form holds no path, no dotted
 # name and no expression.
@@ -31,6 +25,12 @@ _ID = re.compile(r"[\w./-]+")
 _KWARGS = ("env_kwargs", "eval_env_kwargs")
 # These let other hosts into a run, or hand the run to them.
 _NETWORK = ("port", "replay_host", "ray_address")
+# The files that a run appends to or opens in place. Through a link, the folder's text could be written into
+# a script elsewhere.
+_WRITTEN_IN_PLACE = ("*.jsonl", "logs/*", ".*", "*/.*")
+# The folders in which a run writes and deletes. Users link their own runs' to a larger disk.
+_SUBFOLDERS = ("checkpoints", "policy", "best", "logs", "tensorboard", "profile")
+LINKED_FOLDER, IN_CURRENT_FOLDER = "the linked folder", "in the current folder"
 
 
 class Named(NamedTuple):
@@ -88,49 +88,60 @@ def in_settings(stored: Mapping[str, Any], where: str = "") -> list[Named]:
     return in_run(fields.override(RunSettings(), values, where=where))
 
 
-FILE_NAME = "trusted-code.json"
-SECRET_NAME = "run-folder-secret"
-# Stands for the fields of `run.json` alone.
-DESCRIPTION = Named("run.json", None)
-_FORMAT = 1
-_SECRET_BYTES = 32
+def in_file(stored: Mapping[str, Any], asked: Mapping[str, Any], file: Path) -> list[Named]:
+    """The code in those of a file's settings that the user has not replaced with `asked`."""
+    replaced = {name.replace("-", "_") for name in asked}
+    kept = {name: value for name, value in stored.items() if name.replace("-", "_") not in replaced}
+    return in_settings(kept, f"{file}: ")
 
 
-def _secret() -> bytes | None:
-    """None if there is no secret yet. One that has been cut short could be guessed, so it does not count."""
-    with contextlib.suppress(OSError):
-        if len(secret := files.secret_path(SECRET_NAME).read_bytes()) >= _SECRET_BYTES:
-            return secret
-    return None
+def in_agent(description: RunDescription) -> list[Named]:
+    """The code that is needed to make a run's agent."""
+    name = description.agent
+    return [] if name is None or agent_lookup.is_built_in(name) else [Named("agent", name)]
 
 
-def _digest(secret: bytes, description: Mapping[str, Any], named: Named) -> str:
-    imports = [description.get(field) for field in ("agent", "env", "env_spec", "import_path")]
-    return hmac.new(secret, json.dumps([*imports, *named]).encode(), "sha256").hexdigest()
+def in_env(description: RunDescription) -> list[Named]:
+    """The code that is needed to make a run's environment."""
+    name = description.env
+    if name is None or is_known_id(name) or (is_plain_id(name) and not description.env_spec):
+        return []
+    return [Named("env", name)]
 
 
-def _stored(out: Path) -> list[str]:
-    """A file that is missing or damaged vouches for nothing."""
-    with contextlib.suppress(UsageError, LookupError, TypeError):
-        return [str(each) for each in file_io.read_json(out / FILE_NAME, _FORMAT)["hmacs"]]
-    return []
-
-
-def trusted(out: Path, description: Mapping[str, Any], code: Iterable[Named]) -> list[Named]:
-    """Those of `code` that this user has marked, in a folder whose `run.json` is `description`."""
-    secret, stored = _secret(), set(_stored(out))
-    return [each for each in code if secret and _digest(secret, description, each) in stored]
-
-
-def mark_trusted(out: Path, description: Mapping[str, Any], code: Iterable[Named]) -> bool:
-    """Marks code as this user's, and says whether it could. Earlier marks stay, other users' included."""
+def in_registration(description: RunDescription) -> list[Named]:
+    """What a run would add to Python's import path and to Gymnasium's registry."""
+    found = [Named("import_path", folder) for folder in description.import_path]
     try:
-        files.get_or_create_secret(SECRET_NAME, lambda: secrets.token_bytes(_SECRET_BYTES))
-        if (secret := _secret()) is None:
-            return False
-        stored = set(_stored(out))
-        if new := {_digest(secret, description, each) for each in code} - stored:
-            file_io.write_json(out / FILE_NAME, {"format": _FORMAT, "hmacs": sorted(stored | new)})
-    except OSError:
-        return False
-    return True
+        spec = json.loads(description.env_spec or "{}")
+        if spec and not is_known_id(spec["id"]):
+            parts = ("entry_point", "vector_entry_point", "additional_wrappers", "kwargs")
+            found += [Named(f"env_spec.{part}", spec[part]) for part in parts if spec.get(part)]
+    except (ValueError, LookupError, TypeError):
+        found.append(Named("env_spec", description.env_spec))
+    return found
+
+
+def in_changes(changes: Iterable[Change]) -> list[Named]:
+    """Each method that a curriculum calls, and any text in its values that could name code."""
+    found, file = [], curriculum_file.Curriculum.FILE
+    for each in changes:
+        if each.args is not None:
+            found.append(Named(f"{file} calls", each.name))
+        found += in_arguments(f"{file} gives {each.name}", [each.value, each.args, each.kwargs])
+    return found
+
+
+def in_other_files(out: Path) -> list[Named]:
+    """What a run that goes on in the folder would run or follow, whatever its settings are."""
+    links = {path for pattern in _WRITTEN_IN_PLACE for path in out.glob(pattern) if path.is_symlink()}
+    linked_folders = [name for name in _SUBFOLDERS if (out / name).is_symlink()]
+    # Ray's workers import from the current folder before any other.
+    is_inside = Path.cwd().is_relative_to(out.resolve())
+    modules = [*Path().glob("*.py"), *Path().glob("*/__init__.py"), *Path().glob("*.so")] if is_inside else []
+    return [
+        *in_changes(curriculum_file.read(out).decoded()),
+        *(Named(f"the link {path.relative_to(out)}", os.readlink(path)) for path in sorted(links)),
+        *(Named(f"{LINKED_FOLDER} {name}", os.readlink(out / name)) for name in linked_folders),
+        *(Named(IN_CURRENT_FOLDER, str(path)) for path in sorted(modules)),
+    ]

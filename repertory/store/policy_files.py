@@ -19,7 +19,7 @@ from repertory.core.errors import UsageError
 from repertory.envs.spec import EnvRules
 from repertory.runtime import console, file_io
 from repertory.runtime.file_io import Damaged
-from repertory.store.run_files import read_result
+from repertory.store.result import read_result
 
 PARAMS = "params.safetensors"
 EXPORTS = {"greedy": "greedy.jaxexport", "sample": "sample.jaxexport"}

@@ -19,7 +19,7 @@ from repertory.runtime.console import say
 from repertory.runtime.trees import named_leaves
 from repertory.store import checkpoint, metrics_file, policy_files, run_folder
 from repertory.store.policy_files import BestScore, CarryArray, PolicyDescription, sha256
-from repertory.store.result import Result
+from repertory.store.result import Result, write_result
 
 
 def _best_score(out: Path) -> float:
@@ -143,6 +143,6 @@ def ensure_policy(job: Job, experiment: Experiment, saved: Path, result: Result)
         writer.save(params)
         if writer.sha256 != result.params_sha256:
             result = dataclasses.replace(result, params_sha256=writer.sha256, eval_return=None)
-            run_folder.write_result(result)
+            write_result(result)
     say(f"The policy was missing or damaged, and has been rebuilt from {source}.")
     return result

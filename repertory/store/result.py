@@ -1,8 +1,14 @@
-"""How a run ends for its caller: with a Result, or with RunFailed."""
+"""How a run ends: with a Result, which `result.json` stores, or with RunFailed.
+
+`import repertory` loads this module, so its functions import their libraries when they are called.
+"""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from pathlib import Path
+
+FILE_NAME = "result.json"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +40,24 @@ class Result:
     updates_per_second: float | None
     restarts: int
     params_sha256: str | None
+
+
+def write_result(result: Result) -> None:
+    from repertory.runtime import file_io
+
+    stored = {name: value for name, value in dataclasses.asdict(result).items() if name != "out"}
+    file_io.write_json(result.out / FILE_NAME, stored)
+
+
+def read_result(out: Path) -> Result | None:
+    """How the run ended, or None if its file is absent or damaged."""
+    import pydantic
+
+    try:
+        stored = json.loads((out / FILE_NAME).read_bytes())
+        return pydantic.TypeAdapter(Result).validate_python({**stored, "out": out})
+    except (OSError, ValueError, TypeError):
+        return None
 
 
 class RunFailed(RuntimeError):

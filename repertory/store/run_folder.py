@@ -1,120 +1,34 @@
-"""Choosing, claiming and describing a run's folder."""
+"""A run's folder: choosing and claiming it, its settings, its nodes, and its latest checkpoint."""
 
 import contextlib
-import dataclasses
-import importlib.metadata
-import platform
 import re
 import shlex
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import filelock
 import pydantic
-from gymnasium.envs.registration import EnvSpec as Registration
+import tomlkit
 
 from repertory.core.errors import UsageError
-from repertory.envs import wrappers
-from repertory.job import agent_lookup, origins
-from repertory.job.origins import fingerprint
+from repertory.job import origins
 from repertory.runtime import file_io, files
+from repertory.runtime.console import say
 from repertory.settings import settings_file
-from repertory.store import callback, checkpoint, metrics_file, named_code
-from repertory.store.run_files import read_result, write_result  # noqa: F401
+from repertory.store import checkpoint, metrics_file, run_description
+from repertory.store.result import read_result
+from repertory.store.run_description import RunDescription
 
 if TYPE_CHECKING:
     from repertory.job.job import Job
 
-FORMAT = 2
 _HAS_SAVED = "has-saved"
-_RUN_FILES = (
-    "config.toml",
-    "result.json",
-    "metrics.jsonl",
-    "nodes.json",
-    "policy",
-    "best",
-    "checkpoints",
-    _HAS_SAVED,
-    "history.jsonl",
-    "report.html",
-    callback.FILE_NAME,
-)
-
-
-class _Description(pydantic.BaseModel):
-    """The fields of `run.json` that are read."""
-
-    format: int
-    agent: str | None
-    env: str | None
-    title: str | None = None
-    has_env: bool = True
-    env_spec: str | None = None
-    import_path: list[str] = []
-    fingerprints: dict[str, str] = {}
-
-
-def check_free(out: Path, also: str | None = None) -> None:
-    """Refuses a folder with any of a run's files, or the one named by `also`, unless none would be lost."""
-    if has_nothing_to_lose(out) and not (
-        also and (out / also).exists() and not _is_dataset_of_run(out, also)
-    ):
-        return
-    if (out / "run.json").exists():
-        command = f"repertory resume {shlex.quote(str(out))}"
-        raise UsageError(f"{out} already holds a run. Choose another --out, or go on with `{command}`.")
-    for name in filter(None, [*_RUN_FILES, also]):
-        if (out / name).exists():
-            raise UsageError(
-                f"{out} has a {name} of its own, which a run would overwrite. Choose another --out."
-            )
-
-
-def _is_dataset_of_run(out: Path, name: str) -> bool:
-    return Path(str(settings(out).get("dataset"))).name == name
-
-
-def holds(out: Path, agent: str, env: str) -> bool:
-    """Whether the folder has a run of that agent on that environment."""
-    found = describe(out) if (out / "run.json").exists() else {}
-    return (found.get("agent"), found.get("env")) == (origins.name_of(agent), origins.name_of(env))
-
-
-def has_nothing_to_lose(out: Path) -> bool:
-    """Whether the folder has a run that made no update and saved no step, and so has nothing to lose.
-
-    Any doubt, such as a damaged file, counts against that.
-    """
-    try:
-        describe(out)
-        source = settings(out).get("init_from", "none")
-        manifests = [checkpoint.Manifest.read(each) for each in checkpoint.folders(out / "checkpoints")]
-    except (OSError, UsageError):
-        return False
-    has_saved_steps = any(each.updates or each.env_steps for each in manifests)
-    result = read_result(out)
-    has_learned = (result and result.updates) or any(row["updates"] for row in metrics_file.rows(out))
-    lacks_checkpoints = not manifests and any(
-        (out / name).exists() for name in ("policy", "best", _HAS_SAVED)
-    )
-    is_only_copy = manifests and source != "none" and not Path(source).exists()
-    has_links = any(each.is_symlink() for pattern in ("*", "logs/*") for each in out.glob(pattern))
-    return not (has_saved_steps or has_learned or lacks_checkpoints or is_only_copy or has_links)
-
-
-def discard(out: Path, also: str | None) -> None:
-    """Removes a run's files, and the one named by `also`. Call it only where they hold nothing to lose."""
-    for events in out.glob("tensorboard/events.out.*"):
-        events.unlink()
-    for name in filter(None, [*_RUN_FILES, also, named_code.FILE_NAME, "run.json"]):
-        if (out / name).is_dir():
-            shutil.rmtree(out / name, ignore_errors=True)
-        else:
-            (out / name).unlink(missing_ok=True)
+# A new run would overwrite these.
+_RUN_FILES = ["config.toml", "result.json", "metrics.jsonl", "nodes.json", "policy", "best", "checkpoints"]
+_RUN_FILES += [_HAS_SAVED, "history.jsonl", "report.html", "env-changes.json"]
 
 
 def choose(out: Any, agent: Any, env: Any) -> Path:
@@ -125,30 +39,6 @@ def choose(out: Any, agent: Any, env: Any) -> Path:
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9 // 1000:06d}"
         return Path("runs", "-".join([*names, stamp])).absolute()
     return Path(out).expanduser().absolute()
-
-
-def _code_locations(job: "Job") -> dict[str, Any]:
-    """What is needed to make the agent and the environment without the training script, from any folder."""
-    make_env, found = job.env.make_env, {}
-    spec: Any = make_env and (
-        make_env.source if isinstance(make_env.source, Registration) else make_env.registered
-    )
-    modules = [
-        name.rpartition(":")[0]
-        for name in (job.env_name or "", *agent_lookup.split_name(job.agent_name or ""))
-    ]
-    modules += [wrappers.module_of(str(each)) for each in job.run.wrapper]
-    modules.append(str(job.run.eval_env).rpartition(":")[0])
-    if spec is not None:
-        entry: Any = spec.entry_point
-        if callable(entry):
-            entry = origins.name_of(entry) and f"{entry.__module__}:{entry.__name__}"
-        if entry:
-            modules.append(entry.partition(":")[0])
-            with contextlib.suppress(TypeError, ValueError):
-                found["env_spec"] = dataclasses.replace(spec, entry_point=entry).to_json()
-    folders = {origins.import_folder(name) for name in modules if not name.startswith("repertory.")}
-    return {**found, "import_path": sorted(filter(None, folders))}
 
 
 @contextlib.contextmanager
@@ -176,50 +66,67 @@ def locked(out: Path) -> Iterator[None]:
         lock.release()
 
 
-def identity(job: "Job") -> dict[str, Any]:
-    """The fields of `run.json` that say which agent and which environment a run has."""
-    unnamed: dict[str, Any] = {"agent": None if job.agent_name else job.factory}
-    if job.env.make_env and not job.env_name:
-        unnamed["env"] = job.env.make_env.source
-    fingerprints = {part: fingerprint(each) for part, each in unnamed.items() if each is not None}
-    return {"agent": job.agent_name, "env": job.env_name, "fingerprints": fingerprints}
+def holds(out: Path, agent: str, env: str) -> bool:
+    """Whether the folder has a run of that agent on that environment."""
+    if not run_description.exists(out):
+        return False
+    found = run_description.read(out)
+    return (found.agent, found.env) == (origins.name_of(agent), origins.name_of(env))
 
 
-def _mark_as_own(job: "Job", description: Mapping[str, Any]) -> None:
-    """Marks the code of a job that is about to run. A curriculum's changes only keep a mark that they had."""
-    code = [named_code.DESCRIPTION, *named_code.in_run(job.run)]
-    with contextlib.suppress(UsageError):  # A new run has no `run.json` yet.
-        code += named_code.trusted(
-            job.out, describe(job.out), callback.named_in_curriculum(callback.read_curriculum(job.out))
-        )
-    named_code.mark_trusted(job.out, description, code)
+def has_run_to_keep(out: Path) -> bool:
+    """Whether the folder has a run that made an update or saved a step. Any doubt, such as damage, counts."""
+    if not run_description.exists(out):
+        return False
+    try:
+        run_description.read(out)
+        source = settings(out).get("init_from", "none")
+        manifests = [checkpoint.Manifest.read(each) for each in checkpoint.folders(out / "checkpoints")]
+    except (OSError, ValueError):
+        return True
+    has_saved_steps = any(each.updates or each.env_steps for each in manifests)
+    result = read_result(out)
+    has_learned = (result and result.updates) or any(row["updates"] for row in metrics_file.rows(out))
+    has_saved = any((out / name).exists() for name in ("policy", "best", _HAS_SAVED))
+    is_only_copy = manifests and source != "none" and not Path(source).exists()
+    has_links = any(each.is_symlink() for pattern in ("*", "logs/*") for each in out.glob(pattern))
+    return bool(has_saved_steps or has_learned or (has_saved and not manifests) or is_only_copy or has_links)
 
 
-def write_description(job: "Job") -> None:
+def check_free(out: Path, dataset: str | None = None) -> None:
+    """Refuses a folder in which a new run would overwrite anything worth keeping.
+
+    `dataset` is the name of the file in which the run would store its dataset, if it would.
+    """
+    if not run_description.exists(out):
+        for name in filter(None, [*_RUN_FILES, dataset]):
+            if (out / name).exists():
+                raise UsageError(
+                    f"{out} has a {name} of its own, which a run would overwrite. Choose another --out."
+                )
+    elif has_run_to_keep(out) or (
+        dataset and (out / dataset).exists() and Path(str(settings(out).get("dataset"))).name != dataset
+    ):
+        command = f"repertory resume {shlex.quote(str(out))}"
+        raise UsageError(f"{out} already holds a run. Choose another --out, or go on with `{command}`.")
+
+
+def discard(out: Path, dataset: str | None) -> None:
+    """Removes a run's files. Call it only where `check_free` has passed, with the same `dataset`."""
+    for events in out.glob("tensorboard/events.out.*"):
+        events.unlink()
+    for name in filter(None, [*_RUN_FILES, dataset, "trusted-code.json", RunDescription.FILE]):
+        if (out / name).is_dir():
+            shutil.rmtree(out / name, ignore_errors=True)
+        else:
+            (out / name).unlink(missing_ok=True)
+
+
+def write_description(job: "Job", description: RunDescription) -> None:
     """Writes `config.toml` and then `run.json`, whose presence is what marks the folder as a run."""
-    description: dict[str, Any] = {"format": FORMAT, **identity(job)}
-    description.update(title=job.title, has_env=job.env.make_env is not None, **_code_locations(job))
-    description["versions"] = {"python": platform.python_version()}
-    for package in ("repertory", "jax", "gymnasium"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            description["versions"][package] = importlib.metadata.version(package)
-    _mark_as_own(job, description)
     with writing(job.out):
         file_io.write(job.out / "config.toml", settings_file.to_toml(job.run, job.config).encode())
-        file_io.write_json(job.out / "run.json", description)
-
-
-def describe(out: Path) -> dict[str, Any]:
-    """A run's `run.json`."""
-    if not (out / "run.json").is_file():
-        raise UsageError(f"{out} is not a run folder: it has no run.json.")
-    try:
-        return _Description.model_validate(file_io.read_json(out / "run.json", FORMAT)).model_dump()
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        raise UsageError(
-            f"{out / 'run.json'} is damaged, at {problem['loc'][0]!r}: {problem['msg']}."
-        ) from error
+        description.write(job.out)
 
 
 def settings(out: Path) -> dict[str, Any]:
@@ -233,13 +140,38 @@ def settings(out: Path) -> dict[str, Any]:
     return stored
 
 
+def settings_to_store(job: "Job") -> dict[str, Any]:
+    """The job's settings, as `settings` would read them back."""
+    return tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()
+
+
+def flattened(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings, with the agent's as `agent.NAME`."""
+    run = {name: value for name, value in stored.items() if name != "agent"}
+    return run | {f"agent.{name}": value for name, value in stored["agent"].items()}
+
+
+class ListedNode(pydantic.BaseModel, defer_build=True):
+    """An entry of `nodes.json`, which is for users and their scripts."""
+
+    role: str
+    index: int
+    host: str
+    pid: int
+
+
+def write_nodes(out: Path, nodes: Iterable[tuple[str, int, str, int]]) -> None:
+    listed = (ListedNode(role=role, index=index, host=host, pid=pid) for role, index, host, pid in nodes)
+    file_io.write_json(out / "nodes.json", [each.model_dump() for each in listed])
+
+
 def note_checkpoint(out: Path) -> None:
     """Leaves a mark outside `checkpoints`, by which a resume can tell that they have been deleted."""
     with contextlib.suppress(OSError):
         (out / _HAS_SAVED).touch()
 
 
-def has_had_a_checkpoint(out: Path) -> bool:
+def _has_had_a_checkpoint(out: Path) -> bool:
     """Whether the run's records show that a checkpoint was once written."""
     result, history = read_result(out), files.read_json_lines(out / "history.jsonl")
     # A run saves when it finishes or is stopped, and a resume that kept any updates had a checkpoint.
@@ -247,9 +179,28 @@ def has_had_a_checkpoint(out: Path) -> bool:
     went_on = any(row.get("event") == "resume" and row.get("updates") for row in history)
     if (out / _HAS_SAVED).exists() or has_ended or went_on:
         return True
-    if describe(out)["format"] > 1:
+    if run_description.read(out).marks_checkpoints:
         return False
-    # Format 1 has no mark, so for a run that was killed, the evidence is that a checkpoint was overdue.
+    # For a run that was killed and leaves no mark, the evidence is that a checkpoint was overdue.
     times = [row["seconds"] for row in metrics_file.rows(out) if row["updates"]]
     interval: Any = settings(out).get("checkpoint_every")
     return bool(times) and metrics_file.is_number(interval) and times[-1] - times[0] > 1.1 * interval + 1
+
+
+def latest_checkpoint(out: Path) -> checkpoint.Checkpoint | None:
+    """A run's newest undamaged checkpoint, or None if it has never had one."""
+
+    def pass_over(folder: Path, damage: checkpoint.Damaged) -> None:
+        say(f"The checkpoint {files.live_location(folder)} is damaged ({damage}), so it is passed over.")
+
+    if found := checkpoint.newest_whole(out / "checkpoints", pass_over):
+        return found
+    folders = checkpoint.folders(out / "checkpoints")
+    if folders or _has_had_a_checkpoint(out):
+        out = files.live_location(out)
+        problem = f"Every checkpoint in {out} is damaged" if folders else f"The checkpoints of {out} are gone"
+        raise UsageError(
+            f"{problem}, and starting again would overwrite what it has learned. "
+            "Restore `checkpoints`, or train into another --out."
+        )
+    return None

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import tomlkit
 
 from repertory.core.errors import UsageError
 from repertory.core.sources import Queue
@@ -24,10 +23,19 @@ from repertory.launch.supervision.run_state import RunState
 from repertory.runtime import seeds, trees
 from repertory.runtime.console import say
 from repertory.settings import fields, settings_file
-from repertory.store import callback, checkpoint, policy_writer, run_folder, trust
+from repertory.store import (
+    checkpoint,
+    curriculum_file,
+    named_code,
+    policy_writer,
+    run_description,
+    run_folder,
+    trust,
+)
 from repertory.store.callback import Caller
 from repertory.store.checkpoint import Checkpoint, StartPoint
-from repertory.store.result import Result
+from repertory.store.result import Result, read_result
+from repertory.store.run_description import RunDescription
 from repertory.workflows import preflight, training
 
 
@@ -67,13 +75,12 @@ def settings_in_folder(out: Path, saved: Checkpoint | None, agent: Any) -> dict[
 
 
 def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
-    flat = {**settings, **{f"agent.{name}": value for name, value in settings["agent"].items()}}
-    return {name: json.dumps(value, default=str) for name, value in flat.items() if name != "agent"}
+    return {name: json.dumps(value, default=str) for name, value in run_folder.flattened(settings).items()}
 
 
 def changed_settings(before: Mapping[str, Any], job: Job) -> str:
     """The job's settings that differ from `before`, as a phrase."""
-    old, new = _as_text(before), _as_text(tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap())
+    old, new = _as_text(before), _as_text(run_folder.settings_to_store(job))
     changed = [name for name in new if name in old and old[name] != new[name]]
     return ", ".join(f"{name} from {old[name]} to {new[name]}" for name in changed)
 
@@ -101,9 +108,9 @@ def still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) 
     return kept
 
 
-def _agent_and_env(out: Path, description: Mapping[str, Any], agent: Any, env: Any) -> tuple[Any, Any]:
-    agent, env = agent or description["agent"], env or description["env"]
-    for word, found in (("agent", agent), ("env", env if description["has_env"] else "")):
+def _agent_and_env(out: Path, description: RunDescription, agent: Any, env: Any) -> tuple[Any, Any]:
+    agent, env = agent or description.agent, env or description.env
+    for word, found in (("agent", agent), ("env", env if description.has_env else "")):
         if found is None:
             raise UsageError(
                 f"{out} was trained with an {word} that has no importable name. "
@@ -148,13 +155,13 @@ def _check_changes(job: Job, experiment: Experiment, saved: Checkpoint) -> None:
         raise UsageError(f"steps is the new total, and the run has already done {done:,}.")
 
 
-def _mention_changed_defaults(job: Job, description: Mapping[str, Any]) -> None:
+def _mention_changed_defaults(job: Job, description: RunDescription) -> None:
     """A run keeps only the settings that it has stored. One of format 1 began with other defaults for PPO."""
     may_use_ppo = (
         not agent_lookup.is_built_in(job.agent_name) and agent_lookup.module_of("ppo") in sys.modules
     )
     if (
-        description["format"] == 1
+        description.has_old_ppo_defaults
         and may_use_ppo
         and not {"length", "learning_rate"} <= set(fields.hints(job.config))
     ):
@@ -166,7 +173,7 @@ def _mention_changed_defaults(job: Job, description: Mapping[str, Any]) -> None:
 
 def finished_result(job: Job, plan: Plan) -> Result | None:
     """The stored result, if the run has spent this job's budget or has met its goal."""
-    if (result := run_folder.read_result(job.out)) is None or result.status != "finished":
+    if (result := read_result(job.out)) is None or result.status != "finished":
         return None
     goal = job.run.stop_at_return
     met = goal is not None and result.eval_return is not None and result.eval_return >= goal
@@ -193,20 +200,20 @@ def resume(
     out: Path, agent: Any, env: Any, config: Any, flags: Mapping[str, Any], caller: Caller, is_trusted: bool
 ) -> Result:
     """Runs `repertory.resume`, whose docstring gives the arguments."""
-    description = run_folder.describe(out)
+    description = run_description.read(out)
     flags, arrays = training.split_dataset(flags)
     if arrays is not None:
         say("The run goes on with the dataset that it has stored, not with the arrays given.")
     with run_folder.locked(out):
         given = settings_file.as_layer(config)
         asked = {**given[0], **flags}
-        saved = run_supervisor.latest_checkpoint(out)
+        saved = run_folder.latest_checkpoint(out)
         stored = still_valid(out, settings_of_the_run(out, saved), asked)
         needed = [
-            *([] if agent else trust.code_in_agent(description)),
-            *([] if env else trust.code_in_env(description)),
-            *trust.code_in_settings(stored, asked, out / "config.toml"),
-            *trust.code_in_other_files(out),
+            *([] if agent else named_code.in_agent(description)),
+            *([] if env else named_code.in_env(description)),
+            *named_code.in_file(stored, asked, out / "config.toml"),
+            *named_code.in_other_files(out),
         ]
         trust.admit(out, description, needed, is_trusted)
         agent, env = _agent_and_env(out, description, agent, env)
@@ -214,7 +221,7 @@ def resume(
         stored = still_valid(out, in_file, asked)
         layers = [(stored, f"{out / 'config.toml'}: "), given, (flags, "")]
         spaces = saved.manifest.spaces if saved else None
-        env_changes = callback.read_curriculum(out)
+        env_changes = curriculum_file.read(out).text
         prepare = functools.partial(
             preflight.prepare, saved_spaces=spaces, has_curriculum=caller.has_curriculum or bool(env_changes)
         )

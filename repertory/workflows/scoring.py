@@ -30,20 +30,21 @@ from repertory.runtime.console import say
 from repertory.runtime.user_code import as_usage_error
 from repertory.settings import fields
 from repertory.settings.run_settings import RunSettings
-from repertory.store import named_code, run_folder
+from repertory.store import named_code, run_description, run_folder
 from repertory.store import trust as folder_trust
+from repertory.store.run_description import RunDescription
 from repertory.store.saved_policy import SavedPolicy, choose
 
 # Wraps an environment that the policy is about to play. A Game gets a watcher, and comes back as it is.
 Wrap = Callable[[Any, SavedPolicy], Any]
 
 
-def _find_env(description: dict[str, Any], out: Path) -> Any:
-    if description["env"] is None:
-        how = "on an environment with no importable name" if description["has_env"] else "with no environment"
+def _find_env(description: RunDescription, out: Path) -> Any:
+    if description.env is None:
+        how = "on an environment with no importable name" if description.has_env else "with no environment"
         raise UsageError(f"{out} was trained {how}. Give --env.")
     try:
-        return names.find_env(description["env"])
+        return names.find_env(description.env)
     except UsageError as error:
         raise UsageError(f"{error} Give --env to say where the environment is now.") from error
 
@@ -56,7 +57,7 @@ def _may_be_the_same(given: str, stored: str | None) -> bool:
     return file.endswith(".py") and not Path(file).exists() and given.endswith(f":{function}")
 
 
-def _settings(out: Path, description: dict[str, Any], env: str | None, env_kwargs: Any) -> RunSettings:
+def _settings(out: Path, description: RunDescription, env: str | None, env_kwargs: Any) -> RunSettings:
     """The run's arguments for its environment are not given to another one. Its wrappers are."""
     stored = run_folder.settings(out)
     run = fields.override(
@@ -70,7 +71,7 @@ def _settings(out: Path, description: dict[str, Any], env: str | None, env_kwarg
         return fields.override(run, {"env_kwargs": env_kwargs})
     if not (env and run.env_kwargs):
         return run
-    if _may_be_the_same(env, description["env"]):
+    if _may_be_the_same(env, description.env):
         say(f"{env} gets the run's env_kwargs, {run.env_kwargs}. --env-kwargs replaces them.")
         return run
     say(f"{env} does not get the run's env_kwargs, {run.env_kwargs}. Give its own with --env-kwargs.")
@@ -239,7 +240,7 @@ def score(
     `purpose` goes into the seeds, so that an imitator is not scored from its demonstrations' start states.
     `adapt` may change how the environments are made, and `wrap` wraps each one.
     """
-    description = run_folder.describe(out)
+    description = run_description.read(out)
     run = _settings(out, description, env, env_kwargs)
     if wrapper:
         run = fields.override(run, {"wrapper": wrapper})
@@ -247,7 +248,7 @@ def score(
         "wrapper": () if wrapper else run.wrapper,
         "env_kwargs": run.env_kwargs if env_kwargs is None else {},
     }
-    needed = [*([] if env else folder_trust.code_in_env(description)), *named_code.in_settings(from_folder)]
+    needed = [*([] if env else named_code.in_env(description)), *named_code.in_settings(from_folder)]
     folder_trust.admit(out, description, needed, trust)
     source = names.find_env(env) if env else _find_env(description, out)
     policy = SavedPolicy(choose(out, best), sample, seed, agent)
@@ -260,7 +261,7 @@ def score(
     try:
         with (
             seeds.global_generators(seed, purpose),
-            contextlib.closing(_make_envs(policy, make_env, env_seeds, description["has_env"], wrap)) as envs,
+            contextlib.closing(_make_envs(policy, make_env, env_seeds, description.has_env, wrap)) as envs,
         ):
             cap = Cap.of(max_steps or run.eval_max_steps, envs.time_limit)
             if isinstance(envs, Games):

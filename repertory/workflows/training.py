@@ -22,7 +22,7 @@ from repertory.launch.supervision.signals import StopSignals, end_process
 from repertory.runtime import files
 from repertory.runtime.console import say
 from repertory.settings import fields, settings_file
-from repertory.store import checkpoint, run_folder
+from repertory.store import checkpoint, run_description, run_folder, trust
 from repertory.store.callback import Caller
 from repertory.store.checkpoint import StartPoint
 from repertory.store.result import Result, RunFailed
@@ -76,7 +76,7 @@ def opening(prepared: Prepared, arrays: Any) -> Iterator[Opened]:
     warm_start = starting.WarmStart(prepared, arrays) if prepared.job.run.init_from else None
     with run_folder.locked(out):
         run_folder.check_free(out, own_dataset)  # Another run may have used the folder in the meantime.
-        if (out / "run.json").exists():
+        if run_description.exists(out):
             say(f"The run in {out} ended before it had anything to keep, so this one takes its place.")
             with run_folder.writing(out):
                 run_folder.discard(out, own_dataset)
@@ -87,7 +87,7 @@ def opening(prepared: Prepared, arrays: Any) -> Iterator[Opened]:
                 warm_start.save()
             yield Opened("Training", prepared, warm_start.begin if warm_start else lambda state: StartPoint())
         except UsageError:  # The learner refused to start. The corrected command should find the folder free.
-            if not (out / "run.json").exists() or run_folder.has_nothing_to_lose(out):
+            if not run_folder.has_run_to_keep(out):
                 run_folder.discard(out, own_dataset)
             raise
 
@@ -106,8 +106,11 @@ class _Recorded:
         self._opened, self._caller, self._is_one_of_many = opened, caller, is_one_of_many
         self._result: Result | None = None
         job, experiment, _ = opened.prepared
-        run_folder.write_description(dataclasses.replace(job, out=files.live_location(job.out)))
-        with run_folder.writing(files.live_location(job.out)):
+        located = dataclasses.replace(job, out=files.live_location(job.out))
+        description = run_description.of_job(located)
+        trust.mark_job(located, description)
+        run_folder.write_description(located, description)
+        with run_folder.writing(located.out):
             (job.out / "logs").mkdir(exist_ok=True)
             (job.out / "result.json").unlink(missing_ok=True)
             _say_start(opened.verb, opened.prepared)

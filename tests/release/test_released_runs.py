@@ -12,6 +12,7 @@ import pytest
 import repertory
 from repertory.agents import ppo
 from repertory.job import resolve
+from repertory.store.run_description import RunDescription
 from repertory.workflows import resuming
 
 RELEASE = harness.FIXTURES / "release-0.1.0"
@@ -48,7 +49,8 @@ def test_a_factory_that_stored_no_settings_is_told_of_ppos_new_defaults(has_conf
     agent = functools.partial(ppo.make_agent) if has_config else lambda task: ppo.make_agent(task)
     job = resolve.resolve(agent, "CartPole-v1", RELEASE, [])
     for version in (1, 2):
-        resuming._mention_changed_defaults(job, {"format": version})
+        description = RunDescription.from_json({"format": version, "agent": None, "env": None}, "run.json")
+        resuming._mention_changed_defaults(job, description)
     assert capsys.readouterr().err.count("PPO's defaults have changed") == notices
 
 

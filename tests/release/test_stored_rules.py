@@ -11,7 +11,7 @@ import pytest
 import repertory
 from repertory import cli
 from repertory.envs import curriculum
-from repertory.store import callback
+from repertory.store import curriculum_file
 
 FORMAT_1 = harness.FIXTURES / "release-0.1.0/cases"
 FOLDERS = sorted([*FORMAT_1.iterdir(), *(harness.FIXTURES / "format-2").iterdir()])
@@ -100,7 +100,7 @@ def test_a_stored_game_plays_as_it_did_and_resumes_with_its_pool_and_its_curricu
     for seat in ("first", "second"):
         moves = [policy({"observation": stones, "action_mask": [1, 1]}, agent=seat) for stones in (2, 4, 5)]
         assert moves == [1, 0, 1]
-    assert curriculum.latest_values(callback.read_curriculum(out)) == {"forgets_last_turns": ()}
+    assert curriculum.latest_values(curriculum_file.read(out).text) == {"forgets_last_turns": ()}
     assert repertory.resume(out, steps=3200, trust=True).env_steps >= 3200
     after = harness.final_state(out)
     assert (pool := [name for name in before if name.startswith(".pool")])

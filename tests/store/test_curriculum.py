@@ -12,7 +12,7 @@ import pytest
 import repertory
 from repertory import cli
 from repertory.envs import curriculum
-from repertory.store.callback import FILE_NAME, read_curriculum
+from repertory.store import curriculum_file
 
 LEVELS = f"{harness.SUPPORT / 'levels.py'}:Levels"
 ROUNDS = {"agent.source": "rounds", "eval_episodes": 2}
@@ -90,7 +90,7 @@ def test_an_actor_that_is_replaced_has_the_change_from_its_first_episode(apart, 
     killed, later = [], []
 
     def callback(row, envs):
-        if not (tmp_path / FILE_NAME).exists():
+        if not curriculum_file.exists(tmp_path):
             to_five(envs)
         elif row.get("episode_return") == 5 and not killed:
             killed.append(harness.pid(tmp_path, "actor"))
@@ -122,7 +122,7 @@ def test_the_command_line_takes_a_callback(tmp_path):
     flags = ["--callback", f"{tmp_path}/plan.py:harder", "--launcher", "inline", "--steps", "400"]
     assert cli.main(["train", harness.TICKER, LEVELS, *flags, "--out", str(tmp_path / "run")]) == 0
     assert set(harness.series(tmp_path / "run", "episode_return")) == {4}
-    assert len(curriculum.decode(read_curriculum(tmp_path / "run"))) == 1
+    assert len(curriculum_file.read(tmp_path / "run").changes) == 1
 
 
 def test_a_second_argument_with_a_default_stays_the_callbacks_own(tmp_path):

@@ -13,8 +13,9 @@ import tomlkit
 import repertory
 from repertory import cli
 from repertory.runtime import console, files
-from repertory.store import named_code
+from repertory.store import trust
 from repertory.store.named_code import Named
+from repertory.store.run_description import RunDescription
 
 pytestmark = pytest.mark.timeout(200)
 
@@ -119,7 +120,7 @@ def test_a_foreign_folder_is_refused_before_anything_is_imported(command, way, f
     said = capsys.readouterr().err
     assert shown in said and "--trust" in said and str(foreign.parent) + "\n" in said
     assert not has_run(foreign) and "Theirs-v0" not in gymnasium.registry
-    assert not (foreign / named_code.FILE_NAME).exists()
+    assert not (foreign / trust.Mark.FILE).exists()
 
 
 def test_a_wrapper_is_refused_with_another_env_too_and_not_once_it_is_replaced(foreign):
@@ -171,7 +172,7 @@ def test_trust_works_where_the_mark_cannot_be_written(blocked, foreign, monkeypa
     if blocked == "home":
         monkeypatch.setenv("XDG_CONFIG_HOME", str(foreign / "run.json"))
     else:
-        (foreign / named_code.FILE_NAME).mkdir()
+        (foreign / trust.Mark.FILE).mkdir()
     assert run("eval", foreign, "--trust") == 0 and "this command only" in capsys.readouterr().err
     assert run("eval", foreign) == 2
 
@@ -195,7 +196,7 @@ def own(trained, tmp_path):
 
 def test_a_users_own_run_needs_no_flag_after_a_move_an_edit_and_a_windows_editor(own):
     edit(own, "config.toml", eval_episodes=2, env_kwargs={"level": 2, "flag": "a/b"})
-    for name in ("config.toml", "run.json", named_code.FILE_NAME):
+    for name in ("config.toml", "run.json", trust.Mark.FILE):
         (own / name).write_text((own / name).read_text(), encoding="utf-8-sig", newline="\r\n")
     assert run("eval", own) == run("resume", own) == run("eval", own) == 0
 
@@ -213,7 +214,7 @@ def test_a_mark_is_worth_nothing_beside_other_code(change, own):
 
 def test_a_secret_that_was_cut_short_vouches_for_nothing(own, become_another_user):
     become_another_user()
-    files.get_or_create_secret(named_code.SECRET_NAME, bytes)
+    files.get_or_create_secret(trust.SECRET_NAME, bytes)
     assert run("eval", own, "--trust") == 0 and run("eval", own) == 2
 
 
@@ -287,13 +288,14 @@ def test_a_foreign_sweep_goes_on_once_it_is_trusted(tmp_path, become_another_use
 
 def test_a_mark_of_format_1_keeps_its_meaning(tmp_path, become_another_user):
     become_another_user()
-    files.get_or_create_secret(named_code.SECRET_NAME, lambda: b"k" * 32)
+    files.get_or_create_secret(trust.SECRET_NAME, lambda: b"k" * 32)
     # From `openssl dgst -sha256 -hmac` on ["dqn", "a:b", null, ["/c"], "wrapper", "d:e"].
     digest = "11b29551c349dc076b15a7654c4a584dcf3d9d8c574c5c98572827522564ca69"
-    (tmp_path / named_code.FILE_NAME).write_text(json.dumps({"format": 1, "hmacs": [digest]}))
-    description = {"agent": "dqn", "env": "a:b", "env_spec": None, "import_path": ["/c"]}
+    (tmp_path / trust.Mark.FILE).write_text(json.dumps({"format": 1, "hmacs": [digest]}))
+    stored = {"format": 2, "agent": "dqn", "env": "a:b", "import_path": ["/c"]}
+    description = RunDescription.from_json(stored, "run.json")
     code = [Named("wrapper", "d:e"), Named("wrapper", "d:f")]
-    assert named_code.trusted(tmp_path, description, code) == code[:1]
+    assert trust.marked(tmp_path, description, code) == code[:1]
 
 
 def test_a_foreign_runs_settings_file_needs_trust_to_train_with(foreign, tmp_path, capsys):

@@ -20,7 +20,6 @@ from repertory.data.datasets import buffers, minari_files
 from repertory.data.datasets.columns import Column, Columns, flatten, standardise_names
 from repertory.runtime import file_io
 
-FORMAT = 1
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
 _TABLE_CURE = (
     "A table does not say which of its columns make up an observation. Read it with pandas, and save "
@@ -29,11 +28,17 @@ _TABLE_CURE = (
 )
 
 
+class Metadata(file_io.StoredModel):
+    """What a .npz file says of itself, in its arrays `repertory_format` and `repertory_spaces`."""
+
+    spaces: dict[str, Any] | None
+
+
 def write(
     path: Path, arrays: Mapping[str, np.ndarray], described: Mapping[str, Any] | None, compress: bool
 ) -> None:
     """Writes a .npz file atomically. `described` is the spaces as plain data, if they are known."""
-    metadata: dict[str, Any] = {"repertory_format": np.array(FORMAT)}
+    metadata: dict[str, Any] = {"repertory_format": np.array(Metadata.LATEST)}
     if described is not None:
         metadata["repertory_spaces"] = np.array(json.dumps(described))
     with file_io.replacing(path) as file:
@@ -130,12 +135,13 @@ def opened(source: Any) -> Iterator[Columns]:
     try:
         with contextlib.ExitStack() as stack:
             found = _open(source, stack)
-            fields, described = dict(found.fields), found.spaces
+            fields = dict(found.fields)
+            stored: dict[str, Any] = {"format": Metadata.LATEST, "spaces": found.spaces}
             if "repertory_format" in fields:
-                file_io.check_format(name, int(fields.pop("repertory_format").read()), FORMAT)
+                stored["format"] = fields.pop("repertory_format").read()
             if "repertory_spaces" in fields:
-                described = json.loads(str(fields.pop("repertory_spaces").read()))
-            columns = Columns(fields, described)
+                stored["spaces"] = json.loads(str(fields.pop("repertory_spaces").read()))
+            columns = Columns(fields, Metadata.from_json(stored, name).spaces)
             standardise_names(columns)
             buffers.to_steps(columns)
             yield columns

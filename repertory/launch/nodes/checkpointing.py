@@ -24,7 +24,7 @@ from repertory.loops.learner import Learner
 from repertory.runtime.devices import Devices
 from repertory.runtime.nodes import Activity, doing
 from repertory.settings import settings_file
-from repertory.store import callback, checkpoint, run_folder
+from repertory.store import checkpoint, curriculum_file, run_folder
 from repertory.store.result import RunFailed
 
 # The start of the name of the folder, beside the checkpoints, into which Reverb saves its tables.
@@ -223,7 +223,7 @@ class CheckpointingLearner(Checkpointing):
             start,
             sampler,
             job.run.launcher == "inline",
-            callback.Reader(job),
+            curriculum_file.Reader(job),
         )
         mention_hardware(learner.devices, send)
         super().__init__(job, experiment, learner, send)

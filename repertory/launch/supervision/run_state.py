@@ -22,13 +22,13 @@ from repertory.launch.nodes import messages
 from repertory.launch.supervision import display
 from repertory.launch.supervision.display import Display
 from repertory.launch.supervision.signals import StopSignals
-from repertory.runtime import file_io, files
+from repertory.runtime import files
 from repertory.runtime.console import say
 from repertory.runtime.files import live_location
 from repertory.store import metrics_file, run_folder
 from repertory.store.callback import Caller
 from repertory.store.policy_writer import PolicyWriter
-from repertory.store.result import Result, RunFailed
+from repertory.store.result import Result, RunFailed, write_result
 
 
 class EventFile:
@@ -89,9 +89,8 @@ class RunWriter:
 
     def list_nodes(self, nodes: Iterable[tuple[str, int, str, int]]) -> bool:
         """Writes `nodes.json`, from each node's role, index, host and process id. Says whether it could."""
-        listed = [dict(zip(("role", "index", "host", "pid"), node, strict=True)) for node in nodes]
         with self.tolerating_disk_errors("nodes.json"):
-            file_io.write_json(self._out / "nodes.json", listed)
+            run_folder.write_nodes(self._out, nodes)
             return True
         return False
 
@@ -165,7 +164,7 @@ class RunWriter:
             params_sha256=params_sha256,
         )
         with self.tolerating_disk_errors("result.json"):
-            run_folder.write_result(result)
+            write_result(result)
         return result
 
     @contextlib.contextmanager

@@ -5,7 +5,6 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from repertory.core.errors import UsageError
@@ -19,7 +18,6 @@ from repertory.launch.supervision.spawner import Command, Spawner
 from repertory.launch.supervision.supervisor import Clock, Ending, NodeSupervisor, Restarts, Watched
 from repertory.runtime import devices, machine, process_setup
 from repertory.runtime.console import say
-from repertory.runtime.files import live_location
 from repertory.runtime.nodes import Activity, Node
 from repertory.store import checkpoint, run_folder
 from repertory.store.checkpoint import Checkpoint, StartPoint
@@ -77,25 +75,6 @@ def commands_for(job: Job, experiment: Experiment, is_local: bool = True) -> lis
         for role, number, _ in workers.nodes_of(job)
         if not (role == "replay" and is_shared)
     ]
-
-
-def latest_checkpoint(out: Path) -> Checkpoint | None:
-    """A run's newest undamaged checkpoint, or None if it has never had one."""
-
-    def pass_over(folder: Path, damage: checkpoint.Damaged) -> None:
-        say(f"The checkpoint {live_location(folder)} is damaged ({damage}), so it is passed over.")
-
-    if found := checkpoint.newest_whole(out / "checkpoints", pass_over):
-        return found
-    folders = checkpoint.folders(out / "checkpoints")
-    if folders or run_folder.has_had_a_checkpoint(out):
-        out = live_location(out)
-        problem = f"Every checkpoint in {out} is damaged" if folders else f"The checkpoints of {out} are gone"
-        raise UsageError(
-            f"{problem}, and starting again would overwrite what it has learned. "
-            "Restore `checkpoints`, or train into another --out."
-        )
-    return None
 
 
 def _restorable_items(saved: Checkpoint, experiment: Experiment) -> int:
@@ -229,7 +208,7 @@ class RunSupervisor(NodeSupervisor):
         for watched in [each for each in self._running if each.holds_state]:
             self._remove(watched)
         try:
-            saved = latest_checkpoint(self._job.out)
+            saved = run_folder.latest_checkpoint(self._job.out)
         except UsageError as error:
             raise RunFailed(str(error)) from error
         self._start = rewind(saved, self._job, self._launch.experiment, self._state)

@@ -19,8 +19,9 @@ from repertory.job.resolve import OWN_DATASET
 from repertory.launch.supervision import display
 from repertory.runtime import files
 from repertory.runtime.console import say
-from repertory.store import metrics_file, run_folder
+from repertory.store import metrics_file, run_description, run_folder
 from repertory.store.metrics_file import SUCCESS_BESIDE
+from repertory.store.result import read_result
 
 _BOOTSTRAP_RESAMPLES, _CURVE_POINTS = 2000, 120
 
@@ -90,8 +91,8 @@ COUNT_NAMES = {"env_steps": "environment steps", "updates": "updates", "seconds"
 def flat_settings(out: Path) -> dict[str, Any]:
     """A run's settings, with the agent's as `agent.NAME`."""
     stored = run_folder.settings(out)
-    agent = {f"agent.{name}": value for name, value in stored.pop("agent").items()}
-    return {**stored, **{name: value for name, value in _NOT_STORED.items() if name not in stored}, **agent}
+    absent = {name: value for name, value in _NOT_STORED.items() if name not in stored}
+    return run_folder.flattened(stored | absent)
 
 
 def differing_settings(settings: Sequence[dict[str, Any]]) -> list[str]:
@@ -103,15 +104,15 @@ class Run:
     """What a report shows of one run folder."""
 
     def __init__(self, out: Path) -> None:
-        description, self.settings = run_folder.describe(out), flat_settings(out)
+        description, self.settings = run_description.read(out), flat_settings(out)
         metrics = metrics_file.RunSeries(out)
         if metrics.unreadable:
             say(f"{metrics.unreadable:,} lines of {out / 'metrics.jsonl'} cannot be read, and are left out.")
         self.folder, self.series, self.last = str(out), metrics.series, metrics.last
-        self.title: str = description["title"] or f"{description['agent']} on {description['env']}"
-        self.agent_and_env = [description[name] for name in ("agent", "env", "fingerprints")]
-        # Format 1 has no fingerprints, so there only the Gymnasium spec tells one lambda from another.
-        self.agent_and_env += [self.title, None if description["env"] else description["env_spec"]]
+        self.title = description.title
+        # A run may lack fingerprints, and then only the Gymnasium spec tells one lambda from another.
+        spec = None if description.env else description.env_spec
+        self.agent_and_env = [description.identity, self.title, spec]
         # A dataset that was passed as arrays has no name, so its checksum identifies it.
         with (
             contextlib.suppress(OSError, zipfile.BadZipFile),
@@ -121,7 +122,7 @@ class Run:
         self.offline = self.settings.get("actors") == 0 and self.settings.get("port", "none") == "none"
         self.history = list(files.read_json_lines(out / "history.jsonl"))
         self.restarts = sum(row.get("event") == "restart" for row in self.history)
-        result = run_folder.read_result(out)
+        result = read_result(out)
         self.result = vars(result) if result else {"status": "live, or crashed"}
         agent = [name.removeprefix("agent.") for name in self.settings if name.startswith("agent.")]
         self.advice = display.bottleneck_advice(self.last, agent) if display.bottleneck(self.last) else ""

@@ -10,7 +10,7 @@ from typing import Any
 from repertory.core.errors import UsageError, suggest
 from repertory.runtime import file_io, files
 from repertory.runtime.console import say
-from repertory.store import metrics_file, run_folder
+from repertory.store import metrics_file, run_description
 from repertory.store.metrics_file import COUNTS
 from repertory.store.result import Result
 from repertory.workflows.report import charts, run_groups
@@ -24,7 +24,7 @@ def rows(path: Path) -> list[dict[str, Any]]:
     folders = run_groups.folders_in([path])
     if folders == [path] and (path / metrics_file.NAME).is_file():
         return list(metrics_file.rows(path))
-    titles = [run_folder.describe(out)["title"] for out in folders]  # This refuses a folder with no runs.
+    titles = [run_description.read(out).title for out in folders]  # This refuses a folder with no runs.
     settings = [run_groups.flat_settings(each) for each in folders]
     names = ["seed", *run_groups.differing_settings(settings)]
     return [

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-import tomlkit
 
 from repertory.core.errors import UsageError, one_line
 from repertory.data.datasets import dataset_files
@@ -25,8 +24,8 @@ from repertory.job.job import Job
 from repertory.job.resolve import OWN_DATASET
 from repertory.launch.registry import LAUNCHERS
 from repertory.runtime import seeds
-from repertory.settings import fields, settings_file
-from repertory.store import callback, run_folder
+from repertory.settings import fields
+from repertory.store import curriculum_file, run_description, run_folder
 from repertory.workflows import resuming
 
 MOST_RUNS = 10_000
@@ -145,7 +144,7 @@ class Batch(NamedTuple):
         out, run = self.folders[seed], dataclasses.replace(self.job.run, seed=seed)
         if self.arrays is not None:
             run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
-        has_curriculum = self.job.has_curriculum or (out / callback.FILE_NAME).exists()
+        has_curriculum = self.job.has_curriculum or curriculum_file.exists(out)
         return dataclasses.replace(self.job, out=out, run=run, has_curriculum=has_curriculum)
 
     def under(self, out: Path) -> "Batch":
@@ -174,19 +173,15 @@ def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
 
     Returns the changes of settings that it allows, as a phrase. `arrays_digest` is for a dataset of arrays.
     """
-    if not (job.out / "run.json").exists() or run_folder.has_nothing_to_lose(job.out):
+    if not run_folder.has_run_to_keep(job.out):
         run_folder.check_free(job.out)
         return ""
-    stored, settings, own_dataset = (
-        run_folder.describe(job.out),
-        run_folder.settings(job.out),
-        job.out / OWN_DATASET,
-    )
+    settings, own_dataset = run_folder.settings(job.out), job.out / OWN_DATASET
 
     def refuse(why: str) -> UsageError:
         return UsageError(f"{job.out} has a run {why}. Choose another --out.")
 
-    if any(stored[name] != value for name, value in run_folder.identity(job).items()):
+    if run_description.read(job.out).identity != run_description.identity(job):
         raise refuse("of another agent or environment, or of a factory whose code has changed since")
     if arrays_digest:
         if not own_dataset.exists() or dataset_digest(own_dataset) != arrays_digest:
@@ -202,13 +197,12 @@ def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
 
 def study_identity(job: Job, searched: Collection[str], arrays: Any) -> dict[str, Any]:
     """What must stay the same for the trials of a study to be comparable."""
-    stored = tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()
-    flat = {f"agent.{name}": value for name, value in stored.pop("agent").items()} | stored
+    flat = run_folder.flattened(run_folder.settings_to_store(job))
     if arrays is not None:
         flat["dataset"] = dataset_digest(arrays)
     ignored = {*searched, *_MAY_CHANGE} - {"steps", "eval_every", "stop_at_return"}
     return {
-        **run_folder.identity(job),
+        **run_description.identity(job),
         **{name: value for name, value in flat.items() if name not in ignored},
     }
 

@@ -25,7 +25,7 @@ from repertory.runtime.nodes import Node
 from repertory.store import run_folder
 from repertory.store.callback import Callback, Caller
 from repertory.store.checkpoint import StartPoint
-from repertory.store.result import RunFailed
+from repertory.store.result import RunFailed, read_result
 from repertory.workflows import resuming
 from repertory.workflows.sweeps import worker_main
 from repertory.workflows.sweeps.batches import Batch
@@ -216,7 +216,7 @@ class _Pool(Supervisor):
             self._hooks.on_end(out, self._outcome)
 
     def _conclude(self, job: Job, work: _Work) -> None:
-        out, result, failures = job.out, run_folder.read_result(job.out), self._outcome.failures
+        out, result, failures = job.out, read_result(job.out), self._outcome.failures
         self._progress.end(out, work.plan)
         if out in failures:
             say(f"{out.name}: failed. {failures[out].splitlines()[-1]} See {live_location(work.log)}.")

@@ -20,7 +20,7 @@ from repertory.runtime.console import say
 from repertory.settings import fields, settings_file
 from repertory.store import run_folder
 from repertory.store.callback import Callback, Caller
-from repertory.store.result import Result, RunFailed
+from repertory.store.result import Result, RunFailed, read_result
 from repertory.workflows import preflight, resuming, training
 from repertory.workflows.init_from import source_run
 from repertory.workflows.preflight import Prepared
@@ -170,7 +170,7 @@ def _work_through(
         raise signals.exception()
     if error:
         raise error
-    results = [result for each in folders if (result := run_folder.read_result(each))]
+    results = [result for each in folders if (result := read_result(each))]
     if failures:
         first, why = next(iter(failures.items()))
         failed = RunFailed(

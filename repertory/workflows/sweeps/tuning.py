@@ -21,7 +21,7 @@ from repertory.runtime.console import say
 from repertory.settings import fields, settings_file
 from repertory.store import metrics_file, run_folder
 from repertory.store.callback import Callback, Caller
-from repertory.store.result import RunFailed
+from repertory.store.result import RunFailed, read_result
 from repertory.workflows import resuming, training
 from repertory.workflows.preflight import Prepared
 from repertory.workflows.sweeps import batches, pool, sweeping
@@ -116,7 +116,7 @@ class _Trials:
             if best.number not in self._jobs:
                 self._jobs[best.number] = self._prepare(self._study.values_of(best)).job
             job = self._jobs[best.number]
-            stored = tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()
+            stored = run_folder.settings_to_store(job)
             stored["agent"] = run_folder.settings(self.folder(best.number))["agent"]
             kept = {
                 name: stored[name] for name in stored if name in self._given - {"seed"} or name == "agent"
@@ -133,7 +133,7 @@ class _Trials:
 
 
 def _has_last_evaluation(out: Path, batch: Batch) -> bool:
-    result = run_folder.read_result(out)
+    result = read_result(out)
     return not batch.job.run.eval_episodes or (result is not None and result.eval_return is not None)
 
 

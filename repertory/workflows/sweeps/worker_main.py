@@ -66,15 +66,14 @@ class _PoolLink(PipeLink):
 
 
 def _open(prepared: "Prepared", batch: "Batch", stack: contextlib.ExitStack) -> "Opened | Result":
-    from repertory.launch.supervision import run_supervisor
     from repertory.store import run_folder
     from repertory.workflows import resuming, training
 
     job = prepared.job
-    if not (job.out / "run.json").exists() or run_folder.has_nothing_to_lose(job.out):
+    if not run_folder.has_run_to_keep(job.out):
         return stack.enter_context(training.opening(prepared, batch.arrays))
     stack.enter_context(run_folder.locked(job.out))
-    saved = run_supervisor.latest_checkpoint(job.out)
+    saved = run_folder.latest_checkpoint(job.out)
     return resuming.reopen(prepared, saved, resuming.settings_in_folder(job.out, saved, job.factory))
 
 

@@ -17,6 +17,7 @@ from hypothesis import strategies
 import repertory
 from repertory.cli import main
 from repertory.store import run_folder
+from repertory.store.result import read_result
 from repertory.workflows.sweeps import batches
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -233,7 +234,7 @@ def test_a_compiled_seed_that_has_ended_stays_finished_whatever_happens_to_the_r
     options.update({"out": tmp_path, "agent.learning_rate": 1e-9, **harness.SMALL})
     with pytest.raises(KeyError):
         repertory.sweep("pqn", jax_envs.Delayed, callback=stop_all_once_one_has_finished, **options)
-    before = [run_folder.read_result(tmp_path / f"seed={seed}") for seed in range(4)]
+    before = [read_result(tmp_path / f"seed={seed}") for seed in range(4)]
     assert {each.status for each in before} == {"finished", "stopped"}
     assert all(each.eval_return == 1 for each in before if each.status == "finished")
     for old, new in zip(before, repertory.sweep("pqn", jax_envs.Delayed, **options), strict=True):

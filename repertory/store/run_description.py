@@ -1,0 +1,116 @@
+"""`run.json`, which marks a folder as a run, and says how to make its agent and its environment again."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gymnasium.envs.registration import EnvSpec as Registration
+
+from repertory.core.errors import UsageError
+from repertory.envs import wrappers
+from repertory.job import agent_lookup, origins
+from repertory.runtime import file_io
+
+if TYPE_CHECKING:
+    from repertory.job.job import Job
+
+
+class RunDescription(file_io.StoredModel):
+    """Its version is that of the whole run folder. Format 2 adds `fingerprints` and the file `has-saved`.
+
+    Attributes:
+        agent: the agent's name, if it has an importable one.
+        env: likewise, the environment's.
+        fingerprints: a digest of the code of each of those two that has no name.
+        title: a description for people.
+        has_env: whether the run has an environment, and not only a dataset.
+        env_spec: the environment's Gymnasium registration, as JSON.
+        import_path: the folders from which the user's own modules were imported.
+        versions: of Python and the main packages.
+        marks_checkpoints: whether the run writes `has-saved` with its first checkpoint.
+        has_old_ppo_defaults: whether the run began before PPO's `length` and `learning_rate` changed.
+    """
+
+    FILE = "run.json"
+    LATEST = 2
+
+    agent: str | None
+    env: str | None
+    fingerprints: dict[str, str]
+    title: str
+    has_env: bool
+    env_spec: str | None = None
+    import_path: list[str]
+    versions: dict[str, str]
+    marks_checkpoints: bool = True
+    has_old_ppo_defaults: bool = False
+
+    @classmethod
+    def migrate(cls, stored: dict[str, Any], version: int) -> dict[str, Any]:
+        absent = {"fingerprints": {}, "has_env": True, "import_path": [], "versions": {}}
+        title = stored.get("title") or f"{stored['agent']} on {stored['env']}"
+        implied = {"marks_checkpoints": version > 1, "has_old_ppo_defaults": version == 1}
+        return {**absent, **stored, "title": title, **implied}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The fields that say which agent and which environment the run has."""
+        return self.model_dump(include={"agent", "env", "fingerprints"})
+
+
+def exists(out: Path) -> bool:
+    """Whether the folder holds a run."""
+    return (out / RunDescription.FILE).exists()
+
+
+def read(out: Path) -> RunDescription:
+    if not (out / RunDescription.FILE).is_file():
+        raise UsageError(f"{out} is not a run folder: it has no {RunDescription.FILE}.")
+    return RunDescription.read(out)
+
+
+def of_job(job: "Job") -> RunDescription:
+    versions = {"python": platform.python_version()}
+    for package in ("repertory", "jax", "gymnasium"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    has_env = job.env.make_env is not None
+    return RunDescription(
+        **identity(job), title=job.title, has_env=has_env, **_code_locations(job), versions=versions
+    )
+
+
+def identity(job: "Job") -> dict[str, Any]:
+    """The `identity` that the job's description has."""
+    unnamed: dict[str, Any] = {"agent": None if job.agent_name else job.factory}
+    if job.env.make_env and not job.env_name:
+        unnamed["env"] = job.env.make_env.source
+    fingerprints = {part: origins.fingerprint(each) for part, each in unnamed.items() if each is not None}
+    return {"agent": job.agent_name, "env": job.env_name, "fingerprints": fingerprints}
+
+
+def _code_locations(job: "Job") -> dict[str, Any]:
+    """What is needed to make the agent and the environment without the training script, from any folder."""
+    make_env, found = job.env.make_env, {}
+    spec: Any = make_env and (
+        make_env.source if isinstance(make_env.source, Registration) else make_env.registered
+    )
+    modules = [
+        name.rpartition(":")[0]
+        for name in (job.env_name or "", *agent_lookup.split_name(job.agent_name or ""))
+    ]
+    modules += [wrappers.module_of(str(each)) for each in job.run.wrapper]
+    modules.append(str(job.run.eval_env).rpartition(":")[0])
+    if spec is not None:
+        entry: Any = spec.entry_point
+        if callable(entry):
+            entry = origins.name_of(entry) and f"{entry.__module__}:{entry.__name__}"
+        if entry:
+            modules.append(entry.partition(":")[0])
+            with contextlib.suppress(TypeError, ValueError):
+                found["env_spec"] = dataclasses.replace(spec, entry_point=entry).to_json()
+    folders = {origins.import_folder(name) for name in modules if not name.startswith("repertory.")}
+    return {**found, "import_path": sorted(filter(None, folders))}
