@@ -31,7 +31,7 @@ from typing import Any
 import psutil
 from runs import repertory
 
-from repertory.runtime import files
+from repertory.runtime import file_io
 from repertory.store import checkpoint
 
 # For each hundred faults, so that the run is long enough to take them all.
@@ -162,10 +162,10 @@ def losses(out: Path) -> list[tuple[float, float]]:
     """For each return to a checkpoint that threw learning away, when that learning began and ended."""
     returns = [
         row["seconds"]
-        for row in files.read_json_lines(out / "history.jsonl")
+        for row in file_io.read_json_lines(out / "history.jsonl")
         if row["event"] == "resume" or row["node"] in ("learner", "replay")
     ]
-    lost = [row["seconds"] for row in files.read_json_lines(out / "logs/abandoned-metrics.jsonl")]
+    lost = [row["seconds"] for row in file_io.read_json_lines(out / "logs/abandoned-metrics.jsonl")]
     stretches = [[each for each in lost if a < each <= b] for a, b in itertools.pairwise([0, *returns])]
     return [(each[0], each[-1]) for each in stretches if each]
 
@@ -227,7 +227,7 @@ def main() -> int:
         time.sleep(1)
         out = shutil.copytree(out, kept / "run")
         result = json.loads((out / "result.json").read_text())
-        rows = list(files.read_json_lines(out / "metrics.jsonl"))
+        rows = list(file_io.read_json_lines(out / "metrics.jsonl"))
         orphans = [each for each in run.family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
         score = json.loads(repertory("eval", out, "--json"))["mean_return"]
         lost = max((end - start for start, end in losses(out)), default=0.0)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from runs import print_row, repertory
 
-from repertory.runtime import files
+from repertory.runtime import file_io
 
 
 def lengthen(out: Path, rows: list[dict[str, float]], lines: int) -> None:
@@ -34,7 +34,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch)
         repertory("train", "ppo", "CartPole-v1", "--steps", 50_000, "--launcher", "inline", "--out", run)
-        real_rows = list(files.read_json_lines(run / "metrics.jsonl"))
+        real_rows = list(file_io.read_json_lines(run / "metrics.jsonl"))
         for count in (100_000, 1_000_000):
             lengthen(run, real_rows, count)
             began = time.perf_counter()

@@ -25,7 +25,7 @@ from repertory.data.replay.service import Table
 from repertory.job.experiment import Experiment
 from repertory.launch.registry import LAUNCHERS
 from repertory.loops.learner import Learner
-from repertory.runtime import cleanup, files
+from repertory.runtime import cleanup, file_io
 from repertory.settings import settings_file
 from repertory.store.checkpoint import StartPoint
 from repertory.workflows import preflight
@@ -42,7 +42,7 @@ def _rate(count: int, flags: list[object]) -> float:
         flags = [*flags, "--actors", count, "--steps", 3_000 * count, "--eval-episodes", 0]
         flags += ["--env-kwargs", '{"seconds": 0.005}']
         repertory("train", "impala", f"{HERE / 'tasks.py'}:paced_cartpole", "--out", out, *flags)
-        logged = files.read_json_lines(Path(out, "metrics.jsonl"))
+        logged = file_io.read_json_lines(Path(out, "metrics.jsonl"))
         rows = [row for row in logged if 1_800 <= row["env_steps"] / count < 3_000]
     return np.polyfit(*([row[name] for row in rows] for name in ("seconds", "env_steps")), 1)[0]
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 from runs import print_row
 
-from repertory.runtime import files
+from repertory.runtime import file_io
 
 ENV, CAPACITY = f"{Path(__file__).with_name('tasks.py')}:paced_cartpole", 20_000
 SLACK = {"MB": 0.03, "threads": 0.1, "descriptors": 0.1, "disk MB": 0.1}  # gRPC's threads come and go.
@@ -49,7 +49,7 @@ def main() -> int:
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as run:
             try:
                 while run.poll() is None and not any(
-                    r["env_steps"] > CAPACITY for r in files.read_json_lines(out / "metrics.jsonl")
+                    r["env_steps"] > CAPACITY for r in file_io.read_json_lines(out / "metrics.jsonl")
                 ):
                     time.sleep(1)
                 for _ in range(100):

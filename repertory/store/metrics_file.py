@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from repertory.runtime import files
+from repertory.runtime import file_io
 
 NAME = "metrics.jsonl"
 COUNTS = ("env_steps", "updates", "seconds")
@@ -25,8 +25,8 @@ def has_counts(row: Mapping[str, Any]) -> bool:
     return is_number(row.get("env_steps")) and is_number(row.get("updates")) and is_number(row.get("seconds"))
 
 
-def rows(out: Path) -> Iterator[files.Row]:
-    return filter(has_counts, files.read_json_lines(out / NAME))
+def rows(out: Path) -> Iterator[file_io.Row]:
+    return filter(has_counts, file_io.read_json_lines(out / NAME))
 
 
 _BLOCK_ROWS = 4096
@@ -55,7 +55,7 @@ def _as_table(rows: Sequence[Sequence[Any]]) -> np.ndarray:
     return np.array([[v if is_number(v) and abs(v) < 1e300 else np.nan for v in row] for row in rows], float)
 
 
-def _columns(rows: Sequence[files.Row]) -> dict[str, np.ndarray]:
+def _columns(rows: Sequence[file_io.Row]) -> dict[str, np.ndarray]:
     """Each name's value in every row, or NaN. Rows with the same names are converted together, for speed."""
     alike: dict[tuple[str, ...], list[int]] = collections.defaultdict(list)
     for index, row in enumerate(rows):
@@ -90,7 +90,7 @@ class RunSeries:
         self._zero_if_missing = zero_if_missing
         self.last: dict[str, float] = {}
         self.unreadable = 0
-        rows = files.read_json_lines(out / NAME, self._count_unreadable)
+        rows = file_io.read_json_lines(out / NAME, self._count_unreadable)
         blocks: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         while block := list(itertools.islice(rows, _BLOCK_ROWS)):
             for name, points in self._points(block):
@@ -102,7 +102,7 @@ class RunSeries:
     def _count_unreadable(self) -> None:
         self.unreadable += 1
 
-    def _points(self, rows: Sequence[files.Row]) -> Iterator[tuple[str, np.ndarray]]:
+    def _points(self, rows: Sequence[file_io.Row]) -> Iterator[tuple[str, np.ndarray]]:
         columns = _columns(rows)
         for name in self._zero_if_missing:
             columns[name][np.isnan(columns[name]) & np.isfinite(columns[SUCCESS_BESIDE[name]])] = 0

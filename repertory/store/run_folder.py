@@ -173,7 +173,7 @@ def note_checkpoint(out: Path) -> None:
 
 def _has_had_a_checkpoint(out: Path) -> bool:
     """Whether the run's records show that a checkpoint was once written."""
-    result, history = read_result(out), files.read_json_lines(out / "history.jsonl")
+    result, history = read_result(out), file_io.read_json_lines(out / "history.jsonl")
     # A run saves when it finishes or is stopped, and a resume that kept any updates had a checkpoint.
     has_ended = result is not None and result.status != "failed" and result.params_sha256 is not None
     went_on = any(row.get("event") == "resume" and row.get("updates") for row in history)

@@ -16,7 +16,7 @@ import pytest
 
 import repertory
 from repertory import cli
-from repertory.runtime import files
+from repertory.runtime import file_io
 
 pytestmark = pytest.mark.ray
 PACED = f"{harness.SUPPORT / 'envs.py'}:Paced"
@@ -83,7 +83,7 @@ def test_killed_and_frozen_nodes_are_replaced_and_nothing_outlives_a_killed_laun
         family = psutil.Process(run.pid).children(recursive=True)
         run.kill()
         harness.wait_until(lambda: not any(harness.is_alive(each.pid) for each in family), 15)
-    restarted = [row["node"] for row in files.read_json_lines(tmp_path / "history.jsonl")]
+    restarted = [row["node"] for row in file_io.read_json_lines(tmp_path / "history.jsonl")]
     assert restarted == ["actor 0", "learner"] * 2
     harness.assert_never_backwards(tmp_path)
 

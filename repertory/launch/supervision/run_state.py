@@ -22,7 +22,7 @@ from repertory.launch.nodes import messages
 from repertory.launch.supervision import display
 from repertory.launch.supervision.display import Display
 from repertory.launch.supervision.signals import StopSignals
-from repertory.runtime import files
+from repertory.runtime import file_io
 from repertory.runtime.console import say
 from repertory.runtime.files import live_location
 from repertory.store import metrics_file, run_folder
@@ -71,7 +71,7 @@ class RunWriter:
     def __init__(self, out: Path, plan: Plan, caller: Caller, live_display: bool) -> None:
         self._out, self._plan, self._caller = out, plan, caller
         self._metrics_file, self._history_file = out / metrics_file.NAME, out / "history.jsonl"
-        self._history = list(files.read_json_lines(self._history_file))
+        self._history = list(file_io.read_json_lines(self._history_file))
         # The clock of a resumed run goes on from its last row.
         seconds_before = max((row["seconds"] for row in metrics_file.rows(out)), default=0)
         self._clock_start = caller.started - seconds_before
@@ -98,7 +98,7 @@ class RunWriter:
         """Records a restart or a resume."""
         self._history.append({"event": event, "seconds": self._seconds(), **self.counts, **fields})
         with self.tolerating_disk_errors("history.jsonl"):
-            files.append_json_line(self._history_file, self._history[-1:])
+            file_io.append_json_line(self._history_file, self._history[-1:])
 
     def write_metrics(self, fields: Mapping[str, Any]) -> None:
         """Adds a row. An evaluation's has no counts, and takes the present ones so that they never fall."""
@@ -114,7 +114,7 @@ class RunWriter:
         }
         counts = (row.get(f"eval_{name}", row[name]) for name in self.counts)
         with self.tolerating_disk_errors("the metrics"):
-            files.append_json_line(self._metrics_file, [row])
+            file_io.append_json_line(self._metrics_file, [row])
             self._tensorboard.add(self._plan.position(*counts), curves)
         self._display.update(row, learning=is_learning)
         self._caller.hear(row)
@@ -127,17 +127,17 @@ class RunWriter:
         `with_envs`, which will take those steps again.
         """
         kept, limit = 0, updates if env_steps or updates else -1
-        for row in files.read_json_lines(self._metrics_file):
+        for row in file_io.read_json_lines(self._metrics_file):
             if metrics_file.has_counts(row):
                 if row["updates"] > limit or (with_envs and row["env_steps"] > env_steps):
                     break
                 env_steps = max(env_steps, int(row["env_steps"]))
             kept += 1
         with self.tolerating_disk_errors("metrics.jsonl"):
-            if abandoned := list(itertools.islice(files.read_json_lines(self._metrics_file), kept, None)):
-                files.append_json_line(self._out / "logs/abandoned-metrics.jsonl", abandoned)
+            if abandoned := list(itertools.islice(file_io.read_json_lines(self._metrics_file), kept, None)):
+                file_io.append_json_line(self._out / "logs/abandoned-metrics.jsonl", abandoned)
             self._tensorboard.forget_after(self._plan.position(env_steps, updates))
-        files.keep_first_lines(self._metrics_file, kept)
+        file_io.keep_first_lines(self._metrics_file, kept)
         self.counts = self.initial_counts = {"env_steps": env_steps, "updates": updates}
         self._display.reset_rates()
         return env_steps

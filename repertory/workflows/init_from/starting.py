@@ -26,7 +26,7 @@ from repertory.runtime.user_code import as_usage_error
 from repertory.store import checkpoint, run_folder
 from repertory.store.checkpoint import StartPoint
 from repertory.workflows import scoring
-from repertory.workflows.init_from import copying, source_run
+from repertory.workflows.init_from import copying, fitting, source_run
 from repertory.workflows.init_from.fitting import Student
 from repertory.workflows.init_from.source_run import SourceRun
 from repertory.workflows.preflight import Prepared
@@ -61,15 +61,13 @@ def _why_no_networks(job: Job, source: SourceRun) -> str | None:
     return None if theirs.action_space == job.env.action_space else "the actions' bounds differ"
 
 
-def _streams(
-    job: Job, experiment: Experiment, arrays: Any, stack: contextlib.ExitStack
-) -> source_run.Streams:
+def _streams(job: Job, experiment: Experiment, arrays: Any, stack: contextlib.ExitStack) -> fitting.Streams:
     if job.env.make_env:
-        envs = envs_to_play(job.env, job.run.seed, _NODE, 1 if job.env.why_only_one else source_run.STREAMS)
-        return source_run.FromEnvs(stack.enter_context(contextlib.closing(envs)))
+        envs = envs_to_play(job.env, job.run.seed, _NODE, 1 if job.env.why_only_one else fitting.STREAMS)
+        return fitting.FromEnvs(stack.enter_context(contextlib.closing(envs)))
     sampler = job.load_dataset(experiment.agent, arrays)
     assert sampler is not None
-    return source_run.FromDataset(sampler.data, job.run.seed)
+    return fitting.FromDataset(sampler.data, job.run.seed)
 
 
 def _copied(state: Tree, job: Job, source: SourceRun) -> Tree:
@@ -91,7 +89,7 @@ def _copied(state: Tree, job: Job, source: SourceRun) -> Tree:
 
 def _acting_as_source(state: Tree, job: Job, experiment: Experiment, source: SourceRun, streams: Any) -> Tree:
     """Equal names and shapes do not make equal policies, so the two are always compared by their actions."""
-    student, teacher = Student(experiment), source_run.Teacher(source, job.env.actions, job.run.seed)
+    student, teacher = Student(experiment), fitting.Teacher(source, job.env.actions, job.run.seed)
     step_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(experiment.task.observation))
     steps = min(_STEPS_PER_ROUND, int(_MOST_BYTES / _ROUNDS / step_bytes))
     compared = teacher.label(streams, min(steps, _COMPARED_STEPS))
@@ -102,7 +100,7 @@ def _acting_as_source(state: Tree, job: Job, experiment: Experiment, source: Sou
         say("The new policy has the same layers as the source's, so it takes their weights.")
         return copied
     say("The new policy does not yet act as the source's does, so it is fitted to the source's actions.")
-    gathered: list[source_run.Examples] = []
+    gathered: list[fitting.Examples] = []
     for index in range(_ROUNDS):
         key = seeds.random_key(job.run.seed, "init-from", index)
         gathered.append(

@@ -17,7 +17,7 @@ from repertory.envs.roster import GameSettings
 from repertory.envs.spec import EnvRules
 from repertory.job.resolve import OWN_DATASET
 from repertory.launch.supervision import display
-from repertory.runtime import files
+from repertory.runtime import file_io
 from repertory.runtime.console import say
 from repertory.store import metrics_file, run_description, run_folder
 from repertory.store.metrics_file import SUCCESS_BESIDE
@@ -120,7 +120,7 @@ class Run:
         ):
             self.settings["dataset"] = f"arrays {sum(each.CRC for each in archive.infolist()):x}"
         self.offline = self.settings.get("actors") == 0 and self.settings.get("port", "none") == "none"
-        self.history = list(files.read_json_lines(out / "history.jsonl"))
+        self.history = list(file_io.read_json_lines(out / "history.jsonl"))
         self.restarts = sum(row.get("event") == "restart" for row in self.history)
         result = read_result(out)
         self.result = vars(result) if result else {"status": "live, or crashed"}

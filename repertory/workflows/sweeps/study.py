@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from repertory.core.errors import UsageError
 from repertory.job import agent_lookup
-from repertory.runtime import files, seeds, user_code
+from repertory.runtime import file_io, files, seeds, user_code
 from repertory.runtime.user_code import as_usage_error
 from repertory.settings import fields
 from repertory.workflows.sweeps import batches
@@ -127,7 +127,7 @@ def _drop_torn_line(file: Path) -> None:
     if lines and not (whole or lines[0].startswith(_CREATE_STUDY[: len(lines[0])])):
         raise ValueError("It is not a study's journal.")
     if all(line.startswith(_CREATE_STUDY) or not _is_json(line) for line in lines[len(whole) :]):
-        files.keep_first_lines(file, len(whole))
+        file_io.keep_first_lines(file, len(whole))
 
 
 def _is_json(line: bytes) -> bool:
