@@ -1,4 +1,4 @@
-"""Atomic writes, and the encodings of stored files: versioned JSON and safetensors. None holds a pickle."""
+"""Atomic writes, and the encodings of stored files: JSON, JSON lines and safetensors. None is a pickle."""
 
 import codecs
 import contextlib
@@ -28,6 +28,9 @@ DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "C64": "complex64",
 }
+
+Row = dict[str, Any]
+_Model = TypeVar("_Model", bound="StoredModel")
 
 
 class TooNew(UsageError):
@@ -76,9 +79,6 @@ def write(path: Path, data: bytes) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
-
-
-_Model = TypeVar("_Model", bound="StoredModel")
 
 
 class StoredModel(pydantic.BaseModel):
@@ -148,38 +148,6 @@ class StoredModel(pydantic.BaseModel):
         write_json(folder / self.FILE, self.to_json())
 
 
-def as_dtype(name: str) -> np.dtype:
-    """A dtype by name. Once TensorFlow 2.8 is loaded, NumPy's own look-up of "bfloat16" finds a wrong one."""
-    return np.dtype(getattr(ml_dtypes, name, name))
-
-
-def write_arrays(path: Path, arrays: Mapping[str, Any], notes: Mapping[str, str] | None = None) -> None:
-    """Writes a safetensors file, with `notes` as its metadata."""
-    contiguous = {name: np.array(array, order="C") for name, array in arrays.items()}
-    write(path, safetensors.numpy.save(contiguous, dict(notes) if notes else None))
-
-
-def read_arrays_and_notes(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The inverse of `write_arrays`. The file is read once, so that both parts are of the same version."""
-    try:
-        data = path.read_bytes()
-        arrays = {
-            name: np.frombuffer(each["data"], as_dtype(DTYPES[each["dtype"]])).reshape(each["shape"])
-            for name, each in safetensors.deserialize(data)
-        }
-    except (OSError, KeyError, safetensors.SafetensorError) as error:
-        raise UsageError(f"Cannot read {path}. {one_line(error)}") from error
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    return arrays, header.get("__metadata__") or {}
-
-
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    return read_arrays_and_notes(path)[0]
-
-
-Row = dict[str, Any]
-
-
 def _line(row: Mapping[str, Any]) -> bytes:
     return json.dumps(row).encode() + b"\n"
 
@@ -223,3 +191,32 @@ def keep_first_lines(path: Path, count: int) -> None:
             if not line.endswith(b"\n"):
                 file.write(b"\n")
         file.truncate(file.tell())
+
+
+def as_dtype(name: str) -> np.dtype:
+    """A dtype by name. Once TensorFlow 2.8 is loaded, NumPy's own look-up of "bfloat16" finds a wrong one."""
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any], notes: Mapping[str, str] | None = None) -> None:
+    """Writes a safetensors file, with `notes` as its metadata."""
+    contiguous = {name: np.array(array, order="C") for name, array in arrays.items()}
+    write(path, safetensors.numpy.save(contiguous, dict(notes) if notes else None))
+
+
+def read_arrays_and_notes(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The inverse of `write_arrays`. The file is read once, so that both parts are of the same version."""
+    try:
+        data = path.read_bytes()
+        arrays = {
+            name: np.frombuffer(each["data"], as_dtype(DTYPES[each["dtype"]])).reshape(each["shape"])
+            for name, each in safetensors.deserialize(data)
+        }
+    except (OSError, KeyError, safetensors.SafetensorError) as error:
+        raise UsageError(f"Cannot read {path}. {one_line(error)}") from error
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    return arrays, header.get("__metadata__") or {}
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    return read_arrays_and_notes(path)[0]

@@ -1,8 +1,4 @@
-"""Files that need no array library: a command's output, JSON lines, secrets, and a folder that moves.
-
-Linux gives each open descriptor a path, which leads to the same folder whatever its name is by then. A run
-writes through that path. It works only inside this process, so users and other processes get its `location`.
-"""
+"""Where files go: a command's output, the user's secrets, and a run folder that is moved while in use."""
 
 import contextlib
 import os
@@ -19,9 +15,11 @@ _FORMATS = {".onnx", ".pt", ".pth", ".tflite", ".keras", ".pb", ".safetensors", 
 _FORMATS |= {".npz", ".npy", ".h5", ".hdf5", ".csv", ".parquet", ".json", ".jsonl", ".toml", ".py", ".md"}
 _FORMATS |= {".html", ".pdf", ".png", ".jpg", ".svg", ".gif", ".mp4", ".eps", ".jpeg", ".tif", ".xlsx"}
 _RUN_RECORDS = ("policy", "best", "checkpoints", "dataset.npz")
+_DESCRIPTORS = Path("/proc/self/fd")
+_FIRST_NAMES: dict[Path, Path] = {}
 
 
-def _check_format(file: Path, suffix: str, holds: str) -> None:
+def _check_name(file: Path, suffix: str, holds: str) -> None:
     if file.suffix.lower() in _FORMATS - {suffix}:
         raise UsageError(
             f"This command writes {holds}, and cannot write {file.suffix}. "
@@ -37,7 +35,7 @@ def check_output(file: Path, suffix: str, holds: str, overwrite: bool = True) ->
 
     `holds` says what the file will hold, and `suffix` is the usual one for that.
     """
-    _check_format(file, suffix, holds)
+    _check_name(file, suffix, holds)
     if file.is_dir():
         raise UsageError(f"{file} is a folder.")
     if file.exists() and not overwrite:
@@ -81,13 +79,13 @@ def get_or_create_secret(name: str, make: Callable[[], bytes]) -> Path:
     return path
 
 
-_DESCRIPTORS = Path("/proc/self/fd")
-_FIRST_NAMES: dict[Path, Path] = {}
-
-
 @contextlib.contextmanager
 def following_folder(folder: Path) -> Iterator[Path]:
-    """A path that stays with the folder for the length of a `with` block. Outside Linux, it is `folder`."""
+    """A path that stays with the folder for the length of a `with` block. Outside Linux, it is `folder`.
+
+    Linux gives each open descriptor a path, which leads to the same folder whatever its name is by then. That
+    path works only inside this process, so users and other processes get its `live_location`.
+    """
     if not (_DESCRIPTORS.is_dir() and folder.is_dir()):
         yield folder
         return

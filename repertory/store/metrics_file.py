@@ -14,6 +14,12 @@ from repertory.runtime import file_io
 
 NAME = "metrics.jsonl"
 COUNTS = ("env_steps", "updates", "seconds")
+_BLOCK_ROWS = 4096
+# Within a block, a series with more points than this is averaged down to this many.
+_POINTS_PER_BLOCK = 256
+# Each success rate, and a metric that every row on the same episodes has.
+SUCCESS_BESIDE = {"eval_success": "eval_return", "episode_success": "episode_return"}
+RATES = ("steps_per_second", "updates_per_second")
 
 
 def is_number(value: Any) -> bool:
@@ -27,14 +33,6 @@ def has_counts(row: Mapping[str, Any]) -> bool:
 
 def rows(out: Path) -> Iterator[file_io.Row]:
     return filter(has_counts, file_io.read_json_lines(out / NAME))
-
-
-_BLOCK_ROWS = 4096
-# Within a block, a series with more points than this is averaged down to this many.
-_POINTS_PER_BLOCK = 256
-# Each success rate, and a metric that every row on the same episodes has.
-SUCCESS_BESIDE = {"eval_success": "eval_return", "episode_success": "episode_return"}
-RATES = ("steps_per_second", "updates_per_second")
 
 
 class Series(NamedTuple):

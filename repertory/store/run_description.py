@@ -66,6 +66,11 @@ def exists(out: Path) -> bool:
     return (out / RunDescription.FILE).exists()
 
 
+def runs_in(folder: Path) -> list[Path]:
+    """The run folders directly in another one, such as a sweep's."""
+    return sorted(each.parent for each in folder.glob(f"*/{RunDescription.FILE}"))
+
+
 def read(out: Path) -> RunDescription:
     if not (out / RunDescription.FILE).is_file():
         raise UsageError(f"{out} is not a run folder: it has no {RunDescription.FILE}.")

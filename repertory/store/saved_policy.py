@@ -1,4 +1,4 @@
-"""Reads a `policy` folder, for `load_policy` too. That needs none of the training libraries."""
+"""Acts with a stored policy, for `load_policy` too. That needs none of the training libraries."""
 
 import copy
 import functools

@@ -39,7 +39,7 @@ from repertory.store.run_description import RunDescription
 from repertory.workflows import preflight, training
 
 
-def config_at_checkpoint(job: Job, saved: Checkpoint) -> Any:
+def _config_at_checkpoint(job: Job, saved: Checkpoint) -> Any:
     """The agent's config as it was at the checkpoint."""
     known = fields.hints(job.config)
     table = {name: value for name, value in saved.settings()["agent"].items() if name in known}
@@ -51,8 +51,8 @@ def _filled(edited: Mapping[str, Any], before: Mapping[str, Any], names: Collect
     return {**{name: value for name, value in before.items() if name in missing}, **edited}
 
 
-def settings_of_the_run(out: Path, saved: Checkpoint | None) -> dict[str, Any]:
-    """The run's `config.toml`. A run setting that is missing there stays as the checkpoint has it."""
+def _run_settings(out: Path, saved: Checkpoint | None) -> dict[str, Any]:
+    """The part of `settings_in_folder` that needs no agent, and so runs none of the folder's code."""
     stored = run_folder.settings(out)
     if saved is None:
         return stored
@@ -63,15 +63,12 @@ def settings_of_the_run(out: Path, saved: Checkpoint | None) -> dict[str, Any]:
 
 
 def settings_in_folder(out: Path, saved: Checkpoint | None, agent: Any) -> dict[str, Any]:
-    """The same, with the agent's missing settings too. This imports the agent."""
-    stored = settings_of_the_run(out, saved)
+    """The run's `config.toml`, with any missing setting as the checkpoint has it. This imports the agent."""
+    stored = _run_settings(out, saved)
     if saved is None:
         return stored
     config = agent_lookup.default_config(agent_lookup.find_agent(agent))
-    return {
-        **stored,
-        "agent": _filled(stored["agent"], saved.settings()["agent"], fields.hints(config)),
-    }
+    return {**stored, "agent": _filled(stored["agent"], saved.settings()["agent"], fields.hints(config))}
 
 
 def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -85,7 +82,7 @@ def changed_settings(before: Mapping[str, Any], job: Job) -> str:
     return ", ".join(f"{name} from {old[name]} to {new[name]}" for name in changed)
 
 
-def still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+def _still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
     """The stored settings, less those that belong to a launcher or a folder that the run no longer has."""
     # A run stores no key. A folder from someone else must not choose who may join.
     kept = {name: value for name, value in stored.items() if name != "key"}
@@ -136,7 +133,7 @@ def _check_changes(job: Job, experiment: Experiment, saved: Checkpoint) -> None:
         raise UsageError("init_from cannot change on a resume. It is for a new run.")
     if json.loads(json.dumps(job.env.describe_spaces())) != saved.manifest.spaces:
         raise UsageError(f"The environment's spaces are not those that {job.out} was trained on.")
-    before = config_at_checkpoint(job, saved)
+    before = _config_at_checkpoint(job, saved)
     changed = {
         name: value
         for name in fields.hints(before)
@@ -156,15 +153,11 @@ def _check_changes(job: Job, experiment: Experiment, saved: Checkpoint) -> None:
 
 
 def _mention_changed_defaults(job: Job, description: RunDescription) -> None:
-    """A run keeps only the settings that it has stored. One of format 1 began with other defaults for PPO."""
-    may_use_ppo = (
-        not agent_lookup.is_built_in(job.agent_name) and agent_lookup.module_of("ppo") in sys.modules
-    )
-    if (
-        description.has_old_ppo_defaults
-        and may_use_ppo
-        and not {"length", "learning_rate"} <= set(fields.hints(job.config))
-    ):
+    """A run keeps only the settings that it has stored, so a user's factory may now get other defaults."""
+    is_users_own = not agent_lookup.is_built_in(job.agent_name)
+    may_use_ppo = is_users_own and agent_lookup.module_of("ppo") in sys.modules
+    has_stored_them = {"length", "learning_rate"} <= set(fields.hints(job.config))
+    if description.has_old_ppo_defaults and may_use_ppo and not has_stored_them:
         say(
             "PPO's defaults have changed since this run began, and its factory builds settings that the run "
             "has not stored. For the earlier defaults, give it ppo.Config(length=128, learning_rate=1e-3)."
@@ -190,7 +183,7 @@ def _result_if_finished(job: Job, experiment: Experiment, saved: Checkpoint | No
         say("The changed settings are not stored, since nothing is left to run.")
     say(f"{job.out} has already finished. {hint} to go on.")
     # The policy is that of the stored settings, whatever changes were asked for.
-    if (config := config_at_checkpoint(job, saved)) != job.config:
+    if (config := _config_at_checkpoint(job, saved)) != job.config:
         job = dataclasses.replace(job, config=config)
         experiment = job.experiment()
     return policy_writer.ensure_policy(job, experiment, saved.folder, result)
@@ -208,7 +201,7 @@ def resume(
         given = settings_file.as_layer(config)
         asked = {**given[0], **flags}
         saved = run_folder.latest_checkpoint(out)
-        stored = still_valid(out, settings_of_the_run(out, saved), asked)
+        stored = _still_valid(out, _run_settings(out, saved), asked)
         needed = [
             *([] if agent else named_code.in_agent(description)),
             *([] if env else named_code.in_env(description)),
@@ -218,20 +211,17 @@ def resume(
         trust.admit(out, description, needed, is_trusted)
         agent, env = _agent_and_env(out, description, agent, env)
         in_file = settings_in_folder(out, saved, agent)
-        stored = still_valid(out, in_file, asked)
+        stored = _still_valid(out, in_file, asked)
         layers = [(stored, f"{out / 'config.toml'}: "), given, (flags, "")]
         spaces = saved.manifest.spaces if saved else None
-        env_changes = curriculum_file.read(out).text
+        env_changes = curriculum_file.read(out).changes
         prepare = functools.partial(
             preflight.prepare, saved_spaces=spaces, has_curriculum=caller.has_curriculum or bool(env_changes)
         )
         prepared = prepare(agent, env, out, layers, say)
         actors_changed = prepared.job.run.actors != stored.get("actors")
-        if (
-            isinstance(prepared.experiment.plan.source, Queue)
-            and actors_changed
-            and "envs_per_actor" not in asked
-        ):
+        is_on_policy = isinstance(prepared.experiment.plan.source, Queue)
+        if is_on_policy and actors_changed and "envs_per_actor" not in asked:
             stored.pop("envs_per_actor", None)  # It was each actor's share of a round.
             prepared = prepare(agent, env, out, layers, lambda notice: None)
         _mention_changed_defaults(prepared.job, description)

@@ -1,4 +1,4 @@
-"""Compares a new agent's policy with a source's examples, and fits it to them by gradient descent."""
+"""Gathers examples of a source's actions, compares a new policy with them, and fits it to them."""
 
 import copy
 import functools
@@ -28,7 +28,13 @@ from repertory.workflows.init_from import copying
 from repertory.workflows.init_from.source_run import SourceRun
 
 STREAMS = 8
+_UPDATES, _LEARNING_RATE = 1_000, 2e-3
+_BATCH, _BATCH_OF_IMAGES, _SEQUENCE = 256, 64, 32
+# Q-values are fitted as logits at this temperature, so that they stay small beside the values to be learned.
+_TEMPERATURE = 0.1
+
 Act = Callable[[Tree, np.ndarray], np.ndarray]
+Networks = dict[str, nets.Variables]
 
 
 class Examples(NamedTuple):
@@ -111,14 +117,6 @@ class Teacher:
         blanks = policy.observations.empty(0)
         fields = [each.astype(blank.dtype) for each, blank in zip(jax.tree.leaves(obs), blanks, strict=True)]
         return self._actions.encode(policy.actions.decode(policy.act(fields, first)))
-
-
-_UPDATES, _LEARNING_RATE = 1_000, 2e-3
-_BATCH, _BATCH_OF_IMAGES, _SEQUENCE = 256, 64, 32
-# Q-values are fitted as logits at this temperature, so that they stay small beside the values to be learned.
-_TEMPERATURE = 0.1
-
-Networks = dict[str, nets.Variables]
 
 
 class Agreement(NamedTuple):

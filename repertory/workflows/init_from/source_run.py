@@ -1,4 +1,4 @@
-"""The run that a new one starts from: its files, the settings to take over, and examples of its actions."""
+"""The run that a new one starts from: its arrays, and the settings to take over from it."""
 
 import contextlib
 import dataclasses
@@ -25,6 +25,13 @@ from repertory.store.saved_policy import SavedPolicy
 # The stored name of a network's array has the network's name, and then the array's path in its Variables.
 _IN_POLICY = re.compile(r".*?\['([^']+)'\](\.(?:params|state)\b.*)")
 _IN_CHECKPOINT = re.compile(r".*?\.nets\['([^']+)'\](\.(?:params|state)\b.*)")
+# These change what a network computes, and may leave its shapes as they are.
+CHANGE_MEANING = ("activation", "prior_scale", "reward_scale", "rescale")
+# A new run takes these settings from its source, whether or not they change any shape.
+_ALWAYS = {*CHANGE_MEANING, "normalise_observations", "normalise_returns"}
+_ALWAYS |= {
+    field.name for kind in (common.NetworkConfig, common.MemoryConfig) for field in dataclasses.fields(kind)
+}
 
 Arrays = dict[str, np.ndarray]
 
@@ -114,14 +121,6 @@ class SourceRun:
         return whole
 
 
-# These change what a network computes, and may leave its shapes as they are.
-CHANGE_MEANING = ("activation", "prior_scale", "reward_scale", "rescale")
-_ALWAYS = {*CHANGE_MEANING, "normalise_observations", "normalise_returns"}
-_ALWAYS |= {
-    field.name for kind in (common.NetworkConfig, common.MemoryConfig) for field in dataclasses.fields(kind)
-}
-
-
 def differing_settings(config: Any, source: SourceRun) -> Iterator[tuple[str, Any]]:
     """The source's settings that this agent has too, can accept, and has another value for."""
     for name, value in source.greedy.description.config.items():
@@ -152,10 +151,8 @@ def _network_settings(factory: user_code.Factory, config: Any, source: SourceRun
     config = dataclasses.replace(config, **adopted)
     if theirs and (shapes := _network_shapes(factory, task, config)):
         for name, value in theirs.items():
-            if _network_shapes(factory, task, dataclasses.replace(config, **{name: value})) not in (
-                None,
-                shapes,
-            ):
+            changed = _network_shapes(factory, task, dataclasses.replace(config, **{name: value}))
+            if changed not in (None, shapes):
                 adopted[name] = value
     return adopted
 

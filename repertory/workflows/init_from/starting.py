@@ -27,7 +27,6 @@ from repertory.store import checkpoint, run_folder
 from repertory.store.checkpoint import StartPoint
 from repertory.workflows import scoring
 from repertory.workflows.init_from import copying, fitting, source_run
-from repertory.workflows.init_from.fitting import Student
 from repertory.workflows.init_from.source_run import SourceRun
 from repertory.workflows.preflight import Prepared
 
@@ -52,9 +51,8 @@ def _check_spaces(job: Job, source: SourceRun) -> None:
 
 def _why_no_networks(job: Job, source: SourceRun) -> str | None:
     theirs = source.greedy.env
-    if changed := dict(source_run.differing_settings(job.config, source)).keys() & set(
-        source_run.CHANGE_MEANING
-    ):
+    differing = dict(source_run.differing_settings(job.config, source))
+    if changed := differing.keys() & source_run.CHANGE_MEANING:
         return f"agent.{min(changed)} differs"
     if theirs.rules_in_effect.scale_images != job.env.rules_in_effect.scale_images:
         return "scale_images differs"
@@ -89,7 +87,7 @@ def _copied(state: Tree, job: Job, source: SourceRun) -> Tree:
 
 def _acting_as_source(state: Tree, job: Job, experiment: Experiment, source: SourceRun, streams: Any) -> Tree:
     """Equal names and shapes do not make equal policies, so the two are always compared by their actions."""
-    student, teacher = Student(experiment), fitting.Teacher(source, job.env.actions, job.run.seed)
+    student, teacher = fitting.Student(experiment), fitting.Teacher(source, job.env.actions, job.run.seed)
     step_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(experiment.task.observation))
     steps = min(_STEPS_PER_ROUND, int(_MOST_BYTES / _ROUNDS / step_bytes))
     compared = teacher.label(streams, min(steps, _COMPARED_STEPS))

@@ -1,8 +1,8 @@
 """A report's curves: as SVG charts on a web page, and as a figure for a paper.
 
-matplotlib chooses the ticks, formats their labels and maps data to coordinates. It does not draw, because
-every run ends by writing a report: importing matplotlib's Figure and drawing 18 charts adds 0.85 s, against
-0.15 s for the ticker alone. matplotlib is imported only when a chart is made.
+matplotlib draws the figure. For the page it only chooses the ticks, formats their labels and maps data to
+coordinates, because every run ends by writing one: importing matplotlib's Figure and drawing 18 charts adds
+0.85 s, against 0.15 s for the ticker alone. matplotlib is imported only when a chart is made.
 """
 
 import contextlib
@@ -19,7 +19,6 @@ import jinja2
 import numpy as np
 
 from repertory.runtime.console import say
-from repertory.workflows.report import charts
 from repertory.workflows.report.run_groups import (
     COUNT_NAMES,
     RETURNS,
@@ -30,8 +29,26 @@ from repertory.workflows.report.run_groups import (
     titles,
 )
 
-# The edges of the plotting area, in the SVG's coordinates.
+# The edges of a chart's plotting area on the page, in the SVG's coordinates.
 LEFT, RIGHT, TOP, BOTTOM = 56, 428, 10, 200
+_COUNTS = ("env_steps", "updates", "seconds", "episodes", "epoch", "eval_env_steps", "eval_updates")
+_RATES = {"steps_per_second": "Steps a second", "updates_per_second": "Updates a second"}
+# The figure's style.
+_STYLE = {
+    # Users' names are neither mathematics nor TeX, and they stay text that can be searched and edited.
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.formatter.use_mathtext": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+# Okabe and Ito's colours, which people with colour blindness can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8a8a2e")
+_DASHES = ("-", "--", ":", "-.")
+_PANEL_INCHES, _LINE_INCHES, _CHARACTERS_PER_PANEL = (4.2, 2.9), 0.19, 56
 
 
 def import_matplotlib() -> None:
@@ -102,21 +119,52 @@ def chart(title: str, x_label: str, curves: Mapping[int, Curve]) -> dict[str, An
     }
 
 
-_STYLE = {
-    # Users' names are neither mathematics nor TeX, and they stay text that can be searched and edited.
-    "text.parse_math": False,
-    "text.usetex": False,
-    "svg.fonttype": "none",
-    "pdf.fonttype": 42,
-    "font.size": 9,
-    "axes.formatter.use_mathtext": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
-# Okabe and Ito's colours, which people with colour blindness can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8a8a2e")
-_DASHES = ("-", "--", ":", "-.")
-_PANEL_INCHES, _LINE_INCHES, _CHARACTERS_PER_PANEL = (4.2, 2.9), 0.19, 56
+def _charts(groups: Sequence[Group], names: dict[str, str], counts: Sequence[str | None]) -> Iterator[Any]:
+    for name, title in names.items():
+        for x in counts:
+            curves = {colour: curve for colour, group in enumerate(groups) if (curve := group.curve(name, x))}
+            if curves:
+                units = {COUNT_NAMES[group.count(x)] for group in groups}
+                yield chart(title, ", or ".join(sorted(units)), curves)
+
+
+def _number(value: Any) -> str:
+    if not isinstance(value, int | float):
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def render_page(runs: Sequence[Run], groups: Sequence[Group], chosen: dict[str, str], x: str | None) -> bytes:
+    """`chosen` has the title of each metric that the user has asked for. Those come first."""
+    learning = {**chosen, **titles(groups)}
+    for group in groups:
+        group.choose_score(chosen or {name: learning[name] for name in RETURNS})
+    names = sorted({name for run in runs for name in run.series} - {*learning, *_RATES, *_COUNTS})
+    infos = {name: name for name in names if name.startswith(("info/", "eval_info/"))}
+    losses = {name: name for name in names if name.endswith("loss") and name not in infos}
+    others = {name: name for name in names if name not in infos | losses and not name.startswith("time/")}
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = _number
+    environment.filters["entry"] = lambda values, name: str(values.get(name, ""))
+    page = environment.get_template("report.html.jinja").render(
+        groups=groups,
+        runs=runs,
+        box={"LEFT": LEFT, "RIGHT": RIGHT, "TOP": TOP, "BOTTOM": BOTTOM},
+        sections={
+            "Learning": list(_charts(groups, learning, [x] if x else [None, "seconds"])),
+            "From the episodes' last info": list(_charts(groups, infos, [x])),
+            "Losses": list(_charts(groups, losses, [x])),
+            "Throughput": list(_charts(groups, _RATES, ["seconds"])),
+        },
+        others=list(_charts(groups, others, [x])),
+        setting_names=list(dict.fromkeys(name for run in runs for name in run.settings)),
+    )
+    return page.encode(errors="backslashreplace")
 
 
 def _printable(text: str, width: int) -> str:
@@ -167,10 +215,8 @@ def _draw(groups: Sequence[Group], titles: dict[str, str], x: str | None) -> Any
     }
     panels = [(env, name) for env in dict.fromkeys(group.env for group in groups) for name in titles]
     columns = min(len(panels), len(titles) if len(titles) in (2, 3) else 3)
-    rows, labels = (
-        -(-len(panels) // columns),
-        {name: _printable(name, _CHARACTERS_PER_PANEL * columns) for name in names},
-    )
+    rows = -(-len(panels) // columns)
+    labels = {name: _printable(name, _CHARACTERS_PER_PANEL * columns) for name in names}
     legend_inches = _LINE_INCHES * (2 + sum(label.count("\n") + 1 for label in labels.values()))
     figure = Figure(
         (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows + legend_inches), layout="constrained"
@@ -190,9 +236,8 @@ def _draw(groups: Sequence[Group], titles: dict[str, str], x: str | None) -> Any
     )
     legend.get_title().set(fontsize=8, color="0.35")
     for text, name in zip(legend.get_texts(), lines, strict=True):
-        text.set_text(
-            labels[name]
-        )  # Given to `legend`, a name that starts with an underscore may be dropped.
+        # Given to `legend`, a name that starts with an underscore may be dropped.
+        text.set_text(labels[name])
     return figure
 
 
@@ -208,55 +253,3 @@ def render_figure(groups: Sequence[Group], titles: dict[str, str], x: str | None
     if suffix != ".svg" and any("missing from" in str(each.message) for each in caught):
         say("The font lacks some characters of the names. Set font.family in a matplotlibrc, or write .svg.")
     return data.getvalue()
-
-
-_COUNTS = ("env_steps", "updates", "seconds", "episodes", "epoch", "eval_env_steps", "eval_updates")
-_RATES = {"steps_per_second": "Steps a second", "updates_per_second": "Updates a second"}
-
-
-def _charts(groups: Sequence[Group], names: dict[str, str], counts: Sequence[str | None]) -> Iterator[Any]:
-    for name, title in names.items():
-        for x in counts:
-            curves = {colour: curve for colour, group in enumerate(groups) if (curve := group.curve(name, x))}
-            if curves:
-                units = {COUNT_NAMES[group.count(x)] for group in groups}
-                yield chart(title, ", or ".join(sorted(units)), curves)
-
-
-def _number(value: Any) -> str:
-    if not isinstance(value, int | float):
-        return ""
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-
-def render_page(runs: Sequence[Run], groups: Sequence[Group], chosen: dict[str, str], x: str | None) -> bytes:
-    """`chosen` has the title of each metric that the user has asked for. Those come first."""
-    learning = {**chosen, **titles(groups)}
-    for group in groups:
-        group.choose_score(chosen or {name: learning[name] for name in RETURNS})
-    names = sorted({name for run in runs for name in run.series} - {*learning, *_RATES, *_COUNTS})
-    infos = {name: name for name in names if name.startswith(("info/", "eval_info/"))}
-    losses = {name: name for name in names if name.endswith("loss") and name not in infos}
-    others = {name: name for name in names if name not in infos | losses and not name.startswith("time/")}
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["number"] = _number
-    environment.filters["entry"] = lambda values, name: str(values.get(name, ""))
-    page = environment.get_template("report.html.jinja").render(
-        groups=groups,
-        runs=runs,
-        box=charts,
-        sections={
-            "Learning": list(_charts(groups, learning, [x] if x else [None, "seconds"])),
-            "From the episodes' last info": list(_charts(groups, infos, [x])),
-            "Losses": list(_charts(groups, losses, [x])),
-            "Throughput": list(_charts(groups, _RATES, ["seconds"])),
-        },
-        others=list(_charts(groups, others, [x])),
-        setting_names=list(dict.fromkeys(name for run in runs for name in run.settings)),
-    )
-    return page.encode(errors="backslashreplace")

@@ -24,6 +24,22 @@ from repertory.store.metrics_file import SUCCESS_BESIDE
 from repertory.store.result import read_result
 
 _BOOTSTRAP_RESAMPLES, _CURVE_POINTS = 2000, 120
+# Runs that differ only in these settings count as seeds of one experiment.
+_NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
+_NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
+# What a run from an earlier release had in effect for the settings that it has not stored.
+_NOT_STORED: dict[str, Any] = {**dict.fromkeys(EnvRules._fields, False), "wrapper": []}
+_NOT_STORED |= dict.fromkeys(["init_from", "add_normaliser", "eval_env", "eval_env_kwargs"], "none")
+_NOT_STORED |= GameSettings()._asdict()
+_SHAPE_THE_ENV = ("env_kwargs", "wrapper", "eval_env", "eval_env_kwargs")
+_PATHS = ("dataset", "init_from", "eval_env")
+RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
+SUCCESS_RATES = {"eval_success": "Evaluation success rate", "episode_success": "Training success rate"}
+_AGAINST = {
+    "eval_return": "Return against a random opponent",
+    "eval_return/earlier_versions": "Return against earlier versions",
+}
+COUNT_NAMES = {"env_steps": "environment steps", "updates": "updates", "seconds": "seconds"}
 
 
 class Curve(NamedTuple):
@@ -68,24 +84,6 @@ def combined(curves: Sequence[Curve], whole_range: bool = False) -> Curve:
     x = np.linspace(start, end, _CURVE_POINTS) if start < end else np.array([(start + end) / 2])
     values = np.transpose([np.interp(x, curve.x, curve.y) for curve in curves])
     return Curve(x, interquartile_mean(values), *interval(values))
-
-
-# Runs that differ only in these settings count as seeds of one experiment.
-_NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
-_NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
-# What a run from an earlier release had in effect for the settings that it has not stored.
-_NOT_STORED: dict[str, Any] = {**dict.fromkeys(EnvRules._fields, False), "wrapper": []}
-_NOT_STORED |= dict.fromkeys(["init_from", "add_normaliser", "eval_env", "eval_env_kwargs"], "none")
-_NOT_STORED |= GameSettings()._asdict()
-_SHAPE_THE_ENV = ("env_kwargs", "wrapper", "eval_env", "eval_env_kwargs")
-_PATHS = ("dataset", "init_from", "eval_env")
-RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
-SUCCESS_RATES = {"eval_success": "Evaluation success rate", "episode_success": "Training success rate"}
-_AGAINST = {
-    "eval_return": "Return against a random opponent",
-    "eval_return/earlier_versions": "Return against earlier versions",
-}
-COUNT_NAMES = {"env_steps": "environment steps", "updates": "updates", "seconds": "seconds"}
 
 
 def flat_settings(out: Path) -> dict[str, Any]:
@@ -267,10 +265,7 @@ def group(runs: Sequence[Run]) -> list[Group]:
 
 def folders_in(folders: Sequence[Path]) -> list[Path]:
     """Each run folder itself, and the run folders directly in any other one, such as a sweep's."""
-    inside = {
-        out: [out] if (out / "run.json").is_file() else sorted(each.parent for each in out.glob("*/run.json"))
-        for out in folders
-    }
+    inside = {out: [out] if run_description.exists(out) else run_description.runs_in(out) for out in folders}
     found = {run.resolve(): run for runs in inside.values() for run in runs}
     for out in folders if found else ():  # A pattern such as `runs/*` often matches other things too.
         if not inside[out]:

@@ -17,6 +17,9 @@ from repertory.workflows.report import charts, run_groups
 from repertory.workflows.report.run_groups import COUNT_NAMES, RETURNS, Group
 
 _HEADER = ("group", "env", "metric", *COUNTS, "interquartile_mean", "low", "high", "seeds")
+_FIGURES = (".svg", ".pdf", ".png")
+_TITLES = {"validation_loss": "Validation loss"}
+_TITLES |= {"eval_length": "Evaluation episode length", "episode_length": "Training episode length"}
 
 
 def rows(path: Path) -> list[dict[str, Any]]:
@@ -56,11 +59,6 @@ def as_csv(groups: Sequence[Group], names: Sequence[str], x: str | None) -> byte
         [_HEADER, *(row for name in names for group in groups for row in _points(group, name, x))]
     )
     return text.getvalue().encode(errors="backslashreplace")
-
-
-_FIGURES = (".svg", ".pdf", ".png")
-_TITLES = {"validation_loss": "Validation loss"}
-_TITLES |= {"eval_length": "Evaluation episode length", "episode_length": "Training episode length"}
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -30,6 +30,11 @@ from repertory.workflows import resuming
 
 MOST_RUNS = 10_000
 _LONGEST_VALUE = 32
+# A sweep that goes on may change these settings, as `resume` may. The others say what the experiment is.
+_MAY_CHANGE = {"steps", "eval_every", "stop_at_return", "stall_timeout", "max_restarts", "profile", "debug"}
+_MAY_CHANGE |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
+_MAY_CHANGE |= {"launcher", "inference", "actors", "envs_per_actor", "devices"}
+_MAY_CHANGE |= {name for launcher in LAUNCHERS.values() for name in launcher.own_settings}
 
 
 class Point(NamedTuple):
@@ -116,13 +121,6 @@ def points(vary: Any, seeds: int, flags: Iterable[str], convert: Callable[[str, 
         )
         for each in itertools.product(*labelled)
     ]
-
-
-# A sweep that goes on may change these settings, as `resume` may. The others say what the experiment is.
-_MAY_CHANGE = {"steps", "eval_every", "stop_at_return", "stall_timeout", "max_restarts", "profile", "debug"}
-_MAY_CHANGE |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
-_MAY_CHANGE |= {"launcher", "inference", "actors", "envs_per_actor", "devices"}
-_MAY_CHANGE |= {name for launcher in LAUNCHERS.values() for name in launcher.own_settings}
 
 
 class Batch(NamedTuple):
@@ -224,10 +222,3 @@ def why_seeds_differ(job: Job) -> str | None:
         if callable(make_env.source) and not isinstance(make_env.source, LibraryFactory):
             make_env.source(**make_env.kwargs)
         return None if generators() == before else "a factory draws from Python's or NumPy's random numbers"
-
-
-def split(batch: Batch, together: bool) -> list[Batch]:
-    """One batch for all seeds, or one for each."""
-    if together:
-        return [batch] if batch.folders else []
-    return [batch._replace(folders={seed: folder}) for seed, folder in batch.folders.items()]

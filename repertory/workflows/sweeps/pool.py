@@ -31,6 +31,8 @@ from repertory.workflows.sweeps import worker_main
 from repertory.workflows.sweeps.batches import Batch
 
 _SUMMED, _AVERAGED = ("env_steps", "updates"), ("episode_return", "eval_return", "validation_loss")
+# A worker's own watchdog acts on a stall first, if it can, since it can save the run.
+_STALL_MARGIN_SECONDS = 5.0
 
 
 class SweepProgress:
@@ -60,10 +62,6 @@ class SweepProgress:
         self._ended["updates"] += plan.steps if plan.offline else last.get("updates", 0)
 
 
-# A worker's own watchdog acts on a stall first, if it can, since it can save the run.
-_STALL_MARGIN_SECONDS = 5.0
-
-
 class Hooks(NamedTuple):
     """Lets a study follow its trials, by their folders. A run stops if `on_row` returns True."""
 
@@ -87,6 +85,12 @@ class Outcome:
     @property
     def is_stopping(self) -> bool:
         return bool(self.signals.received or self.error)
+
+    def raise_if_stopped(self) -> None:
+        if self.signals.received:
+            raise self.signals.exception()
+        if self.error:
+            raise self.error
 
 
 class _Work(NamedTuple):

@@ -21,10 +21,15 @@ from repertory.job import agent_lookup
 from repertory.runtime import file_io, files, seeds, user_code
 from repertory.runtime.user_code import as_usage_error
 from repertory.settings import fields
+from repertory.store import run_description
 from repertory.workflows.sweeps import batches
 
 _NUMBER = r"\s*([-+]?[\d.]+(?:e[-+]?\d+)?)\s*"
 _RANGE = re.compile(rf"{_NUMBER}:{_NUMBER}(?::\s*(.*?)\s*)?", re.IGNORECASE)
+FILE_NAME, STUDY_NAME = "study.log", "repertory"
+_CREATE_STUDY = b'{"op_code":0,'
+# The first trials are drawn at random, and are not pruned. Nor is any trial in the first part of its run.
+_RANDOM_TRIALS, _UNPRUNED_TRIALS, _UNPRUNED_SHARE = 5, 3, 1 / 3
 
 
 class Dimension(NamedTuple):
@@ -91,12 +96,6 @@ def parse_search_space(
     return {name: _dimension(name, values, functools.partial(convert, name)) for name, values in axes.items()}
 
 
-FILE_NAME, STUDY_NAME = "study.log", "repertory"
-_CREATE_STUDY = b'{"op_code":0,'
-# The first trials are drawn at random, and are not pruned. Nor is any trial in the first part of its run.
-_RANDOM_TRIALS, _UNPRUNED_TRIALS, _UNPRUNED_SHARE = 5, 3, 1 / 3
-
-
 class _NoLock:
     """The folder's own lock keeps other studies out. Optuna's would outlive a process that is killed."""
 
@@ -150,7 +149,7 @@ class Study:
             raise UsageError(
                 f"{out / FILE_NAME} is a link, through which the study would write to another file."
             )
-        if not file.exists() and any(out.glob("*/run.json")):
+        if not file.exists() and run_description.runs_in(out):
             raise UsageError(f"{out} has runs, and no {FILE_NAME}. Choose another --out.")
         with as_usage_error(f"Cannot open the study {out / FILE_NAME}"), _quietly():
             _drop_torn_line(file)

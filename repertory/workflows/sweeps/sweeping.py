@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +18,7 @@ from repertory.launch.supervision.signals import StopSignals
 from repertory.runtime import files
 from repertory.runtime.console import say
 from repertory.settings import fields, settings_file
-from repertory.store import run_folder
+from repertory.store import run_description, run_folder
 from repertory.store.callback import Callback, Caller
 from repertory.store.result import Result, RunFailed, read_result
 from repertory.workflows import preflight, resuming, training
@@ -27,8 +27,6 @@ from repertory.workflows.preflight import Prepared
 from repertory.workflows.sweeps import batches, pool
 from repertory.workflows.sweeps.batches import Batch
 
-_Count = Annotated[int, pydantic.Field(ge=1, le=batches.MOST_RUNS)]
-
 
 def convert(factory: Any, layers: resolve.Layers, name: str, value: Any) -> Any:
     """Checks one setting's value on top of the layers, and returns it in its type."""
@@ -36,45 +34,69 @@ def convert(factory: Any, layers: resolve.Layers, name: str, value: Any) -> Any:
     return getattr(own, name.removeprefix("agent.")) if name.startswith("agent.") else getattr(run, name)
 
 
-def preparer(
-    agent: Any, env: Any, layers: resolve.Layers, arrays: Any, caller: Caller
-) -> Callable[[Mapping[str, Any]], Prepared]:
-    """A function that checks the run with some more settings, for any seed. It says each notice only once."""
-    say_once = functools.cache(say)
+def checked_count(name: str, value: Any) -> int:
+    """A number of seeds, trials or jobs."""
+    return fields.convert(name, Annotated[int, pydantic.Field(ge=1, le=batches.MOST_RUNS)], value)
 
-    def prepare(values: Mapping[str, Any]) -> Prepared:
-        own = source_run.with_source_settings(agent, [*layers, (values, "")], say_once)
+
+class Request:
+    """What all the runs of a sweep or a study have in common.
+
+    Attributes:
+        flags: the settings that were given as keywords.
+        arrays: a dataset that is in no file yet.
+        layers: the settings file, and then `flags`.
+        seed: the first run's.
+        convert: checks one setting's value, and returns it in its type.
+    """
+
+    def __init__(
+        self, agent: Any, env: Any, config: Any, callback: Callback, flags: Mapping[str, Any]
+    ) -> None:
+        self._agent, self._env, self._has_curriculum = agent, env, Caller(0, callback).has_curriculum
+        self.flags, self.arrays = training.split_dataset(flags)
+        self.factory = agent_lookup.find_agent(agent)
+        self.layers = [settings_file.as_layer(config), (self.flags, "")]
+        self.seed = resolve.apply_settings(self.factory, None, self.layers)[0].seed
+        self.convert = functools.partial(convert, self.factory, self.layers)
+        self._say_once = functools.cache(say)
+
+    def prepare(self, values: Mapping[str, Any]) -> Prepared:
+        """Checks the run that has these settings too, for any seed."""
+        agent, say_once = self._agent, self._say_once
+        layers = source_run.with_source_settings(agent, [*self.layers, (values, "")], say_once)
         prepared = preflight.prepare(
-            agent, env, Path(), own, say_once, arrays, has_curriculum=caller.has_curriculum
+            agent, self._env, Path(), layers, say_once, self.arrays, has_curriculum=self._has_curriculum
         )
         training.check_launch(prepared.job)
         return prepared._replace(sampler=None)
 
-    return prepare
+    def choose_folder(self, out: Any, jobs: int, runnable: Sequence[Job]) -> Path:
+        """The folder for all the runs, of which `jobs` go at once."""
+        if not (processes := LAUNCHERS["processes"]).is_installed():
+            raise UsageError(f"Each run gets a process of its own, which {processes.requirement}.")
+        if jobs > 1 and any(job.run.port for job in runnable):
+            raise UsageError("Runs that go at once cannot share a port. Leave out --port, or --jobs.")
+        out = run_folder.choose(out, self._agent, self._env)
+        if run_description.exists(out):
+            raise UsageError(
+                f"{out} holds a run, and this needs a folder for all of its runs. Choose another --out."
+            )
+        return out
 
 
-def choose_folder(out: Any, agent: Any, env: Any, jobs: int, runnable: Sequence[Job]) -> Path:
-    """The folder for all the runs, of which `jobs` go at once."""
-    if not (processes := LAUNCHERS["processes"]).is_installed():
-        raise UsageError(f"Each run gets a process of its own, which {processes.requirement}.")
-    if jobs > 1 and any(job.run.port for job in runnable):
-        raise UsageError("Runs that go at once cannot share a port. Leave out --port, or --jobs.")
-    out = run_folder.choose(out, agent, env)
-    if (out / "run.json").exists():
-        raise UsageError(
-            f"{out} holds a run, and this needs a folder for all of its runs. Choose another --out."
-        )
-    return out
+def say_start(news: str, out: Path, is_new_folder: bool) -> None:
+    say(news)
+    if is_new_folder:
+        say(f"To go on after a stop, run it again with --out {shlex.quote(str(out))}")
 
 
-def _prepare(
-    prepare: Callable[[Mapping[str, Any]], Prepared], points: Sequence[batches.Point]
-) -> list[Prepared | UsageError]:
+def _prepare(request: Request, points: Sequence[batches.Point]) -> list[Prepared | UsageError]:
     """Checks the job of each point, once for all seeds. If none can run, that is the whole sweep's error."""
     found = list[Prepared | UsageError]()
     for point in points:
         try:
-            found.append(prepare(point.values))
+            found.append(request.prepare(point.values))
         except UsageError as error:
             found.append(error)
     if all(isinstance(each, UsageError) for each in found):
@@ -92,11 +114,11 @@ def _left_to_run(batch: Batch, plan: Plan, arrays_digest: str | None) -> list[Ba
         )
     batch.serialise()
     left = {seed: job.out for seed, job in jobs.items() if not resuming.finished_result(job, plan)}
-    together = batch.job.run.launcher == "compiled" and len(left) > 1
-    if together and (why := batches.why_seeds_differ(batch.job)):
+    if batch.job.run.launcher == "compiled" and len(left) > 1:
+        if not (why := batches.why_seeds_differ(batch.job)):
+            return [batch._replace(folders=left)]
         say(f"The seeds cannot share one compiled program, since {why}.")
-        together = False
-    return batches.split(batch._replace(folders=left), together)
+    return [batch._replace(folders={seed: folder}) for seed, folder in left.items()]
 
 
 def sweep(
@@ -111,22 +133,20 @@ def sweep(
     flags: Mapping[str, Any],
 ) -> list[Result]:
     """Runs `repertory.sweep`, whose docstring gives the arguments."""
-    caller = Caller(0, callback)
-    seeds, jobs = fields.convert("seeds", _Count, seeds), fields.convert("jobs", _Count, jobs)
-    (flags, arrays), factory = training.split_dataset(flags), agent_lookup.find_agent(agent)
-    layers = [settings_file.as_layer(config), (flags, "")]
-
-    first_seed = resolve.apply_settings(factory, None, layers)[0].seed
-    points = batches.points(vary, seeds, flags, functools.partial(convert, factory, layers))
-    prepared = _prepare(preparer(agent, env, layers, arrays, caller), points)
+    seeds, jobs = checked_count("seeds", seeds), checked_count("jobs", jobs)
+    request = Request(agent, env, config, callback, flags)
+    points, arrays = batches.points(vary, seeds, request.flags, request.convert), request.arrays
+    prepared = _prepare(request, points)
     runnable = [each.job for each in prepared if isinstance(each, Prepared)]
-    is_new_folder, out = out is None, choose_folder(out, agent, env, jobs, runnable)
+    is_new_folder, out = out is None, request.choose_folder(out, jobs, runnable)
     with run_folder.locked(out):
-        has_earlier_runs = any(out.glob("*/run.json"))
+        has_earlier_runs = run_description.runs_in(out)
         arrays_digest = batches.dataset_digest(arrays) if arrays is not None and has_earlier_runs else None
         everything, left, plans, failures = list[Path](), list[Batch](), dict[Path, Plan](), dict[Path, str]()
         for point, each in zip(points, prepared, strict=True):
-            folders = {seed: out / point.folder_name(seed) for seed in range(first_seed, first_seed + seeds)}
+            folders = {
+                seed: out / point.folder_name(seed) for seed in range(request.seed, request.seed + seeds)
+            }
             everything += folders.values()
             if isinstance(each, UsageError):
                 say(f"{point.label}: cannot run. {each}")
@@ -137,9 +157,7 @@ def sweep(
                 plans.update(dict.fromkeys(batch.folders.values(), each.experiment.plan))
         done = len(everything) - len(plans) - len(failures)
         count = f"{len(everything):,} run{'s' * (len(everything) > 1)}" + f", {done:,} finished" * bool(done)
-        say(f"Sweeping {runnable[0].title} into {out}: {count}")
-        if is_new_folder:
-            say(f"To go on after a stop, run it again with --out {shlex.quote(str(out))}")
+        say_start(f"Sweeping {runnable[0].title} into {out}: {count}", out, is_new_folder)
         return _work_through(left, plans, jobs, callback, out, everything, failures)
 
 
@@ -152,24 +170,21 @@ def _work_through(
     folders: Sequence[Path],
     failures: dict[Path, str],
 ) -> list[Result]:
-    error = None
     with StopSignals() as signals, files.following_folder(out) as followed:
+        outcome = pool.Outcome(signals)
         if left:
             whole = dataclasses.replace(
                 next(iter(plans.values())), steps=sum(each.steps for each in plans.values())
             )
             with_plans = ((each.under(followed), plans[each.folders[min(each.folders)]]) for each in left)
             outcome = pool.work_through(with_plans, min(jobs, len(left)), whole, callback, signals)
-            failures, error = {**failures, **outcome.failures}, outcome.error
         out = files.live_location(followed)
         folders = [out / each.name for each in folders]
-        if begun := [each for each in folders if (each / "run.json").exists()]:
+        if begun := list(filter(run_description.exists, folders)):
             training.write_report(begun, out / "report.html")
             say(f"The report is {out / 'report.html'}")
-    if signals.received:
-        raise signals.exception()
-    if error:
-        raise error
+    outcome.raise_if_stopped()
+    failures = failures | outcome.failures
     results = [result for each in folders if (result := read_result(each))]
     if failures:
         first, why = next(iter(failures.items()))

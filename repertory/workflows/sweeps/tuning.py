@@ -1,28 +1,26 @@
 """`repertory tune`: an Optuna study whose trials are ordinary runs, each in a process of its own."""
 
 import dataclasses
-import functools
 import importlib.util
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import pydantic
 import tomlkit
 
 from repertory.core.errors import UsageError
 from repertory.data.plan import Plan
-from repertory.job import agent_lookup, resolve
+from repertory.job import resolve
 from repertory.job.job import Job
 from repertory.launch.supervision.signals import StopSignals
 from repertory.runtime import file_io, files
 from repertory.runtime.console import say
-from repertory.settings import fields, settings_file
+from repertory.settings import fields
 from repertory.store import metrics_file, run_folder
-from repertory.store.callback import Callback, Caller
+from repertory.store.callback import Callback
 from repertory.store.result import RunFailed, read_result
-from repertory.workflows import resuming, training
+from repertory.workflows import resuming
 from repertory.workflows.preflight import Prepared
 from repertory.workflows.sweeps import batches, pool, sweeping
 from repertory.workflows.sweeps.batches import Batch
@@ -31,7 +29,6 @@ if TYPE_CHECKING:
     from repertory.workflows.sweeps.study import Study
 
 BEST = "best.toml"
-_Count = Annotated[int, pydantic.Field(ge=1, le=batches.MOST_RUNS)]
 
 
 def _names_in(layers: resolve.Layers) -> set[str]:
@@ -55,9 +52,9 @@ def _choose_metric(metric: str | None, first: Prepared) -> str:
 class _Trials:
     """Turns the study's trials into runs, and tells it how they go."""
 
-    def __init__(self, study: "Study", out: Path, prepare: Any, arrays: Any, given: set[str]) -> None:
-        """`prepare` gives the run for some values of the searched settings. `given` go into best.toml."""
-        self._study, self._out, self._prepare, self._arrays, self._given = study, out, prepare, arrays, given
+    def __init__(self, study: "Study", out: Path, request: sweeping.Request, given: set[str]) -> None:
+        """`given` names the run settings that go into best.toml."""
+        self._study, self._out, self._request, self._given = study, out, request, given
         self._running: dict[Path, tuple[Any, Batch, Plan]] = {}
         self._pruned: set[Path] = set()
         self._jobs: dict[int, Job] = {}
@@ -73,13 +70,13 @@ class _Trials:
                 f"{out.name}: " + ", ".join(f"{name} = {fields.spell(each)}" for name, each in values.items())
             )
             try:
-                job, experiment, _ = self._prepare(values)
+                job, experiment, _ = self._request.prepare(values)
             except UsageError as error:
                 say(f"{out.name}: cannot run. {error}")
                 self._fail(trial, str(error))
                 continue
             self._jobs[trial.number] = job
-            self._running[out] = trial, Batch(job, {job.run.seed: out}, self._arrays), experiment.plan
+            self._running[out] = trial, Batch(job, {job.run.seed: out}, self._request.arrays), experiment.plan
             yield self._running[out][1:]
 
     def on_row(self, out: Path, row: Mapping[str, Any]) -> bool:
@@ -114,7 +111,7 @@ class _Trials:
         if best := self._study.best():
             # The settings come from the user and the search. A trial's folder could name someone's code.
             if best.number not in self._jobs:
-                self._jobs[best.number] = self._prepare(self._study.values_of(best)).job
+                self._jobs[best.number] = self._request.prepare(self._study.values_of(best)).job
             job = self._jobs[best.number]
             stored = run_folder.settings_to_store(job)
             stored["agent"] = run_folder.settings(self.folder(best.number))["agent"]
@@ -154,36 +151,27 @@ def tune(
         raise UsageError("`tune` needs Repertory's extra `tune`: pip install '.[tune]' in a clone.")
     from repertory.workflows.sweeps.study import Study, agents_search_space, parse_search_space
 
-    trials, jobs = fields.convert("trials", _Count, trials), fields.convert("jobs", _Count, jobs)
-    (flags, arrays), factory = training.split_dataset(flags), agent_lookup.find_agent(agent)
-    layers = [settings_file.as_layer(config), (flags, "")]
-    resolve.apply_settings(factory, None, layers)
-    search = search or agents_search_space(factory, _names_in(layers))
-    space = parse_search_space(search, flags, functools.partial(sweeping.convert, factory, layers))
-    prepare = sweeping.preparer(agent, env, layers, arrays, Caller(0, callback))
-    first = prepare({})
-    is_new_folder, out = out is None, sweeping.choose_folder(out, agent, env, jobs, [first.job])
+    trials, jobs = sweeping.checked_count("trials", trials), sweeping.checked_count("jobs", jobs)
+    request = sweeping.Request(agent, env, config, callback, flags)
+    given = _names_in(request.layers)
+    search = search or agents_search_space(request.factory, given)
+    space = parse_search_space(search, request.flags, request.convert)
+    first = request.prepare({})
+    is_new_folder, out = out is None, request.choose_folder(out, jobs, [first.job])
     with run_folder.locked(out), files.following_folder(out) as followed:
-        identity = batches.study_identity(first.job, space, arrays)
+        identity = batches.study_identity(first.job, space, request.arrays)
         study = Study(followed, space, _choose_metric(metric, first), first.job.run.seed, identity)
-        running = _Trials(study, followed, prepare, arrays, _names_in(layers) | set(space))
+        running = _Trials(study, followed, request, given | set(space))
         left, plan = max(0, trials - study.ended), first.experiment.plan
-        say(
-            f"Tuning {first.job.title} into {out}: {trials:,} trials"
-            + f", {study.ended:,} done" * bool(study.ended)
-        )
-        if is_new_folder:
-            say(f"To go on after a stop, run it again with --out {shlex.quote(str(out))}")
+        count = f"{trials:,} trials" + f", {study.ended:,} done" * bool(study.ended)
+        sweeping.say_start(f"Tuning {first.job.title} into {out}: {count}", out, is_new_folder)
         with StopSignals() as signals:
             whole = dataclasses.replace(plan, steps=plan.steps * max(1, left))
             hooks, jobs = pool.Hooks(running.on_row, running.on_end), min(jobs, max(1, left))
             outcome = pool.work_through(running.batches(trials), jobs, whole, callback, signals, hooks)
             running.write_best()
         out, best = files.live_location(followed), study.best()
-    if signals.received:
-        raise signals.exception()
-    if outcome.error:
-        raise outcome.error
+    outcome.raise_if_stopped()
     if not best:
         wanted = "an eval_success above 0" if study.metric == "eval_success" else "a score"
         raise RunFailed(f"No trial has finished with {wanted}. {running.first_failure or ''}".strip())
