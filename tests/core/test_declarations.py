@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import agents
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import repertory
 from repertory.acting import policy_step
 from repertory.core import Estimates, Network, Policy, Task, Trainer
 from repertory.job import agent_lookup
@@ -80,3 +82,9 @@ def test_each_family_of_built_in_agents_declares_what_it_has(name, fields):
 
     jax.eval_shape(inspect, KEY)
     assert declared == fields.split()
+
+
+def test_inspecting_an_agent_that_declares_nothing_says_what_to_declare(tmp_path):
+    repertory.train(agents.ticker, "CartPole-v1", steps=1, eval_episodes=0, launcher="inline", out=tmp_path)
+    with pytest.raises(ValueError, match=r"declares nothing.*inspect=trainer\.declare\(q_values="):
+        repertory.load_agent(tmp_path, agent=agents.ticker).values([0.0] * 4)
