@@ -13,7 +13,6 @@ import pytest
 from gymnasium import spaces
 
 import repertory
-from repertory import cli
 from repertory.agents import flash_sac
 from repertory.core import Chunk, Context, Task
 
@@ -34,6 +33,8 @@ def test_one_setting_gives_each_size_and_a_width_that_is_given_wins():
     assert sizes("small") == (256, 4 * 64, 4 * 64) and sizes("medium") == (256, 4 * 96, 4 * 128)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_weights_keep_their_norms_under_a_users_optimiser_and_statistics_follow_the_batch():
     agent, random = flash_sac.make_agent(TASK, TINY, optimiser=optax.sgd(0.3)), np.random.default_rng(0)
     obs, action, reward = (random.normal(size=(64, *shape)).astype("f") for shape in [(2, 3), (1, 2), (1,)])
@@ -55,6 +56,7 @@ def test_weights_keep_their_norms_under_a_users_optimiser_and_statistics_follow_
         np.testing.assert_allclose(means, 0.01 * chunk.obs.mean((0, 1)), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_noise_is_held_for_k_steps_with_a_chance_in_proportion_to_one_over_k_squared():
     agent = flash_sac.make_agent(TASK, TINY)
     params, obs = agent.publish(jax.jit(agent.init)(KEY)), jnp.ones((4000, 3))
@@ -71,26 +73,10 @@ def test_noise_is_held_for_k_steps_with_a_chance_in_proportion_to_one_over_k_squ
 
 
 @pytest.mark.slow
-def test_its_greedy_policy_has_no_memory_to_reset_or_to_pass_to_an_export(tmp_path):
-    options = {
-        "steps": 700,
-        "launcher": "inline",
-        "eval_episodes": 0,
-        "config": {"agent": harness.QUICK_FLASH_SAC},
-    }
-    repertory.train("flash-sac", "Pendulum-v1", out=tmp_path, **options)
-    policy, observations = repertory.load_policy(tmp_path), np.eye(3, dtype=np.float32)
-    actions = [policy(each) for each in observations]
-    np.testing.assert_allclose(policy(observations), actions, atol=1e-5)
-    assert cli.main(["export", str(tmp_path), "--out", str(tmp_path / "policy.jax")]) == 0
-    np.testing.assert_allclose(
-        repertory.load_export(tmp_path / "policy.jax").call(observations), actions, atol=1e-5
-    )
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(("add_on", "divisor"), [("gail", (0, 1)), ("rlpd", (1000, 5000))])
-def test_the_rewards_that_it_learns_from_set_its_scale(add_on, divisor, tmp_path):
+def test_the_rewards_that_it_learns_from_set_its_scale_and_its_greedy_policy_has_no_memory(
+    add_on, divisor, tmp_path
+):
     """The environment pays 100 a step, and the dataset 5,000. The discriminator pays about 1 at most."""
     ones, constant = np.ones((100, 1)), functools.partial(envs.Constant, continuous=True)
     data = {"observations": ones, "actions": ones @ [[0.5, 0.5]], "rewards": 5000 * ones, "terminals": ones}
@@ -103,3 +89,8 @@ def test_the_rewards_that_it_learns_from_set_its_scale(add_on, divisor, tmp_path
     env = lambda: gymnasium.wrappers.TransformReward(constant(), lambda reward: 100 * reward)  # noqa: E731
     repertory.train(f"flash-sac+{add_on}", env, dataset=data, out=tmp_path, **options)
     assert divisor[0] < harness.last(tmp_path, "reward_divisor") < divisor[1]
+    policy, observations = repertory.load_policy(tmp_path), np.float32([[0], [0.5], [1]])
+    actions = [policy(each) for each in observations]
+    np.testing.assert_allclose(policy(observations), actions, atol=1e-5)
+    exported = repertory.load_export(repertory.export(tmp_path, tmp_path / "policy.jax"))
+    np.testing.assert_allclose(exported.call(observations), actions, atol=1e-5)

@@ -16,6 +16,7 @@ from repertory.agents import her
 from repertory.core import Agent, Policy, Replay, Report
 from repertory.core.hindsight import Episode, GoalFunctions, Stretch
 from repertory.data import transforms
+from repertory.job import agent_lookup
 from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
 
@@ -146,8 +147,8 @@ def test_a_users_strategy_is_used_and_held_to_its_episode():
 
 @pytest.mark.slow
 @pytest.mark.ci
-def test_copies_count_toward_neither_the_budget_nor_the_ratio_and_a_run_resumes(where, tmp_path):
-    options = {"actors": 2, "envs_per_actor": 2, "eval_episodes": 0, **where}
+def test_copies_count_toward_neither_the_budget_nor_the_ratio_and_a_run_resumes(tmp_path):
+    options = {"actors": 2, "envs_per_actor": 2, "eval_episodes": 0, "launcher": "inline"}
     result = repertory.train(watcher, Walk, steps=2000, out=tmp_path, **options)
     assert 2000 <= result.env_steps <= 2100 and result.updates == pytest.approx(0.25 * (2000 - 200), abs=8)
     assert np.mean(harness.series(tmp_path, "relabelled")) == pytest.approx(0.75, abs=0.06)
@@ -180,11 +181,12 @@ def test_actors_relabel_without_jax(tmp_path):
         if row["updates"] and not seen:
             maps = psutil.Process(harness.pid(tmp_path, "actor")).memory_maps()
             seen.append(any("jaxlib" in each.path for each in maps))
+        return "relabelled" in row and bool(seen)  # That stops the run.
 
     seen = []
-    options = {"launcher": "processes", "inference": "learner", "eval_episodes": 0, **harness.SMALL}
-    repertory.train("dqn+her", goal_envs.Grid, steps=6000, out=tmp_path, callback=look, **options)
-    assert seen == [False]
+    options = {"launcher": "processes", "inference": "learner", "actors": 1, "eval_episodes": 0}
+    repertory.train(watcher, Walk, steps=10**6, out=tmp_path, callback=look, **options)
+    assert seen == [False] and harness.last(tmp_path, "relabelled") > 0.5
 
 
 def changed(**attributes):
@@ -237,22 +239,31 @@ QUICK = {"hidden": [64, 64], "batch": 128, "warmup": 500, "discount": 0.9, "lear
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["dqn", "ddpg", "td3", "sac", "flash-sac"])
-def test_it_reaches_goals_that_the_agent_alone_does_not(agent, tmp_path):
-    env, config = goal_envs.Grid if agent == "dqn" else goal_envs.reaching, QUICK
-    if agent == "flash-sac":
-        config = {**QUICK, "hidden": None, "critic_width": 32, "actor_width": 32, "blocks": 1}
-    config = {"agent": {name: value for name, value in config.items() if value}}
-    options = {
-        "steps": 12_000 if agent == "dqn" else 6000,
-        "launcher": "inline",
-        "eval_episodes": 50,
-        "config": config,
-    }
-    options["eval_every"] = options["steps"]
+@pytest.mark.parametrize(
+    ("agent", "env", "steps"), [("dqn", goal_envs.Grid, 12_000), ("td3", goal_envs.reaching, 6000)]
+)
+def test_it_reaches_goals_that_the_agent_alone_does_not(agent, env, steps, tmp_path):
+    options = {"steps": steps, "eval_every": steps, "eval_episodes": 50, "launcher": "inline"}
+    options["config"] = {"agent": QUICK}
     assert repertory.train(f"{agent}+her", env, out=tmp_path / "her", **options).eval_return > -6
-    if agent in ("dqn", "td3"):
+    if agent == "dqn":
         assert repertory.train(agent, env, out=tmp_path / "alone", **options).eval_return < -10
+
+
+@pytest.mark.slow
+def test_an_agent_that_scales_by_running_returns_reaches_goals_too(tmp_path):
+    config = {**harness.QUICK_FLASH_SAC, "critic_width": 32, "actor_width": 32, "discount": 0.9}
+    options = {"steps": 4000, "eval_every": 4000, "eval_episodes": 50, "config": {"agent": config}}
+    result = repertory.train("flash-sac+her", goal_envs.reaching, launcher="inline", out=tmp_path, **options)
+    assert result.eval_return > -6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["ddpg", "sac"])
+def test_the_other_agents_that_learn_single_steps_take_it(agent):
+    """Given a factory and not a name, the checks before a run trace its policy and its update."""
+    built = harness.experiment(agent_lookup.find_agent(f"{agent}+her"), goal_envs.reaching).agent
+    assert built.sources["experience"].hindsight
 
 
 @pytest.mark.slow

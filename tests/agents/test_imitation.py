@@ -1,6 +1,5 @@
 """GAIL and AIRL copy the expert, a bad one too, and never see the true reward."""
 
-import functools
 from types import SimpleNamespace
 
 import envs
@@ -16,7 +15,6 @@ from repertory.agents import airl, gail
 from repertory.core import Agent, Chunk, Context, Dataset, Policy, Replay, Report, Task, adversarial
 
 KEY = jax.random.PRNGKey(0)
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 # The wrong first action on Delayed, for either sign. It earns 0, where the right one earns 1.
 BAD = {"observations": [10, 12, 14, 11, 12, 14], "actions": [0, 0, 0, -1, 0, 0], "terminals": [0, 0, 1] * 2}
 
@@ -48,7 +46,7 @@ def test_each_reward_form_where_the_odds_are_two_to_one(form, reward):
     assert adversarial.REWARDS[form](jnp.log(2.0)) == pytest.approx(reward, rel=1e-5)
 
 
-def relabelled(add_on, config, **options):
+def relabelled(add_on, config, reward=5, **options):
     """The rewards that an agent inside receives for one step that goes on and one that terminates."""
     inner = Agent(
         sources={"replay": Replay(batch=2)},
@@ -63,14 +61,14 @@ def relabelled(add_on, config, **options):
         np.float32([[[1], [2]], [[3], [9]]]),
         np.zeros((2, 2), bool),
         np.int32(ones),
-        5 * ones,
+        reward * ones,
         np.array([[False], [True]]),
         (),
         ones,
         (),
     )
     shown = jax.tree.map(lambda leaf: leaf[np.arange(config.discriminator_batch) % 4 // 3], own)
-    before = agent.init(KEY)
+    before = jax.jit(agent.init)(KEY)
     return before, jax.jit(agent.update)(before, {"replay": own, "demonstrations": shown}, Context(), KEY)[0]
 
 
@@ -104,6 +102,8 @@ def test_an_agent_may_read_another_dataset_unless_it_learns_from_that_ones_rewar
         gail.add_on(reading(prior=Dataset(rewards=True)), task)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_spectral_norm_is_state_that_moves_and_a_loss_can_be_replaced():
     def loss(config, net, target, batch, key):
         return 0 * net.discriminator(batch.expert), Report()
@@ -117,20 +117,16 @@ def test_spectral_norm_is_state_that_moves_and_a_loss_can_be_replaced():
     assert all(jax.tree.leaves(same.params)) and len(new.state) == 2 and not all(jax.tree.leaves(same.state))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "steps", "config"),
-    [
-        ("dqn+gail", 2000, {"batch": 16, "warmup": 100}),
-        slow("a2c+airl", 10_000, {"discriminator_batch": 512}),
-    ],
+    [("dqn+gail", 2000, {"batch": 16, "warmup": 100}), ("a2c+airl", 10_000, {"discriminator_batch": 512})],
 )
-def test_a_bad_teacher_is_copied_by_a_discriminator_with_the_larger_batch(
-    launcher, agent, steps, config, tmp_path
-):
+def test_a_bad_teacher_is_copied_by_a_discriminator_with_the_larger_batch(agent, steps, config, tmp_path):
     options = {
         "dataset": BAD,
         "steps": steps,
-        "launcher": launcher,
+        "launcher": "inline",
         "config": {"agent": config},
         **harness.SMALL,
     }
@@ -142,16 +138,11 @@ def test_a_bad_teacher_is_copied_by_a_discriminator_with_the_larger_batch(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["dqn+gail", "ppo+airl"])
-def test_zeroing_the_true_reward_changes_nothing(agent, tmp_path):
-    def silent():
-        return gymnasium.wrappers.TransformReward(envs.Delayed(), lambda reward: 0.0)
-
-    options = {"dataset": BAD, "steps": 2000, "launcher": "inline", **harness.SMALL}
-    one, two = (
-        repertory.train(agent, env, out=tmp_path / env.__name__, **options) for env in (envs.Delayed, silent)
-    )
-    assert harness.trained_digest(one.out) == harness.trained_digest(two.out)
+@pytest.mark.parametrize("module", [gail, airl], ids=["gail", "airl"])
+def test_the_true_reward_changes_nothing(module):
+    config = module.Config(discriminator_batch=4)
+    paid, unpaid = (relabelled(module.add_on, config, reward=each)[1] for each in (5, 0))
+    assert all(jax.tree.leaves(jax.tree.map(np.array_equal, paid, unpaid))) and paid.inner.all()
 
 
 @pytest.mark.slow

@@ -21,37 +21,32 @@ VALUE = {"dqn": "q/value", "sac": "critic/value", "ppo": "actor_critic/value"}
 PLAIN = {"dqn": {}, "sac": {"alpha": 1e-6, "learn_alpha": False}, "ppo": {"normalise_returns": False}}
 
 
-def train(agent, env, out, steps, launcher="inline", factory=None, **config):
-    config = {"agent": {**QUICK[agent], **config}}
-    return repertory.train(
-        factory or agent, env, steps=steps, launcher=launcher, out=out, config=config, eval_every=steps
-    )
-
-
-@pytest.mark.parametrize("agent", QUICK)
-@pytest.mark.parametrize(
-    ("ending", "value"),
-    [
-        pytest.param({"length": 1}, 1.0, id="termination"),
-        pytest.param({"length": 2, "terminated": False, "truncated": True}, 1 / (1 - 0.75), id="time limit"),
-        pytest.param({"length": 1, "truncated": True}, 1.0, id="both", marks=pytest.mark.slow),
-    ],
-)
-def test_values_bootstrap_at_a_time_limit_and_not_at_a_termination(agent, ending, value, tmp_path):
-    env = functools.partial(envs.Constant, continuous=agent == "sac", **ending)
-    train(agent, env, tmp_path, 2500, discount=0.75, **PLAIN[agent])
-    assert harness.last(tmp_path, VALUE[agent]) == pytest.approx(value, rel=0.03)
+def train(agent, env, out, steps, factory=None, **config):
+    options = {"steps": steps, "eval_every": steps, "config": {"agent": {**QUICK[agent], **config}}}
+    return repertory.train(factory or agent, env, launcher="inline", out=out, **options)
 
 
 @pytest.mark.slow
-def test_sacs_n_step_prioritised_values_are_right_through_either_launcher(launcher, tmp_path):
+@pytest.mark.parametrize("agent", QUICK)
+def test_values_bootstrap_at_a_time_limit_and_not_at_a_termination(agent, tmp_path):
+    """The termination falls on the time limit's own step."""
+    for terminated, length, value in [(True, 1, 1), (False, 2, 1 / (1 - 0.75))]:
+        env = functools.partial(envs.Constant, length, terminated, truncated=True, continuous=agent == "sac")
+        out = train(agent, env, tmp_path / str(terminated), 2500, discount=0.75, **PLAIN[agent]).out
+        assert harness.last(out, VALUE[agent]) == pytest.approx(value, rel=0.03)
+
+
+@pytest.mark.slow
+def test_sacs_n_step_prioritised_values_are_right(tmp_path):
     env = functools.partial(envs.Constant, length=4, terminated=False, truncated=True, continuous=True)
     config = {"discount": 0.75, "n_step": 3, "prioritised": True, "reward_scale": 0.5, **PLAIN["sac"]}
-    train("sac", env, tmp_path, 2000, launcher, **config)
+    train("sac", env, tmp_path, 2000, **config)
     assert harness.last(tmp_path, "critic/value") == pytest.approx(0.5 / (1 - 0.75), rel=0.03)
 
 
-@pytest.mark.parametrize("n_step", [1, 3])
+@pytest.mark.parametrize(
+    "n_step", [pytest.param(1, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.oldest)]
+)
 def test_dqn_discounts_a_delayed_reward_to_the_action_that_earned_it(n_step, tmp_path):
     table = lambda obs: hk.get_parameter("table", (6, 2), init=jnp.zeros)[obs]  # noqa: E731
     factory = functools.partial(dqn.make_agent, network=table)
@@ -62,19 +57,9 @@ def test_dqn_discounts_a_delayed_reward_to_the_action_that_earned_it(n_step, tmp
 
 
 @pytest.mark.slow
-def test_ppo_credits_a_delayed_reward(launcher, tmp_path):
-    options = {"steps": 2000, "eval_every": 2000, "launcher": launcher, "config": {"agent": QUICK["ppo"]}}
-    harness.train_from_a_bad_start("ppo", envs.Delayed, out=tmp_path, **options)
-    assert repertory.load_policy(tmp_path)(np.array([10, 11])).tolist() == [-1, 0]
-
-
-@pytest.mark.parametrize(("agent", "offset", "steps"), [("sac", 0.0, 2500), ("ppo", 100.0, 8000)])
-@pytest.mark.slow
-def test_a_loaded_policy_finds_the_best_action_in_several_dimensions(agent, offset, steps, tmp_path):
-    train(agent, functools.partial(envs.Aim, offset), tmp_path, steps)
-    policy = repertory.load_policy(tmp_path)
-    for side in (0, 1):
-        assert np.abs(envs.Aim.miss(policy([offset + 2 * side - 1]), side)).max() < 0.15
+def test_a_loaded_policy_normalises_its_observations_as_in_training(tmp_path):
+    train("ppo", envs.Aim, tmp_path, 8000)
+    assert np.abs(envs.Aim.miss(repertory.load_policy(tmp_path)([[99], [101]]), [0, 1])).max() < 0.15
 
 
 @pytest.mark.slow

@@ -231,6 +231,7 @@ def test_ppos_kl_is_over_the_actions_that_were_taken():
     assert report.metrics["kl"] == pytest.approx(0.368, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_ppos_first_minibatch_has_a_ratio_of_one_under_normalisation(tmp_path):
     config = {"agent": {"epochs": 1, "minibatch": 10**6, "length": 16, "learning_rate": 0.05}}
     repertory.train(
@@ -240,6 +241,7 @@ def test_ppos_first_minibatch_has_a_ratio_of_one_under_normalisation(tmp_path):
     assert len(divergences) > 2 and max(divergences) < 1e-6
 
 
+@pytest.mark.slow
 def test_ppo_stops_early_on_kl_and_anneals_its_clip(tmp_path):
     def loss(config, net, target, batch, key):
         losses, report = ppo.clipped_loss(config, net, target, batch, key)

@@ -33,8 +33,8 @@ def worst_miss(out):
     return max(np.abs(envs.Aim.miss(policy([99 + 2 * side]), side)).max() for side in (0, 1))
 
 
-def test_bc_copies_actions_with_no_actors_in_epochs_with_validation(launcher, tmp_path):
-    result = repertory.train("bc", envs.Aim, dataset=aiming(1000), epochs=43, launcher=launcher, out=tmp_path)
+def test_bc_copies_actions_with_no_actors_in_epochs_with_validation(tmp_path):
+    result = repertory.train("bc", envs.Aim, dataset=aiming(1000), epochs=43, launcher="inline", out=tmp_path)
     assert worst_miss(tmp_path) < 0.05 and result.eval_return > -0.01
     assert (result.env_steps, result.updates) == (0, 303), "43 x 900 / 128, rounded up"
     assert {node["role"] for node in harness.nodes(tmp_path)} == {"learner", "replay", "evaluator"}
@@ -57,39 +57,33 @@ def test_offline_awr_prefers_the_better_half_of_the_data_where_bc_cannot(tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["iql", "td3-bc"])
-def test_it_finds_the_best_action_in_random_data_under_every_launcher(any_launcher, agent, tmp_path):
+@pytest.mark.parametrize(("agent", "launcher"), [("iql", "inline"), ("td3-bc", "processes")])
+def test_it_finds_the_best_action_in_random_data(agent, launcher, tmp_path):
     config = {"agent": {"hidden": [64, 64], "learning_rate": 2e-3, "target_rate": 0.05}}
-    options = {"steps": 1500, "launcher": any_launcher, "config": config}
+    options = {"steps": 1500, "launcher": launcher, "config": config}
     repertory.train(agent, envs.Aim, dataset=aiming(2000, noise=1), out=tmp_path, **options)
     assert worst_miss(tmp_path) < 0.25, "cloning this data misses by 0.5"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("agent", "continuous", "name"),
-    [("iql", False, "value/mean"), ("iql", True, "value/mean"), ("td3-bc", True, "critic/value")],
+    ("agent", "continuous", "name"), [("iql", False, "value/mean"), ("td3-bc", True, "critic/value")]
 )
-@pytest.mark.parametrize(("ending", "value"), [("terminals", 1), ("timeouts", 2)])
-def test_its_values_bootstrap_at_a_time_limit_alone(agent, continuous, name, ending, value, tmp_path):
+def test_its_values_bootstrap_at_a_time_limit_alone(agent, continuous, name, tmp_path):
     random, ones = np.random.default_rng(0), np.ones((500, 1))
     actions = random.uniform(-1, 1, (500, 2)) if continuous else random.integers(2, size=500)
-    data = {
-        "observations": ones,
-        "next_observations": ones,
-        "actions": actions,
-        "rewards": ones,
-        "terminals": 0 * ones,
-        ending: ones,
-    }
+    data = {"observations": ones, "next_observations": ones, "actions": actions, "rewards": ones}
     config = {"agent": {"hidden": [16], "learning_rate": 5e-3, "target_rate": 0.1, "discount": 0.5}}
     env = functools.partial(envs.Constant, continuous=continuous)
-    repertory.train(agent, env, dataset=data, steps=800, launcher="inline", out=tmp_path, config=config)
-    assert harness.last(tmp_path, name) == pytest.approx(value, rel=0.03)
+    for ending, value in [("terminals", 1), ("timeouts", 2)]:
+        dataset, out = {**data, "terminals": 0 * ones, ending: ones}, tmp_path / ending
+        repertory.train(agent, env, dataset=dataset, steps=800, launcher="inline", out=out, config=config)
+        assert harness.last(out, name) == pytest.approx(value, rel=0.03)
     if agent == "td3-bc":  # Validation measures the actor too, whether or not it is due for an update.
-        assert harness.last(tmp_path, "validation/actor/cloning") == pytest.approx(1 / 3, rel=0.25)
+        assert harness.last(out, "validation/actor/cloning") == pytest.approx(1 / 3, rel=0.25)
 
 
+@pytest.mark.slow
 def test_with_no_env_it_trains_and_its_rate_follows_the_validation_loss(tmp_path, capsys):
     random = np.random.default_rng(0)  # Noise, which can only be learned by heart.
     data = {"observations": random.normal(size=(60, 4)), "actions": random.integers(2, size=60)}
@@ -115,11 +109,12 @@ def nested():
     return envs.Random(spaces.Dict(parts), spaces.Box(np.float32([0, -3]), np.float32([1, 7])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "observations"),
     [
         (nested, {"observations/a", "observations/b/0", "observations/b/1"}),
-        pytest.param(envs.Masked, {"observations", "action_masks"}, marks=pytest.mark.slow),
+        (envs.Masked, {"observations", "action_masks"}),
     ],
 )
 def test_a_recording_has_the_envs_own_values_and_trains_bc(env, observations, tmp_path, capsys):

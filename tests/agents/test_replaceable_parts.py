@@ -34,6 +34,8 @@ def marked(loss, *inputs):
     return losses, Report({"mine": 1.0}, report.error)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("module", "settings", "networks"),
     [
@@ -55,7 +57,7 @@ def test_every_part_that_is_given_is_used(module, settings, networks):
         np.ones((4, 2, 3), "f"), flags, np.zeros((4, 1, 2), "f"), ones, flags[:, 1:], extras, ones, ()
     )
     state, report = jax.jit(agent.update)(
-        agent.init(KEY), dict.fromkeys(agent.sources, chunk), Context(), KEY
+        jax.jit(agent.init)(KEY), dict.fromkeys(agent.sources, chunk), Context(), KEY
     )
     assert {f"{name.removesuffix('_loss')}/mine" for name in names} <= set(report.metrics) and len(names) > 1
     for name in networks:

@@ -44,11 +44,11 @@ def taster(task, config=rlpd.Config()):  # noqa: B008
     return rlpd.add_on(agent, task, config)
 
 
-@pytest.mark.slow
-@pytest.mark.ci
-@pytest.mark.parametrize(("settings", "prior"), [({}, 10), ({"agent.prior_share": 0.25}, 5)])
-def test_its_share_of_every_batch_is_prior_data(launcher, settings, prior, tmp_path):
-    options = {"steps": 500, "launcher": launcher, "eval_episodes": 0, **settings}
+@pytest.mark.parametrize(
+    ("settings", "prior"), [({}, 10), pytest.param({"agent.prior_share": 0.25}, 5, marks=pytest.mark.slow)]
+)
+def test_its_share_of_every_batch_is_prior_data(settings, prior, tmp_path):
+    options = {"steps": 500, "launcher": "inline", "eval_episodes": 0, **settings}
     assert repertory.train(taster, envs.Constant, dataset=PRIOR, out=tmp_path, **options).updates == 200
     seen = [set(harness.series(tmp_path, name)) for name in ("prior", "batch", "last")]
     assert seen == [{prior}, {20}, {5}]

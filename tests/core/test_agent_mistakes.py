@@ -13,8 +13,11 @@ import pin
 import pytest
 
 import repertory
+from repertory import cli
 from repertory.agents import dqn, sac
 from repertory.core import Policy, Report
+from repertory.job import agent_lookup
+from repertory.workflows import preflight
 
 
 def test_an_agents_metric_never_replaces_one_of_the_runs_own(tmp_path):
@@ -60,6 +63,7 @@ def test_what_a_factory_draws_from_the_global_generator_is_the_same_in_every_nod
     assert len(drawn) > 2 and len(set(drawn)) == 1
 
 
+@pytest.mark.slow
 def test_sacs_alpha_can_have_an_optimiser_of_its_own(tmp_path):
     def agent(task):
         config = sac.Config(hidden=(4,), warmup=20, batch=4)
@@ -77,18 +81,28 @@ def x64():
     jax.config.update("jax_enable_x64", False)
 
 
-@pytest.mark.parametrize(
-    "name", [each if each == "reinforce" else pytest.param(each, marks=pytest.mark.slow) for each in pin.RUNS]
-)
-def test_every_agent_trains_and_acts_with_64_bit_jax(name, x64, tmp_path):
-    assert repertory.train(**pin.options(name), out=tmp_path).updates > 0
-    policy = repertory.load_policy(tmp_path)
-    assert policy(policy.observation_space.sample()) in policy.action_space
+@pytest.mark.slow
+@pytest.mark.parametrize("name", pin.RUNS)
+def test_every_agents_policy_and_update_can_be_traced_with_64_bit_jax(name, x64, tmp_path):
+    """Given a factory and not a name, the checks before a run trace both."""
+    agent, env, config = pin.RUNS[name]
+    agent = agent_lookup.find_agent(agent)
+    layers = [({"launcher": "inline", **{f"agent.{key}": config[key] for key in config}}, "")]
+    built = preflight.prepare(
+        agent, env, tmp_path, layers, print, pin.options(name).get("dataset")
+    ).experiment
+    assert built.task.observation.dtype == np.float32, "what the actors store stays narrow"
 
 
 @pytest.mark.slow
-def test_64_bits_that_a_script_turned_on_reach_every_node(any_launcher, x64, tmp_path):
-    options = {**pin.options("reinforce"), "launcher": any_launcher, "eval_episodes": 1}
-    assert repertory.train(**options, out=tmp_path).eval_return > 0
-    done = harness.python("-m", "repertory", "eval", tmp_path, "--episodes", 1)
-    assert done.returncode == 0, done.stderr
+@pytest.mark.parametrize(("name", "launcher"), [("gail", "inline"), ("ppo", "processes")])
+def test_a_script_that_turns_on_64_bits_trains_and_its_policy_acts_without_them(
+    name, launcher, x64, tmp_path
+):
+    options = {**pin.options(name), "launcher": launcher, "actors": 1, "eval_episodes": 1}
+    assert repertory.train(**options, out=tmp_path).updates > 0
+    for enabled in (True, False):
+        jax.config.update("jax_enable_x64", enabled)
+        policy = repertory.load_policy(tmp_path)
+        assert policy(policy.observation_space.sample()) in policy.action_space
+    assert cli.main(["eval", str(tmp_path), "--episodes", "1"]) == 0

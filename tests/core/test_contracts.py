@@ -1,6 +1,4 @@
-"""The contracts carry more than the built-in agents: memory, a reward add-on and a dataset."""
-
-import dataclasses
+"""The contracts carry more than the built-in agents: here, a memory of a user's own design."""
 
 import envs
 import haiku as hk
@@ -12,10 +10,8 @@ import optax
 import pytest
 
 import repertory
-from repertory.agents import dqn
 from repertory.core import (
     Agent,
-    Dataset,
     Network,
     Objective,
     Policy,
@@ -64,7 +60,8 @@ def recurrent_agent(task):
 
 
 @pytest.mark.slow
-def test_a_recurrent_agent_remembers_in_training_in_evaluation_and_once_loaded(where, tmp_path):
+def test_a_recurrent_agent_remembers_in_training_in_evaluation_and_once_loaded(tmp_path):
+    where = {"launcher": "processes", "inference": "learner"}
     result = harness.train_from_a_bad_start(recurrent_agent, envs.Memory, steps=6000, out=tmp_path, **where)
     assert result.eval_return == 1
     assert max(harness.series(tmp_path, "a2c/drift")) < 1e-4
@@ -74,26 +71,3 @@ def test_a_recurrent_agent_remembers_in_training_in_evaluation_and_once_loaded(w
         assert [policy([sign]) for sign in (2 * side - 1, 0, 0)][-1] == side
     with pytest.raises(ValueError, match="reset"):
         policy(np.zeros((2, 1)))
-
-
-def imitate(agent, demonstrations):
-    """An add-on that pays for the actions that a dataset shows, in place of the true reward."""
-
-    def update(state, batches, context, key):
-        own, shown = batches["experience"], batches["shown"]
-        same = (own.obs[:, :-1, None] == shown.obs[:, 0]) & (own.action[:, :, None] == shown.action[:, 0])
-        return agent.update(state, {"experience": own._replace(reward=1.0 * same.any(2))}, context, key)
-
-    return dataclasses.replace(agent, sources={**agent.sources, "shown": demonstrations}, update=update)
-
-
-@pytest.mark.slow
-def test_an_add_on_relabels_rewards_from_a_dataset_with_a_larger_batch(launcher, tmp_path):
-    wrong = {"observations": [10, 11], "actions": [0, -1], "terminals": [True, True]}
-    config = dqn.Config(hidden=(16,), batch=16, warmup=100, learning_rate=0.01)
-    agent = lambda task: imitate(dqn.make_agent(task, config), Dataset(batch=40))  # noqa: E731
-    result = harness.train_from_a_bad_start(
-        agent, envs.Delayed, goal=0, dataset=wrong, steps=2000, launcher=launcher, out=tmp_path
-    )
-    assert repertory.load_policy(tmp_path)([10, 11]).tolist() == [0, -1]
-    assert result.eval_return == 0

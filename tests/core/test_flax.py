@@ -46,7 +46,9 @@ def trainer_of(network):
     return Trainer({"f": Network(network, X)}, {"f": Objective(loss, {"f": optax.sgd(0.01)})})
 
 
-@every_kind
+@pytest.mark.parametrize(
+    "kind", [each if each == "nnx module" else pytest.param(each, marks=pytest.mark.slow) for each in KINDS]
+)
 def test_parameters_learn_batch_norm_keeps_its_statistics_and_dropout_is_only_for_training(kind):
     trainer, keys = trainer_of(KINDS[kind]()), [jax.random.PRNGKey(seed) for seed in range(2)]
     before = jax.jit(trainer.init)(keys[0])
@@ -69,16 +71,23 @@ def test_the_seed_decides_the_first_weights_unless_a_module_brings_its_own(kind)
         np.testing.assert_allclose(first, module(X), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("module", "argument"), [(dqn, "network"), (bootstrapped_dqn, "network"), (r2d2, "body")]
+    ("module", "argument", "kind"),
+    [
+        (dqn, "network", "nnx class"),
+        (bootstrapped_dqn, "network", "linen"),
+        (bootstrapped_dqn, "network", "nnx class"),
+        (r2d2, "body", "linen"),
+    ],
 )
-@pytest.mark.parametrize("kind", ["linen", "nnx class"])
 def test_an_agent_that_wraps_its_network_takes_one_too(module, argument, kind):
     task = Task(observation_space=spaces.Box(-1, 1, (2,)), action_space=spaces.Discrete(2))
     agent, key = module.make_agent(task, **{argument: KINDS[kind]()}), jax.random.PRNGKey(0)
     params = agent.publish(jax.jit(agent.init)(key))
     assert any("flax" in name for name in params["q"].params)
-    assert agent.policy.act(params, agent.policy.reset(4, key), X, Context(greedy=True), key)[0].shape == (4,)
+    act = lambda: agent.policy.act(params, agent.policy.reset(4, key), X, Context(greedy=True), key)[0]  # noqa: E731
+    assert jax.jit(act)().shape == (4,)
 
 
 def test_a_class_that_needs_more_than_rngs_is_refused_with_the_cure():
@@ -93,8 +102,9 @@ class OnOneHot(linen.Module):
 
 
 @pytest.mark.slow
-def test_it_learns_resumes_and_loads_under_every_launcher(any_launcher, tmp_path):
+@pytest.mark.oldest
+def test_it_learns_resumes_and_loads(tmp_path):
     agent = functools.partial(dqn.make_agent, network=OnOneHot())
-    harness.train_from_a_bad_start(agent, envs.Delayed, out=tmp_path, steps=2500, launcher=any_launcher)
+    harness.train_from_a_bad_start(agent, envs.Delayed, out=tmp_path, steps=2500, launcher="inline")
     assert repertory.resume(tmp_path, agent, steps=3000, launcher="inline").eval_return == 1
     assert repertory.load_policy(tmp_path)(np.array([10, 11])).tolist() == [-1, 0]

@@ -8,20 +8,28 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from repertory.agents import bootstrapped_dqn, dqn
+from repertory.agents import bootstrapped_dqn
 from repertory.core import Context, memory, networks, q_learning
 from repertory.core.deterministic import DeterministicConfig, noisy_policy
 
 KEY = jax.random.PRNGKey(0)
 
 
-@pytest.mark.parametrize("core", [memory.lstm(8), memory.transformer(8, layers=2, heads=2, window=3)])
+@pytest.mark.parametrize(
+    "core",
+    [
+        memory.lstm(8),
+        pytest.param(
+            memory.transformer(8, layers=2, heads=2, window=3), marks=[pytest.mark.slow, pytest.mark.ci]
+        ),
+    ],
+)
 def test_step_by_step_equals_the_whole_sequence_and_an_episodes_start_forgets(core):
     random = np.random.default_rng(0)
     x, first = np.float32(random.normal(size=(2, 20, 5))), np.zeros((2, 20), bool)
     first[0, [0, 6, 7, 15]] = first[1, 0] = True
     net = hk.without_apply_rng(hk.transform(core.unroll))
-    apply = functools.partial(jax.jit(net.apply), net.init(KEY, x, first, core.start(2)))
+    apply = functools.partial(jax.jit(net.apply), jax.jit(net.init)(KEY, x, first, core.start(2)))
     whole, _ = apply(x, first, core.start(2))
     carry, parts = core.start(2), []
     for t in range(20):
@@ -70,13 +78,12 @@ def test_gaussian_heads_give_the_density_of_the_whole_action(full):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("module", [dqn, bootstrapped_dqn])
-def test_dropout_and_batch_norm_work_in_a_built_in_agent(module, tmp_path):
+def test_dropout_and_batch_norm_work_in_each_member_of_an_ensemble(tmp_path):
     def network(obs, training):
         x = hk.BatchNorm(True, True, 0.9)(hk.Linear(32)(jax.nn.one_hot(obs, 6)), training)
         return hk.Linear(2)(jax.nn.relu(hk.dropout(hk.next_rng_key(), 0.1 * training, x)))
 
-    agent = functools.partial(module.make_agent, network=network)
+    agent = functools.partial(bootstrapped_dqn.make_agent, network=network)
     result = harness.train_from_a_bad_start(agent, envs.Delayed, steps=4000, launcher="inline", out=tmp_path)
     assert result.eval_return == 1
 

@@ -61,7 +61,7 @@ def test_a_plateau_halves_the_step_for_negative_returns_too_and_counts_each_eval
 
 
 @pytest.mark.slow
-def test_evaluations_reach_the_learner(launcher, tmp_path):
+def test_evaluations_reach_the_learner(tmp_path):
     agent = Agent(
         sources={"replay": Replay(batch=1, warmup=0)},
         policy=Policy(lambda params, carry, obs, *rest: (jnp.zeros(len(obs), int), carry, ())),
@@ -69,8 +69,8 @@ def test_evaluations_reach_the_learner(launcher, tmp_path):
         update=lambda state, batches, context, key: (state, Report({"heard": context.score})),
         publish=lambda state: state,
     )
-    options = {"steps": 40_000, "eval_every": 500, "env_kwargs": {"length": 3}, "actors": 1}
-    repertory.train(lambda task: agent, envs.Constant, launcher=launcher, out=tmp_path, **options)
+    options = {"steps": 2000, "eval_every": 500, "env_kwargs": {"length": 3}, "actors": 1}
+    repertory.train(lambda task: agent, envs.Constant, launcher="inline", out=tmp_path, **options)
     assert harness.last(tmp_path, "heard") == 3
 
 

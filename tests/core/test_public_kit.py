@@ -126,6 +126,8 @@ def wrong(chunk: Chunk) -> None:
 """
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_type_checker_sees_real_types_from_a_users_file(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "mine.py").write_text(USERS_FILE)
@@ -171,6 +173,7 @@ def test_only_validation_takes_the_trainers_networks_out_of_training_mode(contex
     assert report.metrics["mode/loss"] == in_training
 
 
+@pytest.mark.slow
 def test_the_learner_says_when_it_validates_and_is_never_greedy(tmp_path):
     def make_agent(task):
         agent = bc.make_agent(task, bc.Config(hidden=(4,), batch=8))

@@ -69,6 +69,8 @@ def casino(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_its_ids_train_follow_a_curriculum_and_are_evaluated(casino, tmp_path, capsys):
     def raise_the_price(row, envs):
         envs.set_attr("price", 2.0)

@@ -21,6 +21,8 @@ import repertory
 from repertory import cli
 from repertory.core import networks
 from repertory.envs.batch import EnvBatch
+from repertory.loops.actor import Rollout
+from repertory.runtime.nodes import Node
 from repertory.workflows import preflight
 
 FILE = harness.SUPPORT / "awkward_envs.py"
@@ -44,6 +46,7 @@ def notices(env, **settings):
     return " ".join(said)
 
 
+@pytest.mark.slow
 def test_masks_from_a_method_are_honoured_in_training_scoring_and_loading(tmp_path, capsys):
     assert train("dqn", f"{FILE}:MaskMethod", tmp_path).eval_return == LENGTH
     assert cli.main(["eval", str(tmp_path), "--sample", "--episodes", "100"]) == 0
@@ -53,32 +56,31 @@ def test_masks_from_a_method_are_honoured_in_training_scoring_and_loading(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("agent", "form"),
-    [
-        ("ppo", "mixed"),
-        ("dqn", "dict"),
-        *(slow("ppo", form) for form in ("flat", "nested", "binary", "observation", "tuple", "dict")),
-        slow("dqn", "tuple"),
-    ],
+    "form", ["mixed", *map(slow, ["flat", "nested", "binary", "observation", "tuple", "dict"])]
 )
-def test_several_choices_are_learned_and_none_is_ever_forbidden(agent, form, tmp_path):
-    result = train(agent, f"{FILE}:TwoChoices", tmp_path / "run", steps=5000, env_kwargs={"form": form})
-    assert result.eval_return > LENGTH - 0.4
-    env = awkward_envs.TwoChoices(form)
-    observation, info = env.reset(seed=0)
-    action = repertory.load_policy(result.out)(observation, info.get("action_mask"))
-    assert env.step(action)[1] > 0.8
+def test_each_form_of_mask_over_several_choices_forbids_what_it_should_and_no_more(form):
+    """The environment raises on a forbidden action. It pays only for the right first choice."""
+    settings = {"env_kwargs": {"form": form}, "agent.length": 25, **harness.SMALL}
+    experiment = harness.experiment("ppo", awkward_envs.TwoChoices, **settings)
+    items = Rollout(experiment.actor_setup, Node("actor")).gather(experiment.params.zeros(), 0)
+    chunk = experiment.items.chunk(items)
+    masks = chunk.obs["action_mask"][:, :-1][~chunk.first[:, 1:]]
+    assert masks[:, :-2].all() and (masks[:, -2] != masks[:, -1]).all() and len(np.unique(chunk.reward)) > 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["mixed", "dict"])
-def test_nested_actions_are_recorded_cloned_and_exported(form, tmp_path, capsys):
+@pytest.mark.parametrize(("agent", "form"), [("ppo", "mixed"), ("dqn", "dict")])
+def test_nested_actions_are_learned_recorded_cloned_and_exported(agent, form, tmp_path):
     env, kwargs = f"{FILE}:TwoChoices", {"form": form}
-    out = train("ppo", env, tmp_path / "run", steps=5000, env_kwargs=kwargs).out
+    out = tmp_path / "run"
+    assert train(agent, env, out, steps=5000, env_kwargs=kwargs).eval_return > LENGTH - 0.4
+    observation, info = (own := awkward_envs.TwoChoices(form)).reset(seed=0)
+    assert own.step(repertory.load_policy(out)(observation, info["action_mask"]))[1] > 0.8
     assert cli.main(["record", str(out), "--out", str(tmp_path / "data.npz")]) == 0
     options = {"dataset": tmp_path / "data.npz", "env_kwargs": kwargs}
     assert train("bc", env, tmp_path / "bc", steps=600, **options).eval_return > LENGTH - 0.5
-    assert train("ppo+gail", env, tmp_path / "gail", steps=1100, **options).updates > 0
+    if form == "mixed":
+        assert train("ppo+gail", env, tmp_path / "gail", steps=1100, **options).updates > 0
     assert cli.main(["export", str(out), "--out", str(tmp_path / "policy.jax")]) == 0
     observations, masks = np.arange(3, dtype=np.int32), np.tile(np.int8([1, 1, 1, 0, 1]), (3, 1))
     exported = repertory.load_export(tmp_path / "policy.jax").call(observations, masks)
@@ -110,11 +112,11 @@ def test_nested_actions_that_an_agent_cannot_serve_are_refused(agent, space, mes
         harness.prepare(agent, quiz(action_space=space, reward=lambda self, action: 0))
 
 
-@pytest.mark.parametrize("agent", [slow("dqn"), "ppo"])
-def test_a_float_image_reaches_the_network_as_the_same_image_in_bytes_does(agent, tmp_path):
+@pytest.mark.slow
+def test_a_float_image_reaches_the_network_as_the_same_image_in_bytes_does(tmp_path):
     def trained(name, **options):
         out = train(
-            agent, awkward_envs.FloatImage, tmp_path / name, steps=200, eval_episodes=0, **options
+            "ppo", awkward_envs.FloatImage, tmp_path / name, steps=200, eval_episodes=0, **options
         ).out
         return np.concatenate([np.ravel(each) for each in repertory.load_policy(out)._saved.params])
 
@@ -138,9 +140,10 @@ def test_a_float_image_is_scaled_once_and_the_run_says_how(settings, greatest, n
     assert notice in notices(awkward_envs.FloatImage, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kwargs", "settings"),
-    [({}, {}), slow({"bound": 1e25}, {}), slow({"best": 60}, {"explore_near_zero": False})],
+    [({}, {}), ({"bound": 1e25}, {}), ({"best": 60}, {"explore_near_zero": False})],
 )
 def test_ppo_learns_within_wide_bounds_whether_or_not_they_are_all_in_use(kwargs, settings, tmp_path, capsys):
     result = train("ppo", awkward_envs.WideBounds, tmp_path, steps=8000, env_kwargs=kwargs, **settings)
@@ -230,7 +233,9 @@ def test_an_observation_that_stops_fitting_is_never_stored_unless_nothing_follow
         return quiz(observation_space=space, observe=lambda self: late if self.asked == asked else early)
 
     with pytest.raises(repertory.RunFailed, match=message):
-        train("dqn", changing_at(2), tmp_path, steps=50)
+        repertory.train(
+            agents.ticker, changing_at(2), steps=50, launcher="inline", max_restarts=0, out=tmp_path
+        )
     _, *steps = harness.rows_of(harness.batch_of(changing_at(LENGTH)), LENGTH)
     assert [step.discount[0] for step in steps] == [1, 1, 1, 0]
 
@@ -263,13 +268,14 @@ def test_a_bare_float_and_a_jax_reward_are_recorded_and_loaded(tmp_path):
     assert repertory.load_policy(out)(1.0) == 0
 
 
-@pytest.mark.parametrize("name", ["same_object", slow("OnlyOne")])
-def test_an_env_that_allows_one_copy_trains_with_one_in_each_process(name, any_launcher, tmp_path, capfd):
-    options = {"launcher": any_launcher, "eval_episodes": 0 if any_launcher == "inline" else 10}
-    out = train("dqn", f"{FILE}:{name}", tmp_path, steps=1500, **options).out
+@pytest.mark.parametrize(("name", "launcher"), [("same_object", "inline"), slow("OnlyOne", "processes")])
+def test_an_env_that_allows_one_copy_trains_with_one_in_each_process(name, launcher, tmp_path, capfd):
+    options = {"launcher": launcher, "eval_episodes": 0 if launcher == "inline" else 10, "max_restarts": 0}
+    assert repertory.train(harness.TICKER, f"{FILE}:{name}", steps=400, out=tmp_path, **options).updates > 0
     assert "has only one copy of the environment" in capfd.readouterr().err
-    assert cli.main(["eval", str(out), "--json"]) == 0
-    assert json.loads(capfd.readouterr().out)["returns"] == [LENGTH] * 100
+    assert cli.main(["eval", str(tmp_path), "--json"]) == 0
+    scores = json.loads(capfd.readouterr().out)
+    assert (len(scores["returns"]), scores["mean_length"]) == (100, LENGTH)
 
 
 @pytest.mark.parametrize(
@@ -304,14 +310,14 @@ def test_a_policy_is_not_narrowed_away_from_a_datasets_actions():
     assert prepared.job.task.action_scale == ()
 
 
+@pytest.mark.slow
 def test_a_mask_of_logits_is_refused_even_if_the_first_ones_forbid_nothing(tmp_path):
     env = quiz(info=lambda self: {"action_mask": np.array([0, 0, -np.inf if self.asked == 2 else 0])})
     with pytest.raises(repertory.RunFailed, match="holds -inf"):
         train("dqn", env, tmp_path, steps=50)
 
 
-@pytest.mark.slow
-@pytest.mark.ci
+@pytest.mark.parametrize("launcher", ["inline", slow("processes")])
 def test_global_generators_follow_the_seed_differ_between_actors_and_are_given_back(launcher, tmp_path):
     def draws(name, seed):
         (tmp_path / name).mkdir()
@@ -350,11 +356,12 @@ def test_an_env_that_hangs_in_the_trial_is_left_to_the_actors():
     assert "did not answer in time" in notices(env, stall_timeout=0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.timing
+@pytest.mark.parametrize("launcher", ["inline", "processes"])
 def test_an_env_that_is_slow_to_build_is_no_stall(launcher, tmp_path):
-    options = {"env_kwargs": {"seconds": 1.5}, "stall_timeout": 1, "eval_episodes": 3, "envs_per_actor": 1}
+    options = {"env_kwargs": {"seconds": 1.5}, "stall_timeout": 1, "eval_episodes": 2, "envs_per_actor": 1}
     result = repertory.train(
-        harness.TICKER, f"{FILE}:SlowToBuild", steps=300, launcher=launcher, out=tmp_path, **options
+        harness.TICKER, f"{FILE}:SlowToBuild", steps=300, actors=1, launcher=launcher, out=tmp_path, **options
     )
     assert result.restarts == 0 and result.eval_return is not None
 

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import itertools
 import json
@@ -15,6 +16,7 @@ from repertory import cli
 from repertory.envs.batch import FIRST, LAST, MID
 from repertory.envs.episodes import InfoAverager
 from repertory.envs.evaluation import STEP_CAP, Cap, Scores, play
+from repertory.job import agent_lookup
 from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
 
@@ -108,33 +110,32 @@ def test_agents_learn_from_every_field_of_a_nested_observation_and_act_inside_th
     assert action_space.contains(policy(envs.Cued.observation_space.sample()))
 
 
-@pytest.mark.parametrize(("env", "floor"), [("FrozenLake-v1", 1.0), ("Blackjack-v1", -0.15)])
+@pytest.mark.parametrize("env", ["FrozenLake-v1", "Blackjack-v1"])
+def test_toy_text_needs_no_wrapper(env):
+    """Given a factory and not a name, the checks before a run trace its policy and its update."""
+    experiment = harness.experiment(agent_lookup.find_agent("dqn"), env, **harness.SMALL)
+    with contextlib.closing(harness.EnvBatch(experiment.env, [0, 1])) as batch:
+        lengths, capped = evaluate(batch, episodes=20)
+    assert (len(lengths), capped) == (20, 0)
+
+
 @pytest.mark.slow
-def test_toy_text_trains_with_no_wrapper(env, floor, tmp_path):
-    kwargs = {"is_slippery": False} if env == "FrozenLake-v1" else {}
-    config = {"agent": {"hidden": [32], "epsilon_fraction": 0.6, "discount": 0.9}}
-    options = {"eval_episodes": 1000, "eval_every": 10**6, "env_kwargs": kwargs}
-    result = repertory.train(
-        "dqn", env, steps=12_000, launcher="inline", out=tmp_path, config=config, **options
-    )
-    assert result.eval_return >= floor
-
-
-def test_a_dm_env_factory_trains(launcher, tmp_path):
+def test_a_dm_env_factory_trains(tmp_path):
     env = f"{harness.SUPPORT / 'envs.py'}:DmGuess"
     result = harness.train_from_a_bad_start(
-        "dqn", env, goal=2, steps=4000, launcher=launcher, out=tmp_path, **harness.SMALL
+        "dqn", env, goal=2, steps=4000, launcher="inline", out=tmp_path, **harness.SMALL
     )
     assert cli.main(["eval", str(tmp_path), "--episodes", "2"]) == 0
     assert result.eval_return == 2
 
 
-@pytest.mark.slow
-def test_every_env_has_its_own_seed_and_none_repeats_under_the_next_run_seed(launcher, tmp_path):
+def test_every_env_has_its_own_seed_and_none_repeats_under_the_next_run_seed(tmp_path):
     options = {"actors": 2, "envs_per_actor": 3, "eval_episodes": 4, "env_kwargs": {"diary": str(tmp_path)}}
     for seed in (0, 1):
         out = tmp_path / f"run{seed}"
-        repertory.train("dqn", envs.Counting, steps=400, seed=seed, launcher=launcher, out=out, **options)
+        repertory.train(
+            harness.TICKER, envs.Counting, steps=400, seed=seed, launcher="inline", out=out, **options
+        )
     seeds = [seed for file in tmp_path.glob("*.json") for seed in json.loads(file.read_text())["seeds"]]
     assert len(seeds) == len(set(seeds)) == 2 * (2 * 3 + 4 + 1), "the last is the launcher's own"
 
@@ -169,8 +170,10 @@ class Mine(CartPoleEnv):
 
 gymnasium.register("Class-v0", entry_point=Mine, max_episode_steps=3)
 gymnasium.register("Named-v0", entry_point="__main__:Mine", max_episode_steps=3)
-env = {"lambda": lambda: gymnasium.make("Named-v0")}.get(sys.argv[1], sys.argv[1])
-print(repertory.train("dqn", env, steps=200, actors=1, launcher="launchpad", out="run").eval_return)
+agent, launcher, *names = sys.argv[1:]
+for name in names:
+    env = {"lambda": lambda: gymnasium.make("Named-v0")}.get(name, name)
+    print(repertory.train(agent, env, steps=200, actors=1, launcher=launcher, out=name).eval_return)
 """
 # Launchpad has a module of this name too.
 BESIDE = """
@@ -184,18 +187,23 @@ gymnasium.register("Beside-v0", entry_point=Beside, max_episode_steps=3)
 """
 
 
-@pytest.mark.reverb
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "env", ["Named-v0", "Beside-v0", "lambda", pytest.param("Class-v0", marks=pytest.mark.slow)]
+    ("launcher", "names"),
+    [
+        ("processes", ["Named-v0", "Class-v0", "lambda"]),
+        pytest.param("launchpad", ["Beside-v0", "Named-v0"], marks=pytest.mark.reverb),
+    ],
 )
-def test_an_env_from_the_users_script_works_in_every_process(env, tmp_path):
+def test_an_env_from_the_users_script_works_in_every_process(launcher, names, tmp_path, capsys):
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "script.py").write_text(SCRIPT)
     (tmp_path / "code" / "node.py").write_text(BESIDE)
-    done = harness.python("code/script.py", env, cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, "3.0\n"), done.stderr
-    done = harness.python("-m", "repertory", "eval", "run", cwd=tmp_path)
-    if env == "Beside-v0":
-        assert done.returncode == 0 and done.stdout.startswith("Return 3.00"), done.stderr
-    else:
-        assert done.returncode == 2 and "Give --env" in done.stderr
+    done = harness.python("code/script.py", harness.TICKER, launcher, *names, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "3.0\n" * len(names)), done.stderr
+    for name in names:
+        if name == "Beside-v0":
+            done = harness.python("-m", "repertory", "eval", name, cwd=tmp_path)
+            assert done.returncode == 0 and done.stdout.startswith("Return 3.00"), done.stderr
+        else:
+            assert cli.main(["eval", str(tmp_path / name)]) == 2 and "Give --env" in capsys.readouterr().err

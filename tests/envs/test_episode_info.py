@@ -57,10 +57,9 @@ def check_records(out):
     assert mean_over_episodes(out, "episode_success") == pytest.approx(0.25, abs=0.02)
 
 
-def test_they_reach_the_metrics_eval_tensorboard_and_the_report(any_launcher, tmp_path, capsys):
-    repertory.train(
-        harness.TICKER, f"{LEVELS}:Levels", out=tmp_path, launcher=any_launcher, actors=1, **ROUNDS
-    )
+@pytest.mark.parametrize("launcher", ["inline", pytest.param("processes", marks=pytest.mark.slow)])
+def test_they_reach_the_metrics_eval_tensorboard_and_the_report(launcher, tmp_path, capsys):
+    repertory.train(harness.TICKER, f"{LEVELS}:Levels", out=tmp_path, launcher=launcher, actors=1, **ROUNDS)
     check_records(tmp_path)
     assert cli.main(["eval", str(tmp_path), "--episodes", "40", "--json"]) == 0
     scores = json.loads(capsys.readouterr().out)
@@ -83,6 +82,7 @@ def test_every_kind_of_environment_gives_them(env, kwargs, tmp_path):
     check_records(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["compiled", "inline"])
 def test_a_jax_environment_gives_them(launcher, tmp_path):
     repertory.train(harness.TICKER, levels.jax_levels, out=tmp_path, launcher=launcher, **ROUNDS)

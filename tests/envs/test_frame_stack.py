@@ -14,7 +14,7 @@ from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
 
 
-@pytest.mark.parametrize("pack", [1, 5])
+@pytest.mark.parametrize("pack", [pytest.param(1, marks=pytest.mark.slow), 5])
 def test_stacked_frames_are_stored_once_and_come_back_as_the_env_showed_them(pack):
     stack = lambda: gymnasium.wrappers.FrameStackObservation(envs.Counting(), 4)  # noqa: E731
     config = {"agent.pack": pack, "envs_per_actor": 1, **harness.SMALL}
@@ -41,5 +41,5 @@ def test_stacked_frames_are_stored_once_and_come_back_as_the_env_showed_them(pac
 )
 def test_atari_runs_with_standard_preprocessing(agent, config, tmp_path):
     options = {"steps": 200, "envs_per_actor": 1, "eval_episodes": 0, "config": {"agent": config}}
-    assert repertory.train(agent, "ALE/Pong-v5", out=tmp_path, **options).updates > 0
+    assert repertory.train(agent, "ALE/Pong-v5", launcher="inline", out=tmp_path, **options).updates > 0
     assert repertory.load_policy(tmp_path).observation_space == spaces.Box(0, 255, (4, 84, 84), np.uint8)

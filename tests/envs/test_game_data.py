@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import json
 import os
 
@@ -24,6 +25,7 @@ SOURCES = {
     "queue": Queue(length=4, batch=2, max_lag=2),
     "replay": Replay(length=1, pack=3, batch=4, warmup=30, ratio=0.25),
 }
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 every_game = pytest.mark.parametrize("game", [games.ParallelLedger, games.TurnLedger])
 
 
@@ -127,23 +129,29 @@ def audit(game, source, tmp_path, **settings):
     )
 
 
-@every_game
-@pytest.mark.parametrize("source", ["rounds", pytest.param("replay", marks=pytest.mark.slow)])
-def test_the_learner_gets_them_under_every_launcher_and_a_step_is_one_step_of_the_game(
-    game, source, any_launcher, tmp_path
-):
-    result, _, steps = audit(game, source, tmp_path, launcher=any_launcher, actors=2)
+@pytest.mark.parametrize(
+    ("game", "source", "launcher"),
+    [
+        (games.ParallelLedger, "rounds", "inline"),
+        (games.TurnLedger, "replay", "inline"),
+        slow(games.TurnLedger, "rounds", "inline"),
+        slow(games.ParallelLedger, "replay", "processes"),
+    ],
+)
+def test_the_learner_gets_them_and_a_step_is_one_step_of_the_game(game, source, launcher, tmp_path):
+    result, _, steps = audit(game, source, tmp_path, launcher=launcher, actors=2)
     assert result.env_steps == sum(steps)
     if source == "replay":
         assert result.updates == pytest.approx(0.25 * (400 - 30), abs=3)
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", [each if each == "rounds" else slow(each) for each in SOURCES])
 def test_each_group_learns_from_its_own_agents_alone(source, tmp_path):
     _, counts, _ = audit(games.TurnLedger, source, tmp_path, launcher="inline", env_kwargs={"unlike": True})
     assert len(counts) == 2
 
 
+@pytest.mark.slow
 def test_the_learner_can_act_for_a_game(tmp_path):
     audit(games.TurnLedger, "rounds", tmp_path, inference="learner", actors=1)
 

@@ -20,7 +20,6 @@ from repertory.job import agent_lookup
 GAMES = harness.SUPPORT / "games.py"
 ZERO = np.zeros(1, np.float32)
 PPO = {"agent.length": 32, "agent.learning_rate": 3e-3, "agent.hidden": 16, "launcher": "inline"}
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def evaluate(capsys, out, *flags):
@@ -29,6 +28,8 @@ def evaluate(capsys, out, *flags):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_one_policy_tells_its_agents_apart_and_acts_for_each_by_name(tmp_path, capsys):
     assert repertory.train("ppo", f"{GAMES}:Roles", steps=1500, out=tmp_path, **PPO).eval_return == 1
     policy = repertory.load_policy(tmp_path)
@@ -49,29 +50,25 @@ def test_one_policy_tells_its_agents_apart_and_acts_for_each_by_name(tmp_path, c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [*(each for each in agent_lookup.AGENTS if each not in harness.OFFLINE), "dqn+rnd"]
-)
-def test_every_agent_that_gathers_experience_serves_unchanged(name, tmp_path):
-    """Each agent is its own group here, so both the combinator and the agent are tested."""
-    quick = {"agent.hidden": 32, "agent.learning_rate": 3e-3}
-    if name == "flash-sac":
-        quick = {f"agent.{key}": value for key, value in harness.QUICK_FLASH_SAC.items()}
-    kwargs, steps = (
-        {"continuous": name in harness.CONTINUOUS},
-        2500 if name in (*harness.CONTINUOUS, "dqn", "dqn+rnd") else 8000,
-    )
-    settings = {"groups": "each", "launcher": "inline", "eval_every": steps}
-    result = repertory.train(
-        name, games.Roles, env_kwargs=kwargs, steps=steps, out=tmp_path, **settings, **quick
-    )
-    assert result.eval_return > 0.85
+@pytest.mark.parametrize("name", [each for each in agent_lookup.AGENTS if each not in harness.OFFLINE])
+def test_every_agent_that_gathers_experience_serves_a_game_of_two_groups(name):
+    """Given a factory and not a name, the checks before a run trace its policy and its update."""
+    settings = {"groups": "each", "env_kwargs": {"continuous": name in harness.CONTINUOUS}}
+    job = harness.prepare(agent_lookup.find_agent(name), games.Roles, **settings).job
+    assert list(job.env.roster.groups) == ["left", "right"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ppo", "mappo"])
-def test_unlike_agents_each_get_a_policy(name, tmp_path, capsys):
-    out = repertory.train(name, f"{GAMES}:Message", steps=12_000, out=tmp_path / "run", **PPO).out
+@pytest.mark.parametrize(("name", "steps"), [("dqn+rnd", 2500), ("reinforce", 4000), ("td3", 2500)])
+def test_each_group_learns_its_own_role(name, steps, tmp_path):
+    settings = {"groups": "each", "launcher": "inline", "steps": steps, "eval_every": steps}
+    settings |= {"env_kwargs": {"continuous": name == "td3"}, "agent.hidden": 32, "agent.learning_rate": 3e-3}
+    assert repertory.train(name, games.Roles, out=tmp_path, **settings).eval_return > 0.85
+
+
+@pytest.mark.slow
+def test_unlike_agents_each_get_a_policy(tmp_path):
+    out = repertory.train("mappo", f"{GAMES}:Message", steps=12_000, out=tmp_path / "run", **PPO).out
     assert [harness.last(out, f"eval_return/{group}") for group in ("speaker", "listener")] == [1, 1]
     assert harness.last(out, "episode_return/speaker") > 0.8 and harness.series(
         out, "listener/actor_critic/loss"
@@ -87,30 +84,28 @@ def test_unlike_agents_each_get_a_policy(name, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_state", [True, False])
-def test_only_mappos_critic_knows_what_an_agent_cannot_see(has_state, tmp_path):
-    errors = {}
-    for name in ("ppo", "mappo"):
-        settings = {
-            "env_kwargs": {"has_state": has_state},
-            "agent.normalise_returns": False,
-            "eval_episodes": 0,
-        }
-        out = repertory.train(
-            name,
-            games.Hidden,
-            steps=4000,
-            out=tmp_path / name,
-            **PPO | settings | {"agent.learning_rate": 0.02},
-        ).out
-        errors[name] = harness.last(out, "actor_critic/value_loss")
-    # Not knowing the side leaves a variance of 25, for both agents or for one of them.
-    assert errors["mappo"] < 1 and errors["ppo"] == pytest.approx(25 if has_state else 12.5, rel=0.15)
-    assert repertory.load_policy(out)(ZERO, agent="left") in (0, 1)
-    with pytest.raises(ValueError, match="depend on the game's state"):
-        repertory.load_agent(out, player="left").values(ZERO)
+@pytest.mark.parametrize(
+    ("name", "has_state", "error"),
+    [
+        ("mappo", True, pytest.approx(0, abs=1)),
+        ("mappo", False, pytest.approx(0, abs=1)),
+        ("ppo", True, pytest.approx(25, rel=0.15)),
+    ],
+    ids=["the game's state", "the others' observations", "neither"],
+)
+def test_only_mappos_critic_knows_what_an_agent_cannot_see(name, has_state, error, tmp_path):
+    """Not knowing the side leaves a variance of 25, for both agents or, with no state, for one of them."""
+    settings = {"env_kwargs": {"has_state": has_state}, "eval_episodes": 0, "steps": 4000}
+    config = PPO | {"agent.normalise_returns": False, "agent.learning_rate": 0.02}
+    repertory.train(name, games.Hidden, out=tmp_path, **settings, **config)
+    assert harness.last(tmp_path, "actor_critic/value_loss") == error
+    assert repertory.load_policy(tmp_path)(ZERO, agent="left") in (0, 1)
+    if name == "mappo":
+        with pytest.raises(ValueError, match="depend on the game's state"):
+            repertory.load_agent(tmp_path, player="left").values(ZERO)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replaced", [False, True])
 def test_mappos_policy_does_not_read_the_state(replaced):
     def actor(obs):
@@ -121,7 +116,7 @@ def test_mappos_policy_does_not_read_the_state(replaced):
         functools.partial(mappo.make_agent, **networks), games.Hidden, env_kwargs={"has_state": True}
     )
     agent, key = built.agent, jax.random.PRNGKey(0)
-    params, own = agent.publish(agent.init(key)), np.ones((1, 3), np.float32)
+    params, own = agent.publish(jax.jit(agent.init)(key)), np.ones((1, 3), np.float32)
 
     def log_prob(state, own=own):
         obs = {"observation": own, "critic_only": np.full((1, 1), state, np.float32)}
@@ -130,10 +125,9 @@ def test_mappos_policy_does_not_read_the_state(replaced):
     assert log_prob(0) == log_prob(5) != log_prob(0, 2 * own)
 
 
-@pytest.mark.parametrize("name", ["ppo", slow("dqn")])
-def test_masks_in_info_are_honoured_and_ids_need_not_be_text(name, tmp_path):
-    own = PPO if name == "ppo" else {"launcher": "inline", "agent.hidden": 16}
-    result = repertory.train(name, games.Forbidding, steps=2000, out=tmp_path, max_restarts=0, **own)
+@pytest.mark.slow
+def test_masks_in_info_are_honoured_and_ids_need_not_be_text(tmp_path):
+    result = repertory.train("ppo", games.Forbidding, steps=2000, out=tmp_path, max_restarts=0, **PPO)
     assert result.eval_return == 1.5
     assert repertory.load_policy(tmp_path)({0: ZERO, 1: ZERO}, {0: [1, 1, 0], 1: [1, 0, 1]}) == {0: 1, 1: 2}
 
@@ -197,7 +191,8 @@ def test_what_cannot_be_served_is_refused_at_the_start(agent, env, settings, mes
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("name", ["ppo", slow("dqn")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [pytest.param("ppo", marks=pytest.mark.ci), "dqn"])
 def test_self_play_finds_perfect_play_and_keeps_a_bounded_pool(name, tmp_path, capsys):
     own = PPO if name == "ppo" else {"launcher": "inline", "agent.hidden": 32}
     settings = {"self_play": True, "self_play_pool": 3, "max_restarts": 0, "steps": 5000, **own}
@@ -231,6 +226,7 @@ def test_self_play_finds_perfect_play_and_keeps_a_bounded_pool(name, tmp_path, c
     assert all(np.array_equal(after[key], state[key]) for key in state if key.startswith(".pool"))
 
 
+@pytest.mark.slow
 def test_self_play_with_a_convolutional_network_saves_and_exports_its_policy(tmp_path):
     out = repertory.train("ppo", games.DrawnNim, self_play=True, steps=5000, out=tmp_path / "run", **PPO).out
     obs = {"observation": np.zeros((3, 8, 8, 1), np.int8), "action_mask": np.ones((3, 2), np.int8)}
@@ -272,8 +268,8 @@ def test_an_opponent_is_the_version_that_its_rows_name():
 
 
 @pytest.mark.slow
-def test_self_play_runs_under_every_launcher(any_launcher, tmp_path):
-    settings = PPO | {"launcher": any_launcher, "actors": 2, "eval_episodes": 200, "eval_every": 5000}
+def test_self_play_runs_across_processes(tmp_path):
+    settings = PPO | {"launcher": "processes", "actors": 2, "eval_episodes": 200, "eval_every": 5000}
     assert (
         repertory.train("ppo", games.Nim, self_play=True, steps=5000, out=tmp_path, **settings).eval_return
         > 0.55

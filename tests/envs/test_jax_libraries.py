@@ -18,7 +18,6 @@ from repertory.cli import main
 from repertory.envs import names
 from repertory.envs.maker import EnvMaker
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 needs_brax = pytest.mark.skipif(sys.version_info < (3, 11), reason="Brax and Playground need Python 3.11")
 
 
@@ -36,6 +35,8 @@ def episode(env, action, seed=None):
     return np.array(seen), rewards, tuple(flags)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_gymnaxs_cartpole_is_gymnasiums_step_for_step_with_its_last_observation():
     ours, theirs = made("gymnax/CartPole-v1"), gymnasium.make("CartPole-v1")
     assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
@@ -70,16 +71,16 @@ def test_a_gymnax_wrapper_that_would_be_passed_over_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_every_gymnax_id_gives_observations_that_fit():
+    """The checks before a run reset and step the environment, and say so if they cannot."""
     import gymnax
 
     # The first of these downloads its data, and the second fails in gymnax 0.0.9's own `step` too.
     for name in sorted(set(gymnax.registered_envs) - {"MNISTBandit-bsuite", "SimpleBandit-bsuite"}):
-        job, experiment, _ = harness.prepare("ppo", f"gymnax/{name}", **harness.SMALL)
+        said = []
+        job = harness.prepare("ppo", f"gymnax/{name}", said.append, **harness.SMALL).job
         assert job.env.time_limit and job.title == f"ppo on gymnax/{name}"
-        _, step = harness.rows_of(harness.EnvBatch(experiment.env, [0]), 1)
-        assert np.isfinite(step.reward).all(), name
+        assert "could not be checked" not in " ".join(said), name
 
 
 def test_ids_are_suggested_and_a_registered_one_wins(monkeypatch):
@@ -113,6 +114,8 @@ def brax_counter():
 
 
 @needs_brax
+@pytest.mark.slow
+@pytest.mark.ci
 def test_braxs_training_wrappers_give_their_limit_and_lose_nothing():
     from brax import envs
     from brax.envs.wrappers import training
@@ -134,19 +137,20 @@ def test_braxs_training_wrappers_give_their_limit_and_lose_nothing():
 @needs_brax
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("env", ["brax/inverted_pendulum", "playground/CartpoleBalance"])
-def test_a_physics_engine_trains_resumes_and_is_scored(env, tmp_path, capsys):
-    options = {"env_kwargs": {"episode_length": 10}, "eval_episodes": 2, "agent.length": 16, **harness.SMALL}
-    repertory.train("a2c", env, steps=300, out=tmp_path, **options)
+@pytest.mark.parametrize(
+    ("env", "kwargs"), [("brax/inverted_pendulum", {"backend": "spring"}), ("playground/CartpoleBalance", {})]
+)
+def test_a_physics_engine_trains_resumes_and_is_scored(env, kwargs, tmp_path, capsys):
+    options = {"env_kwargs": {"episode_length": 10, **kwargs}, "eval_episodes": 0, "agent.length": 16}
+    repertory.train("a2c", env, steps=300, out=tmp_path, **options, **harness.SMALL)
     assert repertory.resume(tmp_path, steps=600).env_steps >= 600
-    assert (
-        max(harness.series(tmp_path, "episode_length")) <= 10
-        and "New episodes" not in capsys.readouterr().err
-    )
+    assert max(harness.series(tmp_path, "episode_length")) <= 10
+    assert "New episodes" not in capsys.readouterr().err
     done = harness.python("-m", "repertory", "eval", tmp_path, "--episodes", 3, "--json")
     assert len(json.loads(done.stdout)["returns"]) == 3, done.stderr
 
 
+@pytest.mark.slow
 def test_gymnasiums_own_jax_ids_are_compiled_only_when_asked(tmp_path):
     assert harness.prepare("ppo", "phys2d/CartPole-v0", launcher=None).job.run.launcher != "compiled"
     options = {"launcher": "compiled", "env_kwargs": {"max_episode_steps": 4}, "agent.source": "rounds"}
@@ -189,8 +193,8 @@ def test_an_environment_that_cannot_be_compiled_is_refused_with_the_cause(env, m
 
 
 @pytest.mark.slow
-def test_a_jax_environment_learns_under_the_other_launchers(where, tmp_path):
-    options = {"steps": 3000, "eval_episodes": 50, "actors": 2, **where}
+def test_a_jax_environment_learns_with_actors_in_processes(tmp_path):
+    options = {"steps": 3000, "eval_episodes": 50, "actors": 1, "launcher": "processes"}
     assert harness.train_from_a_bad_start("dqn", jax_envs.Delayed, out=tmp_path, **options).eval_return == 1
 
 

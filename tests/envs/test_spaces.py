@@ -107,6 +107,7 @@ def test_any_nesting_of_actions_round_trips_through_the_array_that_agents_see(sp
                 np.testing.assert_allclose(np.float64(found), np.float64(pick(member, path)), atol=1e-4)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(any_space, st.integers(0, 99))
 def test_a_masked_policy_over_any_nesting_takes_only_allowed_options(space, seed):

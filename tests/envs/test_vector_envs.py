@@ -29,6 +29,7 @@ from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
 
 FILE = harness.SUPPORT / "envs.py"
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 every_mode = pytest.mark.parametrize("mode", [mode.value for mode in AutoresetMode])
 needs_atari = pytest.mark.skipif(importlib.util.find_spec("ale_py") is None, reason="needs the extra atari")
 needs_envpool = pytest.mark.skipif(
@@ -100,9 +101,14 @@ def test_whole_episodes_come_from_batches_of_one(mode):
 
 
 @pytest.mark.slow
-@every_mode
-@pytest.mark.parametrize("max_lag", [0, 2])
-def test_a_batch_delivers_every_reward_once_under_every_launcher(where, mode, max_lag, tmp_path):
+@pytest.mark.parametrize(
+    ("mode", "max_lag", "where"),
+    [
+        *((mode.value, max_lag, {"launcher": "inline"}) for mode in AutoresetMode for max_lag in (0, 2)),
+        ("SameStep", 0, {"launcher": "processes", "inference": "learner"}),
+    ],
+)
+def test_a_batch_delivers_every_reward_once_to_the_learner(mode, max_lag, where, tmp_path):
     agent, out = agents.recording_agent(Queue(length=5, batch=8, max_lag=max_lag), room=200), tmp_path / "run"
     options = {"actors": 2, "envs_per_actor": 4, "eval_episodes": 0, "out": out, **where}
     kwargs = {"mode": mode, "diary": str(tmp_path)}
@@ -113,8 +119,10 @@ def test_a_batch_delivers_every_reward_once_under_every_launcher(where, mode, ma
 
 
 @pytest.mark.slow
-@every_mode
-@pytest.mark.parametrize(("agent", "steps"), [("dqn", 4000), ("a2c", 20_000)])
+@pytest.mark.parametrize(
+    ("agent", "steps", "mode"),
+    [("dqn", 4000, "NextStep"), ("dqn", 4000, "Disabled"), ("a2c", 20_000, "SameStep")],
+)
 def test_values_bootstrap_at_a_batchs_time_limit(agent, steps, mode, tmp_path):
     def batch(num_envs):
         copies = [functools.partial(envs.Constant, 2 + i % 3, False, True) for i in range(num_envs)]
@@ -128,7 +136,9 @@ def test_values_bootstrap_at_a_batchs_time_limit(agent, steps, mode, tmp_path):
 
 
 @every_mode
-@pytest.mark.parametrize("member", [envs.Masked, awkward_envs.MaskMethod, awkward_envs.TwoChoices])
+@pytest.mark.parametrize(
+    "member", [envs.Masked, slow(awkward_envs.MaskMethod), slow(awkward_envs.TwoChoices)]
+)
 def test_a_batchs_masks_are_honoured(member, mode):
     """Each of these environments raises on a forbidden action."""
     env = functools.partial(envs.batch_of, member, mode=mode)
@@ -138,6 +148,7 @@ def test_a_batchs_masks_are_honoured(member, mode):
     assert masks.any(1).all() and not masks.all()
 
 
+@pytest.mark.slow
 @every_mode
 def test_nested_observations_and_actions_cross_a_batch(mode):
     seen = spaces.Dict(a=spaces.Discrete(3, start=5), b=spaces.Tuple([spaces.Box(1, 2, (2,))]))
@@ -260,12 +271,16 @@ def test_one_vector_environment_in_a_process_is_enough_for_many_environments():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "env", [f"{FILE}:native_cartpole", pytest.param("envpool/CartPole-v1", marks=needs_envpool)]
+    ("env", "launcher"),
+    [
+        (f"{FILE}:native_cartpole", "inline"),
+        pytest.param("envpool/CartPole-v1", "processes", marks=needs_envpool),
+    ],
 )
-def test_a_batch_learns_and_its_run_resumes_evaluates_records_and_loads(env, tmp_path, capsys):
+def test_a_batch_learns_and_its_run_resumes_evaluates_records_and_loads(env, launcher, tmp_path, capsys):
     out, data = tmp_path / "run", tmp_path / "data.npz"
     repertory.train("ppo", env, steps=10_000, launcher="inline", out=out)
-    assert repertory.resume(out, steps=25_000, launcher="processes", actors=2).eval_return > 200
+    assert repertory.resume(out, steps=25_000, launcher=launcher, actors=2).eval_return > 200
     assert cli.main(["eval", str(out), "--episodes", "3"]) == 0 and "Return" in capsys.readouterr().out
     assert cli.main(["record", str(out), "--episodes", "2", "--out", str(data)]) == 0
     assert 400 < np.load(data)["rewards"].sum() <= 1000
@@ -290,14 +305,8 @@ def test_an_id_that_the_user_has_registered_wins_over_envpool():
 
 
 @needs_atari
-@pytest.mark.parametrize(
-    "game",
-    [
-        "Pong",
-        pytest.param("Breakout", marks=pytest.mark.slow),
-        pytest.param("Seaquest", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("game", [pytest.param("Pong", marks=pytest.mark.ci), "Breakout", "Seaquest"])
 def test_atari_batches_show_what_single_games_show(game, monkeypatch):
     """With no sticky actions and no random start, the two play the very same game."""
     from ale_py import vector_env

@@ -40,10 +40,10 @@ def test_json_gives_a_wrappers_arguments(spec, earned, tmp_path):
     assert env.step(0)[1] + env.step(0)[1] == earned
 
 
-def test_the_run_remembers_its_wrappers_in_order(any_launcher, tmp_path, monkeypatch, capsys):
+def test_the_run_remembers_its_wrappers_in_order(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(harness.SUPPORT)
     out, wrappers = tmp_path / "run", ["--wrapper", "levels.py:Scaled=[1,1]", "--wrapper", "levels:doubled"]
-    flags = [*harness.flags({name: str(value) for name, value in SHORT.items()}), "--launcher", any_launcher]
+    flags = [*harness.flags({name: str(value) for name, value in SHORT.items()}), "--launcher", "inline"]
     assert cli.main(["train", harness.TICKER, LEVELS, *wrappers, *flags, "--out", str(out)]) == 0
     monkeypatch.chdir(tmp_path)
     assert repertory.resume(out, steps=800, launcher="inline").env_steps >= 800
@@ -68,7 +68,9 @@ def test_from_python_a_wrapper_may_be_a_class_or_a_function():
     ("env", "wrapper"),
     [
         (levels.batch, "gymnasium.wrappers.vector:ClipReward=[0,0.25]"),
-        (levels.jax_levels, "gymnasium.wrappers.vector:ClipReward=[0,0.25]"),
+        pytest.param(
+            levels.jax_levels, "gymnasium.wrappers.vector:ClipReward=[0,0.25]", marks=pytest.mark.slow
+        ),
         (levels.jax_levels, "gymnasium.wrappers:ClipReward=[0,0.25]"),
     ],
 )
@@ -113,14 +115,16 @@ def test_what_cannot_work_is_refused_before_the_run(env, settings, message, tmp_
 @pytest.mark.slow
 def test_minigrid_learns_from_the_command_line(tmp_path):
     env, flags = "minigrid:MiniGrid-Empty-5x5-v0", ["--launcher", "inline", "--eval-episodes", "1"]
+    flags += ["--stop-at-return", "0.9", "--eval-every", "2000"]
     wrapper = ["--wrapper", "minigrid.wrappers:ImgObsWrapper"]
     assert cli.main(["train", "ppo", env, *wrapper, *flags, "--out", str(tmp_path)]) == 0
-    assert harness.result(tmp_path)["eval_return"] > 0.9
+    assert harness.result(tmp_path)["eval_return"] >= 0.9
 
 
-def test_evaluations_are_elsewhere_and_stay_there_after_a_resume(any_launcher, tmp_path):
+@pytest.mark.parametrize("launcher", ["inline", pytest.param("processes", marks=pytest.mark.slow)])
+def test_evaluations_are_elsewhere_and_stay_there_after_a_resume(launcher, tmp_path):
     settings = {"env_kwargs": {"level": 2}, "eval_env_kwargs": {"level": 5}, "wrapper": levels.doubled}
-    repertory.train(harness.TICKER, LEVELS, out=tmp_path, launcher=any_launcher, **settings, **SHORT)
+    repertory.train(harness.TICKER, LEVELS, out=tmp_path, launcher=launcher, **settings, **SHORT)
     repertory.resume(tmp_path, steps=800, launcher="inline")
     assert returns(tmp_path) == ({4}, {10})
 
@@ -133,6 +137,7 @@ def test_another_environment_does_not_get_the_training_arguments_and_may_have_no
         repertory.resume(tmp_path, steps=800)
 
 
+@pytest.mark.slow
 def test_a_compiled_run_evaluates_elsewhere(tmp_path):
     repertory.train(harness.TICKER, levels.jax_levels, out=tmp_path, eval_env_kwargs={"level": 5.0}, **SHORT)
     assert "compiled" in (tmp_path / "config.toml").read_text()

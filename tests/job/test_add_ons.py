@@ -61,11 +61,12 @@ def file(tmp_path, monkeypatch):
     return name
 
 
+@pytest.mark.parametrize("launcher", ["inline", pytest.param("processes", marks=pytest.mark.slow)])
 def test_it_trains_with_flags_of_its_own_and_resumes_from_another_folder(
-    any_launcher, file, tmp_path, monkeypatch
+    launcher, file, tmp_path, monkeypatch
 ):
     env, out = f"{harness.SUPPORT / 'envs.py'}:Constant", tmp_path / "run"
-    flags = ["--steps", "400", "--actors", "1", "--eval-episodes", "0", "--launcher", any_launcher]
+    flags = ["--steps", "400", "--actors", "1", "--eval-episodes", "0", "--launcher", launcher]
     assert (
         cli.main(["train", f"{harness.TICKER}+{file}:pay", env, *flags, "--agent.bonus", "4", "--out", "run"])
         == 0

@@ -27,8 +27,23 @@ from repertory.runtime import trees
 from repertory.runtime.nodes import Node
 from repertory.store.checkpoint import StartPoint
 
+INLINE = {"launcher": "inline"}
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+REVERB = [pytest.mark.slow, pytest.mark.reverb]
+memory_first = pytest.mark.parametrize(
+    "service", ["memory", slow("socket"), pytest.param("reverb", marks=REVERB)], indirect=True
+)
 
-@pytest.mark.parametrize("max_lag", [0, 2])
+
+@pytest.mark.parametrize(
+    ("where", "max_lag"),
+    [
+        (INLINE, 0),
+        (INLINE, 2),
+        slow({"launcher": "processes"}, 2),
+        slow({"launcher": "processes", "inference": "learner"}, 0),
+    ],
+)
 def test_a_queue_delivers_every_step_once_and_unaltered(where, max_lag, tmp_path):
     agent, out = agents.recording_agent(Queue(length=3, batch=4, max_lag=max_lag), room=400), tmp_path / "run"
     options = {"actors": 2, "envs_per_actor": 2, "eval_episodes": 0, "env_kwargs": {"diary": str(tmp_path)}}
@@ -48,6 +63,7 @@ def test_a_queue_delivers_every_step_once_and_unaltered(where, max_lag, tmp_path
         assert (windows["obs"][:, 0, 0].reshape(-1, 4) == windows["obs"][:4, 0, 0]).all(), "ordered by slot"
 
 
+@pytest.mark.parametrize("where", [INLINE, pytest.param({"launcher": "launchpad"}, marks=REVERB)])
 def test_replay_delivers_unaltered_windows_at_the_ratio_with_fresh_parameters(where, tmp_path):
     source = Replay(length=3, batch=16, warmup=100, ratio=0.5, pack=4, capacity=200)
     options = {"actors": 2, "envs_per_actor": 2, "eval_episodes": 0, "env_kwargs": {"diary": str(tmp_path)}}
@@ -98,11 +114,13 @@ def test_errors_become_priorities_that_change_what_the_learner_sees(service):
     assert np.median(weight[rows % 10 == 0]) == pytest.approx(0.01, rel=0.05) and weight.max() == 1
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_k_fused_updates_equal_k_single_ones():
     config = {"agent.pack": 4, "agent.batch": 8, "agent.target_every": 3, **harness.SMALL}
     experiment = harness.experiment("dqn", "CartPole-v1", **config)
     agent = experiment.agent
-    state = start = trees.without_weak_types(agent.init(jax.random.PRNGKey(0)))
+    state = start = trees.without_weak_types(jax.jit(agent.init)(jax.random.PRNGKey(0)))
     items, random = (
         Rollout(experiment.actor_setup, Node("actor")).gather(agent.publish(state), 0),
         np.random.default_rng(0),
@@ -159,6 +177,7 @@ def test_the_limiter_never_holds_up_both_sides(source, actors, envs_per_actor, r
             sampled += plan.batch
 
 
+@memory_first
 @pytest.mark.parametrize(
     ("source", "actors", "envs_per_actor", "steps"),
     [
@@ -199,9 +218,9 @@ def test_on_an_accelerator_the_learner_takes_in_new_items_while_a_call_runs(monk
 
 
 @pytest.mark.slow
-def test_many_actors_share_the_work_and_all_get_fresh_parameters(launcher, tmp_path):
+def test_many_actors_share_the_work_and_all_get_fresh_parameters(tmp_path):
     source = Replay(batch=16, warmup=100, ratio=1.0, pack=4, capacity=500)
-    options = {"actors": 5, "envs_per_actor": 8, "eval_episodes": 0, "launcher": launcher, "out": tmp_path}
+    options = {"actors": 5, "envs_per_actor": 8, "eval_episodes": 0, "out": tmp_path, **INLINE}
     result = repertory.train(agents.recording_agent(source, 4000), envs.Counting, steps=4000, **options)
     windows = kept(harness.final_state(tmp_path))
     seeds = windows["obs"][:, 0, 0]

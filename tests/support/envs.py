@@ -111,6 +111,25 @@ class Delayed(gymnasium.Env):
         return 10 + int(self.state), 0.0, False, False, {}
 
 
+class Looping(Delayed):
+    """Delayed with no termination. After the reward it shows a new sign, and a time limit ends the episode.
+
+    While the reward is on its way, a mask forbids one of the two actions.
+    """
+
+    def _info(self):
+        self.mask = np.int8([1, 1]) if self.state < 2 else np.int8(self.np_random.permutation(2))
+        return {"action_mask": self.mask}
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], self._info()
+
+    def step(self, action):
+        assert self.mask[action + 1], "forbidden"
+        observation, reward, ended, *_ = super().step(action)
+        return super().reset()[0] if ended else observation, reward, False, ended, self._info()
+
+
 class Aim(gymnasium.Env):
     """One step. The best action depends on the observation, and its bounds differ by dimension."""
 
@@ -133,6 +152,17 @@ class Aim(gymnasium.Env):
     @classmethod
     def miss(cls, action, side):
         return 2 * (action - cls.best[side]) / (cls.action_space.high - cls.action_space.low)
+
+
+class AimAgain(Aim):
+    """Aim with no termination. It pays 2 more and shows a new side, and a time limit ends the episode."""
+
+    def __init__(self):
+        super().__init__(offset=0.0)
+
+    def step(self, action):
+        reward = 2 + super().step(action)[1]
+        return self.reset()[0], reward, False, True, {}
 
 
 class Random(gymnasium.Env):

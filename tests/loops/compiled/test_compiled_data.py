@@ -1,5 +1,7 @@
 """What the compiled program gives an agent, and the parts that it is built from."""
 
+import functools
+
 import agents
 import counting
 import harness
@@ -18,6 +20,8 @@ from repertory.data.replay.on_device import DeviceReplay
 from repertory.loops.progress import StepCount
 from repertory.runtime import trees
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
 
 def recorded(out, source, room, steps, error=None, **settings):
     agent = agents.recording_agent(source, room, error)
@@ -29,8 +33,8 @@ def recorded(out, source, room, steps, error=None, **settings):
     ("source", "settings"),
     [
         (Queue(length=6, batch=4), {}),
-        (Queue(length=6, batch=4, max_lag=2), {"envs_per_actor": 2}),
-        pytest.param(Queue(length=6, batch=4), {"launcher": "inline"}, id="on the host"),
+        slow(Queue(length=6, batch=4, max_lag=2), {"envs_per_actor": 2}),
+        slow(Queue(length=6, batch=4), {"launcher": "inline"}, id="on the host"),
     ],
 )
 def test_rounds_hold_every_step_once_and_every_episode_starts_afresh(source, settings, tmp_path):
@@ -70,7 +74,7 @@ def test_whole_episodes_start_at_their_first_step_and_are_padded(tmp_path):
     assert result.env_steps == real.sum()
 
 
-@pytest.mark.parametrize(("length", "stride", "pack"), [(3, 1, 4), (4, 2, 2)])
+@pytest.mark.parametrize(("length", "stride", "pack"), [(3, 1, 4), slow(4, 2, 2)])
 def test_replay_gives_unaltered_windows_at_the_replay_ratio(length, stride, pack, tmp_path):
     source = Replay(length=length, stride=stride, pack=pack, batch=16, warmup=40, ratio=0.5, capacity=160)
     result, windows = recorded(tmp_path, source, 400, 600, envs_per_actor=3)
@@ -81,6 +85,8 @@ def test_replay_gives_unaltered_windows_at_the_replay_ratio(length, stride, pack
     assert set(steps[:20]).isdisjoint(steps[-500:])
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_an_item_with_a_large_error_is_drawn_more_and_weighs_less(tmp_path):
     def error(chunk):
         return jnp.where(chunk.obs[:, 0, 1] == 1, 10.0, 1.0)
