@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import distributions, narrow_linear
+from repertory.core import distributions
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import NetworkConfig
 from repertory.core.distributions import MixedPolicy, forbid, within_mask
@@ -43,6 +43,8 @@ FORBIDDEN = distributions.FORBIDDEN
 
 It is finite, so that a probability of zero times its logarithm is zero and not NaN.
 """
+
+_NARROW = 4  # A head with at most this many outputs is a `_NarrowLinear`.
 
 
 def mlp(x: Array, hidden: Sequence[int], activation: str = "relu", layer_norm: bool = False) -> Array:
@@ -111,10 +113,38 @@ def mean_of_critics(net: Any, obs: Tree, action: Array) -> Array:
     return net.critic(obs, action).reshape(len(action), -1).mean(axis=1)
 
 
+@jax.custom_jvp
+def _narrow_product(x: Array, w: Array) -> Array:
+    return x @ w
+
+
+@_narrow_product.defjvp
+def _narrow_product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (x, w), (dx, dw), size = primals, tangents, primals[1].shape[1]
+    # In this form the input's gradient is elementwise, so XLA fuses it with the activation's gradient.
+    from_x = jnp.stack([jnp.sum(dx * w[:, j], axis=-1) for j in range(size)], axis=-1)
+    # In this form the weights' gradient is a few long rows, and never a single row.
+    rows = jnp.stack([dw[:, j % size] for j in range(max(2, size))])
+    from_w = jnp.einsum("kf,...f->k...", rows, x)
+    return _narrow_product(x, w), from_x + jnp.stack([from_w[j] for j in range(size)], axis=-1)
+
+
+class _NarrowLinear(hk.Linear):
+    """`hk.Linear` with the same parameters and outputs, and a faster gradient when it has few outputs.
+
+    XLA's CPU kernels are slow at the two matrix products in such a layer's usual gradient. The JVP here is
+    written so that its transpose, the backward pass, is fast. See "Speed tricks" in docs/benchmarks.md.
+    """
+
+    def __call__(self, inputs: Array) -> Array:  # type: ignore[override]
+        w = hk.get_parameter("w", (inputs.shape[-1], self.output_size), inputs.dtype, init=self.w_init)
+        return _narrow_product(inputs, w) + hk.get_parameter("b", w.shape[1:], inputs.dtype, init=self.b_init)
+
+
 def head(x: Array, size: int, gain: float = 1.0) -> Array:
     """A linear output layer of `size` units. A small `gain` makes its initial outputs close to zero."""
-    layer = narrow_linear.Linear if size <= narrow_linear.WIDEST else hk.Linear
-    return layer(size, w_init=hk.initializers.VarianceScaling(gain**2, "fan_in", "uniform"))(x)
+    layer = _NarrowLinear if size <= _NARROW else hk.Linear
+    return layer(size, w_init=hk.initializers.VarianceScaling(gain**2, "fan_in", "uniform"), name="linear")(x)
 
 
 def action_distribution(

@@ -1,7 +1,7 @@
 """Rewrites convolutions into channels-last layout, the only one for which XLA has a fast CPU kernel.
 
 XLA transposes other layouts itself, but not inside a loop. A convolution's gradient always has another
-layout, so inside a loop it would take ten times as long.
+layout, so inside a loop it would take ten times as long. See "Speed tricks" in docs/benchmarks.md.
 """
 
 import functools

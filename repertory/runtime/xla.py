@@ -58,6 +58,7 @@ class BackgroundCompile:
     """Starts compiling a jitted function for arguments of the given shapes.
 
     The function is traced at once, in the calling thread, so the constructor raises any error in it.
+    See "Speed tricks" in docs/benchmarks.md.
     """
 
     def __init__(self, jitted: Any, *shapes: Tree, small: int | None = None) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.core import Agent, Policy, Queue, Report, narrow_linear
+from repertory.core import Agent, Policy, Queue, Report, networks
+from repertory.core.networks import _NARROW, _narrow_product
 from repertory.runtime import convolutions, xla
 from repertory.runtime.xla import BackgroundCompile
 
@@ -25,14 +26,14 @@ def assert_close(found, expected, tolerance=1e-5):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, tolerance, tolerance), found, expected)
 
 
-@pytest.mark.parametrize("size", range(1, narrow_linear.WIDEST + 1))
+@pytest.mark.parametrize("size", range(1, _NARROW + 1))
 @pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
 def test_a_narrow_product_has_the_usual_derivatives(leading, size):
     x, dx, w, dw, dy = normal(size, *[(*leading, 7)] * 2, *[(7, size)] * 2, (*leading, size))
 
     @jax.jit
     def found():
-        return jax.jvp(narrow_linear.product, (x, w), (dx, dw)), jax.vjp(narrow_linear.product, x, w)[1](dy)
+        return jax.jvp(_narrow_product, (x, w), (dx, dw)), jax.vjp(_narrow_product, x, w)[1](dy)
 
     backwards = dy @ w.T, x.reshape(-1, 7).T @ dy.reshape(-1, size)
     assert_close(found(), ((x @ w, dx @ w + x @ dw), backwards))
@@ -44,16 +45,17 @@ def test_a_narrow_product_can_be_differentiated_twice_as_a_gradient_penalty_does
 
     gradient = jax.jit(jax.grad(penalty, argnums=(1, 2)), static_argnums=0)
     arguments = normal(0, (5, 7), (7, 1))
-    assert_close(gradient(narrow_linear.product, *arguments), gradient(jnp.matmul, *arguments), 1e-4)
+    assert_close(gradient(_narrow_product, *arguments), gradient(jnp.matmul, *arguments), 1e-4)
 
 
 def test_a_narrow_layer_has_haikus_parameters_so_either_opens_the_others():
     (x,), key = normal(0, (5, 7)), jax.random.key(0)
-    init = hk.initializers.RandomNormal()
-    ours = hk.transform(lambda x: narrow_linear.Linear(2, w_init=init, b_init=init)(x))
-    theirs = hk.transform(lambda x: hk.Linear(2, w_init=init, b_init=init)(x))
+    init = hk.initializers.VarianceScaling(1.0, "fan_in", "uniform")
+    ours = hk.transform(lambda x: networks.head(hk.Linear(7)(x), 2))
+    theirs = hk.transform(lambda x: hk.Sequential([hk.Linear(7), hk.Linear(2, w_init=init)])(x))
     params = theirs.init(key, x)
     assert_close(ours.init(key, x), params)
+    params = jax.tree.map(lambda leaf: leaf + 1, params)  # Biases start at zero.
     assert_close(ours.apply(params, key, x), theirs.apply(params, key, x))
 
 

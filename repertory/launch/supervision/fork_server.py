@@ -3,6 +3,7 @@
 The server is itself a fork of the `repertory` command, made before any of the user's code has run and before
 JAX has started a thread. So a node begins as it would in a new interpreter. The server ends once the first
 nodes have started. Restarted nodes, a script's nodes, and all nodes outside Linux get a new interpreter.
+See "Speed tricks" in docs/benchmarks.md.
 """
 
 import contextlib
