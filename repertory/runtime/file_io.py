@@ -42,9 +42,10 @@ class Damaged(UsageError):
 
     def __init__(self, file: object, why: str) -> None:
         super().__init__(file, why)
+        self.file, self.why = file, why.rstrip(".")
 
     def __str__(self) -> str:
-        return f"{self.args[0]} is damaged: {self.args[1].rstrip('.')}."
+        return f"{self.file} is damaged: {self.why}."
 
 
 def sync_folder(folder: Path) -> None:
@@ -111,6 +112,8 @@ class StoredModel(pydantic.BaseModel):
     @classmethod
     def from_json(cls: type[_Model], stored: Any, file: object) -> _Model:
         """Raises TooNew or Damaged, which name `file`. Keys that the model lacks are ignored."""
+        if not isinstance(stored, dict):
+            raise Damaged(file, "it is not a JSON object")
         try:
             if (version := int(stored["format"])) > cls.LATEST:
                 raise TooNew(

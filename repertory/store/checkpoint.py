@@ -198,6 +198,8 @@ def verify(folder: Path, with_replay: bool = True) -> Manifest:
                 raise Damaged(f"{name} does not match its checksum")
     except file_io.TooNew:
         raise
+    except file_io.Damaged as error:
+        raise Damaged(f"{Manifest.FILE} is not valid: {error.why}") from error
     except UsageError as error:
         raise Damaged(f"{Manifest.FILE} cannot be read") from error
     except OSError as error:
