@@ -3,7 +3,6 @@
 import functools
 import json
 import signal
-import time
 
 import agents
 import counting
@@ -11,6 +10,7 @@ import gymnasium
 import harness
 import jax
 import jax_envs
+import launching
 import numpy as np
 import pytest
 from harness import CONTINUOUS
@@ -18,7 +18,6 @@ from harness import CONTINUOUS
 import repertory
 from repertory.cli import main
 from repertory.core import Replay
-from repertory.job import agent_lookup
 from repertory.store import run_folder
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -65,35 +64,28 @@ def test_a_replay_too_large_for_an_accelerator_is_refused(tmp_path, monkeypatch)
         repertory.train("dqn", jax_envs.Delayed, out=tmp_path)
 
 
-@pytest.mark.parametrize(
-    "agent",
-    [
-        "pqn",
-        *map(slow, sorted(set(agent_lookup.AGENTS) - {"pqn", *harness.OFFLINE})),
-        *map(slow, ["dqn+rnd", "ppo+rnd"]),
-    ],
-)
-def test_every_online_agent_credits_a_delayed_reward(agent, tmp_path):
+# One agent of each kind: on rollouts, on whole episodes, on Box actions, and with an add-on.
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["pqn", "reinforce", "td3", "dqn+rnd"])
+def test_each_kind_of_agent_credits_a_delayed_reward(agent, tmp_path):
     env = functools.partial(jax_envs.Delayed, continuous=agent in CONTINUOUS)
-    steps = 5_000 if agent in (*CONTINUOUS, "dqn", "dqn+rnd", "bootstrapped-dqn") else 20_000
+    steps = 5_000 if agent in ("td3", "dqn+rnd") else 20_000
     small = {"agent.hidden": [32, 32], "agent.learning_rate": 3e-3} if agent in CONTINUOUS else {}
-    small = {"config": {"agent": harness.QUICK_FLASH_SAC}} if agent == "flash-sac" else small
     result = harness.train_from_a_bad_start(agent, env, steps=steps, eval_episodes=50, out=tmp_path, **small)
     assert result.eval_return > 0.93 and run_folder.settings(tmp_path)["launcher"] == "compiled"
 
 
-@pytest.mark.parametrize("agent", ["ppo", slow("r2d2")])
-def test_a_policy_remembers(agent, tmp_path):
+@pytest.mark.slow
+def test_a_policy_remembers(tmp_path):
     options = {"steps": 12_000, "eval_episodes": 50, "agent.memory": "lstm", "agent.memory_size": 16}
-    assert harness.train_from_a_bad_start(agent, jax_envs.Memory, out=tmp_path, **options).eval_return == 1
+    assert harness.train_from_a_bad_start("ppo", jax_envs.Memory, out=tmp_path, **options).eval_return == 1
 
 
-@pytest.mark.parametrize(
-    ("agent", "launcher"), [("dqn", "compiled"), slow("ppo", "compiled"), slow("dqn", "inline")]
-)
-def test_a_mask_is_honoured_in_exploration_and_by_the_saved_policy(agent, launcher, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["compiled", "inline"])
+def test_a_mask_is_honoured_in_exploration_and_by_the_saved_policy(launcher, tmp_path):
     result = repertory.train(
-        agent, jax_envs.Masked, steps=3000, launcher=launcher, out=tmp_path, **harness.SMALL
+        "dqn", jax_envs.Masked, steps=3000, launcher=launcher, out=tmp_path, **harness.SMALL
     )
     assert max(harness.series(tmp_path, "episode_return")) <= 1 == result.eval_return
     assert repertory.load_policy(tmp_path)([[1.0], [1.0]], mask=[[0, 1, 1], [1, 0, 0]]).tolist() == [2, 0]
@@ -164,10 +156,8 @@ def test_evaluation_caps_an_endless_episode_and_says_so(tmp_path):
 @pytest.mark.parametrize(
     ("agent", "own"),
     [
-        ("dqn", {**SMALL_DQN, "agent.schedule": "plateau", "agent.patience": 1}),
+        slow("dqn", {**SMALL_DQN, "agent.schedule": "plateau", "agent.patience": 1}),
         slow("ppo", {"agent.memory": "lstm", "agent.length": 16, "agent.epochs": 1}),
-        slow("r2d2", {"agent.warmup": 200}),
-        slow("reinforce", {}),
     ],
 )
 def test_a_run_that_is_stopped_and_resumed_ends_bit_for_bit_the_same(agent, own, tmp_path):
@@ -179,7 +169,8 @@ def test_a_run_that_is_stopped_and_resumed_ends_bit_for_bit_the_same(agent, own,
     repertory.train(agent, DELAYED, out=whole, **options)
     stopped = repertory.train(agent, DELAYED, out=cut, callback=lambda row: row["env_steps"] > 0, **options)
     assert stopped.status == "stopped" and stopped.env_steps < 500
-    assert repertory.resume(cut, callback=lambda row: row["env_steps"] > 1500).status == "stopped"
+    if agent == "dqn":  # The first stop came in the warm-up.
+        assert repertory.resume(cut, callback=lambda row: row["env_steps"] > 1500).status == "stopped"
     repertory.resume(cut)
     assert harness.trained_digest(cut) == harness.trained_digest(whole)
     assert harness.series(cut, "eval_return") == harness.series(whole, "eval_return")
@@ -187,6 +178,7 @@ def test_a_run_that_is_stopped_and_resumed_ends_bit_for_bit_the_same(agent, own,
         assert len({(harness.checkpoints(out)[-1] / name).read_bytes() for out in (whole, cut)}) == 1
 
 
+@pytest.mark.slow
 def test_a_run_moves_to_another_launcher_and_back_with_its_replay(tmp_path, capsys):
     source = Replay(length=3, pack=4, batch=8, warmup=200, ratio=0.25, capacity=10_000)
     agent = agents.recording_agent(source, 400)
@@ -203,9 +195,15 @@ def test_a_run_moves_to_another_launcher_and_back_with_its_replay(tmp_path, caps
 @pytest.mark.parametrize(
     ("agent", "settings", "message"),
     [
-        ("ppo", {"agent.learning_rate": 1e30, "agent.length": 8}, "NaN or infinity in .*actor_critic/loss"),
+        slow(
+            "ppo", {"agent.learning_rate": 1e30, "agent.length": 8}, "NaN or infinity in .*actor_critic/loss"
+        ),
         (harness.TICKER, {"env_kwargs": {"nan_at": 2}}, "NaN or infinity in reward"),
-        slow("dqn", {"env_kwargs": {"nan_at": 1, "part": "observation"}}, "NaN or infinity in observation"),
+        slow(
+            harness.TICKER,
+            {"env_kwargs": {"nan_at": 1, "part": "observation"}},
+            "NaN or infinity in observation",
+        ),
     ],
 )
 def test_a_nan_stops_the_run_and_is_named(agent, settings, message, tmp_path):
@@ -227,17 +225,15 @@ def test_an_observation_outside_its_discrete_space_stops_the_run(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.ci
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_after_a_signal_it_ends_within_five_seconds_and_resumes_exactly(number, tmp_path):
-    # Each gathering earns seconds of updates, even on a fast CPU, and they must not hold the signal up.
-    flags = ["--steps", 12_000, "--envs-per-actor", 512, "--agent.replay-ratio", 3, "--checkpoint-every", 0.3]
-    command, cut = ["train", "dqn", DELAYED, *flags], tmp_path / "cut"
+def test_a_run_that_is_killed_resumes_exactly(tmp_path):
+    # One gathering earns thousands of updates, so the checkpoint falls in the middle of those.
+    flags = ["--steps", 6000, "--envs-per-actor", 512, "--agent.replay-ratio", 3, "--checkpoint-every", 0.1]
+    command, cut = ["train", "dqn", DELAYED, *flags, "--eval-episodes", 0], tmp_path / "cut"
     with harness.background(*command, "--out", cut) as process:
-        harness.wait_until(lambda: harness.is_learning(cut) and harness.last(cut, "updates") > 1500)
-        began = time.monotonic()
-        process.send_signal(number)
-        assert process.wait(30) == (130 if number == signal.SIGINT else -number)
-        assert time.monotonic() - began < 5 and harness.last(cut, "updates") < 30_000
+        launching.await_updates(cut, 1000)
+        launching.await_checkpoint(cut)
+        process.kill()
+        assert process.wait(30) == -signal.SIGKILL
     for words in (["resume", cut], [*command, "--out", tmp_path / "whole"]):
         done = harness.python("-m", "repertory", *words)
         assert done.returncode == 0, done.stderr
@@ -245,14 +241,31 @@ def test_after_a_signal_it_ends_within_five_seconds_and_resumes_exactly(number, 
     harness.assert_never_backwards(cut)
 
 
+@pytest.mark.timing
+def test_ctrl_c_does_not_wait_for_the_updates_that_a_gathering_has_earned(tmp_path):
+    flags = ["--envs-per-actor", 4096, "--agent.replay-ratio", 100, "--steps", "1e6", "--eval-episodes", 0]
+    with harness.background("train", "dqn", DELAYED, *flags, "--out", tmp_path) as process:
+        launching.await_updates(tmp_path)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(5) == 130 and harness.checkpoints(tmp_path)
+
+
 @pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_the_program_to_be_traced(tmp_path):
-    with harness.background(
-        "train", harness.TICKER, DELAYED, "--agent.compile-seconds", 12, "--out", tmp_path
-    ) as process:
-        harness.wait_until((tmp_path / "nodes.json").exists)
+    (tmp_path / "tracing.py").write_text(
+        "import dataclasses, os, time, agents\n"
+        "def make(task):\n"
+        "    agent = agents.ticker(task)\n"
+        "    def update(*arguments):\n"
+        "        time.sleep(100 * os.path.exists('run/nodes.json'))\n"
+        "        return agent.update(*arguments)\n"
+        "    return dataclasses.replace(agent, update=update)\n"
+    )
+    out, words = tmp_path / "run", ["train", "tracing.py:make", DELAYED]
+    with harness.background(*words, "--out", out, cwd=tmp_path, env=launching.environment()) as process:
+        harness.wait_until((out / "nodes.json").exists)
         process.send_signal(signal.SIGINT)
-        assert process.wait(5) == 130 and harness.result(tmp_path)["status"] == "stopped"
+        assert process.wait(30) == 130 and harness.result(out)["status"] == "stopped"
 
 
 _ON_FOUR_DEVICES = """

@@ -3,6 +3,7 @@
 import os
 
 import harness
+import pytest
 
 COMPILE = """
 import os, sys
@@ -14,6 +15,7 @@ for size in sys.argv[1:]:
 """
 
 
+@pytest.mark.oldest
 def test_an_entry_with_no_atime_file_does_not_stop_later_writes(tmp_path):
     variables = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
     variables.update(XDG_CACHE_HOME=str(tmp_path), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")

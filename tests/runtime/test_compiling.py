@@ -106,12 +106,14 @@ print(BackgroundCompile(jax.jit(function), *arguments, small=3).ready()(*argumen
 """
 
 
+@pytest.mark.oldest
 def test_a_product_with_weights_that_left_a_loop_does_not_abort_the_compiler(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     printed = subprocess.check_output([sys.executable, "-c", AFTER_A_LOOP], timeout=60)
     assert float(printed) == pytest.approx(256 * 3 * np.tanh(np.tanh(np.tanh(1))), rel=1e-4)
 
 
+@pytest.mark.oldest
 def test_the_users_own_xla_flags_win(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 6, 2))
     lowered = jax.jit(jnp.sin).lower(1.0)
@@ -120,6 +122,7 @@ def test_the_users_own_xla_flags_win(monkeypatch):
     assert "xla_cpu_use_thunk_runtime" not in xla.for_small_arrays(lowered, 3)
 
 
+@pytest.mark.oldest
 def test_small_arrays_of_16_bits_are_convolved_and_summed_as_usual():
     def function(x, w):
         return jax.lax.conv(x, w, (1, 1), "SAME"), x.reshape(4, -1) @ x.reshape(-1, 4)
@@ -175,6 +178,7 @@ def make():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["inline", "processes"])
 def test_the_command_lines_actors_run_their_calls_in_their_own_thread_alone(launcher, tmp_path):
     (tmp_path / "calling.py").write_text(ENV_THAT_CALLS_JAX)
     words = f"train a2c calling.py:make --steps 100 --actors 1 --eval-episodes 0 --launcher {launcher}"
@@ -182,6 +186,7 @@ def test_the_command_lines_actors_run_their_calls_in_their_own_thread_alone(laun
     assert set((tmp_path / "said").read_text().split()) == {"True", "1"}
 
 
+@pytest.mark.slow
 def test_a_process_first_compiles_in_the_calling_thread():
     """Two threads that both made XLA's first use of LLVM could crash the process."""
     script = """

@@ -41,12 +41,11 @@ def test_memory_follows_the_limit_of_any_group_that_holds_this_process(
     assert machine.memory_bytes() == 1000
 
 
-@pytest.mark.reverb
 @pytest.mark.parametrize(("count", "replay", "rounds"), [(1, 1, 1), (2, 2, 2), (8, 6, 4), (64, 8, 4)])
 def test_default_actors_follow_the_cores(count, replay, rounds, monkeypatch):
     monkeypatch.setattr(machine, "usable_cores", lambda: count)
     for source, actors in (("replay", replay), ("rounds", rounds)):
         plan = harness.experiment(
-            harness.TICKER, "CartPole-v1", launcher="launchpad", **{"agent.source": source}
+            harness.TICKER, "CartPole-v1", launcher="processes", **{"agent.source": source}
         ).plan
         assert (plan.actors, plan.batch) == (actors, 4)

@@ -7,6 +7,7 @@ import os
 import envs
 import harness
 import jax
+import launching
 import numpy as np
 import pytest
 
@@ -53,22 +54,18 @@ assert not all(np.allclose(a, b, rtol=1e-3, atol=1e-5) for a, b in zip(one, unwe
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "env", "settings"),
     [
-        ("dqn", "CartPole-v1", {"agent.batch": 16, "agent.pack": 2, "agent.optimiser": "sgd"}),
         pytest.param(
-            "ppo",
-            "Pendulum-v1",
-            {"agent.length": 16, "agent.minibatch": 32, "agent.epochs": 2},
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            "a2c+gail",
+            "dqn",
             "CartPole-v1",
-            {"dataset": str(harness.FIXTURES / "dataset-1.npz")},
-            marks=pytest.mark.slow,
+            {"agent.batch": 16, "agent.pack": 2, "agent.optimiser": "sgd"},
+            marks=pytest.mark.ci,
         ),
+        ("ppo", "Pendulum-v1", {"agent.length": 16, "agent.minibatch": 32, "agent.epochs": 2}),
+        ("a2c+gail", "CartPole-v1", {"dataset": str(harness.FIXTURES / "dataset-1.npz")}),
     ],
 )
 def test_four_devices_equal_one_with_importance_weights_and_normalisers(agent, env, settings):
@@ -96,21 +93,9 @@ def test_a_batch_that_does_not_divide_and_devices_that_are_not_there_are_refused
 
 
 @pytest.mark.slow
-def test_the_learner_takes_every_device_and_its_run_resumes_on_fewer(launcher, tmp_path):
-    env = f"{harness.SUPPORT / 'envs.py'}:Delayed"
-    words = [
-        "-m",
-        "repertory",
-        "train",
-        "dqn",
-        env,
-        "--launcher",
-        launcher,
-        "--out",
-        tmp_path,
-        "--steps",
-        2500,
-    ]
+def test_the_learner_takes_every_device_and_its_run_resumes_on_fewer(tmp_path):
+    words = ["-m", "repertory", "train", "dqn", f"{launching.ENVS}:Delayed", "--launcher", "processes"]
+    words += ["--out", tmp_path, "--steps", 2500]
     words += ["--agent.hidden", 16, "--agent.learning-rate", 0.01, "--actors", 1, "--eval-every", 2500]
     refused = harness.python(*words, "--agent.batch", 30, env=FOUR)
     assert refused.returncode == 2 and "does not divide among 4" in refused.stderr
@@ -120,19 +105,6 @@ def test_the_learner_takes_every_device_and_its_run_resumes_on_fewer(launcher, t
     assert repertory.resume(tmp_path, steps=2800, launcher="inline").eval_return == 1
 
 
-# It notes every process that loads it, and then fails softly, as on a host with no such card.
-PLUGIN = """
-import os
-from jax.extend.backend import register_backend_factory
-
-def start():
-    raise RuntimeError("no card")
-
-def initialize():
-    with open(os.environ["TOUCHED"], "a") as file:
-        print(os.getpid(), file=file)
-    register_backend_factory("pretend", start, priority=-1, fail_quietly=True)
-"""
 # Acting must leave the plug-in alone, and the user's own later use of JAX must still find it.
 LOADER = """
 import os, jax, numpy, repertory
@@ -144,21 +116,13 @@ jax.devices()
 policy(numpy.ones((2, 4))), policy(numpy.ones(4))
 print(os.path.exists("touched"))
 """
-EAGER = "import jax.numpy as jnp\nfrom repertory.agents.ppo import make_agent\nCONSTANT = jnp.ones(3)\n"
 
 
 @pytest.mark.slow
-def test_only_the_learner_touches_the_accelerator(any_launcher, tmp_path):
-    (tmp_path / "jax_plugins").mkdir()
-    (tmp_path / "jax_plugins/pretend.py").write_text(PLUGIN)
-    (tmp_path / "eager.py").write_text(EAGER + "def make(task):\n    return make_agent(task)\n")
-    env = {**os.environ, "PYTHONPATH": str(tmp_path), "TOUCHED": str(tmp_path / "touched")}
-    words = ["eager.py:make", "CartPole-v1", "--steps", 2000, "--launcher", any_launcher, "--actors", 1]
-    done = harness.python("-m", "repertory", "train", *words, "--out", "run", env=env, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert (tmp_path / "touched").read_text().split() == [str(harness.pid(tmp_path / "run", "learner"))]
-    (tmp_path / "touched").unlink()
-    done = harness.python("-c", LOADER, env=env, cwd=tmp_path)
+def test_a_loaded_policy_leaves_the_accelerator_alone(tmp_path):
+    options = {"steps": 100, "eval_episodes": 0, "launcher": "inline", **harness.SMALL}
+    repertory.train("dqn", "CartPole-v1", out=tmp_path / "run", **options)
+    done = harness.python("-c", LOADER, env=launching.with_pretend_accelerator(tmp_path), cwd=tmp_path)
     assert done.stdout == "False\nTrue\n", done.stderr
 
 

@@ -26,6 +26,7 @@ from repertory.settings import fields
 
 HANDSHAKE_SECONDS = 10.0
 MOST_HANDSHAKES = 128
+_ACCEPT_SECONDS = 0.2  # Not every system wakes a thread that is waiting on a listener when that is shut down.
 _DIAL_SECONDS = 2.0
 _RETRY_SECONDS = 0.5
 _NOTICE_SECONDS = 60.0
@@ -80,7 +81,7 @@ class _Forwarder(abc.ABC):
         entry.allow_many_open_files()
         with contextlib.ExitStack() as stack:
             listener = self._listen(stack)
-            listener.settimeout(1.0)
+            listener.settimeout(_ACCEPT_SECONDS)
             stack.callback(self._stop, listener, in_thread(self._accept, listener))
             self._stack = stack.pop_all()
         return self
@@ -97,7 +98,7 @@ class _Forwarder(abc.ABC):
         """Serves one connection to its end. `stack` closes then."""
 
     def _before_accepting(self) -> None:  # noqa: B027
-        """Is called before each connection, and at least once a second."""
+        """Is called before each connection, and several times a second."""
 
     def _say_rarely(self, kind: str, text: str) -> None:
         with self._lock:

@@ -2,11 +2,9 @@
 
 import dataclasses
 
-import harness
 import numpy as np
 import pytest
 
-import repertory
 from repertory.core.sources import Queue, Replay
 from repertory.data.plan import Plan
 from repertory.data.replay.service import (
@@ -163,17 +161,10 @@ def test_importance_weights_undo_the_bias_more_as_the_run_goes_on():
     assert importance_weights(probabilities, 0.5, progress=1) == pytest.approx([1, 0.25])
 
 
+@pytest.mark.slow
 @pytest.mark.reverb
 def test_a_reverb_client_does_not_wait_for_an_absent_server():
     from repertory.data.replay import reverb_service
 
     with pytest.raises(Unavailable):
         reverb_service.ReverbClient("/nowhere/socket")
-
-
-@pytest.mark.slow
-@pytest.mark.reverb
-def test_an_actor_with_many_envs_does_not_flood_reverbs_log(tmp_path):
-    options = {"actors": 1, "envs_per_actor": 200, "eval_episodes": 0, "launcher": "launchpad"}
-    result = repertory.train(harness.TICKER, "CartPole-v1", steps=8000, out=tmp_path, **options)
-    assert result.updates > 1500 and "pending items" not in (tmp_path / "logs/actor-0.log").read_text()

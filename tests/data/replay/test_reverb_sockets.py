@@ -45,7 +45,10 @@ assert ports() == {{{port}}}
 def test_only_the_servers_own_client_samples_without_grpc(run):
     """Reverb gives a memory address to any client that it takes for local, if their process ids are equal."""
     said = run("""
-os.environ["http_proxy"] = "http://127.0.0.1:9"
+import socket
+proxy = socket.socket()  # It refuses every connection.
+proxy.bind(("127.0.0.1", 0))
+os.environ["http_proxy"] = f"http://127.0.0.1:{proxy.getsockname()[1]}"
 server, path = serve(), reverb_extension.path_in(sys.argv[1])
 client = reverb_service.ReverbClient(path)
 client.insert(numpy.ones((1, 1), numpy.uint8), 1.0)

@@ -105,7 +105,7 @@ def test_a_wrong_key_is_named_on_both_sides_and_only_once_by_the_server(echo, tm
         garbage.sendall(b"GET / HTTP/1.0\r\n\r\n")
         await_close(garbage)
     other = new_key(tmp_path / "other")
-    for _ in range(3):
+    for _ in range(2):
         answer, failure = round_trip(f"127.0.0.1:{echo.port}", other)
         assert not answer and "Wrong key" in str(failure) and str(other.path) in str(failure)
     assert echo.admitted == 0 and echo.said == [

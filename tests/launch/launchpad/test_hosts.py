@@ -5,15 +5,15 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import harness
+import launching
 import pytest
+from launching import PACED
 
 from repertory.launch.launchpad import forwarding
 
 pytestmark = [pytest.mark.slow, pytest.mark.reverb]
-PACED = f"{harness.SUPPORT / 'envs.py'}:Paced"
 # Tries the served port in each way that lacks the key. It then holds many silent connections, and replaces
 # each one that is dropped, until its input closes.
 STRANGER = """
@@ -72,55 +72,11 @@ def hosts():
         yield names
 
 
-@pytest.mark.timeout(400)
-def test_cartpole_is_solved_though_one_of_two_actor_hosts_is_cut_off_for_a_while(hosts, tmp_path):
-    def on(number, *words):
-        (tmp_path / str(number)).mkdir()
-        inside = ["ip", "netns", "exec", hosts[number]]
-        return harness.background(*words, inside=inside, cwd=tmp_path / str(number))
-
-    def await_actors(count):
-        harness.wait_until(
-            lambda: harness.is_learning(out) and harness.metrics(out)[-1].get("joined_actors") == count
-        )
-
-    out, join = tmp_path / "0/run", ["join", "192.0.2.1:4000", "--actors", 1]
-    flags = ["--port", 4000, "--actors", 0, "--envs-per-actor", 4, "--steps", "1e7", "--eval-every", 20_000]
-    with (
-        on(1, *join) as one,
-        on(2, *join) as two,
-        on(0, "serve", "ppo", "CartPole-v1", *flags, "--out", "run") as server,
-    ):
-        await_actors(2)
-        ip("-n", hosts[0], "link", "set", "to2", "down")
-        await_actors(1)
-        time.sleep(3)
-        ip("-n", hosts[0], "link", "set", "to2", "up")
-        await_actors(2)
-        restored = harness.last(out, "env_steps")
-        harness.wait_until(
-            lambda: any(
-                row.get("eval_return", 0) >= 475 and row["eval_env_steps"] > restored
-                for row in harness.metrics(out)
-            )
-        )
-        server.send_signal(signal.SIGINT)
-        assert (server.wait(30), one.wait(20), two.wait(20)) == (130, 0, 0)
-        assert "Waiting for it" in two.stderr.read()
-    assert harness.result(out)["restarts"] == 0 and not list((tmp_path / "2").iterdir())
-
-
-@pytest.mark.timeout(400)
-def test_strangers_are_turned_away_and_neither_disturb_the_run_nor_keep_actors_out(hosts, tmp_path):
+def test_a_run_outlasts_strangers_at_its_port_and_a_host_that_is_cut_off_for_a_while(hosts, tmp_path):
     def on(number, *words):
         """Each host has a home, and so a default key, of its own."""
         env = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path / str(number))}
         return harness.background(*words, inside=["ip", "netns", "exec", hosts[number]], env=env)
-
-    def await_actors(count):
-        harness.wait_until(
-            lambda: harness.is_learning(out) and harness.metrics(out)[-1].get("joined_actors") == count
-        )
 
     out, key = tmp_path / "run", tmp_path / "0/repertory/key"
     join = ["join", "192.0.2.1:4000", "--actors", 1, "--agent", harness.TICKER, "--env", PACED]
@@ -131,7 +87,7 @@ def test_strangers_are_turned_away_and_neither_disturb_the_run_nor_keep_actors_o
         server = stack.enter_context(on(0, "serve", harness.TICKER, PACED, *flags))
         harness.wait_until(key.exists)
         first = stack.enter_context(on(1, *join, "--key", key))
-        await_actors(1)
+        launching.await_joined_actors(out, 1)
         with on(2, *join) as wrong:
             assert wrong.wait(60) == 2
             assert (
@@ -143,11 +99,17 @@ def test_strangers_are_turned_away_and_neither_disturb_the_run_nor_keep_actors_o
         )
         stack.callback(stranger.kill)
         assert stranger.stdout.readline() == b"crowding\n"
-        second = stack.enter_context(on(1, *join, "--key", key))
-        await_actors(2)
-        updates = harness.last(out, "updates")
-        harness.wait_until(lambda: harness.last(out, "updates") > updates + 50)
+        second = stack.enter_context(on(2, *join, "--key", key))
+        launching.await_joined_actors(out, 2)
+        launching.await_updates(out)
         assert stranger.poll() is None
+        stranger.kill()
+        ip("-n", hosts[0], "link", "set", "to2", "down")
+        launching.await_joined_actors(out, 1)
+        assert any("Waiting for it" in line for line in second.stderr)
+        ip("-n", hosts[0], "link", "set", "to2", "up")
+        launching.await_joined_actors(out, 2)
+        assert any("4000 answers." in line for line in second.stderr)
         server.send_signal(signal.SIGINT)
         assert (server.wait(30), first.wait(20), second.wait(20)) == (130, 0, 0)
         said = server.stderr.read()

@@ -8,7 +8,9 @@ import threading
 import time
 
 import harness
+import launching
 import pytest
+from launching import PACED, await_joined_actors, await_updates
 
 import repertory
 from repertory import cli
@@ -21,7 +23,6 @@ from repertory.runtime import cleanup
 from repertory.workflows import preflight
 
 pytestmark = pytest.mark.reverb
-PACED = f"{harness.SUPPORT / 'envs.py'}:Paced"
 OWN = ["--agent", harness.TICKER, "--env", PACED, "--actors", 1]
 
 
@@ -30,86 +31,70 @@ def serving(port, out, *flags):
     return harness.background("serve", harness.TICKER, PACED, *words, *flags)
 
 
-def advance(out, updates=20):
-    harness.wait_until(lambda: harness.is_learning(out))
-    before = harness.last(out, "updates")
-    harness.wait_until(lambda: harness.is_learning(out) and harness.last(out, "updates") > before + updates)
-
-
-def await_actors(out, count):
-    harness.wait_until(
-        lambda: harness.is_learning(out) and harness.metrics(out)[-1].get("joined_actors") == count
-    )
-
-
-def test_an_actor_that_starts_first_feeds_the_run_and_exits_0_at_its_end(tmp_path):
-    port = harness.free_port()
+@pytest.mark.slow
+@pytest.mark.ci
+def test_an_actor_that_starts_first_teaches_the_run_its_task_and_exits_0_at_its_end(tmp_path):
+    port, env, home = harness.free_port(), f"{launching.ENVS}:Delayed", tmp_path / "joined"
+    words = ["--steps", 3000, "--agent.hidden", 32, "--agent.warmup", 200, "--agent.learning-rate", 3e-3]
+    words += ["--port", port, "--actors", 0, "--out", tmp_path / "run"]
+    home.mkdir()
     with (
-        harness.background("join", f"127.0.0.1:{port}", *OWN) as actor,
-        serving(port, tmp_path, "--steps", 1000) as server,
+        harness.background("join", f"127.0.0.1:{port}", "--env", env, "--actors", 1, cwd=home) as actor,
+        harness.background("serve", "dqn", env, *words) as server,
     ):
-        assert (server.wait(100), actor.wait(15)) == (0, 0), (server.stderr.read(), actor.stderr.read())
-    assert harness.result(tmp_path)["env_steps"] >= 1000 and harness.result(tmp_path)["updates"] >= 200
+        assert (server.wait(100), actor.wait(30)) == (0, 0), (server.stderr.read(), actor.stderr.read())
+    result = harness.result(tmp_path / "run")
+    assert result["env_steps"] >= 3000 and result["eval_return"] == 1 and not list(home.iterdir())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["rounds", "replay"])
-def test_actors_come_and_go_with_distinct_seeds_and_outlast_the_learner(source, tmp_path):
+def test_actors_come_and_go_with_distinct_seeds_and_outlast_the_learner(tmp_path):
     port, out, seeds = harness.free_port(), tmp_path / "run", tmp_path / "seeds"
-    flags = ["--steps", "1e8", "--agent.source", source, "--envs-per-actor", 2]
+    flags = ["--steps", "1e8", "--agent.source", "rounds", "--envs-per-actor", 2]
     join = ["join", f"127.0.0.1:{port}", *OWN, "--env-kwargs", json.dumps({"seeds": str(seeds)})]
     with harness.background(*join) as stayer:
         with serving(port, out, *flags) as server:
             with harness.background(*join):
-                await_actors(out, 2)
-            await_actors(out, 1)  # Killed, perhaps with a lease.
-            advance(out)
-            harness.signal_and_await_replacement(out, "learner", signal.SIGKILL)
+                await_joined_actors(out, 2)
+            await_joined_actors(out, 1)  # Killed, perhaps with a lease.
+            await_updates(out)
             server.send_signal(signal.SIGTERM)
             assert server.wait(30) == 143
         with serving(port, out, *flags) as server:  # As after a preemption.
-            advance(out)
+            await_updates(out)
             server.send_signal(signal.SIGINT)
             assert (server.wait(30), stayer.wait(15)) == (130, 0) and "Resuming" in server.stderr.read()
-    listed = (
-        seeds.read_text().split()
-    )  # Each host also makes one copy, from the same seed, to read its spaces.
+    # Each host also makes one copy, from the same seed, to read its spaces.
+    listed = seeds.read_text().split()
     assert len(listed) - 1 == len(set(listed)) == 1 + 2 * 2
     harness.assert_never_backwards(out)
-    assert source == "replay" or set(harness.series(out, "most_lag")) == {0}
+    assert set(harness.series(out, "most_lag")) == {0}
 
 
 @pytest.mark.slow
-def test_replay_on_a_host_of_its_own_outlasts_the_learner_and_can_be_lost_itself(tmp_path):
-    port = harness.free_port()
-    with (
-        serving(port, tmp_path, "--replay-host", "127.0.0.1", "--steps", "1e8") as server,
-        harness.background("join", f"127.0.0.1:{port}", *OWN) as actor,
-    ):
-        with harness.background("replay", "--port", port):
-            advance(tmp_path)
-            harness.signal_and_await_replacement(tmp_path, "learner", signal.SIGKILL)
-        learner = harness.pid(tmp_path, "learner")
-        with harness.background("replay", "--port", port) as replay:
-            harness.wait_until(lambda: harness.pid(tmp_path, "learner") != learner)
-            advance(tmp_path)
-            server.send_signal(signal.SIGINT)
-            assert (server.wait(30), actor.wait(15), replay.wait(15)) == (130, 0, 0)
-    assert harness.result(tmp_path)["restarts"] == 2
-
-
-@pytest.mark.slow
-def test_a_preempted_learners_own_nodes_are_not_misled_by_what_replays_host_still_holds(tmp_path):
-    port = harness.free_port()
+def test_replay_on_a_host_of_its_own_keeps_its_key_outlasts_the_learner_and_can_be_lost_itself(tmp_path):
+    port, out, key = harness.free_port(), tmp_path / "run", tmp_path / "first.key"
+    key.write_bytes(tls.generate_key())
     flags = ["--replay-host", "127.0.0.1", "--steps", "1e8", "--actors", 1, "--agent.source", "rounds"]
-    with harness.background("replay", "--port", port):
-        for _ in range(2):
-            with serving(port, tmp_path, *flags, "--agent.compile-seconds", 2) as server:
-                advance(tmp_path, 5)
-                server.send_signal(signal.SIGTERM)
-                assert server.wait(30) == 143
-        with harness.background("join", f"127.0.0.1:{port}", *OWN, "--patience", 4) as actor:
-            assert actor.wait(40) == 1 and "is silent" in actor.stderr.read()
+    with contextlib.ExitStack() as stack:
+        with harness.background("replay", "--port", port, "--key", key.name, cwd=tmp_path) as replay:
+            assert str(key) in replay.stderr.readline()
+            with pytest.raises(ValueError, match="Wrong key"):
+                repertory.train(harness.TICKER, PACED, replay_host="127.0.0.1", port=port, out=out)
+            assert not out.exists()
+            server = stack.enter_context(serving(port, out, *flags, "--key", key))
+            launching.await_checkpoint(out)
+            harness.signal_and_await_replacement(out, "learner", signal.SIGKILL)
+            learner = harness.pid(out, "learner")
+        with harness.background("replay", "--port", port, "--key", key) as replay:
+            harness.wait_until(lambda: harness.pid(out, "learner") != learner)
+            await_updates(out)
+            server.send_signal(signal.SIGINT)
+            assert (server.wait(30), replay.wait(30)) == (130, 0)
+    assert harness.result(out)["restarts"] == 2 and set(harness.series(out, "most_lag")) == {0}
+    secret, files = key.read_bytes().splitlines()[1], [each for each in out.rglob("*") if each.is_file()]
+    assert files and not any(secret in each.read_bytes() for each in files)
+    assert key.name not in (out / "config.toml").read_text() + str(harness.manifest(out))
 
 
 def test_a_port_in_use_is_refused_before_anything_is_written(tmp_path, capsys):
@@ -128,15 +113,14 @@ def test_a_port_in_use_is_refused_before_anything_is_written(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("contents", "message"),
+    ("command", "contents", "message"),
     [
-        (None, "Cannot read the key"),
-        (b" \n", "is empty"),
-        (b"hunter2", "is not a key"),
-        (b"\xff\x00", "is not a key"),
+        ("serve", None, "Cannot read the key"),
+        ("join", b" \n", "is empty"),
+        ("replay", b"hunter2", "is not a key"),
+        ("join", b"\xff\x00", "is not a key"),
     ],
 )
-@pytest.mark.parametrize("command", ["serve", "join", "replay"])
 def test_a_bad_key_file_is_refused_before_anything_starts(command, contents, message, tmp_path, capsys):
     port, out, key = str(harness.free_port()), str(tmp_path / "run"), tmp_path / "key"
     if contents is not None:
@@ -156,39 +140,44 @@ def test_a_key_without_a_port_is_refused(tmp_path):
         repertory.train(harness.TICKER, PACED, key=tmp_path / "key", out=tmp_path / "run")
 
 
-@pytest.mark.slow
-def test_a_replay_host_keeps_its_key_when_it_restarts_and_a_learner_with_another_is_refused(tmp_path):
-    port, out, key = harness.free_port(), tmp_path / "run", tmp_path / "key"
-    key.write_bytes(tls.generate_key())
-    flags = ["--replay-host", "127.0.0.1", "--steps", 500, "--actors", 1]
-    with harness.background("replay", "--port", port, "--key", "key", cwd=tmp_path) as replay:
-        assert str(key) in replay.stderr.readline()
-        with serving(port, out, *flags) as server:
-            assert server.wait(60) == 2 and "Wrong key" in server.stderr.read() and not out.exists()
-        with serving(port, out, *flags, "--key", key) as server:
-            assert (server.wait(100), replay.wait(15)) == (0, 0)
-        assert "which has the wrong key" in replay.stderr.read()
-    secret, files = key.read_bytes().splitlines()[1], [each for each in out.rglob("*") if each.is_file()]
-    assert files and not any(secret in each.read_bytes() for each in files)
+def test_a_server_that_never_comes_is_given_up(capsys):
+    assert cli.main(["join", f"127.0.0.1:{harness.free_port()}", "--patience", "0.2"]) == 1
+    assert cli.main(["join", "127.0.0.1"]) == 2
+    said = capsys.readouterr().err
+    assert "Gave up after" in said and "HOST:PORT" in said
 
 
-def test_another_version_is_refused_and_a_server_that_never_comes_is_given_up(tmp_path, capsys):
+@contextlib.contextmanager
+def bare_server(version, scratch):
+    """Reverb behind a port, with no learner. Yields its address and its socket."""
     from repertory.data.replay import reverb_extension, reverb_service
 
     port, table = harness.free_port(), Table(item_bytes=1, size=1, min_diff=0, max_diff=1)
-    assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "0.5"]) == 1
-    assert cli.main(["join", "127.0.0.1"]) == 2
-    with (
-        cleanup.private_folder() as folder,
-        forwarding.Gateway(port, tls.load_key(None), reverb_extension.path_in(folder), print),
-    ):
-        tag, boards = reverb_service.Tag("9.9"), [connection.DESCRIPTION]
-        server = reverb_service.serve(table, folder, str(tmp_path), tag, boards)
-        assert cli.main(["join", f"127.0.0.1:{port}", "--patience", "20"]) == 2
-        server.stop()
-    said = capsys.readouterr().err
-    assert "Gave up after" in said and "HOST:PORT" in said
-    assert f"runs Repertory '9.9', and this host has '{repertory.__version__}'" in said
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(cleanup.private_folder())
+        path, tag = reverb_extension.path_in(folder), reverb_service.Tag(version)
+        stack.enter_context(forwarding.Gateway(port, tls.load_key(None), path, print))
+        stack.callback(reverb_service.serve(table, folder, str(scratch), tag, [connection.DESCRIPTION]).stop)
+        yield f"127.0.0.1:{port}", path
+
+
+def test_another_version_is_refused(tmp_path, capsys):
+    with bare_server("9.9", tmp_path) as (address, _):
+        assert cli.main(["join", address, "--patience", "20"]) == 2
+    assert f"runs Repertory '9.9', and this host has '{repertory.__version__}'" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_description_that_a_dead_learner_left_on_replay_is_not_taken_for_a_live_run(tmp_path):
+    with bare_server(repertory.__version__, tmp_path) as (address, path):
+        with contextlib.closing(connection.connect(path)) as client:
+            client.write_board(connection.DESCRIPTION, b'{"count": 7, "ended": false}')
+        with (
+            forwarding.Tunnel(address, tls.load_key(None)) as tunnel,
+            contextlib.closing(ServerMonitor(tunnel, patience=3)) as server,
+            pytest.raises(repertory.RunFailed, match="is silent"),
+        ):
+            harness.wait_until(lambda: server.description() == "never", 30)
 
 
 @pytest.mark.parametrize("command", ["serve", "join"])
@@ -254,14 +243,17 @@ def test_join_runs_no_code_that_the_server_names_and_checks_shapes(
     assert not (tmp_path / "ran").exists()
 
 
+def test_join_needs_no_flag_for_a_built_in_agent_and_a_registered_env(description, tmp_path):
+    job, _ = joining.joined_job(json.loads(json.dumps(description)), tmp_path, None, None, {"actors": 1})
+    assert (job.agent_name, job.env_name, job.run.actors) == ("dqn", "CartPole-v1", 1)
+
+
 @pytest.mark.slow
-def test_a_run_neither_stores_its_keys_path_nor_takes_one_from_its_folder(tmp_path, capsys):
-    key, out = tmp_path / "first.key", tmp_path / "run"
+def test_a_resume_takes_no_key_from_the_run_folder(tmp_path, capsys):
+    key, out = tmp_path / "planted.key", tmp_path / "run"
     key.write_bytes(tls.generate_key())
-    options = {"actors": 1, "eval_episodes": 0, "port": harness.free_port()}
-    repertory.train(harness.TICKER, PACED, steps=100, key=key, out=out, **options)
-    stored = (out / "config.toml").read_text()
-    assert key.name in capsys.readouterr().err and key.name not in stored + harness.manifest(out)["settings"]
-    (out / "config.toml").write_text(f'key = "{key}"\n{stored}')
-    assert repertory.resume(out, steps=1000, trust=True).env_steps >= 1000
+    repertory.train(harness.TICKER, PACED, steps=100, actors=1, eval_episodes=0, launcher="inline", out=out)
+    (out / "config.toml").write_text(f'key = "{key}"\n{(out / "config.toml").read_text()}')
+    options = {"launcher": "launchpad", "port": harness.free_port(), "trust": True}
+    assert repertory.resume(out, steps=300, **options).env_steps >= 300
     assert str(tls.load_key(None).path) in capsys.readouterr().err

@@ -4,10 +4,10 @@ import sys
 
 import agents
 import envs
-import harness
 import jax.numpy as jnp
 import jax_envs
 import pytest
+from launching import assert_saved
 
 import repertory
 from repertory.data.replay.in_memory import MemoryServer
@@ -17,10 +17,6 @@ from repertory.store.policy_writer import PolicyWriter
 
 def broken(*_):
     raise MemoryError("no room")
-
-
-def assert_saved(out):
-    assert harness.final_state(out)["['count']"] == harness.result(out)["updates"] > 0
 
 
 @pytest.mark.parametrize("name", ["inline", pytest.param("processes", marks=pytest.mark.slow)])
@@ -60,6 +56,7 @@ class _PaysNan(jax_envs.Delayed):
         return jnp.nan
 
 
+@pytest.mark.slow
 def test_a_compiled_run_whose_evaluation_fails_is_saved(tmp_path):
     with pytest.raises(repertory.RunFailed, match="NaN or infinity in reward"):
         repertory.train(agents.ticker, jax_envs.Delayed, eval_env=_PaysNan, eval_every=500, out=tmp_path)

@@ -9,8 +9,16 @@ from repertory.launch.nodes import main_loop
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["inline", "processes"])
 def test_the_profile_switch_writes_a_trace_of_the_learner(launcher, tmp_path):
-    options = {"steps": 600, "eval_episodes": 0, "profile": True, "launcher": launcher, "out": tmp_path}
+    options = {
+        "steps": 600,
+        "actors": 1,
+        "eval_episodes": 0,
+        "profile": True,
+        "launcher": launcher,
+        "out": tmp_path,
+    }
     repertory.train(agents.ticker, envs.Constant, **options)
     (trace,) = (tmp_path / "profile").rglob("*.xplane.pb")
     assert b"_dispatch" in trace.read_bytes()

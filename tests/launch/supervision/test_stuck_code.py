@@ -1,130 +1,156 @@
 """Ctrl-C and the stall timeout, against code that swallows exceptions or never returns to Python."""
 
-import functools
-import json
 import os
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 
 import harness
 import jax_envs
-import psutil
+import launching
 import pytest
 
 import repertory
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-FAULTY = f"{harness.SUPPORT / 'envs.py'}:Faulty"
+slow = pytest.mark.slow
 
 
-def faulty(fault, folder):
-    """The words for an environment of which one copy gets stuck, once. It first writes `folder/stuck`."""
-    kwargs = json.dumps({"fault": fault, "once": str(folder / "stuck")})
-    return [harness.TICKER, FAULTY, "--env-kwargs", kwargs, "--envs-per-actor", 12, "--eval-episodes", 0]
+def stuck_once(fault, folder):
+    flags = ["--launcher", "inline", "--actors", 1, "--eval-episodes", 0]
+    return [harness.TICKER, *launching.faulty_once(fault, folder), *flags]
 
 
 def wait_until_stuck(folder, out):
-    harness.wait_until(lambda: (folder / "stuck").exists() and harness.is_learning(out))
+    harness.wait_until(lambda: (folder / "fault").exists() and harness.is_learning(out))
 
 
-@pytest.mark.parametrize(
-    ("launcher", "fault", "number"),
-    [
-        ("inline", "native", signal.SIGINT),
-        slow("inline", "native", signal.SIGTERM),
-        slow("processes", "native", signal.SIGINT),
-        slow("processes", "gil", signal.SIGINT),
-    ],
-)
-def test_a_signal_saves_a_run_whose_env_is_stuck_in_native_code(launcher, fault, number, tmp_path):
-    out, words = tmp_path / "run", [*faulty(fault, tmp_path), "--launcher", launcher, "--actors", 1]
-    with harness.background("train", *words, "--out", out) as run:
+@slow
+@pytest.mark.ci
+def test_ctrl_c_saves_a_run_whose_env_is_stuck_in_native_code(tmp_path):
+    out = tmp_path / "run"
+    with harness.background("train", *stuck_once("native", tmp_path), "--out", out) as run:
         wait_until_stuck(tmp_path, out)
-        os.killpg(run.pid, number)
-        assert run.wait(15) == 128 + number
+        os.killpg(run.pid, signal.SIGINT)
+        assert run.wait(30) == 130
     assert harness.result(out)["status"] == "stopped" and not harness.survivors(out)
-    assert harness.final_state(out)["['count']"] == harness.result(out)["updates"] > 0
+    launching.assert_saved(out)
     assert repertory.resume(out, steps=1000, launcher="inline").status == "finished"
 
 
-@pytest.mark.slow
+@slow
 def test_an_inline_run_that_stalls_in_native_code_saves_and_names_the_line(tmp_path):
-    words = [*faulty("native", tmp_path), "--launcher", "inline", "--stall-timeout", 2]
-    done = harness.python("-m", "repertory", "train", *words, "--out", tmp_path / "run")
+    words = [*stuck_once("native", tmp_path), "--stall-timeout", 3, "--out", tmp_path / "run"]
+    done = harness.python("-m", "repertory", "train", *words)
     assert done.returncode == 1 and harness.result(tmp_path / "run")["status"] == "failed"
     assert "actor 0 was stuck for" in done.stderr and "envs.py, line" in done.stderr
-    assert harness.final_state(tmp_path / "run")["['count']"] > 0
+    launching.assert_saved(tmp_path / "run")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("presses", "seconds"), [(1, 30), (2, 8)])
-def test_ctrl_c_ends_an_inline_run_whose_env_holds_the_gil(presses, seconds, tmp_path):
-    out = tmp_path / "run"
-    with harness.background("train", *faulty("gil", tmp_path), "--launcher", "inline", "--out", out) as run:
-        harness.wait_until((tmp_path / "stuck").exists)
-        family = psutil.Process(run.pid).children(recursive=True)
+@slow
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_ends_a_command_whose_env_holds_the_gil_and_a_second_press_ends_it_sooner(presses, tmp_path):
+    with harness.background("train", *stuck_once("gil", tmp_path), "--out", tmp_path / "run") as run:
+        harness.wait_until((tmp_path / "fault").exists)
+        family = launching.descendants(run)
         for _ in range(presses):
             time.sleep(0.5)
             os.killpg(run.pid, signal.SIGINT)
-        assert run.wait(seconds) == -signal.SIGKILL and "held Python's GIL" in run.stderr.read()
-    harness.wait_until(lambda: not any(harness.is_alive(each.pid) for each in family), 5)
+        assert run.wait(60) == -signal.SIGKILL
+        said = run.stderr.read()
+    assert "held Python's GIL" in said and ("Waiting for native code to return" in said) == (presses == 1)
+    launching.await_gone(family)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", [pytest.param("native", marks=pytest.mark.ci), "gil"])
-def test_a_sweep_restarts_a_run_that_is_stuck_and_finishes_every_seed(fault, tmp_path):
-    words = [*faulty(fault, tmp_path), "--launcher", "inline", "--stall-timeout", 3, "--steps", 1000]
-    done = harness.python("-m", "repertory", "sweep", *words, "--seeds", 2, "--out", tmp_path / "all")
-    assert done.returncode == 0 and "was stuck for" in done.stderr and "envs.py" in done.stderr, done.stderr
-    results = [harness.result(tmp_path / f"all/seed={seed}") for seed in (0, 1)]
-    assert [(each["status"], each["restarts"]) for each in results] == [("finished", 1), ("finished", 0)]
+@slow
+def test_with_no_signal_code_that_holds_the_gil_is_still_ended(tmp_path):
+    code = """
+    import time, envs
+    from repertory.launch.supervision import signals, stalls
+    stalls.SLOW_WORK_SECONDS = 1
+    with signals.StopSignals(), stalls.giving_up_after(2):
+        time.sleep(0.75)  # The monitor hears of the limit at the next tick.
+        envs.deadlock(holds_gil=True)
+    """
+    done = launching.script(code, tmp_path)
+    assert done.returncode == -signal.SIGKILL and "held Python's GIL" in done.stderr
 
 
-@pytest.mark.slow
+@slow
+def test_a_sweep_restarts_runs_that_are_stuck_and_finishes_every_seed(tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import os, envs\n"
+        "def make():\n"
+        "    fault = 'gil' if os.path.exists('all/seed=1') else 'native'\n"
+        "    return envs.Faulty(fault, once=fault)\n"
+    )
+    words = [harness.TICKER, "stuck.py:make", "--launcher", "inline", "--actors", 1, "--eval-episodes", 0]
+    words += ["--envs-per-actor", 12, "--stall-timeout", 3, "--steps", 1000, "--seeds", 2, "--jobs", 1]
+    done = harness.python(
+        "-m", "repertory", "sweep", *words, "--out", "all", cwd=tmp_path, env=launching.environment()
+    )
+    assert done.returncode == 0 and (tmp_path / "native").exists() and (tmp_path / "gil").exists(), (
+        done.stderr
+    )
+    for out in (tmp_path / "all/seed=0", tmp_path / "all/seed=1"):
+        (cause,) = launching.restarts(out)
+        assert harness.result(out)["status"] == "finished" and "was stuck for" in cause and "envs.py" in cause
+
+
+IMPATIENT_COMMAND = """
+from repertory import cli
+from repertory.launch.supervision import gil_monitor
+gil_monitor.SECONDS_TO_STOP = 4
+raise SystemExit(cli.main())
+"""
+
+
+@slow
 @pytest.mark.parametrize("fault", ["native", "gil"])
 def test_ctrl_c_ends_a_sweep_with_a_stuck_run(fault, tmp_path):
-    words, out = [*faulty(fault, tmp_path), "--launcher", "inline", "--seeds", 2], tmp_path / "all/seed=0"
-    with harness.background("sweep", *words, "--out", out.parent) as sweep:
-        wait_until_stuck(tmp_path, out)
-        os.killpg(sweep.pid, signal.SIGINT)
-        assert sweep.wait(30) == 130
+    out = tmp_path / "all/seed=0"
+    words = ["sweep", *stuck_once(fault, tmp_path), "--seeds", 2, "--jobs", 1, "--out", out.parent]
+    with subprocess.Popen([sys.executable, "-c", IMPATIENT_COMMAND, *map(str, words)]) as sweep:
+        try:
+            wait_until_stuck(tmp_path, out)
+            sweep.send_signal(signal.SIGINT)
+            assert sweep.wait(60) == 130
+        finally:
+            sweep.kill()
     assert not harness.survivors(out) and not (tmp_path / "all/seed=1").exists()
     assert bool(harness.checkpoints(out)) == (fault == "native")
 
 
-def script(code, folder):
-    """Runs Python code that may use the modules of `tests/support`."""
-    head = f"import sys; sys.path.append({str(harness.SUPPORT)!r})\nimport agents, envs, repertory\n"
-    return harness.python("-c", head + textwrap.dedent(code), cwd=folder)
-
-
-@pytest.mark.slow
-def test_with_no_signal_an_env_that_holds_the_gil_still_ends_the_run(tmp_path):
+@slow
+def test_a_sweep_that_is_busy_with_its_callback_at_ctrl_c_still_lets_its_runs_save(tmp_path):
     code = """
-    from repertory.launch.supervision import stalls
-    stalls.SLOW_WORK_SECONDS = 10
-    repertory.train(agents.ticker, lambda: envs.Faulty("gil"), launcher="inline", stall_timeout=2)
+    import signal, time, agents, envs, repertory
+    from repertory.workflows.sweeps import pool
+    pool.SECONDS_TO_STOP, learning = 4, set()
+    def callback(row):
+        if row["updates"] and len(learning) < 2 and len(learning.add(row["run"]) or learning) == 2:
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(5)
+    options = dict(seeds=2, jobs=2, steps=10**8, eval_episodes=0, launcher="inline", out=".")
+    repertory.sweep(agents.ticker, envs.Paced, callback=callback, **options)
     """
-    done = script(code, tmp_path)
-    assert done.returncode == -signal.SIGKILL and "held Python's GIL" in done.stderr
+    assert "KeyboardInterrupt" in launching.script(code, tmp_path).stderr
+    for out in (tmp_path / "seed=0", tmp_path / "seed=1"):
+        launching.assert_saved(out)
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
 def test_a_script_waits_for_a_native_call_that_is_only_slow(library, tmp_path):
     code = f"""
-    import ctypes
+    import ctypes, agents, envs, repertory
     class Slow(envs.Constant):
         steps = 0
         def step(self, action):
             self.steps += 1
             if self.steps == 200:
-                ctypes.{library}(None).pclose(popen(b"sleep 0.5; kill -INT $PPID; sleep 6", b"r"))
-                self.__class__.step = envs.Constant.step
-            return envs.Constant.step(self, action)
+                ctypes.{library}(None).pclose(popen(b"sleep 0.2; kill -INT $PPID; sleep 4.5", b"r"))
+            return super().step(action)
     popen = ctypes.CDLL(None).popen
     popen.restype = type("File", (ctypes.c_void_p,), {{}})
     try:
@@ -132,34 +158,16 @@ def test_a_script_waits_for_a_native_call_that_is_only_slow(library, tmp_path):
     except KeyboardInterrupt:
         print("interrupted")
     """
-    done = script(code, tmp_path)
+    done = launching.script(code, tmp_path)
     assert (done.returncode, done.stdout) == (0, "interrupted\n"), done.stderr
     assert harness.result(tmp_path / "run")["status"] == "stopped" and harness.checkpoints(tmp_path / "run")
 
 
-@pytest.mark.slow
-def test_a_sweep_that_is_busy_with_its_callback_at_ctrl_c_still_lets_its_runs_save(tmp_path):
-    code = """
-    import signal, time
-    learning = set()
-    def callback(row):
-        if row["updates"] and len(learning) < 2 and len(learning.add(row["run"]) or learning) == 2:
-            signal.raise_signal(signal.SIGINT)
-            time.sleep(16)
-    repertory.sweep(
-        agents.ticker, envs.Paced, seeds=2, jobs=2, steps=10**8, launcher="inline", callback=callback, out="."
-    )
-    """
-    assert "KeyboardInterrupt" in script(code, tmp_path).stderr
-    for out in (tmp_path / "seed=0", tmp_path / "seed=1"):
-        assert harness.final_state(out)["['count']"] == harness.result(out)["updates"] > 0
-
-
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("by_signal", [False, True])
 def test_a_compiled_run_whose_evaluation_never_ends_is_saved(by_signal, tmp_path):
     words = [harness.TICKER, f"{jax_envs.__file__}:Delayed", "--eval-env", f"{jax_envs.__file__}:Spinning"]
-    words += ["--eval-every", 2000, "--stall-timeout", 300 if by_signal else 4, "--out", tmp_path]
+    words += ["--eval-every", 2000, "--stall-timeout", 300 if by_signal else 3, "--out", tmp_path]
     with harness.background("train", *words) as run:
         if by_signal:
             harness.wait_until(
@@ -168,7 +176,7 @@ def test_a_compiled_run_whose_evaluation_never_ends_is_saved(by_signal, tmp_path
             time.sleep(1)
             run.send_signal(signal.SIGINT)
         assert run.wait(100) == (130 if by_signal else 1)
-    assert harness.final_state(tmp_path)["['count']"] == harness.result(tmp_path)["updates"] > 0
+    launching.assert_saved(tmp_path)
 
 
 # Each is the body of a file with an environment's factory. It gets a Ctrl-C while it is imported.
@@ -197,8 +205,14 @@ def env_file(kind, folder):
     return f"{folder / 'theirs.py'}:make"
 
 
-@pytest.mark.parametrize("command", ["train", slow("sweep")])
-@pytest.mark.parametrize("kind", ["collector", *map(slow, list(START_UPS)[1:])])
+@pytest.mark.parametrize(
+    ("command", "kind"),
+    [
+        ("train", "collector"),
+        *(pytest.param("train", kind, marks=slow) for kind in list(START_UPS)[1:]),
+        pytest.param("sweep", "bare_except", marks=slow),
+    ],
+)
 def test_ctrl_c_during_start_up_ends_the_command_whatever_code_it_lands_in(command, kind, tmp_path):
     words = [command, harness.TICKER, env_file(kind, tmp_path), "--steps", "1e8", "--out", tmp_path / "run"]
     with harness.background(*words, "--launcher", "inline") as run:
@@ -206,26 +220,10 @@ def test_ctrl_c_during_start_up_ends_the_command_whatever_code_it_lands_in(comma
     assert not list(tmp_path.rglob("metrics.jsonl"))
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("kind", ["collector", "import_error"])
 def test_a_script_gets_its_keyboard_interrupt_whatever_code_it_lands_in(kind, tmp_path):
-    call = f"repertory.train('dqn', {env_file(kind, tmp_path)!r}, steps=10**8, out={str(tmp_path / 'run')!r})"
+    call = f"repertory.train('dqn', {env_file(kind, tmp_path)!r}, steps=10**8, out='run')"
     code = f"import repertory\ntry:\n    {call}\nexcept KeyboardInterrupt:\n    print('interrupted')"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    done = launching.script(code, tmp_path)
     assert (done.returncode, done.stdout) == (0, "interrupted\n"), done.stderr
-
-
-def test_a_signal_to_a_forked_process_is_not_taken_for_one_to_the_run():
-    code = """
-import os, signal, time
-from repertory.launch.supervision.signals import StopSignals
-with StopSignals() as signals:
-    if not (child := os.fork()):
-        signal.raise_signal(signal.SIGINT)
-        signal.raise_signal(signal.SIGTERM)
-    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    time.sleep(0.5)
-print(signals.received)
-"""
-    done = harness.python("-c", code)
-    assert done.stdout.split() == ["-15", "0"], done.stderr

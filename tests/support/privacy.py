@@ -1,32 +1,16 @@
-"""Under every launcher, a local run is out of the reach of other hosts and of other users."""
+"""Checks that a local run is out of the reach of other hosts and of other users."""
 
-import importlib.util
+import contextlib
 import ipaddress
 import json
 import os
-import signal
 import socket
 import tempfile
 from pathlib import Path
 
 import harness
 import psutil
-import pytest
 
-from repertory.runtime import cleanup
-
-TICKING = [harness.TICKER, f"{harness.SUPPORT / 'envs.py'}:Paced", "--actors", 1, "--checkpoint-every", 0.5]
-SLOW, REVERB = pytest.mark.slow, pytest.mark.reverb
-# Each way to run, and whether it has sockets.
-RUNS = [
-    pytest.param([*TICKING, "--launcher", "launchpad"], True, id="launchpad", marks=REVERB),
-    pytest.param([*TICKING, "--replay-process"], True, id="replay-process", marks=[REVERB, SLOW]),
-    pytest.param([*TICKING, "--launcher", "processes"], True, id="processes"),
-    pytest.param([*TICKING, "--inference", "learner"], True, id="inference", marks=SLOW),
-    pytest.param([*TICKING, "--launcher", "ray"], True, id="ray", marks=[pytest.mark.ray, SLOW]),
-    pytest.param([*TICKING, "--launcher", "inline"], False, id="inline", marks=SLOW),
-    pytest.param(["ppo", "gymnax/CartPole-v1", "--launcher", "compiled"], False, id="compiled", marks=SLOW),
-]
 # Prints those of the given sockets that the user `nobody` can connect to.
 AS_NOBODY = """
 import os, socket, sys
@@ -65,7 +49,7 @@ print(json.dumps({port: answers(port) for port in sys.argv[1:]}))
 """
 
 
-@pytest.fixture
+@contextlib.contextmanager
 def public_folder():
     """A temporary folder that, like /tmp, is open to everyone."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
@@ -77,7 +61,10 @@ def listeners(run, temporary):
     """The addresses at which a run's processes listen: those on a network, and the paths of Unix sockets."""
     addresses, paths = set(), set()
     for process in [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]:
-        for each in process.net_connections("all") if harness.is_alive(process.pid) else []:
+        connections = []
+        with contextlib.suppress(psutil.NoSuchProcess):
+            connections = process.net_connections("all")
+        for each in connections:
             if each.family != socket.AF_UNIX:
                 if each.status == psutil.CONN_LISTEN or each.type == socket.SOCK_DGRAM:
                     addresses.add(each.laddr)
@@ -92,12 +79,13 @@ def listeners(run, temporary):
 def assert_need_rays_token(run, addresses):
     hosts = {ipaddress.ip_address(each.ip.removeprefix("::ffff:")) for each in addresses}
     assert hosts and all(host.is_loopback for host in hosts), addresses
-    family = psutil.Process(run.pid).children(recursive=True)
-    (token,) = {each.environ()["RAY_AUTH_TOKEN"] for each in family if each.name() == "raylet"}
+    family = []
+    for each in psutil.Process(run.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends the workers that it does not need.
+            family.append(each.as_dict(["name", "environ", "cmdline"]))
+    (token,) = {each["environ"]["RAY_AUTH_TOKEN"] for each in family if each["name"] == "raylet"}
     for each in family:  # Every user can read a process's command line.
-        assert token not in " ".join(each.as_dict(["cmdline"])["cmdline"] or [])
-    if not importlib.util.find_spec("grpc"):  # It comes along with Reverb.
-        return
+        assert token not in " ".join(each["cmdline"] or [])
     done = harness.python("-c", WITHOUT_RAYS_TOKEN, *(each.port for each in addresses))
     assert done.returncode == 0, done.stderr
     assert all(each in (["UNAUTHENTICATED"], [401]) for each in json.loads(done.stdout).values()), done.stdout
@@ -114,39 +102,12 @@ def assert_closed_to_other_users(paths, temporary):
         assert done.stdout.split() == [str(control)], done
 
 
-@pytest.mark.parametrize(("words", "has_sockets"), RUNS)
-def test_a_local_run_admits_nobody_else_and_leaves_no_socket(words, has_sockets, public_folder, tmp_path):
-    if "compiled" in words:
-        pytest.importorskip("gymnax")
-
-    def check():
-        addresses, paths = listeners(run, public_folder)
-        if "ray" in words:
-            assert_need_rays_token(run, addresses)
-        else:
-            assert not addresses
-        assert bool(paths) == has_sockets
-        assert_closed_to_other_users(paths, public_folder)
-        return paths
-
-    flags = ["--steps", "1e9", "--eval-episodes", 0, "--out", tmp_path]
-    # With no umask, nothing is private by luck.
-    options = {"env": {**os.environ, "TMPDIR": str(public_folder)}, "umask": 0}
-    with harness.background("train", *words, *flags, **options) as run:
-        harness.wait_until(lambda: harness.is_learning(tmp_path))
-        paths = check()
-        if has_sockets:
-            harness.wait_until(lambda: harness.checkpoints(tmp_path))
-            harness.signal_and_await_replacement(tmp_path, "learner", signal.SIGKILL, grace=10)
-            assert check() == paths
-        run.kill()
-        harness.wait_until(lambda: not any(path.parent.exists() for path in paths), 15)
-
-
-@pytest.mark.parametrize("name", ["x" * 100, "a?b", "50%25", "é" * 20])
-def test_a_temporary_folder_that_cannot_hold_a_socket_is_passed_over(name, public_folder, monkeypatch):
-    (public_folder / name).mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(public_folder / name))
-    with cleanup.private_folder() as folder:
-        assert Path(folder).parent == Path("/tmp") and Path(folder).stat().st_mode & 0o777 == 0o700
-    assert not os.path.exists(folder)
+def assert_private(run, temporary, is_ray=False):
+    """`temporary` is the run's TMPDIR. Returns the paths of its Unix sockets."""
+    addresses, paths = listeners(run, temporary)
+    if is_ray:
+        assert_need_rays_token(run, addresses)
+    else:
+        assert not addresses
+    assert_closed_to_other_users(paths, temporary)
+    return paths

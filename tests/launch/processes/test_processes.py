@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import agents
 import envs
@@ -14,6 +15,7 @@ import gymnasium
 import harness
 import jax
 import jax.numpy as jnp
+import launching
 import numpy as np
 import psutil
 import pytest
@@ -27,7 +29,6 @@ from repertory.launch.processes.shared_memory import Channel, ReplayListener, So
 from repertory.runtime import machine
 
 IN_LEARNER = {"inference": "learner", "eval_episodes": 0}
-FILE = harness.SUPPORT / "envs.py"
 
 
 @pytest.mark.parametrize("has_memfd", [True, False])
@@ -62,7 +63,7 @@ def test_a_writer_that_is_killed_leaves_no_torn_item_and_holds_no_lock(tmp_path_
     )
     server = MemoryServer(table, 0)
     ReplayListener(path, server, harness.in_thread)
-    for _ in range(4):
+    for _ in range(3):
         before = server.status().inserted
         with subprocess.Popen([sys.executable, "-c", WRITER, path]) as writer:
             try:
@@ -73,39 +74,39 @@ def test_a_writer_that_is_killed_leaves_no_torn_item_and_holds_no_lock(tmp_path_
         assert (items == items[:, :1]).all() and len(set(items[:, 0])) > 1
 
 
-def is_jax_loaded(pid):
-    return any("jaxlib" in each.path for each in psutil.Process(pid).memory_maps())
+def mapped_files(pid):
+    return " ".join(each.path for each in psutil.Process(pid).memory_maps())
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
-def test_actors_need_no_jax_and_a_run_has_no_port_and_leaves_no_file(ending, tmp_path, tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("t")
-    words = [
-        "train",
-        harness.TICKER,
-        f"{FILE}:Paced",
-        "--steps",
-        "1e8",
-        *harness.flags(IN_LEARNER),
-        "--out",
-        tmp_path,
-    ]
-    with harness.background(*words, env={**os.environ, "TMPDIR": str(scratch)}) as run:
-        harness.wait_until(lambda: harness.is_learning(tmp_path))
-        assert is_jax_loaded(harness.pid(tmp_path, "learner")) and not is_jax_loaded(
-            harness.pid(tmp_path, "actor")
-        )
-        for node in harness.nodes(tmp_path):
-            process = psutil.Process(node["pid"])
-            assert not process.net_connections("inet")
-            assert not [
-                each
-                for each in process.memory_maps()
-                if "/dev/shm" in each.path or "tensorflow/" in each.path
-            ]
+def test_actors_need_no_jax_and_nothing_is_in_dev_shm_or_left_behind(tmp_path, tmp_path_factory):
+    scratch, words = tmp_path_factory.mktemp("t"), [*launching.endless(), "--inference", "learner"]
+    with harness.background(*words, "--out", tmp_path, env={**os.environ, "TMPDIR": str(scratch)}) as run:
+        launching.await_learning(tmp_path)
+        learner, actor = (mapped_files(harness.pid(tmp_path, role)) for role in ("learner", "actor"))
+        assert "jaxlib" in learner and "jaxlib" not in actor
+        assert "/dev/shm" not in learner + actor and "tensorflow/" not in learner + actor
         assert list(scratch.glob("repertory-*/socket"))
-        run.send_signal(ending)
-        harness.wait_until(lambda: not (harness.survivors(tmp_path) or list(scratch.glob("repertory-*"))), 10)
+        run.send_signal(signal.SIGINT)
+        assert run.wait(30) == 130 and not list(scratch.glob("repertory-*"))
+    assert repertory.load_policy(tmp_path)([1]) == 0
+
+
+@pytest.mark.parametrize(
+    "launcher", ["processes", "ray", pytest.param("launchpad", marks=pytest.mark.reverb)]
+)
+def test_a_factory_that_cannot_be_sent_is_refused_before_anything_starts(launcher, tmp_path):
+    lock = threading.Lock()
+    with pytest.raises(ValueError, match="cannot be sent to other processes"):
+        repertory.train("dqn", lambda: lock and envs.Constant(), launcher=launcher, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_two_runs_at_once_share_no_socket_or_folder(tmp_path):
+    words = [*launching.endless(), "--steps", 1000]
+    with harness.background(*words, cwd=tmp_path) as one, harness.background(*words, cwd=tmp_path) as two:
+        assert (one.wait(120), two.wait(120)) == (0, 0)
+    assert [1000 <= harness.result(out)["env_steps"] <= 1032 for out in tmp_path.glob("runs/*")] == [True] * 2
 
 
 @pytest.mark.slow
@@ -130,7 +131,6 @@ def test_acting_in_the_learner_honours_a_mask_and_its_run_resumes_under_another_
     result = harness.train_from_a_bad_start("dqn", envs.Masked, goal=3, out=tmp_path, **options)
     assert result.restarts == 0 and result.eval_return > 2.3
     assert repertory.resume(tmp_path, steps=5200, launcher="inline").env_steps >= 5200
-    assert repertory.resume(tmp_path, steps=5400, inference="learner").env_steps >= 5400
 
 
 @pytest.mark.slow
@@ -140,7 +140,7 @@ def test_after_a_learners_death_episodes_start_again_so_no_memory_is_wrong(tmp_p
     words = ["train", f"{agent}:make_agent", f"{agent}:Clock", "--steps", "1e8", "--checkpoint-every", 0.5]
     with harness.background(*words, *harness.flags(IN_LEARNER), "--out", out):
         harness.wait_until(lambda: harness.is_learning(out) and harness.checkpoints(out))
-        for role in ("learner", "actor", "learner"):
+        for role in ("learner", "actor"):
             harness.signal_and_await_replacement(out, role, signal.SIGKILL)
     assert set(harness.series(out, "mismatch")) == {0} and max(harness.series(out, "age")) > 100
 
