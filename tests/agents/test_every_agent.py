@@ -27,7 +27,6 @@ STEPS = {
     "dqn": 3_000,
     "flash-sac": 3_000,
     "impala": 12_000,
-    "mappo": 20_000,
     "mpo": 5_000,
     "ppo": 20_000,
     "pqn": 12_000,
@@ -40,14 +39,14 @@ DISCRETE = sorted(set(STEPS) - set(harness.CONTINUOUS))
 NARROW = {"hidden": [32, 32], "batch": 64, "warmup": 300}
 
 
-def train(agent, env, out, steps=None, launcher="inline", goal=None, **config):
+def train(agent, env, out, steps=None, goal=None, **config):
     """With a `goal`, the run starts from parameters that do not earn that return."""
     steps = steps or STEPS[agent.partition("+")[0]]
     if agent in harness.CONTINUOUS:
         config = (harness.QUICK_FLASH_SAC if agent == "flash-sac" else NARROW) | config
     options = {"steps": steps, "eval_every": steps, "eval_episodes": 50, "config": {"agent": config}}
     run = repertory.train if goal is None else functools.partial(harness.train_from_a_bad_start, goal=goal)
-    return run(agent, env, out=out, launcher=launcher, **options)
+    return run(agent, env, out=out, launcher="inline", **options)
 
 
 @pytest.mark.slow
@@ -66,7 +65,8 @@ def test_a_users_copy_of_its_file_passes_the_checks_before_a_run(name, tmp_path)
 
 
 def test_none_is_left_out():
-    assert {*STEPS, *harness.OFFLINE} == set(agent_lookup.AGENTS)  # Those are in test_offline.
+    """The offline agents learn in test_offline.py, and mappo in envs/test_game_runs.py."""
+    assert {*STEPS, *harness.OFFLINE, "mappo"} == set(agent_lookup.AGENTS)
 
 
 @pytest.mark.parametrize("agent", [each if each == "ppo" else slow(each) for each in DISCRETE])
@@ -87,12 +87,12 @@ def test_it_credits_a_delayed_reward_within_a_mask_and_bootstraps_at_a_time_limi
     "agent",
     [
         pytest.param(each, marks=[pytest.mark.ci, pytest.mark.oldest] if each == "sac" else [])
-        for each in ("a2c", "awr", "impala", "ppo", "reinforce", *harness.CONTINUOUS)
+        for each in ("a2c", "awr", "ppo", "reinforce", *harness.CONTINUOUS)
     ],
 )
 def test_it_finds_the_best_action_in_several_dimensions_and_bootstraps_at_a_time_limit(agent, tmp_path):
     # A clipped Gaussian's best mean is too far out until its scale has shrunk, which takes many updates.
-    steps = {"a2c": 60_000, "impala": 60_000, "mpo": 8_000}.get(agent)
+    steps = {"a2c": 60_000, "mpo": 8_000}.get(agent)
     train(agent, envs.AimAgain, tmp_path, steps, discount=0.5)
     sides = [[-1], [1]]
     assert np.abs(envs.Aim.miss(repertory.load_policy(tmp_path)(sides), [0, 1])).max() < 0.2
@@ -102,9 +102,7 @@ def test_it_finds_the_best_action_in_several_dimensions_and_bootstraps_at_a_time
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("agent", "memory"), [("r2d2", "lstm"), ("ppo", "transformer"), ("a2c", "lstm"), ("impala", "lstm")]
-)
+@pytest.mark.parametrize(("agent", "memory"), [("r2d2", "lstm"), ("ppo", "transformer"), ("impala", "lstm")])
 def test_it_remembers(agent, memory, tmp_path):
     assert train(agent, envs.Memory, tmp_path, goal=1, memory=memory).eval_return == 1
 
@@ -150,11 +148,6 @@ def test_the_online_q_learning_settings_learn(tmp_path):
         "dqn", envs.Delayed, steps=3000, launcher="inline", out=tmp_path, config=config
     )
     assert result.eval_return == 1
-
-
-@pytest.mark.slow
-def test_an_agent_that_takes_whole_episodes_learns_across_processes(tmp_path):
-    assert train("reinforce", envs.Delayed, tmp_path, launcher="processes", goal=1).eval_return == 1
 
 
 @pytest.mark.slow

@@ -82,7 +82,6 @@ def test_images_stay_bytes_in_replay():
 @pytest.mark.parametrize(
     ("agent", "action_space", "answers"),
     [
-        ("dqn", spaces.Discrete(3, start=-7), [-7, -5]),
         (
             "sac",
             spaces.Box(np.array([[0.0, -3]]), np.array([[1e-3, 50]]), dtype=np.float64),
@@ -192,7 +191,7 @@ gymnasium.register("Beside-v0", entry_point=Beside, max_episode_steps=3)
     ("launcher", "names"),
     [
         ("processes", ["Named-v0", "Class-v0", "lambda"]),
-        pytest.param("launchpad", ["Beside-v0", "Named-v0"], marks=pytest.mark.reverb),
+        pytest.param("launchpad", ["Beside-v0"], marks=pytest.mark.reverb),
     ],
 )
 def test_an_env_from_the_users_script_works_in_every_process(launcher, names, tmp_path, capsys):

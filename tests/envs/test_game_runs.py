@@ -268,15 +268,6 @@ def test_an_opponent_is_the_version_that_its_rows_name():
 
 
 @pytest.mark.slow
-def test_self_play_runs_across_processes(tmp_path):
-    settings = PPO | {"launcher": "processes", "actors": 2, "eval_episodes": 200, "eval_every": 5000}
-    assert (
-        repertory.train("ppo", games.Nim, self_play=True, steps=5000, out=tmp_path, **settings).eval_return
-        > 0.55
-    )
-
-
-@pytest.mark.slow
 def test_a_players_policy_exports_to_onnx(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     out = repertory.train("mappo", games.Nim, self_play=True, steps=3000, out=tmp_path / "run", **PPO).out

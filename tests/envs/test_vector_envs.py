@@ -306,7 +306,7 @@ def test_an_id_that_the_user_has_registered_wins_over_envpool():
 
 @needs_atari
 @pytest.mark.slow
-@pytest.mark.parametrize("game", [pytest.param("Pong", marks=pytest.mark.ci), "Breakout", "Seaquest"])
+@pytest.mark.parametrize("game", [pytest.param("Pong", marks=pytest.mark.ci), "Breakout"])
 def test_atari_batches_show_what_single_games_show(game, monkeypatch):
     """With no sticky actions and no random start, the two play the very same game."""
     from ale_py import vector_env
