@@ -22,6 +22,7 @@ DOCKER = harness.ROOT / "docker"
 PACED = f"{harness.SUPPORT / 'envs.py'}:Paced"
 
 
+@pytest.mark.reverb
 def test_the_manifests_fit_kubernetes_schema_and_their_commands_parse(monkeypatch):
     manifests = list(yaml.safe_load_all((DOCKER / "kubernetes.yaml").read_text()))
     for manifest in manifests:

@@ -9,15 +9,12 @@ import runpy
 
 import harness
 import pytest
-from gymnasium.spaces import Discrete
 
 from repertory import cli
 from repertory.cli import dispatch
-from repertory.envs.spec import EnvSpec
 from repertory.job import agent_lookup
 from repertory.settings import fields
 from repertory.settings.run_settings import RunSettings
-from repertory.workflows import defaults
 
 ROOT = harness.ROOT
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -146,9 +143,7 @@ def test_the_defaults_that_dqns_section_states_are_dqns():
 
 def test_the_worked_out_defaults_that_the_settings_page_states_are_the_codes():
     def resolved(**settings):
-        source = config_of("dqn").replay()
-        env = EnvSpec(None, Discrete(2), Discrete(2))
-        return defaults.complete(RunSettings(launcher="inline", **settings), source, env, None, print)
+        return harness.prepare("dqn", "CartPole-v1", **settings).job.run
 
     text = (ROOT / "docs/settings.md").read_text()
     assert f"The default is {resolved().envs_per_actor}." in text

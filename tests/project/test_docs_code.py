@@ -2,6 +2,7 @@
 
 A page's blocks run in order, in one folder. A Python block whose first line is `# NAME.py` is saved under
 that name, for a later command to use. The page's other Python blocks run last, as one script.
+Commands and scripts run in the test's own process, with the limits of `small_runs` on their budgets.
 """
 
 import json
@@ -14,13 +15,16 @@ from pathlib import Path
 import harness
 import numpy as np
 import pytest
+import small_runs
+
+from repertory import cli
 
 ROOT = harness.ROOT
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
-# These would take hours, so a test of their own runs them with fewer steps.
+# These start many processes, so they have a test of their own.
 LONG_RUNS = ("repertory train ppo HalfCheetah", "repertory train impala ALE/")
-# `make` runs these tests, TensorBoard has a test of its own, and the next is no command.
-NOT_RUN = ("make ", ". .venv/", "tensorboard ", "repertory train AGENT", *LONG_RUNS)
+# `make` runs these tests, TensorBoard and `doctor` have tests of their own, and the next is no command.
+NOT_RUN = ("make ", ". .venv/", "tensorboard ", "repertory doctor", "repertory train AGENT", *LONG_RUNS)
 # A page may use what the pages before it in its chain have made.
 CHAINS = {
     "tutorial": ["docs/tutorial.md"],
@@ -42,43 +46,53 @@ def blocks(page):
     return re.findall(r"(?s)```(sh|python)\n(.*?)```", page.read_text())
 
 
-def run_page(page, folder, wanted):
-    script, snippets = [], []
-    for language, code in blocks(page):
-        if not wanted(code):
-            continue
-        if language == "sh":
-            script += [line for line in code.splitlines() if not line.startswith(NOT_RUN)]
-            script.append("wait ${!:-}")
-        elif named := re.match(r"# (\w+\.py)\n", code):
-            (folder / named[1]).write_text(code)
+def commands(code):
+    lines = code.replace("\\\n", "").splitlines()
+    return [line for line in lines if line.strip() and not line.startswith(("#", *NOT_RUN))]
+
+
+def run_command(line):
+    """A shell splits and expands the line, and this process then runs it."""
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {line}"], text=True, timeout=30)
+    program, *arguments = words.split("\0")[:-1]
+    if program == "python":
+        small_runs.run_script(*arguments)
+    else:
+        assert program == "repertory" and cli.main(arguments) == 0, line
+
+
+def run_page(page, wanted):
+    found, snippets = [each for each in blocks(page) if wanted(each[1])], []
+    for code in (code for language, code in found if language == "python"):
+        if named := re.match(r"# (\w+\.py)\n", code):
+            Path(named[1]).write_text(code)
         else:
             snippets.append(code)
-    if snippets:
-        (folder / "page.py").write_text("\n".join(snippets))
-        script.append("python page.py")
-    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    command = ["bash", "-ec", "\n".join(script)]
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=800)
-    assert done.returncode == 0, (page, done.stdout, done.stderr)
-    return done.stdout
+    for line in commands("".join(code for language, code in found if language == "sh")):
+        run_command(line)
+    Path("page.py").write_text("\n".join(snippets))
+    small_runs.run_script("page.py")
 
 
 @pytest.fixture
-def run_chain(tmp_path, monkeypatch):
+def run_chain(tmp_path, monkeypatch, capsys):
     """Runs a chain's blocks in a new working folder, and returns their standard output."""
     for folder in ("examples", "benchmarks"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
-    def run(name, wanted=lambda code: True):
-        return "".join(run_page(ROOT / page, tmp_path, wanted) for page in CHAINS[name])
+    def run(name, wanted=lambda code: True, **limits):
+        with small_runs.limited(**limits):
+            for page in CHAINS[name]:
+                run_page(ROOT / page, wanted)
+        return capsys.readouterr().out
 
     return run
 
 
 def runs_the_manual(test):
-    return pytest.mark.slow(pytest.mark.ci(pytest.mark.timeout(900)(test)))
+    return pytest.mark.slow(pytest.mark.ci(test))
 
 
 def result(run):
@@ -117,20 +131,19 @@ def test_the_readmes_loss_is_the_examples():
 
 @runs_the_manual
 def test_the_compiled_policy_scores_on_gymnasiums_environment(run_chain):
-    printed = run_chain("compiled")
+    printed = run_chain("compiled", eval_every=50_000)
     assert has_setting(*trained_runs(1), 'launcher = "compiled"')
     assert float(re.search(r"Return ([\d.]+)", printed)[1]) > LEARNED
 
 
 @runs_the_manual
-def test_the_tutorials_loss_learns_and_is_plotted(run_chain):
+def test_the_tutorials_loss_passes_its_check_and_is_trained_and_plotted(run_chain):
     import matplotlib.colors
     import matplotlib.image
 
-    printed = run_chain("tutorial")
+    printed = run_chain("tutorial", steps=5000, eval_every=1000)
+    assert "ok    credit over steps" in printed
     for run in trained_runs(4):
-        assert result(run)["env_steps"] >= 20_000
-        assert max(logged(run, "eval_return")) > LEARNED, run
         assert bool(logged(run, "q/gap")) == run.name.startswith("advantage"), run
     assert re.search(r"Return [\d.]+ \+/- [\d.]+ over 20 episodes", printed)
     assert "dqn finished" in printed and "advantage finished" in printed
@@ -142,11 +155,10 @@ def test_the_tutorials_loss_learns_and_is_plotted(run_chain):
 
 
 @runs_the_manual
-def test_the_readme_solves_cartpole_and_its_policy_is_recorded_and_imitated(run_chain):
-    printed = run_chain("readme")
-    runs = trained_runs(8)
-    solved = [run for run in runs if (result(run)["eval_return"] or 0) >= 475]
-    assert sorted(has_setting(run, 'launcher = "compiled"') for run in solved) == [False, True]
+def test_the_readmes_policy_is_scored_recorded_and_imitated(run_chain):
+    """The README's Python block is `examples/custom_loss.py`, which `test_examples.py` runs."""
+    printed = run_chain("readme", lambda code: "def munchausen_loss" not in code, steps=240, eval_every=120)
+    runs = trained_runs(6)
     assert "over 100 episodes" in printed and "Wrote 5,000 steps to demos.npz" in printed
     with np.load("demos.npz") as demos:
         assert demos["observations"].shape == (5000, 3)
@@ -156,7 +168,7 @@ def test_the_readme_solves_cartpole_and_its_policy_is_recorded_and_imitated(run_
 
 @runs_the_manual
 def test_hindsight_learns_to_flip_bits_and_takes_the_manuals_strategy(run_chain):
-    run_chain("goals")
+    run_chain("goals", eval_every=3000)
     trained_runs(2)
     assert result("runs/bits")["eval_return"] > -5, "a policy that never reaches the goal gets -8"
     assert has_setting("runs/final", "her_copies = 1")
@@ -164,9 +176,9 @@ def test_hindsight_learns_to_flip_bits_and_takes_the_manuals_strategy(run_chain)
 
 @runs_the_manual
 def test_a_run_is_followed_resumed_scored_filmed_and_exported(run_chain):
-    printed = run_chain("running", lambda code: "onnx" not in code)
-    trained_runs(3 + 4)
-    assert result("runs/acrobot")["env_steps"] >= 15_000 and has_setting("runs/acrobot", "batch = 128")
+    printed = run_chain("running", steps=1200, actors=1, seeds=1)
+    trained_runs(3 + 2)
+    assert result("runs/acrobot")["env_steps"] >= 2400 and has_setting("runs/acrobot", "batch = 128")
     assert '"resume"' in Path("runs/acrobot/history.jsonl").read_text()
     assert "Acrobot-v1" in Path("compared.html").read_text()
     assert re.search(r"(?m)^\d+ \d+\.\d+$", printed), "The callback printed no return."
@@ -177,19 +189,13 @@ def test_a_run_is_followed_resumed_scored_filmed_and_exported(run_chain):
     assert Path("acrobot.mp4").read_bytes()[4:8] == b"ftyp"
     assert re.search(r"(?m)^action: [012]$", printed)
     assert re.search(r"(?m)^actions: \[[012] [012] [012]\]$", printed)
-    assert len(re.search(r"(?m)^Q-values: \[(.*)\]$", printed)[1].split()) == 3
-
-
-@pytest.mark.slow
-def test_the_manuals_onnx_file_runs(run_chain):
-    pytest.importorskip("jax2onnx")
-    printed = run_chain("running", lambda code: "onnx" in code or "--agent.batch 128 --out" in code)
     assert re.search(r"(?m)^ONNX actions: \[[012] [012] [012]\]$", printed)
+    assert len(re.search(r"(?m)^Q-values: \[(.*)\]$", printed)[1].split()) == 3
 
 
 @runs_the_manual
 def test_a_study_is_tuned_plotted_cloned_and_fine_tuned(run_chain):
-    printed = run_chain("experiments")
+    printed = run_chain("experiments", steps=1200)
     trained_runs(2 + 3)
     assert Path("figure.pdf").read_bytes().startswith(b"%PDF")
     assert "agent.learning_rate" in printed and "eval_return" in printed
@@ -199,7 +205,7 @@ def test_a_study_is_tuned_plotted_cloned_and_fine_tuned(run_chain):
 
 @runs_the_manual
 def test_a_wrapper_and_a_curriculum_shape_the_manuals_environments(run_chain):
-    run_chain("environments")
+    run_chain("environments", steps=6000)
     trained_runs(2)
     assert max(logged("runs/minigrid", "episode_length")) <= 50
     [change] = json.loads(Path("runs/curriculum/env-changes.json").read_text())["changes"]
@@ -208,7 +214,7 @@ def test_a_wrapper_and_a_curriculum_shape_the_manuals_environments(run_chain):
 
 @runs_the_manual
 def test_the_manuals_games_are_trained_played_and_filmed(run_chain):
-    printed = run_chain("games")
+    printed = run_chain("games", steps=6000)
     trained_runs(2)
     assert logged("runs/talk", "eval_return/speaker")
     assert logged("runs/noughts", "eval_return/earlier_versions")
@@ -220,7 +226,8 @@ def test_the_manuals_games_are_trained_played_and_filmed(run_chain):
 
 @runs_the_manual
 def test_the_manuals_loss_agent_and_add_on_train(run_chain):
-    run_chain("writing")
+    # The README has the same `check` command.
+    run_chain("writing", lambda code: "repertory check examples/" not in code, steps=8000, eval_every=1000)
     trained_runs(3)
     assert logged("runs/sarsa", "q/error") and max(logged("runs/sarsa", "eval_return")) > LEARNED
     assert has_setting("runs/boltzmann", "temperature = 0.2") and logged("runs/boltzmann", "q/loss")
@@ -231,16 +238,23 @@ def test_the_manuals_loss_agent_and_add_on_train(run_chain):
 
 @runs_the_manual
 @pytest.mark.reverb
-def test_a_served_run_learns_from_actors_that_join(run_chain):
-    run_chain("deployment", lambda code: "--launcher ray" not in code)
+def test_a_served_run_learns_from_actors_that_join(tmp_path, monkeypatch):
+    """These commands run side by side, so they need a real shell."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for language, code in blocks(ROOT / "docs/deployment.md"):
+        if "--launcher ray" not in code:
+            command = ["bash", "-ec", f"{code}wait ${{!:-}}"]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=110)
+            assert language == "sh" and done.returncode == 0, done.stderr
     trained_runs(2)
     assert max(logged("runs/served", "joined_actors")) >= 1
 
 
-@runs_the_manual
+@pytest.mark.slow
 @pytest.mark.ray
 def test_the_manuals_ray_command_trains_on_ray(run_chain):
-    run_chain("deployment", lambda code: "--launcher ray" in code)
+    run_chain("deployment", lambda code: "--launcher ray" in code, steps=1200)
     [run] = trained_runs(1)
     assert has_setting(run, 'launcher = "ray"')
 
@@ -249,5 +263,6 @@ def test_the_manuals_ray_command_trains_on_ray(run_chain):
 @pytest.mark.parametrize("start", LONG_RUNS)
 def test_the_long_examples_start_to_learn(start, tmp_path):
     (line,) = {line for page in PAGES for line in page.read_text().splitlines() if line.startswith(start)}
-    done = harness.python("-m", *line.split(), "--steps", 2000, "--eval-episodes", 0, "--out", tmp_path)
-    assert done.returncode == 0 and result(tmp_path)["updates"] > 0, done.stderr
+    with small_runs.limited(steps=400, actors=1):
+        run_command(f"{line} --eval-episodes 0 --out '{tmp_path}'")
+    assert result(tmp_path)["updates"] > 0

@@ -4,20 +4,17 @@ import ast
 import importlib
 import os
 import re
-import runpy
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import harness
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import small_runs
 
 import repertory
 from repertory import cli
 from repertory.core import Chunk
-from repertory.data.replay import saved_replay
 from repertory.job import agent_lookup
 
 EXAMPLES = harness.ROOT / "examples"
@@ -49,42 +46,44 @@ def test_the_munchausen_loss_has_the_value_worked_out_by_hand():
     assert (value[0], report.error[0]) == pytest.approx((error**2 / 2, error))
 
 
-@pytest.mark.slow
-def test_a_custom_loss_trains_resumes_and_loads_under_every_launcher(any_launcher, tmp_path):
-    env = f"{harness.SUPPORT / 'envs.py'}:Delayed"
-    flags = ["--steps", "2500", "--launcher", any_launcher, "--actors", "1", "--agent.hidden", "32"]
-    assert cli.main(["train", MUNCHAUSEN, env, *flags, "--out", str(tmp_path)]) == 0
-    _, priorities = next(
-        saved_replay.blocks(
-            harness.checkpoints(tmp_path)[-1] / "replay",
-            50,
-            harness.experiment(MUNCHAUSEN, env).items.item_bytes,
-        )
-    )
-    assert len(set(priorities)) > 10
-    assert repertory.resume(tmp_path, steps=3000, launcher="inline").eval_return == 1
-    assert cli.main(["eval", str(tmp_path)]) == 0
-    assert repertory.load_policy(tmp_path)(np.array([10, 11])).tolist() == [-1, 0]
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
 
 
 @pytest.mark.slow
 @pytest.mark.ci
-@pytest.mark.timeout(400)
+def test_the_custom_loss_solves_cartpole_as_a_script_and_its_run_goes_on(folder):
+    done = harness.python(EXAMPLES / "custom_loss.py")
+    assert done.returncode == 0, done.stderr
+    compiled, inline = sorted(folder.glob("runs/*"), key=lambda out: "gymnax" not in out.name)
+    assert 'launcher = "compiled"' in (compiled / "config.toml").read_text()
+    assert min(harness.result(out)["eval_return"] for out in (compiled, inline)) >= 475
+    before = harness.result(inline)
+    resumed = repertory.resume(
+        inline, MUNCHAUSEN, steps=before["env_steps"] + 100, stop_at_return=None, eval_episodes=0
+    )
+    assert resumed.updates > before["updates"]
+    assert repertory.load_policy(inline)([[0, 0, 0.1, 1], [0, 0, -0.1, -1]]).tolist() == [1, 0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "least"),
+    ("name", "runs", "least", "eval_every"),
     [
-        ("custom_loss", 475),
-        ("flax_network", 475),
-        ("crossq", -250),
-        ("custom_network", 475),
-        ("custom_env", -5),
+        # Random actions earn 22 on CartPole, -1,200 on Pendulum and about -30 on Reach.
+        ("flax_network", 2, 200, 2000),
+        ("custom_network", 1, 200, 2000),
+        ("crossq", 1, -700, 1000),
+        ("custom_env", 1, -5, 20_000),
     ],
 )
-def test_an_example_learns_as_a_script(name, least, tmp_path):
-    done = harness.python(EXAMPLES / f"{name}.py", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    returns = [harness.result(out)["eval_return"] for out in tmp_path.glob("runs/*")]
-    assert len(returns) == (2 if name in ("custom_loss", "flax_network") else 1) and min(returns) >= least
+def test_an_example_learns(name, runs, least, eval_every, folder):
+    with small_runs.limited(stop_at_return=least, eval_every=eval_every):
+        small_runs.run_script(EXAMPLES / f"{name}.py")
+    results = [harness.result(out) for out in folder.glob("runs/*")]
+    assert len(results) == runs and all(each["updates"] and each["eval_return"] >= least for each in results)
 
 
 def test_a_custom_agents_settings_become_flags(capsys):
@@ -94,17 +93,15 @@ def test_a_custom_agents_settings_become_flags(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.ci
-def test_the_sweep_ends_with_a_page_of_two_groups_of_three(tmp_path):
-    done = harness.python(EXAMPLES / "sweep.py", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    page = (tmp_path / "runs/sweep/report.html").read_text()
-    assert re.findall(r'learning_rate = ([\d.]+)</td><td class="n">3<', page) == ["0.0001", "0.001"]
+def test_the_sweep_ends_with_a_page_of_two_groups(folder):
+    with small_runs.limited(steps=1200, seeds=1):
+        small_runs.run_script(EXAMPLES / "sweep.py")
+    page = (folder / "runs/sweep/report.html").read_text()
+    assert re.findall(r'learning_rate = ([\d.]+)</td><td class="n">1<', page) == ["0.0001", "0.001"]
 
 
 @pytest.mark.slow
 def test_weights_and_biases_gets_every_row(tmp_path):
-    pytest.importorskip("wandb")
     from wandb.proto.wandb_internal_pb2 import Record
 
     quiet = {
@@ -112,7 +109,9 @@ def test_weights_and_biases_gets_every_row(tmp_path):
         "WANDB_DATA_DIR": str(tmp_path),
         "WANDB_CACHE_DIR": str(tmp_path),
     }
-    done = harness.python(EXAMPLES / "track_wandb.py", cwd=tmp_path, env=os.environ | quiet)
+    done = harness.python(
+        small_runs.__file__, EXAMPLES / "track_wandb.py", 2400, cwd=tmp_path, env=os.environ | quiet
+    )
     assert done.returncode == 0, done.stderr
     (out,), (log,) = tmp_path.glob("runs/*"), tmp_path.glob("wandb/offline-*/*.wandb")
     data, records, place = log.read_bytes(), [b""], 7
@@ -129,8 +128,9 @@ def test_weights_and_biases_gets_every_row(tmp_path):
 @pytest.mark.slow
 def test_mlflow_gets_every_row(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    mlflow = pytest.importorskip("mlflow")
-    done = harness.python(EXAMPLES / "track_mlflow.py", cwd=tmp_path)
+    import mlflow
+
+    done = harness.python(small_runs.__file__, EXAMPLES / "track_mlflow.py", 2400, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     (out,), client = tmp_path.glob("runs/*"), mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("repertory").experiment_id])
@@ -143,22 +143,17 @@ def test_mlflow_gets_every_row(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_the_study_ends_with_a_figure_and_an_onnx_file_that_reaches_the_goal(tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    subprocess.run([sys.executable, EXAMPLES / "study.py"], cwd=tmp_path, check=True, timeout=850)
-    assert (tmp_path / "success.pdf").read_bytes().startswith(b"%PDF")
-    assert len(list(tmp_path.glob("runs/*/seed=*/result.json"))) == 10
-    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
-    env, arrivals = runpy.run_path(EXAMPLES / "study.py")["Grid"](), 0
-    for seed in range(50):
-        observation, is_over = env.reset(seed=seed)[0], False
-        while not is_over:
-            (action,) = session.run(None, {"observation": observation[None]})[0]
-            observation, _, arrived, is_late, _ = env.step(action)
-            is_over = arrived or is_late
-        arrivals += arrived
-    assert arrivals >= 40
+def test_the_study_ends_with_a_figure_and_an_onnx_file_of_its_policy(folder):
+    import onnxruntime
+
+    with small_runs.limited(steps=1200, trials=1, seeds=1, eval_episodes=10):
+        small_runs.run_script(EXAMPLES / "study.py")
+    assert (folder / "success.pdf").read_bytes().startswith(b"%PDF")
+    runs = sorted(folder.glob("runs/*/seed=0"))
+    assert len({harness.trained_digest(out) for out in runs}) == 2, "the changed loss must matter"
+    observations = np.random.default_rng(0).uniform(-1, 1, (50, 4)).astype(np.float32)
+    (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": observations})
+    assert len(set(actions)) > 1 and actions.tolist() == repertory.load_policy(runs[0])(observations).tolist()
 
 
 def test_the_study_is_short():

@@ -181,11 +181,11 @@ def test_written_settings_read_back_the_same(kwargs, tmp_path):
 )
 def test_bad_input_exits_2_with_one_line_and_starts_nothing(words, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    children = psutil.Process().children()
+    children = set(psutil.Process().children())
     assert cli.main(words.split()) == 2
     lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Running inline")]
     assert len(lines) == 1 and re.search(message, lines[0]), lines
-    assert list(tmp_path.iterdir()) == [] and psutil.Process().children() == children
+    assert list(tmp_path.iterdir()) == [] and set(psutil.Process().children()) <= children
 
 
 @pytest.mark.parametrize(

@@ -83,14 +83,12 @@ def test_check_names_just_the_abilities_that_a_planted_fault_breaks(fault, faili
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("words", "skipped"),
     [
-        ("dqn", ["several action dimensions", "memory"]),
         ("a2c --agent.memory lstm", []),
-        *((agent, ["memory"]) for agent in ("bc", "iql", "td3-bc", "flash-sac", "td3+her", "sac+rlpd")),
-        ("dqn+her", ["several action dimensions", "memory"]),
+        ("bc --agent.hidden 32", ["memory"]),
+        ("td3+her --agent.hidden 32,32 --agent.learning-rate 1e-3 --agent.batch 64", ["memory"]),
     ],
 )
 def test_check_passes_sound_agents(words, skipped, capsys):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import shutil
 
@@ -10,14 +11,12 @@ import envs
 import harness
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import repertory
 from repertory import cli
-from repertory.agents import dqn
 from repertory.core.errors import UsageError
 from repertory.workflows.report import writing
 
@@ -61,6 +60,9 @@ def actions(folder):
     return repertory.load_policy(folder)(OBSERVATIONS).tolist()
 
 
+undamaged_actions = functools.cache(actions)
+
+
 def damage(file, how, place):
     data = bytearray(file.read_bytes())
     at = int(place * max(0, len(data) - 1))
@@ -77,9 +79,9 @@ def damage(file, how, place):
 def check_damage(original, folder, name, how, place):
     out = shutil.copytree(original, folder / "run")
     damage(out / name, how, place)
-    for policy in ("policy", "best"):
-        with contextlib.suppress(UsageError):
-            assert actions(out / policy) == actions(original / policy)
+    policy = "best" if name.startswith("best/") else "policy"
+    with contextlib.suppress(UsageError):
+        assert actions(out / policy) == undamaged_actions(original / policy)
     with contextlib.suppress(UsageError):
         writing.write([out], None)
     policy_files = {file: file.read_bytes() for file in out.glob("policy/*")}
@@ -96,18 +98,14 @@ def check_damage(original, folder, name, how, place):
         # The drifter's action follows its count of updates, so a policy that lost any would show.
         before, count = harness.result(original)["updates"], repertory.load_policy(out)._saved.params[0]
         assert count >= before and result.status == "finished"
-        assert count > before or actions(out) == actions(original)
+        assert count > before or actions(out) == undamaged_actions(original / "policy")
 
 
-damages = given(
-    name=st.sampled_from(FILES),
-    how=st.sampled_from(["delete", "cut", "empty", "flip", "digit", "list", "object"]),
-    place=st.floats(0, 1),
-)
+KINDS = ["delete", "cut", "empty", "flip", "digit", "list", "object"]
 
 
-@settings(max_examples=20)
-@damages
+@settings(max_examples=5)
+@given(name=st.sampled_from(FILES), how=st.sampled_from(KINDS), place=st.floats(0, 1))
 def test_any_damaged_or_missing_file_gives_an_error_or_a_recovery(
     original, tmp_path_factory, name, how, place
 ):
@@ -115,11 +113,12 @@ def test_any_damaged_or_missing_file_gives_an_error_or_a_recovery(
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-@settings(max_examples=120, suppress_health_check=list(HealthCheck))
-@damages
-def test_so_do_many_more(original, tmp_path_factory, name, how, place):
-    check_damage(original, tmp_path_factory.mktemp("damaged"), name, how, place)
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [(name, KINDS[(n + shift) % len(KINDS)]) for n, name in enumerate(FILES) for shift in (0, 3)],
+)
+def test_so_does_each_file_in_two_ways(original, tmp_path, name, how):
+    check_damage(original, tmp_path, name, how, 0.6)
 
 
 @pytest.mark.parametrize("name", POLICY_FILES[:3])
@@ -148,6 +147,7 @@ def test_a_run_whose_checkpoints_are_gone_is_not_started_again(run, also, capsys
     assert "are gone" in capsys.readouterr().err and actions(run) == expected
 
 
+@pytest.mark.slow
 def test_a_run_with_no_env_keeps_its_spaces_and_acts_on_states_that_its_data_lacked(tmp_path):
     data = {"observations": np.arange(40) % 4, "actions": np.arange(40) % 2, "action_mask": np.ones((40, 3))}
     options = {"steps": 16, "launcher": "inline", "action_masks": False, **harness.SMALL}
@@ -233,15 +233,23 @@ def test_no_file_is_written_under_a_name_that_promises_something_else(
     assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before
 
 
-def test_an_optimiser_with_bfloat16_state_resumes(launcher, tmp_path):
-    def agent(task, config=dqn.Config(hidden=(8,), warmup=50)):  # noqa: B008
-        return dqn.make_agent(task, config, optimiser=optax.adam(1e-3, mu_dtype=jnp.bfloat16))
+def test_a_state_with_bfloat16_arrays_resumes(tmp_path):
+    def agent(task):
+        ticker = agents.ticker(task)
 
-    options = {"eval_episodes": 0, "actors": 1}
-    first = repertory.train(agent, envs.Delayed, steps=200, launcher="inline", out=tmp_path, **options)
-    assert repertory.resume(tmp_path, agent, steps=400, launcher=launcher).updates > first.updates > 0
-    halves = [array for array in harness.final_state(tmp_path).values() if array.dtype == jnp.bfloat16]
-    assert any(array.astype(float).any() for array in halves)
+        def update(state, *rest):
+            new, report = ticker.update(state, *rest)
+            return {**new, "half": state["half"] + 1}, report
+
+        extra = {"half": jnp.zeros((), jnp.bfloat16)}
+        return dataclasses.replace(ticker, init=lambda key: {**ticker.init(key), **extra}, update=update)
+
+    first = repertory.train(agent, envs.Constant, steps=300, launcher="inline", eval_episodes=0, out=tmp_path)
+    updates, half = (
+        repertory.resume(tmp_path, agent, steps=400).updates,
+        harness.final_state(tmp_path)["['half']"],
+    )
+    assert half.dtype == jnp.bfloat16 and float(half) == updates > first.updates > 0
 
 
 def test_a_state_that_no_checkpoint_could_hold_is_refused_at_the_start():

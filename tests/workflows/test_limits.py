@@ -36,9 +36,7 @@ def test_an_absurd_setting_is_refused(agent, name, value, message):
         ({"actors": 1000, "envs_per_actor": 1000}, "make 1,000,000, and the limit on one machine is 100,000"),
         ({"agent.rollouts": 99_991, "agent.length": 10**5}, "One batch would take .* Lower agent.batch"),
         ({"agent.rollouts": 4096, "agent.hidden": [10**5]}, "One layer's output for a batch"),
-        pytest.param(
-            {"actors": 500, "launcher": "launchpad"}, "processes of 500 actors", marks=pytest.mark.reverb
-        ),
+        ({"actors": 500, "launcher": "processes"}, "processes of 500 actors"),
     ],
 )
 def test_settings_that_are_too_large_together_are_refused(settings, message, monkeypatch):

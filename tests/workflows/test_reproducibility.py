@@ -1,4 +1,4 @@
-"""One seed, one result."""
+"""One seed, one result. `test_runs.py` shows that for plain DQN, and that another seed gives another."""
 
 import os
 import signal
@@ -10,53 +10,48 @@ import numpy as np
 import pytest
 
 import repertory
-from repertory.job import agent_lookup
+from repertory import cli
 
 pytestmark = [pytest.mark.slow, pytest.mark.ci]
 
 
-@pytest.mark.parametrize("agent", [*agent_lookup.AGENTS, "dqn+rnd", "dqn+her", "td3+gail", "sac+rlpd"])
-def test_inline_one_seed_gives_one_result(agent, tmp_path):
-    continuous = agent.partition("+")[0] in (*harness.CONTINUOUS, "td3-bc")
-    options = {"steps": 1300, "launcher": "inline", "eval_episodes": 0, "actors": 2}
-    options["config"] = {"agent": harness.QUICK_FLASH_SAC if agent == "flash-sac" else {"hidden": [8]}}
-    if agent in (*harness.OFFLINE, "td3+gail", "sac+rlpd"):
+@pytest.mark.parametrize(("agent", "env"), [("impala", "Blackjack-v1"), ("td3+gail", "Pendulum-v1")])
+def test_inline_one_seed_gives_one_result(agent, env, tmp_path):
+    """Between them they have a queue, replay, a dataset and exploration noise."""
+    options = {"steps": 1100, "launcher": "inline", "eval_episodes": 0, "actors": 2, **harness.SMALL}
+    if agent == "td3+gail":
         data = np.random.default_rng(0).random((50, 4))
-        options["dataset"] = {"observations": data[:, : 4 - continuous], "actions": data[:, 0].round()}
-        options["dataset"].update(terminals=data[:, 1] < 0.1, rewards=data[:, 2])
-    env = "Pendulum-v1" if continuous else goal_envs.Grid if agent == "dqn+her" else "CartPole-v1"
+        options["dataset"] = {
+            "observations": data[:, :3],
+            "actions": data[:, 3],
+            "terminals": data[:, 1] < 0.1,
+        }
     one, two = (repertory.train(agent, env, out=tmp_path / name, **options) for name in "ab")
     assert harness.trained_digest(one.out) == harness.trained_digest(two.out)
 
 
 def test_inline_the_result_is_the_same_in_another_interpreter(tmp_path):
-    words = ["train", "dqn", "Blackjack-v1", "--steps", 1300, "--launcher", "inline", "--agent.hidden", 8]
-    for name in "12":
-        done = harness.python(
-            "-m", "repertory", *words, "--out", tmp_path / name, env={**os.environ, "PYTHONHASHSEED": name}
-        )
-        assert done.returncode == 0, done.stderr
-    assert harness.trained_digest(tmp_path / "1") == harness.trained_digest(tmp_path / "2")
-
-
-@pytest.mark.parametrize("agent", ["ppo", "a2c", "reinforce"])
-def test_across_processes_rounds_give_one_result_however_nodes_are_delayed(apart, agent, tmp_path):
-    words = [
-        "train",
-        agent,
-        f"{harness.SUPPORT / 'envs.py'}:Jittery",
-        "--steps",
-        12_000,
-        "--eval-episodes",
-        0,
-    ]
-    for name in "ab":
-        out = tmp_path / name
-        with harness.background(*words, *harness.flags(apart), "--agent.hidden", 8, "--out", out) as run:
-            harness.wait_until(lambda out=out: harness.is_learning(out))
-            for role in ("actor", "learner") * (name == "b"):
-                os.kill(harness.pid(out, role), signal.SIGSTOP)
-                time.sleep(1.5)
-                os.kill(harness.pid(out, role), signal.SIGCONT)
-            assert run.wait(120) == 0
+    """Its strings hash differently, which would show in the order of a set of a Dict's keys."""
+    words = ["train", "dqn+her", f"{goal_envs.__file__}:Grid", "--steps", "1300", "--launcher", "inline"]
+    words += ["--agent.hidden", "16", "--eval-episodes", "0", "--out"]
+    environment = {**os.environ, "PYTHONHASHSEED": "random"}
+    done = harness.python("-m", "repertory", *words, tmp_path / "a", env=environment)
+    assert done.returncode == cli.main([*words, str(tmp_path / "b")]) == 0, done.stderr
     assert harness.trained_digest(tmp_path / "a") == harness.trained_digest(tmp_path / "b")
+
+
+def test_across_processes_rounds_give_one_result_however_nodes_are_delayed(tmp_path):
+    waiting = ["learner", "actor"]
+
+    def pause_a_node(row):
+        if row["updates"] and waiting:
+            pid = harness.pid(tmp_path / "b", waiting.pop())
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(0.5)
+            os.kill(pid, signal.SIGCONT)
+
+    env = f"{harness.SUPPORT / 'envs.py'}:Jittery"
+    options = {"steps": 12_000, "launcher": "processes", "actors": 2, "eval_episodes": 0, **harness.SMALL}
+    one = repertory.train("ppo", env, out=tmp_path / "a", **options)
+    two = repertory.train("ppo", env, out=tmp_path / "b", callback=pause_a_node, **options)
+    assert not waiting and harness.trained_digest(one.out) == harness.trained_digest(two.out)

@@ -36,9 +36,10 @@ def run(original, tmp_path):
     return shutil.copytree(original, tmp_path / "run")
 
 
-def test_a_resume_goes_on_where_the_run_was_under_any_launcher_and_actor_count(run, any_launcher, capfd):
+@pytest.mark.parametrize("launcher", ["inline", pytest.param("processes", marks=pytest.mark.slow)])
+def test_a_resume_goes_on_where_the_run_was_under_another_launcher_and_actor_count(run, launcher, capfd):
     before, rows = harness.result(run), harness.metrics(run)
-    assert cli.main(["resume", str(run), "--steps", "4000", "--launcher", any_launcher, "--actors", "3"]) == 0
+    assert cli.main(["resume", str(run), "--steps", "4000", "--launcher", launcher, "--actors", "3"]) == 0
     assert "refilled" not in capfd.readouterr().err
     after, new = harness.result(run), harness.metrics(run)[len(rows) :]
     assert harness.metrics(run)[: len(rows)] == rows and after["seconds"] > before["seconds"]
@@ -54,6 +55,8 @@ def test_a_resume_goes_on_where_the_run_was_under_any_launcher_and_actor_count(r
     assert max(row.get("most_lag", 0) for row in new) < 550, "no actor used parameters from the beginning"
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_networks_optimisers_normalisers_and_random_keys_all_go_on(tmp_path):
     """Offline, nothing is left to chance, so a run in two parts must equal one in one."""
     random = np.random.default_rng(0)
@@ -88,11 +91,7 @@ def test_replay_comes_back_with_its_priorities_also_when_saved_behind_a_blocked_
 
 @pytest.mark.parametrize(
     "launcher",
-    [
-        "inline",
-        pytest.param("processes", marks=pytest.mark.slow),
-        pytest.param("launchpad", marks=[pytest.mark.reverb, pytest.mark.slow]),
-    ],
+    ["inline", pytest.param("launchpad", marks=[pytest.mark.reverb, pytest.mark.slow])],
 )
 def test_learned_priorities_survive_a_resume(run, launcher):
     def saved():
@@ -207,27 +206,30 @@ def test_factories_with_no_name_are_asked_for_again(tmp_path):
 
 FULL = """
 mount -t tmpfs -o size=20m tmpfs "$1" && cp -r "$2" "$1/run" || exit 77
-"$0" -m repertory resume "$1/run" --steps 1e8 --checkpoint-every 0.2 --launcher "$3" & run=$!
+"$0" -m repertory resume "$1/run" --steps 1e8 --checkpoint-every 0.2 2> "$2.log" & run=$!
 while [ -d "$1/run/checkpoints/000001" ]; do sleep 0.1; done
 while :; do cat /dev/zero >> "$1/filler"; sleep 0.01; done 2> /dev/null & filler=$!
-sleep 3; kill $run; wait $run; echo "full $?"
-kill $filler; sleep 0.5; rm "$1/filler"
-"$0" -m repertory resume "$1/run" --steps 150000 --launcher inline --envs-per-actor 64; echo "emptied $?"
+until grep -q "The one before" "$2.log" || ! kill -0 $run; do sleep 0.1; done
+kill $run; wait $run; echo "full $?"
+kill $filler
 cp -r "$1/run" "$2-after"
 """
 
 
 @pytest.mark.slow
-def test_a_full_disk_is_reported_and_leaves_the_previous_checkpoint_whole(run, launcher, tmp_path):
+def test_a_full_disk_is_reported_and_leaves_the_previous_checkpoint_whole(run, tmp_path, capsys):
     (tmp_path / "disk").mkdir()
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a mount namespace")
-    words = ["unshare", "-rm", "sh", "-c", FULL, sys.executable, tmp_path / "disk", run, launcher]
+    words = ["unshare", "-rm", "sh", "-c", FULL, sys.executable, tmp_path / "disk", run]
     done = subprocess.run(words, capture_output=True, text=True, timeout=200)
     if done.returncode == 77:
         pytest.skip("cannot mount a small disk")
-    assert done.stdout == "full 1\nemptied 0\n", done.stderr
-    assert "No space left on device" in done.stderr and "The one before is whole" in done.stderr
-    assert "damaged" not in done.stderr and "Traceback" not in done.stderr
-    assert harness.result(tmp_path / "run-after")["env_steps"] >= 150_000
-    harness.assert_never_backwards(tmp_path / "run-after")
+    said, after = (tmp_path / "run.log").read_text(), tmp_path / "run-after"
+    assert done.stdout == "full 1\n" and "Traceback" not in said, said
+    assert "No space left on device" in said and "The one before is whole" in said
+    steps = harness.steps_done(after) + 500
+    assert (
+        repertory.resume(after, steps=steps).env_steps >= steps and "damaged" not in capsys.readouterr().err
+    )
+    harness.assert_never_backwards(after)

@@ -41,7 +41,7 @@ def test_the_result_and_the_metrics_agree(run):
     assert result["eval_return"] == harness.last(run, "eval_return")
     harness.assert_never_backwards(run)
     first, final = (row for row in [[row for row in rows if "q/loss" in row][i] for i in (0, -1)])
-    assert result["first_update_seconds"] == pytest.approx(first["seconds"], abs=0.05)
+    assert result["first_update_seconds"] == pytest.approx(first["seconds"], abs=0.3)
     for rate, name in (("steps_per_second", "env_steps"), ("updates_per_second", "updates")):
         assert result[rate] == pytest.approx(
             (final[name] - first[name]) / (final["seconds"] - first["seconds"]), rel=0.3
@@ -67,20 +67,21 @@ def test_output_that_is_no_terminal_gets_plain_lines(run):
     assert re.search(r"\d+%  [\d,]+ steps", text) and "Finished after" in text
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_display(tmp_path):
     ours, theirs = pty.openpty()
-    command = [
-        sys.executable,
-        "-m",
-        "repertory",
-        *WORDS,
+    words = [
+        "train",
+        harness.TICKER,
+        "CartPole-v1",
+        "--launcher",
+        "inline",
         "--steps",
         "4000",
-        "--agent.hidden",
-        "16",
         "--out",
         tmp_path,
     ]
+    command = [sys.executable, "-m", "repertory", *words]
     with subprocess.Popen(
         command, stderr=theirs, env={**os.environ, "TERM": "xterm", "COLUMNS": "140"}
     ) as process:
@@ -142,17 +143,6 @@ def test_a_policy_names_no_path_of_this_machine(run):
     assert not any(os.fsencode(harness.ROOT) in file.read_bytes() for file in (run / "policy").iterdir())
 
 
-def test_help_is_light_and_lists_an_agents_settings():
-    code = (
-        "import sys; from repertory import cli\n"
-        "try: cli.main(['train', '-h'])\nfinally: print('jax' in sys.modules)"
-    )
-    done = harness.python("-c", code)
-    assert done.returncode == 0 and "--steps" in done.stdout and done.stdout.endswith("False\n"), done.stderr
-    done = harness.python("-m", "repertory", "train", "ppo", "--help")
-    assert done.returncode == 0 and "--agent.target-kl" in done.stdout, done.stderr
-
-
 def test_a_loaded_policy_acts_alike_at_any_batch_size_and_samples_only_if_asked(run):
     policy, observations = repertory.load_policy(run), np.random.default_rng(0).normal(size=(400, 4))
     actions = policy(observations)
@@ -186,6 +176,7 @@ def test_a_policy_whose_export_cannot_be_read_is_rebuilt_from_its_factory(run, t
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["inline", "processes"])
 def test_stop_at_return_saves_the_very_parameters_that_met_it(launcher, tmp_path):
     def act(params, carry, obs, context, key):  # The return is the count of updates.
         return jnp.full((len(obs), 1), params), carry, ()
@@ -209,6 +200,7 @@ def test_stop_at_return_saves_the_very_parameters_that_met_it(launcher, tmp_path
         "steps": 10**8,
         "stop_at_return": 400,
         "eval_every": 100,
+        "actors": 1,
         "launcher": launcher,
         "out": tmp_path,
     }

@@ -3,6 +3,7 @@
 import json
 import os
 
+import harness
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -74,19 +75,15 @@ def test_a_missing_space_comes_from_the_data_and_not_from_the_entry_point(missin
     assert from_json(described["action_space"]) == spaces.Discrete(2)
 
 
-def train(folder):
-    flags = ["--dataset", folder, "--steps", 8, "--eval-episodes", 0, "--out", folder.parent / "run"]
-    return cli.main(["train", "bc", "CartPole-v1", "--launcher", "inline", *map(str, flags)])
-
-
-def test_a_dataset_with_no_spaces_trains(make):
+def test_a_dataset_with_no_spaces_is_accepted_for_training(make):
     drop(folder := make(VECTOR, rows(VECTOR)), BOTH)
-    assert train(folder) == 0
+    prepared = harness.prepare("bc", "CartPole-v1", dataset=folder, validation=0, **{"agent.batch": 1})
+    assert prepared.sampler.updates_per_epoch("dataset") == 3
 
 
-def test_a_space_that_the_data_does_not_show_is_refused_with_the_entry_point(make, capsys):
+def test_a_space_that_the_data_does_not_show_is_refused_with_the_entry_point(make, tmp_path, capsys):
     drop(folder := make(spaces.Text(3), ["a", "b", "c", "d"]), BOTH)
-    assert train(folder) == 2
+    assert cli.main(["train", "bc", "CartPole-v1", f"--dataset={folder}", f"--out={tmp_path}/run"]) == 2
     said = capsys.readouterr().err
     assert "their_env:make" in said and "minari.MinariDataset(" in said
 

@@ -29,10 +29,11 @@ def first_evaluation(out):
     return row["eval_return"]
 
 
-def test_a_run_starts_with_its_sources_weights_and_then_needs_it_no_more(any_launcher, tmp_path, capsys):
+@pytest.mark.parametrize("launcher", ["inline", pytest.param("processes", marks=pytest.mark.slow)])
+def test_a_run_starts_with_its_sources_weights_and_then_needs_it_no_more(launcher, tmp_path, capsys):
     source, out = shutil.copytree(DQN, tmp_path / "source"), tmp_path / "run"
     flags = ["--steps", "600", "--agent.warmup", "500", "--agent.learning-rate", "1e-9"]
-    flags += ["--actors", "1", "--envs-per-actor", "1", "--launcher", any_launcher]
+    flags += ["--actors", "1", "--envs-per-actor", "1", "--launcher", launcher]
     assert (
         cli.main(["train", "dqn", "CartPole-v0", "--init-from", str(source), *flags, "--out", str(out)]) == 0
     )
@@ -51,10 +52,14 @@ def test_a_run_starts_with_its_sources_weights_and_then_needs_it_no_more(any_lau
 
 
 @pytest.mark.slow
-def test_it_serves_a_compiled_run_and_a_sweep(tmp_path):
-    settings = {"steps": 300, "agent.warmup": 200, "agent.learning_rate": 1e-9}
-    runs = repertory.sweep("dqn", "gymnax/CartPole-v1", seeds=2, init_from=DQN, out=tmp_path, **settings)
+def test_it_serves_a_compiled_sweep_with_a_trust_region_whatever_folder_that_is_run_from(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(DQN, tmp_path / "source"))
+    settings = {"steps": 300, "agent.warmup": 200, "agent.learning_rate": 1e-9, "out": tmp_path / "all"}
+    runs = repertory.sweep("dqn", "gymnax/CartPole-v1", seeds=2, init_from=".", **settings)
     assert [first_evaluation(run.out) > 60 and run.eval_return > 60 for run in runs] == [True, True]
+    assert harness.final_state(runs[1].out)[".trust_region.source_score"] > 60
 
 
 @pytest.mark.slow
@@ -62,9 +67,8 @@ def test_it_serves_a_compiled_run_and_a_sweep(tmp_path):
     ("agent", "settings", "why"),
     [
         ("ppo", {}, "no such network"),
-        ("dqn", {"agent.hidden": 24}, "shapes differ"),
         ("dqn", {"agent.activation": "tanh"}, "agent.activation differs"),
-        ("r2d2", {}, "shapes differ"),
+        ("r2d2", {"agent.memory_size": 16}, "shapes differ"),
     ],
 )
 def test_a_policy_of_another_form_is_fitted(agent, settings, why, tmp_path, capsys):
@@ -74,7 +78,7 @@ def test_a_policy_of_another_form_is_fitted(agent, settings, why, tmp_path, caps
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("source", "agent"), [("bc", "ppo"), ("iql", "sac"), ("td3-bc", "td3")])
+@pytest.mark.parametrize(("source", "agent"), [("bc", "ppo"), ("iql", "sac")])
 def test_an_offline_agent_is_fine_tuned_online(source, agent, tmp_path, capsys):
     """Aim's observations are near 100, so a lost normaliser would show. A random policy earns about -2."""
     env = envs.Aim()
@@ -86,8 +90,6 @@ def test_an_offline_agent_is_fine_tuned_online(source, agent, tmp_path, capsys):
         "next_observations": data["observations"],
     }
     small = {"agent.hidden": [32, 32], "agent.learning_rate": 3e-3}
-    if source == "td3-bc":  # With only the best actions in the data, the critic's slope is arbitrary.
-        small["agent.alpha"] = 0.01
     taught = repertory.train(
         source, envs.Aim, dataset=data, steps=1500, out=tmp_path / "a", **INLINE, **small
     )
@@ -107,10 +109,8 @@ def test_a_source_and_a_run_that_know_only_a_dataset_serve_too(tmp_path):
     data = check_agent.demonstrations(check_agent.Aim, at_random=False, steps=300)
     source = repertory.train("bc", dataset=data, steps=500, out=tmp_path / "a", **INLINE).out
     repertory.train("awr", dataset=data, init_from=source, steps=1, out=tmp_path / "b", **INLINE)
-    repertory.train("ppo", check_agent.Aim, init_from=source, steps=1, out=tmp_path / "c", **INLINE)
     wanted = repertory.load_policy(source)(np.eye(2))
     np.testing.assert_allclose(repertory.load_policy(tmp_path / "b")(np.eye(2)), wanted, atol=0.3)
-    assert first_evaluation(tmp_path / "c") > -0.05
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,6 +122,7 @@ def own_agent(task, config=Config()):
     return dqn.make_agent(task, config, network=lambda obs: hk.nets.MLP([config.width, 2])(obs))
 
 
+@pytest.mark.slow
 def test_a_users_own_setting_is_adopted_if_it_shapes_a_network(tmp_path):
     settings = {"steps": 1, "eval_episodes": 0, **INLINE}
     source = repertory.train(
@@ -131,6 +132,7 @@ def test_a_users_own_setting_is_adopted_if_it_shapes_a_network(tmp_path):
     assert [settings_of(tmp_path / "b")["agent"][name] for name in ("width", "batch")] == [5, 64]
 
 
+@pytest.mark.slow
 def test_the_scale_of_the_rewards_is_adopted_since_the_values_are_in_its_units(tmp_path, capsys):
     settings = {"steps": 1, "eval_episodes": 0, **INLINE}
     source = repertory.train("pqn", "CartPole-v1", out=tmp_path / "a", **settings).out

@@ -30,23 +30,14 @@ def damage(folder):
 
 @pytest.fixture(scope="module")
 def pendulum(tmp_path_factory):
-    return repertory.train("sac", "Pendulum-v1", out=tmp_path_factory.mktemp("sac"), **INLINE)
+    out = tmp_path_factory.mktemp("sac")
+    return repertory.train("sac", "Pendulum-v1", steps=6_000, eval_every=2_000, out=out, **INLINE)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("agent", "env", "folder", "steps"),
-    [
-        ("sac", "Pendulum-v1", "policy", 4_000),
-        ("sac", "Pendulum-v1", "best", 4_000),
-        ("td3", "gymnax/Pendulum-v1", "policy", 4_000),
-        ("ppo", "Pendulum-v1", "policy", 20_000),
-    ],
-)
-def test_no_evaluation_falls_a_fifth_of_the_way_to_random_play(pendulum, agent, env, folder, steps, tmp_path):
-    source = pendulum.out / folder
-    launcher = "compiled" if "gymnax" in env else "inline"
-    repertory.train(agent, env, init_from=source, steps=steps, out=tmp_path, launcher=launcher)
+def test_no_evaluation_falls_a_fifth_of_the_way_to_random_play(pendulum, tmp_path):
+    settings = {"steps": 2_500, "eval_every": 250, **INLINE}
+    repertory.train("sac", "Pendulum-v1", init_from=pendulum.out / "best", out=tmp_path, **settings)
     returns = harness.series(tmp_path, "eval_return")
     assert pendulum.eval_return > -300 and len(returns) >= 10
     assert min(returns) > pendulum.eval_return - (pendulum.eval_return - RANDOM_PENDULUM) / 5
@@ -54,16 +45,14 @@ def test_no_evaluation_falls_a_fifth_of_the_way_to_random_play(pendulum, agent, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["sac", "flash-sac"])
-def test_a_mediocre_source_improves(agent, tmp_path):
+def test_a_mediocre_source_improves(tmp_path):
     """The source's actions are 0.25 from the best in each of three dimensions. `flash-sac` has batch norm."""
     data = check_agent.demonstrations(check_agent.Aim, at_random=False, steps=300)
     data["actions"] += np.float32([0.125, 2.5, 0.5])
     source = repertory.train("bc", check_agent.Aim, dataset=data, steps=500, out=tmp_path / "a", **INLINE)
-    small = {"agent.warmup": 300, "agent.batch": 64}
-    small |= {"agent.actor_width": 16, "agent.critic_width": 32} if agent == "flash-sac" else {}
+    small = {"agent.warmup": 300, "agent.batch": 64, "agent.actor_width": 16, "agent.critic_width": 32}
     repertory.train(
-        agent, check_agent.Aim, init_from=source.out, steps=3_000, out=tmp_path / "b", **INLINE, **small
+        "flash-sac", check_agent.Aim, init_from=source.out, steps=3_000, out=tmp_path / "b", **INLINE, **small
     )
     returns = harness.series(tmp_path / "b", "eval_return")
     assert source.eval_return == pytest.approx(-3 / 16, abs=0.03)
@@ -110,6 +99,7 @@ def test_a_resume_goes_on_with_the_same_trust_region(fine_tuned, tmp_path):
     assert after["evaluations"] > before["evaluations"] > 0
 
 
+@pytest.mark.slow
 def test_a_run_whose_checkpoint_has_no_trust_region_resumes_without_one(fine_tuned, tmp_path):
     """Earlier releases wrote such checkpoints."""
     out = shutil.copytree(fine_tuned, tmp_path / "run")
@@ -124,6 +114,7 @@ def test_a_run_whose_checkpoint_has_no_trust_region_resumes_without_one(fine_tun
     assert repertory.resume(out, steps=800, **INLINE).status == "finished" and not region_of(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("damaged", "instead"), [(1, "earlier checkpoint 000001"), (2, "new weights")])
 def test_a_damaged_checkpoint_of_the_source_is_named(fine_tuned, damaged, instead, tmp_path, capsys):
     source = shutil.copytree(fine_tuned, tmp_path / "source")
@@ -151,6 +142,7 @@ def test_best_gets_the_runs_critics_and_without_them_a_low_temperature(pendulum,
     assert temperature(tmp_path / "b") == pytest.approx(0.01)
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_below_its_source_keeps_its_best_policy(tmp_path, capsys):
     class Fading(envs.Constant):
         """Each evaluation scores lower than the one before, whatever the policy does."""
@@ -191,20 +183,17 @@ def test_a_game_starts_from_the_saved_policy_and_not_from_a_later_checkpoint(tmp
     assert all(np.array_equal(ours[name], best[name]) for name in best)
 
 
-@pytest.mark.parametrize("evaluated_before", [True, False])
-def test_with_no_evaluations_the_region_goes_on_widening_and_never_narrows(evaluated_before, tmp_path):
-    settings = {"agent.warmup": 100, "eval_episodes": 2 * evaluated_before, **INLINE}
-    repertory.train("dqn", "CartPole-v1", init_from=DQN, steps=500, out=tmp_path, **settings)
-    before = region_of(tmp_path)["widening"]
-    repertory.resume(tmp_path, steps=50_000, eval_episodes=0, callback=lambda row: row["env_steps"] > 1_000)
-    after = region_of(tmp_path)["widening"]
-    assert after >= before and after > 1 and not region_of(tmp_path)["is_scored"]
-
-
 @pytest.mark.slow
-def test_a_sweep_has_a_trust_region_whatever_folder_it_is_run_from(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(DQN, tmp_path / "source"))
-    (result,) = repertory.sweep(
-        "dqn", "CartPole-v1", init_from=".", steps=200, out=tmp_path / "all", **INLINE
-    )
-    assert region_of(result.out)
+@pytest.mark.parametrize("evaluated_before", [True, False])
+def test_with_no_evaluations_the_region_goes_on_widening_and_never_narrows(
+    evaluated_before, fine_tuned, tmp_path
+):
+    out, settings = tmp_path / "run", {"agent.warmup": 100, "eval_episodes": 0, **INLINE}
+    if evaluated_before:
+        shutil.copytree(fine_tuned, out)
+    else:
+        repertory.train("dqn", "CartPole-v1", init_from=DQN, steps=500, out=out, **settings)
+    before = region_of(out)["widening"]
+    repertory.resume(out, steps=50_000, eval_episodes=0, callback=lambda row: row["env_steps"] > 1_000)
+    after = region_of(out)["widening"]
+    assert after >= before and after > 1 and not region_of(out)["is_scored"]

@@ -175,6 +175,7 @@ def test_a_point_is_drawn_at_the_ticks_that_name_its_values():
     assert chart["lines"][0]["points"] == f"56.0,200.0 {x['2k']},{y['100']} 428.0,10.0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["svg", "not-installed"])
 def test_matplotlib_is_imported_only_to_write_a_report_whatever_its_backend(backend, tmp_path):
     code = f"""
@@ -192,8 +193,8 @@ assert os.environ["MPLBACKEND"] != "svg" or sys.modules["matplotlib"].get_backen
     assert done.returncode == 0 and "<polyline" in (tmp_path / "page.html").read_text(), done.stderr
 
 
-def test_a_callback_gets_every_row_and_can_stop_the_run_which_still_writes_a_report(any_launcher, tmp_path):
-    rows, options = [], {"steps": 10**8, "eval_episodes": 0, "actors": 1, "launcher": any_launcher}
+def test_a_callback_gets_every_row_and_can_stop_the_run_which_still_writes_a_report(tmp_path):
+    rows, options = [], {"steps": 10**8, "eval_episodes": 0, "actors": 1, "launcher": "inline"}
 
     def callback(row):
         rows.append(row)

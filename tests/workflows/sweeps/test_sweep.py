@@ -1,8 +1,6 @@
 import dataclasses
-import functools
 import os
 import signal
-import time
 
 import agents
 import envs
@@ -20,8 +18,8 @@ from repertory.store import run_folder
 from repertory.store.result import read_result
 from repertory.workflows.sweeps import batches
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 QUICK = {"steps": 400, "eval_episodes": 2, "launcher": "inline"}
+TINY_DQN = {"agent.warmup": 100, "agent.capacity": 600, "agent.batch": 8, "agent.hidden": [8]}
 
 
 def points(vary):
@@ -136,19 +134,14 @@ def test_runs_that_fail_in_any_way_leave_the_rest_to_finish(tmp_path, capsys, mo
     assert harness.trained_digest(tmp_path / "agent.start=4.0,seed=0") and (tmp_path / "report.html").exists()
 
 
-@pytest.mark.parametrize(
-    ("agent", "own"),
-    [
-        slow("ppo", {"agent.length": 16, "agent.epochs": 1, "agent.hidden": [8]}),
-        ("dqn", {"agent.warmup": 100, "agent.capacity": 600, "agent.batch": 8, "agent.hidden": [8]}),
-    ],
-)
-def test_compiled_seeds_share_one_program_and_each_is_the_run_that_train_gives(agent, own, tmp_path):
-    options = {"steps": 1000, "eval_every": 300, **own}
-    results = repertory.sweep(agent, jax_envs.Memory, seeds=3, out=tmp_path / "all", **options)
+@pytest.mark.slow
+@pytest.mark.ci
+def test_compiled_seeds_share_one_program_and_each_is_the_run_that_train_gives(tmp_path):
+    options = {"steps": 1000, "eval_every": 300, **TINY_DQN}
+    results = repertory.sweep("dqn", jax_envs.Memory, seeds=3, out=tmp_path / "all", **options)
     assert len({harness.pid(each.out, "learner") for each in results}) == 1
     assert len({each.params_sha256 for each in results}) == 3
-    alone = repertory.train(agent, jax_envs.Memory, seed=2, out=tmp_path / "alone", **options)
+    alone = repertory.train("dqn", jax_envs.Memory, seed=2, out=tmp_path / "alone", **options)
     assert (alone.env_steps, alone.updates) == (results[2].env_steps, results[2].updates)
     for name in ("eval_env_steps", "eval_return"):
         assert harness.series(alone.out, name) == harness.series(results[2].out, name)
@@ -184,41 +177,43 @@ def test_seeds_whose_agents_differ_get_a_program_each(tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_compiled_sweep_that_is_interrupted_ends_as_one_that_is_not(number, tmp_path):
-    command = ["sweep", "dqn", f"{jax_envs.__file__}:Delayed", "--seeds", 2, "--steps", 20_000]
-    command, cut = [*command, "--checkpoint-every", 0.5, "--out"], tmp_path / "cut"
-    with harness.background(*command, cut) as process:
-        harness.wait_until(lambda: (cut / "seed=1/checkpoints/000002").exists())
-        began, worker = time.monotonic(), harness.pid(cut / "seed=0", "learner")
-        os.killpg(process.pid, number)
-        assert process.wait(30) == (130 if number == signal.SIGINT else -number)
-        harness.wait_until(lambda: not harness.is_alive(worker), 2)
-        assert time.monotonic() - began < 5 and harness.last(cut / "seed=0", "env_steps") < 20_000
-    for out in (cut, tmp_path / "whole"):
-        done = harness.python("-m", "repertory", *command, out)
-        assert done.returncode == 0, done.stderr
-    for name in ("seed=0", "seed=1"):
-        assert harness.trained_digest(cut / name) == harness.trained_digest(tmp_path / "whole" / name)
+def test_a_compiled_sweep_that_is_killed_and_then_interrupted_ends_as_one_that_is_not(tmp_path, capsys):
+    """A worker waits for the callback's answer to each row, so it cannot finish before a signal comes."""
+    cut, workers = tmp_path / "cut", []
+
+    def sweep(out, **more):
+        options = {"seeds": 2, "steps": 4000, "checkpoint_every": 0.001, "eval_episodes": 1, **TINY_DQN}
+        return repertory.sweep("dqn", jax_envs.Delayed, out=out, **options, **more)
+
+    def disturb(row):
+        worker = harness.pid(cut / "seed=0", "learner")
+        if row["updates"] and harness.checkpoints(cut / "seed=1") and worker not in workers:
+            os.kill(*((os.getpid(), signal.SIGINT) if workers else (worker, signal.SIGKILL)))
+            workers.append(worker)
+
+    with pytest.raises(KeyboardInterrupt):
+        sweep(cut, callback=disturb)
+    assert len(workers) == 2 and not any(map(harness.is_alive, workers))
+    assert "Restarting" in capsys.readouterr().err and harness.last(cut / "seed=0", "env_steps") < 4000
+    for resumed, whole in zip(sweep(cut), sweep(tmp_path / "whole"), strict=True):
+        assert harness.trained_digest(resumed.out) == harness.trained_digest(whole.out)
 
 
 @pytest.mark.slow
-def test_it_sweeps_under_a_launcher_with_processes(apart, tmp_path):
-    results = repertory.sweep(
-        harness.TICKER, "CartPole-v1", seeds=2, jobs=2, steps=400, actors=1, out=tmp_path, **apart
-    )
-    assert [each.status for each in results] == ["finished"] * 2
-    assert not any(harness.survivors(each.out) for each in results)
+def test_it_sweeps_under_a_launcher_with_processes(tmp_path):
+    options = {**QUICK, "launcher": "processes", "actors": 1, "out": tmp_path}
+    (result,) = repertory.sweep(harness.TICKER, "CartPole-v1", **options)
+    assert result.status == "finished" and len({node["pid"] for node in harness.nodes(result.out)}) > 1
+    assert not harness.survivors(result.out)
 
 
 @pytest.mark.slow
 def test_it_sweeps_an_offline_agent_on_arrays(tmp_path):
-    sides = np.arange(200) % 2
+    sides, options = np.arange(200) % 2, {"steps": 300, "launcher": "inline", "out": tmp_path}
     dataset = {"observations": sides[:, None] * 1.0, "actions": sides, "terminals": np.ones(200, bool)}
-    for result in repertory.sweep("bc", seeds=2, steps=300, dataset=dataset, launcher="inline", out=tmp_path):
-        assert repertory.load_policy(result.out)([[0.0], [1.0]]).tolist() == [0, 1]
-    options = {"seeds": 2, "steps": 300, "launcher": "inline", "out": tmp_path}
-    assert repertory.sweep("bc", dataset=dataset, **options)[-1] == result
+    (result,) = repertory.sweep("bc", dataset=dataset, **options)
+    assert repertory.load_policy(result.out)([[0.0], [1.0]]).tolist() == [0, 1]
+    assert repertory.sweep("bc", dataset=dataset, **options) == [result]
     with pytest.raises(ValueError, match="has a run on another dataset"):
         repertory.sweep("bc", dataset={**dataset, "actions": 1 - sides}, **options)
 

@@ -92,27 +92,43 @@ def test_it_prunes_poor_trials_and_its_best_settings_train(tmp_path):
         )
 
 
+INTERRUPT = """
+import os, signal
+
+def kill(row):
+    if row["run"] == "trial-001" and row["updates"]:
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_study_goes_on_after_a_signal_with_the_trial_that_was_cut_short(number, tmp_path):
-    flags = harness.flags({**QUICK, "agent.update_seconds": 0.3, "trials": 3, "out": tmp_path})
-    words = ["tune", harness.TICKER, LEVELS, "--search", "agent.gain=0:1", *flags]
-    with harness.background(*words) as process:
-        harness.wait_until(lambda: harness.is_learning(tmp_path / "trial-001"))
-        process.send_signal(number)
-        assert process.wait(60) == (130 if number == signal.SIGINT else -9)
-    harness.wait_until(lambda: not harness.survivors(tmp_path / "trial-001"))
-    before = trials(tmp_path)
-    assert [each.state.name for each in before] == ["COMPLETE", "RUNNING"] and (
-        tmp_path / "best.toml"
-    ).exists()
-    assert cli.main(list(map(str, words))) == 0
-    after = trials(tmp_path)
+def test_a_study_goes_on_after_a_signal_with_the_trial_that_was_cut_short(tmp_path):
+    """A trial waits for the callback's answer to each row, so it cannot finish before the signal comes."""
+    out, sent = tmp_path / "study", []
+    (tmp_path / "interrupt.py").write_text(INTERRUPT)
+
+    def ctrl_c(row):
+        if row["run"] == "trial-002" and not sent:
+            sent.append(signal.raise_signal(signal.SIGINT))
+
+    options = {**QUICK, "steps": 8000, "trials": 3, "search": "agent.gain=0:1", "out": out}
+    words = ["tune", harness.TICKER, LEVELS, *map(str, harness.flags(options))]
+    with harness.background(*words, "--callback", f"{tmp_path}/interrupt.py:kill") as process:
+        assert process.wait(120) == -signal.SIGKILL
+    harness.wait_until(lambda: not harness.survivors(out / "trial-001"))
+    before = trials(out)
+    assert [each.state.name for each in before] == ["COMPLETE", "RUNNING"] and (out / "best.toml").exists()
+    with pytest.raises(KeyboardInterrupt):
+        repertory.tune(harness.TICKER, LEVELS, callback=ctrl_c, **options)
+    assert [each.state.name for each in trials(out)] == ["COMPLETE", "COMPLETE", "RUNNING"]
+    assert cli.main(words) == 0
+    after = trials(out)
     assert [each.state.name for each in after] == ["COMPLETE"] * 3 and after[1].params == before[1].params
     assert len({each.params["agent.gain"] for each in after}) == 3
-    assert '"resume"' in (tmp_path / "trial-001/history.jsonl").read_text()
+    assert '"resume"' in (out / "trial-001/history.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_trial_that_fails_does_not_end_the_study_and_a_study_with_no_score_fails(tmp_path):
     with pytest.raises(repertory.RunFailed, match=r"(?s)No trial has finished with a score.*NaN"):
         repertory.tune(harness.TICKER, LEVELS, trials=2, search="agent.nan_at=0,1", out=tmp_path, **QUICK)
