@@ -91,10 +91,6 @@ def run_chain(tmp_path, monkeypatch, capsys):
     return run
 
 
-def runs_the_manual(test):
-    return pytest.mark.slow(pytest.mark.ci(test))
-
-
 def result(run):
     return json.loads((Path(run) / "result.json").read_text())
 
@@ -129,14 +125,15 @@ def test_the_readmes_loss_is_the_examples():
     assert code in (ROOT / "examples/custom_loss.py").read_text()
 
 
-@runs_the_manual
+@pytest.mark.slow
 def test_the_compiled_policy_scores_on_gymnasiums_environment(run_chain):
     printed = run_chain("compiled", eval_every=50_000)
     assert has_setting(*trained_runs(1), 'launcher = "compiled"')
     assert float(re.search(r"Return ([\d.]+)", printed)[1]) > LEARNED
 
 
-@runs_the_manual
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_tutorials_loss_passes_its_check_and_is_trained_and_plotted(run_chain):
     import matplotlib.colors
     import matplotlib.image
@@ -154,7 +151,8 @@ def test_the_tutorials_loss_passes_its_check_and_is_trained_and_plotted(run_chai
         assert columns.mean() > 0.5, f"No {colour} curve crosses the figure."
 
 
-@runs_the_manual
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_readmes_policy_is_scored_recorded_and_imitated(run_chain):
     """The README's Python block is `examples/custom_loss.py`, which `test_examples.py` runs."""
     printed = run_chain("readme", lambda code: "def munchausen_loss" not in code, steps=240, eval_every=120)
@@ -166,7 +164,7 @@ def test_the_readmes_policy_is_scored_recorded_and_imitated(run_chain):
     assert len(cloned) == 3 and all(min(losses) < losses[0] for losses in cloned)
 
 
-@runs_the_manual
+@pytest.mark.slow
 def test_hindsight_learns_to_flip_bits_and_takes_the_manuals_strategy(run_chain):
     run_chain("goals", eval_every=3000)
     trained_runs(2)
@@ -174,7 +172,7 @@ def test_hindsight_learns_to_flip_bits_and_takes_the_manuals_strategy(run_chain)
     assert has_setting("runs/final", "her_copies = 1")
 
 
-@runs_the_manual
+@pytest.mark.slow
 def test_a_run_is_followed_resumed_scored_filmed_and_exported(run_chain):
     printed = run_chain("running", steps=1200, actors=1, seeds=1)
     trained_runs(3 + 2)
@@ -193,7 +191,7 @@ def test_a_run_is_followed_resumed_scored_filmed_and_exported(run_chain):
     assert len(re.search(r"(?m)^Q-values: \[(.*)\]$", printed)[1].split()) == 3
 
 
-@runs_the_manual
+@pytest.mark.slow
 def test_a_study_is_tuned_plotted_cloned_and_fine_tuned(run_chain):
     printed = run_chain("experiments", steps=1200)
     trained_runs(2 + 3)
@@ -203,7 +201,7 @@ def test_a_study_is_tuned_plotted_cloned_and_fine_tuned(run_chain):
     assert logged("runs/fine-tuned", "eval_env_steps")[0] == 0
 
 
-@runs_the_manual
+@pytest.mark.slow
 def test_a_wrapper_and_a_curriculum_shape_the_manuals_environments(run_chain):
     run_chain("environments", steps=6000)
     trained_runs(2)
@@ -212,7 +210,7 @@ def test_a_wrapper_and_a_curriculum_shape_the_manuals_environments(run_chain):
     assert (change["name"], change["value"]) == ("force_mag", 5.0)
 
 
-@runs_the_manual
+@pytest.mark.slow
 def test_the_manuals_games_are_trained_played_and_filmed(run_chain):
     printed = run_chain("games", steps=6000)
     trained_runs(2)
@@ -224,7 +222,8 @@ def test_the_manuals_games_are_trained_played_and_filmed(run_chain):
     assert re.search(r"(?m)^all: \{'speaker_0': .*'listener_0': .*\}\none: [0-4]$", printed)
 
 
-@runs_the_manual
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_manuals_loss_agent_and_add_on_train(run_chain):
     # The README has the same `check` command.
     run_chain("writing", lambda code: "repertory check examples/" not in code, steps=8000, eval_every=1000)
@@ -236,7 +235,8 @@ def test_the_manuals_loss_agent_and_add_on_train(run_chain):
     assert costs and all(0 < cost <= 0.5 for cost in costs)
 
 
-@runs_the_manual
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.reverb
 def test_a_served_run_learns_from_actors_that_join(tmp_path, monkeypatch):
     """These commands run side by side, so they need a real shell."""

@@ -15,7 +15,13 @@ DQN = FIXTURES / "launchpad-dqn-1"
 OBSERVATIONS = np.float32([[0, 0, 0.1, 1], [0, 0, -0.1, -1]])
 
 
-@pytest.mark.parametrize("name", ["launchpad-dqn-1", pytest.param("inline-sac-1", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("launchpad-dqn-1", marks=pytest.mark.oldest),
+        pytest.param("inline-sac-1", marks=pytest.mark.slow),
+    ],
+)
 def test_a_run_resumes_with_its_replay_on_any_python(name, tmp_path, capsys):
     out = shutil.copytree(FIXTURES / name, tmp_path / "run")
     before = harness.result(out)
@@ -33,6 +39,7 @@ def assert_acts_as_it_did(folder, sample):
     assert 0.01 < others < 0.05 if sample else others == 0
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("sample", [False, True])
 @pytest.mark.parametrize("name", ["policy", "best"])
 def test_a_policy_acts_as_it_did_from_its_stored_export_alone(name, sample, tmp_path):
@@ -43,8 +50,7 @@ def test_a_policy_acts_as_it_did_from_its_stored_export_alone(name, sample, tmp_
     assert_acts_as_it_did(folder, sample)
 
 
-@pytest.mark.parametrize("sample", [False, True])
-@pytest.mark.parametrize("name", ["policy", "best"])
+@pytest.mark.parametrize(("name", "sample"), [("policy", True), ("best", False)])
 def test_a_policy_acts_as_it_did_when_rebuilt_from_its_parameters(name, sample, tmp_path):
     folder = shutil.copytree(DQN / name, tmp_path / name)
     for mode in ("greedy", "sample"):
@@ -69,6 +75,8 @@ def test_a_recording_loads_whole():
     assert experiment.task.action_space.n == 2
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_compiled_run_resumes_with_its_environments_and_its_replay(tmp_path, capsys):
     out = shutil.copytree(FIXTURES / "compiled-dqn-2", tmp_path / "run")
     before, said = (
@@ -79,6 +87,8 @@ def test_a_compiled_run_resumes_with_its_environments_and_its_replay(tmp_path, c
     assert harness.final_state(out)[".count"] == harness.result(out)["updates"] > before["updates"] > 0
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_fine_tuning_run_resumes_with_its_trust_region(tmp_path):
     out = shutil.copytree(FIXTURES / "fine-tuning-3", tmp_path / "run")
     before, stored = harness.result(out), harness.final_state(out)

@@ -18,6 +18,8 @@ from repertory.workflows import resuming
 RELEASE = harness.FIXTURES / "release-0.1.0"
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("name", pin.RUNS)
 def test_a_stored_run_goes_on_from_its_own_state_and_replay(name, tmp_path, capsys):
     out = shutil.copytree(RELEASE / "runs" / name, tmp_path / "run")
@@ -33,6 +35,7 @@ def test_a_stored_run_goes_on_from_its_own_state_and_replay(name, tmp_path, caps
     assert counts and all(resumed[key] == pytest.approx(gained * stored[key]) for key in counts)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_a_default_that_has_changed_since(tmp_path):
     out = shutil.copytree(RELEASE / "runs/ppo", tmp_path / "run")
     text = (out / "config.toml").read_text()

@@ -30,7 +30,6 @@ def test_a_stored_policy_acts_as_it_did_on_any_python_with_no_code(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.ci
 @each_folder
 def test_a_stored_run_resumes_with_its_weights_meaning_what_they_did(folder, tmp_path, capsys):
     out = shutil.copytree(folder, tmp_path / folder.name)
@@ -61,6 +60,7 @@ def test_a_rule_cannot_be_changed_under_stored_weights(name, rule, tmp_path):
         repertory.resume(out, steps=500, trust=True, **{rule: True})
 
 
+@pytest.mark.oldest
 def test_an_export_written_on_python_3_10_opens_on_any_python():
     folder = FORMAT_1 / "custom-agent"
     actions = repertory.load_export(folder / "exported.jax").call(np.arange(3, dtype=np.int32))
@@ -94,6 +94,7 @@ def test_a_run_of_format_1_that_lost_its_checkpoints_is_not_started_again(tmp_pa
         repertory.resume(out, steps=2000)
 
 
+@pytest.mark.slow
 def test_a_stored_game_plays_as_it_did_and_resumes_with_its_pool_and_its_curriculum(tmp_path):
     out = shutil.copytree(harness.FIXTURES / "self-play-2", tmp_path / "run")
     policy, before = repertory.load_policy(out), harness.final_state(out)

@@ -47,17 +47,18 @@ def check_change_then_resume(env, tmp_path, name="episode_return", change=to_fiv
     assert set(harness.series(tmp_path, name)[len(before) :]) == {5}
 
 
+@pytest.mark.parametrize("launcher", ["inline", pytest.param("processes", marks=pytest.mark.slow)])
 def test_a_change_reaches_every_actor_and_survives_a_resume_and_the_evaluator_keeps_its_level(
-    any_launcher, tmp_path
+    launcher, tmp_path
 ):
-    check_change_then_resume(LEVELS, tmp_path, launcher=any_launcher, actors=2, **ROUNDS)
+    check_change_then_resume(LEVELS, tmp_path, launcher=launcher, actors=2, **ROUNDS)
     assert set(harness.series(tmp_path, "eval_return")) == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
-        {"inference": "learner"},
         {"launcher": "inline", "agent.source": "replay"},
         {"launcher": "inline", "wrapper": "gymnasium.wrappers:TimeLimit=9"},
     ],
@@ -67,12 +68,14 @@ def test_it_does_so_in_other_kinds_of_run(settings, tmp_path):
     check_change_then_resume(LEVELS, tmp_path, **ROUNDS | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sync", "async"])
 def test_it_reaches_the_members_of_a_batch(kind, tmp_path):
     kwargs = {"kind": kind, "junk": False}
     check_change_then_resume(levels.batch, tmp_path, launcher="inline", env_kwargs=kwargs, **ROUNDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["compiled", "inline"])
 def test_it_sets_the_params_of_a_jax_environment(launcher, tmp_path):
     check_change_then_resume(
@@ -86,7 +89,8 @@ def test_it_sets_the_params_of_a_jax_environment(launcher, tmp_path):
     assert set(harness.series(tmp_path, "eval_info/level")) == {1}
 
 
-def test_an_actor_that_is_replaced_has_the_change_from_its_first_episode(apart, tmp_path):
+@pytest.mark.slow
+def test_an_actor_that_is_replaced_has_the_change_from_its_first_episode(tmp_path):
     killed, later = [], []
 
     def callback(row, envs):
@@ -100,7 +104,7 @@ def test_an_actor_that_is_replaced_has_the_change_from_its_first_episode(apart, 
         return bool(later) and later[-1]["info/pid"] == harness.pid(tmp_path, "actor") != killed[0]
 
     result = repertory.train(
-        harness.TICKER, LEVELS, out=tmp_path, steps=10**8, actors=1, callback=callback, **apart
+        harness.TICKER, LEVELS, out=tmp_path, steps=10**8, actors=1, callback=callback, inference="learner"
     )
     assert result.restarts == 1 and {row["episode_return"] for row in later} == {5}
 

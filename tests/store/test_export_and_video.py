@@ -30,6 +30,7 @@ def exported(out, file):
     return export.deserialize(bytearray(file.read_bytes()))
 
 
+@pytest.mark.oldest
 def test_an_export_runs_with_jax_alone_and_lowers_for_a_gpu(tmp_path):
     program = exported(FIXTURE, tmp_path / "policy.jax")
     assert json.loads(harness.python("-c", ALONE, tmp_path / "policy.jax").stdout) == [1, 0, 1]

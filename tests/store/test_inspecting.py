@@ -15,6 +15,7 @@ from repertory.agents import sac
 from repertory.workflows import check_agent
 
 DQN = harness.FIXTURES / "launchpad-dqn-1"
+RELEASED = harness.FIXTURES / "release-0.1.0/runs"
 OBSERVATIONS = np.float32([[0, 0, 0.1, 1], [0, 0, -0.1, -1]])
 
 
@@ -40,15 +41,33 @@ def test_a_released_dqn_shows_the_values_that_it_acts_by(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dqn", "bootstrapped-dqn", "r2d2", "pqn"])
+@pytest.mark.parametrize("name", ["bootstrapped-dqn", "rnd"])
+def test_a_released_agents_best_q_value_is_that_of_its_action(name):
+    observations = np.random.default_rng(0).normal(size=(100, 4))
+    actions = repertory.load_policy(RELEASED / name)(observations)
+    assert repertory.load_agent(RELEASED / name).q_values(observations).argmax(1).tolist() == actions.tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ddpg", "mpo", "sac"])
+def test_a_released_critic_values_the_policys_action_unless_given_another(name):
+    agent, observations = repertory.load_agent(RELEASED / name), np.random.default_rng(0).normal(size=(20, 3))
+    actions = repertory.load_policy(RELEASED / name)(observations)
+    np.testing.assert_allclose(agent.q_values(observations), agent.q_values(observations, actions), atol=1e-4)
+    assert not np.allclose(agent.q_values(observations), agent.q_values(observations, -actions), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["r2d2", "pqn"])
 def test_q_values_are_those_of_the_task_and_a_forbidden_action_has_none(name, tmp_path):
-    """On the last step of Masked, action n pays n."""
-    own = {"pqn": {"steps": 40_000, "agent.reward_scale": 0.5}, "bootstrapped-dqn": {"agent.prior_scale": 1}}
+    """On the last step of Masked, action n pays n. These two agents learn values in other units."""
+    own = {"pqn": {"steps": 40_000, "agent.reward_scale": 0.5}}
     agent = trained(name, envs.Masked, tmp_path, **{"steps": 8000, "agent.hidden": 32} | own.get(name, {}))
     q = agent.q_values([0, 1], mask=[[1, 0, 1]] * 2, episode=True)[1]
     assert q[1] == -np.inf and q[2] == pytest.approx(2, abs=0.25)
 
 
+@pytest.mark.slow
 def test_ppos_values_are_in_the_units_of_rewards_and_its_probabilities_are_its_policys(tmp_path):
     settings = {"agent.length": 32, "agent.learning_rate": 0.01, "agent.discount": 1, "steps": 4000}
     agent = trained("ppo", levels.Levels, tmp_path, env_kwargs={"level": 50}, **settings)
@@ -60,7 +79,7 @@ def test_ppos_values_are_in_the_units_of_rewards_and_its_probabilities_are_its_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*harness.CONTINUOUS, "iql", "td3-bc"])
+@pytest.mark.parametrize("name", ["flash-sac", "iql", "td3"])
 def test_a_critic_values_actions_in_the_environments_own_units(name, tmp_path):
     settings = {"agent.hidden": [64, 64], "agent.learning_rate": 3e-3, "agent.batch": 64}
     if name == "flash-sac":
@@ -84,6 +103,7 @@ def test_an_episode_is_remembered(tmp_path):
     assert remembered == pytest.approx([0, 1], abs=0.2) and apart[0] == apart[1]
 
 
+@pytest.mark.slow
 def test_a_custom_agent_needs_its_code_and_the_best_policy_has_no_critic(tmp_path):
     factory = f"{harness.SUPPORT / 'agents.py'}:renamed_sac"
     repertory.train(factory, envs.Aim, out=tmp_path, launcher="inline", steps=1, **harness.SMALL)

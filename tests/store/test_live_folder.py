@@ -24,14 +24,15 @@ def once_learning(action):
     return callback
 
 
-def test_a_renamed_run_stays_whole_and_leaves_its_old_name_alone(any_launcher, tmp_path):
+@pytest.mark.parametrize("launcher", ["inline", pytest.param("processes", marks=pytest.mark.slow)])
+def test_a_renamed_run_stays_whole_and_leaves_its_old_name_alone(launcher, tmp_path):
     old, new = tmp_path / "runs/old", tmp_path / "new"
 
     def rename():
         old.rename(new)
         old.mkdir()  # As for the next run under that name.
 
-    options = {"steps": 3000, "actors": 1, "checkpoint_every": 0.2, "launcher": any_launcher}
+    options = {"steps": 3000, "actors": 1, "checkpoint_every": 0.2, "launcher": launcher}
     result = repertory.train(agents.ticker, envs.Constant, callback=once_learning(rename), out=old, **options)
     assert (result.out, result.status) == (new, "finished") and not list(old.iterdir())
     assert harness.final_state(new)["['count']"] == harness.last(new, "updates") == result.updates
@@ -40,10 +41,10 @@ def test_a_renamed_run_stays_whole_and_leaves_its_old_name_alone(any_launcher, t
 
 
 @pytest.mark.slow
-def test_a_learner_that_restarts_after_a_rename_finds_its_checkpoint(apart, tmp_path):
+def test_a_learner_that_restarts_after_a_rename_finds_its_checkpoint(tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     words = ["train", harness.TICKER, f"{envs.__file__}:Paced", "--steps", "1e8", "--checkpoint-every", 0.5]
-    with harness.background(*words, *harness.flags(apart), "--out", old) as run:
+    with harness.background(*words, "--launcher", "processes", "--actors", 1, "--out", old) as run:
         harness.wait_until(lambda: harness.is_learning(old) and harness.checkpoints(old))
         old.rename(new)
         harness.signal_and_await_replacement(new, "learner", signal.SIGKILL)

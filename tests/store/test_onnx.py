@@ -9,6 +9,7 @@ import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pin
 import pytest
 from gymnasium import spaces
 
@@ -44,39 +45,7 @@ def trained(agent, observations, actions, out, masked=False, **settings):
     return repertory.train(agent, env, out=out, steps=64, launcher="inline", eval_episodes=0, **settings).out
 
 
-@pytest.mark.parametrize(
-    ("agent", "observations", "actions", "settings", "inputs"),
-    [
-        ("ppo", BOX, TORQUES, ON_POLICY, ["observation"]),
-        (
-            "ppo",
-            BOX,
-            spaces.Discrete(4),
-            {**ON_POLICY, "agent.memory": "lstm", "masked": True},
-            ["observation", "action_mask", "memory"],
-        ),
-        slow("dqn", IMAGE, spaces.Discrete(4, start=2), {"agent.capacity": 2000}, ["observation"]),
-        slow(
-            "dqn",
-            spaces.Discrete(9, start=3),
-            spaces.Discrete(4),
-            {"masked": True},
-            ["observation", "action_mask"],
-        ),
-        slow("ppo", NESTED, spaces.MultiDiscrete([2, 3]), ON_POLICY, ["arm.0", "arm.1", "camera"]),
-        slow("ppo", BOX, spaces.Dict(a=TORQUES, b=spaces.Discrete(3)), ON_POLICY, ["observation"]),
-        slow("ppo", BOX, TORQUES, {**ON_POLICY, "agent.memory": "transformer"}, ["observation", "memory"]),
-        slow("ppo", NESTED, TORQUES, {**ON_POLICY, "agent.encoder": "resnet"}, ["arm.0", "arm.1", "camera"]),
-        slow("r2d2", BOX, spaces.Discrete(4), {}, ["observation", "memory"]),
-        slow("bootstrapped-dqn", BOX, spaces.Discrete(4), {}, ["observation", "memory"]),
-        slow("dqn+rnd", BOX, spaces.Discrete(4), {}, ["observation"]),
-        *(slow(name, BOX, TORQUES, {}, ["observation"]) for name in harness.CONTINUOUS),
-    ],
-)
-def test_it_gives_the_policys_actions_at_any_batch_size(
-    agent, observations, actions, settings, inputs, tmp_path
-):
-    out = trained(agent, observations, actions, tmp_path / "run", **settings)
+def assert_acts_as_the_policy(out, observations, actions, inputs, tmp_path):
     session = onnxruntime.InferenceSession(repertory.export(out, tmp_path / "policy.onnx"))
     assert [each.name for each in session.get_inputs()] == inputs
     policy, random = repertory.load_policy(out), np.random.default_rng(0)
@@ -102,6 +71,57 @@ def test_it_gives_the_policys_actions_at_any_batch_size(
                 )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("agent", "observations", "actions", "settings", "inputs"),
+    [
+        (
+            "dqn",
+            IMAGE,
+            spaces.Discrete(4, start=2),
+            {"agent.capacity": 2000, **harness.SMALL},
+            ["observation"],
+        ),
+        (
+            "ppo",
+            spaces.Discrete(9, start=3),
+            spaces.Discrete(4),
+            {**ON_POLICY, "agent.memory": "lstm", "masked": True},
+            ["observation", "action_mask", "memory"],
+        ),
+        (
+            "ppo",
+            NESTED,
+            spaces.Dict(a=TORQUES, b=spaces.MultiDiscrete([2, 3])),
+            {**ON_POLICY, "agent.encoder": "resnet"},
+            ["arm.0", "arm.1", "camera"],
+        ),
+        ("flash-sac", BOX, TORQUES, {"config": {"agent": harness.QUICK_FLASH_SAC}}, ["observation"]),
+    ],
+)
+def test_it_gives_the_policys_actions_at_any_batch_size(
+    agent, observations, actions, settings, inputs, tmp_path
+):
+    out = trained(agent, observations, actions, tmp_path / "run", **settings)
+    assert_acts_as_the_policy(out, observations, actions, inputs, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "has_memory"),
+    [
+        ("ppo", False),
+        *(slow(name, False) for name in ("mpo", "rnd", "sac", "td3")),
+        *(slow(name, True) for name in ("bootstrapped-dqn", "impala", "r2d2")),
+    ],
+)
+def test_so_does_a_released_run_of_each_kind_of_policy(name, has_memory, tmp_path):
+    env = gymnasium.make(pin.RUNS[name][1])
+    observations, inputs = spaces.Box(-3, 3, env.observation_space.shape), ["observation", "memory"]
+    out = harness.FIXTURES / "release-0.1.0/runs" / name
+    assert_acts_as_the_policy(out, observations, env.action_space, inputs[: 1 + has_memory], tmp_path)
+
+
+@pytest.mark.slow
 def test_a_released_run_exports_from_the_command_line_and_runs_with_no_jax(tmp_path):
     file = tmp_path / "policy.onnx"
     assert cli.main(["export", str(harness.FIXTURES / "launchpad-dqn-1"), "--out", str(file)]) == 0

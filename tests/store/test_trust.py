@@ -129,6 +129,8 @@ def test_a_wrapper_is_refused_with_another_env_too_and_not_once_it_is_replaced(f
     assert run("eval", foreign, "--wrapper", "none") == 0 and not has_run(foreign)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_foreign_folder_that_needs_no_code_opens_and_its_registration_is_ignored(foreign):
     edit(foreign, "run.json", env_spec=spec(entry_point="payload:make"))
     edit(foreign, "config.toml", env_kwargs={"render_mode": "rgb_array"})
@@ -136,6 +138,8 @@ def test_a_foreign_folder_that_needs_no_code_opens_and_its_registration_is_ignor
     assert not has_run(foreign) and "Theirs-v0" not in gymnasium.registry
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_nothing_else_that_reads_a_folder_imports_what_it_names(foreign, tmp_path):
     edit(foreign, "run.json", agent="payload:make_agent", env="payload:make")
     edit(foreign, "config.toml", wrapper=["payload:wrap"])
@@ -158,6 +162,8 @@ def test_the_refusal_cannot_steer_the_terminal_and_shows_all_that_trust_would_ma
     assert said.isascii() and said.replace("\n", "").isprintable() and "payload:make_agent" in said
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_trust_is_needed_once_for_every_command_and_again_for_new_code(foreign, capsys):
     edit(foreign, "run.json", agent="payload:make_agent", env="payload:make")
     assert run("eval", foreign, "--trust") == 0 and has_run(foreign)
@@ -246,6 +252,8 @@ def test_a_wrapper_that_only_the_checkpoint_names_is_refused(own, become_another
     assert run("resume", own, *AGAIN[:-2]) == 2 and DOUBLED in capsys.readouterr().err
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_command_without_trust_marks_none_of_the_code_that_it_did_not_use(foreign):
     edit(foreign, "config.toml", wrapper=["payload:wrap"])
     theirs = (foreign / "config.toml").read_text()
@@ -298,6 +306,8 @@ def test_a_mark_of_format_1_keeps_its_meaning(tmp_path, become_another_user):
     assert trust.marked(tmp_path, description, code) == code[:1]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_foreign_runs_settings_file_needs_trust_to_train_with(foreign, tmp_path, capsys):
     edit(foreign, "config.toml", wrapper=[f"{tmp_path / 'payload.py'}:wrap"])
     words = ["train", "dqn", "CartPole-v1", "--config", str(foreign / "config.toml"), "--out"]
@@ -306,6 +316,8 @@ def test_a_foreign_runs_settings_file_needs_trust_to_train_with(foreign, tmp_pat
     assert cli.main([*words, str(tmp_path / "a"), "--trust"]) == 0 and has_run(foreign)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_linked_folder_of_checkpoints_needs_trust_only_in_a_foreign_run(foreign, tmp_path, capsys):
     own = shutil.copytree(foreign, tmp_path / "own")
     assert run("eval", own, "--trust") == 0

@@ -31,13 +31,13 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_run_says_so_once_before_it_has_anything_to_save(launcher, tmp_path, monkeypatch):
+def test_the_run_says_so_once_before_it_has_anything_to_save(tmp_path, monkeypatch):
     said = []
     monkeypatch.setattr(
         "repertory.store.policy_writer.say",
         lambda text: said.append((text, harness.is_learning(tmp_path))),
     )
-    assert train(tmp_path, launcher) == 0 and harness.checkpoints(tmp_path)
+    assert train(tmp_path, "processes") == 0 and harness.checkpoints(tmp_path)
     ((text, was_learning),) = said
     assert NOTICE in text and "--agent" in text and not was_learning
 
@@ -51,6 +51,7 @@ def test_it_loads_with_its_agent_and_acts_by_its_q_values(name, trained):
     assert set(actions) == {0, 1} and actions.tolist() == q_values.argmax(axis=1).tolist()
 
 
+@pytest.mark.slow
 def test_it_is_scored_and_recorded_and_refused_as_a_jax_file(trained, tmp_path, capsys):
     flags = [str(trained), "--agent", AGENT]
     assert cli.main(["eval", *flags, "--episodes", "2", "--best", "--sample"]) == 0
@@ -60,6 +61,7 @@ def test_it_is_scored_and_recorded_and_refused_as_a_jax_file(trained, tmp_path, 
     assert not (tmp_path / "policy.jax").exists()
 
 
+@pytest.mark.slow
 def test_it_resumes_and_keeps_a_best_that_it_does_not_beat(trained, tmp_path):
     out = shutil.copytree(trained, tmp_path / "run")
     (out / "best/score.json").write_text(json.dumps({"format": 1, "eval_return": 1000}))

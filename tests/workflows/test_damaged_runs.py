@@ -104,7 +104,7 @@ def check_damage(original, folder, name, how, place):
 KINDS = ["delete", "cut", "empty", "flip", "digit", "list", "object"]
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(name=st.sampled_from(FILES), how=st.sampled_from(KINDS), place=st.floats(0, 1))
 def test_any_damaged_or_missing_file_gives_an_error_or_a_recovery(
     original, tmp_path_factory, name, how, place

@@ -12,7 +12,7 @@ import pytest
 import repertory
 from repertory import cli
 
-pytestmark = [pytest.mark.slow, pytest.mark.ci]
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("agent", "env"), [("impala", "Blackjack-v1"), ("td3+gail", "Pendulum-v1")])

@@ -56,7 +56,6 @@ def test_a_resume_goes_on_where_the_run_was_under_another_launcher_and_actor_cou
 
 
 @pytest.mark.slow
-@pytest.mark.ci
 def test_networks_optimisers_normalisers_and_random_keys_all_go_on(tmp_path):
     """Offline, nothing is left to chance, so a run in two parts must equal one in one."""
     random = np.random.default_rng(0)
@@ -108,6 +107,7 @@ def test_learned_priorities_survive_a_resume(run, launcher):
     assert not any("pending items" in log.read_text() for log in (run / "logs").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("why", ["was not saved", "was saved with other settings"])
 def test_replay_that_cannot_come_along_is_refilled_first_with_a_notice(run, why, capfd):
     if why == "was not saved":
@@ -156,6 +156,7 @@ def test_resuming_a_finished_run_changes_nothing(run, capsys):
     assert "already finished" in capsys.readouterr().err and harness.result(run) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["state.safetensors", "replay/items.npy", "manifest.json"])
 def test_a_checkpoint_cut_short_gives_way_to_the_one_before(run, file, capsys):
     path = harness.checkpoints(run)[-1] / file
@@ -179,6 +180,7 @@ def test_with_no_sound_checkpoint_or_a_newer_format_a_resume_is_refused(run):
         repertory.resume(run, steps=3000)
 
 
+@pytest.mark.slow
 def test_disk_use_stays_flat_and_the_best_policy_is_kept(tmp_path):
     class Falling(envs.Constant):
         episodes = 0
@@ -196,6 +198,7 @@ def test_disk_use_stays_flat_and_the_best_policy_is_kept(tmp_path):
     assert repertory.load_policy(tmp_path / "best")._saved.params == [best["updates"]]
 
 
+@pytest.mark.slow
 def test_factories_with_no_name_are_asked_for_again(tmp_path):
     agent, env = functools.partial(agents.ticker), functools.partial(envs.Constant)
     repertory.train(agent, env, steps=300, launcher="inline", eval_episodes=0, out=tmp_path)

@@ -97,6 +97,8 @@ def test_a_terminal_gets_a_live_display(tmp_path):
     assert re.search(r"\x1b\[.*100%.*return .* eval .* steps/s .* updates/s .* left", shown.decode())
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_its_config_repeats_an_inline_run_bit_for_bit_and_another_seed_does_not(run, tmp_path):
     digests = [
         repertory.train(
@@ -131,6 +133,7 @@ def test_eval_runs_the_episodes_asked_for_and_repeats_under_one_seed(run, capsys
     assert "The policy was trained on" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_loading_a_policy_imports_none_of_the_training_stack(run):
     code = (
         "import sys, repertory; print(repertory.load_policy(sys.argv[1])([0, 0, 0, 0]) in (0, 1), "

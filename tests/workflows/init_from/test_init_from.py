@@ -29,11 +29,12 @@ def first_evaluation(out):
     return row["eval_return"]
 
 
-@pytest.mark.parametrize("launcher", ["inline", pytest.param("processes", marks=pytest.mark.slow)])
-def test_a_run_starts_with_its_sources_weights_and_then_needs_it_no_more(launcher, tmp_path, capsys):
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_run_starts_with_its_sources_weights_and_then_needs_it_no_more(tmp_path, capsys):
     source, out = shutil.copytree(DQN, tmp_path / "source"), tmp_path / "run"
     flags = ["--steps", "600", "--agent.warmup", "500", "--agent.learning-rate", "1e-9"]
-    flags += ["--actors", "1", "--envs-per-actor", "1", "--launcher", launcher]
+    flags += ["--actors", "1", "--envs-per-actor", "1", "--launcher", "inline"]
     assert (
         cli.main(["train", "dqn", "CartPole-v0", "--init-from", str(source), *flags, "--out", str(out)]) == 0
     )

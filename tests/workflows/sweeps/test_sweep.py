@@ -135,7 +135,6 @@ def test_runs_that_fail_in_any_way_leave_the_rest_to_finish(tmp_path, capsys, mo
 
 
 @pytest.mark.slow
-@pytest.mark.ci
 def test_compiled_seeds_share_one_program_and_each_is_the_run_that_train_gives(tmp_path):
     options = {"steps": 1000, "eval_every": 300, **TINY_DQN}
     results = repertory.sweep("dqn", jax_envs.Memory, seeds=3, out=tmp_path / "all", **options)
