@@ -315,8 +315,6 @@ def load_export(file: str | os.PathLike[str]) -> Any:
     Example:
         actions = load_export("policy.jax").call(observations)
     """
-    from repertory.acting import policy_step
-    from repertory.runtime.user_code import as_usage_error
+    from repertory.workflows import export
 
-    with as_usage_error(f"Cannot read {file} as an exported policy"):
-        return policy_step.deserialize(Path(file).expanduser().read_bytes())
+    return export.read(Path(file))

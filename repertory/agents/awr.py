@@ -30,7 +30,7 @@ class Config(ActorCriticConfig, common.ReplayConfig):
     """AWR's settings."""
 
     n_step: Annotated[
-        int, about("steps in a window, and so the most rewards in a return", ge=1, le=100_000)
+        int, about("length of the sampled windows, which truncate the lambda-return", ge=1, le=100_000)
     ] = 32
     gae_lambda: common.GaeLambda = 0.95
     temperature: Annotated[

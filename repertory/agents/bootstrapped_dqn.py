@@ -34,7 +34,9 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     discount: common.Discount = 0.99
     members: Annotated[int, about("number of Q-networks in the ensemble", ge=1, le=1_000)] = 10
     prior_scale: Annotated[float, about("weight of each member's fixed random prior", ge=0)] = 5.0
-    keep: Annotated[float, about("probability that a member learns from a given step", gt=0, le=1)] = 0.8
+    keep: Annotated[
+        float, about("bootstrap mask: probability that a member learns from a step", gt=0, le=1)
+    ] = 0.8
     reward_noise: Annotated[float, about("standard deviation of each member's reward noise", ge=0)] = 0.0
     target_every: common.TargetEvery = 10
     hidden: common.Hidden = (50, 50)

@@ -46,19 +46,23 @@ class Config(common.ReplayConfig, common.OptimiserConfig):
     size: Annotated[
         Literal["small", "medium", "paper"], about("sets the widths, blocks and batch; paper needs a GPU")
     ] = "medium"
-    critic_width: Annotated[int | None, about("none takes it from size", ge=1, le=65_536)] = None
-    actor_width: Annotated[int | None, about("none takes it from size", ge=1, le=65_536)] = None
-    batch: Annotated[int | None, about("none takes it from size", ge=2, le=1_000_000)] = None  # type: ignore[assignment]
+    critic_width: Annotated[
+        int | None, about("the critics' width; none takes it from size", ge=1, le=65_536)
+    ] = None
+    actor_width: Annotated[
+        int | None, about("the actor's width; none takes it from size", ge=1, le=65_536)
+    ] = None
+    batch: Annotated[int | None, about("batch size; none takes it from size", ge=2, le=1_000_000)] = None  # type: ignore[assignment]
     blocks: Annotated[
         int | None, about("residual blocks in each network; none takes it from size", ge=0, le=256)
     ] = None
     encoder: common.Encoder = "auto"
-    atoms: Annotated[int, about("values that a critic gives probabilities to", ge=2, le=10_000)] = 101
+    atoms: Annotated[int, about("number of atoms in each categorical critic", ge=2, le=10_000)] = 101
     discount: common.Discount = 0.99
     alpha: Annotated[float, about("initial temperature: the weight of the entropy", gt=0)] = 0.01
-    target_std: Annotated[float, about("alpha is tuned toward the entropy of this Gaussian", gt=0)] = 0.15
+    target_std: Annotated[float, about("target entropy, as a Gaussian's standard deviation", gt=0)] = 0.15
     actor_every: common.ActorEvery = 2
-    longest_hold: Annotated[int, about("most steps for which the same noise is held", ge=1, le=10_000)] = 16
+    longest_hold: Annotated[int, about("most steps that exploration noise is held", ge=1, le=10_000)] = 16
     target_rate: common.TargetRate = 0.02
     pack: common.Pack = 1
     warmup: common.Warmup = 5_000
@@ -67,7 +71,7 @@ class Config(common.ReplayConfig, common.OptimiserConfig):
 
 
 def atoms(config: Config) -> Array:
-    """The values that the critics give probabilities to, in units of the scaled reward."""
+    """The support of the categorical critics, in units of the scaled reward."""
     return jnp.linspace(-_LARGEST_VALUE, _LARGEST_VALUE, config.atoms)
 
 

@@ -32,9 +32,9 @@ class Config(common.OptimiserConfig, common.NetworkConfig):
 
     batch: common.Batch = 256
     discount: common.Discount = 0.99
-    expectile: Annotated[float, about("tau: 0.5 values the data's actions, near 1 its best", gt=0, lt=1)] = (
-        0.7
-    )
+    expectile: Annotated[
+        float, about("expectile (tau) of V: 0.5 is the mean, near 1 the max", gt=0, lt=1)
+    ] = 0.7
     beta: Annotated[float, about("inverse temperature of the weights; 0 is behaviour cloning", ge=0)] = 3.0
     max_weight: Annotated[float, about("upper limit on an action's advantage weight", gt=0)] = 100.0
     reward_scale: common.RewardScale = 1.0

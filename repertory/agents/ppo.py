@@ -40,7 +40,7 @@ class Config(ActorCriticConfig):
     gae_lambda: common.GaeLambda = 0.95
     clip: Annotated[float, about("clip range of the probability ratio around 1", gt=0)] = 0.2
     anneal_clip: Annotated[bool, about("decay the clip range to zero over the run")] = False
-    target_kl: Annotated[float | None, about("stop an update's epochs at 1.5 times this KL", gt=0)] = None
+    target_kl: Annotated[float | None, about("early stopping of epochs at 1.5 times this KL", gt=0)] = None
     value_weight: common.ValueWeight = 0.5
     entropy_weight: common.EntropyWeight = None
     normalise_advantages: Annotated[bool, about("standardise the advantages of each batch")] = True

@@ -38,7 +38,7 @@ class Config(
 
     discount: common.Discount = 0.99
     burn_in: Annotated[
-        int, about("initial steps of a window that only refresh the memory", ge=0, le=100_000)
+        int, about("burn-in: initial steps that only warm up the recurrent state", ge=0, le=100_000)
     ] = 4
     sequence: Annotated[int, about("steps after the burn-in that the loss covers", ge=1, le=100_000)] = 12
     rescale: Annotated[bool, about("rescale values by a signed square root")] = True

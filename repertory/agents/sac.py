@@ -45,7 +45,7 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
         ),
     ] = None
     actor_every: common.ActorEvery = 1
-    entropy_in_target: Annotated[bool, about("count the next action's entropy in the critics' target")] = True
+    entropy_in_target: Annotated[bool, about("add the entropy bonus to the critics' target")] = True
     reward_scale: common.RewardScale = 1.0
     alpha: Annotated[float, about("initial temperature: the weight of the entropy", gt=0)] = 1.0
     learn_alpha: Annotated[bool, about("tune alpha so that the entropy meets its target")] = True

@@ -31,7 +31,9 @@ class Config(common.OptimiserConfig, common.NetworkConfig):
 
     batch: common.Batch = 256
     discount: common.Discount = 0.99
-    alpha: Annotated[float, about("weight of the value against cloning; 0 is behaviour cloning", ge=0)] = 2.5
+    alpha: Annotated[
+        float, about("weight of the Q term against the BC term; 0 is behaviour cloning", ge=0)
+    ] = 2.5
     delay: deterministic.Delay = 2
     target_noise: deterministic.TargetNoise = 0.2
     target_noise_clip: deterministic.TargetNoiseClip = 0.5

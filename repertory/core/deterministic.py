@@ -33,9 +33,9 @@ __all__ = [
 
 Delay = Annotated[int, about("critic updates for each actor and target update", ge=1, le=1_000_000_000)]
 """The number of critic updates for each update of the actor and of the target networks."""
-TargetNoise = Annotated[float, about("standard deviation of the target policy's noise", ge=0)]
+TargetNoise = Annotated[float, about("standard deviation of the target policy smoothing noise", ge=0)]
 """The scale of the noise that `smoothed_critic_loss` adds to the target's action."""
-TargetNoiseClip = Annotated[float, about("largest size of the target policy's noise", ge=0)]
+TargetNoiseClip = Annotated[float, about("clip range of the target policy smoothing noise", ge=0)]
 """The size at which that noise is clipped."""
 
 

@@ -15,6 +15,8 @@ from repertory.core.task import Task
 
 __all__: list[str] = []  # Agents reach these through `networks`.
 
+FORBIDDEN = -1e9
+
 
 def _join(continuous: Array, choices: Array) -> Array:
     return jnp.concatenate([continuous, choices.astype(continuous.dtype)], axis=-1)
@@ -46,9 +48,6 @@ class MixedPolicy(NamedTuple):
 
     def kl_divergence(self, other: "MixedPolicy") -> Array:
         return self.continuous.kl_divergence(other.continuous) + self.discrete.kl_divergence(other.discrete)
-
-
-FORBIDDEN = -1e9
 
 
 def _allowed(task: Task, obs: Tree) -> Array | None:

@@ -10,6 +10,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+Say = Callable[[str], None]
+
+_MOST_SHOWN = 500
 _IS_CALLER = contextvars.ContextVar("command_line_is_caller", default=False)
 command_is_caller = _IS_CALLER.get
 _OWNS_PROCESS = threading.Event()
@@ -33,9 +36,6 @@ def take_process() -> None:
 def python_running(code: str) -> list[str]:
     """The command `python -c CODE`, except that it imports nothing from the current folder."""
     return [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path)\n{code}"]
-
-
-Say = Callable[[str], None]
 
 
 def say(text: str) -> None:
@@ -88,11 +88,8 @@ def surviving_closed_output() -> Iterator[None]:
         yield
 
 
-_MOST_SHOWN = 500
-
-
 def inert(value: Any) -> str:
-    """A stranger's value as one line of ASCII, which cannot move a terminal's cursor or hide other text."""
+    """An untrusted value as one line of ASCII, which cannot move a terminal's cursor or hide other text."""
     text = value if isinstance(value, str) else json.dumps(value, default=str)
     text = text.encode("unicode_escape").decode()
     more = len(text) - _MOST_SHOWN

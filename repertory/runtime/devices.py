@@ -21,6 +21,7 @@ from repertory.core.errors import UsageError
 from repertory.runtime import machine
 
 _DISPATCH = "jax_cpu_enable_async_dispatch"
+_MESH: contextvars.ContextVar[Any] = contextvars.ContextVar("mesh", default=None)
 
 
 def precision_environment() -> dict[str, str]:
@@ -56,9 +57,6 @@ def fit_inline(is_small: bool) -> None:
 def _threads(count: int, *names: str) -> dict[str, str]:
     """Each variable with the value `count`, or with the user's own value if it has one."""
     return {name: os.environ.get(name, str(count)) for name in names}
-
-
-_MESH: contextvars.ContextVar[Any] = contextvars.ContextVar("mesh", default=None)
 
 
 def check_batches(batches: Mapping[str, int], count: int) -> None:

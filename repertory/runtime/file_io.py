@@ -48,6 +48,13 @@ class Damaged(UsageError):
         return f"{self.file} is damaged: {self.why}."
 
 
+def check_version(file: object, version: int, latest: int) -> None:
+    if version > latest:
+        raise TooNew(
+            f"{file} is in format {version}, and this release reads up to {latest}. Upgrade Repertory."
+        )
+
+
 def sync_folder(folder: Path) -> None:
     """Makes a rename inside the folder survive a power cut, where the operating system supports that."""
     with contextlib.suppress(OSError):
@@ -115,11 +122,7 @@ class StoredModel(pydantic.BaseModel):
         if not isinstance(stored, dict):
             raise Damaged(file, "it is not a JSON object")
         try:
-            if (version := int(stored["format"])) > cls.LATEST:
-                raise TooNew(
-                    f"{file} is in format {version}, and this release reads up to {cls.LATEST}. "
-                    "Upgrade Repertory."
-                )
+            check_version(file, version := int(stored["format"]), cls.LATEST)
             if not cls.matches_checksum(stored, version):
                 raise Damaged(file, "it does not match its checksum")
             fields = cls.migrate(stored, version)
@@ -131,7 +134,7 @@ class StoredModel(pydantic.BaseModel):
             raise Damaged(file, f"at {problem['loc'][0]!r}, {problem['msg']}") from error
         except KeyError as error:
             raise Damaged(file, f"it has no {error}") from error
-        except (LookupError, TypeError, ValueError, OverflowError, AssertionError) as error:
+        except Exception as error:  # A migration parses unchecked data, with libraries that raise anything.
             raise Damaged(file, one_line(error)) from error
 
     def to_json(self) -> dict[str, Any]:
@@ -174,7 +177,7 @@ def read_json_lines(path: Path, on_unreadable: Callable[[], None] = lambda: None
                 on_unreadable()
 
 
-def append_json_line(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+def append_json_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     """Adds all of the rows, or raises OSError and adds none."""
     with open(path, "ab", buffering=0) as file:
         size, data = file.tell(), b"".join(map(_line, rows))

@@ -16,10 +16,11 @@ from repertory.core.errors import UsageError
 from repertory.runtime.console import python_running
 
 ROOT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_UNDO_CPU_ONLY = contextlib.ExitStack()
 
 
 def _own_groups(controller: str) -> Iterator[tuple[Path, str]]:
-    """For v2 and for v1, the folder of all the groups and this process's place under it."""
+    """For cgroup v2 and then v1, the root of the hierarchy and the path of this process's cgroup in it."""
     places = {}
     with contextlib.suppress(OSError, ValueError):
         for line in MEMBERSHIP.read_text().splitlines():
@@ -70,9 +71,6 @@ def require_memory(size: float, what: str, share: float = 1.0, free: bool = Fals
         raise UsageError(f"{describe_bytes(size, what)} Only {available / 1e9:,.1f} GB of that is free.")
 
 
-_UNDO_CPU_ONLY = contextlib.ExitStack()
-
-
 @functools.cache  # It reads the metadata of every installed package, and each command asks twice.
 def has_accelerator_plugin() -> bool:
     """Whether any of JAX's accelerator plug-ins is installed."""
@@ -108,7 +106,7 @@ def skip_plugins_if_cpu_only() -> None:
 
 @contextlib.contextmanager
 def accelerators_hidden() -> Iterator[None]:
-    """Makes JAX see only the CPU, until `allow`. It does nothing if JAX has already opened its devices."""
+    """Makes JAX see only the CPU, until `allow_accelerators`, unless JAX has opened its devices already."""
     with contextlib.ExitStack() as stack:
         if has_accelerator_plugin():
             import jax

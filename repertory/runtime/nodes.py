@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 # A joined actor's incarnation starts with this. It is sent in events and goes into seeds, so it must stay.
 JOINED_PREFIX = "guest-"
+COMPILER_THREAD = "compiler"  # The name of a thread that compiles in the background starts with this.
 
 
 class Node(NamedTuple):
@@ -33,11 +34,6 @@ class Node(NamedTuple):
     def seed_names(self) -> tuple[str | int, ...]:
         """The names from which `seeds.derive` makes this node's seeds."""
         return (self.role, self.number, self.incarnation) if self.incarnation else (self.role, self.number)
-
-
-__all__: list[str] = []  # This is no part of the public kit.
-
-COMPILER_THREAD = "compiler"  # The name of a thread that compiles in the background starts with this.
 
 
 class Activity(str, enum.Enum):

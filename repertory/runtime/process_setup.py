@@ -8,18 +8,19 @@ import sys
 import sysconfig
 from pathlib import Path
 
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # From glibc's malloc.h.
+_FOLDER = "JAX_COMPILATION_CACHE_DIR"
+_MAX_SIZE, _NO_LIMIT = "JAX_COMPILATION_CACHE_MAX_SIZE", "-1"
+
 
 def preload_libpython() -> None:
-    """Loads libpython. Their extensions link to it by name, and a static interpreter has not loaded it."""
+    """Reverb's and Launchpad's extensions link to libpython by name, and a static interpreter lacks it."""
     name = f"libpython{sys.version_info.major}.{sys.version_info.minor}.so.1.0"
     for folder in (sysconfig.get_config_var("LIBDIR") or "", os.path.join(sys.base_prefix, "lib")):
         # If neither loads, the import that follows says what is missing.
         with contextlib.suppress(OSError):
             ctypes.CDLL(os.path.join(folder, name))
             return
-
-
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def keep_freed_memory() -> None:
@@ -32,10 +33,6 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         for setting, megabytes in (_M_TRIM_THRESHOLD, 128), (_M_TOP_PAD, 16), (_M_MMAP_THRESHOLD, 32):
             mallopt(setting, megabytes * 2**20)
-
-
-_FOLDER = "JAX_COMPILATION_CACHE_DIR"
-_MAX_SIZE, _NO_LIMIT = "JAX_COMPILATION_CACHE_MAX_SIZE", "-1"
 
 
 def _unfinished(folder: Path) -> list[Path]:

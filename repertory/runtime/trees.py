@@ -9,13 +9,13 @@ import numpy as np
 
 from repertory.core.chunk import Array, Tree
 
+# In a fine-tuning run's state, the names of the trust region's leaves start with this.
+TRUST_REGION = ".trust_region"
+
 
 def without_weak_types(tree: Tree) -> Tree:
     """Drops JAX's weak types, so that a state has the same type before and after an update."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
-
-
-__all__: list[str] = []  # This is no part of the public kit.
 
 
 def where_rows(flags: Array, chosen: Tree, other: Tree) -> Tree:
@@ -44,11 +44,8 @@ def from_host(arrays: Tree, like: Tree) -> Tree:
     """The inverse of `to_host`. The result shares no memory with `arrays`, so it can be donated."""
 
     def one(array: np.ndarray, like: Any) -> Any:
-        return (
-            jax.random.wrap_key_data(jnp.array(array), impl=like.dtype._impl)
-            if is_key(like)
-            else jnp.array(array)
-        )
+        copy = jnp.array(array)
+        return jax.random.wrap_key_data(copy, impl=like.dtype._impl) if is_key(like) else copy
 
     return jax.tree.map(one, arrays, like)
 
@@ -75,7 +72,3 @@ class TreeLayout:
 
     def zeros(self) -> Tree:
         return self.from_bytes(bytes(sum(self._sizes)))
-
-
-# The names of a fine-tuning run's own arrays in its state start with this.
-TRUST_REGION = ".trust_region"

@@ -48,7 +48,7 @@ class Manifest(file_io.StoredModel):
 
     @classmethod
     def migrate(cls, stored: dict[str, Any], version: int) -> dict[str, Any]:
-        """The first release's settings lack the rules. Its checkpoints are of format 1, as later ones are."""
+        """Release 0.1.0 stored no `EnvRules` in the settings. The version does not show that, the keys do."""
         progress = {key: value for key, value in stored.items() if key not in ("format", *cls.model_fields)}
         progress |= {name: int(stored[name]) for name in ("env_steps", "updates")}
         settings = stored["settings"]

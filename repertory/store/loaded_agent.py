@@ -27,7 +27,7 @@ def checkpoint_beside(policy: Path) -> Path | None:
     if policy.name != "policy":
         return None
     found = checkpoint.newest_whole(policy.parent / "checkpoints", lambda *_: None, with_replay=False)
-    return found[0] if found else None
+    return found.folder if found else None
 
 
 _NEEDS_CHECKPOINT = "Only a run's last policy has a checkpoint beside it, which holds the other networks."

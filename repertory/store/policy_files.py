@@ -113,7 +113,8 @@ class PolicyDescription(file_io.StoredModel):
 
     def write(self, folder: Path) -> None:
         """Unlike other formats, it may hold infinity, which an agent's setting can be."""
-        stored = self.to_json()
+        # The checksum is of the data as a reader will see it, in which every key is text.
+        stored = json.loads(json.dumps(self.to_json(), default=str))
         text = json.dumps({**stored, "sha256": _description_checksum(stored)}, indent=2)
         file_io.write(folder / self.FILE, f"{text}\n".encode())
 

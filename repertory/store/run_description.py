@@ -29,7 +29,7 @@ class RunDescription(file_io.StoredModel):
         has_env: whether the run has an environment, and not only a dataset.
         env_spec: the environment's Gymnasium registration, as JSON.
         import_path: the folders from which the user's own modules were imported.
-        versions: of Python and the main packages.
+        versions: of Python and the main packages. A package whose metadata is broken has None.
         marks_checkpoints: whether the run writes `has-saved` with its first checkpoint.
         has_old_ppo_defaults: whether the run began before PPO's `length` and `learning_rate` changed.
     """
@@ -44,7 +44,7 @@ class RunDescription(file_io.StoredModel):
     has_env: bool
     env_spec: str | None = None
     import_path: list[str]
-    versions: dict[str, str]
+    versions: dict[str, str | None]
     marks_checkpoints: bool = True
     has_old_ppo_defaults: bool = False
 
@@ -78,7 +78,7 @@ def read(out: Path) -> RunDescription:
 
 
 def of_job(job: "Job") -> RunDescription:
-    versions = {"python": platform.python_version()}
+    versions: dict[str, str | None] = {"python": platform.python_version()}
     for package in ("repertory", "jax", "gymnasium"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import filelock
-import pydantic
 import tomlkit
 
 from repertory.core.errors import UsageError
+from repertory.envs.roster import GameSettings
+from repertory.envs.spec import EnvRules
 from repertory.job import origins
 from repertory.runtime import file_io, files
 from repertory.runtime.console import say
@@ -29,6 +30,14 @@ _HAS_SAVED = "has-saved"
 # A new run would overwrite these.
 _RUN_FILES = ["config.toml", "result.json", "metrics.jsonl", "nodes.json", "policy", "best", "checkpoints"]
 _RUN_FILES += [_HAS_SAVED, "history.jsonl", "report.html", "env-changes.json"]
+# The settings that a `config.toml` from an earlier release lacks, with the values that its run had in effect.
+_ADDED_SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(EnvRules._fields, False),
+    **dict.fromkeys(["init_from", "add_normaliser", "eval_env", "eval_env_kwargs"], "none"),
+    **GameSettings()._asdict(),
+    "wrapper": [],
+    "inference": "actors",
+}
 
 
 def choose(out: Any, agent: Any, env: Any) -> Path:
@@ -88,7 +97,7 @@ def has_run_to_keep(out: Path) -> bool:
     result = read_result(out)
     has_learned = (result and result.updates) or any(row["updates"] for row in metrics_file.rows(out))
     has_saved = any((out / name).exists() for name in ("policy", "best", _HAS_SAVED))
-    is_only_copy = manifests and source != "none" and not Path(source).exists()
+    is_only_copy = manifests and source != "none" and not Path(str(source)).exists()
     has_links = any(each.is_symlink() for pattern in ("*", "logs/*") for each in out.glob(pattern))
     return bool(has_saved_steps or has_learned or (has_saved and not manifests) or is_only_copy or has_links)
 
@@ -140,6 +149,15 @@ def settings(out: Path) -> dict[str, Any]:
     return stored
 
 
+def settings_in_effect(out: Path) -> dict[str, Any]:
+    """`settings`, with those that the run's release did not have yet, so that any two runs can be compared.
+
+    A resume does not use this. It takes a missing setting from the checkpoint.
+    """
+    stored = settings(out)
+    return stored | {name: value for name, value in _ADDED_SETTINGS.items() if name not in stored}
+
+
 def settings_to_store(job: "Job") -> dict[str, Any]:
     """The job's settings, as `settings` would read them back."""
     return tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()
@@ -151,18 +169,10 @@ def flattened(stored: Mapping[str, Any]) -> dict[str, Any]:
     return run | {f"agent.{name}": value for name, value in stored["agent"].items()}
 
 
-class ListedNode(pydantic.BaseModel, defer_build=True):
-    """An entry of `nodes.json`, which is for users and their scripts."""
-
-    role: str
-    index: int
-    host: str
-    pid: int
-
-
 def write_nodes(out: Path, nodes: Iterable[tuple[str, int, str, int]]) -> None:
-    listed = (ListedNode(role=role, index=index, host=host, pid=pid) for role, index, host, pid in nodes)
-    file_io.write_json(out / "nodes.json", [each.model_dump() for each in listed])
+    """Writes `nodes.json`, which is for users and their scripts."""
+    listed = [{"role": role, "index": index, "host": host, "pid": pid} for role, index, host, pid in nodes]
+    file_io.write_json(out / "nodes.json", listed)
 
 
 def note_checkpoint(out: Path) -> None:

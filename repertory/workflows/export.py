@@ -1,25 +1,29 @@
 """`repertory export`: a greedy policy, parameters and all, as one `jax.export` or ONNX file."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax import export
 
-from repertory.acting.policy_step import export_for_all_platforms
+from repertory.acting import policy_step
 from repertory.core import spaces
 from repertory.core.chunk import Array
 from repertory.core.errors import UsageError
 from repertory.runtime import file_io, files
+from repertory.runtime.user_code import as_usage_error
 from repertory.store import deployed_policy, policy_files
 from repertory.store.saved_policy import SavedPolicy, choose
+
+_FORMAT = 1
 
 
 def _program(policy: SavedPolicy) -> Any:
     (count,), own = export.symbolic_shape("n"), policy.observation_space
     deployed = deployed_policy.from_export(policy)
 
-    # The file keeps this function's name, which is how it records the format's version.
+    # The file keeps this function's name, which is how it records `_FORMAT`.
     def repertory_policy_1(obs: Any, *rest: Array) -> Any:
         if policy.takes_mask:
             obs = {spaces.MASK_KEY: rest[0] != 0, "observation": obs}
@@ -34,7 +38,7 @@ def _program(policy: SavedPolicy) -> Any:
     arguments = [shapes["observation"], shapes[spaces.MASK_KEY]] if policy.takes_mask else [shapes]
     if policy.remembers:
         arguments.append(jax.ShapeDtypeStruct((count, deployed.memory_size), deployed.memory_dtype))
-    return export_for_all_platforms(repertory_policy_1, *arguments)
+    return policy_step.export_for_all_platforms(repertory_policy_1, *arguments)
 
 
 def _for_jax(policy: SavedPolicy) -> tuple[bytes, str]:
@@ -66,3 +70,12 @@ def write(out: Path, file: Path, best: bool, agent: Any, player: Any) -> str:
     with files.writing_output(file):
         file_io.write(file, data)
     return f"{usage}."
+
+
+def read(file: Path) -> Any:
+    """Runs `repertory.load_export`. It also opens an export that `write` did not make, with no version."""
+    with as_usage_error(f"Cannot read {file} as an exported policy"):
+        exported = policy_step.deserialize(file.expanduser().read_bytes())
+    if version := re.fullmatch(r"repertory_policy_(\d+)", exported.fun_name):
+        file_io.check_version(file, int(version[1]), _FORMAT)
+    return exported

@@ -86,7 +86,7 @@ def _still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any])
     """The stored settings, less those that belong to a launcher or a folder that the run no longer has."""
     # A run stores no key. A folder from someone else must not choose who may join.
     kept = {name: value for name, value in stored.items() if name != "key"}
-    stored_launcher = LAUNCHERS.get(kept.get("launcher", ""))
+    stored_launcher = LAUNCHERS.get(str(kept.get("launcher")))
     if (stored_launcher and not stored_launcher.is_installed()) or str(asked.get("debug")).lower() == "true":
         kept.pop("launcher", None)
     if asked.get("inference") == "learner" and not (stored_launcher and stored_launcher.has_inference_server):

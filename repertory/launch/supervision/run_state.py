@@ -98,7 +98,7 @@ class RunWriter:
         """Records a restart or a resume."""
         self._history.append({"event": event, "seconds": self._seconds(), **self.counts, **fields})
         with self.tolerating_disk_errors("history.jsonl"):
-            file_io.append_json_line(self._history_file, self._history[-1:])
+            file_io.append_json_lines(self._history_file, self._history[-1:])
 
     def write_metrics(self, fields: Mapping[str, Any]) -> None:
         """Adds a row. An evaluation's has no counts, and takes the present ones so that they never fall."""
@@ -114,7 +114,7 @@ class RunWriter:
         }
         counts = (row.get(f"eval_{name}", row[name]) for name in self.counts)
         with self.tolerating_disk_errors("the metrics"):
-            file_io.append_json_line(self._metrics_file, [row])
+            file_io.append_json_lines(self._metrics_file, [row])
             self._tensorboard.add(self._plan.position(*counts), curves)
         self._display.update(row, learning=is_learning)
         self._caller.hear(row)
@@ -135,7 +135,7 @@ class RunWriter:
             kept += 1
         with self.tolerating_disk_errors("metrics.jsonl"):
             if abandoned := list(itertools.islice(file_io.read_json_lines(self._metrics_file), kept, None)):
-                file_io.append_json_line(self._out / "logs/abandoned-metrics.jsonl", abandoned)
+                file_io.append_json_lines(self._out / "logs/abandoned-metrics.jsonl", abandoned)
             self._tensorboard.forget_after(self._plan.position(env_steps, updates))
         file_io.keep_first_lines(self._metrics_file, kept)
         self.counts = self.initial_counts = {"env_steps": env_steps, "updates": updates}

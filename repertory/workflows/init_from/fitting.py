@@ -1,4 +1,4 @@
-"""Gathers examples of a source's actions, compares a new policy with them, and fits it to them."""
+"""Distils a source run's policy into a new one, by behaviour cloning and DAgger, and compares the two."""
 
 import copy
 import functools

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from repertory.envs import wrappers
-from repertory.envs.roster import GameSettings
-from repertory.envs.spec import EnvRules
 from repertory.job.resolve import OWN_DATASET
 from repertory.launch.supervision import display
 from repertory.runtime import file_io
@@ -27,10 +25,6 @@ _BOOTSTRAP_RESAMPLES, _CURVE_POINTS = 2000, 120
 # Runs that differ only in these settings count as seeds of one experiment.
 _NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
 _NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
-# What a run from an earlier release had in effect for the settings that it has not stored.
-_NOT_STORED: dict[str, Any] = {**dict.fromkeys(EnvRules._fields, False), "wrapper": []}
-_NOT_STORED |= dict.fromkeys(["init_from", "add_normaliser", "eval_env", "eval_env_kwargs"], "none")
-_NOT_STORED |= GameSettings()._asdict()
 _SHAPE_THE_ENV = ("env_kwargs", "wrapper", "eval_env", "eval_env_kwargs")
 _PATHS = ("dataset", "init_from", "eval_env")
 RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
@@ -88,9 +82,7 @@ def combined(curves: Sequence[Curve], whole_range: bool = False) -> Curve:
 
 def flat_settings(out: Path) -> dict[str, Any]:
     """A run's settings, with the agent's as `agent.NAME`."""
-    stored = run_folder.settings(out)
-    absent = {name: value for name, value in _NOT_STORED.items() if name not in stored}
-    return run_folder.flattened(stored | absent)
+    return run_folder.flattened(run_folder.settings_in_effect(out))
 
 
 def differing_settings(settings: Sequence[dict[str, Any]]) -> list[str]:

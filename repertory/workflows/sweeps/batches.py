@@ -1,4 +1,4 @@
-"""From the values that `--vary` lists to batches of runs, and from an earlier try to what is left."""
+"""A sweep's grid of settings, its batches of runs, and the checks before it resumes earlier runs."""
 
 import dataclasses
 import itertools
