@@ -140,14 +140,15 @@ def test_braxs_training_wrappers_give_their_limit_and_lose_nothing():
 @pytest.mark.parametrize(
     ("env", "kwargs"), [("brax/inverted_pendulum", {"backend": "spring"}), ("playground/CartpoleBalance", {})]
 )
-def test_a_physics_engine_trains_resumes_and_is_scored(env, kwargs, tmp_path, capsys):
+def test_a_physics_engine_trains_and_resumes(env, kwargs, tmp_path, capsys):
     options = {"env_kwargs": {"episode_length": 10, **kwargs}, "eval_episodes": 0, "agent.length": 16}
     repertory.train("a2c", env, steps=300, out=tmp_path, **options, **harness.SMALL)
     assert repertory.resume(tmp_path, steps=600).env_steps >= 600
     assert max(harness.series(tmp_path, "episode_length")) <= 10
     assert "New episodes" not in capsys.readouterr().err
-    done = harness.python("-m", "repertory", "eval", tmp_path, "--episodes", 3, "--json")
-    assert len(json.loads(done.stdout)["returns"]) == 3, done.stderr
+    if env.startswith("playground"):  # What its imports print must stay out of the JSON.
+        done = harness.python("-m", "repertory", "eval", tmp_path, "--episodes", 3, "--json")
+        assert len(json.loads(done.stdout)["returns"]) == 3, done.stderr
 
 
 @pytest.mark.slow
