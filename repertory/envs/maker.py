@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 
 from repertory.core.errors import UsageError, one_line
 from repertory.envs import adapters, vector_envs, wrappers
-from repertory.envs.adapters import atari, func_env
+from repertory.envs.adapters import atari, func_env, pettingzoo
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.vector_envs import OneOfBatch, jax_env_behind
 from repertory.runtime.nodes import Activity, doing, note_progress
@@ -55,8 +55,8 @@ def _checked(batch: VectorEnv, count: int) -> VectorEnv:
 
 def _adapted(made: Any) -> Any:
     """What a factory has returned, as a Gymnasium Env or VectorEnv, a JaxEnv or a Game."""
-    if isinstance(made, gymnasium.Env | VectorEnv):
-        return made
+    if isinstance(made, gymnasium.Env | VectorEnv) and not pettingzoo.ADAPTER.recognises(made):
+        return made  # Some games inherit from gymnasium.Env too.
     if adapter := adapters.adapter_of(made):
         return adapter.adapt(made)
     is_old_gym = any(kind.__module__.partition(".")[0] == "gym" for kind in type(made).__mro__)

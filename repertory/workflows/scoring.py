@@ -139,8 +139,9 @@ def _make_envs(
             else:
                 env = MaskInObservation(env) if spec.masked else env
                 check_spaces(env.observation_space, env.action_space, policy, exactly=has_env)
+            env = wrap(env, policy)
             stack.pop_all()
-        return wrap(env, policy)
+        return env
 
     with as_usage_error("Cannot make the environment"):
         envs = (Games if spec.roster else EnvBatch)(spec, env_seeds, allow_fewer=True, make=make)

@@ -5,7 +5,6 @@ import importlib.util
 import inspect
 import io
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -106,15 +105,13 @@ class _Filming(gymnasium.Wrapper):
 def _rendering(make_env: EnvMaker) -> EnvMaker:
     """Passes `render_mode="rgb_array"` if the factory takes it. Otherwise the factory must set it."""
     source = make_env.source
-    parameters: Sequence[Any] = (
-        [] if isinstance(source, Registration) else list(inspect.signature(source).parameters.values())
-    )
-    if not isinstance(source, LibraryFactory) and (
-        isinstance(source, Registration)
-        or any(each.name == "render_mode" or each.kind == each.VAR_KEYWORD for each in parameters)
-    ):
-        return dataclasses.replace(make_env, kwargs={**make_env.kwargs, "render_mode": "rgb_array"})
-    return make_env
+    if not isinstance(source, Registration):
+        parameters = inspect.signature(source).parameters
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        # The JAX libraries' factories take any keyword, and would fail on this one.
+        if "render_mode" not in parameters and (isinstance(source, LibraryFactory) or not takes_any):
+            return make_env
+    return dataclasses.replace(make_env, kwargs={**make_env.kwargs, "render_mode": "rgb_array"})
 
 
 def film(file: Path, **how: Any) -> dict[str, Any]:

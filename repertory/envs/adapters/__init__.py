@@ -33,6 +33,7 @@ class Library(NamedTuple):
         extra: the extra of Repertory that installs it.
         ids: lists the names, given that module.
         make: makes an environment from a name and keyword arguments. It is called as a user's factory is.
+            For `--video`, it needs an argument named `render_mode`.
         requirement: what else it needs, for the message that says that it is missing.
     """
 

@@ -15,11 +15,13 @@ class _SeededAlready(VectorWrapper):
         return self.env.reset(options=options)
 
 
-def _make(name: str, /, num_envs: int, seed: int, **kwargs: Any) -> VectorEnv:
+def _make(name: str, /, num_envs: int, seed: int, render_mode: str | None = None, **kwargs: Any) -> VectorEnv:
     import envpool
 
     if "batch_size" in kwargs:
         raise UsageError("EnvPool's batch_size cannot be set, since an actor steps all of a batch together.")
+    if render_mode:
+        kwargs["render_mode"] = render_mode
     # EnvPool counts up from the seed in 32 bits.
     return _SeededAlready(
         envpool.make(name, env_type="gymnasium", num_envs=num_envs, seed=seed % 2**30, **kwargs)
