@@ -39,7 +39,7 @@ class Runner(Protocol):
         """Returns once the outputs have been written."""
 
     def disconnect(self) -> bool:
-        """Lets go of a learner that has gone, and says whether the policy's memory went with it."""
+        """Drops the connection to a learner that has gone, and returns whether the carry was lost."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,10 +76,10 @@ class ActorSetup:
                 if self.env.roster:
                     seed = seeds.derive(self.seed, *node.seed_names, "opponents", split)
                     made = Games(self.env, own).for_training(seed)
+                elif self.env.steps_batches(self.plan.source):
+                    made = VectorBatch(self.env, own)
                 else:
-                    made = (VectorBatch if self.env.steps_batches(self.plan.source) else EnvBatch)(
-                        self.env, own
-                    )
+                    made = EnvBatch(self.env, own)
                 splits.append(stack.enter_context(contextlib.closing(made)))
         return splits
 

@@ -59,11 +59,8 @@ class ItemLayout:
         self._structure = jax.tree.structure(stored)
         fields = {name[1:]: (leaf.dtype, leaf.shape) for name, leaf in named_leaves(stored).items()}
         self.record = ItemRecord(fields, stacked)
-        self.item_bytes, self.empty, self.labels = (
-            self.record.dtype.itemsize,
-            self.record.empty,
-            self.record.labels,
-        )
+        self.item_bytes = self.record.dtype.itemsize
+        self.empty, self.labels = self.record.empty, self.record.labels
 
     @property
     def signature(self) -> str:

@@ -114,13 +114,13 @@ class Rows:
 
 
 class Transform(Protocol):
-    """What a source has actors do to their items. `data/transforms.py` has those that there are."""
+    """A change that actors make to their items before writing them. See `data/transforms.py`."""
 
     def restart(self) -> None:
         """Forgets the episodes in progress."""
 
     def __call__(self, items: np.ndarray, which: Any) -> list[np.ndarray]:
-        """Takes the next item of each of the streams `which`, may change them, and gives any more items."""
+        """Takes the next item of each of the streams `which`, may edit them, and returns extra items."""
 
 
 class Assembler:
@@ -154,12 +154,12 @@ class Assembler:
         return items
 
     def add_turns(self, present: Rows, which: np.ndarray) -> None:
-        """Gives some streams a new row. It has the policy's latest outputs, in case it never gets its own."""
+        """Appends a row to some streams. Its policy outputs are placeholders until `add_actions`."""
         self._copy(self.rows.arrays, present.arrays, which, self.counts[which])
         self.counts[which] += 1
 
     def add_actions(self, present: Rows, which: np.ndarray) -> None:
-        """Gives the latest row of some streams what the policy has just done on it."""
+        """Writes the policy's action, extras and carry into the latest row of some streams."""
         self._copy(self.rows.policy.outputs, present.policy.outputs, which, self.counts[which] - 1)
 
     @property
@@ -176,7 +176,7 @@ class Assembler:
         self.counts[which] -= advance
 
     def cut_all_short(self, present: Rows) -> None:
-        """Makes an item of every stream, for a round's end. One that is not full ends as at a time limit.
+        """Makes an item of every stream, at a round's end. A stream that is not full is truncated.
 
         It is padded with steps of weight zero, which repeat its last row. That row also begins the stream's
         next item, so a move that still awaits its reward is learned from in the next round.

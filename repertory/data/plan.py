@@ -23,7 +23,7 @@ class Plan:
     Attributes:
         envs_per_actor: in a game, it counts each agent of each copy, since each has rows of its own.
         agents_per_env: the streams of each copy.
-        learned_share: the share of the agents' turns that give rows, at least. An opponent's give none.
+        learned_share: a lower bound on the share of turns that are stored. An opponent's are not.
     """
 
     source: Source

@@ -85,9 +85,9 @@ class Actions:
 
     @property
     def unit_scale(self) -> tuple[float, ...]:
-        """For each continuous dimension, what one of the env's units comes to if its bounds are wide, else 1.
+        """Each continuous dimension's action scale: 1 / high for symmetric bounds of 100 or more, else 1.
 
-        It is empty if no dimension has wide bounds, which are symmetric about 0 and at least 100.
+        It is empty if no dimension has such bounds.
         """
         scales = [
             1 / radius if centre == 0 and radius >= _WIDE else 1.0

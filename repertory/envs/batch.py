@@ -1,4 +1,7 @@
-"""A batch of environments as streams of turns, and the batch that is a list of single environments."""
+"""The interface of a batch of environments (`Envs`), and the batch that is a list of single ones.
+
+A turn is one agent's observation, with the reward that led to it. A stream is one agent's turns in one copy.
+"""
 
 import abc
 import collections
@@ -36,17 +39,16 @@ class Row(NamedTuple):
 
 
 class Envs(abc.ABC):
-    """Copies of an environment, as actors and evaluations see every kind of them.
+    """Copies of any kind of environment, as actors and evaluations step them.
 
-    Each agent of each copy is a stream of turns. After `restart` and after each `step`, the caller reads
-    `turns` to their end, and then has the policy act on `row`.
+    After `restart` and after each `step`, the caller exhausts `turns()`, and then runs the policy on `row`.
 
     Attributes:
         count: the number of copies. `len` gives the number of streams.
         row: where turns are written. The caller may put arrays of its own here.
         steps: how many times a copy has been stepped, not counting resets.
-        in_lock_step: whether each step gives every stream exactly one turn, which `turns` then only repeats.
-            A reset takes the place of the step after an episode's last one.
+        in_lock_step: whether `step` writes exactly one turn for every stream, so that the caller may skip
+            `turns()`. A reset then takes the place of the step after an episode's last one.
         time_limit: the most steps that an episode can have, if the environment says.
         infos: None, or a queue for each copy that the caller has put there. Every step then adds its `info`.
     """
@@ -80,12 +82,12 @@ class Envs(abc.ABC):
         return np.flatnonzero(self.row.step_type != PAUSED)
 
     def turns(self) -> Iterator[np.ndarray]:
-        """Writes the waiting turns, at most one for each stream at a time, and yields whose they are."""
+        """Writes pending turns to `row`, at most one for each stream at a time, and yields their streams."""
         yield np.arange(len(self))
 
     @abc.abstractmethod
     def restart(self, episodes: int | None = None) -> None:
-        """Drops the episodes in progress. The copies then play that many between them, or without end."""
+        """Drops the episodes in progress. The copies then play `episodes` in all, or without end."""
 
     @abc.abstractmethod
     def step(self, actions: Any, cap: int | None = None) -> None:

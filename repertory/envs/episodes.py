@@ -49,7 +49,7 @@ def _means(infos: Collection[dict[str, float]]) -> dict[str, float]:
 
 
 class Finished(NamedTuple):
-    """An episode that has ended. Its return and the numbers in its last `info` are means over its agents."""
+    """An episode that has ended. `episode_return` and `info` are means over the agents in `returns`."""
 
     episode_return: float
     length: int
@@ -64,6 +64,7 @@ class EpisodeTracker:
         returns: [agents, copies] the rewards so far in each copy's present episode.
         lengths: [copies] the steps so far in that episode.
         left: how many more episodes each copy is to finish.
+        seats: each agent's index in `returns`.
     """
 
     def __init__(self, copies: int, agents: Sequence[str] = (ALONE,)) -> None:
@@ -82,7 +83,7 @@ class EpisodeTracker:
         self.returns[:, which], self.lengths[which] = 0, 0
 
     def end(self, copy: int, last_numbers: Mapping[str, dict[str, float]]) -> None:
-        """Takes the numbers in the last `info` of each agent that counts toward the episode's return."""
+        """Ends a copy's episode. `last_numbers` has the last `info` of each agent whose return counts."""
         returns = {agent: self.returns.item(self.seats[agent], copy) for agent in last_numbers}
         mean = math.fsum(returns.values()) / max(1, len(returns))
         self._finished.append(Finished(mean, self.lengths.item(copy), _means(last_numbers.values()), returns))
@@ -129,7 +130,7 @@ class InfoMeans(NamedTuple):
 
 
 class InfoAverager:
-    """Averages the last `info` of one environment's episodes, some at a time.
+    """Averages the last `info` over each set of episodes that it is called with, all of one environment.
 
     Some environments set their success flag only on success. So once any episode has had the flag, an episode
     without it is a failure.

@@ -54,7 +54,7 @@ class Scores(NamedTuple):
 
 
 class Cap(NamedTuple):
-    """The step at which an evaluation truncates an episode, and whether that is not just the time limit."""
+    """The step at which an evaluation truncates an episode. `is_own` is false if that is the time limit."""
 
     steps: int
     is_own: bool
@@ -92,17 +92,18 @@ def play_against(
 ) -> list[Finished] | None:
     """Plays a game of two as `player`, or else half of the episodes, rounded up, from each seat.
 
-    With no `opponent`, the policy plays that seat too, as the earlier version that its rows name.
+    With no `opponent`, the policy plays both seats, the other one as the pool's `games.opponent_version`.
     """
-    seats, finished = [each for each in reversed(games.roster.agents) if each != player], list[Finished]()
+    opponent_seats = [each for each in reversed(games.roster.agents) if each != player]
+    each_seat, finished = math.ceil(episodes / len(opponent_seats)), list[Finished]()
 
     def both(games: Games) -> Any:
         actions = games.by_agent(policy(games))
         return {**actions, seat: opponent(games)[seat]} if opponent else actions
 
-    for seat in seats:
+    for seat in opponent_seats:
         games.choose_opponent = lambda seat=seat: seat  # type: ignore[misc]
-        if (own := play(games, both, math.ceil(episodes / len(seats)), cap, stopping)) is None:
+        if (own := play(games, both, each_seat, cap, stopping)) is None:
             return None
         finished += own
     return finished

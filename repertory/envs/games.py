@@ -55,6 +55,7 @@ class Games(Envs):
         choose_opponent: gives the agent that an opponent plays in a new episode, if any. That agent's turns
             are not learned from, and it does not count toward the episode's return.
         opponent_version: which of self-play's earlier versions plays the opponents, from 1. With 0, none.
+        streams: each agent's streams, one for each game.
     """
 
     in_lock_step = False
@@ -90,7 +91,7 @@ class Games(Envs):
             game.masked = roster.masked
 
     def for_training(self, seed: int) -> "Games":
-        """Gives rows the game's state, if a critic is to learn from it, and draws self-play's opponents."""
+        """Turns on what only actors need: the game's state for a critic, and self-play's random opponents."""
         roster, random = self.roster, np.random.default_rng(seed)
         if roster.gives_state:
             self._critic = Observations(roster.critic_space)

@@ -56,7 +56,7 @@ def inspect(
         trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None
         _check_game_settings(env, game_settings)
         with stall_guard():
-            if not make_env.wrapped_in and _shapes_tell_all(env):
+            if not make_env.wrapped_in and _needs_no_trial(env):
                 trial.failure = None
             else:
                 trial.run(seed)
@@ -90,8 +90,8 @@ def _check_game_settings(env: Any, settings: GameSettings) -> None:
         raise UsageError(f"self_play is for games of two players, and this one has {len(env.spaces)} agents.")
 
 
-def _shapes_tell_all(env: Any) -> bool:
-    """To try a JAX environment is to compile it. Only a mask or a float image needs its values seen."""
+def _needs_no_trial(env: Any) -> bool:
+    """A JAX environment is slow to compile, so it is stepped only to check a mask or a float image."""
     if (jax_env := jax_env_behind(env)) is None:
         return False
     space = env.observation_space

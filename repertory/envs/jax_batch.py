@@ -1,6 +1,7 @@
 """Steps N copies of a JaxEnv: as pure functions, and as a Gymnasium vector environment on the host.
 
-So an episode's last observation is kept, and every episode starts from a new random state.
+Resets happen here and not in the library, so that an episode's last observation is kept, and every episode
+starts from a new random state.
 """
 
 import functools

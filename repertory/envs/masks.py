@@ -34,11 +34,7 @@ def folded_space(observation_space: spaces.Space, action_space: spaces.Space) ->
 
 def in_info(info: Any) -> Any:
     """The mask that is in a step's `info`, or None."""
-    return (
-        next((info[key] for key in (MASK_KEY, PLURAL) if key in info), None)
-        if isinstance(info, Mapping)
-        else None
-    )
+    return info.get(MASK_KEY, info.get(PLURAL)) if isinstance(info, Mapping) else None
 
 
 def find(env: gymnasium.Env, info: Any) -> Any:

@@ -27,7 +27,7 @@ def _likely_package(env_id: str) -> str:
 
 
 def registered_spec(env_id: str) -> Registration:
-    """The spec of a Gymnasium id, in a form that other processes can use."""
+    """The registration of a Gymnasium id, in a form that other processes can use."""
     if env_id.startswith("ALE/"):
         if not all(importlib.util.find_spec(name) for name in ("ale_py", "cv2")):
             raise UsageError(f"{env_id} needs Repertory's extra `atari`: pip install '.[atari]' in a clone.")

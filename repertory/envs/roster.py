@@ -31,7 +31,7 @@ GROUP_KEY, BY_GROUP_KEY, OPPONENT_KEY, PLAYER_KEY = "group", "by_group", "oppone
 
 
 class GameSettings(NamedTuple):
-    """The run's settings that only a game of several agents has a use for."""
+    """The run's settings for a game: parameter sharing (`groups`) and self-play."""
 
     groups: str | Mapping[str, Sequence[Any]] = "spaces"
     self_play: bool = False
@@ -61,15 +61,14 @@ def _given_groups(given: Mapping[str, Sequence[str]], agents: Sequence[str]) -> 
 
 
 def _groups(how: Any, kinds: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
-    """`kinds` has a text for each agent, which is the same for agents with the same spaces."""
+    """The agents that share parameters. `kinds` has equal texts for agents with equal spaces."""
     if isinstance(how, Mapping):
         groups = _given_groups(how, list(kinds))
     else:
         by_key: dict[Any, list[str]] = {}
         for agent, kind in kinds.items():
-            by_key.setdefault({"spaces": kind, "names": (kind, _stem(agent)), "each": agent}[how], []).append(
-                agent
-            )
+            key = {"spaces": kind, "names": (kind, _stem(agent)), "each": agent}[how]
+            by_key.setdefault(key, []).append(agent)
         stems = ["+".join(dict.fromkeys(map(_stem, members))) for members in by_key.values()]
         groups = {
             stem if stems.count(stem) == 1 and len(stem) < 40 else members[0]: tuple(members)
@@ -118,7 +117,7 @@ class Roster:
     Attributes:
         observation_spaces: each agent's own, with its action mask added if it is one of `masked`.
         masked: the agents whose masks come in `info`.
-        groups: the agents that share each policy.
+        groups: by name, the agents that share one policy's parameters.
         state_space: that of the environment's `state()`, or None if it has none.
         gives_state: whether rows have that state for a critic, or failing that, all agents' observations.
         pool: in self-play, the most earlier versions that are kept. It is 0 for any other run.
@@ -168,15 +167,16 @@ class Roster:
     def actions(self) -> dict[str, Actions]:
         return {agent: Actions(space) for agent, space in self.action_spaces.items()}
 
+    @property
+    def unmasked_spaces(self) -> dict[str, spaces.Space]:
+        """Each agent's observation space as the environment has it, without any mask from `info`."""
+        own: Mapping[str, Any] = self.observation_spaces
+        return {name: own[name]["observation"] if name in self.masked else own[name] for name in own}
+
     @functools.cached_property
     def critic_space(self) -> spaces.Space:
-        """All agents' observations are by name, without masks from `info`, and zeros for an absent agent."""
-        if self.state_space is not None:
-            return self.state_space
-        own: Mapping[str, Any] = self.observation_spaces
-        return spaces.Dict(
-            {name: own[name]["observation"] if name in self.masked else own[name] for name in own}
-        )
+        """The game's state, or else all agents' observations by name, with zeros for an absent agent."""
+        return spaces.Dict(self.unmasked_spaces) if self.state_space is None else self.state_space
 
     def group_space(self, group: str) -> spaces.Space:
         """The observations that a group's own policy is built for."""
@@ -238,14 +238,8 @@ class Roster:
         has_state = self.gives_state and self.state_space is not None
         return {
             "agents": [
-                [
-                    agent,
-                    *(
-                        space_json.to_json(each[agent])
-                        for each in (self.observation_spaces, self.action_spaces)
-                    ),
-                ]
-                for agent in self.agents
+                [agent, space_json.to_json(space), space_json.to_json(self.action_spaces[agent])]
+                for agent, space in self.observation_spaces.items()
             ],
             "masked": list(self.masked),
             "groups": [[group, list(members)] for group, members in self.groups.items()],

@@ -1,4 +1,4 @@
-"""All that a run needs to know about its environment, as one value. The trial makes it, once."""
+"""All that a run needs to know about its environment, as one value. `inspect_env.py` makes it."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ class EnvRules(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class EnvSpec:
-    """An environment as a batch of streams with declared fields. Everything downstream reads it from here.
+    """An environment's spaces, how to make it, and what its trial has found.
 
     Attributes:
         make_env: makes a copy in any process. It is None for a run that has only a dataset.
@@ -51,9 +51,9 @@ class EnvSpec:
         time_limit: the most steps in an episode, if the environment says.
         masked: whether the environment gives action masks beside its observations.
         critic_keys: the keys of a Dict observation that only critics see, such as a game's state.
-        kept_info: the keys of each step's `info` that are to be stored with it.
+        kept_info: reserved for the keys of each step's `info` to store with it. Nothing reads it yet.
         goals: its functions of achieved and desired goals, for hindsight.
-        roster: the agents of a game. The spaces are then those of the rows that it makes of their own.
+        roster: the agents of a game. The spaces are then its `row_space` and `row_action_space`.
         stacked: whether observations are stacked frames, which replay then stores once each.
         rules: how images are scaled, whether masks are honoured, and how wide bounds are explored.
         joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
@@ -104,7 +104,7 @@ class EnvSpec:
 
     @property
     def agents(self) -> list[str]:
-        """Each has a stream in every copy. An environment that is not a game has one agent."""
+        """The agents' names. Each has a stream in every copy, and an env that is not a game has one."""
         return self.roster.agents if self.roster else [ALONE]
 
     @functools.cached_property
@@ -148,6 +148,7 @@ class EnvSpec:
         """The environment as an agent's factory sees it, or as the factory for one group of a game does."""
         own = self if group is None else self.of_group(group)
         actions, rules = own.actions, own.rules_in_effect
+        has_only_choices = actions.is_nested and isinstance(actions.seen, spaces.MultiDiscrete)
 
         def with_state() -> spaces.Space:
             return self.granting({"state"}).task(has_dataset, group).observation_space
@@ -162,13 +163,11 @@ class EnvSpec:
             combined_choices=actions.choices if own.joint_actions else (),
             goal_functions=own.goals.functions,
             with_state=with_state if group is not None and not own.critic_keys else None,
-            can_combine=not self.roster
-            and actions.is_nested
-            and isinstance(actions.seen, spaces.MultiDiscrete),
+            can_combine=has_only_choices and not self.roster,
         )
 
     def granting(self, requests: set[str]) -> "EnvSpec":
-        """The environment in the form that an agent's factory has asked its Task for."""
+        """The spec after a factory's `Task.requests`: with a game's state, or with joint discrete actions."""
         if "state" in requests and self.roster:
             roster = dataclasses.replace(self.roster, gives_state=True)
             return dataclasses.replace(self, roster=roster, observation_space=roster.row_space)

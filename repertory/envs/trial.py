@@ -65,7 +65,7 @@ class Trial:
 
     Attributes:
         maskable: the agents that make discrete choices, and have no mask in their observations.
-        giving_masks: those of them that have been given a mask beside an observation.
+        giving_masks: those of them that the environment has given a mask, in `info` or by a method.
         observations: for the reset and the step, each field of the observation as the environment gave it.
         state_space: that of a game's `state()`, if it has one.
         failure: why the trial is incomplete, or None once it is complete.
@@ -192,7 +192,8 @@ class Trial:
         mask = observation[MASK_KEY] if self._has_own_mask else masks.find(self._env, info)
         if mask is None:
             return None
-        self.giving_masks |= set() if self._has_own_mask else {ALONE}
+        if not self._has_own_mask:
+            self.giving_masks.add(ALONE)
         try:
             return masks.flatten(self._actions.own, mask)
         except masks.BadMask:

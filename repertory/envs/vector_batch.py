@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from repertory.core import spaces
 from repertory.envs import goals, masks, vector_envs
 from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Envs
 from repertory.envs.episodes import ALONE, numbers_in
@@ -147,6 +146,6 @@ class VectorBatch(Envs):
         """The environment has been reset already, so only `final_info` can still give its last mask."""
         if self._find_masks:
             mask, *fields = fields
-            last = vector_envs.info_of({"final_info": info.get("final_info", {})}, i).get("final_info") or {}
-            mask[i] = masks.flatten(self.actions.own, last.get(spaces.MASK_KEY, last.get(masks.PLURAL)))
+            last = vector_envs.info_of({"final_info": info.get("final_info", {})}, i).get("final_info")
+            mask[i] = masks.flatten(self.actions.own, masks.in_info(last))
         self._unmasked.write(fields, i, vector_envs.final_observation(self._space, info, i), terminal)

@@ -85,10 +85,9 @@ def layers(env: Any) -> Iterator[Any]:
     elif isinstance(env, AdaptedEnv):
         yield from layers(env.adapted)
     elif _kind_of(type(env)) == _GAME:
-        for inner in (
-            each for each in map(vars(env).get, ("env", "aec_env")) if _kind_of(type(each)) == _GAME
-        ):
-            yield from layers(inner)
+        for inner in map(vars(env).get, ("env", "aec_env")):
+            if _kind_of(type(inner)) == _GAME:
+                yield from layers(inner)
 
 
 def time_limit(env: gymnasium.Env) -> int | None:

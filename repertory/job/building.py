@@ -98,7 +98,7 @@ def with_pool(agent: Agent, size: int) -> Agent:
 
 
 def _windows_of(chunk: Chunk, index: int, count: int) -> tuple[Array, Array]:
-    """The places of `count` of a group's windows, and which of those are no repeats of an earlier one."""
+    """The indices of `count` of a group's windows, repeated if there are too few, and which are unique."""
     is_own = chunk.obs[GROUP_KEY][:, 0] == index
     places, found = jnp.arange(count), jnp.sum(is_own)
     return jnp.argsort(~is_own, stable=True)[places % jnp.maximum(found, 1)], places < found
@@ -179,7 +179,7 @@ def combine(agents: Mapping[str, Agent], roster: Roster) -> Agent:
 
 
 class Built(NamedTuple):
-    """A run's whole Agent, the one that the factory made for each group of a game, and the env they need."""
+    """A run's whole Agent, each group's own in a game, and the spec after the factory's requests."""
 
     whole: Agent
     groups: dict[str, Agent]
@@ -193,9 +193,8 @@ def build(factory: Factory, config: Any, env: EnvSpec, has_dataset: bool, add_no
         task = env.task(has_dataset, group)
         agent = build_agent(factory, task, config=config)
         if add_normaliser and not normalise.has_observation_statistics(agent):
-            agent = normalise.normalise_observations(
-                agent, env.granting(task.requests).task(has_dataset, group)
-            )
+            granted = env.granting(task.requests).task(has_dataset, group)  # A copy of `task` may have asked.
+            agent = normalise.normalise_observations(agent, granted)
         return agent, task.requests
 
     if env.roster is None:

@@ -113,7 +113,7 @@ class Job:
             ) from error
 
     def with_agent(self) -> tuple["Job", Agent]:
-        """Calls the agent's factory, and gives the job in the form that the agent has asked for.
+        """Calls the agent's factory, and returns the job with any spaces that the factory has asked for.
 
         Any random numbers that the factory draws are the same in every node. An agent that starts from
         another run gets a trust region, unless it is offline: then its dataset says what it should learn.
@@ -124,9 +124,8 @@ class Job:
             )
         has_trust_region = self.has_trust_region
         if has_trust_region is None:
-            has_trust_region = self.run.init_from is not None and not isinstance(
-                main_source(agent)[1], Dataset
-            )
+            is_offline = isinstance(main_source(agent)[1], Dataset)
+            has_trust_region = self.run.init_from is not None and not is_offline
         job = dataclasses.replace(self, env=env, has_trust_region=has_trust_region)
         if has_trust_region:
             actions = env.roster.actions.values() if env.roster else [env.actions]

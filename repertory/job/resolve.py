@@ -62,19 +62,19 @@ def resolve(
     init_from = run.init_from and str(Path(run.init_from).expanduser().resolve())
     run = dataclasses.replace(run, wrapper=wrappers.as_stored(run.wrapper), init_from=init_from)
     if source is None:
-        info = _from_dataset(run.dataset if arrays is None else arrays, run, saved_spaces)
+        spec = _from_dataset(run.dataset if arrays is None else arrays, run, saved_spaces)
     else:
-        info = _inspect(source, env_name, run, say, stall_guard)
-    run = dataclasses.replace(run, **info.rules_in_effect._asdict())  # type: ignore[arg-type]
+        spec = _inspect(source, env_name, run, say, stall_guard)
+    run = dataclasses.replace(run, **spec.rules_in_effect._asdict())  # type: ignore[arg-type]
     eval_env = None
     if run.eval_env is not None or run.eval_env_kwargs is not None:
-        run, eval_env = _inspect_eval_env(source, info, run, say, stall_guard)
+        run, eval_env = _inspect_eval_env(source, spec, run, say, stall_guard)
     return Job(
         agent_name=origins.name_of(agent),
         env_name=env_name,
         factory=factory,
         config=config,
-        env=info,
+        env=spec,
         run=run,
         out=out,
         has_dataset=run.dataset is not None,
@@ -107,8 +107,8 @@ def _apply_over_preset(factory: Factory, task: str | None, layers: Layers) -> tu
 
 def env_maker(source: Any, run: RunSettings) -> EnvMaker:
     """The environment with the run's arguments and wrappers. Nothing is known yet of its kind."""
-    specs = wrappers.as_stored(run.wrapper)
-    return EnvMaker(source, run.env_kwargs, wrapped_in=tuple(map(wrappers.from_name, specs)))
+    texts = wrappers.as_stored(run.wrapper)
+    return EnvMaker(source, run.env_kwargs, wrapped_in=tuple(map(wrappers.from_name, texts)))
 
 
 def _inspect(
@@ -126,7 +126,7 @@ def _inspect(
 
 
 def _inspect_eval_env(
-    source: Any, info: EnvSpec, run: RunSettings, say: Say, stall_guard: StallGuard
+    source: Any, spec: EnvSpec, run: RunSettings, say: Say, stall_guard: StallGuard
 ) -> tuple[RunSettings, EnvSpec | None]:
     """It gets the run's wrappers and rules. The settings come back with its name as the run stores it."""
     if source is None:
@@ -143,12 +143,12 @@ def _inspect_eval_env(
     one_copy = dataclasses.replace(run, env_kwargs=kwargs, envs_per_actor=1, actors=1)
     found = _inspect(own, "for evaluation", one_copy, lambda notice: None, stall_guard)
     for part in ("observation_space", "action_space"):
-        if found.describe_spaces()[part] != info.describe_spaces()[part]:
+        if found.describe_spaces()[part] != spec.describe_spaces()[part]:
             raise UsageError(
                 f"The evaluation's environment needs the same spaces as the training one. Its {part} is "
-                f"{describe(getattr(found, part))}, where that has {describe(getattr(info, part))}."
+                f"{describe(getattr(found, part))}, where that has {describe(getattr(spec, part))}."
             )
-    if found.describe_spaces() != info.describe_spaces():
+    if found.describe_spaces() != spec.describe_spaces():
         raise UsageError("The evaluation's environment needs the same agents and spaces as the training one.")
     say(f"Evaluations are on {name or 'the same environment'}" + f", with {kwargs}" * bool(kwargs) + ".")
     return dataclasses.replace(run, eval_env=name), found
@@ -162,11 +162,11 @@ def _from_dataset(dataset: Any, run: RunSettings, saved_spaces: Mapping[str, Any
     if run.wrapper:
         raise UsageError("A wrapper needs an environment, and this run has only a dataset.")
     if saved_spaces is not None:
-        info = convert.spec_from_description(saved_spaces)
+        spec = convert.spec_from_description(saved_spaces)
     else:
         with dataset_files.opened(dataset) as columns:
-            info = convert.spec_from_columns(columns, with_masks=run.action_masks is not False)
-    return dataclasses.replace(info, rules=_rules(run))
+            spec = convert.spec_from_columns(columns, with_masks=run.action_masks is not False)
+    return dataclasses.replace(spec, rules=_rules(run))
 
 
 def _rules(run: RunSettings) -> EnvRules:

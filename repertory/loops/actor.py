@@ -17,17 +17,19 @@ from repertory.loops import collectors
 from repertory.loops.metrics import HELLO_SECONDS
 from repertory.runtime.nodes import JOINED_PREFIX, Node
 
+_FLUSH_SECONDS = 0.1
+
 
 class Rollout:
-    """Has a Collector for each split of environments, and lets them take turns.
+    """An actor's environments and policy, without its client. It has one Collector for each split.
 
     Attributes:
         seconds: the time spent on acting and on the environments. The caller empties it.
     """
 
     def __init__(self, setup: ActorSetup, node: Node) -> None:
-        self._plan, self._roster = setup.plan, setup.env.roster
-        plan = setup.plan
+        self._plan = plan = setup.plan
+        self._roster = setup.env.roster
         self.seconds: dict[str, float] = collections.defaultdict(float)
         agents = plan.agents_per_env  # All agents of one game have the same rank.
         places = np.linspace(0, 1, plan.actors * plan.envs_per_actor // agents, dtype=np.float32)
@@ -72,17 +74,17 @@ class Rollout:
     def gather(self, params: Tree, env_steps: int) -> np.ndarray:
         """Steps until there are as many items as environments. In a round, each gives exactly one."""
         self._begin(params, env_steps)
-        turns = collections.deque(each.collect() for each in self._collectors)
-        while turns:
-            if next(turns[0], True):
-                turns.popleft()
+        running = collections.deque(each.collect() for each in self._collectors)
+        while running:  # The splits alternate. Each yields None while it waits for actions.
+            if next(running[0], True):
+                running.popleft()
             else:
-                turns.rotate(-1)
+                running.rotate(-1)
         items = [block for each in self._collectors for block in each.assembler.take_items()]
         return items[0] if len(items) == 1 else np.concatenate(items)
 
     def disconnect(self) -> None:
-        """Lets go of a learner that has gone. If it held the policy's memory, every episode starts again."""
+        """Drops the connection to a learner that has gone. If it held the carry, all episodes restart."""
         for each in self._collectors:
             if each.runner.disconnect():
                 each.restart()
@@ -91,9 +93,6 @@ class Rollout:
         progress = min(1.0, env_steps / self._plan.steps)
         for each, rank in zip(self._collectors, self._ranks, strict=True):
             each.runner.begin_rollout(params, env_steps, progress, rank)
-
-
-_FLUSH_SECONDS = 0.1
 
 
 class Actor:

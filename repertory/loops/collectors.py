@@ -1,4 +1,4 @@
-"""Has a policy act in one split of an actor's environments, until their streams have given items."""
+"""Collects experience: runs the policy in one split of an actor's environments, and assembles items."""
 
 import abc
 import time
@@ -43,7 +43,7 @@ class Collector(abc.ABC):
         """The rows of the items in progress."""
 
     def _start_episodes(self) -> None:
-        """With whole episodes, each copy plays one. All wait for the last, as the first are the shortest."""
+        """With whole episodes, each copy plays one. Taking the first to end would favour short episodes."""
         self.envs.restart(self.envs.count if self._plan.whole_episodes else None)
 
     def _act(self, row: int, is_last: bool = False) -> Iterator[None]:
@@ -81,10 +81,8 @@ class _InLockStep(Collector):
         if whole_episodes := plan.whole_episodes:
             for array in rows.arrays:
                 array[1:] = 0
-            rows.policy.step_type[1:], rows.discount[1:] = (
-                FIRST,
-                1,
-            )  # This gives the padding a weight of zero.
+            rows.policy.step_type[1:] = FIRST  # This gives the padding a weight of zero.
+            rows.discount[1:] = 1
         span = plan.span
         for row in range(self._filled, span):
             yield from self._act(row, is_last=row + 1 == span)
@@ -100,7 +98,7 @@ class _InLockStep(Collector):
 
 
 class _OutOfStep(Collector):
-    """For streams that move at their own pace. The Runner has only the present row, which is then copied."""
+    """For games, and vector envs that pause to reset. The Runner has one row, which is copied to items."""
 
     def _allocate_rows(self) -> Rows:
         self._present = Rows(self.runner.rows)
@@ -128,7 +126,7 @@ class _OutOfStep(Collector):
         while self.envs.is_playing and not len(self.assembler.full):
             yield from self._step()
         if self.envs.spec.roster is None:
-            # The padding gets an action that the policy might take there. No stream's memory moves on.
+            # The padding gets an action that the policy might take there. PAUSED keeps each carry as it is.
             step_type = self.envs.row.step_type
             real, step_type[:] = step_type.copy(), PAUSED
             self.runner.draw_keys()

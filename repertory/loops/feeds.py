@@ -24,12 +24,8 @@ class Feed:
     def __init__(
         self, experiment: Experiment, client: Client, run_metrics: RunMetrics, restored: int
     ) -> None:
-        self._experiment, self._plan, self._client, self._run_metrics = (
-            experiment,
-            experiment.plan,
-            client,
-            run_metrics,
-        )
+        self._experiment, self._plan = experiment, experiment.plan
+        self._client, self._run_metrics = client, run_metrics
         self._table, self._restored = experiment.table.restoring(restored), restored
         self._steps_before = run_metrics.env_steps
 
@@ -134,17 +130,10 @@ class StreamFeed(Feed):
         self._last_item, self._polls = (-1, 0.0), 0
 
     def take(self, status: Status, done: int) -> Fetch | None:
-        if new_steps := self._run_metrics.env_steps - self._steps_counted:
-            self._progress, self._steps_counted = (
-                self._progress.after_steps(new_steps),
-                self._run_metrics.env_steps,
-            )
-        if (
-            self._replay
-            and self._plan.has_extra_rows
-            and not self._ratio
-            and self._run_metrics.env_steps < self._replay.warmup
-        ):
+        steps = self._run_metrics.env_steps
+        if new_steps := steps - self._steps_counted:
+            self._progress, self._steps_counted = self._progress.after_steps(new_steps), steps
+        if self._replay and self._plan.has_extra_rows and not self._ratio and steps < self._replay.warmup:
             return None  # The table counts rows toward its warm-up, and there are more of those than steps.
         while self._table.can_sample(status, self._plan.batch) and not (
             self._budget_is_spent and self._is_caught_up
@@ -160,13 +149,9 @@ class StreamFeed(Feed):
                 fetch = fetch._replace(position=self._progress.position)
                 self._progress = self._progress.after_updates(self._replay)
             if self._replay and self._replay.priority:
-                exponent, progress = (
-                    self._replay.priority.importance,
-                    min(1, fetch.position / self._plan.steps),
-                )
-                fetch = fetch._replace(
-                    importance=importance_weights(sample.probabilities, exponent, progress)
-                )
+                progress = min(1, fetch.position / self._plan.steps)
+                weights = importance_weights(sample.probabilities, self._replay.priority.importance, progress)
+                fetch = fetch._replace(importance=weights)
             return fetch
         return None
 

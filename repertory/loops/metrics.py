@@ -3,7 +3,7 @@
 A metric reaches a row in one of three ways:
 
 - From a loss. The loss puts it in `Report.metrics`, and the Trainer prefixes the objective's name. The
-  compiled call averages it over its updates, and `Learner._collect_results` passes it to `record`.
+  compiled call averages it over its updates, and the learner passes it to `record_agent_metrics`.
 - From an actor. `Actor._write` adds it to the event that it posts through the replay service. The learner
   passes each event to `record_event`, which adds to a total or calls `record`.
 - From the learner's host code, which calls `record` itself, as `feeds.py` does for `policy_lag`.
@@ -25,6 +25,14 @@ from repertory.runtime.nodes import JOINED_PREFIX
 
 HELLO_SECONDS = 1.0  # How often a joined actor with no slots to fill tells the learner that it is alive.
 _SILENCE_SECONDS = 5.0
+PARTS = ("env", "acting", "replay", "update")
+_ROW_SECONDS = 1.0
+ROWS_PER_RUN = 100
+# The names of a run's own metrics. An agent's metric with one of them is logged as `agent/NAME`.
+_RESERVED = {"env_steps", "updates", "seconds", "episodes", "episode_return", "episode_length", "epoch"}
+_RESERVED |= {"steps_per_second", "updates_per_second", "joined_actors", "policy_lag", "validation_loss"}
+_RESERVED |= {"eval_return", "eval_length", "eval_capped", "eval_env_steps", "eval_updates", "eval_seconds"}
+_RESERVED |= {"episode_success", "eval_success"}
 
 
 class ActorPresence:
@@ -44,25 +52,14 @@ class ActorPresence:
         """Forgets the actors that have gone, and returns the ids of the rest."""
         now = time.monotonic()
         for name, last_seen in list(self._last_seen.items()):
-            if now - last_seen > _SILENCE_SECONDS + 2 * self._item_seconds.get(
-                name, self._latest_item_seconds
-            ):
+            item_seconds = self._item_seconds.get(name, self._latest_item_seconds)
+            if now - last_seen > _SILENCE_SECONDS + 2 * item_seconds:
                 del self._last_seen[name]
                 self._item_seconds.pop(name, None)
         return sorted(self._last_seen)
 
     def joined_actors(self) -> list[str]:
         return [name for name in self.present() if name.startswith(JOINED_PREFIX)]
-
-
-PARTS = ("env", "acting", "replay", "update")
-_ROW_SECONDS = 1.0
-ROWS_PER_RUN = 100
-# The names of a run's own metrics. An agent's metric with one of them is logged as `agent/NAME`.
-_RESERVED = {"env_steps", "updates", "seconds", "episodes", "episode_return", "episode_length", "epoch"}
-_RESERVED |= {"steps_per_second", "updates_per_second", "joined_actors", "policy_lag", "validation_loss"}
-_RESERVED |= {"eval_return", "eval_length", "eval_capped", "eval_env_steps", "eval_updates", "eval_seconds"}
-_RESERVED |= {"episode_success", "eval_success"}
 
 
 class RunMetrics:

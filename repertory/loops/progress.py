@@ -47,7 +47,7 @@ class StepCount(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """The account of the replay ratio. The host's learner keeps it in numbers, the compiled loop in arrays.
+    """Tracks the updates that the replay ratio calls for: in numbers on the host, or in arrays under jit.
 
     Attributes:
         steps: the environment steps taken.

@@ -14,7 +14,7 @@ from repertory.settings.run_settings import MOST_ENVS, RunSettings
 
 _STEPS, _OFFLINE_UPDATES = 100_000, 10_000
 _MOST_ACTORS, _ENVS_PER_ACTOR, _ENVS_IN_ALL = 8, 8, 32
-_GOAL_CHECK_STEPS = 5_000
+_STOP_CHECK_STEPS = 5_000
 _EXPECTED_JOINED_ACTORS = 4
 
 
@@ -172,7 +172,7 @@ def complete(
     if env.why_only_one and (actors or run.port) and not env.steps_batches(source):
         run = dataclasses.replace(run, envs_per_actor=_one_env_per_actor(run, env.why_only_one, say))
     # With `stop_at_return` the budget is often far too large, so evaluations cannot be spaced by it alone.
-    longest_gap = steps if run.stop_at_return is None else _GOAL_CHECK_STEPS
+    longest_gap = steps if run.stop_at_return is None else _STOP_CHECK_STEPS
     return dataclasses.replace(
         run,
         steps=steps,

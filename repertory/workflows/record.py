@@ -95,9 +95,9 @@ class _GameRecording:
             self._early_rewards.clear()
         for agent in self._early_rewards.keys() & (actions or {}).keys():
             self._recorders[agent].act(actions[agent])  # type: ignore[index]
-        for turn in (
-            each for each in turns if each.agent in self._recorders and each.agent != self._game.opponent
-        ):
+        for turn in turns:
+            if turn.agent not in self._recorders or turn.agent == self._game.opponent:
+                continue
             if turn.agent in self._early_rewards:
                 reward, self._early_rewards[turn.agent] = turn.reward + self._early_rewards[turn.agent], 0.0
                 self._recorders[turn.agent].observe(turn.observation, reward, turn.terminated, turn.truncated)

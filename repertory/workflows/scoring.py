@@ -104,14 +104,7 @@ def check_spaces(observation_space: Any, action_space: Any, policy: SavedPolicy,
 
 
 def _check_game(game: Game, roster: Roster) -> None:
-    own: Any = roster.observation_spaces
-    wanted = {
-        agent: (
-            own[agent]["observation"] if agent in roster.masked else own[agent],
-            roster.action_spaces[agent],
-        )
-        for agent in roster.agents
-    }
+    wanted = {agent: (space, roster.action_spaces[agent]) for agent, space in roster.unmasked_spaces.items()}
     for agent in {**wanted, **game.spaces}:
         if wanted.get(agent) != game.spaces.get(agent):
             ours, theirs = (
@@ -125,7 +118,7 @@ def _check_game(game: Game, roster: Roster) -> None:
 def _make_envs(
     policy: SavedPolicy, make_env: EnvMaker, env_seeds: Sequence[int], has_env: bool, wrap: Wrap
 ) -> Envs:
-    """Environments that fit the policy. Its spaces convert for them, though they may be a dataset's."""
+    """Checked environments. Observations and actions are converted by the policy's spaces, not their own."""
     spec = dataclasses.replace(policy.env, make_env=make_env, masked=policy.takes_mask)
 
     def make(seed: int) -> Any:

@@ -53,9 +53,8 @@ class _Mp4:
         self._stream: Any = self._container.add_stream("libx264", rate=max(1, round(rate)))
 
     def add(self, frame: np.ndarray) -> None:
-        frame = np.pad(
-            frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge"
-        )  # H.264 needs even sides.
+        # H.264 needs even sides.
+        frame = np.pad(frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
         if not (codec := self._stream.codec_context).is_open:
             codec.height, codec.width = frame.shape[:2]
         self._container.mux(self._stream.encode(self._convert(frame, format="rgb24")))
