@@ -46,7 +46,7 @@ TRICKS = {
         UPDATES,
     ),
     "convolutions": Trick(
-        "runtime/convolutions.py",
+        "runtime/xla.py",
         "return transposing",
         "return function",
         train("dqn", "ALE/Pong-v5", 0, "--steps", 320, "--launcher", "inline", *ATARI_DQN.split()),

@@ -16,8 +16,7 @@ from repertory.core.spaces import MASK_KEY, choice_sizes, is_float_image, is_mas
 from repertory.envs import adapters, curriculum, masks, vector_envs, wrappers
 from repertory.envs.adapters import AdaptedEnv, func_env
 from repertory.envs.adapters.pettingzoo import Game
-from repertory.envs.maker import EnvMaker, make_copies, needs_num_envs, takes_seed
-from repertory.envs.names import registered_spec
+from repertory.envs.maker import EnvMaker, make_copies, needs_num_envs, registered_spec, takes_seed
 from repertory.envs.roster import GameSettings, Roster
 from repertory.envs.spec import EnvRules, EnvSpec
 from repertory.envs.trial import Trial

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from repertory.core.errors import UsageError
 from repertory.core.spaces import describe
 from repertory.data.datasets import convert, dataset_files
-from repertory.envs import inspect_env, names, wrappers
+from repertory.envs import inspect_env, maker, wrappers
 from repertory.envs.adapters import LibraryFactory
 from repertory.envs.maker import EnvMaker
 from repertory.envs.roster import GameSettings
@@ -53,7 +53,7 @@ def resolve(
     environment keeps in place of inferring them again.
     """
     factory = agent_lookup.find_agent(agent)
-    source, env_name = (None, None) if env is None else (names.find_env(env), origins.name_of(env))
+    source, env_name = (None, None) if env is None else (maker.find_env(env), origins.name_of(env))
     run, config = apply_settings(factory, source, layers)
     if arrays is not None:
         run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
@@ -136,7 +136,7 @@ def _inspect_eval_env(
     if run.eval_env == _NO_NAME:
         raise UsageError("The run's eval_env has no importable name. Give it again, or give none.")
     name = None if run.eval_env is None else origins.name_of(run.eval_env) or _NO_NAME
-    own = source if run.eval_env is None else names.find_env(run.eval_env)
+    own = source if run.eval_env is None else maker.find_env(run.eval_env)
     kwargs = run.eval_env_kwargs
     if kwargs is None:
         kwargs = run.env_kwargs if own == source else {}

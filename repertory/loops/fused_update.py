@@ -14,7 +14,7 @@ from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
 from repertory.core.sources import Queue
 from repertory.job.experiment import Experiment
-from repertory.runtime import convolutions
+from repertory.runtime import xla
 from repertory.runtime.devices import Devices
 from repertory.runtime.trees import without_weak_types
 from repertory.runtime.xla import BackgroundCompile
@@ -114,11 +114,7 @@ def bound(function: Callable[..., Any], experiment: Experiment, devices: Devices
     """`updates` or `validate` for this experiment, in the form that suits these devices."""
     function = functools.partial(function, experiment)
     may_convolve = any(leaf.ndim >= 3 for leaf in jax.tree.leaves(experiment.state_shapes))
-    return (
-        convolutions.channels_last(function)
-        if may_convolve and devices.used[0].platform == "cpu"
-        else function
-    )
+    return xla.channels_last(function) if may_convolve and devices.used[0].platform == "cpu" else function
 
 
 def jit(function: Callable[..., Any], experiment: Experiment, devices: Devices, **options: Any) -> Any:

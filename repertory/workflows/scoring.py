@@ -13,7 +13,7 @@ import numpy as np
 from repertory.core import spaces
 from repertory.core.errors import UsageError, suggest
 from repertory.core.spaces import describe
-from repertory.envs import evaluation, names, space_json
+from repertory.envs import evaluation, maker, space_json
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.batch import FIRST, PAUSED, EnvBatch, Envs
 from repertory.envs.episodes import InfoAverager, returns_by
@@ -44,7 +44,7 @@ def _find_env(description: RunDescription, out: Path) -> Any:
         how = "on an environment with no importable name" if description.has_env else "with no environment"
         raise UsageError(f"{out} was trained {how}. Give --env.")
     try:
-        return names.find_env(description.env)
+        return maker.find_env(description.env)
     except UsageError as error:
         raise UsageError(f"{error} Give --env to say where the environment is now.") from error
 
@@ -244,7 +244,7 @@ def score(
     }
     needed = [*([] if env else named_code.in_env(description)), *named_code.in_settings(from_folder)]
     folder_trust.admit(out, description, needed, trust)
-    source = names.find_env(env) if env else _find_env(description, out)
+    source = maker.find_env(env) if env else _find_env(description, out)
     policy = SavedPolicy(choose(out, best), sample, seed, agent)
     roster, make_env = policy.env.roster, adapt(env_maker(source, run))
     env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluation.MAX_ENVS))]

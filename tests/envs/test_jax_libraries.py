@@ -15,14 +15,14 @@ import pytest
 
 import repertory
 from repertory.cli import main
-from repertory.envs import names
+from repertory.envs import maker
 from repertory.envs.maker import EnvMaker
 
 needs_brax = pytest.mark.skipif(sys.version_info < (3, 11), reason="Brax and Playground need Python 3.11")
 
 
 def made(env, **kwargs):
-    return EnvMaker(names.find_env(env), kwargs)(0)
+    return EnvMaker(maker.find_env(env), kwargs)(0)
 
 
 def episode(env, action, seed=None):
@@ -85,13 +85,13 @@ def test_every_gymnax_id_gives_observations_that_fit():
 
 def test_ids_are_suggested_and_a_registered_one_wins(monkeypatch):
     with pytest.raises(ValueError, match="Did you mean 'gymnax/CartPole-v1'"):
-        names.find_env("gymnax/Cartpole")
+        maker.find_env("gymnax/Cartpole")
     spec = gymnasium.envs.registration.EnvSpec("gymnax/CartPole-v1", "envs:Delayed")
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
-    assert names.find_env(spec.id) is spec
+    assert maker.find_env(spec.id) is spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ValueError, match="needs Repertory's extra `jax-envs`, on Python 3"):
-        names.find_env("brax/ant")
+        maker.find_env("brax/ant")
 
 
 def brax_counter():

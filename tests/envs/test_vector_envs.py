@@ -22,7 +22,7 @@ from gymnasium.wrappers import vector
 import repertory
 from repertory import cli
 from repertory.core import Queue, Replay
-from repertory.envs import names
+from repertory.envs import maker
 from repertory.envs.batch import EnvBatch
 from repertory.envs.vector_batch import VectorBatch
 from repertory.loops.actor import Rollout
@@ -299,7 +299,7 @@ def test_envpool_is_seeded_knows_its_time_limit_and_names_a_mistyped_task():
 def test_an_id_that_the_user_has_registered_wins_over_envpool():
     gymnasium.register("envpool/Own-v0", envs.Constant)
     try:
-        assert names.find_env("envpool/Own-v0").entry_point is envs.Constant
+        assert maker.find_env("envpool/Own-v0").entry_point is envs.Constant
     finally:
         del gymnasium.registry["envpool/Own-v0"]
 
@@ -317,7 +317,7 @@ def test_atari_batches_show_what_single_games_show(game, monkeypatch):
     preprocessing = functools.partial(gymnasium.wrappers.AtariPreprocessing, noop_max=0)
     monkeypatch.setattr(gymnasium.wrappers, "AtariPreprocessing", preprocessing)
     kwargs = {"repeat_action_probability": 0.0, "max_num_frames_per_episode": 1200}
-    spec = harness.spec_of(names.find_env(f"ALE/{game}-v5"), **kwargs)
+    spec = harness.spec_of(maker.find_env(f"ALE/{game}-v5"), **kwargs)
     with (
         contextlib.closing(EnvBatch(spec, [0])) as single,
         contextlib.closing(VectorBatch(spec, [0])) as batch,

@@ -13,7 +13,7 @@ import pytest
 import repertory
 from repertory.core import Agent, Policy, Queue, Report, networks
 from repertory.core.networks import _NARROW, _narrow_product
-from repertory.runtime import convolutions, xla
+from repertory.runtime import xla
 from repertory.runtime.xla import BackgroundCompile
 
 
@@ -86,7 +86,7 @@ def test_convolutions_in_a_loop_are_laid_out_channels_last_with_the_same_results
             line.split("dim_numbers = ")[1].split(", window")[0] for line in lines if "dim_numbers" in line
         }
 
-    arguments, rewritten = normal(0, image, kernel), convolutions.channels_last(descend)
+    arguments, rewritten = normal(0, image, kernel), xla.channels_last(descend)
     assert_close(jax.jit(rewritten)(*arguments), jax.jit(descend)(*arguments))
     space = ", ".join(map(str, range(len(image) - 2)))
     assert layouts_in(rewritten) == {f"[b, {space}, f]x[{space}, i, o]->[b, {space}, f]"}

@@ -210,3 +210,9 @@ def standardise_names(columns: Columns) -> None:
         columns.notices.append(
             f"{head!r} is not read. If any episode is cut short, mark its end in 'timeouts'."
         )
+
+
+BY_ENV_CURE = (
+    "Put each environment's steps one after another, as `array.swapaxes(0, 1).reshape(-1, *array.shape[2:])` "
+    "does, and set 'timeouts' at the last step of each."
+)

@@ -11,8 +11,7 @@ from gymnasium import spaces
 from repertory.core.chunk import Chunk
 from repertory.core.errors import UsageError
 from repertory.core.spaces import MASK_KEY, Path, choice_sizes, describe, leaves, nest
-from repertory.data.datasets.buffers import BY_ENV_CURE
-from repertory.data.datasets.columns import FIELDS, Column, Columns, column_name, require_memory
+from repertory.data.datasets.columns import BY_ENV_CURE, FIELDS, Column, Columns, column_name, require_memory
 from repertory.envs import masks
 from repertory.envs.observations import Observations
 from repertory.envs.space_json import from_json

@@ -18,7 +18,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.core.errors import UsageError, one_line
 from repertory.data.replay.service import Unavailable
-from repertory.envs import names
+from repertory.envs import maker
 from repertory.envs.wrappers import short_name
 from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment
@@ -58,7 +58,7 @@ def _servers_env(name: Any) -> Registration:
     if not (isinstance(name, str) and named_code.is_plain_id(name)):
         raise UsageError("The run has a custom environment. Give it here too, with --env file.py:factory.")
     try:
-        return names.registered_spec(name)
+        return maker.registered_spec(name)
     except UsageError as error:
         raise UsageError(f"{error} If the run's environment is your own, give it with --env.") from error
 
@@ -233,7 +233,7 @@ def join(
     """Returns when the run has ended. `own` are the settings that this host chooses for itself."""
     fields.split_address(address)
     tunnel = forwarding.Tunnel(address, tls.load_key(key))
-    for name, find in ((agent, agent_lookup.find_agent), (env, names.find_env)):
+    for name, find in ((agent, agent_lookup.find_agent), (env, maker.find_env)):
         if name is not None:  # A mistyped name is reported at once, and not only when the server appears.
             find(name)
     own.setdefault("actors", machine.usable_cores())

@@ -17,10 +17,9 @@ from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.sources import RUNNING_RETURN, next_running_return
 from repertory.core.spaces import choice_sizes
-from repertory.envs import episodes, jax_batch, masks
+from repertory.envs import episodes, jax_env, masks
 from repertory.envs.episodes import InfoMeans
-from repertory.envs.jax_batch import Copies
-from repertory.envs.jax_env import JaxEnv
+from repertory.envs.jax_env import Copies, JaxEnv
 from repertory.envs.observations import Observations
 from repertory.job.experiment import Experiment
 from repertory.runtime import devices
@@ -168,7 +167,7 @@ class DeviceActor:
         carry = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
         running_return = None if self._return_discount is None else jnp.zeros(count, jnp.float32)
         return ActorState(
-            jax_batch.reset(self._env, count, key), jnp.ones(count, bool), carry, running_return
+            jax_env.reset_copies(self._env, count, key), jnp.ones(count, bool), carry, running_return
         )
 
     def blank_overlap(self, actor_state: ActorState) -> Row:
@@ -189,10 +188,10 @@ class DeviceActor:
         )
         actions = self._actions.decode(acted.action)
         if self._experiment.plan.whole_episodes and not context.greedy:
-            stepped = jax_batch.step(self._env, actor_state.envs, actions, keys[1], cap)
+            stepped = jax_env.step_copies(self._env, actor_state.envs, actions, keys[1], cap)
             envs = where_rows(was_over, actor_state.envs, stepped)
         else:
-            envs = jax_batch.step_or_reset(
+            envs = jax_env.step_or_reset(
                 self._env, actor_state.envs, actions, keys[1:], cap, self._seeds.anywhere
             )
         reward, terminal = jnp.where(was_over, 0, envs.latest.reward), envs.latest.terminated & ~was_over

@@ -18,8 +18,7 @@ from repertory.job.experiment import Experiment
 from repertory.loops import metrics
 from repertory.loops.compiled.device_actor import SeedAxis
 from repertory.loops.compiled.evaluation import Evaluation
-from repertory.loops.compiled.loop_state import HostInputs, Limits
-from repertory.loops.compiled.program import Program
+from repertory.loops.compiled.program import HostInputs, Limits, Program
 from repertory.loops.compiled.seed_learner import OnHost, Seed, SeedLearner
 from repertory.loops.progress import StepCount
 from repertory.runtime import trees, xla

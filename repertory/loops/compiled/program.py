@@ -1,4 +1,4 @@
-"""The compiled program. One call gathers experience and learns from it, until a limit that the host sets.
+"""The compiled program and its state. A call gathers experience and learns, up to a limit from the host.
 
 What a seed does next depends only on its own LoopState. So its results do not depend on where the host has
 cut the run into calls, or on a resume between two of them.
@@ -22,17 +22,78 @@ from repertory.data.replay.service import importance_weights
 from repertory.envs.jax_env import JaxEnv
 from repertory.job.experiment import Experiment
 from repertory.loops import fused_update
-from repertory.loops.compiled.device_actor import DeviceActor, Gathered, SeedAxis
-from repertory.loops.compiled.loop_state import (
-    CallTotals,
-    Experience,
-    HostInputs,
-    Limits,
-    LoopState,
-    Results,
-)
+from repertory.loops.compiled.device_actor import ActorState, DeviceActor, Episodes, Gathered, Row, SeedAxis
 from repertory.loops.progress import Progress, StepCount
 from repertory.runtime import devices, trees
+
+
+class Experience(NamedTuple):
+    """The environments and the random streams. With these in a checkpoint, a resume is exact."""
+
+    actor_state: ActorState
+    overlap: Row
+    acting_key: Array
+    learning_key: Array
+
+
+class LoopState(NamedTuple):
+    """All that one seed keeps on the device.
+
+    Attributes:
+        ring: replay, or None for an agent that learns in rounds.
+    """
+
+    agent: Tree
+    experience: Experience
+    ring: Ring | None
+    progress: Progress
+
+    def with_items(self, items: Chunk | None) -> "LoopState":
+        """The same state with other items in its ring, if it has one."""
+        return self._replace(ring=self.ring and self.ring._replace(items=items))  # type: ignore[arg-type]
+
+
+class HostInputs(NamedTuple):
+    """What the host tells one seed for a call. The seed gathers nothing more once it is at `pause_at`.
+
+    `env_params` has those of the environment's params that a curriculum has set.
+    """
+
+    is_running: Array
+    pause_at: StepCount
+    evaluations: Array
+    score: Array
+    env_params: dict[str, Array]
+
+
+class Limits(NamedTuple):
+    """How often one call may gather items, and how often it may run a pack of updates."""
+
+    gathers: Array
+    packs: Array
+
+
+class CallTotals(NamedTuple):
+    """What one seed did in a call. It stops at its first fault, and at the first metric that is not finite.
+
+    Attributes:
+        packs: how often it ran a pack of updates.
+        metrics: the sums, over those, of the updates' mean metrics.
+        faults: as in `Gathered`.
+    """
+
+    packs: Array
+    episodes: Episodes
+    metrics: dict[str, Array]
+    faults: dict[str, Array]
+
+
+class Results(NamedTuple):
+    """What a call gives the host, for each seed. `is_waiting` says that it has nothing left to do."""
+
+    totals: CallTotals
+    steps: StepCount
+    is_waiting: Array
 
 
 class _Loop(NamedTuple):

@@ -14,7 +14,7 @@ from repertory.core.errors import UsageError
 from repertory.data.replay.on_device import DeviceReplay, Ring
 from repertory.job.experiment import Experiment
 from repertory.loops import fused_update, learner
-from repertory.loops.compiled.loop_state import LoopState, Results
+from repertory.loops.compiled.program import LoopState, Results
 from repertory.loops.metrics import RunMetrics
 from repertory.loops.progress import Counters, Progress
 from repertory.runtime import seeds
