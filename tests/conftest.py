@@ -37,51 +37,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="Reverb and Launchpad need Python 3.10 on Linux x86-64"))
 
 
-_LAUNCHPAD = pytest.param("launchpad", marks=pytest.mark.reverb)
-_PROCESSES = "processes"
-_INFERENCE = "inference"
-
-
-@pytest.fixture(params=["inline", _LAUNCHPAD, _PROCESSES])
-def launcher(request):
-    return request.param
-
-
-@pytest.fixture(
-    params=[
-        "inline",
-        _LAUNCHPAD,
-        _PROCESSES,
-        pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.slow]),
-    ]
-)
-def any_launcher(request):
-    return request.param
-
-
-def _settings(name):
-    return {"launcher": "processes", "inference": "learner"} if name == "inference" else {"launcher": name}
-
-
-@pytest.fixture(params=[_LAUNCHPAD, _PROCESSES, _INFERENCE])
-def apart(request):
-    """The settings for each way to run nodes as child processes of the launcher."""
-    return _settings(request.param)
-
-
-@pytest.fixture(params=["inline", _LAUNCHPAD, _PROCESSES, _INFERENCE])
-def where(request):
-    """The same as `apart`, and inline too."""
-    return _settings(request.param)
-
-
-@pytest.fixture(
-    params=[
-        "memory",
-        "socket",
-        pytest.param("reverb", marks=pytest.mark.reverb),
-    ]
-)
+@pytest.fixture(params=["memory", "socket", pytest.param("reverb", marks=pytest.mark.reverb)])
 def service(request, tmp_path):
     """Starts a replay service for a Table, and gives a function that connects one more client to it."""
     from harness import Services

@@ -60,11 +60,6 @@ def flags(settings):
     return [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)]
 
 
-def replay_apart(settings):
-    """The flag that gives replay a process of its own, if the launcher has one."""
-    return ["--replay-process"] if settings["launcher"] == "launchpad" else []
-
-
 class Services:
     def __init__(self, kind, folder):
         self._kind, self._folder, self._stack = kind, folder, contextlib.ExitStack()
