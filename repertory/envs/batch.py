@@ -13,7 +13,7 @@ import numpy as np
 
 from repertory.core.chunk import Tree
 from repertory.envs import goals, wrappers
-from repertory.envs.episodes import ALONE, EpisodeTracker, as_reward, numbers_in
+from repertory.envs.episodes import EpisodeTracker, as_reward
 from repertory.envs.maker import make_copies
 from repertory.envs.spec import EnvSpec
 from repertory.runtime.nodes import note_progress
@@ -154,7 +154,7 @@ class EnvBatch(Envs):
             lengths[i] += 1
             if terminated or truncated or lengths[i] == cap:
                 step_type[i], discount[i], over[i] = LAST, not terminated, True
-                self.episodes.end(i, {ALONE: numbers_in(info)})
+                self.episodes.end(i, info)
                 if not self.episodes.left[i]:
                     self._playing = [each for each in self._playing if each != i]
 

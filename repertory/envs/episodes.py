@@ -49,7 +49,7 @@ def _means(infos: Collection[dict[str, float]]) -> dict[str, float]:
 
 
 class Finished(NamedTuple):
-    """An episode that has ended. `episode_return` and `info` are means over the agents in `returns`."""
+    """An episode that has ended. In a game, `episode_return` and `info` are means over those in `returns`."""
 
     episode_return: float
     length: int
@@ -80,13 +80,19 @@ class EpisodeTracker:
 
     def begin(self, which: Any) -> None:
         """Starts an episode in one copy, or in those that an array of flags selects."""
-        self.returns[:, which], self.lengths[which] = 0, 0
+        self.returns.T[which], self.lengths[which] = 0, 0
 
-    def end(self, copy: int, last_numbers: Mapping[str, dict[str, float]]) -> None:
-        """Ends a copy's episode. `last_numbers` has the last `info` of each agent whose return counts."""
+    def end(self, copy: int, info: Any) -> None:
+        """Ends the episode of a copy that has one agent, given its last `info`."""
+        self._add(copy, self.returns.item(0, copy), numbers_in(info), {})
+
+    def end_game(self, copy: int, last_numbers: Mapping[str, dict[str, float]]) -> None:
+        """Does the same for a game. `last_numbers` has the last `info` of each agent whose return counts."""
         returns = {agent: self.returns.item(self.seats[agent], copy) for agent in last_numbers}
-        mean = math.fsum(returns.values()) / max(1, len(returns))
-        self._finished.append(Finished(mean, self.lengths.item(copy), _means(last_numbers.values()), returns))
+        self._add(copy, statistics.fmean(returns.values() or [0]), _means(last_numbers.values()), returns)
+
+    def _add(self, copy: int, mean: float, numbers: dict[str, float], returns: Mapping[str, float]) -> None:
+        self._finished.append(Finished(mean, self.lengths.item(copy), numbers, returns))
         self.left[copy] -= 1
 
     def take(self) -> list[Finished]:
@@ -137,9 +143,9 @@ class InfoAverager:
     """
 
     def __init__(self) -> None:
-        self._has_success_flag = False
+        self.has_success_flag = False
 
     def __call__(self, infos: Collection[dict[str, float]]) -> InfoMeans:
         flags = [flag for info in infos if (flag := success_flag(info)) is not None]
-        self._has_success_flag |= bool(flags)
-        return InfoMeans(sum(flags) / len(infos) if self._has_success_flag else None, _means(infos))
+        self.has_success_flag |= bool(flags)
+        return InfoMeans(sum(flags) / len(infos) if self.has_success_flag else None, _means(infos))

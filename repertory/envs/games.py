@@ -175,7 +175,7 @@ class Games(Envs):
     def _next_episode(self, i: int, match: _Match) -> None:
         if match.is_playing:
             match.last_numbers.pop(match.game.opponent, None)  # type: ignore[arg-type]
-            self.episodes.end(i, match.last_numbers)
+            self.episodes.end_game(i, match.last_numbers)
         match.clear()
         if self.episodes.left[i]:
             seed, match.seed, match.game.opponent = match.seed, None, self.choose_opponent()

@@ -8,7 +8,6 @@ from gymnasium.vector import AutoresetMode
 
 from repertory.envs import goals, masks, vector_envs
 from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Envs
-from repertory.envs.episodes import ALONE, numbers_in
 from repertory.envs.observations import BadObservation, Observations
 from repertory.envs.spec import EnvSpec
 from repertory.runtime.nodes import Activity, doing
@@ -34,6 +33,7 @@ class VectorBatch(Envs):
         self._seed: int | None = seeds[0]
         self.in_lock_step = self._mode == AutoresetMode.NEXT_STEP
         self._ended = np.zeros(len(seeds), bool)
+        self._all = np.arange(self.count)
         self._held_back: list[np.ndarray] = []
         self._before_pause: np.ndarray | None = None
 
@@ -41,7 +41,7 @@ class VectorBatch(Envs):
         assert episodes is None
         seed, self._seed, self._before_pause = self._seed, None, None
         self._write(self.row.fields, *self._batch.reset(seed=seed))
-        self._ended[:], self._moved = True, np.arange(self.count)
+        self._ended[:], self._moved = True, self._all
         self._start_ended()
 
     def turns(self) -> Iterator[np.ndarray]:
@@ -58,7 +58,7 @@ class VectorBatch(Envs):
         observations, rewards, *flags, info = self._batch.step(self.actions.decode(actions))
         rewards = self._one_each("reward", rewards, float)
         terminated, truncated = (self._one_each("flag", each, bool) for each in flags)
-        row, stepped, self._moved = self.row, ~self._ended, np.arange(self.count)
+        row, stepped, self._moved = self.row, ~self._ended, self._all
         ended, terminated = (terminated | truncated) & stepped, terminated & stepped
         self._write(row.fields, observations, info, terminated & (self._mode != AutoresetMode.SAME_STEP))
         step_type, reward, discount = map(np.asarray, row[:3])
@@ -74,7 +74,7 @@ class VectorBatch(Envs):
             vector_envs.check_not_reset(self._mode, info)
             self._ended, step_type[ended], which = ended, LAST, np.flatnonzero(ended).tolist()
             for i in which:
-                self.episodes.end(i, {ALONE: numbers_in(info and self._info_of_step(info, i, True))})
+                self.episodes.end(i, info and self._info_of_step(info, i, True))
             if self._mode == AutoresetMode.SAME_STEP:
                 self._held_back = [field[ended] for field in row.fields]
                 for i in which:

@@ -130,9 +130,12 @@ class RunMetrics:
             self.add_time(part, seconds / max(1, clocks))
         self.episodes += len(event["episodes"])
         for episode_return, length, info, by_group in event["episodes"]:
-            self.record({"episode_return": episode_return, "episode_length": length})
-            self.record({f"episode_return/{group}": each for group, each in by_group.items()})
-            self.record_info_means(self._average_infos([info]))
+            self._values["episode_return"].append(episode_return)
+            self._values["episode_length"].append(length)
+            for group, each in by_group.items():
+                self._values[f"episode_return/{group}"].append(each)
+            if info or self._average_infos.has_success_flag:
+                self.record_info_means(self._average_infos([info]))
 
     def record_info_means(self, means: episodes.InfoMeans) -> None:
         self.record(means.as_metrics("episode_success", "info/"))
