@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import repertory
 from repertory import cli
 from repertory.core.errors import UsageError
+from repertory.store import checkpoint
 from repertory.workflows.report import writing
 
 AGENT, ENV = f"{harness.SUPPORT / 'agents.py'}:drifter", f"{harness.SUPPORT / 'envs.py'}:Aim"
@@ -119,6 +120,14 @@ def test_any_damaged_or_missing_file_gives_an_error_or_a_recovery(
 )
 def test_so_does_each_file_in_two_ways(original, tmp_path, name, how):
     check_damage(original, tmp_path, name, how, 0.6)
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name.startswith("checkpoints/")])
+def test_one_changed_bit_in_any_file_of_a_checkpoint_is_noticed(run, name):
+    checkpoint.verify(run / "checkpoints/000002")
+    damage(run / name, "flip", 0.99)
+    with pytest.raises(checkpoint.Damaged, match="does not match its checksum"):
+        checkpoint.verify(run / "checkpoints/000002")
 
 
 @pytest.mark.parametrize("name", POLICY_FILES[:3])
