@@ -55,6 +55,7 @@ class Job:
         skips_warmup: whether the policy acts from the start as it would after any random warm-up.
         has_trust_region: whether the learner keeps the policy near the one that it started from. With None,
             `with_agent` decides.
+        agent_is_random: whether the factory draws from the global generators, and so depends on the seed.
     """
 
     agent_name: str | None
@@ -69,6 +70,7 @@ class Job:
     has_curriculum: bool = False
     skips_warmup: bool = False
     has_trust_region: bool | None = None
+    agent_is_random: bool = False
 
     @property
     def title(self) -> str:
@@ -118,15 +120,18 @@ class Job:
         Any random numbers that the factory draws are the same in every node. An agent that starts from
         another run gets a trust region, unless it is offline: then its dataset says what it should learn.
         """
-        with seeds.global_generators(self.run.seed, "agent"):
+        with seeds.global_generators(self.run.seed, "agent") as has_drawn:
             agent, _, env = building.build(
                 self.factory, self.config, self.env, self.has_dataset, bool(self.run.add_normaliser)
             )
+            agent_is_random = has_drawn()
         has_trust_region = self.has_trust_region
         if has_trust_region is None:
             is_offline = isinstance(main_source(agent)[1], Dataset)
             has_trust_region = self.run.init_from is not None and not is_offline
-        job = dataclasses.replace(self, env=env, has_trust_region=has_trust_region)
+        job = dataclasses.replace(
+            self, env=env, has_trust_region=has_trust_region, agent_is_random=agent_is_random
+        )
         if has_trust_region:
             actions = env.roster.actions.values() if env.roster else [env.actions]
             is_discrete = not any(isinstance(each.seen, Box | MixedActions) for each in actions)

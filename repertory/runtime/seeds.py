@@ -3,7 +3,7 @@
 import contextlib
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -23,19 +23,28 @@ def seed_global_generators(seed: int, *names: int | str) -> None:
     np.random.seed(derive(seed, *names, "numpy"))
 
 
+def _states() -> tuple[object, ...]:
+    _, words, *place = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), *place
+
+
 @contextlib.contextmanager
-def global_generators(seed: int, *names: int | str) -> Iterator[None]:
-    """Seeds the global generators for a `with` block, and then puts the caller's own states back."""
+def global_generators(seed: int, *names: int | str) -> Iterator[Callable[[], bool]]:
+    """Seeds the global generators for a `with` block, and then puts the caller's own states back.
+
+    It gives a function that says whether the block has drawn from either so far.
+    """
     python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
     seed_global_generators(seed, *names)
+    seeded = _states()
     try:
-        yield
+        yield lambda: _states() != seeded
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
 
-def importing() -> contextlib.AbstractContextManager[None]:
+def importing() -> contextlib.AbstractContextManager[object]:
     """Gives a module that draws random numbers as it is imported the same ones in every process."""
     return global_generators(0, "import")
 

@@ -26,6 +26,11 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and -math.inf < value < math.inf
 
 
+def value_in(row: Mapping[str, Any], name: str) -> Any:
+    """A row's metric, or None. Episodes that gave no success flag have failed, so their rate is 0."""
+    return row.get(name, 0.0 if SUCCESS_BESIDE.get(name) in row else None)
+
+
 def has_counts(row: Mapping[str, Any]) -> bool:
     """Whether a row has the three numbers that every row is written with. Any other row is passed over."""
     return is_number(row.get("env_steps")) and is_number(row.get("updates")) and is_number(row.get("seconds"))

@@ -3,8 +3,6 @@
 import dataclasses
 import itertools
 import math
-import pickle
-import random
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -19,7 +17,6 @@ from repertory.data.datasets import dataset_files
 from repertory.data.datasets.columns import FIELDS
 from repertory.envs.adapters import LibraryFactory
 from repertory.envs.maker import takes_seed
-from repertory.job import agent_lookup
 from repertory.job.job import Job
 from repertory.job.resolve import OWN_DATASET
 from repertory.launch.registry import LAUNCHERS
@@ -212,13 +209,8 @@ def why_seeds_differ(job: Job) -> str | None:
         return "each has a profile of its own"
     if callable(make_env.source) and takes_seed(make_env.source) and "seed" not in make_env.kwargs:
         return "the environment's factory takes a seed"
-
-    def generators() -> Any:
-        return random.getstate(), pickle.dumps(np.random.get_state())
-
-    with seeds.global_generators(job.run.seed):
-        before = generators()
-        agent_lookup.build_agent(job.factory, job.task, config=job.config)
+    with seeds.global_generators(job.run.seed) as has_drawn:
         if callable(make_env.source) and not isinstance(make_env.source, LibraryFactory):
             make_env.source(**make_env.kwargs)
-        return None if generators() == before else "a factory draws from Python's or NumPy's random numbers"
+        is_random = job.agent_is_random or has_drawn()
+    return "a factory draws from Python's or NumPy's random numbers" if is_random else None

@@ -21,7 +21,7 @@ from repertory.job import agent_lookup
 from repertory.runtime import file_io, files, seeds, user_code
 from repertory.runtime.user_code import as_usage_error
 from repertory.settings import fields
-from repertory.store import run_description
+from repertory.store import metrics_file, run_description
 from repertory.workflows.sweeps import batches
 
 _NUMBER = r"\s*([-+]?[\d.]+(?:e[-+]?\d+)?)\s*"
@@ -184,8 +184,7 @@ class Study:
             )
 
     def score_in(self, row: Mapping[str, Any]) -> Any:
-        """The metric, or None. Some environments flag only a success, so an evaluation with no flag has 0."""
-        return row.get(self.metric, 0.0 if self.metric == "eval_success" and "eval_return" in row else None)
+        return metrics_file.value_in(row, self.metric)
 
     def should_prune(self, trial: Trial, row: Mapping[str, Any], evaluation: int, progress: float) -> bool:
         if evaluation not in self._study.trials[trial.number].intermediate_values:
