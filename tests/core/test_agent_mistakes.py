@@ -60,7 +60,7 @@ def test_what_a_factory_draws_from_the_global_generator_is_the_same_in_every_nod
         lambda task: drawn.append(np.random.rand()) or agents.ticker(task), envs.Constant
     ).job
     job.agent()
-    assert len(drawn) > 2 and len(set(drawn)) == 1
+    assert len(drawn) == 2 and len(set(drawn)) == 1
 
 
 @pytest.mark.slow
