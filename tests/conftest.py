@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -18,6 +19,9 @@ os.environ["XDG_CONFIG_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache/c
 os.environ.update(process_setup.compile_cache_environment())
 # Compiling is most of a test's time, and two tests run at once.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1 --xla_cpu_multi_thread_eigen=false"
+# As in a node's process. Tracing makes many long-lived objects, and most tests train in this one.
+gc.set_threshold(20_000)
+process_setup.keep_freed_memory()
 
 HAS_REVERB = all(importlib.util.find_spec(name) for name in ("reverb", "launchpad"))
 
