@@ -25,20 +25,20 @@ docs: setup
 
 # Runs the tests that the marker expression $(1) selects: most on the current Python, and Reverb's on 3.10.
 define run_tests
-	sh scripts/isolated .venv-current/bin/python $(PYTEST) $(2) -m "($(1)) and not reverb"
-	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) $(2) -m "($(1)) and (reverb or oldest)"
+	sh scripts/isolated .venv-current/bin/python $(PYTEST) $(TWO_AT_ONCE) -m "($(1)) and not reverb"
+	$(REVERB) sh scripts/isolated .venv/bin/python $(PYTEST) $(TWO_AT_ONCE) -m "($(1)) and (reverb or oldest)"
 endef
 
 test: setup .venv-current/.ready
-	$(call run_tests,not slow,$(TWO_AT_ONCE))
+	$(call run_tests,not slow)
 
 # The slow tests that CI runs too.
 test-ci: setup .venv-current/.ready
-	$(call run_tests,ci,$(TWO_AT_ONCE))
+	$(call run_tests,ci)
 
 test-all: lint docs .venv-current/.ready
-	$(call run_tests,not timing and not installs,$(TWO_AT_ONCE))
-	$(call run_tests,timing)
+	$(call run_tests,(not timing or reverb) and not installs)
+	sh scripts/isolated .venv-current/bin/python $(PYTEST) -m "timing and not reverb"
 	$(REVERB) .venv/bin/python $(PYTEST) $(TWO_AT_ONCE) -m installs
 
 # Two sets, since one resolution for all Pythons would hold every one of them to 3.10's JAX.
