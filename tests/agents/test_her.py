@@ -259,6 +259,7 @@ def test_the_other_agents_that_learn_single_steps_take_it(agent):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest  # Only that environment has the package.
 def test_it_trains_on_highway_envs_parking(tmp_path, capsys):
     pytest.importorskip("highway_env")
     options = {"steps": 700, "launcher": "inline", "eval_episodes": 0, "envs_per_actor": 2, **harness.SMALL}

@@ -1,7 +1,6 @@
 """Settings, and everything that is refused before a run starts."""
 
 import dataclasses
-import importlib.util
 import re
 
 import envs
@@ -17,6 +16,7 @@ import repertory
 from repertory import cli
 from repertory.agents import dqn, sac
 from repertory.job import agent_lookup
+from repertory.launch.registry import LAUNCHERS
 from repertory.runtime import console
 from repertory.settings import settings_file
 from repertory.settings.run_settings import RunSettings
@@ -227,7 +227,7 @@ def test_a_surprising_setting_is_pointed_out(flags, notice):
     assert len(notices) == 1 and re.search(notice, notices[0])
 
 
-@pytest.mark.skipif(importlib.util.find_spec("launchpad") is not None, reason="Launchpad is installed")
+@pytest.mark.skipif(LAUNCHERS["launchpad"].is_installed(), reason="Launchpad is installed")
 def test_without_launchpad_the_default_says_so_and_asking_for_it_says_how_to_get_it():
     notices = []
     assert resolve(notices=notices).run.launcher == "inline" and "Running inline" in notices[0]
