@@ -10,8 +10,6 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from repertory.core.errors import UsageError
 from repertory.runtime.console import python_running
 
@@ -53,6 +51,8 @@ def usable_cores() -> int:
 
 def memory_bytes() -> int:
     """The memory that this process and its children can have: the machine's, or its job's or container's."""
+    import psutil  # `--help` imports this module, and does without it.
+
     limits = [*_read_cgroup("memory", "memory.max"), *_read_cgroup("memory", "memory.limit_in_bytes")]
     return min([psutil.virtual_memory().total, *(limit for each in limits for limit in each)])
 
@@ -65,6 +65,8 @@ def describe_bytes(size: float, what: str) -> str:
 
 def require_memory(size: float, what: str, share: float = 1.0, free: bool = False, cure: str = "") -> None:
     """Refuses a size above `share` of the memory. With `free`, it also refuses more than is free now."""
+    import psutil
+
     if size > share * memory_bytes():
         raise UsageError(f"{describe_bytes(size, what)} {cure}".strip())
     if free and size > (available := psutil.virtual_memory().available):

@@ -12,8 +12,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
-
 from repertory import version
 from repertory.core.errors import UsageError, one_line, suggest
 
@@ -72,6 +70,8 @@ def _import_file(path: Path) -> ModuleType:
     except BaseException:
         del sys.modules[name]
         raise
+    import cloudpickle  # `--help` imports this module, and does without it.
+
     cloudpickle.register_pickle_by_value(module)
     return module
 
