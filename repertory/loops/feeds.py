@@ -126,13 +126,12 @@ class StreamFeed(Feed):
         self._replay = source if isinstance(source, Replay) else None
         self._ratio = self._replay and self._replay.ratio
         self._progress = Progress.at_start(self._plan, run_metrics.env_steps, restored)
-        self._steps_counted = run_metrics.env_steps
         self._last_item, self._polls = (-1, 0.0), 0
 
     def take(self, status: Status, done: int) -> Fetch | None:
         steps = self._run_metrics.env_steps
-        if new_steps := steps - self._steps_counted:
-            self._progress, self._steps_counted = self._progress.after_steps(new_steps), steps
+        if new_steps := steps - int(self._progress.steps.as_float()):
+            self._progress = self._progress.after_steps(new_steps)
         if self._replay and self._plan.has_extra_rows and not self._ratio and steps < self._replay.warmup:
             return None  # The table counts rows toward its warm-up, and there are more of those than steps.
         while self._table.can_sample(status, self._plan.batch) and not (

@@ -13,7 +13,6 @@ from repertory.core.errors import UsageError
 from repertory.core.spaces import MASK_KEY, Path, choice_sizes, describe, leaves, nest
 from repertory.data.datasets.columns import BY_ENV_CURE, FIELDS, Column, Columns, column_name, require_memory
 from repertory.envs import masks
-from repertory.envs.observations import Observations
 from repertory.envs.space_json import from_json
 from repertory.envs.spec import EnvSpec
 
@@ -153,7 +152,7 @@ def _check_allowed(env: EnvSpec, obs: list[np.ndarray], encoded: np.ndarray) -> 
 
 def _observations(columns: Columns, env: EnvSpec, prefix: str, count: int) -> list[np.ndarray]:
     """One array for each leaf of the observation space, in the form that agents receive."""
-    arrays, seen = [], Observations(env.observation_space).seen
+    arrays, seen = [], env.observations.seen
     for (path, declared), (_, leaf) in zip(leaves(env.observation_space), leaves(seen), strict=True):
         name = prefix + observation_column(path, env.masked)
         if name.endswith("action_masks") and name not in columns.fields:
@@ -242,9 +241,7 @@ def to_chunk(columns: Columns, env: EnvSpec, needs: Collection[str]) -> Chunk:
     if not is_step.any():
         raise UsageError("The dataset has no step with a known next observation. Add 'next_observations'.")
     return Chunk(
-        obs=Observations(env.observation_space).nest(
-            [to_rows(*pair) for pair in zip(obs, following, strict=True)]
-        ),
+        obs=env.observations.nest([to_rows(*pair) for pair in zip(obs, following, strict=True)]),
         first=first,
         action=to_rows(encoded)[:-1],
         reward=to_rows(rewards.astype(np.float32))[:-1] * is_step,

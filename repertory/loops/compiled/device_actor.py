@@ -163,8 +163,7 @@ class DeviceActor:
 
     def start(self, count: int, key: Array) -> ActorState:
         """The memory is blank, since the policy resets it at an episode's first observation."""
-        shapes = self._experiment.carry_shapes
-        carry = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), shapes)
+        carry = policy_step.blank_carry(self._experiment.carry_shapes, count)
         running_return = None if self._return_discount is None else jnp.zeros(count, jnp.float32)
         return ActorState(
             jax_env.reset_copies(self._env, count, key), jnp.ones(count, bool), carry, running_return
