@@ -14,7 +14,7 @@ import optax
 from gymnasium import spaces
 
 from repertory.core import config as common
-from repertory.core import networks, optimisers
+from repertory.core import networks, optimisers, q_learning
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
@@ -91,13 +91,15 @@ def make_agent(
         optimiser: replaces the one that the config describes. The priors are never trained.
     """
     task.require_actions(spaces.Discrete)
+    if network and config.members > 1:
+        Network(network, task.observation).require_random_weights("An ensemble's members must start apart.")
 
     def default(obs: Tree) -> Array:
         return networks.head(networks.body(config, task.observation_space, obs), int(task.action_space.n))
 
     def q_network(obs: Tree, training: bool) -> Array:
         member = with_mode(network or default, training)
-        return networks.forbid(task, obs, _ensemble(member, config.members, obs))
+        return q_learning.action_values(task, obs, _ensemble(member, config.members, obs), copies=True)
 
     trainer = Trainer(
         nets={

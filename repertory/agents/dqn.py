@@ -55,11 +55,16 @@ class Config(q_learning.EpsilonConfig, common.ReplayConfig, common.OptimiserConf
     max_grad_norm: common.MaxGradNorm = 10.0
 
 
+def _mean(q: Array) -> Array:
+    """[N, actions] values, from those or from [N, K, actions] ones such as quantiles."""
+    return jnp.mean(q, axis=1) if q.ndim == 3 else q
+
+
 def q_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """huber(r + discount * Q_target(s', a*) - Q(s, a)), where a* is greedy in Q, or in Q_target."""
     step = n_step(batch, config.discount)
-    q_tm1, q_t = net.q(step.obs), target.q(step.next_obs)
-    selector = jax.lax.stop_gradient(net.q(step.next_obs)) if config.double else q_t
+    q_tm1, q_t = _mean(net.q(step.obs)), _mean(target.q(step.next_obs))
+    selector = jax.lax.stop_gradient(_mean(net.q(step.next_obs))) if config.double else q_t
     chex.assert_equal_shape([q_tm1, q_t, selector])
     error = jax.vmap(rlax.double_q_learning)(q_tm1, step.action, step.reward, step.discount, q_t, selector)
     loss = rlax.l2_loss(error) if config.huber is None else optax.huber_loss(error, delta=config.huber)
@@ -69,8 +74,8 @@ def q_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> t
 def quantile_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """Quantile regression of Z(s, a) on r + discount * Z_target(s', a*)."""
     step = n_step(batch, config.discount)
-    z_tm1, z_t = net.q(step.obs, quantiles=True), target.q(step.next_obs, quantiles=True)
-    a_t = jnp.argmax(net.q(step.next_obs) if config.double else jnp.mean(z_t, axis=1), axis=1)
+    z_tm1, z_t = net.q(step.obs), target.q(step.next_obs)
+    a_t = jnp.argmax(_mean(net.q(step.next_obs) if config.double else z_t), axis=1)
     rows, levels = jnp.arange(len(a_t)), (jnp.arange(z_t.shape[1]) + 0.5) / z_t.shape[1]
     z_tm1, y = z_tm1[rows, :, step.action], step.reward[:, None] + step.discount[:, None] * z_t[rows, :, a_t]
     regression = jax.vmap(rlax.quantile_regression_loss, in_axes=(0, None, 0, None))
@@ -92,22 +97,24 @@ def make_agent(
     Args:
         task: the environment's spaces.
         config: the settings.
-        loss: replaces `q_loss` or `quantile_loss`. It may call `net.q` and `target.q`.
-        network: a haiku function from N observations to [N, actions] values, or to
-            [N, quantiles, actions].
+        loss: replaces `q_loss` or `quantile_loss`. It may call `net.q` and `target.q`, which give the
+            network's output in the network's own shape.
+        network: a haiku function from N observations to [N, actions] values, or to [N, K, actions], as the
+            default one gives with `quantiles`. The policy then acts on the mean over K.
         optimiser: replaces the one that the config describes.
     """
     task.require_actions(spaces.Discrete)
 
     def default(obs: Tree) -> Array:
         x = networks.body(config, task.observation_space, obs)
-        return q_learning.q_head(x, int(task.action_space.n), config.dueling, config.quantiles or 1)
+        q = q_learning.q_head(x, int(task.action_space.n), config.dueling, config.quantiles or 1)
+        return q if config.quantiles else q[:, 0]
 
-    def q_network(obs: Tree, training: bool, quantiles: bool = False) -> Array:
-        q = networks.forbid(task, obs, nets.with_mode(network or default, training)(obs))
-        if quantiles and q.ndim != 3:
+    def q_network(obs: Tree, training: bool) -> Array:
+        q = nets.with_mode(network or default, training)(obs)
+        if config.quantiles and q.ndim != 3:
             raise UsageError(f"With quantiles, the network must give [N, quantiles, actions], not {q.shape}.")
-        return q if quantiles or q.ndim == 2 else jnp.mean(q, axis=1)
+        return q_learning.action_values(task, obs, q, copies=True)
 
     loss = loss or (quantile_loss if config.quantiles else q_loss)
     trainer = Trainer(
@@ -121,15 +128,12 @@ def make_agent(
 
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
         net_key, key = jax.random.split(key)
-        return (
-            q_learning.epsilon_greedy(config, trainer.bind(params, net_key).q(obs), context, key),
-            carry,
-            (),
-        )
+        q = _mean(trainer.bind(params, net_key).q(obs))
+        return q_learning.epsilon_greedy(config, q, context, key), carry, ()
 
     return Agent(
         sources={"experience": Queue(length=1, batch=config.batch) if config.online else config.replay()},
-        policy=Policy(act, inspect=trainer.declare(q_values=lambda net, obs, carry: net.q(obs))),
+        policy=Policy(act, inspect=trainer.declare(q_values=lambda net, obs, carry: _mean(net.q(obs)))),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
         publish=lambda state: state.nets,

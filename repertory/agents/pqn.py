@@ -99,7 +99,7 @@ def make_agent(
         )
 
     def q_network(obs: Tree, training: bool) -> Array:
-        return networks.forbid(task, obs, nets.with_mode(network or default, training)(obs))
+        return q_learning.action_values(task, obs, nets.with_mode(network or default, training)(obs))
 
     trainer = Trainer(
         nets={"q": nets.Network(q_network, task.observation)},

@@ -86,10 +86,11 @@ def add_on(
         return networks.head(networks.mlp(x, config.rnd_hidden), 32)
 
     size = jax.eval_shape(flatten, task.observation).shape[1]
+    both = Network(network or default, np.zeros((1, size), np.float32))
+    if network:
+        both.require_random_weights("RND's predictor must differ from its fixed network, or no bonus arises.")
     trainer = Trainer(
-        nets=dict.fromkeys(
-            ["predictor", "fixed"], Network(network or default, np.zeros((1, size), np.float32))
-        ),
+        nets=dict.fromkeys(["predictor", "fixed"], both),
         objectives={"rnd": Objective(loss, {"predictor": optimiser or optax.adam(config.rnd_learning_rate)})},
         config=config,
     )

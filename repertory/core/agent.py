@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from repertory.core import modes
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Source
@@ -112,17 +113,16 @@ class Policy:
     inspect: dataclasses.InitVar[Inspect | None] = None
 
     def __post_init__(self, inspect: Inspect | None) -> None:
-        if inspect is None:
-            return
         act = self.act
 
-        # Only `act` knows its inputs, once the add-ons around it have normalised or unwrapped them.
-        def inspectable(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
-            if context.inspector:
-                context.inspector(inspect, params, carry, obs)
-            return act(params, carry, obs, context, key)
+        def in_context(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
+            with modes.setting(modes.GREEDY, context.greedy):
+                # Only `act` knows its inputs, once the add-ons around it have normalised or unwrapped them.
+                if inspect and context.inspector:
+                    context.inspector(inspect, params, carry, obs)
+                return act(params, carry, obs, context, key)
 
-        object.__setattr__(self, "act", inspectable)
+        object.__setattr__(self, "act", in_context)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

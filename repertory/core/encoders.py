@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from repertory.core import modes
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.spaces import CRITIC_KEY, MixedActions, is_float_image, is_folded, leaves
@@ -19,20 +20,17 @@ __all__ = ["features"]
 
 _SMALLEST_IMAGE = 8
 _SMALLEST_FOR_NATURE = 36  # The Nature encoder's three unpadded layers leave nothing of a smaller image.
-# This is the one fact that reaches a network implicitly. The normaliser scales float images for networks that
-# read them directly. A network that calls `features` gets the same arrays, and gives it a space that was
-# chosen before any normaliser wrapped the agent. So neither argument can say that they are scaled.
+# The normaliser scales float images for networks that read them directly. A network that calls `features`
+# gets the same arrays, and gives it a space that was chosen before any normaliser wrapped the agent. So
+# neither argument can say that they are scaled.
 _FLOAT_IMAGES_ARE_SCALED = contextvars.ContextVar("float_images_are_scaled", default=False)
 
 
 @contextlib.contextmanager
 def float_images_already_scaled() -> Iterator[None]:
     """Tells `features` that the observation normaliser has scaled float images, so that it does not again."""
-    token = _FLOAT_IMAGES_ARE_SCALED.set(True)
-    try:
+    with modes.setting(_FLOAT_IMAGES_ARE_SCALED, True):
         yield
-    finally:
-        _FLOAT_IMAGES_ARE_SCALED.reset(token)
 
 
 def _small(x: Array) -> Array:

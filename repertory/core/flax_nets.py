@@ -1,5 +1,6 @@
 """Flax networks, Linen or NNX, as haiku functions. Flax is imported only by the user's own code."""
 
+import dataclasses
 import functools
 import inspect
 import sys
@@ -10,12 +11,11 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from repertory.core import half_precision, modes
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, one_line
 
 __all__: list[str] = []  # `from_flax` is public in `nets`.
-
-_MODE_ARGUMENTS = {"training": True, "train": True, "is_training": True, "deterministic": False}
 
 
 def _is_a(thing: Any, library: str) -> bool:
@@ -29,11 +29,12 @@ def is_flax(thing: Any) -> bool:
     return isinstance(thing, classes) or (isinstance(thing, type) and issubclass(thing, classes))
 
 
-def _mode(module: Any, training: bool) -> dict[str, bool]:
-    names = inspect.signature(type(module).__call__).parameters
-    return {
-        name: training == when_training for name, when_training in _MODE_ARGUMENTS.items() if name in names
-    }
+def _mode_arguments(module: Any, args: Any, mode: Mapping[str, bool]) -> dict[str, bool]:
+    return modes.taken_by(type(module).__call__, (module, *args), mode)
+
+
+def _mode_attributes(module: Any, mode: Mapping[str, bool]) -> dict[str, bool]:
+    return {name: value for name, value in mode.items() if isinstance(vars(module).get(name), bool)}
 
 
 def _key() -> Array:
@@ -56,27 +57,71 @@ def _kept_by_haiku(get: Callable[..., Array], initial: Tree) -> Tree:
     return jax.tree.unflatten(structure, kept)
 
 
-def _store(state: Tree) -> None:
-    for name, leaf in zip(_paths(state), jax.tree.leaves(state), strict=True):
-        hk.set_state(name, leaf)
+def _store(changed: Tree, before: Tree) -> None:
+    """Gives haiku the new values of those variables that it keeps."""
+    kept = set(_paths(before))
+    for name, leaf in zip(_paths(changed), jax.tree.leaves(changed), strict=True):
+        if name in kept:
+            hk.set_state(name, leaf)
+
+
+def _linen_in_mode(module: Any, mode: Mapping[str, bool]) -> Any:
+    """A copy with its mode's fields set, and those of the modules that it holds, as NNX's `eval` would."""
+    copies: dict[int, Any] = {}  # A module that is held twice shares its parameters, so it is copied once.
+
+    def holds_modules(value: Any) -> bool:
+        return any(_is_a(leaf, "flax.linen") for leaf in jax.tree.leaves(value))
+
+    def copy(part: Any) -> Any:
+        if not _is_a(part, "flax.linen"):
+            return part
+        if id(part) not in copies:
+            names = {field.name for field in dataclasses.fields(part) if field.init} - {"parent"}
+            fields = {name: getattr(part, name) for name in names}
+            held = {name: jax.tree.map(copy, value) for name, value in fields.items() if holds_modules(value)}
+            copies[id(part)] = part.clone(**held, **_mode_attributes(part, mode))
+        return copies[id(part)]
+
+    return copy(module)
+
+
+def _linen_with_arguments(module: Any, training: bool, args: Any) -> tuple[Any, dict[str, bool]]:
+    """A copy of the module in a mode, and the arguments that tell it that mode."""
+    mode, own = modes.flax_flags(training), vars(module)
+    arguments = _mode_arguments(module, args, mode)
+    # Linen's `merge_param` takes a flag as a field or as an argument, and refuses it as both.
+    parameters = inspect.signature(type(module).__call__).parameters
+    for name in _mode_attributes(module, arguments):
+        if parameters[name].default is None:
+            del arguments[name]
+    unset = {name: mode[name] for name in mode.keys() - parameters.keys() if own.get(name, False) is None}
+    return _linen_in_mode(module, mode).clone(**unset), arguments
+
+
+def _call_linen_layer(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    """A Linen interceptor. It sees only the copies that `apply` has bound, so it may change them."""
+    # A sown value would grow the state with every call. Linen too drops it, unless its caller collects it.
+    vars(context.module).update(half_precision.flax_attributes(context.module), sow=lambda *_, **__: False)
+    return call(*args, **kwargs)
 
 
 def _call_linen(module: Any, training: bool, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    from flax import linen
+
     def init(key: Array) -> Tree:
-        return dict(module.init(key, *args, **{**_mode(module, True), **kwargs}))
+        in_training, arguments = _linen_with_arguments(module, True, args)
+        return dict(in_training.init(key, *args, **{**arguments, **kwargs}))
 
     initial = init(_key()) if hk.running_init() else jax.eval_shape(init, _key())
     params = _kept_by_haiku(hk.get_parameter, initial.pop("params", {}))
     state = _kept_by_haiku(hk.get_state, initial)
-    output, changed = module.apply(
-        {"params": params, **state},
-        *args,
-        **{**_mode(module, training), **kwargs},
-        rngs=_key(),
-        mutable=list(state),
-    )
+    in_mode, arguments = _linen_with_arguments(module, training, args)
+    with linen.intercept_methods(_call_linen_layer):
+        output, changed = in_mode.apply(
+            {"params": params, **state}, *args, **{**arguments, **kwargs}, rngs=_key(), mutable=list(state)
+        )
     if not hk.running_init():
-        _store({**state, **changed})
+        _store(changed, state)
     return output
 
 
@@ -104,9 +149,13 @@ def _call_nnx(make: Callable[[Array], Any], training: bool, args: Any, kwargs: M
     kept = _kept_by_haiku(hk.get_parameter, params), _kept_by_haiku(hk.get_state, state)
     module = nnx.merge(graphs[0], kept[0], streams, kept[1])
     module.train() if training else module.eval()
-    output = module(*args, **{**_mode(module, training), **kwargs})
+    mode = modes.flax_flags(training)
+    for layer in [each for _, each in nnx.iter_graph(module) if isinstance(each, nnx.Module)]:
+        vars(layer).update(_mode_attributes(layer, mode), **half_precision.flax_attributes(layer))
+    output = module(*args, **{**_mode_arguments(module, args, mode), **kwargs})
     if not hk.running_init():
-        _store(nnx.split(module, nnx.Param, nnx.RngState, ...)[-1])
+        # What the call has sown is left out, whether as an Intermediate or as a new variable of another type.
+        _store(nnx.split(module, nnx.Param, nnx.RngState, nnx.Intermediate, ...)[-1], state)
     return output
 
 

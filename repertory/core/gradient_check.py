@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from repertory.core import modes
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 
@@ -19,11 +20,8 @@ _STRICT = contextvars.ContextVar("strict", default=False)
 @contextlib.contextmanager
 def strictly() -> Iterator[None]:
     """Turns the check on for every update that is traced inside the `with` block."""
-    token = _STRICT.set(True)
-    try:
+    with modes.setting(_STRICT, True):
         yield
-    finally:
-        _STRICT.reset(token)
 
 
 def value_and_grad(name: str, total: Callable[[Tree], Any], params: Tree) -> Any:

@@ -2,23 +2,18 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import haiku as hk
 import jax
-import jax.numpy as jnp
 
+from repertory.core import half_precision, modes, network_checks
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, suggest
 from repertory.core.flax_nets import from_flax, is_flax
 
 __all__ = ["Bound", "Network", "Variables", "from_flax", "with_mode"]
-
-# Layers narrower than this stay float32. Raw observations and value heads need more than bfloat16's eight
-# bits of precision, and such layers cost almost nothing.
-_NARROW = 32
 
 
 class NoSuchNetwork(AttributeError, UsageError):
@@ -45,30 +40,24 @@ class InTraining(NamedTuple):
 
 
 def with_mode(function: Callable[..., Any], training: bool) -> Callable[..., Any]:
-    """Returns `function` with its `training` argument set, or unchanged if it has no such argument.
+    """Returns `function` with its mode set, if it has an argument `training`, `train` or `is_training`.
 
-    A Flax module becomes a haiku function first.
+    An argument `greedy` is told whether a greedy policy is acting. A Flax module becomes a haiku function
+    first.
     """
     function = from_flax(function) if is_flax(function) else function
-    takes_training = "training" in inspect.signature(function).parameters
-    return functools.partial(function, training=training) if takes_training else function
 
+    def in_mode(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **{**modes.taken_by(function, args, modes.flags(training)), **kwargs})
 
-def _call_in_bfloat16(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-    """A haiku interceptor for wide layers. Their parameters and their outputs stay float32."""
-    layer = context.module
-    if context.method_name != "__call__" or not args or not isinstance(layer, hk.Linear | hk.ConvND):
-        return call(*args, **kwargs)
-    if isinstance(layer, hk.Linear) and min(args[0].shape[-1], layer.output_size) < _NARROW:
-        return call(*args, **kwargs)
-    with hk.custom_getter(lambda get, value, _: get(value.astype(jnp.bfloat16))):
-        return call(args[0].astype(jnp.bfloat16), *args[1:], **kwargs).astype(jnp.float32)
+    return in_mode
 
 
 class Network:
     """A haiku function, or a Flax module, and example arguments to initialise it with.
 
-    A function with an argument named `training` is told whether the current objective trains it.
+    A function with an argument named `training` is told whether the current objective trains it. One
+    with an argument named `greedy` is told whether a greedy policy is acting, in which it must not be random.
 
     Example:
         ```python
@@ -78,11 +67,23 @@ class Network:
 
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
         def told(training: bool, precision: str, args: Any, kwargs: Any) -> Any:
-            is_half = precision == "bfloat16"
-            with hk.intercept_methods(_call_in_bfloat16) if is_half else contextlib.nullcontext():
+            with half_precision.in_bfloat16() if precision == "bfloat16" else contextlib.nullcontext():
                 return with_mode(function, training)(*args, **kwargs)
 
         self._pure, self._example = hk.transform_with_state(told), example
+
+    def require_random_weights(self, why: str) -> None:
+        """Raises UsageError if every copy of the network would start from the same ready-made weights.
+
+        Args:
+            why: a sentence for the error, which says why the copies must differ.
+        """
+        if network_checks.brings_its_weights(lambda key: self._init(key).params):
+            raise UsageError(
+                f"{why} This network brings its own weights, as an NNX module does once it is built, so "
+                "every copy would be the same. Pass a function from `rngs` to the module, as in "
+                "nets.from_flax(lambda rngs: MyModule(64, rngs=rngs))."
+            )
 
     def _init(self, key: Array) -> Variables:
         return Variables(*self._pure.init(key, True, "float32", self._example, {}))
@@ -118,9 +119,10 @@ class Bound:
         key = None if self._key is None else jax.random.fold_in(self._key, self._calls)
         variables = self._variables[name]
         training = name in self._training or isinstance(variables, InTraining)
-        output, state = self._networks[name]._pure.apply(
-            variables.params, variables.state, key, training, self._precision, args, kwargs
-        )
+        with network_checks.scope(name):
+            output, state = self._networks[name]._pure.apply(
+                variables.params, variables.state, key, training, self._precision, args, kwargs
+            )
         if training:
             self._variables[name] = variables._replace(state=state)
         if isinstance(variables, InTraining):

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 
 from repertory.core import networks
 from repertory.core.agent import Context
-from repertory.core.chunk import Array
+from repertory.core.chunk import Array, Tree
 from repertory.core.config import about
+from repertory.core.errors import UsageError
+from repertory.core.task import Task
 
-__all__ = ["Dueling", "EpsilonConfig", "epsilon_greedy", "q_head"]
+__all__ = ["Dueling", "EpsilonConfig", "action_values", "epsilon_greedy", "q_head"]
 
 Dueling = Annotated[bool, about("use a dueling head: separate state value and advantages")]
 """Whether the Q-network has a dueling head, for `q_head`."""
@@ -35,6 +37,20 @@ def q_head(x: Array, actions: int, dueling: bool, copies: int = 1) -> Array:
     """[N, copies, actions] Q-values from [N, F] features. The copies serve as quantiles, for example."""
     q = networks.head(x, copies * actions, 0.5).reshape(len(x), copies, actions)
     return networks.head(x, copies, 0.5)[..., None] + q - q.mean(axis=2, keepdims=True) if dueling else q
+
+
+def action_values(task: Task, obs: Tree, q: Array, copies: bool = False) -> Array:
+    """Checks that a network has given [N, actions] values, and forbids the masked-out actions among them.
+
+    With `copies`, the values may also be [N, K, actions].
+    """
+    if q.ndim not in (2, 2 + copies) or q.shape[-1] != task.action_space.n:
+        count = task.action_space.n
+        raise UsageError(
+            f"The Q-network gives values of shape {q.shape}. For N observations and {count} actions, it must "
+            f"give [N, {count}]" + f" or [N, K, {count}]" * copies + "."
+        )
+    return networks.forbid(task, obs, q)
 
 
 def epsilon_greedy(config: EpsilonConfig, q: Array, context: Context, key: Array) -> Array:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from repertory.core import gradient_check, spaces
+from repertory.core import gradient_check, network_checks, spaces
 from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.errors import SpaceError, UsageError
 from repertory.core.sources import Dataset, Queue, Replay, Source
@@ -146,6 +146,7 @@ def prepare(
     devices.check_batches(experiment.batches, job.run.devices or 1)
     _mention_surprises(job, experiment, say)
     if not (job.run.debug or agent_lookup.is_built_in(agent)):
+        _check_greedy_policy(experiment)
         _check_update(experiment, sampler)
     return Prepared(job, experiment, sampler if LAUNCHERS[str(job.run.launcher)].in_process else None)
 
@@ -254,6 +255,12 @@ def _mention_surprises(job: Job, experiment: Experiment, say: Say) -> None:
         say(f"A round has {rollouts} rollouts, not {asked}: a multiple of envs_per_actor.")
     if isinstance(source, Replay) and plan.steps <= source.warmup:
         say(f"Nothing will be learned: the run ends within its warm-up of {source.warmup:,} steps.")
+
+
+def _check_greedy_policy(experiment: Experiment) -> None:
+    shapes = experiment.params.shapes, experiment.carry_shapes, experiment.task.observation
+    with as_usage_error("The agent's greedy policy fails"):
+        network_checks.check_greedy(experiment.agent.policy, *shapes)
 
 
 def _check_update(experiment: Experiment, sampler: DatasetSampler | None) -> None:

@@ -271,7 +271,7 @@ def test_a_recurrent_ppos_first_minibatch_has_a_ratio_of_one_too(memory, tmp_pat
 
 def test_quantile_regression():
     def quantiles(*rows):  # Two quantiles, at 0.25 and 0.75, of one action.
-        return lambda obs, quantiles=False: jnp.float32(rows)[obs][..., None]
+        return lambda obs: jnp.float32(rows)[obs][..., None]
 
     net, target = SimpleNamespace(q=quantiles([1, 3], [0, 0])), SimpleNamespace(q=quantiles([0, 0], [2, 6]))
     batch = transitions(reward=[1], terminal=[False], action=[0])
