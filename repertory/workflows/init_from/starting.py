@@ -7,11 +7,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from gymnasium.spaces import Box
 
 from repertory.acting.actor_setup import envs_to_play
+from repertory.core import spaces
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
+from repertory.envs import space_json
 from repertory.envs.evaluation import Scores
+from repertory.envs.roster import Roster
 from repertory.job import fine_tuning
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
@@ -36,17 +40,54 @@ _SAME, _CLOSE = 5e-3, 0.15
 _NODE = Node("evaluator", incarnation="init-from")
 
 
+def _but_for_bounds(space: Any) -> Tree:
+    def form(leaf: Any) -> Any:
+        if not isinstance(leaf, Box):
+            return space_json.to_json(leaf)
+        return leaf.shape, "float" if leaf.low.dtype.kind == "f" else leaf.low.dtype.name
+
+    return spaces.map_space(form, space)
+
+
+def _with_source_bounds(own: Any, theirs: Any) -> Any:
+    """The source's space if only bounds differ, since a policy can read values beyond those it has seen."""
+    if own is None or theirs is None:
+        return own
+    return theirs if _but_for_bounds(own) == _but_for_bounds(theirs) else own
+
+
+def _is_same_game(own: Roster | None, theirs: Roster | None) -> bool:
+    if own is None or theirs is None:
+        return own is theirs
+    observation_spaces = {
+        agent: _with_source_bounds(space, theirs.observation_spaces.get(agent))
+        for agent, space in own.observation_spaces.items()
+    }
+    state_space = _with_source_bounds(own.state_space, theirs.state_space)
+    alike = dataclasses.replace(own, observation_spaces=observation_spaces, state_space=state_space)
+    return alike.to_json() == theirs.to_json()
+
+
 def _check_spaces(job: Job, source: SourceRun) -> None:
-    if job.env.describe_spaces().get("roster") != source.greedy.description.roster:
+    own, theirs = job.env.observation_space, source.greedy.observation_space
+    if not _is_same_game(job.env.roster, source.greedy.env.roster):
         raise UsageError(
             f"Nothing in {source.path} fits this run. To start from a game's policy, a run needs the same "
             "agents, spaces and groups, the same self-play, and a critic that sees the same."
         )
     exactly = source.greedy.description.has_env is not False and job.env.make_env is not None
     try:
-        scoring.check_spaces(job.env.observation_space, job.env.action_space, source.greedy, exactly)
+        scoring.check_spaces(_with_source_bounds(own, theirs), job.env.action_space, source.greedy, exactly)
     except UsageError as error:
         raise UsageError(f"Nothing in {source.path} fits this run, whose spaces differ. {error}") from error
+    if exactly and space_json.from_json(space_json.to_json(own)) != theirs:
+        say("The observations have other bounds than the source's. They are taken to be in the same units.")
+
+
+def _byte_scales(space: Any) -> list[Any]:
+    """The default networks divide uint8 observations by their upper bounds."""
+    boxes = (leaf for _, leaf in spaces.leaves(space) if isinstance(leaf, Box))
+    return [box.high.tolist() for box in boxes if box.dtype == np.uint8]
 
 
 def _why_no_networks(job: Job, source: SourceRun) -> str | None:
@@ -56,6 +97,8 @@ def _why_no_networks(job: Job, source: SourceRun) -> str | None:
         return f"agent.{min(changed)} differs"
     if theirs.rules_in_effect.scale_images != job.env.rules_in_effect.scale_images:
         return "scale_images differs"
+    if _byte_scales(theirs.observation_space) != _byte_scales(job.env.observation_space):
+        return "uint8 observations are scaled by other bounds"
     return None if theirs.action_space == job.env.action_space else "the actions' bounds differ"
 
 

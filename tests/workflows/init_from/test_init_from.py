@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 
 import envs
+import gymnasium
 import haiku as hk
 import harness
 import numpy as np
@@ -13,7 +14,9 @@ import tomlkit
 import repertory
 from repertory import cli
 from repertory.agents import dqn
+from repertory.envs.roster import GameSettings, Roster
 from repertory.workflows import check_agent
+from repertory.workflows.init_from import starting
 
 DQN = harness.FIXTURES / "launchpad-dqn-1"  # Its own evaluation gave 88 on CartPole, where chance earns 22.
 INLINE = {"launcher": "inline"}
@@ -50,6 +53,29 @@ def test_a_run_starts_with_its_sources_weights_and_then_needs_it_no_more(tmp_pat
     assert repertory.resume(out, steps=800, **INLINE).status == "finished"
     with pytest.raises(ValueError, match="init_from cannot change"):
         repertory.resume(out, steps=900, init_from=DQN)
+
+
+def unbounded_cart_pole():
+    env = gymnasium.make("CartPole-v1")
+    env.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (4,), np.float64)
+    return env
+
+
+@pytest.mark.slow
+def test_the_observations_may_have_other_bounds(tmp_path, capsys):
+    repertory.train("dqn", unbounded_cart_pole, init_from=DQN, out=tmp_path, steps=1, **INLINE)
+    said = capsys.readouterr().err
+    assert "other bounds" in said and "takes 'q'" in said and "fitted" not in said
+    assert first_evaluation(tmp_path) > 60
+
+
+def test_a_game_may_differ_in_its_observations_bounds_and_in_no_other_space():
+    def game(bound=1, size=2, action_bound=1):
+        pair = gymnasium.spaces.Box(-bound, bound, (size,)), gymnasium.spaces.Box(0, action_bound, (1,))
+        return Roster.of({"a": pair, "b": pair}, (), GameSettings())
+
+    others = game(bound=5), game(size=3), game(action_bound=2), None
+    assert [starting._is_same_game(game(), other) for other in others] == [True, False, False, False]
 
 
 @pytest.mark.slow
