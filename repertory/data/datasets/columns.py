@@ -45,6 +45,7 @@ class Columns:
         origins: for a field that has another name in the dataset, that name.
         notices: sentences on whatever was changed or looks wrong.
         used: the names of the fields that have been read into a Chunk.
+        left_out: the dataset's own names of what it holds beside its columns, such as text.
     """
 
     fields: dict[str, Column]
@@ -52,6 +53,7 @@ class Columns:
     origins: dict[str, str] = dataclasses.field(default_factory=dict)
     notices: list[str] = dataclasses.field(default_factory=list)
     used: set[str] = dataclasses.field(default_factory=set)
+    left_out: set[str] = dataclasses.field(default_factory=set)
 
     def under(self, *heads: str) -> dict[str, Column]:
         """The columns of these fields, including each part of a nested one."""
@@ -62,7 +64,8 @@ class Columns:
         used = _listed(
             f"{self.origins[name]} as {name}" if name in self.origins else name for name in self.used
         )
-        unused = _listed(self.origins.get(name, name) for name in self.fields.keys() - self.used)
+        unread = {self.origins.get(name, name) for name in self.fields.keys() - self.used}
+        unused = _listed(unread | self.left_out)
         return [f"Fields used from the dataset: {used}. Not used: {unused or 'none'}.", *self.notices]
 
 
@@ -146,8 +149,9 @@ def _spelled(columns: Columns, spellings: list[str] | tuple[str, ...]) -> str | 
     return next((head for each in spellings for head in heads if _plain(head) == _plain(each)), None)
 
 
-def _rename(columns: Columns, head: str, field: str) -> None:
-    for name in columns.under(head):
+def rename(columns: Columns, head: str, field: str) -> None:
+    """Renames a field or a part of one, with any parts below it."""
+    for name in [each for each in columns.fields if f"{each}/".startswith(f"{head}/")]:
         renamed = field + name[len(head) :]
         columns.fields[renamed], columns.origins[renamed] = columns.fields.pop(name), name
 
@@ -198,7 +202,7 @@ def standardise_names(columns: Columns) -> None:
     for field, spellings in _SPELLINGS.items():
         head = None if columns.under(field) else _spelled(columns, [field, *spellings])
         if head and not _is_successor_of_unused(columns, head):
-            _rename(columns, head, field)
+            rename(columns, head, field)
     for name in [
         each for each in columns.under("info", "infos") if _plain(each).endswith("timelimittruncated")
     ]:

@@ -1,6 +1,5 @@
 """Converts a dataset's columns to a Chunk like an actor's, and infers their spaces if there is no env."""
 
-import difflib
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,14 +9,21 @@ from gymnasium import spaces
 
 from repertory.core.chunk import Chunk
 from repertory.core.errors import UsageError
-from repertory.core.spaces import MASK_KEY, Path, choice_sizes, describe, leaves, nest
-from repertory.data.datasets.columns import BY_ENV_CURE, FIELDS, Column, Columns, column_name, require_memory
+from repertory.core.spaces import MASK_KEY, Path, choice_sizes, leaves, nest
+from repertory.data.datasets.column_checks import (
+    check_integers,
+    clipped,
+    column,
+    count_steps,
+    is_float_box,
+    read,
+    read_booleans,
+    refuse_rows,
+)
+from repertory.data.datasets.columns import BY_ENV_CURE, FIELDS, Columns, column_name, rename, require_memory
 from repertory.envs import masks
 from repertory.envs.space_json import from_json
 from repertory.envs.spec import EnvSpec
-
-# An action may exceed a bound by this fraction of the bound's size, since saving may have rounded it.
-_BOUND_TOLERANCE = 1e-5
 
 
 def observation_column(path: Path, masked: bool) -> str:
@@ -27,114 +33,14 @@ def observation_column(path: Path, masked: bool) -> str:
     return "action_masks" if path[0] == MASK_KEY else column_name("observations", path[1:])
 
 
-def _first_action(columns: Columns) -> str:
-    """The name of the actions' column, or of the first one for a Dict or a Tuple."""
-    return min(columns.under("actions"), default="actions")
-
-
-def count_steps(columns: Columns) -> int:
-    return column(columns, _first_action(columns)).shape[0]
-
-
-def column(columns: Columns, name: str) -> Column:
-    """Returns a column, after checking that it exists, holds numbers and has one row for each action."""
-    if name not in columns.fields:
-        near = difflib.get_close_matches(name, set(columns.fields) - set(FIELDS), n=1, cutoff=0.4)
-        hint = (
-            f"Is it {near[0]!r}?"
-            if near
-            else f"It has: {', '.join(sorted(columns.fields)[:12]) or 'nothing'}."
-        )
-        raise UsageError(f"The dataset has no field {name!r}. {hint}")
-    found = columns.fields[name]
-    if found.dtype.kind not in "biuf" or not found.shape:
-        holds = (
-            "Python objects, which are never unpickled"
-            if found.dtype.hasobject
-            else f"{found.dtype}{list(found.shape)}"
-        )
-        raise UsageError(
-            f"The dataset's {name!r} holds {holds}. It needs an array of numbers with a row for each step."
-        )
-    if name != (actions := _first_action(columns)) and found.shape[0] != (count := count_steps(columns)):
-        raise UsageError(
-            f"The dataset's {name!r} has {found.shape[0]:,} rows, and {actions!r} has {count:,}."
-        )
-    if not found.shape[0]:
-        raise UsageError(f"The dataset is empty: {name!r} has no rows.")
-    return found
-
-
-def _check_shape(columns: Columns, name: str, shape: tuple[int, ...]) -> Column:
-    found = column(columns, name)
-    has, needs = ([size for size in each if size != 1] for each in (found.shape[1:], shape))
-    if has != needs:
-        raise UsageError(
-            f"The dataset's {name!r} has rows of shape {found.shape[1:]}, where {shape} is needed."
-            + f" If the arrays are laid out as (steps, envs): {BY_ENV_CURE}" * (has[1:] == needs)
-        )
-    return found
-
-
-def _refuse_rows(name: str, bad: np.ndarray, values: np.ndarray, problem: str) -> None:
-    """Raises a UsageError that shows the first row in which `bad` is true, if there is one."""
-    if bad.any():
-        row = int(np.argmax(bad.reshape(len(bad), -1).any(axis=1)))
-        shown = np.array2string(values[row].ravel(), threshold=8, max_line_width=999)
-        raise UsageError(f"The dataset's {name!r} {problem} at row {row}: {shown}.")
-
-
-def read(columns: Columns, name: str, shape: tuple[int, ...] = ()) -> np.ndarray:
-    """Reads a column whose rows have `shape`. It refuses values that are not finite as float32."""
-    values = _check_shape(columns, name, shape).read().reshape(-1, *shape)
-    columns.used.add(name)
-    if values.dtype.kind == "f":
-        limit = min(float(np.finfo(np.float32).max), float(np.finfo(values.dtype).max))
-        _refuse_rows(name, ~((values >= -limit) & (values <= limit)), values, "has NaN or infinity")
-    return values
-
-
-def _integer_bounds(space: Any) -> tuple[Any, Any]:
-    """The lowest and the highest value in a space of integers."""
-    if isinstance(space, spaces.Box):
-        return space.low, space.high
-    if isinstance(space, spaces.MultiBinary):
-        return 0, 1
-    return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
-
-
-def _check_inside(name: str, values: np.ndarray, space: Any, check_floats: bool) -> None:
-    """Refuses values outside a space.
-
-    Floats are checked only with `check_floats`, because observations often exceed their declared bounds.
-    """
-    outside = f"is outside {describe(space)}"
-    if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
-        if check_floats:
-            low, high = space.low.astype(float), space.high.astype(float)
-            size = np.maximum(*(np.abs(np.nan_to_num(bound, posinf=0, neginf=0)) for bound in (low, high)))
-            tolerance = size * (1e-3 if values.dtype == np.float16 else _BOUND_TOLERANCE)
-            low, high = low - tolerance, high + tolerance
-            _refuse_rows(name, (values < low) | (values > high), values, outside)
-        return
-    low, high = _integer_bounds(space)
-    whole = values == np.rint(values) if values.dtype.kind == "f" else np.True_
-    _refuse_rows(name, (values < low) | (values > high) | ~whole, values, outside)
-
-
-def _read_booleans(columns: Columns, name: str) -> np.ndarray:
-    values = read(columns, name)
-    _refuse_rows(name, (values != 0) & (values != 1), values, "is neither 0 nor 1")
-    return values != 0
-
-
 def _actions(columns: Columns, env: EnvSpec) -> np.ndarray:
     """The actions, in the form that an agent's policy gives them."""
     parts = []
     for path, leaf in leaves(env.action_space):
         name = column_name("actions", path)
-        parts.append(read(columns, name, leaf.shape))
-        _check_inside(name, parts[-1], leaf, check_floats=True)
+        values = read(columns, name, leaf.shape)
+        check_integers(name, values, leaf)
+        parts.append(clipped(columns, name, values, leaf) if is_float_box(leaf) else values)
     return env.actions.encode(nest(env.action_space, parts))
 
 
@@ -147,7 +53,19 @@ def _check_allowed(env: EnvSpec, obs: list[np.ndarray], encoded: np.ndarray) -> 
         has_options = np.logical_or.reduceat(mask, starts, axis=1)
         forbidden = has_options & ~np.take_along_axis(mask, starts + chosen, axis=1)
         column = observation_column((MASK_KEY,), env.masked)
-        _refuse_rows("actions", forbidden, chosen, f"is forbidden by {column!r}")
+        cure = " To learn without masks, add --action-masks false."
+        refuse_rows("actions", forbidden, chosen, f"is forbidden by {column!r}", cure)
+
+
+def _pick_observations(columns: Columns, env: EnvSpec) -> None:
+    """A wrapper may keep one part of a Dict or a Tuple. It is found by the space that the dataset states."""
+    if columns.spaces is None or "observations" in columns.fields:
+        return
+    wanted = env.observation_space["observation"] if env.masked else env.observation_space  # type: ignore[index]
+    stated = spec_from_description(columns.spaces, with_masks=False).observation_space
+    if len(paths := [path for path, leaf in leaves(stated) if leaf == wanted]) == 1:
+        for field in ("observations", "next_observations"):
+            rename(columns, column_name(field, paths[0]), field)
 
 
 def _observations(columns: Columns, env: EnvSpec, prefix: str, count: int) -> list[np.ndarray]:
@@ -159,7 +77,7 @@ def _observations(columns: Columns, env: EnvSpec, prefix: str, count: int) -> li
             arrays.append(np.ones((count, *leaf.shape), leaf.dtype))
             continue
         values = read(columns, name, leaf.shape)
-        _check_inside(name, values, declared, check_floats=False)
+        check_integers(name, values, declared)
         start = getattr(declared, "start", 0)
         arrays.append((values - start if np.any(start) else values).astype(leaf.dtype, copy=False))
     return arrays
@@ -190,8 +108,8 @@ def _episode_ends(columns: Columns, needs: Collection[str]) -> tuple[np.ndarray,
     """Two masks over the steps: those that terminate an episode, and those that end one in any way."""
     has, never = columns.fields.keys(), np.zeros(count_steps(columns), bool)
     has_no_episodes = not (needs or has & {"rewards", "timeouts", "terminals"})
-    terminal = never if has_no_episodes else _read_booleans(columns, "terminals")
-    timeout = _read_booleans(columns, "timeouts") if "timeouts" in has else never
+    terminal = never if has_no_episodes else read_booleans(columns, "terminals")
+    timeout = read_booleans(columns, "timeouts") if "timeouts" in has else never
     if columns.spaces is None and timeout.sum() > 1 and terminal[timeout].all():
         columns.notices.append(
             "Every step in 'timeouts' is in 'terminals' too, and so counts as a termination. If 'terminals' "
@@ -208,6 +126,7 @@ def to_chunk(columns: Columns, env: EnvSpec, needs: Collection[str]) -> Chunk:
     Each episode's last observation has a row of its own. `needs` names the optional fields that the agent
     requires, which may be "rewards" and "terminals".
     """
+    _pick_observations(columns, env)
     check_size(columns, env)
     has, count, encoded = columns.fields.keys(), count_steps(columns), _actions(columns, env)
     obs = _observations(columns, env, "", count)
@@ -319,6 +238,11 @@ def spec_from_description(described: Mapping[str, Any], with_masks: bool = True)
 
 def spec_from_columns(columns: Columns, with_masks: bool = True) -> EnvSpec:
     """The spaces that the dataset declares, or else the smallest spaces that hold its data."""
+    if parts := sorted(name for name in columns.left_out if name.startswith("observations/")):
+        raise UsageError(
+            f"The dataset's {parts[0]!r} is no array of numbers, so a policy cannot read it. To learn "
+            "without it, give the environment, and a --wrapper that removes it."
+        )
     if columns.spaces is not None:
         return spec_from_description(columns.spaces, with_masks)
     check_size(columns)

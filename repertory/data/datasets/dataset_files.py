@@ -4,6 +4,7 @@ The columns' shapes are known before their data is read, so that a dataset's siz
 """
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import json
@@ -247,7 +248,9 @@ def opened(source: Any) -> Iterator[Columns]:
                 stored["format"] = fields.pop("repertory_format").read()
             if "repertory_spaces" in fields:
                 stored["spaces"] = json.loads(str(fields.pop("repertory_spaces").read()))
-            columns = Columns(fields, Metadata.from_json(stored, name).spaces)
+            columns = dataclasses.replace(
+                found, fields=fields, spaces=Metadata.from_json(stored, name).spaces
+            )
             standardise_names(columns)
             to_steps(columns)
             yield columns

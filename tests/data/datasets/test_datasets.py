@@ -133,7 +133,7 @@ def with_value(name, row, value):
         (clean(rewards=np.array(["1"] * 7)), "'rewards' holds <U1"),
         (with_value("observations", 3, np.nan), "'observations' has NaN or infinity at row 3"),
         (with_value("rewards", 6, 1e300), "'rewards' has NaN or infinity at row 6"),
-        (with_value("actions", 5, 4.01), "'actions' is outside Box.* at row 5"),
+        (with_value("actions", 5, 4.5), "'actions' is outside Box.* at row 5.* Rescale"),
         (with_value("terminals", 2, 0.5), "'terminals' is neither 0 nor 1 at row 2"),
         ({name: array[:0] for name, array in clean().items()}, "is empty"),
         (clean(timeouts=None, dones=np.zeros(7)), "has 'dones', which is not read"),
@@ -143,6 +143,15 @@ def with_value(name, row, value):
 def test_a_broken_dataset_is_refused_by_name_and_row(data, message):
     with pytest.raises(ValueError, match=message):
         load(data)
+
+
+@pytest.mark.parametrize(
+    ("action", "bound", "is_said"), [(4.3, 4, True), (-0.3, 0, True), (4.0001, 4, False)]
+)
+def test_an_action_just_outside_its_bounds_is_clipped(action, bound, is_said):
+    with dataset_files.opened(with_value("actions", 5, action)) as columns:
+        assert_same(convert.to_chunk(columns, ENV_INFO, []), load(with_value("actions", 5, bound)))
+    assert any("In 1 of 7 steps, 'actions'" in notice for notice in columns.notices) == is_said
 
 
 @pytest.mark.parametrize("action", [1.5, 0, 4])

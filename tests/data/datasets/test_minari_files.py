@@ -1,4 +1,4 @@
-"""A Minari dataset is read without running what it names."""
+"""A Minari dataset is read whole, and without running what it names."""
 
 import json
 import os
@@ -10,8 +10,11 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from repertory import cli
-from repertory.data.datasets import dataset_files
+from repertory.data.datasets import convert, dataset_files
+from repertory.envs import masks
 from repertory.envs.space_json import from_json
+from repertory.envs.spec import EnvSpec as Spec
+from repertory.workflows import training
 
 minari = pytest.importorskip("minari")
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.timeout(120)]
@@ -27,16 +30,17 @@ def make(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "their_env.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
 
-    def write(space, observations):
+    def write(space, observations, infos=None, actions=None, action_space=None):
         episode = minari.data_collector.EpisodeBuffer(
             observations=observations,
-            actions=np.array([0, 1, 1]),
+            actions=np.array([0, 1, 1]) if actions is None else actions,
+            infos=infos,
             rewards=[1.0, 2.0, 3.0],
             terminations=[False, False, True],
             truncations=[False] * 3,
         )
         minari.create_dataset_from_buffers(
-            "test-v0", [episode], observation_space=space, action_space=spaces.Discrete(2)
+            "test-v0", [episode], observation_space=space, action_space=action_space or spaces.Discrete(2)
         )
         return tmp_path / "test-v0/data"
 
@@ -103,3 +107,52 @@ def test_a_frame_of_postscript_is_not_run(make, tmp_path, monkeypatch):
         file["episode_0/observations"] = np.tile(frame, (4, 1))
     with pytest.raises(ValueError, match="Cannot read"):
         read(folder)
+
+
+def load(folder, env=None):
+    with dataset_files.opened(folder) as columns:
+        chunk = convert.to_chunk(columns, env or convert.spec_from_columns(columns), [])
+    return chunk, " ".join(columns.account())
+
+
+@pytest.mark.parametrize("missing", [(), BOTH[:1]])
+def test_text_that_a_wrapper_removes_is_left_out(missing, make, tmp_path):
+    space = spaces.Dict(image=IMAGE, mission=spaces.Text(3), place=VECTOR)
+    folder = make(space, {"image": rows(IMAGE), "mission": ["a", "b", "c", "d"], "place": rows(VECTOR)})
+    drop(folder, missing)
+    chunk, account = load(folder, Spec(None, spaces.Dict(place=VECTOR), spaces.Discrete(2)))
+    np.testing.assert_array_equal(chunk.obs["place"], rows(VECTOR))
+    assert "observations/mission" in account.partition("Not used")[2]
+    only_image = Spec(None, IMAGE, spaces.Discrete(2))
+    chunk, account = load(folder, only_image)
+    assert chunk.obs.shape == (4, 32, 32, 3) and "observations/image as observations" in account
+    training._store_dataset(folder, tmp_path)  # The copy that a run keeps of a dataset given in Python.
+    np.testing.assert_array_equal(load(tmp_path / "dataset.npz", only_image)[0].obs, chunk.obs)
+    with pytest.raises(ValueError, match=r"'observations/mission' is no array.*--wrapper"):
+        load(folder)
+
+
+MASKS = np.int8([[1, 0], [0, 1], [1, 1], [0, 0]])
+
+
+@pytest.mark.parametrize("missing", [(), BOTH[:1]])
+def test_the_masks_in_infos_reach_the_observations_and_other_infos_are_listed(missing, make):
+    drop(folder := make(VECTOR, rows(VECTOR), {"action_mask": MASKS, "prob": np.ones(4)}), missing)
+    masked = Spec(None, masks.folded_space(VECTOR, spaces.Discrete(2)), spaces.Discrete(2), masked=True)
+    for env in (masked, None):
+        chunk, account = load(folder, env)
+        np.testing.assert_array_equal(chunk.obs["action_mask"], MASKS)
+        assert "infos/action_mask as action_masks" in account and account.endswith("Not used: infos/prob.")
+    _, account = load(folder, Spec(None, VECTOR, spaces.Discrete(2)))
+    assert account.endswith("Not used: infos/action_mask, infos/prob.")
+
+
+def test_a_nested_mask_is_flattened(make):
+    space, actions = spaces.MultiDiscrete([2, 2]), np.array([[0, 1], [1, 0], [1, 0]])
+    folder = make(VECTOR, rows(VECTOR), {"action_mask": (MASKS, MASKS[:, ::-1])}, actions, space)
+    np.testing.assert_array_equal(load(folder)[0].obs["action_mask"], np.hstack([MASKS, MASKS[:, ::-1]]))
+
+
+def test_masks_that_may_be_from_before_or_after_each_step_are_not_guessed_at(make):
+    chunk, account = load(make(VECTOR, rows(VECTOR), {"action_mask": MASKS[:3]}))
+    assert chunk.obs.shape == (4, 4) and "'infos/action_mask' is not read" in account
