@@ -56,7 +56,9 @@ def folder(tmp_path, monkeypatch):
 def test_the_custom_loss_solves_cartpole_as_a_script_and_its_run_goes_on(folder):
     done = harness.python(EXAMPLES / "custom_loss.py")
     assert done.returncode == 0, done.stderr
-    compiled, inline = sorted(folder.glob("runs/*"), key=lambda out: "gymnax" not in out.name)
+    compiled, inline = sorted(
+        folder.glob("runs/*"), key=lambda out: "gymnax" not in (out / "run.json").read_text()
+    )
     assert 'launcher = "compiled"' in (compiled / "config.toml").read_text()
     assert min(harness.result(out)["eval_return"] for out in (compiled, inline)) >= 475
     before = harness.result(inline)
