@@ -17,9 +17,10 @@ _HARMLESS = (
 
 
 def adapt(env: Any, time_limit: int | None = None) -> Any:
-    """A FuncEnv has no time limit of its own, so one comes from the caller or from `max_episode_steps`."""
-    import jax
+    """A FuncEnv has no time limit of its own, so one comes from the caller or from `max_episode_steps`.
 
+    As in Gymnasium, all methods of one step get the same key, so a reward can redraw a transition's noise.
+    """
     from repertory.envs.jax_env import JaxEnv, Outcome, numbers_in
 
     def call(name: str, params: Any, *arguments: Any) -> Any:
@@ -32,16 +33,14 @@ def adapt(env: Any, time_limit: int | None = None) -> Any:
         return Outcome(state, observation, mask=masks.in_info(info), info=numbers_in(info))
 
     def reset(key: Array, params: Any) -> Outcome:
-        state_key, observation_key = jax.random.split(key)
-        return seen(call("initial", params, state_key), observation_key, params)
+        return seen(call("initial", params, key), key, params)
 
     def step(before: Tree, action: Tree, key: Array, params: Any) -> Outcome:
-        keys = jax.random.split(key, 4)
-        state = call("transition", params, before, action, keys[0])
-        after = seen(state, keys[1], params)
+        state = call("transition", params, before, action, key)
+        after = seen(state, key, params)
         return after._replace(
-            reward=call("reward", params, before, action, state, keys[2]),
-            terminated=call("terminal", params, state, keys[3]),
+            reward=call("reward", params, before, action, state, key),
+            terminated=call("terminal", params, state, key),
             info={**(after.info or {}), **numbers_in(call("transition_info", params, before, action, state))},
         )
 
