@@ -1,6 +1,8 @@
 """Errors in what a user asked for, as opposed to faults during a run."""
 
 import difflib
+import os
+import traceback
 from collections.abc import Iterable
 
 __all__ = ["SpaceError", "UsageError", "suggest"]
@@ -24,6 +26,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """An exception's type and the first line of its message."""
+    """An exception's type and the first line of its message. A bare `assert` gives its line of code."""
     lines = str(error).strip().splitlines()
+    if not lines and isinstance(error, AssertionError | NotImplementedError) and error.__traceback__:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        lines = [f"`{last.line}` in {last.name}, at line {last.lineno} of {os.path.basename(last.filename)}"]
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

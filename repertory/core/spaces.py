@@ -1,5 +1,6 @@
 """Spaces as agents see them: walking nested ones, and the keys for masks, goals and critics."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -63,9 +64,17 @@ def from_zero(space: Any) -> spaces.Space:
 
 
 def pick(value: Any, path: Path) -> Any:
-    """Returns the part of an observation or an action that `path` leads to."""
+    """Returns the part of an observation or an action that `path` leads to.
+
+    A named tuple or a dataclass may stand for a dict.
+    """
     for key in path:
-        value = value[key]
+        try:
+            value = value[key]
+        except TypeError:
+            if not ((hasattr(value, "_fields") or dataclasses.is_dataclass(value)) and hasattr(value, key)):
+                raise
+            value = getattr(value, key)
     return value
 
 

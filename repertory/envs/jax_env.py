@@ -26,6 +26,12 @@ from repertory.envs.actions import Actions
 from repertory.envs.observations import BadObservation, Observations
 from repertory.runtime.trees import where_rows
 
+# What JAX environments call their time limit.
+TIME_LIMIT_NAMES = (
+    *("max_steps_in_episode", "max_timesteps", "max_time_steps", "max_episode_steps", "max_steps"),
+    *("episode_length", "max_episode_length", "time_limit"),
+)
+
 
 class Outcome(NamedTuple):
     """What one copy gives for a reset or a step. `mask` is None unless it comes beside the observation.
@@ -57,8 +63,20 @@ def _wide_enough(before: Any, after: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(np.broadcast_shapes(before.shape, after.shape), dtype)
 
 
-def _replaced(params: Any, changed: Mapping[str, Array]) -> Any:
-    return dataclasses.replace(params, **changed) if changed else params
+def fields_of(params: Any) -> Mapping[str, Any]:
+    """The fields of an environment's params, if those are a dataclass or a named tuple."""
+    if dataclasses.is_dataclass(params):
+        return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+    return params._asdict() if hasattr(params, "_asdict") else {}
+
+
+def replaced(params: Any, changed: Mapping[str, Array]) -> Any:
+    """The params with other values for some of those fields."""
+    if not changed:
+        return params
+    return (
+        params._replace(**changed) if hasattr(params, "_asdict") else dataclasses.replace(params, **changed)
+    )
 
 
 class JaxEnv:
@@ -70,7 +88,8 @@ class JaxEnv:
     Args:
         reset: `(key, params) -> Outcome`.
         step: `(state, action, key, params) -> Outcome`.
-        params: the environment's params, if it has any. A curriculum can change the fields of a dataclass.
+        params: the environment's params, if it has any. A curriculum can change their numeric fields.
+        check: raises UsageError for a fault that only stepping the environment shows. The trial calls it.
 
     Attributes:
         time_limit: the most steps that an episode can have, if the environment says.
@@ -85,14 +104,15 @@ class JaxEnv:
         action_space: spaces.Space,
         time_limit: int | None,
         params: Any = None,
+        check: Callable[["JaxEnv"], None] = lambda env: None,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
-        self.time_limit = time_limit
+        self.time_limit, self.check = time_limit, functools.partial(check, self)
         self._observations, self._options = Observations(observation_space), sum(choice_sizes(action_space))
         # A physics engine takes seconds to trace, and with jit that is done only once.
-        self._reset = jax.jit(lambda key, changed: reset(key, _replaced(params, changed)))
+        self._reset = jax.jit(lambda key, changed: reset(key, replaced(params, changed)))
         self._step = jax.jit(
-            lambda state, action, key, changed: step(state, action, key, _replaced(params, changed))
+            lambda state, action, key, changed: step(state, action, key, replaced(params, changed))
         )
         self._params, self._changed = params, dict[str, Array]()
         key, actions = jax.ShapeDtypeStruct((2,), np.uint32), Actions(action_space)
@@ -102,8 +122,8 @@ class JaxEnv:
             )
         )
         self._action, first = action, jax.eval_shape(self._reset, key, {})
-        self._state, before = _shapes(first.state), None
-        while self._state != before:
+        self._state = _shapes(first.state)
+        while True:
             before, stepped = self._state, jax.eval_shape(self._step, self._state, action, key, {})
             fields: Any = jax.tree.structure(stepped.state), jax.tree.structure(before)
             if fields[0] != fields[1]:
@@ -112,6 +132,8 @@ class JaxEnv:
                     f"cannot be compiled. They are {fields[0]} and {fields[1]}."
                 )
             self._state = jax.tree.map(_wide_enough, before, stepped.state)
+            if jax.tree.leaves(self._state) == jax.tree.leaves(before):  # Not by the state's own `__eq__`.
+                break
         self.has_mask = bool(self._options) and any(each.mask is not None for each in (first, stepped))
         self._info_keys = list(stepped.info or ())
         for outcome in (first, stepped):
@@ -131,11 +153,10 @@ class JaxEnv:
     @property
     def params(self) -> dict[str, Array]:
         """The params that can change while the environment runs, with their present values."""
-        fields = vars(self._params) if dataclasses.is_dataclass(self._params) else {}
         numeric = {
             name: value
-            for name, value in fields.items()
-            if isinstance(value, int | float | np.ndarray | jax.Array) and name != "max_steps_in_episode"
+            for name, value in fields_of(self._params).items()
+            if isinstance(value, int | float | np.ndarray | jax.Array) and name not in TIME_LIMIT_NAMES
         }
         return {**numeric, **self._changed}
 

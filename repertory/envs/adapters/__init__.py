@@ -5,15 +5,20 @@ Gymnasium `VectorEnv`, a `JaxEnv` or a `Game`. Actors may have to go without JAX
 and its library only inside its functions. `atari.py` only preprocesses games that Gymnasium has registered.
 """
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium
+
+from repertory.core.errors import UsageError, one_line
 
 _MODULES = (
     "pettingzoo",
@@ -103,3 +108,26 @@ class LibraryFactory:
 
     def __call__(self, **kwargs: Any) -> Any:
         return self._make(**kwargs)
+
+    @contextlib.contextmanager
+    def naming_its_library(self, has_arguments: bool) -> Iterator[None]:
+        """Says so if an exception comes from the library's code. Some ids fail with newer dependencies."""
+        package = libraries()[self.id.partition("/")[0]].module.partition(".")[0]
+        try:
+            yield
+        except UsageError:
+            raise
+        except Exception as error:
+            frames = traceback.walk_tb(error.__traceback__)
+            places = [(frame.f_globals.get("__name__", ""), line) for frame, line in frames]
+            if not (own := [each for each in places if each[0].partition(".")[0] == package]):
+                raise
+            names = (name for name in ("jax", "mujoco") if name in sys.modules)
+            versions = " and ".join(f"{name} {sys.modules[name].__version__}" for name in names)
+            unless = "Unless env_kwargs are wrong, the" if has_arguments else "The"
+            raise UsageError(
+                f"{self.id} fails in {package}'s own code ({own[-1][0]}, line {own[-1][1]}). "
+                f"{one_line(error).rstrip('.')}. {unless} fault is that library's."
+                + f" It may not support {versions}."
+                * bool(versions)
+            ) from error

@@ -1,5 +1,6 @@
 """A Brax or MuJoCo Playground environment as a JaxEnv. The two libraries have the same interface."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -18,12 +19,15 @@ _BRAX_EPISODE_LENGTH = 1000
 _FOR_TRAINING = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "EvalWrapper", "VmapWrapper")
 # Playground's robots have this key for their critics. A policy that read it could not run on the robot.
 _PRIVILEGED = "privileged_state"
+# The keys of `info` by which an environment says that its `done` is a time limit.
+_TIME_OUT_KEYS = ("time_out", "truncation")
 
 
 def _make_brax(env_id: str, /, **kwargs: Any) -> Any:
     from brax import envs
 
-    return envs.create(env_id, **kwargs)
+    # The wrapper is taken off again. It shows that an `episode_length` of None was meant.
+    return envs.create(env_id, **{**kwargs, "auto_reset": True})
 
 
 def _make_playground(env_id: str, /, **kwargs: Any) -> Any:
@@ -33,10 +37,14 @@ def _make_playground(env_id: str, /, **kwargs: Any) -> Any:
     return registry.load(env_id, config_overrides={**({"impl": "jax"} if has_impl else {}), **kwargs})
 
 
-def _without_training_wrappers(env: Any) -> tuple[Any, int, int]:
-    """The environment inside them, its episode length in its own steps, and how often an action repeats."""
-    config = getattr(env, "_config", {})
-    length, repeat = config.get("episode_length", _BRAX_EPISODE_LENGTH), config.get("action_repeat", 1)
+def _without_training_wrappers(env: Any) -> tuple[Any, int | None, int]:
+    """The environment inside them, its episode length in its own steps, and how often an action repeats.
+
+    A bare environment gets Brax's default length. Training wrappers with no EpisodeWrapper set no limit.
+    """
+    config, is_bare = getattr(env, "_config", {}), type(env).__name__ not in _FOR_TRAINING
+    length = config.get("episode_length", _BRAX_EPISODE_LENGTH if is_bare else None)
+    repeat = config.get("action_repeat", 1)
     while type(env).__name__ in _FOR_TRAINING:
         if type(env).__name__ == "EpisodeWrapper":
             length, repeat = env.episode_length, env.action_repeat
@@ -78,23 +86,45 @@ def _adapt(wrapped: Any) -> Any:
     def step_once(state: Any, action: Array) -> Any:
         return env.step(jax.tree.map(jnp.asarray, state), action)  # A step may write to the state's dicts.
 
+    step_again, any_key = jax.jit(step_once), jax.ShapeDtypeStruct((2,), np.uint32)
+
+    @functools.cache
+    def actions_decide_done() -> bool:
+        def done(action: Array, key: Array) -> Array:
+            return step_again(step_again(reset(key).state, action), action).done
+
+        actions = jax.ShapeDtypeStruct((2, env.action_size), np.float32)
+        try:  # `vmap` refuses to leave out the axis of an output that depends on the mapped input.
+            jax.eval_shape(jax.vmap(done, (0, None), out_axes=None), actions, any_key)
+        except ValueError:
+            return True
+        return False
+
+    def time_out_keys(state: Any) -> list[str]:
+        """Brax's own inverted_pendulum copies `done` to `time_out`, though it ends only by falling."""
+        given = (name for name in _TIME_OUT_KEYS if name in state.info)
+        return [name for name in given if not (state.info[name] is state.done and actions_decide_done())]
+
     def step(state: Any, action: Array, key: Array, params: None) -> Outcome:
-        state, step_again = step_once(state, action), jax.jit(step_once)
-        reward = state.reward
+        state = step_once(state, action)
+        reward, time_outs = state.reward, time_out_keys(state)
         for _ in range(repeat - 1):
             ended, following = state.done != 0, step_again(state, action)
             reward += jnp.where(ended, 0, following.reward)
             state = jax.tree.map(lambda old, new, ended=ended: jnp.where(ended, old, new), state, following)
-        return Outcome(
-            state, _observation(state), reward, state.done, info=numbers_in({**state.info, **state.metrics})
-        )
+        terminated, truncated = state.done, False
+        if time_outs:
+            truncated = jnp.logical_and(state.done, sum(state.info[name] for name in time_outs))
+            terminated = jnp.logical_and(state.done, ~truncated)
+        numbers = numbers_in({**state.info, **state.metrics})
+        return Outcome(state, _observation(state), reward, terminated, truncated, info=numbers)
 
-    shapes = jax.eval_shape(reset, jax.ShapeDtypeStruct((2,), np.uint32)).observation
+    shapes = jax.eval_shape(reset, any_key).observation
     observation_space = nested.as_space(
         jax.tree.map(lambda leaf: spaces.Box(-np.inf, np.inf, leaf.shape), shapes)
     )
     action_space = spaces.Box(-1, 1, (env.action_size,))
-    return JaxEnv(reset, step, observation_space, action_space, math.ceil(length / repeat))
+    return JaxEnv(reset, step, observation_space, action_space, length and math.ceil(length / repeat))
 
 
 _PYTHON = "Python 3.11 or later"

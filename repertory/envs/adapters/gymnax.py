@@ -1,6 +1,8 @@
 """A gymnax environment as a JaxEnv. It calls `step_env`, because `step` loses the last observation."""
 
+import contextlib
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,9 @@ from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.envs import masks
 from repertory.envs.adapters import Adapter, Library
+from repertory.envs.episodes import is_number
+
+_PROBED_COPIES = 16
 
 
 def _make(env_id: str, /, **kwargs: Any) -> tuple[Any, Any]:
@@ -43,8 +48,14 @@ def _space(space: Any) -> spaces.Space:
     return spaces.Box(low, high, dtype=dtype)
 
 
-def _check_unwrapped(env: Any) -> None:
-    """A wrapper that changes `step` or `reset` alone would be silently passed over."""
+def _wrapped_by(env: Any) -> dict[str, Any]:
+    """The environment that a wrapper holds, by the name of its attribute. It is empty for a bare one."""
+    held = {name: each for name, each in vars(env).items() if hasattr(each, "step_env")}
+    return {name: held[name] for name in held.keys() & {"_env", "env"}}
+
+
+def _check_wrappers(env: Any) -> None:
+    """A wrapper that changes `step` or `reset` alone would be silently passed over, at any depth."""
     for name in ("step", "reset"):
         owner = next((kind for kind in type(env).__mro__ if {name, f"{name}_env"} & vars(kind).keys()), None)
         if owner and f"{name}_env" not in vars(owner):
@@ -52,6 +63,62 @@ def _check_unwrapped(env: Any) -> None:
                 f"{owner.__name__} changes gymnax's `{name}`, and Repertory calls `{name}_env`, to keep "
                 f"each episode's last observation. Have it change `{name}_env`, or leave it out: Repertory "
                 "logs episodes and flattens observations itself."
+            )
+    for inner in _wrapped_by(env).values():
+        _check_wrappers(inner)
+
+
+def _limits_among(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are named as time limits. A limit of 1 is the unused default of gymnax's base class."""
+    from repertory.envs.jax_env import TIME_LIMIT_NAMES
+
+    named = {name: values[name] for name in TIME_LIMIT_NAMES if is_number(values.get(name))}
+    return {name: value for name, value in named.items() if value > 1}
+
+
+def _attribute_limits(env: Any) -> dict[str, Any]:
+    """The time limits that an environment, or one inside it, keeps as attributes and not in its params."""
+    found = _limits_among({**vars(type(env)), **vars(env)})
+    for inner in _wrapped_by(env).values():
+        found |= _attribute_limits(inner)
+    return found
+
+
+def _with_later_limits(env: Any) -> Any:
+    """A copy of the environment and of its wrappers, in which those attributes are one higher."""
+    later = object.__new__(type(env))  # `copy.copy` would recurse in a wrapper's `__getattr__`.
+    vars(later).update(vars(env))
+    vars(later).update({name: limit + 1 for name, limit in _attribute_limits(env).items()})
+    vars(later).update({name: _with_later_limits(inner) for name, inner in _wrapped_by(env).items()})
+    return later
+
+
+def _refuse_an_unnamed_limit(env: Any) -> None:
+    """Refuses a param that alone sets each episode's length. It may or may not be a time limit."""
+    from repertory.envs.jax_env import JaxBatch
+
+    batch, counts = JaxBatch(env, _PROBED_COPIES, seed=0), {}
+    batch.action_space.seed(0)
+    for name, value in env.params.items():
+        with contextlib.suppress(UsageError):  # A param that sets a shape cannot change.
+            if isinstance(value, int) and value > 1:
+                batch.set_param(name, value)
+                counts[name] = value
+
+    def length_with(name: str, value: int) -> int | None:
+        """The length that every copy's first episode has, under random actions."""
+        batch.set_param(name, value)
+        batch.reset(seed=0)
+        ends = [batch.step(batch.action_space.sample())[2] for _ in range(value + 1)]
+        batch.set_param(name, counts[name])
+        return next((step if each.all() else None for step, each in enumerate(ends, 1) if each.any()), None)
+
+    for name, value in counts.items():
+        if (length := length_with(name, 2)) and length_with(name, 5) == length + 3:
+            raise UsageError(
+                f"Every episode ends after params.{name} steps, and gymnax's `done` does not say whether "
+                "that is a time limit, after which values bootstrap. If so, name it max_steps_in_episode. "
+                f"If it is the task's own end, add a param max_steps_in_episode of {value + 1} or more."
             )
 
 
@@ -63,15 +130,16 @@ def _with_params(made: Any) -> tuple[Any, Any]:
 def _adapt(made: Any) -> Any:
     import jax.numpy as jnp
 
-    from repertory.envs.jax_env import JaxEnv, Outcome, numbers_in
+    from repertory.envs.jax_env import JaxEnv, Outcome, fields_of, numbers_in, replaced
 
     env, params = _with_params(made)
-    _check_unwrapped(env)
+    _check_wrappers(env)
     params = env.default_params if params is None else params
-    limit = getattr(params, "max_steps_in_episode", None)
-    # Version 1.0 brought `is_truncated`. Before it, the base class's default limit of 1 had no effect.
-    if limit is not None and limit == 1 and not hasattr(env, "is_truncated"):
-        limit = None
+    param_limits, attribute_limits = _limits_among(fields_of(params)), _attribute_limits(env)
+    if hasattr(env, "is_truncated") and getattr(params, "max_steps_in_episode", None) == 1:
+        param_limits["max_steps_in_episode"] = 1  # From version 1.0 on, the base class's limit has effect.
+    limits = {**attribute_limits, **param_limits}
+    later_env = _with_later_limits(env) if attribute_limits else env
 
     def reset(key: Array, params: Any) -> Outcome:
         observation, state = env.reset_env(key, params)
@@ -80,10 +148,11 @@ def _adapt(made: Any) -> Any:
     def step(before: Tree, action: Tree, key: Array, params: Any) -> Outcome:
         observation, state, reward, done, info = env.step_env(key, before, action, params)
         terminated = done
-        if limit is not None:
+        if limits:
             # `done` includes the time limit. An episode that would have ended under a later limit too has
             # terminated. XLA computes what the two calls share only once.
-            terminated = env.step_env(key, before, action, params.replace(max_steps_in_episode=limit + 1))[3]
+            later = replaced(params, {name: limit + 1 for name, limit in param_limits.items()})
+            terminated = later_env.step_env(key, before, action, later)[3]
         truncated = jnp.logical_and(done, jnp.logical_not(terminated))
         if hasattr(env, "is_truncated"):
             truncated |= env.is_truncated(state, params)
@@ -100,7 +169,10 @@ def _adapt(made: Any) -> Any:
         )
 
     observation_space, action_space = _space(env.observation_space(params)), _space(env.action_space(params))
-    return JaxEnv(reset, step, observation_space, action_space, None if limit is None else int(limit), params)
+    # A limit under another name may be in seconds. `done` still reports it.
+    time_limit = min((int(limit) for name, limit in limits.items() if "steps" in name), default=None)
+    check = (lambda env: None) if limits else _refuse_an_unnamed_limit
+    return JaxEnv(reset, step, observation_space, action_space, time_limit, params, check)
 
 
 ADAPTER = Adapter(
