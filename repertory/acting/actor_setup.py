@@ -13,7 +13,7 @@ from repertory.data.plan import Plan
 from repertory.envs.batch import EnvBatch, Envs
 from repertory.envs.games import Games
 from repertory.envs.spec import EnvSpec
-from repertory.envs.vector_batch import VectorBatch
+from repertory.envs.vector_batch import VectorBatch, VectorEpisodes
 from repertory.runtime import seeds
 from repertory.runtime.nodes import Node
 
@@ -77,15 +77,21 @@ class ActorSetup:
                     seed = seeds.derive(self.seed, *node.seed_names, "opponents", split)
                     made = Games(self.env, own).for_training(seed)
                 elif self.env.steps_batches(self.plan.source):
-                    made = VectorBatch(self.env, own)
+                    made = (VectorEpisodes if self.plan.whole_episodes else VectorBatch)(self.env, own)
                 else:
                     made = EnvBatch(self.env, own)
                 splits.append(stack.enter_context(contextlib.closing(made)))
         return splits
 
 
-def envs_to_play(env: EnvSpec, seed: int, node: Node, count: int) -> Envs:
-    """Up to `count` copies that can play a fixed number of episodes, as an evaluation does."""
+def envs_to_play(env: EnvSpec, seed: int, node: Node, count: int, members: int | None = None) -> Envs:
+    """Up to `count` copies that can play a fixed number of episodes, as an evaluation does.
+
+    If a batch's members may be different tasks, it is one batch of `members`, the size that actors have.
+    """
+    if members and env.maker.may_mix_tasks:
+        with _seeding(seed, node, members) as env_seeds:
+            return VectorEpisodes(env, env_seeds)
     with _seeding(seed, node, count) as env_seeds:
         return (Games if env.roster else EnvBatch)(env, env_seeds, allow_fewer=True)
 

@@ -32,7 +32,9 @@ class Config(ActorCriticConfig):
     episodes: Annotated[int, about("episodes in each update's batch", ge=1, le=100_000)] = 8
     max_length: Annotated[
         int | None,
-        about("cut episodes at this many steps; none is the env's time limit, or 1000", ge=1, le=1_000_000),
+        about(
+            "cut episodes here; with none, one beyond the time limit or 1000 steps fails", ge=1, le=1_000_000
+        ),
     ] = None
     baseline: Annotated[bool, about("subtract the learned value from the return")] = True
     value_weight: common.ValueWeight = 0.5
@@ -69,4 +71,5 @@ def make_agent(
     trains = {"actor_critic": optimiser or optimisers.from_config(config, eps=1e-5)}
     model = ActorCritic(task, config, network, {"actor_critic": Objective(loss, trains)})
     length = config.max_length or task.time_limit or _DEFAULT_MAX_LENGTH
-    return model.agent(Queue(length=length, batch=config.episodes, episodes=True))
+    may_cut = config.max_length is not None
+    return model.agent(Queue(length=length, batch=config.episodes, episodes=True, may_cut=may_cut))

@@ -93,12 +93,14 @@ class Queue:
             fixed order. `batch` is then rounded up to a multiple of the environments per actor.
         episodes: whether every rollout is one episode from its start, padded with steps of weight zero. An
             episode that reaches `length` steps is cut there, as at a time limit.
+        may_cut: with False, such an episode fails the run instead, since its later rewards would be lost.
     """
 
     length: int = 128
     batch: int = 8
     max_lag: int = 0
     episodes: bool = False
+    may_cut: bool = True
 
     def __post_init__(self) -> None:
         _at_least(self, length=1, batch=1, max_lag=0)
@@ -133,6 +135,17 @@ class Dataset:
 
 Source = Replay | Queue | Dataset
 """Any of the three places that an agent's batches can come from."""
+
+
+def why_too_long(source: Source) -> str | None:
+    """The failure for an episode that outlasts the source's length, or None if it is cut there."""
+    if not isinstance(source, Queue) or source.may_cut or not source.episodes:
+        return None
+    return (
+        f"An episode has outlasted {source.length:,} steps, and the agent learns from whole episodes, so "
+        "a cut would hide its later rewards. Set --agent.max-length to the length of the longest episode, or "
+        "to a step at which a cut does no harm."
+    )
 
 
 def has_rounds(source: Source) -> bool:

@@ -15,6 +15,7 @@ from repertory.core.sources import RUNNING_RETURN, Replay, Source, next_running_
 from repertory.core.spaces import is_folded
 from repertory.data.items import ItemGeometry, ItemRecord, Transform
 from repertory.envs.batch import Envs
+from repertory.envs.goals import GoalEnds
 from repertory.runtime.nodes import note_progress
 
 _Rows = dict[str, np.ndarray]
@@ -86,7 +87,8 @@ class _Relabeller:
     ) -> None:
         self._hindsight, self._record, self._geometry, self._then = hindsight, record, geometry, then
         self._envs, self._random = envs, np.random.default_rng(seed)
-        self._functions = [GoalFunctions(envs.member(i)) for i in range(len(envs))]
+        ends = GoalEnds()
+        self._functions = [GoalFunctions(envs.member(i), ends) for i in range(len(envs))]
         self._spaces: Any = spaces.goal_spaces(envs.spec.observation_space)
         self._prefix = "obs['observation']" if is_folded(envs.spec.observation_space) else "obs"
         self._relabelled: list[_Rows] = []
@@ -128,6 +130,7 @@ class _Relabeller:
         )
         infos = [self._infos[env].popleft() for _ in range(steps)]
         episode = Episode(achieved, desired, rows["reward"][:steps], rows["terminal"][:steps], infos)
+        self._functions[env].learn_from(achieved, desired, episode.terminal, infos)
         allowed = self._hindsight.copies * steps
         for stretch in self._hindsight.relabel(episode, self._functions[env], self._random):
             _check(stretch, episode)

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from repertory.core.chunk import Tree
-from repertory.envs import goals, wrappers
+from repertory.core.spaces import MASK_KEY
+from repertory.envs import goals, masks, reward_aids, wrappers
 from repertory.envs.episodes import EpisodeTracker, as_reward
 from repertory.envs.maker import make_copies
 from repertory.envs.spec import EnvSpec
@@ -123,6 +124,8 @@ class EnvBatch(Envs):
             self._closing = stack.pop_all()
         super().__init__(spec, len(self._envs))
         self.time_limit = wrappers.time_limit(self._envs[0])
+        for i, env in enumerate(self._envs):
+            self.episodes.has_aids[i] = reward_aids.meter(env, self.episodes.before_aids[i : i + 1])
         self._seeds: list[int | None] = list(seeds)
         self._over = [True] * self.count
         # Adding to one number in a memoryview takes half as long as in a NumPy array.
@@ -138,6 +141,7 @@ class EnvBatch(Envs):
     def step(self, actions: np.ndarray, cap: int | None = None) -> None:
         (step_type, reward, discount, fields), decoded = self.row, self.actions.for_each_env(actions)
         write, over, (returns, lengths) = self.observations.write, self._over, self._totals
+        refuses_masks = self.spec.gave_no_mask
         for i in self._playing:
             if over[i]:
                 self._start(i)
@@ -145,6 +149,8 @@ class EnvBatch(Envs):
             observation, gained, terminated, truncated, info = self._envs[i].step(decoded[i])
             if self.infos:
                 self.infos[i].append(goals.copy_of_info(info))
+            if info and refuses_masks and (MASK_KEY in info or masks.PLURAL in info) and not terminated:
+                masks.refuse_late(self.actions.own, masks.in_info(info))
             write(fields, i, observation, terminated)
             if type(gained) is not float:
                 gained = float(gained) if isinstance(gained, int | np.number) else as_reward(gained)
@@ -166,7 +172,9 @@ class EnvBatch(Envs):
 
     def _start(self, i: int) -> None:
         row, seed, self._seeds[i] = self.row, self._seeds[i], None
-        observation, _ = self._envs[i].reset(seed=seed)
+        observation, info = self._envs[i].reset(seed=seed)
+        if info and self.spec.gave_no_mask:
+            masks.refuse_late(self.actions.own, masks.in_info(info))
         self._over[i] = False
         self.episodes.begin(i)
         row.step_type[i], row.reward[i], row.discount[i] = FIRST, 0, 1

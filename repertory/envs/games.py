@@ -21,7 +21,7 @@ from repertory.envs.observations import BadObservation, Observations
 from repertory.envs.spec import EnvSpec
 from repertory.runtime.nodes import note_progress
 
-# In self-play, all of a batch's opponents are one earlier version, which is drawn anew after this many steps.
+# In self-play, the earlier version that a batch's new games get is drawn anew after at least this many steps.
 _STEPS_PER_OPPONENT = 64
 
 
@@ -54,7 +54,8 @@ class Games(Envs):
     Attributes:
         choose_opponent: gives the agent that an opponent plays in a new episode, if any. That agent's turns
             are not learned from, and it does not count toward the episode's return.
-        opponent_version: which of self-play's earlier versions plays the opponents, from 1. With 0, none.
+        opponent_version: which of self-play's earlier versions plays the opponents of new episodes, from 1.
+            With 0, none. An episode keeps its version.
         streams: each agent's streams, one for each game.
     """
 
@@ -84,11 +85,11 @@ class Games(Envs):
         self._row_paths = [path for path, _ in nested.leaves(roster.row_space)]
         self._critic: Observations | None = None
         self._opponents_random: np.random.Generator | None = None
-        self._is_opponent = np.zeros(len(self), bool)
+        self._is_opponent, self._versions = np.zeros(len(self), bool), np.zeros(len(self), np.int32)
         self.choose_opponent: Callable[[], str | None] = lambda: None
         self.opponent_version = 0
         for game in games:
-            game.masked = roster.masked
+            game.masked, game.gave_no_mask = roster.masked, spec.gave_no_mask
 
     def for_training(self, seed: int) -> "Games":
         """Turns on what only actors need: the game's state for a critic, and self-play's random opponents."""
@@ -99,7 +100,7 @@ class Games(Envs):
             for match in self._matches:
                 match.game.state_from = "observations" if roster.state_space is None else "state"
         if roster.pool:
-            self._opponents_random, self._ticks, self.opponent_version = random, 0, 1
+            self._opponents_random, self._steps_to_draw, self.opponent_version = random, 0, 1
             self.choose_opponent = lambda: (
                 None if random.random() < roster.latest_share else roster.agents[random.integers(2)]
             )
@@ -143,9 +144,11 @@ class Games(Envs):
                 match.waiting.extend(match.game.step(moves, is_last=lengths.item(i) == cap))
                 match.movers, self.steps = [], self.steps + 1
         if self._opponents_random:
-            if self._ticks % _STEPS_PER_OPPONENT == 0:
+            self._steps_to_draw -= 1
+            # One call of the policy plays at most two versions, so the older one's games must be over.
+            if self._steps_to_draw < 0 and np.all(self._versions[self._is_opponent] == self.opponent_version):
                 self.opponent_version = 1 + int(self._opponents_random.integers(self.roster.pool))
-            self._ticks += 1
+                self._steps_to_draw = _STEPS_PER_OPPONENT - 1
 
     def member(self, copy: int) -> Any:
         return self._matches[copy].game.env
@@ -167,8 +170,8 @@ class Games(Envs):
         """Writes each stream's latest observation into `row`, in the form that the run's policy takes."""
         for agent, streams in self.streams.items():
             state = self._critic and self._critic.nest([each[streams] for each in self._states])
-            opponent = self.opponent_version * self._is_opponent[streams]
-            rows = self.roster.as_rows(agent, self.observation_of(agent), self.count, state, opponent)
+            versions = self._versions[streams]
+            rows = self.roster.as_rows(agent, self.observation_of(agent), self.count, state, versions)
             for field, path in zip(self.row.fields, self._row_paths, strict=True):
                 field[streams] = nested.pick(rows, path)
 
@@ -182,6 +185,7 @@ class Games(Envs):
             match.is_playing = True
             self.episodes.begin(i)
             self._is_opponent[i :: self.count] = [agent == match.game.opponent for agent in self.streams]
+            self._versions[i :: self.count] = self.opponent_version * self._is_opponent[i :: self.count]
             match.waiting.extend(match.game.reset(seed))
             note_progress()
 

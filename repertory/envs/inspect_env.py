@@ -13,14 +13,14 @@ from gymnasium import spaces
 from repertory.core import spaces as nested
 from repertory.core.errors import UsageError
 from repertory.core.spaces import MASK_KEY, choice_sizes, is_float_image, is_masked
-from repertory.envs import adapters, curriculum, masks, vector_envs, wrappers
+from repertory.envs import adapters, curriculum, masks, reward_aids, vector_envs, wrappers
 from repertory.envs.adapters import AdaptedEnv, func_env
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.maker import EnvMaker, make_copies, needs_num_envs, registered_spec, takes_seed
 from repertory.envs.roster import GameSettings, Roster
 from repertory.envs.spec import EnvRules, EnvSpec
 from repertory.envs.trial import Trial
-from repertory.envs.vector_envs import OneOfBatch, jax_env_behind
+from repertory.envs.vector_envs import OneOfBatch, jax_env_behind, unwrapped
 from repertory.runtime import cleanup, seeds
 from repertory.runtime.console import Say
 
@@ -28,7 +28,6 @@ _BRIGHT = 32  # An image with a value above this has not been scaled to [0, 1], 
 # Gymnasium's wrappers that learn statistics, each with the setting that does the same inside an agent.
 _LEARNING_WRAPPERS = {
     "NormalizeObservation": "--agent.normalise-observations",
-    "NormalizeReward": "--agent.normalise-returns",
 }
 
 
@@ -54,7 +53,10 @@ def inspect(
         (env,), _ = make_copies(make_env, [seed], stack, allow_fewer=False)
         trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None
         _check_game_settings(env, game_settings)
+        reward_aids.refuse_if_out_of_reach(env)
         with stall_guard():
+            if jax_env := jax_env_behind(env.unwrapped):
+                jax_env.check()
             if not make_env.wrapped_in and _needs_no_trial(env):
                 trial.failure = None
             else:
@@ -74,7 +76,9 @@ def inspect(
                 spec = dataclasses.replace(spec, goals=trial.try_goals())
             if rules.scale_images is None and _images_are_scaled_already(spec, trial):
                 rules = rules._replace(scale_images=False)
-        spec = dataclasses.replace(spec, rules=rules, why_only_one=why_only_one)
+        ignores_masks = rules.action_masks is False and bool(trial.giving_masks or trial.failure)
+        gave_no_mask = () if masked or ignores_masks else tuple(trial.maskable)
+        spec = dataclasses.replace(spec, rules=rules, why_only_one=why_only_one, gave_no_mask=gave_no_mask)
         for notice in _notices(spec, env, trial):
             say(notice)
         return spec
@@ -99,12 +103,12 @@ def _needs_no_trial(env: Any) -> bool:
 
 
 def _of_one_agent(make_env: EnvMaker, env: gymnasium.Env, masked: bool, trial: Trial) -> EnvSpec:
-    own, is_jax = env.unwrapped.spec, bool(jax_env_behind(env))
+    own, is_jax = unwrapped(env).spec, bool(jax_env_behind(env))
     if own is not None and callable(make_env.source) and own.id in gymnasium.registry:
         make_env = dataclasses.replace(make_env, registered=registered_spec(own.id))
     space = env.observation_space
     return EnvSpec(
-        dataclasses.replace(make_env, batched=make_env.has_batches(env)),
+        make_env.knowing(env),
         masks.folded_space(space, env.action_space) if masked else space,
         env.action_space,
         time_limit=wrappers.time_limit(env),
@@ -153,9 +157,11 @@ def _about_layers(env: gymnasium.Env, make_env: EnvMaker) -> Iterator[str]:
             f"{name} has its own statistics in each actor and in the evaluator, and none is saved, so "
             f"evaluation will differ from training. Policy-gradient agents have {_LEARNING_WRAPPERS[name]}."
         )
+    if aids := reward_aids.among_layers(env):
+        yield f"Returns are reported from before {reward_aids.name_of(aids[-1])} and any wrapper around it."
     if not callable(make_env.source):
         return
-    is_adapted = isinstance(env.unwrapped, AdaptedEnv | OneOfBatch)
+    is_adapted = isinstance(unwrapped(env), AdaptedEnv | OneOfBatch)
     if is_adapted and (adapter := adapters.adapter_of(layers[-1])) and adapter.seeded_when_made:
         kind, effect = adapter.seeded_when_made
         if not takes_seed(make_env.source):

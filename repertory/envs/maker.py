@@ -20,7 +20,7 @@ from repertory.core.errors import UsageError, one_line
 from repertory.envs import adapters, vector_envs, wrappers
 from repertory.envs.adapters import LibraryFactory, atari, func_env, pettingzoo
 from repertory.envs.adapters.pettingzoo import Game
-from repertory.envs.vector_envs import OneOfBatch, jax_env_behind
+from repertory.envs.vector_envs import OneOfBatch, jax_env_behind, unwrapped
 from repertory.runtime.nodes import Activity, doing, note_progress
 from repertory.runtime.user_code import Factory, find_function, import_code
 
@@ -108,6 +108,7 @@ class EnvMaker:
         wrapped_in: the wrappers of `--wrapper`, innermost first.
         registered: a registration that the factory looks up by id, which another process may lack.
         batched: whether the environment has batches of its own, which `batch` makes.
+        may_mix_tasks: whether the members of such a batch may be different tasks.
     """
 
     source: Registration | Callable[..., Any]
@@ -115,6 +116,7 @@ class EnvMaker:
     wrapped_in: Sequence[wrappers.Wrapper] = ()
     registered: Registration | None = None
     batched: bool = False
+    may_mix_tasks: bool = False
     _cache: _JaxEnvCache = dataclasses.field(default_factory=_JaxEnvCache, compare=False, repr=False)
 
     def __call__(self, seed: int) -> Any:
@@ -145,12 +147,14 @@ class EnvMaker:
         with contextlib.closing(self._unwrapped(seed)) as env:
             return jax_env_behind(env) or func_env.adapt(func_env.inside(env), wrappers.time_limit(env))
 
-    def has_batches(self, env: gymnasium.Env) -> bool:
-        """Whether `batch` works, given a copy that this maker has made."""
+    def knowing(self, env: Any) -> "EnvMaker":
+        """This maker with `batched` and `may_mix_tasks` set, given a copy that it has made."""
         source: Any = self.source
         if atari.is_preprocessed(source, self.kwargs) and not self.wrapped_in:
-            return atari.can_batch(source, self.kwargs)
-        return isinstance(env, OneOfBatch)
+            return dataclasses.replace(self, batched=atari.can_batch(source, self.kwargs))
+        batched = isinstance(env, OneOfBatch)
+        may_mix_tasks = batched and not vector_envs.has_equal_members(env.batch)
+        return dataclasses.replace(self, batched=batched, may_mix_tasks=may_mix_tasks)
 
     @property
     def _has_batch_wrappers(self) -> bool:
@@ -177,9 +181,11 @@ class EnvMaker:
         if (made := self._cache.get(self.kwargs)) is None:
             if self.registered is not None:
                 gymnasium.registry.setdefault(self.registered.id, self.registered)
-            made = _adapted(
-                self.source(**given | ({"num_envs": count} if is_sized else {}) | {**self.kwargs})
-            )
+            with contextlib.ExitStack() as stack:
+                if isinstance(self.source, LibraryFactory):
+                    stack.enter_context(self.source.naming_its_library(bool(self.kwargs)))
+                sized = {"num_envs": count} if is_sized else {}
+                made = _adapted(self.source(**given | sized | {**self.kwargs}))
         if isinstance(made, VectorEnv):
             if is_sized:
                 return _checked(made, count)
@@ -206,10 +212,10 @@ class Copies(NamedTuple):
     shortfall: str | None = None
 
 
-def _innermost(env: gymnasium.Env) -> Any:
-    inner = env.unwrapped
+def _innermost(env: Any) -> Any:
+    inner = env.unwrapped if isinstance(env, Game) else unwrapped(env)
     if isinstance(inner, OneOfBatch):
-        return inner.member.unwrapped if inner.member else inner.batch.unwrapped
+        return unwrapped(inner.member or inner.batch)
     return inner.adapted if isinstance(inner, adapters.AdaptedEnv) else inner
 
 

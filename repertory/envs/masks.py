@@ -48,6 +48,15 @@ def find(env: gymnasium.Env, info: Any) -> Any:
     return method() if callable(method) else method
 
 
+def refuse_late(space: spaces.Space, mask: Any) -> None:
+    """For a run that began with no masks, and so could not honour this one."""
+    if not flatten(space, mask).all():
+        raise BadMask(
+            "The environment gives an action mask, and gave none when it was checked, so this run would take "
+            "forbidden actions. Give a mask from the first reset on, or start anew with --action-masks true."
+        )
+
+
 def check_flat_order(space: spaces.Space) -> None:
     """Refuses a flat mask if a Dict's keys are not sorted, since either order could then be meant."""
     if isinstance(space, spaces.Dict):

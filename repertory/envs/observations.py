@@ -118,7 +118,7 @@ class Observations:
 
     def __init__(self, space: spaces.Space, scale_images: bool = True, checks_range: bool = True) -> None:
         nested.check_supported(space, "observation")
-        self.own = space
+        self.own, self._checks_range = space, checks_range
         self.seen = nested.as_space(nested.map_space(lambda leaf: _as_seen(leaf, scale_images), space))
         self._fields = [
             _Field(path, own, seen, checks_range)
@@ -126,6 +126,10 @@ class Observations:
         ]
         is_one_float_box = isinstance(space, spaces.Box) and self._fields[0].dtype.kind == "f"
         self._float_box_shape = space.shape if is_one_float_box else False
+
+    def part(self, key: str) -> "Observations":
+        """The same for one key of a Dict."""
+        return Observations(self.own[key], checks_range=self._checks_range)  # type: ignore[index]
 
     def empty(self, count: int) -> list[np.ndarray]:
         """Allocates one array for each field, with room for `count` observations."""

@@ -50,6 +50,7 @@ class EnvSpec:
         action_space: the environment's own.
         time_limit: the most steps in an episode, if the environment says.
         masked: whether the environment gives action masks beside its observations.
+        gave_no_mask: the agents with discrete choices, if the trial saw no mask. A later one fails the run.
         critic_keys: the keys of a Dict observation that only critics see, such as a game's state.
         kept_info: reserved for the keys of each step's `info` to store with it. Nothing reads it yet.
         goals: its functions of achieved and desired goals, for hindsight.
@@ -69,6 +70,7 @@ class EnvSpec:
     action_space: spaces.Space
     time_limit: int | None = None
     masked: bool = False
+    gave_no_mask: tuple[str, ...] = ()
     critic_keys: tuple[str, ...] = ()
     kept_info: tuple[str, ...] = ()
     goals: Goals = Goals()  # noqa: RUF009 (it is immutable)
@@ -98,9 +100,10 @@ class EnvSpec:
         return MaskInObservation(env) if self.masked else env
 
     def steps_batches(self, source: Source) -> bool:
-        """Whether actors step the environment's own batches. Whole episodes need single copies."""
-        whole_episodes = isinstance(source, Queue) and source.episodes
-        return bool(self.make_env and self.make_env.batched) and not whole_episodes
+        """Whether actors step the environment's own batches. Whole episodes suit single copies best."""
+        if self.make_env and isinstance(source, Queue) and source.episodes:
+            return self.make_env.may_mix_tasks
+        return bool(self.make_env and self.make_env.batched)
 
     @property
     def agents(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The trial: plays one copy of an environment briefly before a run starts, and checks what comes back."""
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +22,7 @@ from repertory.envs.roster import INDEX_KEY, GameSettings, Roster
 from repertory.envs.spec import EnvSpec
 
 _GAME_EPISODES, _GAME_STEPS = 2, 30
+_GOAL_STEPS = 300  # How long to look for a step whose reward depends on the goal.
 # What a call raises, in Gymnasium's wrappers too, when the environment inside has Gym's old signatures.
 _OLD_SIGNATURE = re.compile(
     r"reset\(\) got an unexpected keyword argument '(seed|options)'|expected 5, got 4"
@@ -118,9 +120,7 @@ class Trial:
             return goals.Goals()
         found = goals.Goals(tuple(goals.find_functions(self._env)))
         try:
-            observation, reward, info = self._stepped  # type: ignore[misc]
-            own = observation["observation"] if nested.is_folded(self._env.observation_space) else observation
-            step: Any = *(np.array([own[key]], parts[key].dtype) for key in GOAL_KEYS[1:]), [info]
+            step, reward = self._goal_step(), self._stepped[1]  # type: ignore[index]
         except (LookupError, TypeError, ValueError):
             return found  # There was no step, or it had no goals.
         try:
@@ -128,6 +128,12 @@ class Trial:
             (computed,), _ = functions.reward(*step), functions.terminated(*step)
         except Exception as error:
             return found._replace(fault=f"The environment's goal functions fail. {error}")
+        if self._ignores_goals(functions):
+            return found._replace(
+                fault=f"In {_GOAL_STEPS} steps, compute_reward(achieved_goal, desired_goal, info) gave the "
+                "same for every desired_goal, so a relabelled goal would change no reward. It must compare "
+                "the two goals that it is given, and not read the true one from `info` or the environment."
+            )
         if np.isclose(paid := as_reward(reward), computed):
             return found
         return found._replace(
@@ -136,9 +142,32 @@ class Trial:
             "compute_reward that does the same."
         )
 
+    def _goal_step(self) -> Any:
+        """The latest step as `GoalFunctions` takes it: its achieved goal, its desired goal and its `info`."""
+        (observation, _, info), space = self._stepped, self._env.observation_space  # type: ignore[misc]
+        path, parts = ("observation",) * nested.is_folded(space), nested.goal_spaces(space)
+        own = (np.array([nested.pick(observation, (*path, key))], parts[key].dtype) for key in GOAL_KEYS[1:])
+        return *own, [info]
+
+    def _ignores_goals(self, functions: goals.GoalFunctions) -> bool:
+        """It steps on while no goal makes a difference, since only an episode's last step may be paid."""
+        space = copy.deepcopy(nested.goal_spaces(self._env.observation_space)["desired_goal"])
+        space.seed(0)
+        try:
+            for _ in range(_GOAL_STEPS):
+                achieved, desired, infos = self._goal_step()
+                tried = achieved.astype(desired.dtype), desired, np.array([space.sample()], desired.dtype)
+                if len({functions.reward(achieved, goal, infos).item() for goal in tried}) > 1:
+                    return False
+                self._step(self._reset(None) if self._has_ended else self._mask)
+        except Exception:
+            return False  # That shows nothing either way.
+        return True
+
     def _play_game(self, seed: int) -> None:
         """It honours any mask, since a game may not survive an illegal move."""
         game = self._env
+        game.check_api(seed, _GAME_STEPS)
         roster = Roster.of(game.spaces, self.maskable * self._checks_masks, GameSettings())
         game.watchers = [self._watch_game]
         games = Games(EnvSpec.of_game(None, roster), [seed], make=lambda seed: game)
@@ -151,7 +180,7 @@ class Trial:
         if actions is None:
             self.state_space = _state_space(self._env)
 
-    def _reset(self, seed: int) -> np.ndarray | None:
+    def _reset(self, seed: int | None) -> np.ndarray | None:
         result = self._env.reset(seed=seed)
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise _has_old_api(f"`reset` returned {_count(result)}")
@@ -174,9 +203,8 @@ class Trial:
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
             if isinstance(flag, Mapping) or np.size(flag) != 1:
                 raise UsageError(f"The environment's `{name}` is {flag!r}, where one bool is needed.")
-        self._stepped = observation, reward, info
-        if not terminated:
-            self._look(observation, info)
+        self._stepped, self._has_ended = (observation, reward, info), terminated or truncated
+        self._mask = None if terminated else self._look(observation, info)
 
     def _look(self, observation: Any, info: Any) -> np.ndarray | None:
         """Checks an observation and its mask, and returns the mask if there is one."""
@@ -185,15 +213,17 @@ class Trial:
             path: np.array(nested.pick(observation, path), float)
             for path, _ in nested.leaves(self._space.own)
         }
-        self.observations.append(fields)
+        if len(self.observations) < 2:
+            self.observations.append(fields)
         self._check_whole_numbers(fields)
         if not self._actions.choices:
             return None
-        mask = observation[MASK_KEY] if self._has_own_mask else masks.find(self._env, info)
+        mask = nested.pick(observation, (MASK_KEY,)) if self._has_own_mask else masks.find(self._env, info)
+        # A method may give None at first, and a mask later.
+        if not self._has_own_mask and (mask is not None or self._env.has_wrapper_attr(masks.PLURAL)):
+            self.giving_masks.add(ALONE)
         if mask is None:
             return None
-        if not self._has_own_mask:
-            self.giving_masks.add(ALONE)
         try:
             return masks.flatten(self._actions.own, mask)
         except masks.BadMask:

@@ -1,12 +1,15 @@
 """Steps a Gymnasium vector environment as one batch, in any of its three autoreset modes."""
 
+import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from repertory.envs import goals, masks, vector_envs
+from repertory.core.spaces import MASK_KEY
+from repertory.envs import goals, masks, reward_aids, vector_envs, wrappers
 from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Envs
 from repertory.envs.observations import BadObservation, Observations
 from repertory.envs.spec import EnvSpec
@@ -21,6 +24,7 @@ class VectorBatch(Envs):
     copy (DISABLED), or gives the first observation that was held back (SAME_STEP).
 
     It can neither leave a copy out of a step nor cut an episode short, so it plays without end.
+    `VectorEpisodes` plays a fixed number of episodes.
     """
 
     def __init__(self, spec: EnvSpec, seeds: Sequence[int]) -> None:
@@ -28,7 +32,7 @@ class VectorBatch(Envs):
         with doing(Activity.LOADING):
             self._batch = batch = spec.maker.batch(len(seeds), seeds[0])
         self._mode, self._space = vector_envs.autoreset_mode(batch), batch.single_observation_space
-        self._unmasked = Observations(self._space)
+        self.episodes.has_aids[:] = reward_aids.meter(batch, self.episodes.before_aids)
         self._find_masks = vector_envs.MaskFinder(batch) if spec.masked else None
         self._seed: int | None = seeds[0]
         self.in_lock_step = self._mode == AutoresetMode.NEXT_STEP
@@ -40,13 +44,14 @@ class VectorBatch(Envs):
     def restart(self, episodes: int | None = None) -> None:
         assert episodes is None
         seed, self._seed, self._before_pause = self._seed, None, None
-        self._write(self.row.fields, *self._batch.reset(seed=seed))
+        self._results: Any = self._batch.reset(seed=seed)
+        self._write(self.row.fields, *self._results)
         self._ended[:], self._moved = True, self._all
         self._start_ended()
 
     def turns(self) -> Iterator[np.ndarray]:
         yield self._moved
-        if self._ended.any() and not self.in_lock_step:
+        if self._ended.any() and self._mode != AutoresetMode.NEXT_STEP:
             self._before_pause = self.row.step_type.copy()
             self.row.step_type[~self._ended] = PAUSED
 
@@ -58,6 +63,7 @@ class VectorBatch(Envs):
         observations, rewards, *flags, info = self._batch.step(self.actions.decode(actions))
         rewards = self._one_each("reward", rewards, float)
         terminated, truncated = (self._one_each("flag", each, bool) for each in flags)
+        self._results = observations, rewards, terminated, truncated, info
         row, stepped, self._moved = self.row, ~self._ended, self._all
         ended, terminated = (terminated | truncated) & stepped, terminated & stepped
         self._write(row.fields, observations, info, terminated & (self._mode != AutoresetMode.SAME_STEP))
@@ -73,8 +79,7 @@ class VectorBatch(Envs):
         if ended.any():
             vector_envs.check_not_reset(self._mode, info)
             self._ended, step_type[ended], which = ended, LAST, np.flatnonzero(ended).tolist()
-            for i in which:
-                self.episodes.end(i, info and self._info_of_step(info, i, True))
+            self._end_episodes(which, info)
             if self._mode == AutoresetMode.SAME_STEP:
                 self._held_back = [field[ended] for field in row.fields]
                 for i in which:
@@ -85,6 +90,14 @@ class VectorBatch(Envs):
 
     def close(self) -> None:
         self._batch.close()
+
+    @functools.cached_property
+    def _unmasked(self) -> Observations:
+        return self.observations.part("observation") if self.spec.masked else self.observations
+
+    def _end_episodes(self, which: list[int], info: Mapping[str, Any]) -> None:
+        for i in which:
+            self.episodes.end(i, info and self._info_of_step(info, i, self._ended[i]))
 
     def _reset_ended(self) -> None:
         if self._mode == AutoresetMode.DISABLED:
@@ -131,6 +144,9 @@ class VectorBatch(Envs):
                 mask[...] = [
                     masks.flatten(self.actions.own, each) for each in ([None] if found is None else found)
                 ]
+        elif self.spec.gave_no_mask and (MASK_KEY in info or masks.PLURAL in info):
+            for i in np.flatnonzero(~np.broadcast_to(unused, self.count)).tolist():
+                masks.refuse_late(self.actions.own, masks.in_info(vector_envs.info_of(info, i)))
         try:
             self._unmasked.write_batch(fields, observations)
         except BadObservation:
@@ -149,3 +165,67 @@ class VectorBatch(Envs):
             last = vector_envs.info_of({"final_info": info.get("final_info", {})}, i).get("final_info")
             mask[i] = masks.flatten(self.actions.own, masks.in_info(last))
         self._unmasked.write(fields, i, vector_envs.final_observation(self._space, info, i), terminal)
+
+
+class VectorEpisodes(VectorBatch):
+    """Plays the same number of episodes in each member of a batch, since those may be different tasks.
+
+    All members are reset together, and each one's first episode counts. A member that has finished steps on,
+    unheeded, until the others have too. So `restart` rounds its episodes up to a multiple of the members.
+
+    Attributes:
+        watchers: by member, who is shown the episodes that count.
+    """
+
+    def __init__(self, spec: EnvSpec, seeds: Sequence[int]) -> None:
+        super().__init__(spec, seeds)
+        self.in_lock_step, self.time_limit = False, wrappers.time_limit(self._batch)
+        self.watchers: dict[int, wrappers.Watcher] = {}
+
+    @property
+    def movers(self) -> np.ndarray:
+        return np.flatnonzero(self._counts & (self.row.step_type != PAUSED))
+
+    def restart(self, episodes: int | None = None) -> None:
+        assert episodes is not None
+        self.episodes.limit_to(math.ceil(episodes / self.count) * self.count)
+        self._reset_all()
+
+    def turns(self) -> Iterator[np.ndarray]:
+        for moved in super().turns():
+            yield moved[self._counted[moved]]
+
+    def step(self, actions: np.ndarray, cap: int | None = None) -> None:
+        if not self._counts.any():
+            return self._reset_all()
+        self._counted, steps = self._counts.copy(), self.steps
+        if self._before_pause is not None:  # Only members that no longer count are reset.
+            return super().step(actions)
+        watchers = {i: watcher for i, watcher in self.watchers.items() if self._counts[i]}
+        for i, watcher in watchers.items():
+            watcher.act(self.actions.for_each_env(actions[i : i + 1])[0])
+        super().step(actions)
+        self.steps, (observations, *outcomes, info) = steps + int(self._counted.sum()), self._results
+        for i, watcher in watchers.items():
+            if self._ended[i] and self._mode == AutoresetMode.SAME_STEP:
+                own = vector_envs.final_observation(self._space, info, i)
+            else:
+                own = vector_envs.observation_of(self._space, observations, i)
+            watcher.observe(self._with_mask(own, i), *(each[i] for each in outcomes))
+        cut = np.flatnonzero(self._counts & (self.episodes.lengths == cap))
+        self.row.step_type[cut] = LAST
+        self._end_episodes(cut.tolist(), info)
+
+    def _reset_all(self) -> None:
+        super().restart()
+        # Whether each member's present episode counts, and whether that of its latest turn did.
+        self._counts, self._counted = np.ones((2, self.count), bool)
+        for i, watcher in self.watchers.items():
+            watcher.begin(self._with_mask(vector_envs.observation_of(self._space, self._results[0], i), i))
+
+    def _end_episodes(self, which: list[int], info: Mapping[str, Any]) -> None:
+        super()._end_episodes([i for i in which if self._counts[i]], info)
+        self._counts[which] = False
+
+    def _with_mask(self, observation: Any, i: int) -> Any:
+        return masks.fold(observation, self.row.fields[0][i]) if self.spec.masked else observation

@@ -13,12 +13,24 @@ from repertory.core import spaces
 from repertory.core.errors import UsageError
 from repertory.envs import masks
 
+# The modules whose vector environments are always copies of one task.
+_OF_ONE_TASK = ("gymnasium.envs.", "ale_py.", "envpool", "repertory.")
+
+
+def unwrapped(env: Any) -> Any:
+    """Gymnasium's `unwrapped`, unless that is another library's object. Then it is the innermost layer."""
+    if isinstance(env.unwrapped, gymnasium.Env | VectorEnv):
+        return env.unwrapped
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        env = env.env
+    return env
+
 
 def autoreset_mode(batch: VectorEnv) -> AutoresetMode:
     """Raises UsageError unless the batch declares a mode, since a wrong guess would lose steps silently."""
     # All of ale-py's instances share one metadata dict, so there only the attribute is right.
-    is_ale = type(batch.unwrapped).__module__.startswith("ale_py.")
-    declared = batch.unwrapped.autoreset_mode if is_ale else batch.metadata.get("autoreset_mode")  # type: ignore[attr-defined]
+    is_ale = type(unwrapped(batch)).__module__.startswith("ale_py.")
+    declared = unwrapped(batch).autoreset_mode if is_ale else batch.metadata.get("autoreset_mode")
     try:
         return AutoresetMode(declared)
     except ValueError:
@@ -39,6 +51,14 @@ def check(batch: VectorEnv, count: int) -> None:
     autoreset_mode(batch)
 
 
+def has_equal_members(batch: VectorEnv) -> bool:
+    """Whether the members are known to be one task. In a user's own batch, each may be another."""
+    inner = unwrapped(batch)
+    is_from_one_id = getattr(inner.spec, "kwargs", {}).get("vectorization_mode") in ("sync", "async")
+    modules = [kind.__module__ for kind in type(inner).__mro__]
+    return is_from_one_id or any(each.startswith(_OF_ONE_TASK) for each in modules)
+
+
 class _CopyLastObservation(gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -49,7 +69,7 @@ class _CopyLastObservation(gymnasium.Wrapper):
 
 def protect_last_observations(batch: VectorEnv) -> None:
     """In SAME_STEP mode Gymnasium resets a member, which may reuse its array, before copying `final_obs`."""
-    inner = batch.unwrapped
+    inner = unwrapped(batch)
     if isinstance(inner, SyncVectorEnv) and autoreset_mode(batch) == AutoresetMode.SAME_STEP:
         inner.envs = [_CopyLastObservation(env) for env in inner.envs]
 
@@ -127,28 +147,22 @@ class MaskFinder:
 
 
 class OneOfBatch(gymnasium.Env):
-    """A vector environment of size one, as a plain environment. Evaluation, `eval` and `record` use it."""
+    """A vector environment of size one, as a plain environment, for the trial and for evaluations."""
 
     def __init__(self, batch: VectorEnv) -> None:
         self.batch, self._mode, self._find_masks = batch, autoreset_mode(batch), MaskFinder(batch)
         self.observation_space, self.action_space = batch.single_observation_space, batch.single_action_space
         self.metadata, self.render_mode = dict(batch.metadata), batch.render_mode
-        inner = batch.unwrapped
+        inner = unwrapped(batch)
         spec = inner.get_attr("spec")[0] if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else inner.spec
         self.spec = spec if isinstance(spec, Registration) else None
 
     @property
     def member(self) -> gymnasium.Env | None:
         """The single environment inside, if the batch is a list of them in this process."""
-        inner = self.batch.unwrapped
+        inner = unwrapped(self.batch)
         first = inner.envs[0] if isinstance(inner, SyncVectorEnv) else None
         return first.env if isinstance(first, _CopyLastObservation) else first
-
-    @property
-    def declared_time_limit(self) -> int | None:
-        inner = self.batch.unwrapped
-        config = getattr(inner.spec, "config", inner.spec)  # EnvPool's spec has its settings in a config.
-        return getattr(inner, "max_episode_steps", None) or getattr(config, "max_episode_steps", None)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observations, info = self.batch.reset(seed=seed)
@@ -183,10 +197,10 @@ class OneOfBatch(gymnasium.Env):
 
 def plain_member(env: gymnasium.Env) -> gymnasium.Env:
     """The single environment whose observations a OneOfBatch passes on unchanged, or else `env` itself."""
-    is_plain = isinstance(env, OneOfBatch) and env.batch is env.batch.unwrapped
+    is_plain = isinstance(env, OneOfBatch) and env.batch is unwrapped(env.batch)
     return (env.member if is_plain else None) or env  # type: ignore[attr-defined]
 
 
 def jax_env_behind(env: Any) -> Any:
     """The JaxEnv that a batch of one steps, or None for any other environment."""
-    return getattr(env.batch.unwrapped, "jax_env", None) if isinstance(env, OneOfBatch) else None
+    return getattr(unwrapped(env.batch), "jax_env", None) if isinstance(env, OneOfBatch) else None

@@ -6,14 +6,14 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium
-from gymnasium.vector import SyncVectorEnv, VectorWrapper
+from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
 
 from repertory.core.errors import UsageError, one_line
 from repertory.envs.adapters import AdaptedEnv
-from repertory.envs.vector_envs import OneOfBatch
+from repertory.envs.vector_envs import OneOfBatch, unwrapped
 from repertory.runtime import user_code
 from repertory.runtime.user_code import find_function, import_code
 
@@ -90,16 +90,51 @@ def layers(env: Any) -> Iterator[Any]:
                 yield from layers(inner)
 
 
-def time_limit(env: gymnasium.Env) -> int | None:
-    """The most steps that an episode can have, if a TimeLimit wrapper says so."""
+class Watcher(Protocol):
+    """Is shown one copy's episodes, with observations and actions as the environment has them."""
+
+    def begin(self, observation: Any) -> None: ...
+
+    def act(self, action: Any) -> None: ...
+
+    def observe(self, observation: Any, reward: Any, terminated: Any, truncated: Any) -> None: ...
+
+
+class Watched(gymnasium.Wrapper):
+    """Shows a single environment's episodes to a Watcher."""
+
+    def __init__(self, env: gymnasium.Env, watcher: Watcher) -> None:
+        super().__init__(env)
+        self._watcher = watcher
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        self._watcher.begin(observation)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        self._watcher.act(action)
+        result = self.env.step(action)
+        self._watcher.observe(*result[:4])
+        return result
+
+
+def time_limit(env: gymnasium.Env | VectorEnv) -> int | None:
+    """The most steps that an episode can have, if a TimeLimit wrapper or a batch says so."""
+    if isinstance(env, VectorEnv):
+        inner = unwrapped(env)
+        if isinstance(inner, SyncVectorEnv):
+            own: list[Any] = list(map(time_limit, inner.envs))
+            return max(own) if all(own) else None
+        config = getattr(inner.spec, "config", inner.spec)  # EnvPool's spec has its settings in a config.
+        return getattr(inner, "max_episode_steps", None) or getattr(config, "max_episode_steps", None)
     limits = []
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.wrappers.TimeLimit):
             limits.append(env._max_episode_steps)
         env = env.env
     if isinstance(env, OneOfBatch):
-        member = env.member
-        limits += filter(None, [time_limit(member) if member else env.declared_time_limit])
+        limits += filter(None, [time_limit(env.batch)])
     return min(limits, default=None)
 
 

@@ -63,14 +63,23 @@ def with_pool(agent: Agent, size: int) -> Agent:
         return WithPool(inner, Pool(params, zeros, zeros, jnp.int32(1), jnp.int32(0)))
 
     def act(params: WithPool, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
-        """All opponents in one call are the same version. Until the pool is full, versions wrap around."""
-        (own_key, other_key), pool = jax.random.split(key), params.pool
+        """One call's opponents are at most two versions. Until the pool is full, versions wrap around."""
+        (own_key, other_key), pool, versions = jax.random.split(key), params.pool, obs[OPPONENT_KEY]
         action, own_carry, extras = agent.policy.act(params.inner, carry, obs[PLAYER_KEY], context, own_key)
-        place = jnp.maximum(jnp.max(obs[OPPONENT_KEY]) - 1, 0) % pool.filled
-        earlier, steps, progress = jax.tree.map(lambda leaf: jnp.asarray(leaf)[place], pool[:3])
-        then = dataclasses.replace(context, steps=steps, progress=progress, greedy=False)
-        other = agent.policy.act(earlier, carry, obs[PLAYER_KEY], then, other_key)[:2]
-        return *where_rows(obs[OPPONENT_KEY] > 0, other, (action, own_carry)), extras
+
+        def with_version(version: Array, acted: Tree) -> Tree:
+            place = jnp.maximum(version - 1, 0) % pool.filled
+            earlier, steps, progress = jax.tree.map(lambda leaf: jnp.asarray(leaf)[place], pool[:3])
+            then = dataclasses.replace(context, steps=steps, progress=progress, greedy=False)
+            other = agent.policy.act(earlier, carry, obs[PLAYER_KEY], then, other_key)[:2]
+            return where_rows((versions == version) & (versions > 0), other, acted)
+
+        highest = jnp.max(versions)
+        acted = with_version(highest, (action, own_carry))
+        if len(versions) > 1:  # An export acts on one row at a time.
+            other = jnp.max(jnp.where(versions < highest, versions, 0))
+            acted = jax.lax.cond(other > 0, with_version, lambda _, acted: acted, other, acted)
+        return *acted, extras
 
     def update(state: WithPool, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
         pool = state.pool

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from repertory.acting.actor_setup import ActorSetup, Runner
+from repertory.core.sources import why_too_long
 from repertory.data import transforms
 from repertory.data.items import Assembler, Rows
 from repertory.envs.batch import FIRST, PAUSED, Envs, Row
@@ -22,7 +23,8 @@ class Collector(abc.ABC):
     ) -> None:
         plan = self._plan = setup.plan
         self.envs, self._seconds = envs, seconds
-        self._cap = plan.span if plan.whole_episodes else None
+        self._why_too_long = why_too_long(plan.source)
+        self._cap = plan.span if plan.whole_episodes and not self._why_too_long else None
         self.runner: Runner = setup.make_runner(node, split, plan.span + 1 if envs.in_lock_step else 1)
         seed = seeds.derive(setup.seed, *node.seed_names, "hindsight", split)
         declared = transforms.of_source(plan.source, setup.record, plan.geometry, envs, seed)
@@ -45,6 +47,11 @@ class Collector(abc.ABC):
     def _start_episodes(self) -> None:
         """With whole episodes, each copy plays one. Taking the first to end would favour short episodes."""
         self.envs.restart(self.envs.count if self._plan.whole_episodes else None)
+
+    def _start_next_whole_episodes(self) -> None:
+        if self._why_too_long and self.envs.is_playing:
+            raise ValueError(self._why_too_long)
+        self._start_episodes()
 
     def _act(self, row: int, is_last: bool = False) -> Iterator[None]:
         began = time.perf_counter()
@@ -94,7 +101,7 @@ class _InLockStep(Collector):
         self.assembler.cut()
         self._filled = span - plan.advance
         if whole_episodes:
-            self._start_episodes()
+            self._start_next_whole_episodes()
 
 
 class _OutOfStep(Collector):
@@ -135,7 +142,7 @@ class _OutOfStep(Collector):
             self.assembler.add_actions(self._present, np.arange(len(self.envs)))
         self.assembler.cut_all_short(self._present)
         if self._plan.whole_episodes:
-            self._start_episodes()
+            self._start_next_whole_episodes()
 
     def _step(self) -> Iterator[None]:
         self.runner.draw_keys()

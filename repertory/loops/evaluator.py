@@ -38,9 +38,8 @@ class Evaluator:
         every: int,
         max_steps: int | None,
     ) -> None:
-        self.envs = envs_to_play(
-            experiment.eval_env, experiment.seed, node, min(episodes, evaluation.MAX_ENVS)
-        )
+        count, members = min(episodes, evaluation.MAX_ENVS), experiment.plan.envs_per_actor
+        self.envs = envs_to_play(experiment.eval_env, experiment.seed, node, count, members)
         self._runner = experiment.policy_runner(node, len(self.envs), rows=1, greedy=True)
         self.envs.row = Rows(self._runner.rows).for_envs(0)
         self._experiment, self._report, self._stopping = experiment, report, stopping

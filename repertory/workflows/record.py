@@ -6,18 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from repertory.core import spaces
 from repertory.core.errors import UsageError
 from repertory.data.datasets import convert, dataset_files
 from repertory.data.datasets.columns import column_name
-from repertory.envs import space_json
+from repertory.envs import masks, reward_aids, space_json
 from repertory.envs.adapters.pettingzoo import Game, Turn
 from repertory.envs.episodes import as_reward
 from repertory.envs.observations import BadObservation, Observations
 from repertory.envs.roster import Roster
+from repertory.envs.vector_batch import VectorEpisodes
+from repertory.envs.wrappers import Watched
 from repertory.runtime import files
 from repertory.store.saved_policy import SavedPolicy
 from repertory.workflows import scoring
@@ -26,11 +27,20 @@ _Episode = dict[str, list[Any]]
 
 
 class _Recorder:
-    """Keeps each of one agent's steps as the environment gives and takes it, before any conversion."""
+    """Keeps each of one agent's steps as the environment gives and takes it, before any conversion.
+
+    `meter` is the copy's place in the totals of `reward_aids.meter`, if it has one. The reward is read there.
+    """
 
     def __init__(
-        self, observation_space: Any, action_space: Any, masked: bool, episodes: list[_Episode]
+        self,
+        observation_space: Any,
+        action_space: Any,
+        masked: bool,
+        episodes: list[_Episode],
+        meter: np.ndarray | None = None,
     ) -> None:
+        self._meter = meter
         self.described = space_json.describe_spaces(observation_space, action_space, masked)
         self._episodes, self._observations = episodes, Observations(observation_space)
         self._leaves = [
@@ -47,9 +57,11 @@ class _Recorder:
     def act(self, action: Any) -> None:
         """It is copied, since the environment may change it in place."""
         self._action = {name: np.array(spaces.pick(action, path)) for name, path in self._actions.items()}
+        if self._meter is not None:
+            self._meter[:] = 0
 
     def observe(self, observation: Any, reward: Any, terminated: Any, truncated: Any) -> None:
-        before = self._last
+        before, reward = self._last, reward if self._meter is None else self._meter
         # After a termination, a placeholder may stand for the observation. Any other misfit stops the batch.
         with contextlib.suppress(BadObservation):
             self._last = self._copy(observation)
@@ -64,23 +76,6 @@ class _Recorder:
             name: np.array(spaces.pick(observation, path), leaf.dtype).reshape(leaf.shape)
             for name, path, leaf in self._leaves
         }
-
-
-class _Recording(gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env, recorder: _Recorder) -> None:
-        super().__init__(env)
-        self._recorder = recorder
-
-    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(**options)
-        self._recorder.begin(observation)
-        return observation, info
-
-    def step(self, action: Any) -> Any:
-        self._recorder.act(action)
-        result = self.env.step(action)
-        self._recorder.observe(*result[:4])
-        return result
 
 
 class _GameRecording:
@@ -128,14 +123,27 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
     begun: list[_Episode] = []
     recorders: list[_Recorder] = []
 
+    def recorders_of(env: Any, count: int, seen: Any, actions: Any, masked: bool) -> list[_Recorder]:
+        totals = np.zeros(count)
+        meters = np.split(totals, count) if reward_aids.meter(env, totals) else [None] * count
+        recorders.extend(_Recorder(seen, actions, masked, begun, meter) for meter in meters)
+        return recorders[-count:]
+
     def wrap(env: Any, policy: SavedPolicy) -> Any:
         if policy.env.roster:
             by_agent = _game_recorders(policy.env.roster, how.get("player"), begun)
             recorders.extend(by_agent.values())
             env.watchers.append(_GameRecording(env, by_agent))
             return env
-        recorders.append(_Recorder(env.observation_space, env.action_space, policy.takes_mask, begun))
-        return _Recording(env, recorders[-1])
+        if not isinstance(env, VectorEpisodes):
+            return Watched(
+                env, *recorders_of(env, 1, env.observation_space, env.action_space, policy.takes_mask)
+            )
+        batch = env.member(0)
+        own = batch.single_observation_space, batch.single_action_space
+        seen = masks.folded_space(*own) if policy.takes_mask else own[0]
+        env.watchers.update(enumerate(recorders_of(batch, env.count, seen, own[1], policy.takes_mask)))
+        return env
 
     scores = scoring.score(**how, purpose="record", wrap=wrap)
     if not (episodes := list(filter(None, begun))):

@@ -23,6 +23,7 @@ from repertory.envs.maker import EnvMaker
 from repertory.envs.masks import BadMask, MaskInObservation
 from repertory.envs.observations import BadObservation
 from repertory.envs.roster import Roster
+from repertory.envs.vector_batch import VectorEpisodes
 from repertory.job import origins
 from repertory.job.resolve import env_maker
 from repertory.runtime import seeds
@@ -35,7 +36,7 @@ from repertory.store import trust as folder_trust
 from repertory.store.run_description import RunDescription
 from repertory.store.saved_policy import SavedPolicy, choose
 
-# Wraps an environment that the policy is about to play. A Game gets a watcher, and comes back as it is.
+# Wraps an environment that the policy is about to play. A Game or VectorEpisodes gets watchers instead.
 Wrap = Callable[[Any, SavedPolicy], Any]
 
 
@@ -60,10 +61,8 @@ def _may_be_the_same(given: str, stored: str | None) -> bool:
 def _settings(out: Path, description: RunDescription, env: str | None, env_kwargs: Any) -> RunSettings:
     """The run's arguments for its environment are not given to another one. Its wrappers are."""
     stored = run_folder.settings(out)
-    run = fields.override(
-        RunSettings(),
-        {key: stored[key] for key in ("env_kwargs", "eval_max_steps", "wrapper") if key in stored},
-    )
+    kept = ("env_kwargs", "eval_max_steps", "wrapper", "envs_per_actor")
+    run = fields.override(RunSettings(), {key: stored[key] for key in kept if key in stored})
     has_eval_env = any(stored.get(key, "none") != "none" for key in ("eval_env", "eval_env_kwargs"))
     if has_eval_env and not env and env_kwargs is None:
         say("This plays the training environment. For the run's evaluation one, give --env or --env-kwargs.")
@@ -116,14 +115,17 @@ def _check_game(game: Game, roster: Roster) -> None:
 
 
 def _make_envs(
-    policy: SavedPolicy, make_env: EnvMaker, env_seeds: Sequence[int], has_env: bool, wrap: Wrap
+    policy: SavedPolicy, make_env: EnvMaker, env_seeds: Sequence[int], members: int, has_env: bool, wrap: Wrap
 ) -> Envs:
-    """Checked environments. Observations and actions are converted by the policy's spaces, not their own."""
+    """Checked environments. Observations and actions are converted by the policy's spaces, not their own.
+
+    If a batch's members may be different tasks, it is one batch of `members`.
+    """
     spec = dataclasses.replace(policy.env, make_env=make_env, masked=policy.takes_mask)
 
-    def make(seed: int) -> Any:
+    def checked(env: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            env = stack.enter_context(contextlib.closing(make_env(seed)))
+            stack.callback(env.close)
             if isinstance(env, Game) != bool(spec.roster):
                 theirs, ours = ("one agent", "several agents")[:: 1 if spec.roster else -1]
                 raise UsageError(f"The policy was trained with {ours}, and the environment has {theirs}.")
@@ -132,19 +134,31 @@ def _make_envs(
             else:
                 env = MaskInObservation(env) if spec.masked else env
                 check_spaces(env.observation_space, env.action_space, policy, exactly=has_env)
-            env = wrap(env, policy)
             stack.pop_all()
         return env
 
+    def make(seed: int) -> Any:
+        return wrap(unused.pop() if unused else checked(make_env(seed)), policy)
+
     with as_usage_error("Cannot make the environment"):
-        envs = (Games if spec.roster else EnvBatch)(spec, env_seeds, allow_fewer=True, make=make)
+        first = make_env(env_seeds[0])
+        known, unused = make_env.knowing(first), [checked(first)]
+        if known.may_mix_tasks:
+            first.close()
+            envs = wrap(
+                VectorEpisodes(dataclasses.replace(spec, make_env=known), env_seeds[:1] * members), policy
+            )
+        else:
+            envs = (Games if spec.roster else EnvBatch)(spec, env_seeds, allow_fewer=True, make=make)
     envs.observations = policy.observations
     return envs
 
 
 def _as_player(policy: SavedPolicy) -> Player:
     if (roster := policy.env.roster) is None:
-        return lambda envs: policy.act(envs.observation, envs.row.step_type == FIRST)
+        return lambda envs: policy.act(
+            envs.observation, envs.row.step_type == FIRST, paused=envs.row.step_type == PAUSED
+        )
     players = {agent: policy.for_player(agent) for agent in roster.agents}
 
     def act(games: Games, agent: str) -> np.ndarray:
@@ -252,10 +266,11 @@ def score(
         raise UsageError("--opponent and --player are for a game of several agents, and this run has one.")
     if roster and player is not None and player not in roster.agents:
         raise UsageError(f"The game has no agent {player!r}. {suggest(player, roster.agents)}")
+    sizes = env_seeds, run.envs_per_actor or 1
     try:
         with (
             seeds.global_generators(seed, purpose),
-            contextlib.closing(_make_envs(policy, make_env, env_seeds, description.has_env, wrap)) as envs,
+            contextlib.closing(_make_envs(policy, make_env, *sizes, description.has_env, wrap)) as envs,
         ):
             cap = Cap.of(max_steps or run.eval_max_steps, envs.time_limit)
             if isinstance(envs, Games):
@@ -264,6 +279,8 @@ def score(
                 finished, extra = evaluation.play(envs, _as_player(policy), episodes, cap), {}
     except (BadObservation, BadMask) as error:
         raise UsageError(f"The environment does not fit the policy's spaces. {error}") from error
+    if isinstance(envs, VectorEpisodes) and len(finished) != episodes:
+        say(f"The batch's {envs.count} members may be different tasks, so each has played as many episodes.")
     scores, returns = Scores.of(finished, cap, InfoAverager()), [each.episode_return for each in finished]
     return {
         "mean_return": scores.mean_return,

@@ -8,7 +8,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
@@ -16,7 +15,9 @@ from repertory.core.errors import UsageError
 from repertory.envs.adapters import LibraryFactory
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.maker import EnvMaker
-from repertory.envs.vector_envs import jax_env_behind
+from repertory.envs.vector_batch import VectorEpisodes
+from repertory.envs.vector_envs import OneOfBatch, jax_env_behind
+from repertory.envs.wrappers import Watched
 from repertory.runtime import file_io, files
 from repertory.runtime.user_code import as_usage_error
 from repertory.workflows import scoring
@@ -69,7 +70,7 @@ _KINDS: dict[str, Any] = {".gif": (_Gif, "PIL"), ".mp4": (_Mp4, "av")}
 
 
 class _Camera:
-    """Films the first episode of an environment."""
+    """Films the first episode of an environment. It is a Watcher."""
 
     def __init__(self, env: Any, kind: Any) -> None:
         self._env, self._episodes = env, 0
@@ -84,21 +85,14 @@ class _Camera:
                 raise UsageError("The environment renders no image. It needs render_mode='rgb_array'.")
             self.film.add(np.ascontiguousarray(frame[..., :3], np.uint8))
 
+    def begin(self, observation: Any) -> None:
+        self.add_frame(is_reset=True)
 
-class _Filming(gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env, camera: _Camera) -> None:
-        super().__init__(env)
-        self._camera = camera
+    def act(self, action: Any) -> None:
+        """An action shows in the next frame."""
 
-    def reset(self, **options: Any) -> Any:
-        result = self.env.reset(**options)
-        self._camera.add_frame(is_reset=True)
-        return result
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self._camera.add_frame(is_reset=False)
-        return result
+    def observe(self, observation: Any, reward: Any, terminated: Any, truncated: Any) -> None:
+        self.add_frame(is_reset=False)
 
 
 def _rendering(make_env: EnvMaker) -> EnvMaker:
@@ -134,12 +128,16 @@ def film(file: Path, **how: Any) -> dict[str, Any]:
             filmed.append(_Camera(env.env, kind))
             env.watchers.append(lambda actions, turns: filmed[0].add_frame(is_reset=actions is None))
             return env
+        if isinstance(env, VectorEpisodes):
+            filmed.append(_Camera(OneOfBatch(env.member(0)), kind))
+            env.watchers[0] = filmed[0]
+            return env
         if jax_env_behind(env.unwrapped):
             raise UsageError(
                 "--video cannot film a JAX environment. If Gymnasium has the same task, give it as --env."
             )
         filmed.append(_Camera(env, kind))
-        return _Filming(env, filmed[0])
+        return Watched(env, filmed[0])
 
     scores = scoring.score(**how, wrap=wrap, adapt=_rendering)
     with files.writing_output(file):

@@ -2,7 +2,11 @@
 
 import abc
 import collections
+import contextlib
 import copy
+import io
+import math
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +15,11 @@ from repertory.core.spaces import describe
 from repertory.envs import masks
 from repertory.envs.adapters import Adapter, is_a
 from repertory.envs.episodes import as_reward
+
+_ALL = "__all__"  # RLlib's key for the whole game, among the agents' flags.
+# The failures of PettingZoo's `api_test` that would corrupt training. Its others concern what Repertory
+# accepts, such as a float64 observation, or rewards that differ in their last digit.
+_HARMFUL = ("must all be False after reset", "from last() and t", "some were skipped over")
 
 
 class Turn(NamedTuple):
@@ -45,6 +54,7 @@ class Game(abc.ABC):
     Attributes:
         spaces: each possible agent's observation space and action space, as the environment has them.
         masked: the agents whose action masks are to be moved from `info` into their observations.
+        gave_no_mask: the agents whose masks the run could not honour.
         state_from: where a turn's `state` comes from: "state", "observations", or None for nowhere.
         opponent: the agent that an opponent plays in the present episode, if any.
         watchers: each is called with the actions and the turns of every step, and with no actions at a reset.
@@ -58,6 +68,7 @@ class Game(abc.ABC):
         self.env, self._ids = env, {str(each): each for each in env.possible_agents}
         self.spaces = self._read_spaces()
         self.masked: Collection[str] = ()
+        self.gave_no_mask: Collection[str] = ()
         self.state_from: str | None = None
         self.opponent: str | None = None
         self.watchers: list[Callable[[Mapping[str, Any] | None, list[Turn]], None]] = []
@@ -91,6 +102,9 @@ class Game(abc.ABC):
                         f"{describe(after)}. A network needs one that stays the same: pad it, and use an "
                         "action mask."
                     )
+
+    def check_api(self, seed: int, cycles: int) -> None:  # noqa: B027
+        """Runs the library's own checker. `parallel_api_test` refuses only what Repertory handles."""
 
     def close(self) -> None:
         self.env.close()
@@ -133,6 +147,8 @@ class Game(abc.ABC):
         if name in self.masked:
             mask = None if terminated else masks.in_info(info)
             observation = masks.fold(observation, masks.flatten(self.spaces[name][1], mask))
+        elif info and name in self.gave_no_mask and not terminated:
+            masks.refuse_late(self.spaces[name][1], masks.in_info(info))
         return Turn(name, observation, as_reward(reward), bool(terminated), bool(truncated), info, state)
 
     def _watched(self, actions: Mapping[str, Any] | None, turns: list[Turn]) -> list[Turn]:
@@ -161,6 +177,8 @@ class ParallelGame(Game):
                 "truncations, infos)."
             )
         observations, rewards, *by_agent = result
+        if rewards and rewards.keys().isdisjoint(self._ids.values()):
+            raise UsageError(f"The rewards have the keys {list(rewards)}, and none of them is an agent.")
         for own_id, reward in rewards.items():  # An agent that has yet to join gets its rewards when it does.
             self._owed[own_id] += as_reward(reward)
         paid = {own_id: self._owed[own_id] for own_id in self._ended if self._owed.get(own_id)}
@@ -185,6 +203,8 @@ class ParallelGame(Game):
         state = self._state()
         for own_id in concerned:
             terminated, truncated = terminations.get(own_id, False), truncations.get(own_id, False)
+            if not (terminated or truncated):
+                terminated, truncated = terminations.get(_ALL, False), truncations.get(_ALL, False)
             if own_id not in present and not terminated:
                 terminated, truncated = own_id not in observations, True
             if own_id not in observations and not terminated:
@@ -200,13 +220,28 @@ class ParallelGame(Game):
 class TurnBasedGame(Game):
     """One agent acts at a time. The turn in which an ended agent steps with None is taken here."""
 
+    def check_api(self, seed: int, cycles: int) -> None:
+        from pettingzoo.test import api_test
+
+        for _, action_space in self.spaces.values():
+            action_space.seed(seed)
+        try:
+            with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+                warnings.simplefilter("ignore")
+                api_test(self.env, cycles)
+        except Exception as error:
+            if isinstance(error, AssertionError) and any(each in str(error) for each in _HARMFUL):
+                raise UsageError(f"The environment fails PettingZoo's api_test: {error}.") from error
+
     def _reset(self, seed: int | None) -> list[Turn]:
         self.env.reset(seed=seed)
         self._in_play: set[Any] = set()
+        early = getattr(self.env, "_cumulative_rewards", {})
+        self._owed = collections.defaultdict(float, {own_id: as_reward(early[own_id]) for own_id in early})
         return self._turns()
 
     def _step(self, actions: Mapping[Any, Any]) -> list[Turn]:
-        self.env.step(*actions.values())
+        self._step_env(*actions.values())
         self._in_play.update(actions)
         turns = self._turns()
         if gone := self._in_play.difference(self.env.agents):
@@ -228,18 +263,39 @@ class TurnBasedGame(Game):
             turns.append(_with_own_arrays(self._turn(own_id, env.observe(own_id), *owed, turns[-1].state)))
         return turns
 
+    def _step_env(self, action: Any) -> None:
+        env = self.env
+        env.step(action)
+        for own_id, reward in env.rewards.items():
+            if reward:
+                self._owed[own_id] += as_reward(reward)
+        is_over = env.terminations.get(_ALL) or env.truncations.get(_ALL)
+        if is_over and not all(env.terminations[each] or env.truncations[each] for each in env.agents):
+            raise UsageError(f"An AEC environment cannot end by {_ALL!r} alone. Set every agent's flag.")
+
+    def _check_reward(self, own_id: Any, turn: Turn) -> None:
+        owed = self._owed.pop(own_id, 0.0)
+        if not math.isclose(turn.reward, owed, rel_tol=1e-3, abs_tol=1e-4) and math.isfinite(turn.reward):
+            raise UsageError(
+                f"`last()` gives the agent {turn.agent!r} a reward of {turn.reward:g}, and its `rewards` "
+                f"since its previous turn sum to {owed:g}. Each `step` must set `rewards` anew, zero the "
+                "mover's `_cumulative_rewards`, and then call `_accumulate_rewards()`."
+            )
+
     def _turns(self) -> list[Turn]:
         turns: list[Turn] = []
         while self.env.agents:
             state = self._state()  # First, since it may observe other agents into the mover's arrays.
-            turn = self._turn(self.env.agent_selection, *self.env.last(), state)
+            own_id = self.env.agent_selection
+            turn = self._turn(own_id, *self.env.last(), state)
+            if turn.has_ended and any(each.agent == turn.agent for each in turns):
+                raise ValueError(f"The agent {turn.agent!r} has ended, and `step(None)` does not remove it.")
+            self._check_reward(own_id, turn)
             if not turn.has_ended:
                 return [*turns, turn]
-            if any(each.agent == turn.agent for each in turns):
-                raise ValueError(f"The agent {turn.agent!r} has ended, and `step(None)` does not remove it.")
             turns.append(_with_own_arrays(turn))
-            self._in_play.discard(self.env.agent_selection)
-            self.env.step(None)
+            self._in_play.discard(own_id)
+            self._step_env(None)
         return turns
 
 

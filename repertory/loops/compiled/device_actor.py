@@ -15,7 +15,7 @@ import numpy as np
 from repertory.acting import policy_step
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.sources import RUNNING_RETURN, next_running_return
+from repertory.core.sources import RUNNING_RETURN, next_running_return, why_too_long
 from repertory.core.spaces import choice_sizes
 from repertory.envs import episodes, jax_env, masks
 from repertory.envs.episodes import InfoMeans
@@ -208,13 +208,13 @@ class DeviceActor:
         self, params: Tree, context: Context, actor_state: ActorState, overlap: Row, key: Array
     ) -> Gathered:
         """Steps until each environment has one more item."""
-        plan = self._experiment.plan
+        plan, too_long = self._experiment.plan, why_too_long(self._experiment.plan.source)
         keys = jax.random.split(key, (plan.advance + 1, 3))  # On the CPU, every split is slow to compile.
         if plan.whole_episodes:
             actor_state = self.start(len(actor_state.first), keys[-1, 0])
 
         def one(before: ActorState, keys: Array) -> tuple[ActorState, Tree]:
-            cap = plan.span if plan.whole_episodes else None
+            cap = plan.span if plan.whole_episodes and not too_long else None
             after, row = self.step(params, context, devices.split(before), keys, cap)
             progress = after.envs.ended, after.envs.episode_return, after.envs.length, after.envs.latest.info
             return after, (row, progress, self._observe(before)[1])
@@ -233,6 +233,8 @@ class DeviceActor:
         ended &= is_real
         returns, lengths = (jnp.sum(each, where=ended, dtype=jnp.float32) for each in (returns, lengths))
         faults = {f"{name} does not fit its space.": ~(fits[name].all() & last_fits[name]) for name in fits}
+        if too_long:
+            faults[too_long] = ~actor_state.envs.ended.all()
         return Gathered(
             actor_state=actor_state,
             next_key=keys[-1, 1],
