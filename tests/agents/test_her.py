@@ -6,6 +6,7 @@ import goal_envs
 import gymnasium
 import harness
 import jax.numpy as jnp
+import levels
 import numpy as np
 import psutil
 import pytest
@@ -35,7 +36,7 @@ def watcher(task, relabel=her.future):
 
     def update(state, batches, context, key):
         chunk = batches["replay"]
-        is_relabelled = goals_of(chunk.obs)["desired_goal"][:, 0] > 0
+        is_relabelled = goals_of(chunk.obs)["desired_goal"][:, 0].ravel() > 0
         metrics = {"relabelled": jnp.mean(is_relabelled, where=chunk.weight[:, 0] > 0)}
         return state + 1, Report({**metrics, "actors_steps": jnp.max(chunk.extras["steps"])})
 
@@ -215,6 +216,13 @@ def with_spaces(**parts):
         ("dqn+her", changed(compute_reward=lambda *_: np.ones(3)), {}, "must give one number for one step"),
         ("dqn+her", changed(compute_reward=lambda *_: np.nan), {}, "NaN or infinity from .* compute_reward"),
         ("dqn+her", changed(compute_terminated=lambda self: 0), {}, r"compute_terminated\(achieved_goal, "),
+        (
+            "dqn+her",
+            changed(compute_reward=lambda *step: step[3]["place"]),
+            {},
+            "same for every desired_goal",
+        ),
+        ("dqn+her", Walk, {"wrapper": gymnasium.wrappers.NormalizeReward}, "NormalizeReward's scale changes"),
         ("dqn+her", Walk, {"launcher": "compiled"}, r"compiled launcher cannot serve \+her"),
         ("ppo+her", Walk, {}, "learns single steps from replay, such as dqn"),
         ("r2d2+her", Walk, {}, "learns single steps from replay"),
@@ -231,8 +239,48 @@ def test_a_reward_that_differs_from_compute_rewards_gets_a_notice():
         harness.prepare(watcher, env, said.append)
         return " ".join(said)
 
-    doubled = lambda: gymnasium.wrappers.TransformReward(Walk(), lambda reward: 2 * reward)  # noqa: E731
+    doubled = lambda: levels.doubled(Walk())  # noqa: E731
     assert "paid 0.5 where compute_reward gives 0.25" in notices(doubled) and not notices(Walk)
+
+
+@pytest.mark.parametrize("kind", ["single", "vector"])
+def test_gymnasiums_reward_wrappers_apply_to_relabelled_rewards_too(kind):
+    def single():
+        return gymnasium.wrappers.ClipReward(Walk(lengths=(2,)), 0.3, 7)
+
+    def batch(num_envs):
+        walks = gymnasium.vector.SyncVectorEnv([lambda: Walk(lengths=(2,))] * num_envs)
+        return gymnasium.wrappers.vector.ClipReward(walks, 0.3, 7)
+
+    steps = stored_steps(single if kind == "single" else batch, 10)
+    unclipped = 10 * (steps["goal"] == steps["place"]) + steps["place"] % 100_000 / 4
+    assert unclipped.max() > 10
+    np.testing.assert_allclose(steps["reward"], np.clip(unclipped, 0.3, 7), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_relabelled_success_terminates_if_real_ones_do(stops, dense):
+    experiment = harness.experiment(watcher, goal_envs.Line, env_kwargs={"stops": stops, "dense": dense})
+    rollout = Rollout(experiment.actor_setup, Node("actor"))
+    items = [rollout.gather(jnp.int32(0), 0) for _ in range(40)]
+    chunk = experiment.items.chunk(np.concatenate(items[20:]))
+    real, obs = ~chunk.first[:, 1:], chunk.obs
+    # The agent only ever goes right, so the copies are those whose goal is not the last rung.
+    is_copy, is_there = (
+        obs["desired_goal"][:, 1:, 0] < 5,
+        (obs["desired_goal"] - obs["achieved_goal"] <= dense),
+    )
+    assert (real & is_copy & is_there[:, 1:, 0]).sum() > 50
+    np.testing.assert_array_equal(chunk.terminal[real], stops & is_there[:, 1:, 0][real])
+
+
+def test_a_goal_that_is_paid_only_at_an_episodes_end_is_accepted():
+    def compute_reward(self, achieved, desired, info):
+        return float(achieved == desired and self.time == self.length)
+
+    late = changed(compute_reward=compute_reward)
+    assert harness.prepare(watcher, late, env_kwargs={"lengths": [9]}).job.env.goals.fault is None
 
 
 QUICK = {"hidden": [64, 64], "batch": 128, "warmup": 500, "discount": 0.9, "learning_rate": 2e-3}

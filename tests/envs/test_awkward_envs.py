@@ -1,5 +1,7 @@
 """Each awkward environment is served rightly, or is refused at the start with the cause."""
 
+import collections
+import dataclasses
 import functools
 import json
 import random
@@ -9,9 +11,11 @@ import time
 import agents
 import awkward_envs
 import envs
+import games
 import gymnasium
 import harness
 import jax.numpy as jnp
+import jax_envs
 import numpy as np
 import pytest
 from awkward_envs import LENGTH, Quiz, quiz
@@ -19,6 +23,7 @@ from gymnasium import spaces
 
 import repertory
 from repertory import cli
+from repertory.agents import reinforce
 from repertory.core import networks
 from repertory.envs.batch import EnvBatch
 from repertory.loops.actor import Rollout
@@ -315,6 +320,80 @@ def test_a_mask_of_logits_is_refused_even_if_the_first_ones_forbid_nothing(tmp_p
     env = quiz(info=lambda self: {"action_mask": np.array([0, 0, -np.inf if self.asked == 2 else 0])})
     with pytest.raises(repertory.RunFailed, match="holds -inf"):
         train("dqn", env, tmp_path, steps=50)
+
+
+def late_mask(self):
+    return np.int8([1, 0, 1]) if self.asked == 3 else None
+
+
+LateInInfo = quiz(info=lambda self: {"action_mask": late_mask(self)} if self.asked == 3 else {})
+
+
+class LateInGame(games.Forbidding):
+    length, pay = 40, returning({})
+
+    def info(self, agent):
+        return super().info(agent) if self.time > 35 else {}
+
+
+@pytest.mark.parametrize("env", [LateInInfo, functools.partial(envs.batch_of, LateInInfo), LateInGame])
+def test_a_mask_that_comes_too_late_for_the_trial_fails_the_step_that_shows_it(env):
+    experiment = harness.experiment(agents.ticker, env, **{"agent.source": "rounds"})
+    rollout = Rollout(experiment.actor_setup, Node("actor"))
+    with pytest.raises(ValueError, match=r"gives an action mask, and gave none .* --action-masks true"):
+        for _ in range(2):
+            rollout.gather(np.int32(0), 0)
+    assert harness.prepare(agents.ticker, env, action_masks=True).job.env.gave_no_mask == ()
+
+
+def test_a_method_that_gives_no_mask_at_first_is_still_asked():
+    assert harness.prepare(agents.ticker, quiz(action_masks=late_mask)).job.env.masked
+
+
+@pytest.mark.parametrize("env", [quiz(), functools.partial(envs.batch_of, Quiz), games.Message])
+def test_reinforce_cuts_an_episode_only_where_it_is_told_to(env, monkeypatch):
+    def gather(default, **settings):
+        monkeypatch.setattr(reinforce, "_DEFAULT_MAX_LENGTH", default)
+        experiment = harness.experiment("reinforce", env, **settings, **harness.SMALL)
+        items = Rollout(experiment.actor_setup, Node("actor")).gather(experiment.params.zeros(), 0)
+        return experiment.items.chunk(items).terminal.any(1)
+
+    length = getattr(env, "length", LENGTH)
+    with pytest.raises(ValueError, match=f"outlasted {length - 1} steps.*--agent.max-length"):
+        gather(length - 1)
+    assert gather(length).all() and not gather(length, **{"agent.max_length": length - 1}).any()
+
+
+@pytest.mark.slow
+def test_it_does_so_in_a_compiled_run_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(reinforce, "_DEFAULT_MAX_LENGTH", 2)
+    with pytest.raises(repertory.RunFailed, match="outlasted 2 steps"):
+        train("reinforce", jax_envs.Memory, tmp_path, launcher="compiled", eval_episodes=0)
+
+
+def test_an_env_whose_unwrapped_is_another_librarys_object_is_stepped_as_any_other():
+    foreign = quiz(unwrapped=object())
+    for env in (
+        lambda: gymnasium.wrappers.TimeLimit(foreign(), 9),
+        functools.partial(envs.batch_of, foreign),
+    ):
+        spec = harness.prepare(agents.ticker, env).job.env
+        assert harness.rows_of(EnvBatch(spec, [0, 1]), LENGTH)[-1].discount.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("kind", [collections.namedtuple, dataclasses.make_dataclass])
+def test_a_named_tuple_or_a_dataclass_serves_for_a_dict(kind):
+    space, seen = spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(3)), kind("Seen", ["b", "a"])(1, 2)
+    spec = harness.prepare(agents.ticker, quiz(observation_space=space, observe=returning(seen))).job.env
+    assert np.ravel(harness.rows_of(EnvBatch(spec, [0]), 1)[1].fields).tolist() == [2, 1]
+
+
+def test_a_bare_assertion_in_a_constructor_is_shown(tmp_path):
+    (tmp_path / "strict.py").write_text("def make(size=0):\n    assert size > 0\n")
+    with pytest.raises(
+        ValueError, match=r"AssertionError: `assert size > 0` in make, at line 2 of strict\.py"
+    ):
+        harness.prepare("ppo", f"{tmp_path}/strict.py:make")
 
 
 @pytest.mark.parametrize("launcher", ["inline", slow("processes")])

@@ -6,15 +6,19 @@ import functools
 import json
 import os
 
+import agents
 import games
 import harness
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import repertory
-from repertory.core import Agent, Policy, Queue, Replay, Report
+from repertory.core import Agent, Context, Policy, Queue, Replay, Report
 from repertory.envs.adapters.pettingzoo import ParallelGame, TurnBasedGame
+from repertory.envs.games import Games
+from repertory.job.building import with_pool
 from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
 
@@ -214,6 +218,87 @@ def test_a_critics_view_of_the_others_does_not_overwrite_the_movers_observation(
     game.state_from = "observations"
     [turn] = game.reset(0)
     assert (turn.agent, turn.observation[0], turn.state["a_1"][0]) == ("a_0", 0, 1)
+
+
+@pytest.mark.parametrize("flags", [2, 3])
+def test_a_game_may_end_by_rllibs_key_for_all_agents(flags):
+    class EndsForAll(games.Roles):
+        length = 99
+
+        def step(self, actions):
+            result = super().step(actions)
+            result[flags]["__all__"] = self.time == 2
+            return result
+
+    (game := ParallelGame(EndsForAll())).reset(0)
+    ends = [{turn[3:5] for turn in game.step({"left": 0, "right": 0})} for _ in range(2)]
+    assert ends == [{(False, False)}, {(flags == 2, flags == 3)}]
+
+
+class KeepsOldRewards(games.Nim):
+    """Pays 2 for each move, and never zeroes the sum that `last` gives."""
+
+    def step(self, action):
+        mover, self.stones = self.agent_selection, 7
+        super().step(action)
+        self.rewards = {each: 2 * (each == mover) for each in self.agents}
+        self._accumulate_rewards()
+
+
+class KeepsOldFlags(games.Nim):
+    def reset(self, seed=None, options=None):
+        has_played = self.random is not None
+        super().reset(seed)
+        self.terminations["second"] = has_played
+
+
+class EndsForAllInTurns(games.Nim):
+    def step(self, action):
+        super().step(action)
+        self.terminations["__all__"] = True
+
+
+@pytest.mark.parametrize(
+    ("game", "message"),
+    [
+        (KeepsOldRewards, r"`last\(\)` gives the agent 'first' a reward of 4, and its `rewards` .* sum to 2"),
+        (KeepsOldFlags, "fails PettingZoo's api_test: terminations must all be False after reset"),
+        (EndsForAllInTurns, "cannot end by '__all__' alone"),
+        (type("Team", (games.Roles,), {"pay": lambda *_: {"__all__": 1}}), "none of them is an agent"),
+    ],
+)
+def test_a_game_whose_rewards_or_ends_would_be_misread_is_refused(game, message):
+    with pytest.raises(ValueError, match=message):
+        harness.prepare(harness.TICKER, game)
+
+
+def test_an_opponent_keeps_its_version_for_a_whole_game_and_plays_as_that_version():
+    class Long(games.Roles):
+        def reset(self, seed=None, options=None):
+            result = super().reset(seed)
+            self.length = int(self.random.integers(20, 150))
+            return result
+
+    spec = harness.prepare(harness.TICKER, Long, self_play=True).job.env
+    envs, seen = Games(spec, range(4)).for_training(0), [[] for _ in range(4)]
+    # This policy's action is its parameter, which is 10 times the version.
+    inner = dataclasses.replace(agents.ticker(None), policy=Policy(lambda p, c, o, *_: (p + 0 * o, c, ())))
+    agent = with_pool(inner, 8)
+    state = agent.publish(agent.init(key := jax.random.PRNGKey(0)))
+    state = state._replace(pool=state.pool._replace(params=10 * jnp.arange(1, 9), filled=8))
+    act, most = jax.jit(lambda obs: agent.policy.act(state, (), obs, Context(), key)[0]), 0
+    envs.restart()
+    for _ in range(800):
+        list(envs.turns())
+        versions = envs.observation["opponent"]
+        np.testing.assert_array_equal(act({"opponent": versions, "player": 0 * versions}), 10 * versions)
+        most = max(most, len(set(versions) - {0}))
+        for i, own in enumerate(seen):
+            own += [set()] * int(envs.episodes.lengths[i] == 0)
+            own[-1].add(max(versions[i::4]))
+        envs.step(np.zeros(8, np.int32))
+    episodes = [each for own in seen for each in own]
+    assert most == 2 and set(map(len, episodes)) == {1} and len(set().union(*episodes)) > 3
 
 
 def test_a_reward_after_an_agents_end_is_refused():

@@ -1,5 +1,6 @@
 """The adapters, on the real libraries. Each is stepped as an actor steps it."""
 
+import collections
 import functools
 import importlib.util
 import json
@@ -70,6 +71,100 @@ def test_a_gymnax_wrapper_that_would_be_passed_over_is_refused():
         harness.prepare("dqn", lambda: LogWrapper(gymnax.make("CartPole-v1")[0]))
 
 
+def test_it_is_refused_inside_another_wrapper_too():
+    import gymnax
+    from gymnax.wrappers.purerl import GymnaxWrapper, LogWrapper
+
+    class Outer(GymnaxWrapper):
+        def reset_env(self, key, params):
+            return self._env.reset_env(key, params)
+
+        def step_env(self, key, state, action, params):
+            return self._env.step_env(key, state, action, params)
+
+    with pytest.raises(ValueError, match="LogWrapper changes gymnax's `step`"):
+        made(lambda: Outer(LogWrapper(gymnax.make("CartPole-v1")[0])))
+
+
+def gymnax_counter(name, in_params=True, **others):
+    """Ends after as many steps as `name` says, which is 4, or sooner once its actions sum to `target`."""
+    from gymnax.wrappers.purerl import GymnaxWrapper
+
+    class Counter:
+        def reset_env(self, key, params):
+            return jnp.ones(1), (0, 0)
+
+        def step_env(self, key, state, action, params):
+            time, total = state[0] + 1, state[1] + action
+            is_late = time >= getattr(params if in_params else self, name)
+            return jnp.ones(1), (time, total), 1.0, is_late | (total >= params.target), {}
+
+        def action_space(self, params):
+            return gymnasium.spaces.Discrete(2)
+
+        def observation_space(self, params):
+            return gymnasium.spaces.Box(0, 1, (1,))
+
+    fields, env = {"target": 4, **others, **({name: 4} if in_params else {})}, Counter()
+    if not in_params:
+        setattr(env, name, 4)
+    return GymnaxWrapper(env), collections.namedtuple("Params", fields)(**fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "in_params"), [("max_timesteps", True), ("time_limit", True), ("max_steps", False)]
+)
+def test_a_gymnax_time_limit_under_another_name_is_no_termination(name, in_params):
+    env = made(lambda: gymnax_counter(name, in_params))
+    assert episode(env, 0)[1:] == ([1] * 4, (False, True))
+    assert episode(env, 1)[2][0], "the task's own end at the last step is a termination"
+
+
+def test_a_param_that_may_be_a_time_limit_is_refused_until_the_environment_says_which_it_is():
+    with pytest.raises(
+        ValueError, match=r"ends after params\.rounds steps.* max_steps_in_episode of 5 or more"
+    ):
+        harness.prepare(harness.TICKER, lambda: gymnax_counter("rounds", target=9))
+    assert episode(made(lambda: gymnax_counter("rounds", max_steps_in_episode=5)), 0)[2] == (True, False)
+    harness.prepare(harness.TICKER, lambda: gymnax_counter("rounds", in_params=False))  # `target` is none.
+
+
+@pytest.mark.parametrize(
+    "compare", [object.__eq__, lambda self, other: jnp.array_equal(self.time, other.time)]
+)
+def test_a_state_of_the_users_own_class_is_never_compared(compare):
+    @jax.tree_util.register_pytree_node_class
+    class State:
+        __eq__, __init__ = compare, lambda self, time: setattr(self, "time", time)
+        __getitem__ = lambda self, name: self.time  # noqa: E731
+        tree_flatten = lambda self: ([self.time], None)  # noqa: E731
+        tree_unflatten = classmethod(lambda cls, _, leaves: cls(*leaves))
+
+    class Env(jax_envs.Endless):
+        initial = lambda self, rng, params=None: State(0)  # noqa: E731
+        transition = lambda self, state, action, rng, params=None: State(state.time + 1.0)  # noqa: E731
+
+    assert episode(made(Env), 0)[1] == [1, 1]
+
+
+def test_the_methods_of_a_func_envs_step_share_one_key_as_in_gymnasium():
+    class Noisy(jax_envs.Endless):
+        def transition(self, state, action, rng, params=None):
+            return {**super().transition(state, action, rng), "side": jax.random.uniform(rng)}
+
+        def reward(self, state, action, next_state, rng, params=None):
+            return next_state["side"] == jax.random.uniform(rng)
+
+    assert episode(made(Noisy), 0)[1] == [1, 1]
+
+
+def test_an_id_that_fails_in_its_librarys_code_says_whose_fault_that_is():
+    with pytest.raises(
+        ValueError, match=r"in gymnax's own code \(gymnax\..*The fault is that library's.*jax 0"
+    ):
+        made("gymnax/SimpleBandit-bsuite")
+
+
 @pytest.mark.slow
 def test_every_gymnax_id_gives_observations_that_fit():
     """The checks before a run reset and step the environment, and say so if they cannot."""
@@ -132,6 +227,48 @@ def test_braxs_training_wrappers_give_their_limit_and_lose_nothing():
     assert episode(env, np.array([1], np.float32))[1:] == ([1], (True, False))
     with pytest.raises(ValueError, match="has Brax's AutoResetWrapper inside it"):
         made(lambda: envs.Wrapper(training.wrap(brax_counter())))
+
+
+@needs_brax
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_brax_envs_own_time_out_is_no_termination_unless_it_only_copies_a_fall():
+    from brax import envs
+
+    def ending(flags, action):
+        class Env(envs.Env):
+            action_size, observation_size, backend = 1, 1, None
+
+            def reset(self, rng):
+                return envs.State(None, jnp.zeros(1), 0.0, 0.0, info={"time_out": 0.0})
+
+            def step(self, state, action):
+                done, time_out = flags(1.0 * (state.obs[0] == 2), 1.0 * (action[0] > 0))
+                return state.replace(obs=state.obs + 1, done=done, info={"time_out": time_out})
+
+        return episode(made(Env), np.float32([action]))[2]
+
+    def both(is_late, falls):
+        return jnp.maximum(is_late, falls), is_late * (1 - falls)
+
+    assert ending(lambda is_late, falls: (is_late, is_late), 0) == ending(both, 0) == (False, True)
+    assert ending(lambda is_late, falls: (falls, falls), 1) == ending(both, 1) == (True, False)
+
+
+@needs_brax
+@pytest.mark.slow
+def test_a_brax_episode_length_of_none_is_no_limit():
+    from brax import envs
+
+    envs.register_environment("counter", lambda: brax_counter())
+    try:
+        limits = [
+            made("brax/counter", **kwargs).batch.max_episode_steps
+            for kwargs in ({}, {"episode_length": None}, {"episode_length": None, "auto_reset": False})
+        ]
+    finally:
+        del envs._envs["counter"]
+    assert limits == [1000, None, None]
 
 
 @needs_brax

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import json
 
 import agents
 import awkward_envs
@@ -94,7 +95,7 @@ def test_a_round_holds_every_step_that_a_batch_took_in_it(mode, length):
 
 
 @every_mode
-def test_whole_episodes_come_from_batches_of_one(mode):
+def test_whole_episodes_come_from_a_batch(mode):
     windows, _ = counted(Queue(length=8, batch=3, episodes=True), mode, 3)
     assert windows["weight"].sum() > 9 and windows["first"][:, 0].all()
     np.testing.assert_array_equal(windows["reward"], windows["obs"][:, 1:, 1] * windows["weight"])
@@ -160,6 +161,40 @@ def test_nested_observations_and_actions_cross_a_batch(mode):
     chunk, _ = gathered(experiment, 1, experiment.params.zeros())
     assert set(chunk.obs["a"].ravel()) == {0, 1, 2} and chunk.obs["b"][0].min() >= 1
     assert job.env.time_limit == 3
+
+
+@every_mode
+def test_members_that_are_different_tasks_count_alike_in_every_score(mode, tmp_path, capsys):
+    (tmp_path / "tasks.py").write_text(
+        "import envs, gymnasium\n"
+        "def make(num_envs):\n"
+        "    task = lambda i: lambda: gymnasium.wrappers.TimeLimit(envs.Constant(99), (1, 2, 6)[i % 3])\n"
+        f"    return gymnasium.vector.SyncVectorEnv(map(task, range(num_envs)), autoreset_mode={mode!r})\n"
+    )
+    env, out, data = f"{tmp_path}/tasks.py:make", tmp_path / "run", tmp_path / "data.npz"
+    options = {"steps": 30, "envs_per_actor": 3, "eval_episodes": 1, "eval_every": 30, "launcher": "inline"}
+    assert repertory.train(harness.TICKER, env, out=out, **options).eval_return == 3
+    for more, returns in ([], [1, 1, 2, 2, 6, 6]), (["--max-steps", "4"], [1, 1, 2, 2, 4, 4]):
+        assert cli.main(["eval", str(out), "--json", "--episodes", "4", *more]) == 0
+        assert sorted(json.loads(capsys.readouterr().out)["returns"]) == returns
+    assert cli.main(["record", str(out), "--episodes", "3", "--out", str(data)]) == 0
+    assert np.flatnonzero(np.load(data)["timeouts"]).tolist() == [0, 2, 8]
+    settings = {"agent.episodes": 3, "agent.max_length": 4, **harness.SMALL}
+    experiment = harness.experiment("reinforce", env, **settings)
+    chunk, rollout = gathered(experiment, 2, experiment.params.zeros())
+    assert chunk.weight.sum(1).tolist() == [1, 2, 4] * 2 and rollout.env_steps == 14
+
+
+def test_an_aid_to_training_in_another_process_is_refused_since_the_returns_before_it_are_unknown():
+    def factory(num_envs):
+        return gymnasium.make_vec(
+            "CartPole-v1", num_envs, "async", wrappers=[gymnasium.wrappers.NormalizeReward]
+        )
+
+    with pytest.raises(
+        ValueError, match=r"Wrap the whole batch in gymnasium\.wrappers\.vector\.NormalizeReward"
+    ):
+        harness.prepare("dqn", factory)
 
 
 def with_mode(declared, real="NextStep"):
@@ -235,7 +270,7 @@ def own_envpool(num_envs):
     ("env", "kwargs", "notice"),
     [
         (lambda num_envs: vector.NormalizeObservation(envs.native_cartpole(num_envs)), {}, "own statistics"),
-        (lambda: gymnasium.wrappers.NormalizeReward(envs.Constant()), {}, "--agent.normalise-returns"),
+        (lambda: gymnasium.wrappers.NormalizeReward(envs.Constant()), {}, "from before NormalizeReward"),
         (lambda num_envs: envs.Constant(), {}, "stepped one by one"),
         pytest.param(own_envpool, {}, "all actors may see the same episodes", marks=needs_envpool),
         pytest.param("envpool/CartPole-v1", {"seed": 3}, "gets the same seed", marks=needs_envpool),

@@ -77,7 +77,10 @@ def test_from_python_a_wrapper_may_be_a_class_or_a_function():
 def test_batches_and_jax_environments_take_wrappers(env, wrapper, tmp_path):
     assert harness.prepare(harness.TICKER, env, wrapper=wrapper, launcher=None).job.run.launcher != "compiled"
     repertory.train(harness.TICKER, env, wrapper=wrapper, out=tmp_path, launcher="inline", **SHORT)
-    assert returns(tmp_path) == ({0.25}, {0.25})
+    training, evaluation = returns(tmp_path)
+    assert min(training | evaluation) >= 1, "returns are from before the clipping"
+    (made := harness.prepare(harness.TICKER, env, wrapper=wrapper).job.env.make(0)).reset()
+    assert max(made.step(0)[1] for _ in range(2)) == 0.25
 
 
 @pytest.mark.slow

@@ -72,7 +72,8 @@ def ticker(task, config=Ticker()):
     }[config.source]
 
     def act(params, carry, obs, context, key):
-        return jnp.zeros(len(obs), int), carry, jnp.full(len(obs), params)
+        count = len(jax.tree.leaves(obs)[0])
+        return jnp.zeros(count, int), carry, jnp.full(count, params)
 
     def update(state, batches, context, key):
         time.sleep(config.compile_seconds)

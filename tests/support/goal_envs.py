@@ -72,6 +72,38 @@ def walks(num_envs, mode="NextStep", kind="Sync"):
     return batch([Walk] * num_envs, autoreset_mode=mode)
 
 
+class Line(gymnasium.Env):
+    """Climbs a rung a step toward the fifth, and has no `compute_terminated`. If it `stops`, success ends it.
+
+    Success is to be on the goal, which pays 1. If it is `dense`, a rung below will do, and nearer pays more.
+    """
+
+    rung = spaces.Box(0, 5, (1,))
+    observation_space = spaces.Dict(observation=rung, achieved_goal=rung, desired_goal=rung)
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, stops, dense):
+        self.stops, self.dense = stops, dense
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        distance = abs(achieved_goal - desired_goal).item()
+        return -distance if self.dense else float(distance == 0)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = np.zeros(1, np.float32)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.place = self.place + 1
+        is_there = 5 - self.place.item() <= self.dense
+        info = {"is_success": is_there} if self.dense else {}
+        reward = self.compute_reward(self.place, 5, info)
+        return self.observe(), reward, self.stops and is_there, self.place.item() == 5, info
+
+    def observe(self):
+        return {"observation": self.place, "achieved_goal": self.place, "desired_goal": np.float32([5])}
+
+
 class Grid(gymnasium.Env):
     """A point must come near a goal, among too many for chance to find. Only reaching it pays.
 
