@@ -11,7 +11,7 @@ WORKDIR /runs
 ENTRYPOINT ["repertory"]
 CMD ["doctor"]
 
-# JAX's wheels bring CUDA's libraries. The host brings the driver.
+# JAX's wheels bring CUDA's libraries, which on Python 3.10 are CUDA 12's. The host brings the driver.
 FROM base AS cuda
 RUN pip install --no-cache-dir -c /src/constraints.txt "/src[cuda]"
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
