@@ -310,7 +310,8 @@ def export(
 def load_export(file: str | os.PathLike[str]) -> Any:
     """Opens a file that `repertory export` wrote, and returns a `jax.export.Exported`.
 
-    It is `jax.export.deserialize`, except that it also opens the files of an older JAX, as on Python 3.10.
+    Unlike `jax.export.deserialize`, it opens a file that was written on another Python, and its `call` casts
+    the environment's own dtypes to those of the file.
 
     Example:
         actions = load_export("policy.jax").call(observations)

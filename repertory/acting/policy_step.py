@@ -1,11 +1,8 @@
 """One step of a policy, as actors take it, with its networks' estimates, and as a `jax.export` program."""
 
-import contextlib
 import dataclasses
 import functools
-import re
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
+from repertory.acting import exported_program
 from repertory.core.agent import Context, Estimates, Inspect, Policy
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
@@ -91,35 +89,6 @@ def _checked(found: Estimates, count: int) -> Estimates:
     return found
 
 
-@contextlib.contextmanager
-def _with_option(option: str, value: Any) -> Iterator[None]:
-    before = getattr(jax.config, option)
-    jax.config.update(option, value)
-    try:
-        yield
-    finally:
-        jax.config.update(option, before)
-
-
-def deserialize(data: bytes) -> Any:
-    """Reads an exported program, however old the JAX that wrote it.
-
-    JAX refuses a file in a format that is more than six months old unless an option allows it. Python 3.10
-    has no JAX after 0.6.2, so everything that is written there is in such a format.
-    """
-    option = "jax_export_deserialize_expired_versions"
-    with contextlib.ExitStack() as stack:
-        if hasattr(jax.config, option):
-            stack.enter_context(_with_option(option, True))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore", DeprecationWarning)
-        program = export.deserialize(bytearray(data))
-        # JAX checks a program only as it writes one. A host callback would call whatever its file points at.
-        if found := re.search(r'custom_call @"?(\w*callback\w*)', program.mlir_module()):
-            raise ValueError(f"it would call back into Python, through {found[1]}")
-        return program
-
-
 def acting_function(
     policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: bool, vectorised: bool
 ) -> Callable[..., Any]:
@@ -133,7 +102,7 @@ def acting_function(
     def one(params: Any, carry: Any, obs: Any, first: Array, key: Array) -> Any:
         # The policy's own code only ever sees a batch of one, so it need not cope with a symbolic size.
         trees = jax.tree.unflatten(structure, [*params, *(leaf[None] for leaf in (*carry, *obs))])
-        acted = step(policy, trees[0], trees[1], trees[2], first[None], trained_context(greedy), key)
+        acted = trained_step(policy, trees[0], trees[1], trees[2], first[None], key, greedy)
         return acted.action[0], [leaf[0] for leaf in jax.tree.leaves(acted.carry)]
 
     def many(params: Any, carry: Any, obs: Any, first: Array, key: Array) -> Any:
@@ -158,22 +127,8 @@ def export_policy(policy: Policy, params: Tree, carry: Tree, obs: Tree, greedy: 
     first, key = jax.ShapeDtypeStruct((size,), bool), jax.ShapeDtypeStruct((2,), np.uint32)
     shapes = jax.tree.leaves(params), batched(carry), batched(obs), first, key
     try:
-        return export_for_all_platforms(function(vectorised=True), *shapes)
+        return exported_program.make(function(vectorised=True), *shapes)
     except NotImplementedError:
         # A row may choose its own filters, as an opponent in self-play does. XLA batches such a convolution
         # only if it knows the number of rows.
-        return export_for_all_platforms(function(vectorised=False), *shapes)
-
-
-def export_for_all_platforms(function: Callable[..., Any], *shapes: Any) -> Any:
-    """Exports a function so that it runs on every platform.
-
-    The CPU's lowering works everywhere unless it calls LAPACK. In that case each platform gets its own.
-    """
-    # Folders are stripped from the file names in an export, so that a shared policy reveals no local paths.
-    with jax.disable_jit(False), _with_option("jax_hlo_source_file_canonicalization_regex", r".*[/\\]"):
-        jitted, anywhere = jax.jit(function), [export.DisabledSafetyCheck.platform()]
-        program = export.export(jitted, platforms=["cpu"], disabled_checks=anywhere)(*shapes)
-        if "custom_call @lapack" in program.mlir_module():
-            return export.export(jitted, platforms=("cpu", "cuda", "rocm", "tpu"))(*shapes)
-        return program
+        return exported_program.make(function(vectorised=False), *shapes)

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from repertory.core import spaces as nested
 from repertory.core.errors import UsageError
 from repertory.core.spaces import MASK_KEY, choice_sizes, is_float_image, is_masked
-from repertory.envs import adapters, curriculum, masks, reward_aids, vector_envs, wrappers
+from repertory.envs import adapters, curriculum, masks, raw_observations, reward_aids, vector_envs, wrappers
 from repertory.envs.adapters import AdaptedEnv, func_env
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.maker import EnvMaker, make_copies, needs_num_envs, registered_spec, takes_seed
@@ -25,10 +25,6 @@ from repertory.runtime import cleanup, seeds
 from repertory.runtime.console import Say
 
 _BRIGHT = 32  # An image with a value above this has not been scaled to [0, 1], nor standardised.
-# Gymnasium's wrappers that learn statistics, each with the setting that does the same inside an agent.
-_LEARNING_WRAPPERS = {
-    "NormalizeObservation": "--agent.normalise-observations",
-}
 
 
 def inspect(
@@ -54,6 +50,9 @@ def inspect(
         trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None
         _check_game_settings(env, game_settings)
         reward_aids.refuse_if_out_of_reach(env)
+        has_normaliser = raw_observations.has_normaliser(env)  # A failed trial may end a vector's workers.
+        if rules.raw_observations is None:
+            rules = rules._replace(raw_observations=has_normaliser)
         with stall_guard():
             if jax_env := jax_env_behind(env.unwrapped):
                 jax_env.check()
@@ -61,6 +60,8 @@ def inspect(
                 trial.failure = None
             else:
                 trial.run(seed)
+            if has_normaliser and make_env.gives_raw and not trial.failure:
+                raw_observations.check(env, lambda: Trial(env, checks_masks=False), seed)
             if tries_two and not jax_env_behind(env):
                 why_only_one = "a second copy never finishes starting"  # This stays if the guard gives up.
                 _, why_only_one = make_copies(make_env, [seed + 1], stack, allow_fewer=True, beside=[env])
@@ -79,6 +80,8 @@ def inspect(
         ignores_masks = rules.action_masks is False and bool(trial.giving_masks or trial.failure)
         gave_no_mask = () if masked or ignores_masks else tuple(trial.maskable)
         spec = dataclasses.replace(spec, rules=rules, why_only_one=why_only_one, gave_no_mask=gave_no_mask)
+        if has_normaliser:
+            say(raw_observations.notice(make_env.gives_raw))
         for notice in _notices(spec, env, trial):
             say(notice)
         return spec
@@ -152,11 +155,6 @@ def _notices(spec: EnvSpec, env: Any, trial: Trial) -> Iterator[str]:
 
 def _about_layers(env: gymnasium.Env, make_env: EnvMaker) -> Iterator[str]:
     layers = list(wrappers.layers(env))
-    for name in sorted({type(layer).__name__ for layer in layers} & _LEARNING_WRAPPERS.keys()):
-        yield (
-            f"{name} has its own statistics in each actor and in the evaluator, and none is saved, so "
-            f"evaluation will differ from training. Policy-gradient agents have {_LEARNING_WRAPPERS[name]}."
-        )
     if aids := reward_aids.among_layers(env):
         yield f"Returns are reported from before {reward_aids.name_of(aids[-1])} and any wrapper around it."
     if not callable(make_env.source):
@@ -182,7 +180,7 @@ def _about_images(spec: EnvSpec, trial: Trial) -> Iterator[str]:
             else:
                 seen = f" Its greatest value so far is {values.max():.3g}." if values.size else ""
                 yield f"{name} is declared from 0 to 255, and is not scaled (see --scale-images).{seen}"
-        elif _looks_like_an_unscaled_image(leaf, values):
+        elif _looks_like_an_unscaled_image(leaf, values) and not spec.rules.raw_observations:
             yield (
                 f"{name} looks like an image with values up to {values.max():.0f}, and is not scaled. "
                 "To have it scaled, give its Box the bounds 0 and 255."

@@ -17,7 +17,7 @@ from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import VectorEnv
 
 from repertory.core.errors import UsageError, one_line
-from repertory.envs import adapters, vector_envs, wrappers
+from repertory.envs import adapters, raw_observations, vector_envs, wrappers
 from repertory.envs.adapters import LibraryFactory, atari, func_env, pettingzoo
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.vector_envs import OneOfBatch, jax_env_behind, unwrapped
@@ -109,6 +109,7 @@ class EnvMaker:
         registered: a registration that the factory looks up by id, which another process may lack.
         batched: whether the environment has batches of its own, which `batch` makes.
         may_mix_tasks: whether the members of such a batch may be different tasks.
+        gives_raw: whether any NormalizeObservation in it is switched off.
     """
 
     source: Registration | Callable[..., Any]
@@ -117,10 +118,17 @@ class EnvMaker:
     registered: Registration | None = None
     batched: bool = False
     may_mix_tasks: bool = False
+    gives_raw: bool = False
     _cache: _JaxEnvCache = dataclasses.field(default_factory=_JaxEnvCache, compare=False, repr=False)
 
     def __call__(self, seed: int) -> Any:
         """A Gymnasium Env, or a Game."""
+        return self._finished(self._wrapped(seed))
+
+    def _finished(self, env: Any) -> Any:
+        return raw_observations.switch_off(env) if self.gives_raw else env
+
+    def _wrapped(self, seed: int) -> Any:
         env = self._unwrapped(seed)
         if not self.wrapped_in:
             return env
@@ -140,7 +148,7 @@ class EnvMaker:
                 f"The environment's factory returned a vector environment for num_envs=1, and "
                 f"{type(made).__name__} for num_envs={count}."
             )
-        return wrappers.apply(self.wrapped_in, made)
+        return self._finished(wrappers.apply(self.wrapped_in, made))
 
     def jax_env(self, seed: int) -> "JaxEnv":
         """The environment as pure functions. It must be a JAX one, or Gymnasium's wrapper of a FuncEnv."""

@@ -29,6 +29,7 @@ class EnvRules(NamedTuple):
     scale_images: bool | None = None
     action_masks: bool | None = None
     explore_near_zero: bool | None = None
+    raw_observations: bool | None = None
 
     @staticmethod
     def of_format_1(described: Any) -> "EnvRules":
@@ -37,7 +38,9 @@ class EnvRules(NamedTuple):
             space_json.from_json(described[name]) for name in ("observation_space", "action_space")
         )
         has_mask = isinstance(actions, spaces.Discrete) and is_masked(observations, choice_sizes(actions))
-        return EnvRules(scale_images=False, action_masks=has_mask, explore_near_zero=False)
+        return EnvRules(
+            scale_images=False, action_masks=has_mask, explore_near_zero=False, raw_observations=False
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +147,12 @@ class EnvSpec:
             by_group = (self.of_group(group).rules_in_effect for group in self.roster.groups)
             return EnvRules(*map(any, zip(*by_group, strict=True)))
         has_mask = is_masked(self.observation_space, self.actions.choices)
-        uses = bool(self.float_images), has_mask, bool(self.actions.unit_scale)
+        uses = (
+            bool(self.float_images),
+            has_mask,
+            bool(self.actions.unit_scale),
+            bool(self.rules.raw_observations),
+        )
         return EnvRules(*(use and asked is not False for use, asked in zip(uses, self.rules, strict=True)))
 
     def task(self, has_dataset: bool = False, group: str | None = None) -> Task:

@@ -201,7 +201,7 @@ def build(factory: Factory, config: Any, env: EnvSpec, has_dataset: bool, add_no
     def one(group: str | None) -> tuple[Agent, set[str]]:
         task = env.task(has_dataset, group)
         agent = build_agent(factory, task, config=config)
-        if add_normaliser and not normalise.has_observation_statistics(agent):
+        if (add_normaliser or env.rules.raw_observations) and not normalise.has_observation_statistics(agent):
             granted = env.granting(task.requests).task(has_dataset, group)  # A copy of `task` may have asked.
             agent = normalise.normalise_observations(agent, granted)
         return agent, task.requests

@@ -108,7 +108,8 @@ def _apply_over_preset(factory: Factory, task: str | None, layers: Layers) -> tu
 def env_maker(source: Any, run: RunSettings) -> EnvMaker:
     """The environment with the run's arguments and wrappers. Nothing is known yet of its kind."""
     texts = wrappers.as_stored(run.wrapper)
-    return EnvMaker(source, run.env_kwargs, wrapped_in=tuple(map(wrappers.from_name, texts)))
+    wrapped_in, gives_raw = tuple(map(wrappers.from_name, texts)), run.raw_observations is not False
+    return EnvMaker(source, run.env_kwargs, wrapped_in=wrapped_in, gives_raw=gives_raw)
 
 
 def _inspect(

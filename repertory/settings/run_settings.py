@@ -96,6 +96,11 @@ class RunSettings:
         about("where action bounds are +/-100 or wider, policy-gradient agents start exploring at scale 1"),
         Listed(_SPACES, default="true, unless the run has a dataset"),
     ] = None
+    raw_observations: Annotated[
+        bool | None,
+        about("switch Gymnasium's NormalizeObservation off, and standardise observations in the agent"),
+        Listed(_SPACES, default="true if the environment has that wrapper"),
+    ] = None
     add_normaliser: Annotated[
         bool | None,
         about("standardise observations for an agent that does not do so itself"),

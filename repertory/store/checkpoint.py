@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.data.replay import saved_replay
 from repertory.envs.spec import EnvRules
-from repertory.runtime import file_io
+from repertory.runtime import file_io, x64
 from repertory.runtime.trees import TRUST_REGION, is_key, named_leaves
 
 _STATE, _ENVS, _REPLAY = "state.safetensors", "envs.safetensors", "replay"
@@ -87,6 +88,12 @@ class Checkpoint(NamedTuple):
     def settings(self) -> dict[str, Any]:
         """The settings that it was saved with."""
         return tomlkit.parse(self.manifest.settings).unwrap()
+
+    def has_64_bits(self) -> bool:
+        """Whether its arrays or its replay items show that the run had JAX's 64-bit mode on."""
+        files = [self.folder / name for name in (_STATE, _ENVS) if name in self.manifest.files]
+        in_items = re.search(r"'leaf\d+', '<[fiu]8'", self.manifest.item_layout)
+        return bool(in_items) or any(x64.is_needed_for(file_io.read_arrays(each).values()) for each in files)
 
 
 class Snapshot(NamedTuple):
@@ -232,12 +239,13 @@ def read_arrays(folder: Path) -> dict[str, np.ndarray]:
 def read_state(folder: Path, like: Tree, file: str = _STATE, ignored: tuple[str, ...] = ()) -> Tree:
     """Reads the saved state, which must have exactly the names, shapes and dtypes of `like`.
 
-    It may also have arrays whose names start with one of `ignored`.
+    It may also have arrays whose names start with one of `ignored`. One that was saved with JAX's 64-bit mode
+    set otherwise is converted.
     """
     saved, leaves = file_io.read_arrays(folder / file), []
     for name, leaf in named_leaves(like).items():
         plain = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
-        array = saved.pop(name, None)
+        array = x64.with_width(saved.pop(name), plain.dtype) if name in saved else None
         if array is None or (array.shape, array.dtype) != (plain.shape, plain.dtype):
             has = "none" if array is None else f"{array.dtype}{list(array.shape)}"
             needs = f"{plain.dtype}{list(plain.shape)}"

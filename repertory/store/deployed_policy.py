@@ -1,6 +1,7 @@
 """A greedy policy as a function of an environment's own arrays, and its comparison with the saved policy.
 
-The `.jax` and the ONNX export both hold such a function.
+The `.jax` and the ONNX export both hold such a function. Its inputs and outputs have at most 32 bits, so that
+it is the same whether or not the run, or the process that calls it, has JAX's 64-bit mode on.
 """
 
 import math
@@ -16,7 +17,7 @@ from repertory.acting import policy_step
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
-from repertory.runtime import seeds
+from repertory.runtime import seeds, x64
 from repertory.store.saved_policy import SavedPolicy
 
 if TYPE_CHECKING:  # It imports the training libraries.
@@ -27,6 +28,60 @@ _COMPARED_STEPS, _COMPARED_SIZES, _TOLERANCE, _NEAR_TIES = 3, (1, 64), 1e-4, 2
 
 def _as_32_bits(dtype: Any) -> Any:
     return np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.uint32 if dtype == "uint32" else np.int32
+
+
+def _holds(dtype: np.dtype, low: Any, high: Any) -> bool:
+    """Whether an integer dtype holds every value between these bounds."""
+    return np.iinfo(dtype).min <= int(np.min(low)) and int(np.max(high)) <= np.iinfo(dtype).max
+
+
+def input_dtype(field: Any) -> np.dtype:
+    """The dtype in which one field of the observation is taken.
+
+    JAX would cut a larger integer to its last 32 bits, so a Box that has such values is taken as floats,
+    as agents see it. Those bits are enough for a discrete value, which is counted from its `start`.
+    """
+    dtype = x64.narrowed(field.dtype.newbyteorder("="))
+    is_cut = isinstance(field, spaces.Box) and dtype.kind in "iu" and not _holds(dtype, field.low, field.high)
+    return np.dtype(np.float32) if is_cut else dtype
+
+
+def _fits_32_bits(part: Any) -> bool:
+    """Whether one part of the action space can be reached by arithmetic in 32 bits."""
+    dtype = x64.narrowed(part.dtype)
+    if not isinstance(part, spaces.Box):
+        start = getattr(part, "start", 0)
+        return _holds(dtype, start, start + (np.reshape(nested.choice_sizes(part), part.shape) - 1))
+    with np.errstate(over="ignore", invalid="ignore"):
+        low, high = part.low.astype(np.float64), part.high.astype(np.float64)
+        largest = np.maximum(np.abs(low), np.abs(high))
+        own_step = np.spacing(largest.astype(part.dtype)) if dtype.kind == "f" else 1
+        allowed = np.maximum(_TOLERANCE * (high - low), own_step)
+        is_coarse = np.any((np.spacing(largest.astype(np.float32)) > allowed) & (high > low))
+    return not is_coarse and (dtype.kind not in "iu" or _holds(dtype, np.float32(low), np.float32(high)))
+
+
+def check_actions(space: spaces.Space) -> None:
+    """Refuses to export a policy whose actions would come out wrong in 32 bits."""
+    for _, part in nested.leaves(space):
+        if not _fits_32_bits(part):
+            raise UsageError(
+                f"The policy cannot be exported: an export computes actions in 32 bits, which are too few "
+                f"for {part}. `repertory.load_policy` runs it. To export one, train on a smaller action "
+                "space around 0, and add any offset afterwards."
+            )
+
+
+def _as_output(action: Array, part: Any) -> Array:
+    """A bound such as 0.1 rounds outward in float32, so it is moved back inside the space."""
+    action = action.astype(x64.narrowed(action.dtype))
+    if part.dtype != np.float64:
+        return action
+    with np.errstate(over="ignore"):
+        low, high = part.low.astype(np.float32), part.high.astype(np.float32)
+    low = np.where(low < part.low, np.nextafter(low, high), low)
+    high = np.where(high > part.high, np.nextafter(high, low), high)
+    return jnp.minimum(jnp.maximum(action, low), high)
 
 
 class DeployedPolicy:
@@ -47,18 +102,25 @@ class DeployedPolicy:
         self.memory_size = 1 + sum(leaf.size for leaf in jax.tree.leaves(carry))
 
     def __call__(self, fields: Sequence[Array], memory: Array | None) -> tuple[Tree, Array | None]:
-        """`fields` has an array for each leaf of the space. `memory` is None if the policy has none."""
+        """`fields` has each leaf of the space, in its `input_dtype`. Without memory, `memory` is None."""
+        (action, memory), space = self._step(fields, memory), self._saved.action_space
+        own = self._saved.actions.decode(action)
+        parts = [_as_output(nested.pick(own, path), part) for path, part in nested.leaves(space)]
+        return nested.nest(space, parts), memory
+
+    def _step(self, fields: Sequence[Array], memory: Array | None) -> tuple[Array, Array | None]:
+        """The action is as agents see it."""
         saved, count, seen = self._saved, fields[0].shape[0], []
         spaces_of = nested.leaves(saved.observation_space), nested.leaves(saved.observations.seen)
         for field, (_, own), (_, wanted) in zip(fields, *spaces_of, strict=True):
-            start = getattr(own, "start", 0)
-            seen.append((field - start if np.any(start) else field).astype(wanted.dtype))
+            start = np.asarray(getattr(own, "start", 0)).astype(np.int32)
+            seen.append((field.astype(np.int32) - start if start.any() else field).astype(wanted.dtype))
         if memory is None:
             action, _ = self._act(policy_step.blank_carry(self._carry, count), seen, jnp.ones(count, bool))
-            return saved.actions.decode(action), None
+            return action, None
         carry, first = self._unpack(memory)
         action, carry = self._act(carry, seen, first)
-        return saved.actions.decode(action), self._pack(carry, count)
+        return action, self._pack(carry, count)
 
     def check(self, run: Callable[..., Any], problem: str) -> None:
         """Raises UsageError unless `run`, which is some form of this function, acts as the saved policy does.
@@ -72,6 +134,17 @@ class DeployedPolicy:
                 f"{problem}: its actions differ from the saved policy's for {wrong} of {len(errors)} "
                 "observations. Has the agent's code changed since it was trained?"
             )
+
+    def check_itself(self, problem: str) -> None:
+        """`check` for the function under JAX. NumPy converts the actions, so they may need 64 bits."""
+        step, saved = jax.jit(self._step), self._saved
+        dtypes = [input_dtype(leaf) for _, leaf in nested.leaves(saved.observation_space)]
+
+        def run(fields: list[np.ndarray], memory: Array | None) -> Any:
+            action, memory = step(list(map(np.ndarray.astype, fields, dtypes)), memory)
+            return saved.actions.decode(np.asarray(action)), memory
+
+        self.check(run, problem)
 
     def _pack(self, carry: Tree, count: Any) -> Array:
         columns = [jnp.ones((count, 1), self.memory_dtype)]

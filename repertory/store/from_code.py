@@ -14,7 +14,7 @@ from repertory.core.task import Task
 from repertory.envs.roster import Roster
 from repertory.envs.spec import EnvSpec
 from repertory.job import agent_lookup, building
-from repertory.runtime import console, seeds
+from repertory.runtime import console, seeds, x64
 from repertory.runtime.trees import named_leaves
 from repertory.settings import fields
 
@@ -49,8 +49,14 @@ def _for_player(agent: Agent, roster: Roster, player: str) -> Agent:
 def rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
     """`saved` is a SavedPolicy. Custom code runs only if the caller has named it as `agent`.
 
-    `why` says what the code is needed for, as the start of a sentence.
+    `why` says what the code is needed for, as the start of a sentence. The agent is built in the policy's own
+    64-bit mode, in which the caller must also trace it.
     """
+    with x64.mode(saved.has_64_bits):
+        return _rebuild(saved, agent, why)
+
+
+def _rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
     description, env, key = saved.description, saved.env, seeds.random_key(0)
     if agent is None and not agent_lookup.is_built_in(description.agent):
         name = console.inert(description.agent or "the factory that it was trained with")

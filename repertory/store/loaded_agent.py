@@ -17,7 +17,7 @@ from repertory.core.agent import Estimates
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.maths import distrax
-from repertory.runtime import machine, seeds, trees
+from repertory.runtime import machine, seeds, trees, x64
 from repertory.store import checkpoint, deployed_policy, from_code
 from repertory.store.saved_policy import SavedPolicy
 
@@ -62,7 +62,7 @@ class LoadedAgent:
     def __init__(self, path: Path, agent: Any, player: Any) -> None:
         self._saved = saved = SavedPolicy(path, False, 0, agent).for_player(player)
         self.observation_space, self.action_space = saved.observation_space, saved.action_space
-        with machine.accelerators_hidden():
+        with machine.accelerators_hidden(), x64.mode(saved.has_64_bits):
             self._built = built = from_code.rebuild(saved, agent, "Looking inside an agent needs its code")
             shapes = jax.eval_shape(
                 lambda key: trees.without_weak_types(built.init(key)), seeds.random_key(0)
@@ -71,8 +71,7 @@ class LoadedAgent:
             state = folder and checkpoint.read_state(folder, shapes, ignored=(trees.TRUST_REGION,))
             self._state = folder and built.own_part(state)
             if agent is not None:
-                deployed = deployed_policy.from_agent(saved, built)
-                deployed.check(jax.jit(deployed), "This is not the agent that was saved")
+                deployed_policy.from_agent(saved, built).check_itself("This is not the agent that was saved")
         self._scales_rewards = not all(map(normalise.is_for_observations, normalise.normalisers(shapes)))
         self._compiled = functools.cache(
             lambda read, episode: jax.jit(functools.partial(self._read, read, episode))
@@ -102,7 +101,7 @@ class LoadedAgent:
         saved = self._saved
         fields, is_stack = saved.as_seen(observation, mask)
         actions = None if action is None else self._as_seen(action, len(fields[0]))
-        with machine.accelerators_hidden():
+        with machine.accelerators_hidden(), x64.mode(saved.has_64_bits):
             inputs = self._state, self._built.params, saved.observations.nest(fields), actions
             result = np.asarray(self._compiled(read, episode)(*inputs))
         return result if is_stack else result[0]

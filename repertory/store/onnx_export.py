@@ -22,12 +22,14 @@ from jax.interpreters import partial_eval
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array
 from repertory.core.errors import UsageError, one_line
+from repertory.runtime import x64
 from repertory.store import deployed_policy, from_code
 from repertory.store.deployed_policy import DeployedPolicy
 from repertory.store.saved_policy import SavedPolicy
 from repertory.version import VERSION
 
 FORMAT = 1
+OPSET = 23  # It decides which runtimes can open the file, so it must not follow jax2onnx's default.
 MEMORY, NEXT_MEMORY = "memory", "next_memory"
 # The parameter that holds the body of each kind of nested call.
 _BODIES = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
@@ -105,21 +107,22 @@ def simplified(function: Callable[..., list[Any]], *shapes: Any) -> Callable[...
 
 
 class Port(NamedTuple):
-    """An input or an output of the graph. Its shape leaves out the batch, and its dtype is the env's own."""
+    """An input or an output of the graph. Its shape leaves out the batch, and its dtype is the env's own.
+
+    An input is cast to `inner_dtype` for the DeployedPolicy.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
-
-    @property
-    def inner_dtype(self) -> np.dtype:
-        return jax.dtypes.canonicalize_dtype(self.dtype)
+    inner_dtype: np.dtype
 
 
 def _port(path: nested.Path, leaf: Any, whole: str) -> Port:
     """A Dict's part is named by its keys, joined by dots. A Tuple's is `whole` and then its index."""
     parts = path if path and isinstance(path[0], str) else (whole, *path)
-    return Port(".".join(map(str, parts)), leaf.shape, leaf.dtype.newbyteorder("="))
+    dtypes = leaf.dtype.newbyteorder("="), deployed_policy.input_dtype(leaf)
+    return Port(".".join(map(str, parts)), leaf.shape, *dtypes)
 
 
 class _Interface:
@@ -141,7 +144,7 @@ class _Interface:
             _port(("action", *path), leaf, "") for path, leaf in nested.leaves(policy.action_space)
         ]
         if policy.remembers:
-            self.inputs.append(Port(MEMORY, (deployed.memory_size,), deployed.memory_dtype))
+            self.inputs.append(Port(MEMORY, (deployed.memory_size,), *[deployed.memory_dtype] * 2))
             self.outputs.append(self.inputs[-1]._replace(name=NEXT_MEMORY))
         while taken := {each.name for each in self.outputs} & {each.name for each in self.inputs}:
             self.outputs = [
@@ -165,7 +168,7 @@ def _act_once(deployed: DeployedPolicy, interface: _Interface) -> Callable[..., 
 
 
 def _with_own_dtypes(model: Any, interface: _Interface) -> None:
-    """JAX has no 64-bit types, so the graph casts from the environment's and back."""
+    """A DeployedPolicy has no 64-bit ports, so the graph casts from the environment's and back."""
     from onnx import helper
 
     graph = model.graph
@@ -227,14 +230,14 @@ def convert(policy: SavedPolicy, agent: Any) -> tuple[bytes, str]:
     built = from_code.rebuild(policy, agent, "ONNX is made from the agent's code")
     deployed = deployed_policy.from_agent(policy, built, np.float32)
     interface = _Interface(policy, deployed)
-    with _refusing("tracing it"):
+    with _refusing("tracing it"), x64.mode(policy.has_64_bits):
         act = simplified(_act_once(deployed, interface), *_shapes(interface.inputs))
-    with _refusing("jax2onnx"):
+    with _refusing("jax2onnx"), x64.mode(policy.has_64_bits):
         import jax2onnx
         from onnx import helper
 
         model = jax2onnx.to_onnx(
-            jax.vmap(act), _shapes(interface.inputs, "batch"), model_name="repertory_policy"
+            jax.vmap(act), _shapes(interface.inputs, "batch"), model_name="repertory_policy", opset=OPSET
         )
     _with_own_dtypes(model, interface)
     helper.set_model_props(model, {"repertory_format": str(FORMAT), "repertory_version": VERSION})

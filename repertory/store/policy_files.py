@@ -53,6 +53,8 @@ class CarryArray(pydantic.BaseModel, defer_build=True):
 class PolicyDescription(file_io.StoredModel):
     """`policy.json`. Format 2 adds the rules and the checksums. Format 3 is a policy with no exports.
 
+    Format 4 has the rule `raw_observations` on, and may or may not have exports.
+
     Attributes:
         agent: the agent's name, if it has an importable one.
         config: the agent's settings.
@@ -64,7 +66,7 @@ class PolicyDescription(file_io.StoredModel):
     """
 
     FILE = "policy.json"
-    LATEST = 3
+    LATEST = 4
 
     agent: str | None
     config: dict[str, Any]
@@ -104,7 +106,13 @@ class PolicyDescription(file_io.StoredModel):
 
     @property
     def version(self) -> int:
-        return 2 if self.export_error is None else 3
+        return 4 if self.rules.get("raw_observations") else 2 if self.export_error is None else 3
+
+    def to_json(self) -> dict[str, Any]:
+        stored = super().to_json()
+        if self.version < 4:
+            stored["rules"].pop("raw_observations", None)
+        return stored
 
     @property
     def why_not_exported(self) -> str | None:

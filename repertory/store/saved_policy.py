@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from repertory.acting import policy_step
+from repertory.acting import exported_program, policy_step
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError, one_line, suggest
 from repertory.envs import masks, space_json
@@ -19,7 +19,7 @@ from repertory.envs.goals import Goals
 from repertory.envs.observations import Observations
 from repertory.envs.roster import Roster
 from repertory.envs.spec import EnvRules, EnvSpec
-from repertory.runtime import devices, file_io, machine, seeds
+from repertory.runtime import devices, file_io, machine, seeds, x64
 from repertory.store import policy_files
 from repertory.store.policy_files import PolicyDescription, find_folder
 
@@ -48,6 +48,7 @@ class SavedPolicy:
         env: the spaces and the rules that it was trained with.
         player: the one agent of a game that it acts for, if it comes from `for_player`.
         samples: whether it explores.
+        has_64_bits: whether its functions need JAX's 64-bit mode, whichever mode the process is in.
         batch_size: how many episodes the carry now holds, or None if they have yet to start.
     """
 
@@ -65,6 +66,7 @@ class SavedPolicy:
         self.player: str | None = None
         self.samples = sample
         self._key, self._carry = seeds.random_key(seed, "policy"), self._blank_carry(0)
+        self.has_64_bits = x64.is_needed_for([*self.params, *self._carry])
         with machine.accelerators_hidden():
             self._load_program(agent)
 
@@ -161,9 +163,10 @@ class SavedPolicy:
             return *self.program.call(params, carry, obs, first, step_key), key
 
         inputs = self._blank_carry(count), self.observations.empty(count), np.ones(count, bool), self._key
-        with machine.accelerators_hidden(), jax.disable_jit(False):
+        with machine.accelerators_hidden(), jax.disable_jit(False), x64.mode(self.has_64_bits):
             params, *examples = devices.on_host((self.params, *inputs))
-            return functools.partial(jax.jit(step).lower(params, *examples).compile(), params)
+            compiled = functools.partial(jax.jit(step).lower(params, *examples).compile(), params)
+        return x64.mode(True)(compiled) if self.has_64_bits else compiled  # A call would narrow the carry.
 
     def _load_program(self, agent: Any) -> None:
         if error := self.description.why_not_exported:
@@ -173,10 +176,15 @@ class SavedPolicy:
             return
         name = policy_files.EXPORTS["sample" if self.samples else "greedy"]
         try:
-            self._use(policy_step.deserialize(policy_files.read_export(self.folder, self.description, name)))
+            program = exported_program.deserialize(
+                policy_files.read_export(self.folder, self.description, name)
+            )
+            self.has_64_bits |= x64.is_needed_for(program.out_avals)
+            self._use(program)
         except Exception as unreadable:
             why = f"JAX cannot read {self.folder / name} ({one_line(unreadable)})"
-            self._use(policy_step.export_policy(*self._from_code(agent, why)))
+            with x64.mode(self.has_64_bits):
+                self._use(policy_step.export_policy(*self._from_code(agent, why)))
 
     def _from_code(self, agent: Any, why: str) -> tuple[Any, Tree, Tree, Tree, bool]:
         """The arguments from which `export` makes the acting function again."""

@@ -1,5 +1,6 @@
 """`resume`: a run, from its last checkpoint. A changed setting is applied or refused, never ignored."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -20,7 +21,7 @@ from repertory.job.resolve import OWN_DATASET
 from repertory.launch.registry import LAUNCHERS
 from repertory.launch.supervision import run_supervisor
 from repertory.launch.supervision.run_state import RunState
-from repertory.runtime import seeds, trees
+from repertory.runtime import seeds, trees, x64
 from repertory.runtime.console import say
 from repertory.settings import fields, settings_file
 from repertory.store import (
@@ -197,10 +198,12 @@ def resume(
     flags, arrays = training.split_dataset(flags)
     if arrays is not None:
         say("The run goes on with the dataset that it has stored, not with the arrays given.")
-    with run_folder.locked(out):
+    with run_folder.locked(out), contextlib.ExitStack() as stack:
         given = settings_file.as_layer(config)
         asked = {**given[0], **flags}
         saved = run_folder.latest_checkpoint(out)
+        if saved and saved.has_64_bits():  # The script that turned them on may not be the one that resumes.
+            stack.enter_context(x64.turned_on())
         stored = _still_valid(out, _run_settings(out, saved), asked)
         needed = [
             *([] if agent else named_code.in_agent(description)),

@@ -260,6 +260,7 @@ def score(
     folder_trust.admit(out, description, needed, trust)
     source = maker.find_env(env) if env else _find_env(description, out)
     policy = SavedPolicy(choose(out, best), sample, seed, agent)
+    run = dataclasses.replace(run, raw_observations=bool(policy.env.rules.raw_observations))
     roster, make_env = policy.env.roster, adapt(env_maker(source, run))
     env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluation.MAX_ENVS))]
     if not roster and (opponent or player):

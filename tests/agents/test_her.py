@@ -172,7 +172,7 @@ def test_with_no_ratio_copies_are_no_part_of_the_warm_up_and_the_policy_can_be_r
     assert repertory.resume(tmp_path, steps=1300).updates > 0
     observation, _ = goal_envs.Grid().reset(seed=0)
     action = repertory.load_policy(tmp_path)(observation)
-    monkeypatch.setattr("repertory.acting.policy_step.deserialize", None)
+    monkeypatch.setattr("repertory.acting.exported_program.deserialize", None)
     assert repertory.load_policy(tmp_path)(observation) == action
 
 

@@ -18,7 +18,6 @@ from counting import AGE, REWARD, TERMINAL, assert_unaltered, kept, rows_by_env,
 from counting import FIRST as IS_FIRST
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
-from gymnasium.wrappers import vector
 
 import repertory
 from repertory import cli
@@ -269,7 +268,6 @@ def own_envpool(num_envs):
 @pytest.mark.parametrize(
     ("env", "kwargs", "notice"),
     [
-        (lambda num_envs: vector.NormalizeObservation(envs.native_cartpole(num_envs)), {}, "own statistics"),
         (lambda: gymnasium.wrappers.NormalizeReward(envs.Constant()), {}, "from before NormalizeReward"),
         (lambda num_envs: envs.Constant(), {}, "stepped one by one"),
         pytest.param(own_envpool, {}, "all actors may see the same episodes", marks=needs_envpool),

@@ -122,9 +122,15 @@ def test_so_does_a_released_run_of_each_kind_of_policy(name, has_memory, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_released_run_exports_from_the_command_line_and_runs_with_no_jax(tmp_path):
+def test_a_released_run_exports_from_the_command_line_and_runs_with_no_jax(tmp_path, monkeypatch):
+    import jax2onnx
+    import onnx
+
     file = tmp_path / "policy.onnx"
+    # A later jax2onnx may have another default.
+    monkeypatch.setattr(jax2onnx, "to_onnx", functools.partial(jax2onnx.to_onnx, opset=24))
     assert cli.main(["export", str(harness.FIXTURES / "launchpad-dqn-1"), "--out", str(file)]) == 0
+    assert [each.version for each in onnx.load(file).opset_import if not each.domain] == [23]
     code = f"""
 import sys, numpy, onnxruntime
 observations = numpy.float32([[0, 0, 0.1, 1], [0, 0, -0.1, -1]])

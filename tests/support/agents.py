@@ -6,7 +6,7 @@ import time
 import jax
 import jax.numpy as jnp
 
-from repertory.agents import sac
+from repertory.agents import dqn, sac
 from repertory.core import Agent, Policy, Priority, Queue, Replay, Report
 
 
@@ -102,6 +102,11 @@ def ticker(task, config=Ticker()):
 def renamed_sac(task, config=sac.Config()):  # noqa: B008
     """Stands for a user's own agent, whose policy cannot be rebuilt without its code."""
     return sac.make_agent(task, config)
+
+
+def renamed_dqn(task, config=dqn.Config()):  # noqa: B008
+    """Like `renamed_sac`, for Discrete actions."""
+    return dqn.make_agent(task, config)
 
 
 def drifter(task, config=Ticker()):

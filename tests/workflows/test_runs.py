@@ -173,8 +173,8 @@ def test_a_policy_whose_export_cannot_be_read_is_rebuilt_from_its_factory(run, t
         repertory.load_policy(folder)
     np.testing.assert_array_equal(repertory.load_policy(folder, agent=dqn.make_agent)(observations), expected)
 
-    (folder / "policy.json").write_text(json.dumps({**description, "format": 4}))
-    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
+    (folder / "policy.json").write_text(json.dumps({**description, "format": 99}))
+    with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         repertory.load_policy(folder)
 
 

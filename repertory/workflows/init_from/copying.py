@@ -14,6 +14,7 @@ from repertory.core.errors import UsageError
 from repertory.core.normalise import Normalised
 from repertory.core.trainer import TrainerState, parts_of
 from repertory.job.fine_tuning import PolicyArrays
+from repertory.runtime import x64
 from repertory.runtime.trees import is_key, named_leaves
 from repertory.workflows.init_from.source_run import Arrays, SourceRun
 
@@ -27,7 +28,7 @@ LEAST_STD = 0.1  # A policy that was cloned from a deterministic one would other
 
 def _fits(tree: Tree, arrays: Mapping[str, Any]) -> bool:
     def shapes(leaves: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: (leaf.shape, leaf.dtype) for name, leaf in leaves.items()}
+        return {name: (leaf.shape, x64.narrowed(leaf.dtype)) for name, leaf in leaves.items()}
 
     return bool(arrays) and shapes(named_leaves(tree)) == shapes(arrays)
 
@@ -35,7 +36,9 @@ def _fits(tree: Tree, arrays: Mapping[str, Any]) -> bool:
 def _filled(tree: Tree, arrays: Arrays) -> Tree:
     """Takes each array that has the name and the shape of one of the tree's."""
     leaves = [
-        arrays[name] if name in arrays and arrays[name].shape == leaf.shape else leaf
+        x64.with_width(arrays[name], leaf.dtype)
+        if name in arrays and arrays[name].shape == leaf.shape
+        else leaf
         for name, leaf in named_leaves(tree).items()
     ]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)

@@ -15,6 +15,7 @@ from repertory.core import config as common
 from repertory.core.errors import UsageError
 from repertory.core.task import Task
 from repertory.core.trainer import TrainerState, parts_of
+from repertory.envs import raw_observations
 from repertory.job import agent_lookup, resolve
 from repertory.runtime import seeds, trees, user_code
 from repertory.runtime.console import Say, say
@@ -169,6 +170,8 @@ def with_source_settings(agent: Any, layers: resolve.Layers, say: Say) -> resolv
     # A value that equals the agent's default must still replace that of a preset.
     same = {name: getattr(defaults, name) for name in _ALWAYS & stored.keys() & fields.hints(defaults).keys()}
     layer: dict[str, Any] = {**source.greedy.env.rules_in_effect._asdict()}
+    if not (layer["raw_observations"] or raw_observations.may_be_normalised(source.greedy.observation_space)):
+        del layer["raw_observations"]  # The source had no NormalizeObservation, so this run decides.
     if source.observation_statistics and not hasattr(config, "normalise_observations"):
         layer["add_normaliser"] = True
     if hasattr(config, "epsilon_start") and hasattr(config, "epsilon_end"):
