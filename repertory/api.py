@@ -54,8 +54,8 @@ def train(
         config: a TOML settings file, or a dict of the same shape.
         callback: is called in this process with each line of `metrics.jsonl`. If it returns True, the
             run saves and stops. If it raises, the run saves and stops, and `train` raises the same. If it
-            has a second argument with no default, that is the actors' environments, as `ActorEnvs`. It may
-            also be named, as `file.py:function`.
+            has an argument named `envs`, or any second one with no default, that gets the actors'
+            environments, as `ActorEnvs`. It may also be named, as `file.py:function`.
         trust: run the code that `config` names, if that is the `config.toml` of someone else's run.
         **settings: the command line's flags, such as `steps`, `seed`, `launcher`, `actors` and
             `envs_per_actor`. They win over `config`. `dataset` may also be a dict of arrays or a
@@ -90,7 +90,7 @@ def resume(
         resume("runs/a", steps=200_000)
 
     Args:
-        out: the run folder.
+        out: the run folder, or its Result.
         agent: the factory again, where it cannot be imported by name, as a lambda cannot.
         env: the environment's factory again, in the same case.
         config: a settings file or a dict, whose settings replace the run's own.
@@ -239,22 +239,22 @@ def load_agent(
     return LoadedAgent(Path(path).expanduser(), agent, player)
 
 
-def load_metrics(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+def load_metrics(path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[dict[str, Any]]:
     """The lines of a run's `metrics.jsonl`, as the rows of a table.
 
-    For a folder of runs, such as a sweep's, each row also has its folder's name as `run`, its agent and
-    environment as `title`, its `seed`, and the settings that differ among the runs.
+    For a folder of runs, such as a sweep's, or a list of runs, each row also has its folder's name as `run`,
+    its agent and environment as `title`, its `seed`, and the settings that differ among the runs.
 
     Example:
         pandas.DataFrame(load_metrics("runs/a"))
     """
     from repertory.workflows.report import writing
 
-    return writing.rows(Path(path).expanduser())
+    return writing.rows(path)
 
 
 def report(
-    folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str] | Result],
+    folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     out: str | os.PathLike[str] | None = None,
     *,
     metric: str | Sequence[str] = (),

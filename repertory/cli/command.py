@@ -4,7 +4,9 @@ The command line uses click and not tyro, because tyro cannot accept a switch bo
 it exits with errors of several lines.
 """
 
+import collections
 import contextlib
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -62,6 +64,8 @@ def usage_errors_in_one_line(ctx: click.Context) -> Iterator[None]:
 
 
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off", "0", "1")
+# A flag that takes one of these has one value, where a user who repeats it may expect both to count.
+_NAMES_ONE_THING = re.compile(r"JSON|FILE|DIR|ENV|AGENT|FUNCTION|NAME|HOST")
 _AGENT_HEADING = "The agent's settings (a preset for ENV may change these defaults)"
 
 
@@ -82,6 +86,27 @@ def hyphenated(name: str) -> str:
 def _is_flag(word: str) -> bool:
     """A negative number is a value. So is text with one leading hyphen and a space in it."""
     return word.startswith("--") or (bool(re.match(r"-(?!\.?\d).", word)) and " " not in word)
+
+
+def _as_object(text: str) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        return value if isinstance(value := json.loads(text), dict) else None
+    return None
+
+
+def _one_value(flag: str, values: Sequence[str], option: click.Option | None) -> str:
+    """The value of a repeated flag. JSON objects are merged, and of numbers or choices the last one wins."""
+    objects = [each for each in map(_as_object, values) if each is not None]
+    if len(objects) == len(values):
+        merged = dict(collections.ChainMap(*reversed(objects)))
+        texts = {(key, json.dumps(value)) for each in objects for key, value in each.items()}
+        for key, count in collections.Counter(key for key, _ in texts).items():
+            if count > 1:
+                raise UsageError(f"{flag} is repeated with different values for {key!r}, and takes only one.")
+        return json.dumps(merged)
+    if len(set(values)) > 1 and (objects or (option and _NAMES_ONE_THING.search(option.metavar or ""))):
+        raise UsageError(f"{flag} takes one value, and is given {' and '.join(map(repr, values))}.")
+    return values[-1]
 
 
 def _agent_options(agent: str) -> list[SettingOption]:
@@ -113,7 +138,8 @@ class Command(CommandWithHeadings):
         if self._has_agent_argument and positional:
             ctx.obj(self.name)
             ctx.meta["agent_options"] = _agent_options(positional[0])
-        elif self._takes_agent_flags:
+        typed = self._with_repeats_resolved(ctx, typed)
+        if self._takes_agent_flags and "agent_options" not in ctx.meta:
             for word in [each for each in typed if each.startswith("--agent.")]:
                 typed.remove(word)
                 name, equals, value = word.removeprefix("--").partition("=")
@@ -157,6 +183,18 @@ class Command(CommandWithHeadings):
                 has_value = remaining[0].lower() in _BOOLEANS
             typed.append(f"{word}={remaining.pop(0)}" if has_value else word)
         return typed, positional
+
+    def _with_repeats_resolved(self, ctx: click.Context, typed: list[str]) -> list[str]:
+        """Puts the whole value of each repeated flag into its last use, which is the one that click keeps."""
+        places, resolved = collections.defaultdict[str, list[int]](list), list(typed)
+        for place, word in enumerate(typed):
+            if "=" in word:
+                places[hyphenated(word.partition("=")[0])].append(place)
+        for flag, repeats in places.items():
+            if len(repeats) > 1 and not ((option := self._option(ctx, flag)) and option.multiple):
+                value = _one_value(flag, [typed[place].partition("=")[2] for place in repeats], option)
+                resolved[repeats[-1]] = f"{flag}={value}"
+        return resolved
 
     def _with_explicit_value(self, ctx: click.Context, word: str) -> str:
         """Gives a bare switch its value. Click's `flag_value` would do so too, but it refuses `--flag=-1`."""

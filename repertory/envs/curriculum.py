@@ -122,6 +122,15 @@ class ChangeApplier:
     def __init__(self, envs: Iterable[Any]) -> None:
         self._envs, self._text, self._applied = list({id(env): env for env in envs}.values()), "", -1
 
+    def has_undone_changes(self, text: str) -> bool:
+        """Whether it has applied a change that the run has taken back, in a return to a checkpoint."""
+        if text == self._text:
+            return False
+        applied, now = (json.loads(each or "[]") for each in (self._text, text))
+        replaced = {each["name"] for each in now if each["number"] > self._applied}
+        expected = [each for each in applied if each in now or each["name"] not in replaced]
+        return expected != [each for each in now if each["number"] <= self._applied]
+
     def catch_up(self, text: str) -> bool:
         """Applies the changes in `text` that are new, and says whether there were any."""
         new = [] if text == self._text else [each for each in decode(text) if each.number > self._applied]

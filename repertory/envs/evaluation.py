@@ -18,6 +18,7 @@ from repertory.runtime.nodes import note_progress
 
 MAX_ENVS = 10
 STEP_CAP = 10_000
+_LONGEST_EPISODE = 2**31 - 1  # A compiled evaluation counts steps in an int32.
 Player = Callable[[Any], Any]
 """From a batch of environments to the actions for its latest turns, as its `step` takes them."""
 Stopping = Callable[[], bool]
@@ -62,7 +63,7 @@ class Cap(NamedTuple):
     @staticmethod
     def of(max_steps: int | None, time_limit: int | None) -> "Cap":
         steps = max_steps or time_limit or STEP_CAP
-        return Cap(steps, steps != time_limit)
+        return Cap(min(steps, _LONGEST_EPISODE), steps != time_limit)
 
 
 def play(

@@ -1,6 +1,7 @@
 """A Job: all that a node needs in order to build its part of a run, as one value that can be sent to it."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from repertory.data.plan import Plan
 from repertory.envs.adapters import LibraryFactory
 from repertory.envs.spec import EnvSpec
 from repertory.job import building, fine_tuning, origins
+from repertory.job.checksums import Checksum
 from repertory.job.experiment import Experiment
 from repertory.runtime import seeds
 from repertory.runtime.console import Say
@@ -56,6 +58,9 @@ class Job:
         has_trust_region: whether the learner keeps the policy near the one that it started from. With None,
             `with_agent` decides.
         agent_is_random: whether the factory draws from the global generators, and so depends on the seed.
+        checksums: of the user's own code and data, as they were when the job was made.
+        shortened: the default and the present value of each of the agent's settings that the budget has cut.
+        runs_at_once: how many processes of a sweep share this machine's devices.
     """
 
     agent_name: str | None
@@ -71,6 +76,9 @@ class Job:
     skips_warmup: bool = False
     has_trust_region: bool | None = None
     agent_is_random: bool = False
+    checksums: tuple[Checksum, ...] = ()
+    shortened: Mapping[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    runs_at_once: int = 1
 
     @property
     def title(self) -> str:

@@ -19,6 +19,7 @@ from repertory.job.agent_lookup import WithAddOn
 from repertory.runtime.user_code import Factory, name_of_function, with_absolute_path
 
 _DEEPEST = 8
+_Named = types.ModuleType | type  # These count by their names alone.
 # Values with such names differ between the seeds of one experiment.
 _PER_RUN = re.compile(
     r"seed|^(out|idx|rank)$|(run|exp)_?(name|id)|(log|out|output|run|save|video)_?(dir|path|folder)"
@@ -44,11 +45,9 @@ def _named(values: Mapping[Any, Any], user: types.FunctionType | None, depth: in
 
 
 def _parts(thing: Any, user: types.FunctionType | None, depth: int) -> Iterator[Any]:
-    """The plain values that make up `thing`. `user` is the function whose code refers to it, if any."""
-    if isinstance(thing, str | bytes | int | float | np.generic | enum.Enum | os.PathLike | None):
+    """The plain values and the code that make up `thing`. `user` is any function that refers to it."""
+    if isinstance(thing, str | bytes | int | float | np.generic | enum.Enum | os.PathLike | _Named | None):
         yield thing
-    elif isinstance(thing, types.ModuleType | type):
-        yield thing.__name__
     elif type(thing).__module__.startswith(("jax.", "jaxlib.")) and hasattr(thing, "sharding"):
         from repertory.runtime import trees  # It imports JAX, which some commands go without.
 
@@ -67,6 +66,7 @@ def _parts(thing: Any, user: types.FunctionType | None, depth: int) -> Iterator[
     elif isinstance(thing, types.CodeType):
         yield from _parts((thing.co_code, thing.co_names, thing.co_consts), user, depth)
     elif isinstance(thing, types.FunctionType):
+        yield thing
         yield from _parts(thing.__code__, user, depth)
         # A library's own globals hold caches and registries, which differ from one process to the next.
         if "<" in thing.__qualname__ or depth == 0 or (user and thing.__globals__ is user.__globals__):
@@ -75,7 +75,7 @@ def _parts(thing: Any, user: types.FunctionType | None, depth: int) -> Iterator[
         public = {name: each for name, each in getattr(thing, "__dict__", {}).items() if name[:1] != "_"}
         # Of an object such as a script's `args`, only what the code reads counts, if it reads any of it.
         read = {name: public[name] for name in user.__code__.co_names if name in public} if user else {}
-        yield type(thing).__name__
+        yield type(thing)
         yield from _named(read or public, user, depth + 2)
 
 
@@ -83,8 +83,19 @@ def fingerprint(factory: Any) -> str:
     """It differs between factories whose code differs, or the plain values that the code uses."""
     digest = hashlib.sha256()
     for part in _parts(factory, None, 0):
-        digest.update(repr(part).encode())
+        if not isinstance(part, types.FunctionType):  # Its bytecode follows.
+            digest.update(repr(part.__name__ if isinstance(part, _Named) else part).encode())
     return digest.hexdigest()[:16]
+
+
+def code_used_by(thing: Any) -> list[Any]:
+    """The functions, classes and modules that a factory is made of. If it has no name, all that it uses."""
+    if isinstance(thing, WithAddOn):
+        return [*code_used_by(thing.inner), *code_used_by(thing.add_on)]
+    code = types.FunctionType | _Named
+    if isinstance(thing, code) and name_of_function(thing):
+        return [thing]
+    return [part for part in _parts(thing, None, 0) if isinstance(part, code)]
 
 
 def name_of(thing: str | Registration | Factory) -> str | None:

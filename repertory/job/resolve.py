@@ -91,6 +91,14 @@ def apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSe
     return _apply_over_preset(factory, settings_file.SELF_PLAY, layers) if run.self_play else (run, config)
 
 
+def names_in(layers: Layers) -> set[str]:
+    """The settings to which the layers give a value, with the agent's as `agent.NAME`."""
+    names = {name for layer, _ in layers for name in layer}
+    tables = (layer["agent"] for layer, _ in layers if isinstance(layer.get("agent"), Mapping))
+    names |= {f"agent.{name}" for table in tables for name in table}
+    return {name.replace("-", "_") for name in names - {"agent"}}
+
+
 def _apply_over_preset(factory: Factory, task: str | None, layers: Layers) -> tuple[RunSettings, Any]:
     run, config = RunSettings(), default_config(factory)
     if task and (owner := agent_lookup.preset_owner(factory)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
@@ -25,6 +26,7 @@ from repertory.store import curriculum_file
 from repertory.store.result import RunFailed
 
 _LEARNER = Node("learner")
+_MEMORY_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 def check(job: Job) -> None:
@@ -49,13 +51,19 @@ def _check_fit(launch: Launch, seed_count: int, devices: Devices) -> None:
     size = seed_count * experiment.table.size * experiment.items.item_bytes
     # The CPU's devices share its memory, where a checkpoint needs room for one more copy.
     room = devices.memory_bytes or machine.memory_bytes() / (count + launch.job.run.checkpoint_replay)
+    # Each process of a sweep is offered the whole device, unless the user has limited it to a fraction.
+    jobs, fraction = launch.job.runs_at_once, devices.memory_bytes and os.environ.get(_MEMORY_FRACTION)
+    room /= max(1, jobs * float(fraction or 1))
     if launch.job.run.checkpoint_replay and size <= room:
-        machine.require_memory(size, "A checkpoint's copy of replay", cure="Add --checkpoint-replay false.")
+        machine.require_memory(
+            jobs * size, "A checkpoint's copy of replay", cure="Add --checkpoint-replay false."
+        )
     if size > room:
         whose = f"The replay of {seed_count} seeds" if seed_count > 1 else "Replay"
+        shared = f" for each of {jobs} jobs. Lower --jobs or" if jobs > 1 else ". Lower"
         raise UsageError(
             f"{whose} would take {size / 1e9:,.1f} GB on the device ({devices}), which has room for "
-            f"{room / 1e9:,.1f} GB. Lower agent.capacity, or use --launcher processes, whose replay is "
+            f"{room / 1e9:,.1f} GB{shared} agent.capacity, or use --launcher processes, whose replay is "
             "on the host."
         )
 

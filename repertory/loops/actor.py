@@ -51,6 +51,9 @@ class Rollout:
             each.envs.member(i) for each in self._collectors for i in range(each.envs.count)
         )
 
+    def has_undone_changes(self, text: str) -> bool:
+        return self._change_applier.has_undone_changes(text)
+
     def change_envs(self, text: str) -> None:
         """Applies a curriculum's changes. Any from before the first step reach the first episodes."""
         if self._change_applier.catch_up(text) and not self.env_steps:
@@ -166,6 +169,13 @@ class Actor:
     def _write(self, header: ParameterHeader, env_steps: int, group: int) -> None:
         """Gathers one item for each environment, and sends them with an event that reports the progress."""
         if self._setup.has_curriculum:
+            if self._rollout.has_undone_changes(
+                header.env_changes
+            ):  # Only new environments are without them.
+                self._steps_before -= self.env_steps
+                self._rollout.disconnect()
+                self._rollout.close()
+                self._rollout = Rollout(self._setup, self._node)
             self._rollout.change_envs(header.env_changes)
         items = self._rollout.gather(self._subscriber.params, env_steps)
         labels = self._setup.record.labels(items)

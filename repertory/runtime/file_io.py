@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -63,6 +64,17 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def sha256_of(path: Path, sync: bool = False) -> str:
+    """A file's checksum. With `sync`, the file is also flushed to disk."""
+    digest = hashlib.sha256()
+    with open(path, "r+b" if sync else "rb") as file:  # Windows syncs only a file that is open for writing.
+        while block := file.read(2**20):
+            digest.update(block)
+        if sync:
+            os.fsync(file.fileno())
+    return digest.hexdigest()
 
 
 @contextlib.contextmanager

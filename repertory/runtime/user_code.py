@@ -17,18 +17,19 @@ from repertory.core.errors import UsageError, one_line, suggest
 
 Factory = Callable[..., Any]
 
-_NOT_THE_USERS = (str(Path(version.__file__).parent), os.path.dirname(os.__file__), "<")
+_NOT_THE_USERS = (*(os.path.dirname(str(each.__file__)) + os.sep for each in (version, os)), "<")
 _MOST_FRAMES = 12
 
 
-def _is_users(frame: traceback.FrameSummary) -> bool:
-    return not frame.filename.startswith(_NOT_THE_USERS) and "site-packages" not in frame.filename
+def is_users_file(file: str) -> bool:
+    """Whether a source file is neither Repertory's, nor Python's, nor an installed package's."""
+    return not (file.startswith(_NOT_THE_USERS) or "site-packages" in file or "dist-packages" in file)
 
 
 def _where(error: BaseException) -> str:
     """The innermost line of the user's own code and, if that is not the whole story, the calls around it."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [index for index, frame in enumerate(frames) if _is_users(frame)]
+    own = [index for index, frame in enumerate(frames) if is_users_file(frame.filename)]
     if not own:
         return ""
     innermost, calls = frames[own[-1]], frames[own[0] :]

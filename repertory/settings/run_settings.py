@@ -166,7 +166,7 @@ class RunSettings:
     ] = None
     epochs: Annotated[
         float | None,
-        about("for an offline agent: passes over the dataset, in place of steps", gt=0),
+        about("for an offline agent: passes over the dataset, in place of steps", gt=0, le=1_000_000_000),
         Listed(_DATASETS, "NUMBER"),
     ] = None
     validation: Annotated[

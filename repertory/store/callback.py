@@ -3,12 +3,14 @@
 `import repertory` loads this module, so its functions import the rest of the package when they are called.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from repertory.core.errors import UsageError, suggest
+from repertory.store.result import RunFailed
 
 if TYPE_CHECKING:
     from repertory.envs.jax_env import JaxEnv
@@ -18,7 +20,7 @@ Callback = Callable[..., object] | str | None
 
 
 class ActorEnvs:
-    """Every environment of every actor. A callback that takes a second argument receives this as it.
+    """Every environment of every actor. A callback receives this as its argument `envs`.
 
     An actor makes a change before its next rollout. The run keeps all changes, and an actor that starts later
     makes them first, in order. The evaluator's environments do not change. Values must be plain data, or
@@ -85,13 +87,38 @@ def _find(callback: Any) -> Callable[..., object] | None:
     return find_function(import_code(where), where, name)
 
 
-def _needs_two_arguments(callback: Callable[..., object]) -> bool:
-    """A second argument with a default is the callback's own, as in `lambda row, trial=trial: ...`."""
+def _with_envs(callback: Callable[..., object]) -> Callable[[Any, ActorEnvs], object] | None:
+    """The callback as a function of a row and the environments, or None if it takes only a row.
+
+    Any other argument with a default is the callback's own, as in `lambda row, trial=trial: ...`.
+    """
     try:
-        inspect.signature(callback).bind("row")
-    except (TypeError, ValueError) as error:  # A ValueError means a built-in function with no signature.
-        return isinstance(error, TypeError)
-    return False
+        signature = inspect.signature(callback)
+    except (TypeError, ValueError):  # A built-in function may have no signature.
+        return None
+    bound = getattr(callback, "keywords", {})  # Those of a `functools.partial`.
+    names = [
+        name
+        for name, each in list(signature.parameters.items())[1:]
+        if (name == "envs" or ActorEnvs.__name__ in str(each.annotation)) and name not in bound
+    ]
+
+    def accepts(*arguments: str, **keywords: str) -> bool:
+        with contextlib.suppress(TypeError):
+            return signature.bind(*arguments, **keywords) is not None
+        return False
+
+    if names and accepts("row", **{names[0]: "envs"}):
+        return lambda row, envs: callback(row, **{names[0]: envs})
+    if accepts("row", "envs") and (names or not accepts("row")):
+        return callback
+    if not accepts("row"):
+        raise UsageError(f"The callback should take (row) or (row, envs), and it takes {signature}.")
+    return None
+
+
+class Refused(RunFailed, ValueError):
+    """Repertory has refused something that a callback asked for. Unlike a UsageError, it ends a live run."""
 
 
 class Caller:
@@ -99,20 +126,20 @@ class Caller:
 
     Attributes:
         started: the time of that call, by `time.monotonic`.
-        has_curriculum: whether its callback takes the actors' environments as a second argument.
+        curriculum: its callback, if that takes the actors' environments.
         wants_to_stop: whether its callback has returned True, or has raised.
         error: the exception that its callback raised, if any.
     """
 
     def __init__(self, started: float, callback: Callback) -> None:
         self.started, self._callback, self.wants_to_stop = started, _find(callback), False
-        self.has_curriculum = self._callback is not None and _needs_two_arguments(self._callback)
+        self._with_envs = _with_envs(self._callback) if self._callback is not None else None
+        self.curriculum = self._callback if self._with_envs else None
         self.error: BaseException | None = None
-        self._more_arguments: list[ActorEnvs] = []
 
     def follow(self, job: "Job") -> "Caller":
         """Says which run the rows will come from."""
-        self._more_arguments = [ActorEnvs(job)] * self.has_curriculum
+        self._envs = ActorEnvs(job)
         return self
 
     def hear(self, row: Mapping[str, Any]) -> None:
@@ -120,7 +147,10 @@ class Caller:
         if self._callback is None or self.error is not None:
             return
         try:
-            answer = self._callback(dict(row), *self._more_arguments)
+            answer = self._with_envs(dict(row), self._envs) if self._with_envs else self._callback(dict(row))
+        except UsageError as error:
+            answer, self.error = True, Refused(f"The callback failed, so the run has stopped. {error}")
+            self.error.__cause__ = error
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             answer, self.error = True, error
         # Only a bool stops the run, since a callback such as `file.write` returns a count.

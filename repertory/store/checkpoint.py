@@ -1,8 +1,6 @@
 """Saves and loads the learner's whole state, and replay. A checkpoint is either complete or absent."""
 
 import dataclasses
-import hashlib
-import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -26,7 +24,7 @@ _MANIFEST_SHA256 = "manifest.json.sha256"
 
 
 class Manifest(file_io.StoredModel):
-    """`manifest.json`. Format 2 adds the environments' state, and format 3 a trust region.
+    """`manifest.json`. Format 2 adds the environments' state, 3 a trust region, and 4 a curriculum.
 
     Attributes:
         progress: the learner's counters as plain data. In the file, they are keys beside the other fields.
@@ -34,16 +32,18 @@ class Manifest(file_io.StoredModel):
         spaces: the environment's spaces as plain data.
         item_layout: the signature of the replay items' layout.
         files: the SHA-256 of every other file, by its path in the checkpoint.
-        has_trust_region: whether the state includes fine-tuning's. The file says so only by its version.
+        has_trust_region: whether the state includes fine-tuning's. Format 3 says so only by its version.
+        env_changes: the `text` of the curriculum's changes until then, or None if that was not recorded.
     """
 
     FILE = "manifest.json"
-    LATEST = 3
+    LATEST = 4
 
     progress: dict[str, Any]
     settings: str
     spaces: dict[str, Any]
     item_layout: str
+    env_changes: str | None = None
     files: dict[str, str]
     has_trust_region: bool
 
@@ -56,14 +56,16 @@ class Manifest(file_io.StoredModel):
         if missing := set(EnvRules._fields) - tomlkit.parse(settings).keys():
             rules = EnvRules.of_format_1(stored["spaces"])._asdict()
             settings = tomlkit.dumps({name: rules[name] for name in rules if name in missing}) + settings
-        return {**stored, "progress": progress, "settings": settings, "has_trust_region": version >= 3}
+        return {"has_trust_region": version == 3, **stored, "progress": progress, "settings": settings}
 
     @property
     def version(self) -> int:
-        return 3 if self.has_trust_region else 2 if self.has_envs else 1
+        return 4 if self.env_changes else 3 if self.has_trust_region else 2 if self.has_envs else 1
 
     def to_json(self) -> dict[str, Any]:
-        others = self.model_dump(exclude={"progress", "has_trust_region"})
+        others = self.model_dump(
+            exclude={"progress"} if self.env_changes else {"progress", "has_trust_region"}
+        )
         return {"format": self.version, **self.progress, **others}
 
     @property
@@ -132,16 +134,6 @@ def check_storable(shapes: Tree) -> None:
             )
 
 
-def _sha256(path: Path, sync: bool = False) -> str:
-    digest = hashlib.sha256()
-    with open(path, "r+b" if sync else "rb") as file:  # Windows syncs only a file that is open for writing.
-        while block := file.read(2**20):
-            digest.update(block)
-        if sync:
-            os.fsync(file.fileno())
-    return digest.hexdigest()
-
-
 def folders(checkpoints: Path) -> list[Path]:
     """Returns the folders of the complete checkpoints, oldest first."""
     found = [path for path in checkpoints.glob("*") if path.name.isdecimal()]
@@ -163,7 +155,7 @@ def save(
 ) -> None:
     """Writes the next checkpoint under a temporary name and renames it. Only then are old ones deleted.
 
-    `about` has the manifest's `settings`, `spaces` and `item_layout`.
+    `about` has the manifest's `settings`, `spaces`, `item_layout` and `env_changes`.
     """
     if broken := [name for name in not_finite(snapshot.state) if name not in snapshot.unbounded]:
         raise FloatingPointError(f"NaN or infinity in the learner's state, at {broken[0]}.")
@@ -179,11 +171,13 @@ def save(
         if save_replay is not None:
             save_replay(partial / _REPLAY)
         files = sorted(path for path in partial.rglob("*") if path.is_file())
-        checksums = {path.relative_to(partial).as_posix(): _sha256(path, sync=True) for path in files}
+        checksums = {
+            path.relative_to(partial).as_posix(): file_io.sha256_of(path, sync=True) for path in files
+        }
         has_region = any(path.startswith(TRUST_REGION) for path in arrays)
         progress = dict(snapshot.progress)
         Manifest(progress=progress, **about, files=checksums, has_trust_region=has_region).write(partial)
-        file_io.write(partial / _MANIFEST_SHA256, _sha256(partial / Manifest.FILE).encode())
+        file_io.write(partial / _MANIFEST_SHA256, file_io.sha256_of(partial / Manifest.FILE).encode())
         partial.rename(checkpoints / name)
         file_io.sync_folder(checkpoints)
     finally:
@@ -201,7 +195,7 @@ def verify(folder: Path, with_replay: bool = True) -> Manifest:
         manifest = Manifest.read(folder)
         expected = {Manifest.FILE: (folder / _MANIFEST_SHA256).read_text(errors="replace"), **manifest.files}
         for name, checksum in expected.items():
-            if (with_replay or not name.startswith(_REPLAY)) and _sha256(folder / name) != checksum:
+            if (with_replay or not name.startswith(_REPLAY)) and file_io.sha256_of(folder / name) != checksum:
                 raise Damaged(f"{name} does not match its checksum")
     except file_io.TooNew:
         raise

@@ -1,9 +1,11 @@
 """`env-changes.json`: the changes that a callback has made to the actors' environments.
 
 The learner reads the file and publishes its text with the parameters, so that the changes reach every actor,
-on any host and at whatever time it starts.
+on any host and at whatever time it starts. Each checkpoint has that text too, so that a return to a
+checkpoint is a return to that point of the curriculum.
 """
 
+import contextlib
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ from repertory.core.errors import UsageError
 from repertory.envs import curriculum
 from repertory.envs.curriculum import Change
 from repertory.runtime import file_io
+from repertory.store import checkpoint
 
 if TYPE_CHECKING:
     from repertory.job.job import Job
@@ -59,6 +62,19 @@ class Curriculum(file_io.StoredModel):
             )
         return self.model_copy(update={"changes": json.loads(text)})
 
+    def as_of(self, text: str) -> "Curriculum":
+        """The changes as they were when their `text` was this, less any that the user has since removed."""
+        then = Curriculum.from_json({"format": 1, "changes": json.loads(text or "[]")}, "A checkpoint")
+        last = max((each["number"] for each in then.changes), default=-1)
+        set_later = {each["name"] for each in self.changes if each["number"] > last and each["args"] is None}
+        kept = {
+            each["number"]: each
+            for each in then.changes
+            if each["args"] is None and each["name"] in set_later
+        }
+        kept |= {each["number"]: each for each in self.changes if each["number"] <= last}
+        return self.model_copy(update={"changes": [kept[number] for number in sorted(kept)]})
+
     def write(self, folder: Path) -> None:
         """On one line, since a value may be a large array. A value may be infinite too."""
         file_io.write(folder / self.FILE, f"{json.dumps(self.to_json())}\n".encode())
@@ -71,6 +87,23 @@ def exists(out: Path) -> bool:
 def read(out: Path) -> Curriculum:
     """A run's changes so far."""
     return Curriculum.read(out) if exists(out) else Curriculum(changes=[])
+
+
+def rewind(out: Path, text: str) -> bool:
+    """Undoes the changes since a checkpoint whose `env_changes` are `text`. Says whether there were any."""
+    now = read(out)
+    if (then := now.as_of(text)).text != now.text:
+        then.write(out)
+    return then.text != now.text
+
+
+def all_changes(out: Path) -> list[Change]:
+    """A run's changes, and those that a return to any of its checkpoints would bring back."""
+    found = (now := read(out)).decoded()
+    for folder in checkpoint.folders(out / "checkpoints") if found else ():
+        with contextlib.suppress(ValueError):  # No run returns to a checkpoint that cannot be read.
+            found += now.as_of(checkpoint.Manifest.read(folder).env_changes or "").decoded()
+    return found
 
 
 class Reader:

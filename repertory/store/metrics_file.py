@@ -12,7 +12,7 @@ import numpy as np
 
 from repertory.runtime import file_io
 
-NAME = "metrics.jsonl"
+NAME, HISTORY = "metrics.jsonl", "history.jsonl"
 COUNTS = ("env_steps", "updates", "seconds")
 _BLOCK_ROWS = 4096
 # Within a block, a series with more points than this is averaged down to this many.
@@ -38,6 +38,13 @@ def has_counts(row: Mapping[str, Any]) -> bool:
 
 def rows(out: Path) -> Iterator[file_io.Row]:
     return filter(has_counts, file_io.read_json_lines(out / NAME))
+
+
+def evaluations(out: Path) -> list[file_io.Row]:
+    """The rows of the evaluations since a resume last changed the task, which alone can be compared."""
+    starts = [row.get("seconds") for row in file_io.read_json_lines(out / HISTORY) if row.get("new_task")]
+    since = max(filter(is_number, starts), default=0)  # type: ignore[type-var]
+    return [row for row in rows(out) if is_number(row.get("eval_return")) and row["seconds"] >= since]
 
 
 class Series(NamedTuple):

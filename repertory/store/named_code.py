@@ -140,7 +140,7 @@ def in_other_files(out: Path) -> list[Named]:
     is_inside = Path.cwd().is_relative_to(out.resolve())
     modules = [*Path().glob("*.py"), *Path().glob("*/__init__.py"), *Path().glob("*.so")] if is_inside else []
     return [
-        *in_changes(curriculum_file.read(out).decoded()),
+        *in_changes(curriculum_file.all_changes(out)),
         *(Named(f"the link {path.relative_to(out)}", os.readlink(path)) for path in sorted(links)),
         *(Named(f"{LINKED_FOLDER} {name}", os.readlink(out / name)) for name in linked_folders),
         *(Named(IN_CURRENT_FOLDER, str(path)) for path in sorted(modules)),

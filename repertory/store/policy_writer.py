@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import math
+import os
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -26,7 +27,7 @@ def _best_score(out: Path) -> float:
     """The score to reach to replace `best`. The metrics have it too, in case `score.json` is damaged."""
     if policy_files.read_params_if_intact(out / "best") is None:
         return -math.inf
-    scores: list[Any] = [row.get("eval_return") for row in metrics_file.rows(out)]
+    scores = [row["eval_return"] for row in metrics_file.evaluations(out)]
     with contextlib.suppress(UsageError):
         scores.append(BestScore.read(out / "best").eval_return)
     return max(filter(metrics_file.is_number, scores), default=-math.inf)
@@ -65,6 +66,14 @@ class PolicyWriter:
             return None
         self.save(params)
         return self._best
+
+    def set_best_aside(self) -> str | None:
+        """Starts the contest for `best` again. Returns the new name of the old folder, if there is one."""
+        self._best, out = -math.inf, self._job.out
+        if not (out / "best").exists():
+            return None
+        places = (out / f"best-{number}" for number in itertools.count(1))
+        return (out / "best").rename(next(each for each in places if not os.path.lexists(each))).name
 
     def offer_best(self, params_bytes: bytes, eval_return: float, env_steps: int, updates: int) -> None:
         """Saves to `best` if the score is the highest yet. A tie goes to the later, longer-trained policy."""

@@ -15,6 +15,8 @@ FILE_NAME = "result.json"
 class Result:
     """What `train` and `resume` return: the fields of the run's `result.json`, and its folder.
 
+    It is also a path, that of the folder. So whatever takes a run folder takes a Result.
+
     Attributes:
         out: the run folder.
         status: "finished", "stopped" or "failed".
@@ -40,6 +42,9 @@ class Result:
     updates_per_second: float | None
     restarts: int
     params_sha256: str | None
+
+    def __fspath__(self) -> str:
+        return str(self.out)
 
 
 def write_result(result: Result) -> None:

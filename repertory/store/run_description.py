@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,11 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from repertory.core.errors import UsageError
 from repertory.envs import wrappers
-from repertory.job import agent_lookup, origins
+from repertory.envs.spec import EnvSpec
+from repertory.job import agent_lookup, checksums, origins
+from repertory.job.checksums import Checksum
 from repertory.runtime import file_io
+from repertory.store import policy_files
 
 if TYPE_CHECKING:
     from repertory.job.job import Job
@@ -20,6 +24,8 @@ if TYPE_CHECKING:
 
 class RunDescription(file_io.StoredModel):
     """Its version is that of the whole run folder. Format 2 adds `fingerprints` and the file `has-saved`.
+
+    Format 3 adds `checksums` and `shortened`. A run that has neither is still written in format 2.
 
     Attributes:
         agent: the agent's name, if it has an importable one.
@@ -30,12 +36,14 @@ class RunDescription(file_io.StoredModel):
         env_spec: the environment's Gymnasium registration, as JSON.
         import_path: the folders from which the user's own modules were imported.
         versions: of Python and the main packages. A package whose metadata is broken has None.
+        checksums: the digests of the user's own code and data at the run's last start, by `Checksum.name`.
+        shortened: as in the Job.
         marks_checkpoints: whether the run writes `has-saved` with its first checkpoint.
         has_old_ppo_defaults: whether the run began before PPO's `length` and `learning_rate` changed.
     """
 
     FILE = "run.json"
-    LATEST = 2
+    LATEST = 3
 
     agent: str | None
     env: str | None
@@ -45,6 +53,8 @@ class RunDescription(file_io.StoredModel):
     env_spec: str | None = None
     import_path: list[str]
     versions: dict[str, str | None]
+    checksums: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
+    shortened: dict[str, tuple[int, int]] = {}  # noqa: RUF012
     marks_checkpoints: bool = True
     has_old_ppo_defaults: bool = False
 
@@ -54,6 +64,10 @@ class RunDescription(file_io.StoredModel):
         title = stored.get("title") or f"{stored['agent']} on {stored['env']}"
         implied = {"marks_checkpoints": version > 1, "has_old_ppo_defaults": version == 1}
         return {**absent, **stored, "title": title, **implied}
+
+    @property
+    def version(self) -> int:
+        return 3 if self.checksums or self.shortened else 2
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -82,9 +96,14 @@ def of_job(job: "Job") -> RunDescription:
     for package in ("repertory", "jax", "gymnasium"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    has_env = job.env.make_env is not None
     return RunDescription(
-        **identity(job), title=job.title, has_env=has_env, **_code_locations(job), versions=versions
+        **identity(job),
+        **_code_locations(job),
+        title=job.title,
+        has_env=job.env.make_env is not None,
+        versions=versions,
+        checksums={each.name: each.sha256 for each in job.checksums},
+        shortened=dict(job.shortened),
     )
 
 
@@ -119,3 +138,37 @@ def _code_locations(job: "Job") -> dict[str, Any]:
                 found["env_spec"] = dataclasses.replace(spec, entry_point=entry).to_json()
     folders = {origins.import_folder(name) for name in modules if not name.startswith("repertory.")}
     return {**found, "import_path": sorted(filter(None, folders))}
+
+
+def _checksums_of_env(env: EnvSpec, name: Any, job: "Job") -> Iterator[Checksum]:
+    if (make_env := env.make_env) is None:
+        return
+    specs = [each for each in (make_env.source, make_env.registered) if isinstance(each, Registration)]
+    entries: list[Any] = [spec.entry_point for spec in specs]
+    entries += [each.entry_point for spec in specs for each in spec.additional_wrappers]
+    modules = [str(each).rpartition(":")[0] for each in (name, *entries) if isinstance(each, str)]
+    modules += [wrappers.module_of(str(each)) for each in job.run.wrapper]
+    yield from checksums.of_code(modules, filter(callable, [make_env.source, *entries]))
+    arguments = [[each.args, each.kwargs] for each in make_env.wrapped_in]
+    yield from checksums.of_arguments([make_env.kwargs, *(spec.kwargs for spec in specs), *arguments])
+
+
+def checksums_of(job: "Job", curriculum: Any, has_arrays: bool, is_resume: bool) -> tuple[Checksum, ...]:
+    """Those of all the user's code and data that the job reads.
+
+    `curriculum` is the callback, if it changes the environments. A dataset that was given as arrays is in no
+    file yet, and a resume does not read `init_from`.
+    """
+    evaluated = _checksums_of_env(job.eval_env or job.env, job.run.eval_env or job.env_name, job)
+    found = [each._replace(affects_scores=True) for each in evaluated]
+    found += _checksums_of_env(job.env, job.env_name, job) if job.eval_env else ()
+    modules = [name.rpartition(":")[0] for name in agent_lookup.split_name(job.agent_name or "")]
+    found += checksums.of_code(modules, [job.factory, curriculum])
+    if job.run.dataset and not has_arrays:
+        found += checksums.of_data(Path(job.run.dataset))
+    if job.run.init_from and not is_resume:
+        with contextlib.suppress(UsageError):  # Reading the source gives a better message.
+            found += checksums.of_data(
+                policy_files.find_folder(Path(job.run.init_from)) / policy_files.PARAMS
+            )
+    return checksums.merged(found)

@@ -154,8 +154,12 @@ def settings_in_effect(out: Path) -> dict[str, Any]:
 
     A resume does not use this. It takes a missing setting from the checkpoint.
     """
-    stored = settings(out)
-    return stored | {name: value for name, value in _ADDED_SETTINGS.items() if name not in stored}
+    return with_added_settings(settings(out))
+
+
+def with_added_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for any stored settings, such as a checkpoint's."""
+    return {**stored, **{name: value for name, value in _ADDED_SETTINGS.items() if name not in stored}}
 
 
 def settings_to_store(job: "Job") -> dict[str, Any]:
@@ -183,7 +187,7 @@ def note_checkpoint(out: Path) -> None:
 
 def _has_had_a_checkpoint(out: Path) -> bool:
     """Whether the run's records show that a checkpoint was once written."""
-    result, history = read_result(out), file_io.read_json_lines(out / "history.jsonl")
+    result, history = read_result(out), file_io.read_json_lines(out / metrics_file.HISTORY)
     # A run saves when it finishes or is stopped, and a resume that kept any updates had a checkpoint.
     has_ended = result is not None and result.status != "failed" and result.params_sha256 is not None
     went_on = any(row.get("event") == "resume" and row.get("updates") for row in history)

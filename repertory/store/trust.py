@@ -89,7 +89,7 @@ def mark_job(job: "Job", description: RunDescription) -> None:
     """Marks the code of a job that is about to run. A curriculum's changes only keep a mark that they had."""
     code = [_DESCRIPTION, *named_code.in_run(job.run)]
     with contextlib.suppress(UsageError):  # A new run has no `run.json` yet.
-        changes = named_code.in_changes(curriculum_file.read(job.out).decoded())
+        changes = named_code.in_changes(curriculum_file.all_changes(job.out))
         code += marked(job.out, run_description.read(job.out), changes)
     mark(job.out, description, code)
 

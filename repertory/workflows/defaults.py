@@ -13,7 +13,7 @@ from repertory.runtime.console import Say
 from repertory.settings.run_settings import MOST_ENVS, RunSettings
 
 _STEPS, _OFFLINE_UPDATES = 100_000, 10_000
-_MOST_ACTORS, _ENVS_PER_ACTOR, _ENVS_IN_ALL = 8, 8, 32
+_MOST_ACTORS, _ENVS_PER_ACTOR, ENVS_IN_ALL = 8, 8, 32
 _STOP_CHECK_STEPS = 5_000
 _EXPECTED_JOINED_ACTORS = 4
 
@@ -138,7 +138,7 @@ def _envs_per_actor(source: Source, actors: int) -> int:
     """The total is kept small, since many environments take long bursts of steps between updates."""
     if has_rounds(source):
         return _largest_divisor(source.batch, min(MOST_ENVS, source.batch // actors))
-    return max(2, min(_ENVS_PER_ACTOR, _ENVS_IN_ALL // max(1, actors)))
+    return max(2, min(_ENVS_PER_ACTOR, ENVS_IN_ALL // max(1, actors)))
 
 
 def _compiled_envs(run: RunSettings, source: Source, actors: int, say: Say) -> int:

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from repertory.data.datasets.sampler import DatasetSampler
 from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.job.resolve import Layers, resolve
+from repertory.job.resolve import Layers, names_in, resolve
 from repertory.launch.registry import LAUNCHERS
 from repertory.launch.supervision import stalls
 from repertory.loops import fused_update
@@ -29,8 +29,8 @@ from repertory.runtime import cleanup, devices, machine, seeds, trees
 from repertory.runtime.console import Say
 from repertory.runtime.user_code import as_usage_error
 from repertory.settings.run_settings import MOST_ENVS, RunSettings
-from repertory.store import checkpoint
-from repertory.workflows import defaults
+from repertory.store import checkpoint, run_description
+from repertory.workflows import budget, defaults
 
 _MOST_WINDOWS = 1_000_000
 _REVERB_BYTES_PER_ITEM = 1500
@@ -62,19 +62,27 @@ def check_actors(run: RunSettings) -> None:
             f"{actors:,} actors of {run.envs_per_actor:,} environments make {envs:,}, and the limit on one "
             f"machine is {MOST_ENVS:,}. Lower --actors or --envs-per-actor."
         )
-    if not LAUNCHERS[str(run.launcher)].in_process:
-        each = _BYTES_WITHOUT_JAX if run.inference == "learner" else _BYTES_PER_PROCESS
-        machine.require_memory(actors * each, f"The processes of {actors:,} actors", cure="Lower --actors.")
+    machine.require_memory(_actors_bytes(run), f"The processes of {actors:,} actors", cure="Lower --actors.")
+
+
+def _actors_bytes(run: RunSettings) -> float:
+    if LAUNCHERS[str(run.launcher)].in_process or _is_on_a_cluster(run):
+        return 0
+    return (run.actors or 0) * (_BYTES_WITHOUT_JAX if run.inference == "learner" else _BYTES_PER_PROCESS)
+
+
+def _state_bytes(experiment: Experiment) -> int:
+    """An update holds the old state and the new one."""
+    return 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(experiment.state_shapes))
 
 
 def check_memory(experiment: Experiment, run: RunSettings, say: Say) -> None:
     """Refuses networks, batches, rollouts or a replay that cannot fit. Each estimate is a lower bound."""
     plan, item_bytes = experiment.plan, experiment.items.item_bytes + _REVERB_BYTES_PER_ITEM
-    state = jax.tree.leaves(experiment.state_shapes)
     smaller_network = "Lower agent.hidden, or the number of networks."
-    # An update holds the old state and the new one.
-    state_bytes = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in state)
-    machine.require_memory(state_bytes, "The networks and their optimisers", cure=smaller_network)
+    machine.require_memory(
+        _state_bytes(experiment), "The networks and their optimisers", cure=smaller_network
+    )
     smaller_batch = "Lower agent.batch, agent.rollouts or agent.length."
     machine.require_memory(plan.batch * item_bytes, "One batch", share=0.25, cure=smaller_batch)
     widest = max(
@@ -107,6 +115,19 @@ class Prepared(NamedTuple):
     sampler: DatasetSampler | None
 
 
+def check_together(runs: Sequence[Prepared], jobs: int) -> None:
+    """Refuses runs that each fit in memory, if `jobs` of them at a time may not."""
+
+    def size(job: Job, experiment: Experiment, _: Any) -> float:
+        # The compiled launcher checks its own replay, once it knows the device.
+        items = experiment.table.size * (job.run.launcher != "compiled")
+        replay = items * experiment.items.item_bytes
+        return _BYTES_PER_PROCESS + _actors_bytes(job.run) + _state_bytes(experiment) + replay
+
+    if len(largest := sorted(size(*each) for each in runs)[-jobs:]) > 1:
+        machine.require_memory(sum(largest), f"{len(largest):,} runs at a time", cure="Lower --jobs.")
+
+
 def prepare(
     agent: Any,
     env: Any,
@@ -115,25 +136,46 @@ def prepare(
     say: Say,
     arrays: Any = None,
     saved_spaces: Any = None,
-    has_curriculum: bool = False,
+    curriculum: Any = None,
+    has_env_changes: bool = False,
+    given: Collection[str] | None = None,
+    fits_budget: bool = True,
 ) -> Prepared:
     """Resolves names and settings, checks any dataset, and traces the agent. Nothing is started or written.
 
-    `say` receives notices for the user. `arrays` and `saved_spaces` are as for `resolve`.
+    Args:
+        agent: as for `train`.
+        env: as for `train`.
+        out: the run folder.
+        layers: the settings.
+        say: receives notices for the user.
+        arrays: as for `resolve`.
+        saved_spaces: as for `resolve`.
+        curriculum: the callback, if it changes the environments.
+        has_env_changes: whether a callback has changed them before a resume.
+        given: the settings that the user has chosen, which do not shrink. By default, all in `layers`.
+        fits_budget: whether a round that is larger than the budget shrinks or is refused.
     """
-    job, built = _build_agent(
-        resolve(agent, env, out, layers, arrays, say, stalls.giving_up_after, saved_spaces)
-    )
+    job = resolve(agent, env, out, layers, arrays, say, stalls.giving_up_after, saved_spaces)
+    checksums = run_description.checksums_of(job, curriculum, arrays is not None, saved_spaces is not None)
+    has_curriculum = curriculum is not None or has_env_changes
+    job, built = _build_agent(dataclasses.replace(job, checksums=checksums, has_curriculum=has_curriculum))
     _check_sources(job, built)
     sampler, (name, source) = job.load_dataset(built, arrays, say), main_source(built)
     run = job.run if job.env.make_env else dataclasses.replace(job.run, eval_episodes=0)
     updates_per_epoch = sampler.updates_per_epoch(name) if sampler and isinstance(source, Dataset) else None
     can_compile = all(each.can_compile for each in filter(None, [job.env, job.eval_env]))
-    run = defaults.complete(
-        run, source, dataclasses.replace(job.env, can_compile=can_compile), updates_per_epoch, say
-    )
-    job = dataclasses.replace(job, run=run, has_curriculum=has_curriculum)
+    spec = dataclasses.replace(job.env, can_compile=can_compile)
+
+    def run_for(source: Source, say: Say = lambda notice: None) -> RunSettings:
+        return defaults.complete(run, source, spec, updates_per_epoch, say)
+
+    job = dataclasses.replace(job, run=run_for(source, say))
     check_actors(job.run)
+    if fits_budget:
+        job, built = budget.fit(job, built, names_in(layers) if given is None else given, run_for, say)
+    if job.shortened:
+        sampler, source = job.load_dataset(built, arrays), main_source(built)[1]
     _check_inline_copies(job)
     with as_usage_error("Cannot build the agent"):
         experiment = job.experiment(built)

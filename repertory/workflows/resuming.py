@@ -14,10 +14,11 @@ import jax
 from repertory.core.errors import UsageError
 from repertory.core.sources import Queue
 from repertory.data.plan import Plan
+from repertory.envs.roster import GameSettings
 from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
-from repertory.job.resolve import OWN_DATASET
+from repertory.job.resolve import OWN_DATASET, names_in
 from repertory.launch.registry import LAUNCHERS
 from repertory.launch.supervision import run_supervisor
 from repertory.launch.supervision.run_state import RunState
@@ -37,7 +38,11 @@ from repertory.store.callback import Caller
 from repertory.store.checkpoint import Checkpoint, StartPoint
 from repertory.store.result import Result, read_result
 from repertory.store.run_description import RunDescription
-from repertory.workflows import preflight, training
+from repertory.workflows import changes, preflight, training
+from repertory.workflows.changes import Changes
+
+# The settings of built-in agents that decide how many steps are gathered in one go.
+_SIZES = {"actors", "envs_per_actor", "agent.rollouts", "agent.length", "agent.episodes", "agent.pack"}
 
 
 def _config_at_checkpoint(job: Job, saved: Checkpoint) -> Any:
@@ -72,17 +77,6 @@ def settings_in_folder(out: Path, saved: Checkpoint | None, agent: Any) -> dict[
     return {**stored, "agent": _filled(stored["agent"], saved.settings()["agent"], fields.hints(config))}
 
 
-def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {name: json.dumps(value, default=str) for name, value in run_folder.flattened(settings).items()}
-
-
-def changed_settings(before: Mapping[str, Any], job: Job) -> str:
-    """The job's settings that differ from `before`, as a phrase."""
-    old, new = _as_text(before), _as_text(run_folder.settings_to_store(job))
-    changed = [name for name in new if name in old and old[name] != new[name]]
-    return ", ".join(f"{name} from {old[name]} to {new[name]}" for name in changed)
-
-
 def _still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
     """The stored settings, less those that belong to a launcher or a folder that the run no longer has."""
     # A run stores no key. A folder from someone else must not choose who may join.
@@ -106,6 +100,14 @@ def _still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any])
     return kept
 
 
+def _restore_shortened(stored: dict[str, Any], description: RunDescription) -> set[str]:
+    """Puts back the defaults that shrank to fit the run's budget, and returns their names. An edit stays."""
+    agent = stored["agent"]
+    restored = {name: old for name, (old, new) in description.shortened.items() if agent.get(name) == new}
+    stored["agent"] = {**agent, **restored}
+    return {f"agent.{name}" for name in restored}
+
+
 def _agent_and_env(out: Path, description: RunDescription, agent: Any, env: Any) -> tuple[Any, Any]:
     agent, env = agent or description.agent, env or description.env
     for word, found in (("agent", agent), ("env", env if description.has_env else "")):
@@ -123,7 +125,7 @@ def _init_program(job: Job, config: Any) -> str:
     return jax.jit(lambda key: trees.without_weak_types(init(key))).lower(seeds.random_key(0)).as_text()
 
 
-def _check_changes(job: Job, experiment: Experiment, saved: Checkpoint) -> None:
+def _check_changes(job: Job, experiment: Experiment, saved: Checkpoint, phrase: str) -> None:
     """Refuses a change that the checkpoint does not fit, or that could no longer have any effect."""
     saved_settings = saved.settings()
     for name, asked in {"seed": job.run.seed, **job.env.rules._asdict()}.items():
@@ -132,8 +134,20 @@ def _check_changes(job: Job, experiment: Experiment, saved: Checkpoint) -> None:
             raise UsageError(f"{name} cannot change on a resume. It was {was}.")
     if saved_settings.get("init_from", "none") != fields.spell(job.run.init_from):
         raise UsageError("init_from cannot change on a resume. It is for a new run.")
+    if bool(job.run.add_normaliser) != (saved_settings.get("add_normaliser") is True):
+        raise UsageError(
+            f"add_normaliser cannot change on a resume. It was {fields.spell(not job.run.add_normaliser)}."
+        )
     if json.loads(json.dumps(job.env.describe_spaces())) != saved.manifest.spaces:
-        raise UsageError(f"The environment's spaces are not those that {job.out} was trained on.")
+        for name in GameSettings._fields:
+            was = saved_settings.get(name, getattr(job.run, name))
+            if job.env.roster and was != getattr(job.run, name) and name != "self_play_latest":
+                raise UsageError(
+                    f"{name} cannot change on a resume, since the saved networks depend on it. "
+                    f"It was {fields.spell(was)}."
+                )
+        cause = f" This resume changes {phrase}." * bool(phrase)
+        raise UsageError(f"The environment's spaces are not those that {job.out} was trained on.{cause}")
     before = _config_at_checkpoint(job, saved)
     changed = {
         name: value
@@ -174,14 +188,18 @@ def finished_result(job: Job, plan: Plan) -> Result | None:
     return result if met or plan.position(result.env_steps, result.updates) >= plan.steps else None
 
 
-def _result_if_finished(job: Job, experiment: Experiment, saved: Checkpoint | None) -> Result | None:
+def _result_if_finished(
+    job: Job, experiment: Experiment, saved: Checkpoint | None, changed: Changes
+) -> Result | None:
     """The stored result, if there is nothing left to do."""
     if (result := finished_result(job, experiment.plan)) is None or saved is None:
         return None
     spent = experiment.plan.position(result.env_steps, result.updates) >= experiment.plan.steps
+    if changed.is_new_task and not spent:
+        return None  # It met its goal on another task.
     hint = "Give a larger --steps" if spent else "Give a higher --stop-at-return, or none,"
-    if changed_settings(saved.settings(), job):
-        say("The changed settings are not stored, since nothing is left to run.")
+    if changed.phrase:
+        say(f"Nothing is left to run, so these changes have no effect and are not stored: {changed.phrase}.")
     say(f"{job.out} has already finished. {hint} to go on.")
     # The policy is that of the stored settings, whatever changes were asked for.
     if (config := _config_at_checkpoint(job, saved)) != job.config:
@@ -215,11 +233,19 @@ def resume(
         agent, env = _agent_and_env(out, description, agent, env)
         in_file = settings_in_folder(out, saved, agent)
         stored = _still_valid(out, in_file, asked)
+        chosen = names_in([given, (flags, "")])
+        has_new_sizes, shortened = bool(chosen & _SIZES), _restore_shortened(stored, description)
+        if not has_new_sizes:  # Then only what shrank to fit the old budget may change with the new one.
+            chosen |= names_in([({"agent": stored["agent"]}, "")]) - shortened
         layers = [(stored, f"{out / 'config.toml'}: "), given, (flags, "")]
-        spaces = saved.manifest.spaces if saved else None
         env_changes = curriculum_file.read(out).changes
         prepare = functools.partial(
-            preflight.prepare, saved_spaces=spaces, has_curriculum=caller.has_curriculum or bool(env_changes)
+            preflight.prepare,
+            saved_spaces=saved.manifest.spaces if saved else None,
+            curriculum=caller.curriculum,
+            has_env_changes=bool(env_changes),
+            given=chosen,
+            fits_budget=has_new_sizes or bool(shortened),
         )
         prepared = prepare(agent, env, out, layers, say)
         actors_changed = prepared.job.run.actors != stored.get("actors")
@@ -228,7 +254,7 @@ def resume(
             stored.pop("envs_per_actor", None)  # It was each actor's share of a round.
             prepared = prepare(agent, env, out, layers, lambda notice: None)
         _mention_changed_defaults(prepared.job, description)
-        if env_changes and not caller.has_curriculum:
+        if env_changes and caller.curriculum is None:
             say("The environments get the changes that a callback has made. For more, give it again.")
         opened = reopen(prepared, saved, in_file)
         return opened if isinstance(opened, Result) else training.launch(opened, caller)
@@ -242,19 +268,23 @@ def reopen(
         job = dataclasses.replace(prepared.job, has_trust_region=False)  # It began with an earlier release.
         prepared = prepared._replace(job=job, experiment=job.experiment())
     job, experiment, _ = prepared
+    changed = changes.of_resume(job, saved.settings() if saved else in_file)
     if saved is not None:
-        _check_changes(job, experiment, saved)
-    if result := _result_if_finished(job, experiment, saved):
+        _check_changes(job, experiment, saved, changed.phrase)
+    if result := _result_if_finished(job, experiment, saved, changed):
         return result
     training.check_launch(job)
-    if changes := changed_settings(saved.settings() if saved else in_file, job):
-        say(f"Changed {changes}.")
+    if changed.phrase:
+        say(f"Changed {changed.phrase}.")
     if saved is not None:
         run_folder.note_checkpoint(job.out)
 
     def find_start(state: RunState) -> StartPoint:
         start = run_supervisor.rewind(saved, job, experiment, state)
-        state.writer.add_to_history("resume", changed=changes)
+        state.writer.add_to_history("resume", changed=changed.phrase, new_task=changed.is_new_task)
+        with run_folder.writing(job.out):
+            if changed.is_new_task and (name := state.policy_writer.set_best_aside()):
+                say(f"The task has changed, so best/ starts again. The best policy so far is now in {name}/.")
         return start
 
     return training.Opened("Resuming", prepared, find_start)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from repertory.core.errors import UsageError
 from repertory.data.datasets import dataset_files
 from repertory.data.datasets.columns import FIELDS
+from repertory.envs.evaluation import STEP_CAP
 from repertory.job.job import Job
 from repertory.job.resolve import OWN_DATASET
 from repertory.launch.launchpad.serving import Announcer
@@ -22,9 +23,10 @@ from repertory.launch.supervision.signals import StopSignals, end_process
 from repertory.runtime import files
 from repertory.runtime.console import say
 from repertory.settings import fields, settings_file
-from repertory.store import checkpoint, run_description, run_folder, trust
+from repertory.store import checkpoint, metrics_file, run_description, run_folder, trust
 from repertory.store.callback import Caller
 from repertory.store.checkpoint import StartPoint
+from repertory.store.policy_files import BestScore
 from repertory.store.result import Result, RunFailed
 from repertory.workflows import preflight
 from repertory.workflows.init_from import source_run, starting
@@ -63,7 +65,7 @@ def train(agent: Any, env: Any, out: Any, config: Any, flags: Mapping[str, Any],
     (flags, arrays), out = split_dataset(flags), run_folder.choose(out, agent, env)
     run_folder.check_free(out, None if arrays is None else OWN_DATASET)
     layers = source_run.with_source_settings(agent, [settings_file.as_layer(config), (flags, "")], say)
-    prepared = preflight.prepare(agent, env, out, layers, say, arrays, has_curriculum=caller.has_curriculum)
+    prepared = preflight.prepare(agent, env, out, layers, say, arrays, curriculum=caller.curriculum)
     check_launch(prepared.job)
     with opening(prepared, arrays) as opened:
         return launch(opened, caller)
@@ -184,6 +186,10 @@ def _run(launcher: LauncherModule, launch: Launch) -> RunFailed | None:
         launcher.run(launch)
     except RunFailed as failure:
         return failure
+    except UsageError as error:  # That error says that nothing was started.
+        if not launch.state.learner_started:
+            raise
+        return RunFailed(str(error))
     return None
 
 
@@ -233,10 +239,28 @@ def _say_start(verb: str, prepared: Prepared) -> None:
     say(f"{verb} {job.title} for {budget} ({run.launcher}, {actors}) into {files.live_location(job.out)}")
 
 
+def describe_scores(result: Result, job: Job) -> str:
+    """Sentences on the last policy's return, and on the best's if that is higher. Each follows a space."""
+    last, text, rows = result.eval_return, "", metrics_file.evaluations(result.out)
+
+    def cut(score: float) -> str:
+        capped = next((row.get("eval_capped") for row in reversed(rows) if row["eval_return"] == score), 0)
+        episodes, cap = f"{capped} episode{'s' * (capped != 1)}", job.run.eval_max_steps or STEP_CAP
+        return f", with {episodes} cut short at {cap:,} steps (see --eval-max-steps)" if capped else ""
+
+    if last is not None:
+        text = f" Evaluation return: {last:.4g}{cut(last)}."
+    with contextlib.suppress(UsageError):  # The run may have no `best`.
+        best = BestScore.read(result.out / "best").eval_return
+        if last is None or (best > last and f"{best:.4g}" != f"{last:.4g}"):
+            text += f" The policy in best/ scored {best:.4g}{cut(best)}. To use that one, add --best."
+    return text
+
+
 def _say_end(prepared: Prepared, state: RunState, result: Result) -> None:
     if state.writer.time_shares:
         say(display.bottleneck_advice(state.writer.time_shares, fields.hints(prepared.job.config)))
     steps = "" if prepared.experiment.plan.offline else f"{result.env_steps:,} steps and "
-    score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
+    score = describe_scores(result, prepared.job)
     done = f"{steps}{result.updates:,} updates"
     say(f"{result.status.capitalize()} after {done}, in {result.seconds:.1f} s.{score}")

@@ -293,7 +293,7 @@ def test_gymnasiums_own_jax_ids_are_compiled_only_when_asked(tmp_path):
     assert harness.prepare("ppo", "phys2d/CartPole-v0", launcher=None).job.run.launcher != "compiled"
     options = {"launcher": "compiled", "env_kwargs": {"max_episode_steps": 4}, "agent.source": "rounds"}
     assert (
-        repertory.train(harness.TICKER, "phys2d/CartPole-v0", steps=50, out=tmp_path, **options).eval_return
+        repertory.train(harness.TICKER, "phys2d/CartPole-v0", steps=80, out=tmp_path, **options).eval_return
         == 4
     )
     with pytest.raises(ValueError, match="no Python wrapper"):

@@ -224,7 +224,7 @@ def test_an_observation_outside_its_discrete_space_stops_the_run(tmp_path):
 @pytest.mark.ci
 def test_a_run_that_is_killed_resumes_exactly(tmp_path):
     # One gathering earns thousands of updates, so the checkpoint falls in the middle of those.
-    flags = ["--steps", 6000, "--envs-per-actor", 512, "--agent.replay-ratio", 3, "--checkpoint-every", 0.1]
+    flags = ["--steps", 6000, "--envs-per-actor", 375, "--agent.replay-ratio", 3, "--checkpoint-every", 0.1]
     command, cut = ["train", "dqn", DELAYED, *flags, "--eval-episodes", 0], tmp_path / "cut"
     with harness.background(*command, "--out", cut) as process:
         launching.await_updates(cut, 1000)

@@ -186,7 +186,7 @@ def test_the_limiter_never_holds_up_both_sides(source, actors, envs_per_actor, r
         (Replay(batch=8, warmup=50, ratio=None, pack=3), 3, 2, 500),
         (Replay(batch=8, warmup=500), 2, 2, 1),
         (Queue(length=2, batch=2), 5, 1, 100),
-        (Queue(length=5, batch=6), 2, 3, 1),
+        (Queue(length=5, batch=6), 2, 3, 30),
         (Queue(length=4, batch=1, max_lag=1), 3, 4, 300),
     ],
 )

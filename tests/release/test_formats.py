@@ -9,6 +9,7 @@ import pytest
 
 import repertory
 from repertory import cli
+from repertory.store import run_description
 
 FIXTURES = harness.FIXTURES
 DQN = FIXTURES / "launchpad-dqn-1"
@@ -67,6 +68,25 @@ def test_a_stored_run_still_scores_well_above_chance(capsys):
 def test_a_policy_with_no_export_acts_as_it_did_given_its_agent():
     policy = repertory.load_policy(FIXTURES / "unexported-policy-3", agent="calling_back:make_agent")
     assert policy(np.arange(16)).tolist() == [0, 1, 2, 2, 2, 1, 1, 1, 2, 1, 0, 2, 2, 3, 2, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_run_with_checksums_and_a_curriculum_in_its_checkpoint_goes_on(tmp_path, capsys):
+    out = shutil.copytree(FIXTURES / "curriculum-4", tmp_path / "run")
+    stored = run_description.read(out)
+    assert stored.shortened == {"length": (16, 1)} and "levels.py" in stored.checksums
+    # It was killed at level 10, after a checkpoint at level 3.
+    assert repertory.resume(out, steps=320, trust=True).env_steps >= 320
+    assert set(harness.series(out, "episode_return")) == {3}
+    assert "agent.length from 1 to 16" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "value"), [("self_play_pool", 3), ("self_play", False)])
+def test_a_games_setting_that_shapes_the_networks_is_refused_by_name(name, value, tmp_path):
+    out = shutil.copytree(FIXTURES / "self-play-2", tmp_path / "run")
+    with pytest.raises(ValueError, match=f"{name} cannot change on a resume"):
+        repertory.resume(out, steps=10**4, trust=True, **{name: value})
 
 
 def test_a_recording_loads_whole():

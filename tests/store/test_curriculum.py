@@ -1,10 +1,13 @@
 """A callback changes the actors' environments. The return of `Levels` shows the level that an episode had."""
 
+import functools
 import os
+import shutil
 import signal
 
 import gymnasium
 import harness
+import launching
 import levels
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ import repertory
 from repertory import cli
 from repertory.envs import curriculum
 from repertory.store import curriculum_file
+from repertory.store.callback import Caller
 
 LEVELS = f"{harness.SUPPORT / 'levels.py'}:Levels"
 ROUNDS = {"agent.source": "rounds", "eval_episodes": 2}
@@ -129,17 +133,96 @@ def test_the_command_line_takes_a_callback(tmp_path):
     assert len(curriculum_file.read(tmp_path / "run").changes) == 1
 
 
-def test_a_second_argument_with_a_default_stays_the_callbacks_own(tmp_path):
-    seen = []
-    repertory.train(
-        harness.TICKER,
-        LEVELS,
-        out=tmp_path,
-        launcher="inline",
-        steps=40,
-        callback=lambda row, to=seen: to.append(row),
+def annotated(row, actors: "repertory.ActorEnvs | None" = None):
+    row["got"].append(actors)
+
+
+@pytest.mark.parametrize(
+    ("callback", "gets_envs"),
+    [
+        (lambda row, anything: row["got"].append(anything), True),
+        (lambda row, envs=None: row["got"].append(envs), True),
+        (lambda row, trial=7, *, envs=None: row["got"].append(envs), True),
+        (lambda row, envs=None, /: row["got"].append(envs), True),
+        (annotated, True),
+        (lambda row, trial=7: row["got"].append(trial), False),
+        (functools.partial(lambda row, envs: row["got"].append(envs), envs=7), False),
+    ],
+)
+def test_an_argument_gets_the_environments_if_it_is_named_so_or_has_no_default(callback, gets_envs):
+    caller, got = Caller(0, callback).follow(None), []
+    caller.hear({"got": got})
+    assert [type(each) for each in got] == [repertory.ActorEnvs if gets_envs else int]
+    assert (caller.curriculum is not None) == gets_envs
+
+
+@pytest.mark.parametrize("callback", [lambda: None, lambda row, envs, more: None])
+def test_a_callback_that_cannot_be_called_is_refused_at_the_start(callback):
+    with pytest.raises(ValueError, match=r"should take \(row\) or \(row, envs\)"):
+        Caller(0, callback)
+
+
+def test_a_change_that_is_refused_ends_the_run_with_status_1_since_it_had_started(tmp_path, capsys):
+    (tmp_path / "typo.py").write_text("def harder(row, envs=None):\n    envs.set_attr('levle', 4)\n")
+    flags = ["--callback", f"{tmp_path}/typo.py:harder", "--launcher", "inline", "--steps", "400"]
+    assert cli.main(["train", harness.TICKER, LEVELS, *flags, "--out", str(tmp_path / "run")]) == 1
+    assert "Did you mean 'level'" in capsys.readouterr().err and harness.checkpoints(tmp_path / "run")
+
+
+def test_a_resume_from_an_earlier_checkpoint_returns_to_the_level_at_that_checkpoint(tmp_path):
+    def harder(row, envs):
+        envs.set_attr("level", 10)
+        envs.call("raise_level", 1)
+
+    options = {"launcher": "inline", "out": tmp_path, "steps": 160, **ROUNDS}
+    repertory.train(harness.TICKER, LEVELS, callback=lambda row, envs: envs.set_attr("level", 3), **options)
+    repertory.resume(tmp_path, steps=320, callback=harder)
+    assert harness.last(tmp_path, "episode_return") == 11
+    shutil.rmtree(harness.checkpoints(tmp_path)[-1])  # As if it had been killed before it saved.
+    (tmp_path / "result.json").unlink()
+    repertory.resume(tmp_path, callback=(rows := []).append)
+    assert {row["episode_return"] for row in rows if "episode_return" in row} == {3}
+
+
+@pytest.mark.slow
+def test_actors_that_outlive_the_learner_return_to_the_level_at_its_checkpoint_too(tmp_path):
+    killed, later = [], []
+
+    def callback(row, envs):
+        if not killed and row.get("episode_return") == 10:
+            killed.append(harness.pid(tmp_path, "actor"))
+            os.kill(harness.pid(tmp_path, "learner"), signal.SIGKILL)
+        elif not curriculum_file.exists(tmp_path):
+            envs.call("raise_level", 9)
+        elif launching.restarts(tmp_path) and "episode_return" in row:
+            later.append(row)
+        return bool(later)
+
+    options = {"steps": 10**8, "actors": 1, "inference": "learner", "eval_episodes": 0}
+    result = repertory.train(harness.TICKER, LEVELS, out=tmp_path, callback=callback, **options)
+    assert result.restarts == 1 and {row["episode_return"] for row in later} == {1}
+    assert harness.pid(tmp_path, "actor") == killed[0]
+
+
+def test_only_the_changes_since_a_checkpoint_are_undone_and_an_actor_can_tell():
+    def after(changes, *more):
+        for name, fields in more:
+            changes = changes.with_change(name, **fields)
+        return changes
+
+    level, call = (lambda value: ("level", {"value": value})), ("raise_level", {"args": [1], "kwargs": {}})
+    saved = after(curriculum_file.Curriculum(changes=[]), call, level(2))
+    now = after(saved, level(np.nan), ("junk", {"value": False}), call, level(10))
+    assert now.as_of(saved.text) == saved and now.as_of(now.text).text == now.text and not now.as_of("").text
+    removed_by_hand = curriculum_file.Curriculum(
+        changes=[each for each in now.changes if each["args"] is None]
     )
-    assert seen
+    assert [each.value for each in removed_by_hand.as_of(saved.text).decoded()] == [2]
+    applier = curriculum.ChangeApplier([levels.Levels()])
+    for changes in (saved, now, after(now, level(11), level(12))):
+        assert not applier.has_undone_changes(changes.text) and applier.catch_up(changes.text)
+    assert applier.has_undone_changes(saved.text) and applier.has_undone_changes("")
+    assert applier.has_undone_changes(after(saved, *[level(3)] * 20).text), "its numbers have caught up"
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,17 @@ def test_a_manifest_whose_settings_cannot_be_parsed_counts_as_damaged(settings, 
         checkpoint.verify(folder)
 
 
+@pytest.mark.parametrize(
+    ("has_trust_region", "env_changes", "version"),
+    [(False, "", 1), (True, "", 3), (False, "[{}]", 4), (True, "[{}]", 4)],
+)
+def test_a_manifest_keeps_its_trust_region_and_its_curriculum_apart(has_trust_region, env_changes, version):
+    old = checkpoint.Manifest.read(checkpoint.folders(OLD_RUN / "checkpoints")[-1])
+    new = old.model_copy(update={"has_trust_region": has_trust_region, "env_changes": env_changes})
+    assert old.env_changes is None and new.to_json()["format"] == version
+    assert checkpoint.Manifest.from_json(new.to_json(), "manifest.json") == new
+
+
 def test_a_run_of_the_first_release_has_a_value_for_every_setting_that_a_run_stores(tmp_path):
     repertory.train("dqn", "CartPole-v1", out=tmp_path, steps=8, launcher="inline", eval_episodes=0)
     assert run_folder.settings_in_effect(OLD_RUN).keys() == run_folder.settings(tmp_path).keys()

@@ -17,7 +17,10 @@ import repertory
 from repertory import cli
 from repertory.data.replay import saved_replay
 from repertory.data.replay.service import Table
+from repertory.settings import fields
+from repertory.settings.run_settings import RunSettings
 from repertory.store import checkpoint
+from repertory.store.result import read_result
 
 COUNTING = f"{harness.SUPPORT / 'envs.py'}:Counting"
 
@@ -137,7 +140,8 @@ def test_a_changed_setting_is_applied_from_a_flag_or_from_the_edited_file(run):
         ("--steps 3000 --agent.start 5", "agent.start cannot change on a resume"),
         ("--steps 3000 --seed 1", "seed cannot change"),
         ("--steps 500", "has already done 2,0"),
-        ("--steps 3000 --env CartPole-v1", "spaces are not those"),
+        ("--steps 3000 --env CartPole-v1", "was trained on. This resume changes env from"),
+        ("--steps 3000 --add-normaliser true", "add_normaliser cannot change on a resume. It was false."),
         ("--steps 3000 --agent.gian 1", "Did you mean 'agent.gain'"),
     ],
 )
@@ -148,6 +152,15 @@ def test_a_change_that_could_not_take_effect_is_refused_and_nothing_is_touched(r
     before = files()
     assert cli.main(["resume", str(run), *words.split()]) == 2
     assert message in capsys.readouterr().err and files() == before
+
+
+def test_whatever_takes_a_run_folder_takes_a_result(run, tmp_path):
+    result = read_result(run)
+    assert repertory.resume(result) == result and repertory.load_metrics(result) == harness.metrics(run)
+    assert {row["run"] for row in repertory.load_metrics([result])} == {"run"}
+    assert repertory.load_policy(result)([0, 0]) == 0
+    assert repertory.export(result, tmp_path / "policy.jax").exists()
+    assert fields.override(RunSettings(), {"init_from": result}).init_from == str(run)
 
 
 def test_resuming_a_finished_run_changes_nothing(run, capsys):

@@ -68,6 +68,7 @@ def describe_run(job: Job, experiment: Experiment) -> dict[str, Any]:
         "settings": settings_file.to_toml(job.run, job.config),
         "spaces": job.env.describe_spaces(),
         "item_layout": experiment.items.signature,
+        "env_changes": "",
     }
 
 
@@ -83,6 +84,7 @@ class Checkpointing:
         self._learner = learner
         self._profiler = Profiler(job.out / "profile" if job.run.profile else None)
         self._job, self._send, self._description = job, send, describe_run(job, experiment)
+        self._env_changes = curriculum_file.Reader(job)
         self._with_replay = job.run.checkpoint_replay and isinstance(experiment.plan.source, Replay)
         self._saved_counts = self._counts
         self._next_save_at = time.monotonic() + job.run.checkpoint_every
@@ -157,9 +159,8 @@ class Checkpointing:
         self._saved_counts, self._next_save_at = self._counts, time.monotonic() + run.checkpoint_every
 
         folder = self._job.out / "checkpoints"
-        write = functools.partial(
-            checkpoint.save, folder, snapshot, self._description, keep=run.keep_checkpoints
-        )
+        about = {**self._description, "env_changes": self._env_changes()}
+        write = functools.partial(checkpoint.save, folder, snapshot, about, keep=run.keep_checkpoints)
 
         write_replay = self._learner.replay_writer() if with_replay else None
 

@@ -100,7 +100,8 @@ class Display:
         parts = [f"{latest['position']:,} {'updates' if offline else 'steps'}"]
         for label, name in _SHOWN.items():
             if name in latest:
-                parts.append(f"{label} {latest[name]:.4g}")
+                is_cut = name == "eval_return" and latest.get("eval_capped")
+                parts.append(f"{label} {latest[name]:.4g}" + " (cut short)" * bool(is_cut))
         if part := bottleneck(latest):
             parts.append(f"{part}-bound")
         if len(self._history) > 1:

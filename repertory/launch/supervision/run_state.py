@@ -27,6 +27,7 @@ from repertory.runtime.console import say
 from repertory.runtime.files import live_location
 from repertory.store import metrics_file, run_folder
 from repertory.store.callback import Caller
+from repertory.store.checkpoint import Manifest
 from repertory.store.policy_writer import PolicyWriter
 from repertory.store.result import Result, RunFailed, write_result
 
@@ -59,6 +60,12 @@ class EventFile:
         self._file.flush()
 
 
+def _is_after(row: Mapping[str, Any], updates: int, env_steps: int, with_envs: bool) -> bool:
+    """Whether a row is later than a checkpoint with these counts. All rows are later than the beginning."""
+    is_beginning = not (updates or env_steps)
+    return is_beginning or row["updates"] > updates or (with_envs and row["env_steps"] > env_steps)
+
+
 class RunWriter:
     """Every row of metrics passes through here, on its way to disk, to the display and to the callback.
 
@@ -70,10 +77,11 @@ class RunWriter:
 
     def __init__(self, out: Path, plan: Plan, caller: Caller, live_display: bool) -> None:
         self._out, self._plan, self._caller = out, plan, caller
-        self._metrics_file, self._history_file = out / metrics_file.NAME, out / "history.jsonl"
+        self._metrics_file, self._history_file = out / metrics_file.NAME, out / metrics_file.HISTORY
         self._history = list(file_io.read_json_lines(self._history_file))
         # The clock of a resumed run goes on from its last row.
-        seconds_before = max((row["seconds"] for row in metrics_file.rows(out)), default=0)
+        earlier = itertools.chain(metrics_file.rows(out), filter(metrics_file.has_counts, self._history))
+        seconds_before = max((row["seconds"] for row in earlier), default=0)
         self._clock_start = caller.started - seconds_before
         self._tensorboard = EventFile(out / "tensorboard")
         self._display = Display(plan, live=live_display)
@@ -94,7 +102,7 @@ class RunWriter:
             return True
         return False
 
-    def add_to_history(self, event: str, **fields: str) -> None:
+    def add_to_history(self, event: str, **fields: str | bool) -> None:
         """Records a restart or a resume."""
         self._history.append({"event": event, "seconds": self._seconds(), **self.counts, **fields})
         with self.tolerating_disk_errors("history.jsonl"):
@@ -119,6 +127,11 @@ class RunWriter:
         self._display.update(row, learning=is_learning)
         self._caller.hear(row)
 
+    def has_rows_after(self, saved: Manifest) -> bool:
+        """Whether a return to that checkpoint would abandon any rows of metrics."""
+        counts = saved.updates, saved.env_steps, saved.has_envs
+        return any(_is_after(row, *counts) for row in metrics_file.rows(self._out))
+
     def rewind(self, updates: int, env_steps: int, with_envs: bool = False) -> int:
         """Goes back to a checkpoint's counts, or to zeros. Returns the count of steps to go on from.
 
@@ -126,10 +139,10 @@ class RunWriter:
         the checkpoint holds. Steps that were taken before its next update still count, unless it is
         `with_envs`, which will take those steps again.
         """
-        kept, limit = 0, updates if env_steps or updates else -1
+        kept, counts = 0, (updates, env_steps, with_envs)
         for row in file_io.read_json_lines(self._metrics_file):
             if metrics_file.has_counts(row):
-                if row["updates"] > limit or (with_envs and row["env_steps"] > env_steps):
+                if _is_after(row, *counts):
                     break
                 env_steps = max(env_steps, int(row["env_steps"]))
             kept += 1
@@ -257,10 +270,8 @@ class RunState:
     def _keep_no_worse_than_source(self) -> None:
         """A run may end on a policy that its trust region would have rejected. That one is not kept."""
         last = self._latest_score.get(self.policy_writer.sha256)
-        source = next(
-            (row["eval_return"] for row in metrics_file.rows(self._out) if row.get("eval_env_steps") == 0),
-            None,
-        )
+        rows = metrics_file.evaluations(self._out)
+        source = next((row["eval_return"] for row in rows if row.get("eval_env_steps") == 0), None)
         is_worse = last is not None and source is not None and last < source
         if is_worse and (best := self.policy_writer.fall_back_to_best()) is not None:
             self._latest_score = {self.policy_writer.sha256: best}

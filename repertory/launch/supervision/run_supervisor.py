@@ -19,7 +19,7 @@ from repertory.launch.supervision.supervisor import Clock, Ending, NodeSuperviso
 from repertory.runtime import devices, machine, process_setup
 from repertory.runtime.console import say
 from repertory.runtime.nodes import Activity, Node
-from repertory.store import checkpoint, run_folder
+from repertory.store import checkpoint, curriculum_file, run_folder
 from repertory.store.checkpoint import Checkpoint, StartPoint
 from repertory.store.result import RunFailed
 
@@ -89,9 +89,20 @@ def _restorable_items(saved: Checkpoint, experiment: Experiment) -> int:
     return 0
 
 
+def _rewind_curriculum(saved: Checkpoint | None, job: Job, state: RunState) -> None:
+    """A callback makes its changes in answer to rows of metrics, so they stay if all of the rows do."""
+    text = saved.manifest.env_changes if saved else ""
+    if not job.has_curriculum or text is None or (saved and not state.writer.has_rows_after(saved.manifest)):
+        return
+    with state.writer.tolerating_disk_errors("env-changes.json"):
+        if curriculum_file.rewind(job.out, text):
+            say("The callback's later changes to the environments are undone, as the learning from them is.")
+
+
 def rewind(saved: Checkpoint | None, job: Job, experiment: Experiment, state: RunState) -> StartPoint:
     """Takes the run's records back to a checkpoint, and says where the next learner starts."""
     checkpoint.clear_unfinished(job.out / "checkpoints")
+    _rewind_curriculum(saved, job, state)
     if saved is None:
         say("There is no checkpoint yet, so the run starts from the beginning.")
         state.rewind(0, 0)

@@ -20,6 +20,7 @@ from repertory.runtime.console import say
 from repertory.store import metrics_file, run_description, run_folder
 from repertory.store.metrics_file import SUCCESS_BESIDE
 from repertory.store.result import read_result
+from repertory.workflows import changes
 
 _BOOTSTRAP_RESAMPLES, _CURVE_POINTS = 2000, 120
 # Runs that differ only in these settings count as seeds of one experiment.
@@ -99,7 +100,7 @@ class Run:
         if metrics.unreadable:
             say(f"{metrics.unreadable:,} lines of {out / 'metrics.jsonl'} cannot be read, and are left out.")
         self.folder, self.series, self.last = str(out), metrics.series, metrics.last
-        self.title = description.title
+        self.title, self.checksums = description.title, description.checksums
         # A run may lack fingerprints, and then only the Gymnasium spec tells one lambda from another.
         spec = None if description.env else description.env_spec
         self.agent_and_env = [description.identity, self.title, spec]
@@ -110,7 +111,7 @@ class Run:
         ):
             self.settings["dataset"] = f"arrays {sum(each.CRC for each in archive.infolist()):x}"
         self.offline = self.settings.get("actors") == 0 and self.settings.get("port", "none") == "none"
-        self.history = list(file_io.read_json_lines(out / "history.jsonl"))
+        self.history = list(file_io.read_json_lines(out / metrics_file.HISTORY))
         self.restarts = sum(row.get("event") == "restart" for row in self.history)
         result = read_result(out)
         self.result = vars(result) if result else {"status": "live, or crashed"}
@@ -168,6 +169,8 @@ class Group:
         for name, title in titles.items():
             if scores := [score for run in self.counted if (score := run.score(name)) is not None]:
                 self.measure = title.lower() if title != name else name
+                if name == "eval_return" and any(run.last.get("eval_capped") for run in self.counted):
+                    self.measure += ", of episodes that were cut short"
                 self.score = float(interquartile_mean(np.array(scores)))
                 self.interval = interval(np.array(scores)).tolist() if len(scores) > 1 else None
                 return
@@ -226,9 +229,38 @@ def _fill_in_success_rates(runs: Sequence[Run]) -> None:
             run.count_unflagged_as_failures(rates)
 
 
+def _join_seeds_of_sweeps(runs: Sequence[Run]) -> None:
+    """A sweep may go on under another launcher, say. All seeds of a point then list every value in use."""
+    points: dict[Any, list[Run]] = collections.defaultdict(list)
+    for run in runs:
+        if point := changes.sweep_point(Path(run.folder)):
+            points[point].append(run)
+    for seeds in points.values():
+        # A seed that has met its goal keeps its budget when the sweep's is raised.
+        has_goal = all(run.settings.get("stop_at_return", "none") != "none" for run in seeds)
+        names = changes.MAY_CHANGE_IN_A_SWEEP - _NOT_COMPARED - (set() if has_goal else {"steps"})
+        for name in names:
+            if len(values := sorted({str(run.settings.get(name)) for run in seeds})) > 1:
+                for run in seeds:
+                    run.settings[name] = " or ".join(values)
+
+
+def _separate_versions_of_files(runs: Sequence[Run]) -> None:
+    """A file whose contents differ among runs of one agent and environment counts as a setting."""
+    versions: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
+    for run in runs:
+        for name, digest in run.checksums.items():
+            versions[run.title, name].add(digest)
+    for run in runs:
+        edited = [name for name in run.checksums if len(versions[run.title, name]) > 1]
+        run.settings |= {f"checksum of {name}": run.checksums[name][:8] for name in edited}
+
+
 def group(runs: Sequence[Run]) -> list[Group]:
     """The groups, in the order in which they first appear."""
     _fill_in_success_rates(runs)
+    _join_seeds_of_sweeps(runs)
+    _separate_versions_of_files(runs)
     found: dict[tuple[str, int], list[Run]] = {}
     seen: collections.Counter[Any] = collections.Counter()
     for run in runs:

@@ -12,7 +12,6 @@ from repertory.runtime import file_io, files
 from repertory.runtime.console import say
 from repertory.store import metrics_file, run_description
 from repertory.store.metrics_file import COUNTS
-from repertory.store.result import Result
 from repertory.workflows.report import charts, run_groups
 from repertory.workflows.report.run_groups import COUNT_NAMES, RETURNS, Group
 
@@ -22,11 +21,11 @@ _TITLES = {"validation_loss": "Validation loss"}
 _TITLES |= {"eval_length": "Evaluation episode length", "episode_length": "Training episode length"}
 
 
-def rows(path: Path) -> list[dict[str, Any]]:
+def rows(given: Any) -> list[dict[str, Any]]:
     """Runs `repertory.load_metrics`."""
-    folders = run_groups.folders_in([path])
-    if folders == [path] and (path / metrics_file.NAME).is_file():
-        return list(metrics_file.rows(path))
+    folders = run_groups.folders_in(paths := [Path(each).expanduser() for each in _as_list(given)])
+    if isinstance(given, str | os.PathLike) and folders == paths and (paths[0] / metrics_file.NAME).is_file():
+        return list(metrics_file.rows(paths[0]))
     titles = [run_description.read(out).title for out in folders]  # This refuses a folder with no runs.
     settings = [run_groups.flat_settings(each) for each in folders]
     names = ["seed", *run_groups.differing_settings(settings)]
@@ -62,7 +61,7 @@ def as_csv(groups: Sequence[Group], names: Sequence[str], x: str | None) -> byte
 
 
 def _as_list(given: Any) -> list[Any]:
-    return [given] if isinstance(given, str | os.PathLike | Result) else list(given or ())
+    return [given] if isinstance(given, str | os.PathLike) else list(given or ())
 
 
 def _check_metrics(groups: Sequence[Group], names: Sequence[str]) -> None:
@@ -96,7 +95,7 @@ def _relabel(groups: Sequence[Group], labels: Sequence[str]) -> None:
 
 def write(folders: Any, file: Any = None, metric: Any = (), x: str | None = None, label: Any = ()) -> Path:
     """Runs `repertory.report`, whose docstring gives the arguments."""
-    if not (folders := [Path(getattr(each, "out", each)).expanduser() for each in _as_list(folders)]):
+    if not (folders := [Path(each).expanduser() for each in _as_list(folders)]):
         raise UsageError("A report needs at least one run folder.")
     if x is not None and (x := x.replace("-", "_")) not in COUNT_NAMES:
         raise UsageError(f"x should be env_steps, updates or seconds, not {x!r}.")

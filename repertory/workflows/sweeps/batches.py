@@ -17,21 +17,17 @@ from repertory.data.datasets import dataset_files
 from repertory.data.datasets.columns import FIELDS
 from repertory.envs.adapters import LibraryFactory
 from repertory.envs.maker import takes_seed
+from repertory.job import checksums
 from repertory.job.job import Job
 from repertory.job.resolve import OWN_DATASET
-from repertory.launch.registry import LAUNCHERS
 from repertory.runtime import seeds
 from repertory.settings import fields
 from repertory.store import curriculum_file, run_description, run_folder
-from repertory.workflows import resuming
+from repertory.workflows import changes
+from repertory.workflows.changes import MAY_CHANGE_IN_A_SWEEP
 
 MOST_RUNS = 10_000
 _LONGEST_VALUE = 32
-# A sweep that goes on may change these settings, as `resume` may. The others say what the experiment is.
-_MAY_CHANGE = {"steps", "eval_every", "stop_at_return", "stall_timeout", "max_restarts", "profile", "debug"}
-_MAY_CHANGE |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
-_MAY_CHANGE |= {"launcher", "inference", "actors", "envs_per_actor", "devices"}
-_MAY_CHANGE |= {name for launcher in LAUNCHERS.values() for name in launcher.own_settings}
 
 
 class Point(NamedTuple):
@@ -163,6 +159,22 @@ def dataset_digest(dataset: Any) -> str:
     return repr([(name, array.shape, zlib.crc32(array.data)) for name, array in sorted(arrays.items())])
 
 
+def check_same_files(job: Job, folders: Iterable[Path]) -> None:
+    """Refuses runs that began before the job's code or data changed, since results would be mixed."""
+    for out in folders:
+        edited = checksums.differing(job.checksums, run_description.read(out).checksums)
+        if edited and run_folder.has_run_to_keep(out):
+            raise UsageError(
+                f"{out} has a run from before a change to {', '.join(map(str, edited))}, and its results "
+                "would be mixed with the new ones. Undo the change, or choose another --out."
+            )
+
+
+def _unshortened(settings: Mapping[str, Any], shortened: Mapping[str, tuple[int, int]]) -> dict[str, Any]:
+    """Stored settings, with the defaults that shrank to fit a budget as they were."""
+    return {**settings, "agent": {**settings["agent"], **{name: old for name, (old, _) in shortened.items()}}}
+
+
 def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
     """Refuses a run folder from another sweep, whose results would pass for this one's.
 
@@ -176,7 +188,8 @@ def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
     def refuse(why: str) -> UsageError:
         return UsageError(f"{job.out} has a run {why}. Choose another --out.")
 
-    if run_description.read(job.out).identity != run_description.identity(job):
+    description, now = run_description.read(job.out), run_folder.settings_to_store(job)
+    if description.identity != run_description.identity(job):
         raise refuse("of another agent or environment, or of a factory whose code has changed since")
     if arrays_digest:
         if not own_dataset.exists() or dataset_digest(own_dataset) != arrays_digest:
@@ -184,18 +197,19 @@ def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
         del settings["dataset"]  # Its path moves with the folder.
     if isinstance(steps := settings.get("steps"), int) and steps > (job.run.steps or 0):
         raise refuse(f"of {steps:,} steps, and a sweep can only raise --steps")
-    essential = {name: value for name, value in settings.items() if name not in _MAY_CHANGE}
-    if changes := resuming.changed_settings(essential, job):
-        raise refuse(f"with other settings: this sweep changes {changes}")
-    return resuming.changed_settings(settings, job)
+    essential = {name: value for name, value in settings.items() if name not in MAY_CHANGE_IN_A_SWEEP}
+    asked = _unshortened(now, job.shortened)
+    if changed := changes.in_settings(_unshortened(essential, description.shortened), asked):
+        raise refuse(f"with other settings: this sweep changes {', '.join(changed.values())}")
+    return ", ".join(changes.in_settings(settings, now).values())
 
 
 def study_identity(job: Job, searched: Collection[str], arrays: Any) -> dict[str, Any]:
     """What must stay the same for the trials of a study to be comparable."""
-    flat = run_folder.flattened(run_folder.settings_to_store(job))
+    flat = run_folder.flattened(_unshortened(run_folder.settings_to_store(job), job.shortened))
     if arrays is not None:
         flat["dataset"] = dataset_digest(arrays)
-    ignored = {*searched, *_MAY_CHANGE} - {"steps", "eval_every", "stop_at_return"}
+    ignored = {*searched, *MAY_CHANGE_IN_A_SWEEP} - {"steps", "eval_every", "stop_at_return"}
     return {
         **run_description.identity(job),
         **{name: value for name, value in flat.items() if name not in ignored},

@@ -5,11 +5,13 @@ import dataclasses
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from repertory.data.plan import Plan
+from repertory.job import checksums
+from repertory.job.checksums import Checksum
 from repertory.job.job import Job
 from repertory.launch.nodes import messages
 from repertory.launch.supervision.display import Display
@@ -26,7 +28,7 @@ from repertory.store import run_folder
 from repertory.store.callback import Callback, Caller
 from repertory.store.checkpoint import StartPoint
 from repertory.store.result import RunFailed, read_result
-from repertory.workflows import resuming
+from repertory.workflows import resuming, training
 from repertory.workflows.sweeps import worker_main
 from repertory.workflows.sweeps.batches import Batch
 
@@ -76,11 +78,13 @@ class Outcome:
     Attributes:
         failures: why each run that failed did, by its folder.
         error: the exception that the callback has raised, if any.
+        edit: the change to the user's code or data for which no more runs have started, if there was one.
     """
 
     signals: StopSignals
     failures: dict[Path, str] = dataclasses.field(default_factory=dict)
     error: BaseException | None = None
+    edit: RunFailed | None = None
 
     @property
     def is_stopping(self) -> bool:
@@ -89,8 +93,8 @@ class Outcome:
     def raise_if_stopped(self) -> None:
         if self.signals.received:
             raise self.signals.exception()
-        if self.error:
-            raise self.error
+        if error := self.error or self.edit:
+            raise error
 
 
 class _Work(NamedTuple):
@@ -119,6 +123,7 @@ class _Pool(Supervisor):
         scratch: Path,
         batches: Iterator[tuple[Batch, Plan]],
         jobs: int,
+        used: Collection[Checksum],
         callback: Callback,
         hooks: Hooks,
         progress: SweepProgress,
@@ -129,7 +134,7 @@ class _Pool(Supervisor):
         self._hooks, self._progress, self._outcome = hooks, progress, outcome
         self._work: dict[Watched, _Work] = {}
         self._silences: dict[Watched, tuple[float, float]] = {}
-        self._has_more = True
+        self._used, self._has_more = used, True
 
     def _is_stopping(self) -> bool:
         return self._outcome.is_stopping
@@ -142,7 +147,7 @@ class _Pool(Supervisor):
         if self._is_stopping():
             self._give_up_on_silent_workers(elapsed)
         while self._has_more and len(self._running) < self._jobs and not self._is_stopping():
-            if (found := next(self._batches, None)) is None:
+            if (found := next(self._batches, None)) is None or self._has_seen_edit():
                 self._has_more = False
             elif not self._is_stopping():
                 batch, plan = found
@@ -151,6 +156,15 @@ class _Pool(Supervisor):
                 }
                 work = _Work(batch, plan, callers, Restarts(batch.job_for(min(batch.folders)), None))
                 self._start(work, batch)
+
+    def _has_seen_edit(self) -> bool:
+        """A new worker would read the files as they are now, and its results would be mixed with the rest."""
+        if edited := sorted(map(str, checksums.outdated(self._used))):
+            self._outcome.edit = RunFailed(
+                f"No more runs were started after a change to {', '.join(dict.fromkeys(edited))}. "
+                "Undo the change and run this again, or choose another --out."
+            )
+        return self._outcome.edit is not None
 
     def _give_up_on_silent_workers(self, elapsed: float) -> None:
         """A worker whose native code holds the GIL cannot answer a request to stop."""
@@ -165,6 +179,7 @@ class _Pool(Supervisor):
 
     def _start(self, work: _Work, batch: Batch) -> None:
         """`batch` has those of the work's runs that are left."""
+        batch = batch._replace(job=dataclasses.replace(batch.job, runs_at_once=self._jobs))
         with run_folder.writing(live_location(work.first_folder)):
             work.log.parent.mkdir(parents=True, exist_ok=True)
         with (
@@ -210,6 +225,8 @@ class _Pool(Supervisor):
             if ending.raised:
                 raise RunFailed(str(ending.fault).removeprefix("failed:\n"))
             if left and has_crashed:
+                if self._has_seen_edit():
+                    raise RunFailed(f"{work.first_folder.name} {ending.fault}")
                 node, fault = Node(work.first_folder.name), str(ending.fault)
                 work.restarts.allow(node, fault, watched.timer.seconds, work.log)
                 return self._start(work, work.batch._replace(folders=left, fault=f"{node.name} {fault}"))
@@ -225,7 +242,7 @@ class _Pool(Supervisor):
         if out in failures:
             say(f"{out.name}: failed. {failures[out].splitlines()[-1]} See {live_location(work.log)}.")
         elif result:
-            score = "" if result.eval_return is None else f" Evaluation return: {result.eval_return:.4g}."
+            score = training.describe_scores(result, job)
             done = f"{result.env_steps:,} steps and {result.updates:,} updates"
             say(f"{out.name}: {result.status} after {done}.{score}")
 
@@ -234,13 +251,14 @@ def work_through(
     batches: Iterator[tuple[Batch, Plan]],
     jobs: int,
     whole: Plan,
+    used: Collection[Checksum],
     callback: Callback,
     signals: StopSignals,
     hooks: Hooks = Hooks(),  # noqa: B008
 ) -> Outcome:
     """Runs `jobs` batches at a time until all have run, or a signal or the callback's error stops it.
 
-    `whole` is the plan of any of the runs, with the steps of them all.
+    `whole` is the plan of any of the runs, with the steps of them all. `used` is their code and data.
     """
     outcome, scratch = Outcome(signals), make_private_folder()
     with (
@@ -248,5 +266,5 @@ def work_through(
         contextlib.closing(SweepProgress(whole)) as progress,
     ):
         spawner = SubprocessSpawner(register_groups)
-        _Pool(spawner, Path(scratch), batches, jobs, callback, hooks, progress, outcome).supervise()
+        _Pool(spawner, Path(scratch), batches, jobs, used, callback, hooks, progress, outcome).supervise()
     return outcome

@@ -1,5 +1,6 @@
 """A sweep from start to end: check it, work through the runs that are left, and write one report."""
 
+import collections
 import dataclasses
 import functools
 import shlex
@@ -21,7 +22,7 @@ from repertory.settings import fields, settings_file
 from repertory.store import run_description, run_folder
 from repertory.store.callback import Callback, Caller
 from repertory.store.result import Result, RunFailed, read_result
-from repertory.workflows import preflight, resuming, training
+from repertory.workflows import changes, preflight, resuming, training
 from repertory.workflows.init_from import source_run
 from repertory.workflows.preflight import Prepared
 from repertory.workflows.sweeps import batches, pool
@@ -53,7 +54,7 @@ class Request:
     def __init__(
         self, agent: Any, env: Any, config: Any, callback: Callback, flags: Mapping[str, Any]
     ) -> None:
-        self._agent, self._env, self._has_curriculum = agent, env, Caller(0, callback).has_curriculum
+        self._agent, self._env, self._curriculum = agent, env, Caller(0, callback).curriculum
         self.flags, self.arrays = training.split_dataset(flags)
         self.factory = agent_lookup.find_agent(agent)
         self.layers = [settings_file.as_layer(config), (self.flags, "")]
@@ -61,12 +62,13 @@ class Request:
         self.convert = functools.partial(convert, self.factory, self.layers)
         self._say_once = functools.cache(say)
 
-    def prepare(self, values: Mapping[str, Any]) -> Prepared:
-        """Checks the run that has these settings too, for any seed."""
+    def prepare(self, values: Mapping[str, Any], are_given: bool = True) -> Prepared:
+        """Checks the run that has these settings too, for any seed. Unless given, they may shrink."""
         agent, say_once = self._agent, self._say_once
         layers = source_run.with_source_settings(agent, [*self.layers, (values, "")], say_once)
+        given = resolve.names_in(layers if are_given else self.layers)
         prepared = preflight.prepare(
-            agent, self._env, Path(), layers, say_once, self.arrays, has_curriculum=self._has_curriculum
+            agent, self._env, Path(), layers, say_once, self.arrays, curriculum=self._curriculum, given=given
         )
         training.check_launch(prepared.job)
         return prepared._replace(sampler=None)
@@ -107,9 +109,9 @@ def _prepare(request: Request, points: Sequence[batches.Point]) -> list[Prepared
 def _left_to_run(batch: Batch, plan: Plan, arrays_digest: str | None) -> list[Batch]:
     """Leaves out the runs that have finished. Compiled, the rest share one process if they can."""
     jobs = {seed: batch.job_for(seed) for seed in batch.folders}
-    for changes in {batches.check_same_experiment(job, arrays_digest) for job in jobs.values()} - {""}:
+    for changed in {batches.check_same_experiment(job, arrays_digest) for job in jobs.values()} - {""}:
         say(
-            f"This sweep changes {changes}. Runs that have nothing left to do stay as they are, and those "
+            f"This sweep changes {changed}. Runs that have nothing left to do stay as they are, and those "
             "that go on may differ from runs that had the new settings from the start."
         )
     batch.serialise()
@@ -140,8 +142,10 @@ def sweep(
     runnable = [each.job for each in prepared if isinstance(each, Prepared)]
     is_new_folder, out = out is None, request.choose_folder(out, jobs, runnable)
     with run_folder.locked(out):
-        has_earlier_runs = run_description.runs_in(out)
-        arrays_digest = batches.dataset_digest(arrays) if arrays is not None and has_earlier_runs else None
+        earlier, processes = collections.defaultdict[Path | None, list[Path]](list), list[Prepared]()
+        for folder in run_description.runs_in(out):
+            earlier[changes.sweep_point(folder)].append(folder)
+        arrays_digest = batches.dataset_digest(arrays) if arrays is not None and earlier else None
         everything, left, plans, failures = list[Path](), list[Batch](), dict[Path, Plan](), dict[Path, str]()
         for point, each in zip(points, prepared, strict=True):
             folders = {
@@ -152,9 +156,12 @@ def sweep(
                 say(f"{point.label}: cannot run. {each}")
                 failures.update(dict.fromkeys(folders.values(), str(each)))
                 continue
+            batches.check_same_files(each.job, earlier[changes.sweep_point(folders[request.seed])])
             for batch in _left_to_run(Batch(each.job, folders, arrays), each.experiment.plan, arrays_digest):
                 left.append(batch)
+                processes.append(each)
                 plans.update(dict.fromkeys(batch.folders.values(), each.experiment.plan))
+        preflight.check_together(processes, jobs)
         done = len(everything) - len(plans) - len(failures)
         count = f"{len(everything):,} run{'s' * (len(everything) > 1)}" + f", {done:,} finished" * bool(done)
         say_start(f"Sweeping {runnable[0].title} into {out}: {count}", out, is_new_folder)
@@ -177,7 +184,8 @@ def _work_through(
                 next(iter(plans.values())), steps=sum(each.steps for each in plans.values())
             )
             with_plans = ((each.under(followed), plans[each.folders[min(each.folders)]]) for each in left)
-            outcome = pool.work_through(with_plans, min(jobs, len(left)), whole, callback, signals)
+            used = {each for batch in left for each in batch.job.checksums}
+            outcome = pool.work_through(with_plans, min(jobs, len(left)), whole, used, callback, signals)
         out = files.live_location(followed)
         folders = [out / each.name for each in folders]
         if begun := list(filter(run_description.exists, folders)):

@@ -1,6 +1,7 @@
 """`repertory tune`: an Optuna study whose trials are ordinary runs, each in a process of its own."""
 
 import dataclasses
+import functools
 import importlib.util
 import shlex
 from collections.abc import Iterator, Mapping
@@ -17,10 +18,10 @@ from repertory.launch.supervision.signals import StopSignals
 from repertory.runtime import file_io, files
 from repertory.runtime.console import say
 from repertory.settings import fields
-from repertory.store import metrics_file, run_folder
+from repertory.store import metrics_file, run_description, run_folder
 from repertory.store.callback import Callback
 from repertory.store.result import RunFailed, read_result
-from repertory.workflows import resuming
+from repertory.workflows import preflight, resuming
 from repertory.workflows.preflight import Prepared
 from repertory.workflows.sweeps import batches, pool, sweeping
 from repertory.workflows.sweeps.batches import Batch
@@ -29,13 +30,6 @@ if TYPE_CHECKING:
     from repertory.workflows.sweeps.study import Study
 
 BEST = "best.toml"
-
-
-def _names_in(layers: resolve.Layers) -> set[str]:
-    """The settings that the user has given a value."""
-    names = {name for layer, _ in layers for name in layer}
-    names |= {f"agent.{name}" for layer, _ in layers for name in layer.get("agent", {})}
-    return {name.replace("-", "_") for name in names - {"agent"}}
 
 
 def _choose_metric(metric: str | None, first: Prepared) -> str:
@@ -52,8 +46,11 @@ def _choose_metric(metric: str | None, first: Prepared) -> str:
 class _Trials:
     """Turns the study's trials into runs, and tells it how they go."""
 
-    def __init__(self, study: "Study", out: Path, request: sweeping.Request, given: set[str]) -> None:
-        """`given` names the run settings that go into best.toml."""
+    def __init__(
+        self, study: "Study", out: Path, request: sweeping.Request, given: set[str], is_own_search: bool
+    ) -> None:
+        """`given` names the run settings that go into best.toml. `is_own_search` is false for the agent's."""
+        self._prepare = functools.partial(request.prepare, are_given=is_own_search)
         self._study, self._out, self._request, self._given = study, out, request, given
         self._running: dict[Path, tuple[Any, Batch, Plan]] = {}
         self._pruned: set[Path] = set()
@@ -70,7 +67,7 @@ class _Trials:
                 f"{out.name}: " + ", ".join(f"{name} = {fields.spell(each)}" for name, each in values.items())
             )
             try:
-                job, experiment, _ = self._request.prepare(values)
+                job, experiment, _ = self._prepare(values)
             except UsageError as error:
                 say(f"{out.name}: cannot run. {error}")
                 self._fail(trial, str(error))
@@ -111,7 +108,7 @@ class _Trials:
         if best := self._study.best():
             # The settings come from the user and the search. A trial's folder could name someone's code.
             if best.number not in self._jobs:
-                self._jobs[best.number] = self._request.prepare(self._study.values_of(best)).job
+                self._jobs[best.number] = self._prepare(self._study.values_of(best)).job
             job = self._jobs[best.number]
             stored = run_folder.settings_to_store(job)
             stored["agent"] = run_folder.settings(self.folder(best.number))["agent"]
@@ -153,7 +150,7 @@ def tune(
 
     trials, jobs = sweeping.checked_count("trials", trials), sweeping.checked_count("jobs", jobs)
     request = sweeping.Request(agent, env, config, callback, flags)
-    given = _names_in(request.layers)
+    given, is_own_search = resolve.names_in(request.layers), bool(search)
     search = search or agents_search_space(request.factory, given)
     space = parse_search_space(search, request.flags, request.convert)
     first = request.prepare({})
@@ -161,14 +158,18 @@ def tune(
     with run_folder.locked(out), files.following_folder(out) as followed:
         identity = batches.study_identity(first.job, space, request.arrays)
         study = Study(followed, space, _choose_metric(metric, first), first.job.run.seed, identity)
-        running = _Trials(study, followed, request, given | set(space))
+        batches.check_same_files(first.job, run_description.runs_in(out))
+        running = _Trials(study, followed, request, given | set(space), is_own_search)
         left, plan = max(0, trials - study.ended), first.experiment.plan
+        preflight.check_together([first] * min(jobs, left), jobs)
         count = f"{trials:,} trials" + f", {study.ended:,} done" * bool(study.ended)
         sweeping.say_start(f"Tuning {first.job.title} into {out}: {count}", out, is_new_folder)
         with StopSignals() as signals:
             whole = dataclasses.replace(plan, steps=plan.steps * max(1, left))
             hooks, jobs = pool.Hooks(running.on_row, running.on_end), min(jobs, max(1, left))
-            outcome = pool.work_through(running.batches(trials), jobs, whole, callback, signals, hooks)
+            outcome = pool.work_through(
+                running.batches(trials), jobs, whole, first.job.checksums, callback, signals, hooks
+            )
             running.write_best()
         out, best = files.live_location(followed), study.best()
     outcome.raise_if_stopped()

@@ -164,11 +164,11 @@ def test_compiling_waiting_and_slow_nodes_are_left_alone(settings, tmp_path):
     ("launcher", "settings"),
     [
         ("inline", {"steps": 1}),
-        ("processes", {"steps": 1, "agent.source": "rounds"}),
+        ("processes", {"steps": 80, "agent.source": "rounds"}),
         pytest.param("launchpad", {"steps": 400, "agent.update_seconds": 0.02}, marks=pytest.mark.reverb),
     ],
 )
-def test_at_a_budget_of_one_step_or_with_blocked_actors_the_end_waits_for_no_timeout(
+def test_at_the_smallest_budget_or_with_blocked_actors_the_end_waits_for_no_timeout(
     launcher, settings, tmp_path
 ):
     options = {"actors": 2, "eval_episodes": 0, "launcher": launcher, **settings}

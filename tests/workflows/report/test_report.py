@@ -25,6 +25,7 @@ from repertory import cli
 from repertory.agents import dqn
 from repertory.job import origins
 from repertory.launch.supervision.run_state import EventFile
+from repertory.store import run_description
 from repertory.workflows.report import charts, run_groups
 
 FIXTURE = harness.FIXTURES / "launchpad-dqn-1"
@@ -68,6 +69,25 @@ def test_an_unfinished_seed_a_repeated_seed_and_a_folder_that_is_not_a_run_stay_
         (tmp_path / "page.html").read_text(),
     )
     assert rows == [("", "1 of 2", "9"), ("(2)", "1", "5")] and "left out" in capsys.readouterr().err
+
+
+def test_a_sweeps_seeds_stay_one_group_under_another_launcher_and_split_if_a_file_has_changed(tmp_path):
+    def groups(*folders):
+        return [
+            (len(each.runs), each.differences) for each in run_groups.group([*map(run_groups.Run, folders)])
+        ]
+
+    def run(name, seed, digest=None, **settings):
+        out = Path(copy(tmp_path / name, 1, seed=seed, **settings))
+        description = run_description.read(out)
+        description.model_copy(update={"checksums": {"loss.py": digest} if digest else {}}).write(out)
+        return out
+
+    inline = {"launcher": '"inline"', "actors": 1, "envs_per_actor": 3}
+    assert groups(run("a/seed=0", 0), run("a/seed=1", 1, "1", **inline)) == [(2, [])]
+    assert [size for size, _ in groups(run("b/x=1,seed=0", 0), run("b/x=2,seed=1", 1, **inline))] == [1, 1]
+    edited = groups(run("c", 0, "1"), run("d", 1, "1"), run("e", 2, "2"))
+    assert edited == [(2, ["checksum of loss.py = 1"]), (1, ["checksum of loss.py = 2"])]
 
 
 def test_lambdas_that_differ_are_not_seeds_of_one_experiment(tmp_path):

@@ -1,0 +1,96 @@
+"""Fits a run to a budget that is smaller than what its actors would gather in one go.
+
+A run can end only between two rounds, or between two batches of items. So sizes that the user has left at
+their defaults shrink, and sizes that the user has given are refused if they cannot fit.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Collection
+
+from repertory.core.agent import Agent, main_source
+from repertory.core.errors import UsageError
+from repertory.core.sources import Queue, Replay, Source
+from repertory.job.job import Job
+from repertory.runtime.console import Say
+from repertory.settings import fields
+from repertory.settings.run_settings import RunSettings
+from repertory.workflows.defaults import ENVS_IN_ALL
+
+# What has to shrink becomes this many times smaller than the budget, which the run then passes by little.
+_ROUNDS = 10
+
+
+def _sizes(source: Source, run: RunSettings) -> tuple[int, int]:
+    """How many rollouts or items are gathered in one go, and the steps in each that cannot be avoided."""
+    envs = run.envs_per_actor or 1
+    in_all = (run.actors or 1) * envs
+    if isinstance(source, Queue):
+        for_an_update = math.ceil(source.batch / envs) * envs
+        count = max(for_an_update, in_all) if source.max_lag else for_an_update
+        return count, 1 if source.episodes else source.length
+    if isinstance(source, Replay) and in_all > ENVS_IN_ALL:  # With fewer, the excess is a few hundred steps.
+        return in_all, source.pack * source.stride
+    return 0, 0
+
+
+def _smaller(job: Job, source: Source, size: str, wanted: int, given: Collection[str]) -> Job | None:
+    """The job with a smaller `size` in its source, if a setting that the user has not given decides that.
+
+    The setting is found by trying those that have the size's value, so that it may have any name. An agent
+    may refuse `wanted`, as PPO with memory needs whole sequences. The powers of two above it come next.
+    """
+    now = getattr(source, size)
+    values = [wanted, *(2**power for power in range(wanted.bit_length(), now.bit_length()))]
+    for name in fields.hints(job.config):
+        is_free = (
+            type(old := getattr(job.config, name)) is int and old == now and f"agent.{name}" not in given
+        )
+        for value in (each for each in values if is_free and each < now):
+            with contextlib.suppress(Exception):  # A factory may refuse a value in any way.
+                tried = dataclasses.replace(job, config=fields.override(job.config, {name: value}))
+                if getattr(main_source(tried.agent())[1], size) != value:
+                    break
+                return dataclasses.replace(tried, shortened={**job.shortened, name: (now, value)})
+    return None
+
+
+def fit(
+    job: Job, agent: Agent, given: Collection[str], run_for: Callable[[Source], RunSettings], say: Say
+) -> tuple[Job, Agent]:
+    """The job and its agent, with shorter rollouts if need be, and fewer of them if that is not enough.
+
+    `given` names the settings that the user has chosen. `run_for` works out the run's defaults for a source.
+    """
+    source, steps = main_source(agent)[1], job.run.steps or 0
+    needed = math.prod(_sizes(source, job.run))
+    for size in ["pack"] if isinstance(source, Replay) else ["length", "batch"]:
+        if (at_once := math.prod(_sizes(source, job.run))) <= steps:
+            break
+        if size == "length" and getattr(source, "episodes", False):
+            continue  # That would cut the episodes short.
+        wanted = max(1, getattr(source, size) * steps // (at_once * _ROUNDS))
+        if smaller := _smaller(job, source, size, wanted, given):
+            job, agent = smaller.with_agent()
+            source = main_source(agent)[1]
+            job = dataclasses.replace(job, run=run_for(source))
+    count, length = _sizes(source, job.run)
+    # With no rounds, the default number of environments may alone exceed a budget of a few steps.
+    if count * length > steps and (length > 1 or count > ENVS_IN_ALL or "envs_per_actor" in given):
+        what = (
+            f"A round of {count:,} rollouts"
+            if isinstance(source, Queue)
+            else f"{count:,} environments' items"
+        )
+        own = "agent.rollouts or agent.length" if isinstance(source, Queue) else "agent.pack"
+        raise UsageError(
+            f"{what} would take {count * length:,} steps, and the run's budget is {steps:,}. "
+            f"Raise --steps, or lower --envs-per-actor, {own}, or the sizes in your agent's factory."
+        )
+    if job.shortened:
+        listed = " and ".join(
+            f"agent.{name} is {new}, not {old}" for name, (old, new) in job.shortened.items()
+        )
+        say(f"The actors would gather {needed:,} steps at once, and the budget is {steps:,}. So {listed}.")
+    return job, agent

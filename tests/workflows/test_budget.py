@@ -1,0 +1,77 @@
+"""A round that is larger than the budget shrinks, unless the user has given its size."""
+
+import dataclasses
+
+import agents
+import envs
+import harness
+import jax_envs
+import pytest
+
+import repertory
+from repertory.core import Queue
+from repertory.store import run_folder
+from repertory.workflows.sweeps import batches
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    unrelated: int = 50
+    horizon: int = 50
+
+
+def own_names(task, config=Sizes()):
+    sources = {"experience": Queue(length=config.horizon, batch=4)}
+    return dataclasses.replace(agents.ticker(task), sources=sources)
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings", "shortened"),
+    [
+        ("ppo", {"steps": 2048}, {}),
+        ("ppo", {"envs_per_actor": 2048, "launcher": "compiled"}, {"length": (256, 4)}),
+        ("ppo", {"envs_per_actor": 2048, "agent.memory": "lstm"}, {"length": (256, 16)}),
+        ("ppo", {"steps": 5}, {"length": (256, 1), "rollouts": (8, 1)}),
+        ("ppo", {"steps": 500, "agent.length": 256}, {"rollouts": (8, 1)}),
+        ("impala", {"steps": 5000, "actors": 4, "envs_per_actor": 100}, {"length": (16, 1)}),
+        ("reinforce", {"steps": 100}, {}),
+        ("dqn", {"steps": 10_000, "envs_per_actor": 1000}, {"pack": (16, 1)}),
+        (own_names, {"steps": 160}, {"horizon": (50, 4)}),
+    ],
+)
+def test_a_default_size_shrinks_to_fit_and_the_run_says_so(agent, settings, shortened):
+    said = []
+    job, experiment, _ = harness.prepare(agent, jax_envs.Delayed, said.append, **settings)
+    assert job.shortened == shortened and any("the budget is" in each for each in said) == bool(shortened)
+    assert all(getattr(job.config, name) == value for name, (_, value) in shortened.items())
+    if experiment.plan.synchronous and not experiment.plan.whole_episodes:
+        assert experiment.plan.batch * experiment.plan.advance <= job.run.steps
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings", "message"),
+    [
+        ("ppo", {"envs_per_actor": 2048, "agent.length": 256}, "2,048 rollouts would take 524,288 steps"),
+        ("ppo", {"envs_per_actor": 2048, "steps": 2000}, "2,048 steps, and the run's budget is 2,000"),
+        ("ppo", {"agent.length": 100, "steps": 99}, "would take 100 steps"),
+        ("dqn", {"envs_per_actor": 1000, "agent.pack": 16, "steps": 10_000}, "would take 16,000 steps"),
+        (agents.ticker, {"agent.source": "rounds", "steps": 79}, "80 steps.*your agent's factory"),
+    ],
+)
+def test_sizes_that_the_user_gave_and_that_cannot_fit_are_refused(agent, settings, message):
+    with pytest.raises(ValueError, match=message):
+        harness.prepare(agent, envs.Constant, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_length_that_shrank_grows_back_with_the_budget_in_a_resume_or_a_sweep(tmp_path):
+    result = repertory.train(
+        own_names, envs.Paced, steps=160, launcher="inline", eval_episodes=0, out=tmp_path
+    )
+    assert 160 <= result.env_steps < 176 and run_folder.settings(tmp_path)["agent"]["horizon"] == 4
+    longer = harness.prepare(own_names, envs.Paced, steps=400, eval_episodes=0).job
+    changes = batches.check_same_experiment(dataclasses.replace(longer, out=tmp_path), None)
+    assert "agent.horizon from 4 to 50" in changes
+    assert repertory.resume(result, steps=360).updates <= result.updates + 2
+    assert run_folder.settings(tmp_path)["agent"]["horizon"] == 50
