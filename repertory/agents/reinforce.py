@@ -33,7 +33,9 @@ class Config(ActorCriticConfig):
     max_length: Annotated[
         int | None,
         about(
-            "cut episodes here; with none, one beyond the time limit or 1000 steps fails", ge=1, le=1_000_000
+            "truncate episodes here; if none, an episode must end by the time limit, or step 1000",
+            ge=1,
+            le=1_000_000,
         ),
     ] = None
     baseline: Annotated[bool, about("subtract the learned value from the return")] = True

@@ -13,7 +13,7 @@ import numpy as np
 
 from repertory.core.chunk import Tree
 from repertory.core.spaces import MASK_KEY
-from repertory.envs import goals, masks, reward_aids, wrappers
+from repertory.envs import goals, masks, raw_rewards, wrappers
 from repertory.envs.episodes import EpisodeTracker, as_reward
 from repertory.envs.maker import make_copies
 from repertory.envs.spec import EnvSpec
@@ -125,7 +125,7 @@ class EnvBatch(Envs):
         super().__init__(spec, len(self._envs))
         self.time_limit = wrappers.time_limit(self._envs[0])
         for i, env in enumerate(self._envs):
-            self.episodes.has_aids[i] = reward_aids.meter(env, self.episodes.before_aids[i : i + 1])
+            self.episodes.has_raw_returns[i] = raw_rewards.meter(env, self.episodes.raw_returns[i : i + 1])
         self._seeds: list[int | None] = list(seeds)
         self._over = [True] * self.count
         # Adding to one number in a memoryview takes half as long as in a NumPy array.
@@ -141,7 +141,7 @@ class EnvBatch(Envs):
     def step(self, actions: np.ndarray, cap: int | None = None) -> None:
         (step_type, reward, discount, fields), decoded = self.row, self.actions.for_each_env(actions)
         write, over, (returns, lengths) = self.observations.write, self._over, self._totals
-        refuses_masks = self.spec.gave_no_mask
+        refuses_masks = self.spec.unmasked_agents
         for i in self._playing:
             if over[i]:
                 self._start(i)
@@ -173,7 +173,7 @@ class EnvBatch(Envs):
     def _start(self, i: int) -> None:
         row, seed, self._seeds[i] = self.row, self._seeds[i], None
         observation, info = self._envs[i].reset(seed=seed)
-        if info and self.spec.gave_no_mask:
+        if info and self.spec.unmasked_agents:
             masks.refuse_late(self.actions.own, masks.in_info(info))
         self._over[i] = False
         self.episodes.begin(i)

@@ -63,15 +63,15 @@ class EpisodeTracker:
     Attributes:
         returns: [agents, copies] the rewards so far in each copy's present episode.
         lengths: [copies] the steps so far in that episode.
-        before_aids: [copies] the same from before any wrapper in `reward_aids.py`, whose meters add here.
-        has_aids: [copies] whether each copy has such a wrapper. Its return is then that in `before_aids`.
+        raw_returns: [copies] the same from before `NormalizeReward` or `ClipReward`. See `raw_rewards.py`.
+        has_raw_returns: [copies] whether each copy has such a wrapper, and so reports its raw return.
         left: how many more episodes each copy is to finish.
         seats: each agent's index in `returns`.
     """
 
     def __init__(self, copies: int, agents: Sequence[str] = (ALONE,)) -> None:
         self.returns, self.lengths = np.zeros((len(agents), copies)), np.zeros(copies, np.int64)
-        self.before_aids, self.has_aids = np.zeros(copies), np.zeros(copies, bool)
+        self.raw_returns, self.has_raw_returns = np.zeros(copies), np.zeros(copies, bool)
         self.seats = {agent: seat for seat, agent in enumerate(agents)}
         self._finished: list[Finished] = []
         self.limit_to(None)
@@ -83,11 +83,11 @@ class EpisodeTracker:
 
     def begin(self, which: Any) -> None:
         """Starts an episode in one copy, or in those that an array of flags selects."""
-        self.returns.T[which], self.lengths[which], self.before_aids[which] = 0, 0, 0
+        self.returns.T[which], self.lengths[which], self.raw_returns[which] = 0, 0, 0
 
     def end(self, copy: int, info: Any) -> None:
         """Ends the episode of a copy that has one agent, given its last `info`."""
-        total = self.before_aids.item(copy) if self.has_aids[copy] else self.returns.item(0, copy)
+        total = self.raw_returns.item(copy) if self.has_raw_returns[copy] else self.returns.item(0, copy)
         self._add(copy, total, numbers_in(info), {})
 
     def end_game(self, copy: int, last_numbers: Mapping[str, dict[str, float]]) -> None:

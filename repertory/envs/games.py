@@ -89,7 +89,7 @@ class Games(Envs):
         self.choose_opponent: Callable[[], str | None] = lambda: None
         self.opponent_version = 0
         for game in games:
-            game.masked, game.gave_no_mask = roster.masked, spec.gave_no_mask
+            game.masked, game.unmasked_agents = roster.masked, spec.unmasked_agents
 
     def for_training(self, seed: int) -> "Games":
         """Turns on what only actors need: the game's state for a critic, and self-play's random opponents."""

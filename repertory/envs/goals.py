@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
 from repertory.core.errors import one_line
-from repertory.envs import reward_aids, wrappers
+from repertory.envs import raw_rewards, wrappers
 from repertory.envs.episodes import numbers_in, success_flag
 
 FUNCTIONS = ("compute_reward", "compute_terminated")
@@ -57,7 +57,7 @@ def _reward_functions(env: Any) -> Iterator[Callable[[float], Any]]:
     from gymnasium.wrappers import vector
 
     for layer in _around_compute_reward(env):
-        if reward_aids.name_of(layer) == "NormalizeReward":
+        if raw_rewards.name_of(layer) == "NormalizeReward":
             raise ValueError(
                 "NormalizeReward's scale changes with every step, so it cannot be applied to relabelled "
                 "rewards. Leave that wrapper out."

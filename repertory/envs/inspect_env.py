@@ -13,7 +13,7 @@ from gymnasium import spaces
 from repertory.core import spaces as nested
 from repertory.core.errors import UsageError
 from repertory.core.spaces import MASK_KEY, choice_sizes, is_float_image, is_masked
-from repertory.envs import adapters, curriculum, masks, raw_observations, reward_aids, vector_envs, wrappers
+from repertory.envs import adapters, curriculum, masks, raw_observations, raw_rewards, vector_envs, wrappers
 from repertory.envs.adapters import AdaptedEnv, func_env
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.maker import EnvMaker, make_copies, needs_num_envs, registered_spec, takes_seed
@@ -49,7 +49,7 @@ def inspect(
         (env,), _ = make_copies(make_env, [seed], stack, allow_fewer=False)
         trial, why_only_one = Trial(env, checks_masks=rules.action_masks is not False), None
         _check_game_settings(env, game_settings)
-        reward_aids.refuse_if_out_of_reach(env)
+        raw_rewards.refuse_if_out_of_reach(env)
         has_normaliser = raw_observations.has_normaliser(env)  # A failed trial may end a vector's workers.
         if rules.raw_observations is None:
             rules = rules._replace(raw_observations=has_normaliser)
@@ -78,8 +78,10 @@ def inspect(
             if rules.scale_images is None and _images_are_scaled_already(spec, trial):
                 rules = rules._replace(scale_images=False)
         ignores_masks = rules.action_masks is False and bool(trial.giving_masks or trial.failure)
-        gave_no_mask = () if masked or ignores_masks else tuple(trial.maskable)
-        spec = dataclasses.replace(spec, rules=rules, why_only_one=why_only_one, gave_no_mask=gave_no_mask)
+        unmasked_agents = () if masked or ignores_masks else tuple(trial.maskable)
+        spec = dataclasses.replace(
+            spec, rules=rules, why_only_one=why_only_one, unmasked_agents=unmasked_agents
+        )
         if has_normaliser:
             say(raw_observations.notice(make_env.gives_raw))
         for notice in _notices(spec, env, trial):
@@ -111,7 +113,7 @@ def _of_one_agent(make_env: EnvMaker, env: gymnasium.Env, masked: bool, trial: T
         make_env = dataclasses.replace(make_env, registered=registered_spec(own.id))
     space = env.observation_space
     return EnvSpec(
-        make_env.knowing(env),
+        make_env.with_batch_info(env),
         masks.folded_space(space, env.action_space) if masked else space,
         env.action_space,
         time_limit=wrappers.time_limit(env),
@@ -155,8 +157,8 @@ def _notices(spec: EnvSpec, env: Any, trial: Trial) -> Iterator[str]:
 
 def _about_layers(env: gymnasium.Env, make_env: EnvMaker) -> Iterator[str]:
     layers = list(wrappers.layers(env))
-    if aids := reward_aids.among_layers(env):
-        yield f"Returns are reported from before {reward_aids.name_of(aids[-1])} and any wrapper around it."
+    if aids := raw_rewards.among_layers(env):
+        yield f"Returns are reported from before {raw_rewards.name_of(aids[-1])} and any wrapper around it."
     if not callable(make_env.source):
         return
     is_adapted = isinstance(unwrapped(env), AdaptedEnv | OneOfBatch)

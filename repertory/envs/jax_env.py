@@ -7,7 +7,7 @@ starts from a new random state.
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -25,12 +25,6 @@ from repertory.envs import episodes
 from repertory.envs.actions import Actions
 from repertory.envs.observations import BadObservation, Observations
 from repertory.runtime.trees import where_rows
-
-# What JAX environments call their time limit.
-TIME_LIMIT_NAMES = (
-    *("max_steps_in_episode", "max_timesteps", "max_time_steps", "max_episode_steps", "max_steps"),
-    *("episode_length", "max_episode_length", "time_limit"),
-)
 
 
 class Outcome(NamedTuple):
@@ -89,6 +83,7 @@ class JaxEnv:
         reset: `(key, params) -> Outcome`.
         step: `(state, action, key, params) -> Outcome`.
         params: the environment's params, if it has any. A curriculum can change their numeric fields.
+        fixed: the params that it may not change, since they hold the time limit.
         check: raises UsageError for a fault that only stepping the environment shows. The trial calls it.
 
     Attributes:
@@ -104,6 +99,7 @@ class JaxEnv:
         action_space: spaces.Space,
         time_limit: int | None,
         params: Any = None,
+        fixed: Collection[str] = (),
         check: Callable[["JaxEnv"], None] = lambda env: None,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
@@ -114,7 +110,7 @@ class JaxEnv:
         self._step = jax.jit(
             lambda state, action, key, changed: step(state, action, key, replaced(params, changed))
         )
-        self._params, self._changed = params, dict[str, Array]()
+        self._params, self._fixed, self._changed = params, fixed, dict[str, Array]()
         key, actions = jax.ShapeDtypeStruct((2,), np.uint32), Actions(action_space)
         action = jax.eval_shape(
             lambda: jax.tree.map(
@@ -156,7 +152,7 @@ class JaxEnv:
         numeric = {
             name: value
             for name, value in fields_of(self._params).items()
-            if isinstance(value, int | float | np.ndarray | jax.Array) and name not in TIME_LIMIT_NAMES
+            if isinstance(value, int | float | np.ndarray | jax.Array) and name not in self._fixed
         }
         return {**numeric, **self._changed}
 

@@ -155,7 +155,7 @@ class EnvMaker:
         with contextlib.closing(self._unwrapped(seed)) as env:
             return jax_env_behind(env) or func_env.adapt(func_env.inside(env), wrappers.time_limit(env))
 
-    def knowing(self, env: Any) -> "EnvMaker":
+    def with_batch_info(self, env: Any) -> "EnvMaker":
         """This maker with `batched` and `may_mix_tasks` set, given a copy that it has made."""
         source: Any = self.source
         if atari.is_preprocessed(source, self.kwargs) and not self.wrapped_in:

@@ -53,7 +53,7 @@ def refuse_late(space: spaces.Space, mask: Any) -> None:
     if not flatten(space, mask).all():
         raise BadMask(
             "The environment gives an action mask, and gave none when it was checked, so this run would take "
-            "forbidden actions. Give a mask from the first reset on, or start anew with --action-masks true."
+            "forbidden actions. Start anew with --action-masks true, or else take the mask out of `info`."
         )
 
 

@@ -53,7 +53,7 @@ class EnvSpec:
         action_space: the environment's own.
         time_limit: the most steps in an episode, if the environment says.
         masked: whether the environment gives action masks beside its observations.
-        gave_no_mask: the agents with discrete choices, if the trial saw no mask. A later one fails the run.
+        unmasked_agents: those with discrete choices, if the trial saw no mask. A later one fails the run.
         critic_keys: the keys of a Dict observation that only critics see, such as a game's state.
         kept_info: reserved for the keys of each step's `info` to store with it. Nothing reads it yet.
         goals: its functions of achieved and desired goals, for hindsight.
@@ -73,7 +73,7 @@ class EnvSpec:
     action_space: spaces.Space
     time_limit: int | None = None
     masked: bool = False
-    gave_no_mask: tuple[str, ...] = ()
+    unmasked_agents: tuple[str, ...] = ()
     critic_keys: tuple[str, ...] = ()
     kept_info: tuple[str, ...] = ()
     goals: Goals = Goals()  # noqa: RUF009 (it is immutable)

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from repertory.core.spaces import MASK_KEY
-from repertory.envs import goals, masks, reward_aids, vector_envs, wrappers
+from repertory.envs import goals, masks, raw_rewards, vector_envs, wrappers
 from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Envs
 from repertory.envs.observations import BadObservation, Observations
 from repertory.envs.spec import EnvSpec
@@ -32,7 +32,7 @@ class VectorBatch(Envs):
         with doing(Activity.LOADING):
             self._batch = batch = spec.maker.batch(len(seeds), seeds[0])
         self._mode, self._space = vector_envs.autoreset_mode(batch), batch.single_observation_space
-        self.episodes.has_aids[:] = reward_aids.meter(batch, self.episodes.before_aids)
+        self.episodes.has_raw_returns[:] = raw_rewards.meter(batch, self.episodes.raw_returns)
         self._find_masks = vector_envs.MaskFinder(batch) if spec.masked else None
         self._seed: int | None = seeds[0]
         self.in_lock_step = self._mode == AutoresetMode.NEXT_STEP
@@ -144,7 +144,7 @@ class VectorBatch(Envs):
                 mask[...] = [
                     masks.flatten(self.actions.own, each) for each in ([None] if found is None else found)
                 ]
-        elif self.spec.gave_no_mask and (MASK_KEY in info or masks.PLURAL in info):
+        elif self.spec.unmasked_agents and (MASK_KEY in info or masks.PLURAL in info):
             for i in np.flatnonzero(~np.broadcast_to(unused, self.count)).tolist():
                 masks.refuse_late(self.actions.own, masks.in_info(vector_envs.info_of(info, i)))
         try:

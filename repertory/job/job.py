@@ -105,7 +105,9 @@ class Job:
     def splits(self) -> tuple[int, ...]:
         """The sizes of an actor's splits. If the learner acts, one half steps while the other waits."""
         count = self.run.envs_per_actor or 0
-        is_halved = self.acts_in_learner and count > 1 and not self.env.why_only_one
+        # Two halves of a batch of different tasks would both hold its first tasks.
+        stays_whole = self.env.why_only_one or (self.env.make_env and self.env.make_env.may_mix_tasks)
+        is_halved = self.acts_in_learner and count > 1 and not stays_whole
         sizes = (count - count // 2, count // 2) if is_halved else (count,)
         return tuple(size * len(self.env.agents) for size in sizes)
 

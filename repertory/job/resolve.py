@@ -150,6 +150,8 @@ def _inspect_eval_env(
     if kwargs is None:
         kwargs = run.env_kwargs if own == source else {}
     one_copy = dataclasses.replace(run, env_kwargs=kwargs, envs_per_actor=1, actors=1)
+    if spec.unmasked_agents:  # If this one has masks, its spaces then differ.
+        one_copy = dataclasses.replace(one_copy, action_masks=None)
     found = _inspect(own, "for evaluation", one_copy, lambda notice: None, stall_guard)
     for part in ("observation_space", "action_space"):
         if found.describe_spaces()[part] != spec.describe_spaces()[part]:

@@ -12,7 +12,7 @@ from repertory.core import spaces
 from repertory.core.errors import UsageError
 from repertory.data.datasets import convert, dataset_files
 from repertory.data.datasets.columns import column_name
-from repertory.envs import masks, reward_aids, space_json
+from repertory.envs import masks, raw_rewards, space_json
 from repertory.envs.adapters.pettingzoo import Game, Turn
 from repertory.envs.episodes import as_reward
 from repertory.envs.observations import BadObservation, Observations
@@ -29,7 +29,7 @@ _Episode = dict[str, list[Any]]
 class _Recorder:
     """Keeps each of one agent's steps as the environment gives and takes it, before any conversion.
 
-    `meter` is the copy's place in the totals of `reward_aids.meter`, if it has one. The reward is read there.
+    `meter` is the copy's place in the totals of `raw_rewards.meter`, if it has one. The reward is read there.
     """
 
     def __init__(
@@ -125,7 +125,7 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
 
     def recorders_of(env: Any, count: int, seen: Any, actions: Any, masked: bool) -> list[_Recorder]:
         totals = np.zeros(count)
-        meters = np.split(totals, count) if reward_aids.meter(env, totals) else [None] * count
+        meters = np.split(totals, count) if raw_rewards.meter(env, totals) else [None] * count
         recorders.extend(_Recorder(seen, actions, masked, begun, meter) for meter in meters)
         return recorders[-count:]
 

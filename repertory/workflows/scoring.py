@@ -142,11 +142,11 @@ def _make_envs(
 
     with as_usage_error("Cannot make the environment"):
         first = make_env(env_seeds[0])
-        known, unused = make_env.knowing(first), [checked(first)]
+        known, unused = make_env.with_batch_info(first), [checked(first)]
         if known.may_mix_tasks:
             first.close()
             envs = wrap(
-                VectorEpisodes(dataclasses.replace(spec, make_env=known), env_seeds[:1] * members), policy
+                VectorEpisodes(dataclasses.replace(spec, make_env=known), [env_seeds[0]] * members), policy
             )
         else:
             envs = (Games if spec.roster else EnvBatch)(spec, env_seeds, allow_fewer=True, make=make)
@@ -281,7 +281,7 @@ def score(
     except (BadObservation, BadMask) as error:
         raise UsageError(f"The environment does not fit the policy's spaces. {error}") from error
     if isinstance(envs, VectorEpisodes) and len(finished) != episodes:
-        say(f"The batch's {envs.count} members may be different tasks, so each has played as many episodes.")
+        say(f"Played {len(finished)} episodes, so that each of the batch's {envs.count} members has as many.")
     scores, returns = Scores.of(finished, cap, InfoAverager()), [each.episode_return for each in finished]
     return {
         "mean_return": scores.mean_return,

@@ -343,7 +343,12 @@ def test_a_mask_that_comes_too_late_for_the_trial_fails_the_step_that_shows_it(e
     with pytest.raises(ValueError, match=r"gives an action mask, and gave none .* --action-masks true"):
         for _ in range(2):
             rollout.gather(np.int32(0), 0)
-    assert harness.prepare(agents.ticker, env, action_masks=True).job.env.gave_no_mask == ()
+    assert harness.prepare(agents.ticker, env, action_masks=True).job.env.unmasked_agents == ()
+
+
+def test_masks_in_the_evaluations_environment_alone_are_refused():
+    with pytest.raises(ValueError, match=r"needs the same spaces.*action_mask"):
+        harness.prepare(agents.ticker, Quiz, eval_env=awkward_envs.MaskMethod)
 
 
 def test_a_method_that_gives_no_mask_at_first_is_still_asked():

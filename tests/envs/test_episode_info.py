@@ -14,7 +14,7 @@ from repertory import cli
 from repertory.envs.episodes import InfoAverager, numbers_in
 
 LEVELS = f"{harness.SUPPORT / 'levels.py'}"
-ROUNDS = {"agent.source": "rounds", "steps": 1600, "eval_episodes": 40}
+ROUNDS = {"agent.source": "rounds", "steps": 1600, "eval_episodes": 80}
 
 
 def test_only_single_finite_numbers_count():

@@ -178,6 +178,8 @@ def test_members_that_are_different_tasks_count_alike_in_every_score(mode, tmp_p
         assert sorted(json.loads(capsys.readouterr().out)["returns"]) == returns
     assert cli.main(["record", str(out), "--episodes", "3", "--out", str(data)]) == 0
     assert np.flatnonzero(np.load(data)["timeouts"]).tolist() == [0, 2, 8]
+    on_learner = {"launcher": "processes", "inference": "learner", "envs_per_actor": 6}
+    assert harness.prepare(harness.TICKER, env, **on_learner).job.splits == (6,)
     settings = {"agent.episodes": 3, "agent.max_length": 4, **harness.SMALL}
     experiment = harness.experiment("reinforce", env, **settings)
     chunk, rollout = gathered(experiment, 2, experiment.params.zeros())

@@ -262,9 +262,10 @@ def oracle(world, task):
 
     def act(params, carry, obs, context, key):
         time, side = read(obs)
-        choice = (time + side) % 3
+        modulo = jnp.asarray(np.arange(21) % 3)  # jax2onnx cannot convert `%` for any batch size.
+        choice = modulo[time + side]
         if world.mask:
-            choice = (choice + (jnp.sum(obs["action_mask"] * (choice[:, None] == jnp.arange(3)), 1) == 0)) % 3
+            choice = modulo[choice + (jnp.sum(obs["action_mask"] * jnp.eye(3)[choice], 1) == 0)]
         dial = (choice[:, None] - 1) / 2
         forms = {"box": dial, "mixed": jnp.concatenate([dial, choice[:, None]], axis=1)}
         return forms.get(world.action, choice), carry, ()

@@ -112,7 +112,7 @@ def _adapt(wrapped: Any) -> Any:
             ended, following = state.done != 0, step_again(state, action)
             reward += jnp.where(ended, 0, following.reward)
             state = jax.tree.map(lambda old, new, ended=ended: jnp.where(ended, old, new), state, following)
-        terminated, truncated = state.done, False
+        terminated, truncated = state.done, jnp.bool_(False)
         if time_outs:
             truncated = jnp.logical_and(state.done, sum(state.info[name] for name in time_outs))
             terminated = jnp.logical_and(state.done, ~truncated)

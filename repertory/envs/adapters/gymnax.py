@@ -1,5 +1,6 @@
 """A gymnax environment as a JaxEnv. It calls `step_env`, because `step` loses the last observation."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Mapping
@@ -14,6 +15,11 @@ from repertory.envs import masks
 from repertory.envs.adapters import Adapter, Library
 from repertory.envs.episodes import is_number
 
+# What environments call their time limit.
+_TIME_LIMIT_NAMES = (
+    *("max_steps_in_episode", "max_timesteps", "max_time_steps", "max_episode_steps", "max_steps"),
+    *("episode_length", "max_episode_length", "time_limit"),
+)
 _PROBED_COPIES = 16
 
 
@@ -70,15 +76,13 @@ def _check_wrappers(env: Any) -> None:
 
 def _limits_among(values: Mapping[str, Any]) -> dict[str, Any]:
     """The values that are named as time limits. A limit of 1 is the unused default of gymnax's base class."""
-    from repertory.envs.jax_env import TIME_LIMIT_NAMES
-
-    named = {name: values[name] for name in TIME_LIMIT_NAMES if is_number(values.get(name))}
+    named = {name: values[name] for name in _TIME_LIMIT_NAMES if is_number(values.get(name))}
     return {name: value for name, value in named.items() if value > 1}
 
 
 def _attribute_limits(env: Any) -> dict[str, Any]:
     """The time limits that an environment, or one inside it, keeps as attributes and not in its params."""
-    found = _limits_among({**vars(type(env)), **vars(env)})
+    found = _limits_among(collections.ChainMap(*map(vars, (env, *type(env).__mro__))))
     for inner in _wrapped_by(env).values():
         found |= _attribute_limits(inner)
     return found
@@ -172,7 +176,7 @@ def _adapt(made: Any) -> Any:
     # A limit under another name may be in seconds. `done` still reports it.
     time_limit = min((int(limit) for name, limit in limits.items() if "steps" in name), default=None)
     check = (lambda env: None) if limits else _refuse_an_unnamed_limit
-    return JaxEnv(reset, step, observation_space, action_space, time_limit, params, check)
+    return JaxEnv(reset, step, observation_space, action_space, time_limit, params, list(limits), check)
 
 
 ADAPTER = Adapter(

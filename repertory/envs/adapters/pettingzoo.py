@@ -54,7 +54,7 @@ class Game(abc.ABC):
     Attributes:
         spaces: each possible agent's observation space and action space, as the environment has them.
         masked: the agents whose action masks are to be moved from `info` into their observations.
-        gave_no_mask: the agents whose masks the run could not honour.
+        unmasked_agents: the agents whose masks the run could not honour.
         state_from: where a turn's `state` comes from: "state", "observations", or None for nowhere.
         opponent: the agent that an opponent plays in the present episode, if any.
         watchers: each is called with the actions and the turns of every step, and with no actions at a reset.
@@ -68,7 +68,7 @@ class Game(abc.ABC):
         self.env, self._ids = env, {str(each): each for each in env.possible_agents}
         self.spaces = self._read_spaces()
         self.masked: Collection[str] = ()
-        self.gave_no_mask: Collection[str] = ()
+        self.unmasked_agents: Collection[str] = ()
         self.state_from: str | None = None
         self.opponent: str | None = None
         self.watchers: list[Callable[[Mapping[str, Any] | None, list[Turn]], None]] = []
@@ -147,7 +147,7 @@ class Game(abc.ABC):
         if name in self.masked:
             mask = None if terminated else masks.in_info(info)
             observation = masks.fold(observation, masks.flatten(self.spaces[name][1], mask))
-        elif info and name in self.gave_no_mask and not terminated:
+        elif info and name in self.unmasked_agents and not terminated:
             masks.refuse_late(self.spaces[name][1], masks.in_info(info))
         return Turn(name, observation, as_reward(reward), bool(terminated), bool(truncated), info, state)
 

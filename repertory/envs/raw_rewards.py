@@ -22,7 +22,7 @@ def name_of(layer: Any) -> str | None:
 
 
 def among_layers(env: Any) -> list[Any]:
-    """Those of an environment's wrappers that are such aids, from the outside in."""
+    """Those of an environment's wrappers that are of those two kinds, from the outside in."""
     return list(filter(name_of, wrappers.layers(env)))
 
 
@@ -61,9 +61,9 @@ class _BatchMeter(VectorWrapper):
 
 
 def meter(env: Any, totals: np.ndarray) -> bool:
-    """Has each copy add to its place in `totals` the rewards that enter its innermost aid.
+    """Has each copy add to its place in `totals` the rewards that enter its innermost such wrapper.
 
-    Returns False, and changes nothing, if the environment or the batch has no aid.
+    Returns False, and changes nothing, if the environment or the batch has none.
     """
     batch = next((each for each in wrappers.layers(env) if isinstance(each, SyncVectorEnv)), None)
     if batch is not None and any(map(among_layers, batch.envs)):
