@@ -37,7 +37,7 @@ class Task:
         time_limit: the most steps that an episode can have, or None if the environment does not say.
         has_dataset: whether the run was given a dataset, for an agent that can learn with or without one.
         action_scale: the scale at which a Gaussian policy should start to explore, for each continuous
-            dimension. It is empty unless the environment's bounds are so wide that they stand in for none.
+            dimension. It is empty unless the environment's bounds are taken for placeholders.
         action_masks: whether a mask in the observation is to be honoured.
         combined_choices: if each Discrete action stands for a combination of several choices, their sizes.
         goal_functions: which of `compute_reward` and `compute_terminated` the environment has.

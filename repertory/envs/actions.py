@@ -12,7 +12,10 @@ from repertory.core.chunk import Array, Tree
 from repertory.core.spaces import MixedActions, choice_sizes
 
 _HUGE = 1e30  # Environments often spell "no bound" as the largest float32.
-_WIDE = 100  # Symmetric bounds of this size or more often stand in for none.
+_ORDINARY = 10  # A bound this close to zero is always taken as it is.
+_GUESSED_WIDE = 100  # With no action unit, `explore_near_zero` applies to symmetric bounds this large.
+REACH = 5
+"""How many action units an agent's action of 1 stands for, where the bounds are wider than that."""
 
 
 def _as_jax_dtype(actions: Array, dtype: Any) -> Array:
@@ -20,15 +23,23 @@ def _as_jax_dtype(actions: Array, dtype: Any) -> Array:
 
 
 class _BoxPart:
-    """A Box, which agents see as a flat vector with each bounded dimension on [-1, 1]."""
+    """A Box, which agents see as a flat vector with each bounded dimension on [-1, 1].
 
-    def __init__(self, space: spaces.Box) -> None:
+    In a dimension that `unit` narrows, [-1, 1] is `REACH` units either side of zero. An agent's action beyond
+    that range still counts, up to the environment's own bounds.
+    """
+
+    def __init__(self, space: spaces.Box, unit: float | None) -> None:
         self.own = space
         low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
         low, high = np.where(low < -_HUGE, -np.inf, low), np.where(high > _HUGE, np.inf, high)
         bounded = np.isfinite(low) & np.isfinite(high)
         start, end = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
-        self.centre, self.radius = (end + start) / 2, (end - start) / 2
+        nearer, reach = np.minimum(-start, end), REACH * (unit or np.inf)
+        self.wide_bounds = np.where(nearer > _ORDINARY, nearer, 0)
+        self.is_narrowed = self.wide_bounds > reach
+        self.centre = np.where(self.is_narrowed, 0, (end + start) / 2)
+        self.radius = np.where(self.is_narrowed, reach, (end - start) / 2)
         seen_low, seen_high = np.where(bounded, -1.0, low), np.where(bounded, 1.0, high)
         self.seen: Any = spaces.Box(seen_low.astype(np.float32), seen_high.astype(np.float32))
 
@@ -66,34 +77,39 @@ class Actions:
 
     The parts of a Dict or a Tuple are joined: into one Box if all are Boxes, into one MultiDiscrete if none
     is, and otherwise into MixedActions. With `joint`, discrete parts become one Discrete space of all their
-    combinations, for an agent such as DQN.
+    combinations, for an agent such as DQN. `unit` is the run's `action_unit`, if it has one.
+
+    Attributes:
+        wide_bounds: for each continuous dimension, how far the nearer bound is from zero if both are so far
+            that they may be placeholders, and otherwise 0.
     """
 
-    def __init__(self, space: spaces.Space, joint: bool = False) -> None:
+    def __init__(self, space: spaces.Space, joint: bool = False, unit: float | None = None) -> None:
         nested.check_supported(space, "action")
         self.own: Any = space
-        self.joint, self.choices = joint, choice_sizes(space)
+        self.joint, self.unit, self.choices = joint, unit, choice_sizes(space)
         self.is_nested = not isinstance(space, nested.LEAVES)
         self._parts: list[Any] = [
-            _BoxPart(leaf) if isinstance(leaf, spaces.Box) else _DiscretePart(leaf)
+            _BoxPart(leaf, unit) if isinstance(leaf, spaces.Box) else _DiscretePart(leaf)
             for _, leaf in nested.leaves(space)
         ]
         self._boxes = [part for part in self._parts if isinstance(part, _BoxPart)]
+        self.wide_bounds = np.array([bound for box in self._boxes for bound in box.wide_bounds])
         # In a joined action, the Box parts come first.
         self._joined_order = [*self._boxes, *(part for part in self._parts if part not in self._boxes)]
         self.seen: Any = self._joined_space() if self.is_nested else self._parts[0].seen
 
     @property
     def unit_scale(self) -> tuple[float, ...]:
-        """Each continuous dimension's action scale: 1 / high for symmetric bounds of 100 or more, else 1.
+        """Each continuous dimension's action scale, or nothing if they are all 1.
 
-        It is empty if no dimension has such bounds.
+        It is one action unit, as agents see it, where the unit narrows the range. With no unit, it is
+        1 / high for symmetric bounds of 100 or more.
         """
-        scales = [
-            1 / radius if centre == 0 and radius >= _WIDE else 1.0
-            for box in self._boxes
-            for centre, radius in zip(box.centre.tolist(), box.radius.tolist(), strict=True)
-        ]
+        scales: list[float] = []
+        for box in self._boxes:
+            is_wide = box.is_narrowed if self.unit else (box.centre == 0) & (box.radius >= _GUESSED_WIDE)
+            scales += (1 / np.where(is_wide, REACH if self.unit else box.radius, 1.0)).tolist()
         return tuple(scales) if min(scales, default=1) < 1 else ()
 
     def decode(self, actions: Array) -> Tree:
@@ -136,11 +152,23 @@ class Actions:
 
     def neutral(self, mask: np.ndarray | None) -> Any:
         """A member of the environment's space: the middle of each Box, and each first allowed option."""
+        apart = Actions(self.own)
+        return apart.for_each_env(apart.displaced(None, mask))[0]
+
+    def displaced(self, values: np.ndarray | None, mask: np.ndarray | None) -> np.ndarray:
+        """A batch of one action as agents see it, with the middle of each Box and each first allowed option.
+
+        The dimensions that have `wide_bounds` take any `values` instead, which are the environment's own.
+        """
         allowed = np.ones(sum(self.choices)) if mask is None else np.ravel(mask) != 0
         options = np.split(allowed, np.cumsum(self.choices)[:-1]) if self.choices else []
-        flat = [0] * sum(len(box.centre) for box in self._boxes) + [np.argmax(each) for each in options]
-        apart = Actions(self.own)
-        return apart.for_each_env(np.array(flat, apart.seen.dtype).reshape(1, *apart.seen.shape))[0]
+        continuous = np.zeros(len(self.wide_bounds))
+        if values is not None and (is_wide := self.wide_bounds > 0).any():
+            centre, radius = np.hstack([(box.centre, box.radius) for box in self._boxes])[:, is_wide]
+            continuous[is_wide] = (values[is_wide] - centre) / radius
+        # Under uneven bounds of a billion, float32 could not tell an action of 1 from one of 0.
+        dtype = np.float64 if self._boxes else self.seen.dtype
+        return np.array([*continuous, *map(np.argmax, options)], dtype).reshape(1, *self.seen.shape)
 
     def _joined_space(self) -> spaces.Space:
         if self.joint:

@@ -131,6 +131,10 @@ class EnvBatch(Envs):
         # Adding to one number in a memoryview takes half as long as in a NumPy array.
         self._totals: Any = self.episodes.returns[0].data, self.episodes.lengths.data
 
+    def reseed(self, seeds: Sequence[int]) -> None:
+        """Gives each copy a seed for its next episode."""
+        self._seeds = list(seeds)
+
     def restart(self, episodes: int | None = None) -> None:
         self.episodes.limit_to(episodes)
         self._playing = np.flatnonzero(self.episodes.left).tolist()

@@ -110,6 +110,11 @@ class Games(Envs):
     def movers(self) -> np.ndarray:
         return np.flatnonzero((self.row.step_type <= MID) & ~self._is_opponent)
 
+    def reseed(self, seeds: Sequence[int]) -> None:
+        """Gives each copy a seed for its next episode."""
+        for match, seed in zip(self._matches, seeds, strict=True):
+            match.seed = seed
+
     def restart(self, episodes: int | None = None) -> None:
         self.row.step_type[:] = PAUSED
         self.episodes.limit_to(episodes)

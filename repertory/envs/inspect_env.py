@@ -13,7 +13,16 @@ from gymnasium import spaces
 from repertory.core import spaces as nested
 from repertory.core.errors import UsageError
 from repertory.core.spaces import MASK_KEY, choice_sizes, is_float_image, is_masked
-from repertory.envs import adapters, curriculum, masks, raw_observations, raw_rewards, vector_envs, wrappers
+from repertory.envs import (
+    action_unit,
+    adapters,
+    curriculum,
+    masks,
+    raw_observations,
+    raw_rewards,
+    vector_envs,
+    wrappers,
+)
 from repertory.envs.adapters import AdaptedEnv, func_env
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.maker import EnvMaker, make_copies, needs_num_envs, registered_spec, takes_seed
@@ -84,6 +93,9 @@ def inspect(
         )
         if has_normaliser:
             say(raw_observations.notice(make_env.gives_raw))
+        if spec.lacks_action_unit and not trial.failure:
+            with stall_guard():
+                spec = spec.with_action_unit(action_unit.measure(spec, env))
         for notice in _notices(spec, env, trial):
             say(notice)
         return spec

@@ -122,6 +122,7 @@ class Roster:
         gives_state: whether rows have that state for a critic, or failing that, all agents' observations.
         pool: in self-play, the most earlier versions that are kept. It is 0 for any other run.
         latest_share: in self-play, the share of games that the policy plays against itself.
+        action_unit: the run's rule of that name. The EnvSpec that holds the roster sets it.
     """
 
     observation_spaces: Mapping[str, spaces.Space]
@@ -132,6 +133,7 @@ class Roster:
     gives_state: bool = False
     pool: int = 0
     latest_share: float = 0.0
+    action_unit: float | None = None
 
     @staticmethod
     def of(
@@ -165,7 +167,7 @@ class Roster:
 
     @functools.cached_property
     def actions(self) -> dict[str, Actions]:
-        return {agent: Actions(space) for agent, space in self.action_spaces.items()}
+        return {agent: Actions(space, unit=self.action_unit) for agent, space in self.action_spaces.items()}
 
     @property
     def unmasked_spaces(self) -> dict[str, spaces.Space]:
@@ -234,7 +236,7 @@ class Roster:
         return actions[:, : math.prod(seen.shape)].reshape(actions.shape[0], *seen.shape).astype(seen.dtype)
 
     def to_json(self) -> dict[str, Any]:
-        """It leaves out `latest_share`, on which no network depends."""
+        """It leaves out `latest_share`, on which no network depends, and the rule `action_unit`."""
         has_state = self.gives_state and self.state_space is not None
         return {
             "agents": [

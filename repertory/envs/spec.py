@@ -30,6 +30,7 @@ class EnvRules(NamedTuple):
     action_masks: bool | None = None
     explore_near_zero: bool | None = None
     raw_observations: bool | None = None
+    action_unit: float | None = None
 
     @staticmethod
     def of_format_1(described: Any) -> "EnvRules":
@@ -87,6 +88,10 @@ class EnvSpec:
     has_params: bool = False
     attributes: frozenset[str] | None = None
 
+    def __post_init__(self) -> None:
+        if self.roster and self.roster.action_unit != (unit := self.rules.action_unit):
+            object.__setattr__(self, "roster", dataclasses.replace(self.roster, action_unit=unit))
+
     @staticmethod
     def of_game(make_env: EnvMaker | None, roster: Roster, **others: Any) -> "EnvSpec":
         return EnvSpec(make_env, roster.row_space, roster.row_action_space, roster=roster, **others)
@@ -99,7 +104,10 @@ class EnvSpec:
 
     def make(self, seed: int) -> Any:
         """One copy, whose observations are those of `observation_space`, or one Game."""
-        env = self.maker(seed)
+        return self.with_mask(self.maker(seed))
+
+    def with_mask(self, env: Any) -> Any:
+        """A copy as the maker gives it, with its mask in its observations if the spec is `masked`."""
         return MaskInObservation(env) if self.masked else env
 
     def steps_batches(self, source: Source) -> bool:
@@ -119,7 +127,22 @@ class EnvSpec:
 
     @functools.cached_property
     def actions(self) -> Actions:
-        return Actions(self.action_space, self.joint_actions)
+        return Actions(self.action_space, self.joint_actions, self.rules.action_unit)
+
+    @property
+    def wide_bounds(self) -> list[float]:
+        """The sizes of the action bounds that may be placeholders, in order, over all of a game's agents."""
+        each = self.roster.actions.values() if self.roster else [self.actions]
+        return sorted({bound for actions in each for bound in actions.wide_bounds.tolist() if bound})
+
+    @property
+    def lacks_action_unit(self) -> bool:
+        """Whether the bounds may be placeholders, and the rules do not yet say how to take them."""
+        rules = self.rules
+        return rules.explore_near_zero is None and rules.action_unit is None and bool(self.wide_bounds)
+
+    def with_action_unit(self, unit: float | None) -> "EnvSpec":
+        return dataclasses.replace(self, rules=self.rules._replace(action_unit=unit))
 
     def of_group(self, group: str) -> "EnvSpec":
         """The environment as one group of a game's agents sees it."""
@@ -143,17 +166,15 @@ class EnvSpec:
     @property
     def rules_in_effect(self) -> EnvRules:
         """Each rule is on if the environment has a use for it, unless it was turned off."""
-        if self.roster:
-            by_group = (self.of_group(group).rules_in_effect for group in self.roster.groups)
-            return EnvRules(*map(any, zip(*by_group, strict=True)))
-        has_mask = is_masked(self.observation_space, self.actions.choices)
-        uses = (
-            bool(self.float_images),
-            has_mask,
-            bool(self.actions.unit_scale),
-            bool(self.rules.raw_observations),
-        )
-        return EnvRules(*(use and asked is not False for use, asked in zip(uses, self.rules, strict=True)))
+        parts = [self.of_group(group) for group in self.roster.groups] if self.roster else [self]
+        uses = {
+            "scale_images": any(each.float_images for each in parts),
+            "action_masks": any(is_masked(each.observation_space, each.actions.choices) for each in parts),
+            "explore_near_zero": any(each.actions.unit_scale for each in parts),
+            "raw_observations": bool(self.rules.raw_observations),
+        }
+        on = {name: use and getattr(self.rules, name) is not False for name, use in uses.items()}
+        return EnvRules(**on, action_unit=self.rules.action_unit if on["explore_near_zero"] else None)
 
     def task(self, has_dataset: bool = False, group: str | None = None) -> Task:
         """The environment as an agent's factory sees it, or as the factory for one group of a game does."""

@@ -108,8 +108,8 @@ def action_distance(agent: Agent, task: Task, one: Tree, other: Tree, chunk: Chu
         return jax.lax.scan(step, (chunk.carry, key), steps)[1]
 
     difference = jnp.abs(actions(one) - actions(other))
-    if len(task.action_scale) == difference.shape[-1]:
-        difference /= np.array(task.action_scale, np.float32)
+    if scale := task.action_scale:  # Any discrete choices come after the continuous dimensions.
+        difference /= np.array(scale + (1,) * (difference.shape[-1] - len(scale)), np.float32)
     is_real = chunk.weight[:, :length].T > 0
     return jnp.sum(jnp.mean(jnp.minimum(difference, 1), axis=-1) * is_real) / jnp.maximum(jnp.sum(is_real), 1)
 

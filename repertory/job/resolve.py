@@ -65,6 +65,8 @@ def resolve(
         spec = _from_dataset(run.dataset if arrays is None else arrays, run, saved_spaces)
     else:
         spec = _inspect(source, env_name, run, say, stall_guard)
+    if run.dataset is not None and run.explore_near_zero is None and run.action_unit is None:
+        spec = _with_unit_of_dataset(spec, run.dataset if arrays is None else arrays)
     run = dataclasses.replace(run, **spec.rules_in_effect._asdict())  # type: ignore[arg-type]
     eval_env = None
     if run.eval_env is not None or run.eval_env_kwargs is not None:
@@ -182,7 +184,17 @@ def _from_dataset(dataset: Any, run: RunSettings, saved_spaces: Mapping[str, Any
 
 def _rules(run: RunSettings) -> EnvRules:
     rules = EnvRules(*(getattr(run, name) for name in EnvRules._fields))
-    if run.dataset is not None and rules.explore_near_zero is None:
-        # A policy has to reach the dataset's actions, which may lie anywhere within the bounds.
-        return rules._replace(explore_near_zero=False)
+    if rules.action_unit is not None and rules.explore_near_zero is False:
+        raise UsageError("A run cannot have both an action_unit and explore_near_zero = false.")
+    if run.dataset is not None and rules.explore_near_zero is None and rules.action_unit is None:
+        return rules._replace(explore_near_zero=False)  # The dataset decides, and not a trial.
     return rules
+
+
+def _with_unit_of_dataset(spec: EnvSpec, dataset: Any) -> EnvSpec:
+    """A policy has to reach the dataset's actions, so the largest of those is its action unit."""
+    if spec.roster or not spec.wide_bounds:
+        return spec
+    with dataset_files.opened(dataset) as columns:
+        unit = max(1.0, convert.largest_wide_action(columns, spec))
+    return dataclasses.replace(spec, rules=spec.rules._replace(explore_near_zero=None, action_unit=unit))

@@ -93,8 +93,13 @@ class RunSettings:
     ] = None
     explore_near_zero: Annotated[
         bool | None,
-        about("where action bounds are +/-100 or wider, policy-gradient agents start exploring at scale 1"),
-        Listed(_SPACES, default="true, unless the run has a dataset"),
+        about("take wide action bounds for placeholders, and explore near zero"),
+        Listed(_SPACES, default="true if useful actions are far smaller than the bounds"),
+    ] = None
+    action_unit: Annotated[
+        float | None,
+        about("the size of useful actions, where their bounds are placeholders", gt=0),
+        Listed(_SPACES, "SIZE", default="measured on the environment, or the dataset's largest action"),
     ] = None
     raw_observations: Annotated[
         bool | None,

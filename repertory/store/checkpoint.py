@@ -55,7 +55,10 @@ class Manifest(file_io.StoredModel):
         settings = stored["settings"]
         if missing := set(EnvRules._fields) - tomlkit.parse(settings).keys():
             rules = EnvRules.of_format_1(stored["spaces"])._asdict()
-            settings = tomlkit.dumps({name: rules[name] for name in rules if name in missing}) + settings
+            added = {
+                name: "none" if rules[name] is None else rules[name] for name in rules if name in missing
+            }
+            settings = tomlkit.dumps(added) + settings
         return {"has_trust_region": version == 3, **stored, "progress": progress, "settings": settings}
 
     @property

@@ -23,6 +23,7 @@ from repertory.store.result import read_result
 
 PARAMS = "params.safetensors"
 EXPORTS = {"greedy": "greedy.jaxexport", "sample": "sample.jaxexport"}
+_RULES_OF_FORMAT_4 = ("raw_observations", "action_unit")
 
 
 def sha256(*pieces: bytes) -> str:
@@ -53,7 +54,7 @@ class CarryArray(pydantic.BaseModel, defer_build=True):
 class PolicyDescription(file_io.StoredModel):
     """`policy.json`. Format 2 adds the rules and the checksums. Format 3 is a policy with no exports.
 
-    Format 4 has the rule `raw_observations` on, and may or may not have exports.
+    Format 4 has the rule `raw_observations` on or an `action_unit`, and may or may not have exports.
 
     Attributes:
         agent: the agent's name, if it has an importable one.
@@ -106,12 +107,15 @@ class PolicyDescription(file_io.StoredModel):
 
     @property
     def version(self) -> int:
-        return 4 if self.rules.get("raw_observations") else 2 if self.export_error is None else 3
+        if any(map(self.rules.get, _RULES_OF_FORMAT_4)):
+            return 4
+        return 2 if self.export_error is None else 3
 
     def to_json(self) -> dict[str, Any]:
         stored = super().to_json()
         if self.version < 4:
-            stored["rules"].pop("raw_observations", None)
+            for name in _RULES_OF_FORMAT_4:
+                stored["rules"].pop(name, None)
         return stored
 
     @property

@@ -33,7 +33,7 @@ _RUN_FILES += [_HAS_SAVED, "history.jsonl", "report.html", "env-changes.json"]
 # The settings that a `config.toml` from an earlier release lacks, with the values that its run had in effect.
 _ADDED_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(EnvRules._fields, False),
-    **dict.fromkeys(["init_from", "add_normaliser", "eval_env", "eval_env_kwargs"], "none"),
+    **dict.fromkeys(["action_unit", "init_from", "add_normaliser", "eval_env", "eval_env_kwargs"], "none"),
     **GameSettings()._asdict(),
     "wrapper": [],
     "inference": "actors",

@@ -18,6 +18,7 @@ from repertory.core.agent import Agent, datasets, main_source
 from repertory.core.errors import SpaceError, UsageError
 from repertory.core.sources import Dataset, Queue, Replay, Source
 from repertory.data.datasets.sampler import DatasetSampler
+from repertory.envs.actions import REACH
 from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
@@ -285,13 +286,19 @@ def _check_batch(job: Job, source: Source) -> None:
 def _mention_surprises(job: Job, experiment: Experiment, say: Say) -> None:
     plan, source = experiment.plan, experiment.plan.source
     wide = "The actions' bounds are so wide that they may be placeholders for unbounded actions."
-    if job.run.explore_near_zero:
+    if unit := job.run.action_unit:
+        say(
+            f"Useful actions are taken to be of size {unit:g}, far inside their bounds. Policy-gradient "
+            f"agents start to explore at that scale, and the others stay within +/-{REACH * unit:g}. "
+            "If good actions are larger, give --action-unit, or add --explore-near-zero false."
+        )
+    elif job.run.explore_near_zero:
         say(
             f"{wide} So the policy-gradient agents start to explore at a scale of 1, while others explore "
             "the whole range. If good actions lie all over it, add --explore-near-zero false."
         )
-    elif job.env.actions.unit_scale:
-        say(f"{wide} This run uses their whole range (see --explore-near-zero).")
+    elif job.env.wide_bounds:
+        say(f"{wide} This run uses their whole range (see --action-unit).")
     if isinstance(source, Queue) and plan.batch != source.batch:
         rollouts, asked = (count // plan.agents_per_env for count in (plan.batch, source.batch))
         say(f"A round has {rollouts} rollouts, not {asked}: a multiple of envs_per_actor.")

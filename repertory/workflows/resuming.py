@@ -129,8 +129,8 @@ def _check_changes(job: Job, experiment: Experiment, saved: Checkpoint, phrase: 
     """Refuses a change that the checkpoint does not fit, or that could no longer have any effect."""
     saved_settings = saved.settings()
     for name, asked in {"seed": job.run.seed, **job.env.rules._asdict()}.items():
-        if saved_settings[name] not in (asked, getattr(job.run, name)):
-            was = fields.spell(saved_settings[name])
+        was = fields.spell(saved_settings[name])
+        if was != fields.spell(getattr(job.run, name)) and saved_settings[name] != asked:
             raise UsageError(f"{name} cannot change on a resume. It was {was}.")
     if saved_settings.get("init_from", "none") != fields.spell(job.run.init_from):
         raise UsageError("init_from cannot change on a resume. It is for a new run.")

@@ -188,7 +188,13 @@ def _opponent(name: str, roster: Roster, sample: bool, seed: int) -> Player:
         say(
             "Both policies are greedy, so a game with no chance in it always goes the same way. See --sample."
         )
-    return _as_player(other)
+    player = _as_player(other)
+    if theirs.action_unit == roster.action_unit:
+        return player
+    return lambda games: {
+        agent: roster.actions[agent].encode(theirs.actions[agent].decode(actions))
+        for agent, actions in player(games).items()
+    }
 
 
 def _play_game(

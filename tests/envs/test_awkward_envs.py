@@ -28,7 +28,6 @@ from repertory.core import networks
 from repertory.envs.batch import EnvBatch
 from repertory.loops.actor import Rollout
 from repertory.runtime.nodes import Node
-from repertory.workflows import preflight
 
 FILE = harness.SUPPORT / "awkward_envs.py"
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -143,23 +142,6 @@ def test_a_float_image_is_scaled_once_and_the_run_says_how(settings, greatest, n
     image, _ = job.env.make_env(0).reset(seed=0)
     assert networks.features(job.task.observation_space, image[None], "flat").max() == pytest.approx(greatest)
     assert notice in notices(awkward_envs.FloatImage, **settings)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kwargs", "settings"),
-    [({}, {}), ({"bound": 1e25}, {}), ({"best": 60}, {"explore_near_zero": False})],
-)
-def test_ppo_learns_within_wide_bounds_whether_or_not_they_are_all_in_use(kwargs, settings, tmp_path, capsys):
-    result = train("ppo", awkward_envs.WideBounds, tmp_path, steps=8000, env_kwargs=kwargs, **settings)
-    assert result.eval_return > -0.5
-    assert ("--explore-near-zero false" in capsys.readouterr().err) == (not settings)
-
-
-def test_only_symmetric_bounds_of_a_hundred_or_more_are_explored_at_a_unit_scale():
-    space = spaces.Box(np.float32([-100, -99, 0, -200, -1e4]), np.float32([100, 99, 500, 300, 1e4]))
-    task = harness.prepare("ppo", quiz(action_space=space, reward=lambda self, action: 0)).job.task
-    assert task.action_scale == (0.01, 1, 1, 1, 1e-4) and task.action_space == spaces.Box(-1, 1, (5,))
 
 
 class OldReset(Quiz):
@@ -307,12 +289,6 @@ def test_a_second_copy_that_exits_is_survived_and_none_is_made_where_none_is_nee
     assert "SystemExit: one licence" in notices(functools.partial(second_exits, []), eval_episodes=0)
     harness.prepare("ppo", functools.partial(second_exits, made := []), eval_episodes=0, envs_per_actor=1)
     assert len(made) == 1
-
-
-def test_a_policy_is_not_narrowed_away_from_a_datasets_actions():
-    data = {"observations": np.arange(9) % 3, "actions": np.linspace(-100, 100, 9)}
-    prepared = preflight.prepare("bc", awkward_envs.WideBounds, harness.ROOT, [], print, data)
-    assert prepared.job.task.action_scale == ()
 
 
 @pytest.mark.slow

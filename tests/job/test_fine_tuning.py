@@ -166,3 +166,12 @@ def test_the_distance_between_discrete_policies_is_the_share_of_real_steps_on_wh
     agent = dataclasses.replace(climber(), policy=Policy(act), publish=lambda state: state)
     chunk = chunk_of([0, 1, 2, 3, 1])._replace(weight=np.float32([[1], [1], [1], [1], [0]]))
     assert action_distance(agent, TASK, 0.5, 1.5, chunk, KEY) == 0.25
+
+
+def test_the_continuous_part_of_a_mixed_action_is_measured_in_action_units():
+    def act(params, carry, obs, context, key):
+        return jnp.concatenate([params * obs, 0 * obs], axis=1), carry, ()
+
+    agent = dataclasses.replace(climber(), policy=Policy(act), publish=lambda state: state)
+    task = dataclasses.replace(TASK, action_scale=(0.2,))
+    assert action_distance(agent, task, 0.0, 0.1, chunk_of([1]), KEY) == pytest.approx((0.1 / 0.2 + 0) / 2)

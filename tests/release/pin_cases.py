@@ -25,6 +25,7 @@ CASES = {
     "float-image": ("awr", "FloatImage", {}, {**REPLAY, **UNNORMALISED, "n_step": 2}),
     "normalised-float-image": ("ppo", "FloatImage", {}, {**ROUNDS, "encoder": "flat"}),
     "wide-bounds": ("ppo", "WideBounds", {"best": 50}, ROUNDS),
+    "action-unit": ("ppo", "WideBounds", {"best": 3, "bound": 1000}, ROUNDS),
     "mask-method": ("dqn", "MaskMethod", {"strict": False}, {**REPLAY, "learning_rate": 0.02}),
     "custom-agent": ("agents:renamed_sac", "WideBounds", {"best": 50}, BOXES),
     "joint-actions": ("dqn", "TwoChoices", {"form": "dict"}, {**REPLAY, "learning_rate": 0.02}),
@@ -64,7 +65,9 @@ def pin(name, folder):
     out = repertory.train(
         agent, f"awkward_envs:{kind}", config={"agent": {**config, "hidden": [4]}}, out=name, **options
     ).out
-    unwanted = shutil.ignore_patterns("logs", "tensorboard", "report.html", ".lock", "nodes.json")
+    unwanted = shutil.ignore_patterns(
+        "logs", "tensorboard", "report.html", ".lock", "nodes.json", "trusted-*"
+    )
     shutil.copytree(out, folder, ignore=unwanted)
     description = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps({**description, "import_path": []}, indent=2) + "\n")

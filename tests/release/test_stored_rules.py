@@ -15,6 +15,7 @@ from repertory.store import curriculum_file
 
 FORMAT_1 = harness.FIXTURES / "release-0.1.0/cases"
 FOLDERS = sorted([*FORMAT_1.iterdir(), *(harness.FIXTURES / "format-2").iterdir()])
+FOLDERS.append(ACTION_UNIT := harness.FIXTURES / "action-unit")
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda each: f"{each.parent.name}/{each.name}")
 
 
@@ -36,15 +37,25 @@ def test_a_stored_run_resumes_with_its_weights_meaning_what_they_did(folder, tmp
     before = harness.result(out)
     result = repertory.resume(out, steps=500, trust=True, **{"agent.learning_rate": 1e-12})
     assert result.updates > before["updates"] and "refilled" not in capsys.readouterr().err
-    assert json.loads((out / "policy/policy.json").read_text())["format"] == 2
+    assert json.loads((out / "policy/policy.json").read_text())["format"] == (
+        4 if folder == ACTION_UNIT else 2
+    )
     # The normaliser's statistics go on changing, which may flip a sampled action or two.
     assert_behaves_as_stored(out, atol=0.05 if "normalised" in folder.name else 1e-3)
     assert cli.main(["eval", str(out), "--episodes", "2"]) == 0
 
 
-@pytest.mark.parametrize("name", ["float-image", "wide-bounds", "mask-method"])
-def test_a_stored_policy_is_rebuilt_under_its_own_rules(name, tmp_path):
-    out = shutil.copytree(FORMAT_1 / name, tmp_path / name)
+@pytest.mark.parametrize(
+    "folder",
+    [
+        *(FORMAT_1 / name for name in ("float-image", "wide-bounds", "mask-method")),
+        harness.FIXTURES / "format-2/wide-bounds",
+        ACTION_UNIT,
+    ],
+    ids=lambda each: f"{each.parent.name}/{each.name}",
+)
+def test_a_stored_policy_is_rebuilt_under_its_own_rules(folder, tmp_path):
+    out = shutil.copytree(folder, tmp_path / folder.name)
     for mode in ("greedy", "sample"):
         (out / f"policy/{mode}.jaxexport").unlink()
     assert_behaves_as_stored(out)
@@ -58,6 +69,20 @@ def test_a_rule_cannot_be_changed_under_stored_weights(name, rule, tmp_path):
     out = shutil.copytree(FORMAT_1 / name, tmp_path / name)
     with pytest.raises(ValueError, match=f"{rule} cannot change on a resume. It was false"):
         repertory.resume(out, steps=500, trust=True, **{rule: True})
+
+
+@pytest.mark.parametrize(
+    ("folder", "unit", "was"),
+    [
+        (ACTION_UNIT, 10, "3.0"),
+        (ACTION_UNIT, "none", "3.0"),
+        (harness.FIXTURES / "format-2/wide-bounds", 1, "none"),
+    ],
+)
+def test_the_action_unit_cannot_be_changed_under_stored_weights(folder, unit, was, tmp_path):
+    out = shutil.copytree(folder, tmp_path / "run")
+    with pytest.raises(ValueError, match=f"action_unit cannot change on a resume. It was {was}"):
+        repertory.resume(out, steps=500, trust=True, action_unit=unit)
 
 
 @pytest.mark.oldest

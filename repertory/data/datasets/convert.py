@@ -44,6 +44,15 @@ def _actions(columns: Columns, env: EnvSpec) -> np.ndarray:
     return env.actions.encode(nest(env.action_space, parts))
 
 
+def largest_wide_action(columns: Columns, env: EnvSpec) -> float:
+    """The largest magnitude of any action, over the dimensions whose bounds may be placeholders."""
+    check_size(columns, env)
+    boxes = [(path, leaf) for path, leaf in leaves(env.action_space) if isinstance(leaf, spaces.Box)]
+    parts = (np.abs(1.0 * read(columns, column_name("actions", path), leaf.shape)) for path, leaf in boxes)
+    largest = np.concatenate([np.ravel(part.max(axis=0, initial=0)) for part in parts])
+    return float(largest[env.actions.wide_bounds > 0].max())
+
+
 def _check_allowed(env: EnvSpec, obs: list[np.ndarray], encoded: np.ndarray) -> None:
     """Refuses an action that its own step's mask forbids, since a policy could never be fitted to it."""
     if env.rules_in_effect.action_masks:

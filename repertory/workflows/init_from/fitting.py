@@ -167,17 +167,14 @@ class Student:
     def agreement(self, state: Tree, examples: Examples) -> Agreement:
         act = self.acting(state, examples.first.shape[1], np.zeros(2, np.uint32), greedy=True)
         rows = (jax.tree.map(lambda leaf, t=t: leaf[t], examples[:2]) for t in range(len(examples.first)))
-        own, theirs = (
-            np.reshape(each, (examples.first.size, -1))
-            for each in ([act(*row) for row in rows], examples.greedy)
-        )
+        actions = self._experiment.env.actions
+        applied = [actions.encode(actions.decode(act(*row))) for row in rows]
+        own, theirs = (np.reshape(each, (examples.first.size, -1)) for each in (applied, examples.greedy))
         size = self._box.shape[0] if self._box else 0
         same = (
             float(np.mean(np.all(own[:, size:] == theirs[:, size:], axis=1))) if self._has_choices else None
         )
-        error = (
-            np.clip(own[:, :size], self._box.low, self._box.high) - theirs[:, :size] if self._box else None
-        )
+        error = own[:, :size] - theirs[:, :size] if self._box else None
         return Agreement(same, None if error is None else float(np.sqrt(np.mean(error**2))))
 
     def fit(self, state: Tree, examples: Examples, key: Array) -> Tree:

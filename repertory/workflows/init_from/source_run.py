@@ -172,6 +172,9 @@ def with_source_settings(agent: Any, layers: resolve.Layers, say: Say) -> resolv
     layer: dict[str, Any] = {**source.greedy.env.rules_in_effect._asdict()}
     if not (layer["raw_observations"] or raw_observations.may_be_normalised(source.greedy.observation_space)):
         del layer["raw_observations"]  # The source had no NormalizeObservation, so this run decides.
+    # A source that knew only a dataset says nothing of an environment's bounds.
+    if run.explore_near_zero is not None or run.action_unit or source.greedy.description.has_env is False:
+        del layer["explore_near_zero"], layer["action_unit"]
     if source.observation_statistics and not hasattr(config, "normalise_observations"):
         layer["add_normaliser"] = True
     if hasattr(config, "epsilon_start") and hasattr(config, "epsilon_end"):

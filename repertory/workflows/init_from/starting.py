@@ -99,6 +99,8 @@ def _why_no_networks(job: Job, source: SourceRun) -> str | None:
         return "scale_images differs"
     if _byte_scales(theirs.observation_space) != _byte_scales(job.env.observation_space):
         return "uint8 observations are scaled by other bounds"
+    if theirs.rules_in_effect.action_unit != job.env.rules_in_effect.action_unit:
+        return "action_unit differs"
     return None if theirs.action_space == job.env.action_space else "the actions' bounds differ"
 
 
