@@ -169,9 +169,8 @@ class Actor:
     def _write(self, header: ParameterHeader, env_steps: int, group: int) -> None:
         """Gathers one item for each environment, and sends them with an event that reports the progress."""
         if self._setup.has_curriculum:
-            if self._rollout.has_undone_changes(
-                header.env_changes
-            ):  # Only new environments are without them.
+            if self._rollout.has_undone_changes(header.env_changes):
+                # Only new environments are without those changes.
                 self._steps_before -= self.env_steps
                 self._rollout.disconnect()
                 self._rollout.close()

@@ -1,6 +1,5 @@
 """A gymnax environment as a JaxEnv. It calls `step_env`, because `step` loses the last observation."""
 
-import collections
 import contextlib
 import dataclasses
 from collections.abc import Mapping
@@ -82,7 +81,8 @@ def _limits_among(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _attribute_limits(env: Any) -> dict[str, Any]:
     """The time limits that an environment, or one inside it, keeps as attributes and not in its params."""
-    found = _limits_among(collections.ChainMap(*map(vars, (env, *type(env).__mro__))))
+    owners = *reversed(type(env).__mro__), env
+    found = _limits_among({name: value for owner in owners for name, value in vars(owner).items()})
     for inner in _wrapped_by(env).values():
         found |= _attribute_limits(inner)
     return found
