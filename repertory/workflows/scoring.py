@@ -20,7 +20,7 @@ from repertory.envs.episodes import InfoAverager, returns_by
 from repertory.envs.evaluation import Cap, Player, Scores
 from repertory.envs.games import Games
 from repertory.envs.maker import EnvMaker
-from repertory.envs.masks import BadMask, MaskInObservation
+from repertory.envs.masks import BadMask
 from repertory.envs.observations import BadObservation
 from repertory.envs.roster import Roster
 from repertory.envs.vector_batch import VectorEpisodes
@@ -124,30 +124,30 @@ def _make_envs(
     spec = dataclasses.replace(policy.env, make_env=make_env, masked=policy.takes_mask)
 
     def checked(env: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            stack.callback(env.close)
-            if isinstance(env, Game) != bool(spec.roster):
-                theirs, ours = ("one agent", "several agents")[:: 1 if spec.roster else -1]
-                raise UsageError(f"The policy was trained with {ours}, and the environment has {theirs}.")
-            if spec.roster:
-                _check_game(env, spec.roster)
-            else:
-                env = MaskInObservation(env) if spec.masked else env
-                check_spaces(env.observation_space, env.action_space, policy, exactly=has_env)
-            stack.pop_all()
+        if isinstance(env, Game) != bool(spec.roster):
+            theirs, ours = ("one agent", "several agents")[:: 1 if spec.roster else -1]
+            raise UsageError(f"The policy was trained with {ours}, and the environment has {theirs}.")
+        if spec.roster:
+            _check_game(env, spec.roster)
+            return env
+        env = spec.with_mask(env)
+        check_spaces(env.observation_space, env.action_space, policy, exactly=has_env)
         return env
 
     def make(seed: int) -> Any:
-        return wrap(unused.pop() if unused else checked(make_env(seed)), policy)
+        with contextlib.ExitStack() as stack:
+            env = stack.enter_context(contextlib.closing(unused.pop() if unused else make_env(seed)))
+            env = wrap(checked(env), policy)
+            stack.pop_all()
+        return env
 
     with as_usage_error("Cannot make the environment"):
-        first = make_env(env_seeds[0])
-        known, unused = make_env.with_batch_info(first), [checked(first)]
-        if known.may_mix_tasks:
-            first.close()
-            envs = wrap(
-                VectorEpisodes(dataclasses.replace(spec, make_env=known), [env_seeds[0]] * members), policy
-            )
+        unused = [make_env(env_seeds[0])]
+        if (known := make_env.with_batch_info(unused[0])).may_mix_tasks:
+            with contextlib.closing(unused[0]) as one_member:
+                checked(one_member)
+            batch = VectorEpisodes(dataclasses.replace(spec, make_env=known), [env_seeds[0]] * members)
+            envs = wrap(batch, policy)
         else:
             envs = (Games if spec.roster else EnvBatch)(spec, env_seeds, allow_fewer=True, make=make)
     envs.observations = policy.observations
