@@ -14,8 +14,9 @@ from repertory.core.errors import UsageError
 
 __all__: list[str] = []  # Agents reach this through `Network`.
 
-# The size of the batch that is traced. It is a prime, so that no other axis is likely to be a multiple of it.
-_BATCH = 509
+# The batch that is traced has one of these prime sizes, of which no other axis is a multiple.
+_BATCHES = (509, 521, 523)
+_EXPLORING = "always_explores"
 _KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 _DRAWS = ("random_bits", "random_gamma", "rng_bit_generator")
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
@@ -30,6 +31,11 @@ _CURE = (
 def scope(network: str) -> Any:
     """A context that marks the operations traced inside it as a network's."""
     return jax.named_scope(f"net.{network}")
+
+
+def exploring() -> Any:
+    """A context that marks a policy that explores even beside a greedy one, as self-play's opponents do."""
+    return jax.named_scope(_EXPLORING)
 
 
 class _Live(NamedTuple):
@@ -77,18 +83,18 @@ def _live(jaxpr: Any, results: Sequence[Any], outer_scopes: str = "") -> _Live:
     return live
 
 
-def _has_batch_axis(sizes: Sequence[int]) -> bool:
-    return any(size and size % _BATCH == 0 for size in sizes)
+def _has_batch_axis(sizes: Sequence[int], batch: int) -> bool:
+    return any(size and size % batch == 0 for size in sizes)
 
 
-def _combines_rows(operation: Any) -> bool:
+def _combines_rows(operation: Any, batch: int) -> bool:
     if operation.primitive.name in _REDUCTIONS:
         axes = operation.params["axes"]
     elif operation.primitive.name == "dot_general":
         axes = operation.params["dimension_numbers"][0][0]
     else:
         return False
-    return _has_batch_axis([operation.invars[0].aval.shape[axis] for axis in axes])
+    return _has_batch_axis([operation.invars[0].aval.shape[axis] for axis in axes], batch)
 
 
 def check_greedy(policy: Policy, params: Tree, carry: Tree, obs: Tree) -> None:
@@ -97,28 +103,30 @@ def check_greedy(policy: Policy, params: Tree, carry: Tree, obs: Tree) -> None:
     Such a policy would act in one way when it is evaluated, and in another when it is deployed. The trees
     give only shapes, for a batch of one.
     """
+    sizes = [size for leaf in jax.tree.leaves((params, carry, obs)) for size in leaf.shape]
+    batch = min(_BATCHES, key=lambda batch: _has_batch_axis(sizes, batch))
 
     def act(key: Any, params: Tree, carry: Tree, obs: Tree, context: Context) -> Tree:
         return policy.act(params, carry, obs, context, key)[:2]
 
     def batched(leaf: Any) -> Any:
-        return jax.ShapeDtypeStruct((_BATCH, *leaf.shape[1:]), leaf.dtype)
+        return jax.ShapeDtypeStruct((batch, *leaf.shape[1:]), leaf.dtype)
 
-    context = Context(rank=np.ones(_BATCH, np.float32), greedy=True)
+    context = Context(rank=np.ones(batch, np.float32), greedy=True)
     jaxpr = jax.make_jaxpr(act)(_KEY, params, *jax.tree.map(batched, (carry, obs)), context).jaxpr
     live = _live(jaxpr, jaxpr.outvars)
     uses_key = id(jaxpr.invars[0]) in live.values
     for operation, scopes in live.operations:
-        if not (network := _SCOPE.search(scopes)):
+        if _EXPLORING in scopes or not (network := _SCOPE.search(scopes)):
             continue
-        if _combines_rows(operation):
+        if _combines_rows(operation, batch):
             raise UsageError(
                 f"In the greedy policy, the network {network[1]!r} combines the observations of a batch, as "
                 f"batch norm does in training mode. Each action would depend on the others' inputs. {_CURE}"
             )
         # Draws from a constant key are constants, such as random features, unless each row gets its own.
         if operation.primitive.name in _DRAWS and (
-            uses_key or _has_batch_axis(operation.outvars[0].aval.shape)
+            uses_key or _has_batch_axis(operation.outvars[0].aval.shape, batch)
         ):
             raise UsageError(
                 f"In the greedy policy, the network {network[1]!r} draws random numbers, as dropout does in "

@@ -130,6 +130,7 @@ def _of_one_agent(make_env: EnvMaker, env: gymnasium.Env, masked: bool, trial: T
         env.action_space,
         time_limit=wrappers.time_limit(env),
         masked=masked,
+        has_raw_returns=bool(raw_rewards.among_layers(env)),
         stacked=not masked and _is_frame_stack(vector_envs.plain_member(env)),
         is_jax=is_jax,
         can_compile=not make_env.wrapped_in and bool(is_jax or func_env.inside(env)),

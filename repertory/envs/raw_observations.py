@@ -88,8 +88,10 @@ def has_normaliser(env: Any) -> bool:
 
 
 def may_be_normalised(space: spaces.Space) -> bool:
-    """Whether this is the space that NormalizeObservation declares."""
-    return isinstance(space, spaces.Box) and space == spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+    """Whether this is the space that NormalizeObservation declares, or a clip of its observations."""
+    return isinstance(space, spaces.Box) and any(
+        space == spaces.Box(-bound, bound, space.shape, np.float32) for bound in (np.inf, _CLIP)
+    )
 
 
 def _method_name(layer: Any) -> str:

@@ -59,6 +59,7 @@ class EnvSpec:
         kept_info: reserved for the keys of each step's `info` to store with it. Nothing reads it yet.
         goals: its functions of achieved and desired goals, for hindsight.
         roster: the agents of a game. The spaces are then its `row_space` and `row_action_space`.
+        has_raw_returns: whether its returns are reported from before `NormalizeReward` or `ClipReward`.
         stacked: whether observations are stacked frames, which replay then stores once each.
         rules: how images are scaled, whether masks are honoured, and how wide bounds are explored.
         joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
@@ -79,6 +80,7 @@ class EnvSpec:
     kept_info: tuple[str, ...] = ()
     goals: Goals = Goals()  # noqa: RUF009 (it is immutable)
     roster: Roster | None = None
+    has_raw_returns: bool = False
     stacked: bool = False
     rules: EnvRules = EnvRules()  # noqa: RUF009
     joint_actions: bool = False

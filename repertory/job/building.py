@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from repertory.core import normalise
+from repertory.core import network_checks, normalise
 from repertory.core.agent import Agent, Context, Policy, Report, datasets, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import SpaceError, UsageError
@@ -71,7 +71,8 @@ def with_pool(agent: Agent, size: int) -> Agent:
             place = jnp.maximum(version - 1, 0) % pool.filled
             earlier, steps, progress = jax.tree.map(lambda leaf: jnp.asarray(leaf)[place], pool[:3])
             then = dataclasses.replace(context, steps=steps, progress=progress, greedy=False)
-            other = agent.policy.act(earlier, carry, obs[PLAYER_KEY], then, other_key)[:2]
+            with network_checks.exploring():
+                other = agent.policy.act(earlier, carry, obs[PLAYER_KEY], then, other_key)[:2]
             return where_rows((versions == version) & (versions > 0), other, acted)
 
         highest = jnp.max(versions)

@@ -132,7 +132,21 @@ def _definition(code: Any) -> dict[str, Any]:
     return {
         name: each
         for name, each in unwrapped.items()
-        if isinstance(each, types.FunctionType) or (isinstance(each, str | int | float) and name[:1] != "_")
+        if isinstance(each, types.FunctionType) or (name[:1] != "_" and _is_constant(name, each))
+    }
+
+
+def _is_constant(name: str, value: Any) -> bool:
+    """A list or an array may change while the script runs, so it counts only under a name in capitals."""
+    return isinstance(value, str | int | float | tuple) or (name.isupper() and not callable(value))
+
+
+def _contents(member: Any) -> Any:
+    """A constant itself, or a function's code with the constants among its defaults and its globals."""
+    if not isinstance(member, types.FunctionType):
+        return member
+    return member.__code__, {
+        name: each for name, each in origins.used_by(member).items() if _is_constant(name, each)
     }
 
 
@@ -152,7 +166,7 @@ def of_code(modules: Iterable[str], factories: Iterable[Any]) -> Iterator[Checks
         elif not is_module:
             members = _definition(code)
             if code.__name__ != "<lambda>":  # Nothing would tell two of them apart.
-                parts = [(name, getattr(each, "__code__", each)) for name, each in members.items()]
+                parts = [(name, _contents(each)) for name, each in members.items()]
                 yield Checksum(f"{code.__qualname__} in the script", origins.fingerprint(parts))
             inner = [*members.values(), *getattr(code, "__bases__", ())]
             found = dict.fromkeys(each for member in inner for each in origins.code_used_by(member))

@@ -249,7 +249,7 @@ def with_trust_region(agent: Agent, task: Task, is_discrete: bool, is_evaluated:
     """Wraps an agent that gathers its own experience. Its first state must come from `begin`.
 
     `is_discrete` says that no action has a continuous part, which a game's `task` does not show.
-    `is_evaluated` says that the run has an evaluator, which a resume may take away.
+    `is_evaluated` says that the run still evaluates the task that it began with. A resume may end that.
     """
     name, source = main_source(agent)
     assert isinstance(source, Replay | Queue)

@@ -57,6 +57,7 @@ class Job:
         skips_warmup: whether the policy acts from the start as it would after any random warm-up.
         has_trust_region: whether the learner keeps the policy near the one that it started from. With None,
             `with_agent` decides.
+        has_new_task: whether a resume has changed the task, so that a trust region's scores no longer hold.
         agent_is_random: whether the factory draws from the global generators, and so depends on the seed.
         checksums: of the user's own code and data, as they were when the job was made.
         shortened: the default and the present value of each of the agent's settings that the budget has cut.
@@ -75,6 +76,7 @@ class Job:
     has_curriculum: bool = False
     skips_warmup: bool = False
     has_trust_region: bool | None = None
+    has_new_task: bool = False
     agent_is_random: bool = False
     checksums: tuple[Checksum, ...] = ()
     shortened: Mapping[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
@@ -145,7 +147,8 @@ class Job:
         if has_trust_region:
             actions = env.roster.actions.values() if env.roster else [env.actions]
             is_discrete = not any(isinstance(each.seen, Box | MixedActions) for each in actions)
-            agent = fine_tuning.with_trust_region(agent, job.task, is_discrete, self.run.eval_episodes > 0)
+            is_evaluated = self.run.eval_episodes > 0 and not self.has_new_task
+            agent = fine_tuning.with_trust_region(agent, job.task, is_discrete, is_evaluated)
         return job, _without_random_warmup(agent) if self.skips_warmup else agent
 
     def agent(self) -> Agent:

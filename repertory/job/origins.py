@@ -26,7 +26,7 @@ _PER_RUN = re.compile(
 )
 
 
-def _used_by(function: types.FunctionType) -> dict[str, Any]:
+def used_by(function: types.FunctionType) -> dict[str, Any]:
     """The values that a function takes from outside: its closure, its defaults and the globals it names."""
     code = function.__code__
     used = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
@@ -70,7 +70,7 @@ def _parts(thing: Any, user: types.FunctionType | None, depth: int) -> Iterator[
         yield from _parts(thing.__code__, user, depth)
         # A library's own globals hold caches and registries, which differ from one process to the next.
         if "<" in thing.__qualname__ or depth == 0 or (user and thing.__globals__ is user.__globals__):
-            yield from _named(_used_by(thing), thing, depth)
+            yield from _named(used_by(thing), thing, depth)
     else:
         public = {name: each for name, each in getattr(thing, "__dict__", {}).items() if name[:1] != "_"}
         # Of an object such as a script's `args`, only what the code reads counts, if it reads any of it.

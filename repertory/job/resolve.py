@@ -67,6 +67,8 @@ def resolve(
         spec = _inspect(source, env_name, run, say, stall_guard)
     if run.dataset is not None and run.explore_near_zero is None and run.action_unit is None:
         spec = _with_unit_of_dataset(spec, run.dataset if arrays is None else arrays)
+    if run.action_unit and not spec.rules_in_effect.action_unit:
+        say("action_unit has no effect: it narrows only finite action bounds beyond both 10 and five units.")
     run = dataclasses.replace(run, **spec.rules_in_effect._asdict())  # type: ignore[arg-type]
     eval_env = None
     if run.eval_env is not None or run.eval_env_kwargs is not None:

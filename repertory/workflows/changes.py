@@ -59,6 +59,13 @@ def _env_has_only_moved(job: Job, description: RunDescription) -> bool:
     return bool(old and old == new and digests) and digests <= set(description.checksums.values())
 
 
+def _was_scored_otherwise(job: Job) -> bool:
+    """Runs that stored no `raw_observations` scored only a batch's first member, and after any clipping."""
+    env = job.eval_env or job.env
+    is_affected = env.has_raw_returns or bool(env.make_env and env.make_env.may_mix_tasks)
+    return is_affected and "raw_observations" not in run_folder.settings(job.out)
+
+
 class Changes(NamedTuple):
     """What a resume changes.
 
@@ -84,7 +91,8 @@ def of_resume(job: Job, settings: Mapping[str, Any]) -> Changes:
     define_the_task |= {"env_kwargs"} if job.run.eval_env_kwargs is None else set()
     # The run's last start may have evaluated with other settings, and ended before it saved a checkpoint.
     changed = {*named, *in_settings(run_folder.settings_in_effect(job.out), now)}
+    is_new_task = bool(changed & define_the_task) or any(each.affects_scores for each in edited)
     return Changes(
         phrase=", ".join([*named.values(), *(f"the contents of {each}" for each in edited)]),
-        is_new_task=bool(changed & define_the_task) or any(each.affects_scores for each in edited),
+        is_new_task=is_new_task or _was_scored_otherwise(job),
     )

@@ -267,8 +267,11 @@ def reopen(
     if prepared.job.has_trust_region and saved and not saved.manifest.has_trust_region:
         job = dataclasses.replace(prepared.job, has_trust_region=False)  # It began with an earlier release.
         prepared = prepared._replace(job=job, experiment=job.experiment())
+    changed = changes.of_resume(prepared.job, saved.settings() if saved else in_file)
+    if prepared.job.has_trust_region and changed.is_new_task:
+        job = dataclasses.replace(prepared.job, has_new_task=True)
+        prepared = prepared._replace(job=job, experiment=job.experiment())
     job, experiment, _ = prepared
-    changed = changes.of_resume(job, saved.settings() if saved else in_file)
     if saved is not None:
         _check_changes(job, experiment, saved, changed.phrase)
     if result := _result_if_finished(job, experiment, saved, changed):

@@ -2,6 +2,7 @@
 
 import functools
 
+import games
 import haiku as hk
 import harness
 import jax
@@ -58,6 +59,7 @@ ACCEPTED = {
     "where": lambda x, training: hk.Linear(2)(jnp.where(training, dropout(x), x)),
     "greedy": lambda x, greedy: hk.Linear(2)(x if greedy else x + noise(x)),
     "random features": lambda x: hk.Linear(2)(x @ jax.random.normal(KEY, (4, 8))),
+    "as wide as the traced batch": lambda x: hk.Linear(2)(hk.Linear(509)(x)),
     "layer norm": lambda x: hk.Linear(2)(hk.LayerNorm(-1, True, True)(x)),
 }
 
@@ -84,6 +86,11 @@ def test_only_what_the_action_depends_on_counts():
 def test_a_run_makes_the_check_before_it_starts_and_sees_into_an_ensemble():
     with pytest.raises(ValueError, match="the network 'q' draws random"):
         harness.prepare(functools.partial(bootstrapped_dqn.make_agent, network=OwnName()), "CartPole-v1")
+
+
+def test_the_noise_of_self_plays_opponents_is_not_the_greedy_policys():
+    noisy = functools.partial(dqn.make_agent, network=ACCEPTED["greedy"])
+    assert harness.prepare(noisy, games.Roles, self_play=True).job.env.roster.pool
 
 
 def test_a_network_is_told_greedy_only_while_a_greedy_policy_acts():

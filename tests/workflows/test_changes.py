@@ -1,5 +1,6 @@
 """A resume or a sweep after the code, the data or the task has changed, and what a run says of its scores."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -9,11 +10,13 @@ import envs
 import harness
 import numpy as np
 import pytest
+import tomlkit
 
 import repertory
 from repertory.job import checksums, resolve
 from repertory.runtime import file_io
-from repertory.store import run_description
+from repertory.store import run_description, run_folder
+from repertory.workflows import changes
 from repertory.workflows.sweeps import batches
 
 QUICK = {"agent.source": "rounds", "steps": 160, "eval_episodes": 1, "launcher": "inline"}
@@ -79,6 +82,48 @@ def test_of_a_script_only_the_code_in_use_counts():
 
     assert digests() == digests(seeds=3) and digests().keys() == {"Env in the script", "reward in the script"}
     assert digests(reward=2) != digests() != digests(step="return -reward()")
+
+
+def test_so_do_the_constants_that_it_reads_but_not_what_a_run_appends_to():
+    def digests(size=5, goal=1, walls="[0]", seen="[]"):
+        script = {"__name__": "__main__"}
+        code = f"GOAL, seen = {goal}, {seen}\nclass Env:\n    WALLS = {walls}\n"
+        exec(code + f"    def __init__(self, size={size}): seen.append(GOAL)", script)
+        return [each.sha256 for each in checksums.of_code([], [script["Env"]])]
+
+    assert digests() == digests(seen="[1]") not in [digests(size=9), digests(goal=2), digests(walls="[1]")]
+
+
+def test_a_run_from_before_the_present_rules_is_not_mixed_with_what_they_give(tmp_path):
+    def stored_without_the_rule(wrapper):
+        out = tmp_path / wrapper
+        job = harness.prepare(harness.TICKER, "CartPole-v1", wrapper=f"gymnasium.wrappers:{wrapper}").job
+        shutil.copytree(harness.FIXTURES / "inline-sac-1", out)
+        run_description.of_job(job := dataclasses.replace(job, out=out)).write(out)
+        settings = run_folder.settings_to_store(job)
+        del settings["raw_observations"]
+        (out / "config.toml").write_text(tomlkit.dumps(settings))
+        return job, settings
+
+    assert changes.of_resume(*stored_without_the_rule("NormalizeReward")).is_new_task
+    assert not changes.of_resume(*stored_without_the_rule("OrderEnforcing")).is_new_task
+    with pytest.raises(ValueError, match="changes raw_observations from false to true"):
+        batches.check_same_experiment(stored_without_the_rule("NormalizeObservation")[0], None)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_trust_region_stops_judging_by_its_scores_when_a_resume_changes_the_task(tmp_path):
+    def is_scored():
+        (flag,) = [each for name, each in harness.final_state(tmp_path / "b").items() if "is_scored" in name]
+        return bool(flag)
+
+    options = {"steps": 160, "eval_episodes": 1, "launcher": "inline", "agent.length": 8, **harness.SMALL}
+    source = repertory.train("a2c", "levels:Levels", out=tmp_path / "a", **options)
+    repertory.train("a2c", "levels:Levels", init_from=source, out=tmp_path / "b", **options)
+    assert is_scored()
+    repertory.resume(tmp_path / "b", steps=600, env_kwargs={"level": 0.5})
+    assert not is_scored()
 
 
 @pytest.mark.slow

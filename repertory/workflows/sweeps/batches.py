@@ -183,7 +183,7 @@ def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
     if not run_folder.has_run_to_keep(job.out):
         run_folder.check_free(job.out)
         return ""
-    settings, own_dataset = run_folder.settings(job.out), job.out / OWN_DATASET
+    settings, own_dataset = run_folder.settings_in_effect(job.out), job.out / OWN_DATASET
 
     def refuse(why: str) -> UsageError:
         return UsageError(f"{job.out} has a run {why}. Choose another --out.")
@@ -200,7 +200,10 @@ def check_same_experiment(job: Job, arrays_digest: str | None) -> str:
     essential = {name: value for name, value in settings.items() if name not in MAY_CHANGE_IN_A_SWEEP}
     asked = _unshortened(now, job.shortened)
     if changed := changes.in_settings(_unshortened(essential, description.shortened), asked):
-        raise refuse(f"with other settings: this sweep changes {', '.join(changed.values())}")
+        raise UsageError(
+            f"{job.out} has a run with other settings: this sweep changes {', '.join(changed.values())}. "
+            "Give the run's own values, or choose another --out."
+        )
     return ", ".join(changes.in_settings(settings, now).values())
 
 

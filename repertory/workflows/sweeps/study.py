@@ -21,7 +21,7 @@ from repertory.job import agent_lookup
 from repertory.runtime import file_io, files, seeds, user_code
 from repertory.runtime.user_code import as_usage_error
 from repertory.settings import fields
-from repertory.store import metrics_file, run_description
+from repertory.store import metrics_file, run_description, run_folder
 from repertory.workflows.sweeps import batches
 
 _NUMBER = r"\s*([-+]?[\d.]+(?:e[-+]?\d+)?)\s*"
@@ -219,8 +219,11 @@ class Study:
     def _check_same(self, out: Path, identity: dict[str, Any]) -> None:
         before = self._study.user_attrs.get("identity")
         if before is None:
-            self._study.set_user_attr("identity", identity)
-        elif changed := [name for name in {**before, **identity} if before.get(name) != identity.get(name)]:
+            return self._study.set_user_attr("identity", identity)
+        added = run_folder.with_added_settings({})
+        before = {name: added[name] for name in added.keys() & identity.keys()} | before
+        if changed := [name for name in {**before, **identity} if before.get(name) != identity.get(name)]:
             raise UsageError(
-                f"{out} has another study, which differs in {', '.join(changed)}. Choose another --out."
+                f"{out} has another study, which differs in {', '.join(changed)}. "
+                "Give its settings, or choose another --out."
             )

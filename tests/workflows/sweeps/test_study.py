@@ -25,6 +25,16 @@ def test_a_study_goes_on_from_the_last_whole_line(lost, failed_starts, left, tmp
     assert run_until(tmp_path, 4) == [3]
 
 
+def test_a_study_that_lacks_a_later_setting_goes_on_with_the_value_that_it_had_in_effect(tmp_path):
+    def opened(**settings):
+        return Study(tmp_path, {}, "eval_return", 0, {"steps": 5, **settings})
+
+    opened()
+    assert opened(raw_observations=False, action_unit="none").ended == 0
+    with pytest.raises(ValueError, match=r"differs in raw_observations\."):
+        opened(raw_observations=True, action_unit="none")
+
+
 def test_damage_in_the_middle_is_refused_and_no_later_trial_is_dropped(tmp_path):
     run_until(tmp_path, 2)
     lines = (tmp_path / "study.log").read_bytes().splitlines(keepends=True)
