@@ -197,7 +197,7 @@ class WithGoals(gymnasium.ObservationWrapper):
         return {"observation": observation, "achieved_goal": goal, "desired_goal": goal}
 
     def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> float:
-        return float(info["reward"])
+        return float(info["reward"] - np.abs(achieved_goal - desired_goal).sum())
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, _ = super().step(action)
