@@ -66,6 +66,8 @@ def usage_errors_in_one_line(ctx: click.Context) -> Iterator[None]:
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off", "0", "1")
 # A flag that takes one of these has one value, where a user who repeats it may expect both to count.
 _NAMES_ONE_THING = re.compile(r"JSON|FILE|DIR|ENV|AGENT|FUNCTION|NAME|HOST")
+# Nobody expects two of these, and a script such as docker/train.sbatch puts its own before the user's.
+_LAST_WINS = ("--out", "--key")
 _AGENT_HEADING = "The agent's settings (a preset for ENV may change these defaults)"
 
 
@@ -104,7 +106,8 @@ def _one_value(flag: str, values: Sequence[str], option: click.Option | None) ->
             if count > 1:
                 raise UsageError(f"{flag} is repeated with different values for {key!r}, and takes only one.")
         return json.dumps(merged)
-    if len(set(values)) > 1 and (objects or (option and _NAMES_ONE_THING.search(option.metavar or ""))):
+    names_one_thing = option and flag not in _LAST_WINS and _NAMES_ONE_THING.search(option.metavar or "")
+    if len(set(values)) > 1 and (objects or names_one_thing):
         raise UsageError(f"{flag} takes one value, and is given {' and '.join(map(repr, values))}.")
     return values[-1]
 
