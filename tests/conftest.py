@@ -22,6 +22,9 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1 --xla_cpu_multi_th
 # As in a node's process. Tracing makes many long-lived objects, and most tests train in this one.
 gc.set_threshold(20_000)
 process_setup.keep_freed_memory()
+# A run's defaults follow its cores, and the tests should make the same runs on every machine.
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
 HAS_REVERB = all(importlib.util.find_spec(name) for name in ("reverb", "launchpad"))
 
@@ -39,6 +42,17 @@ def pytest_collection_modifyitems(items):
             )
         if item.get_closest_marker("reverb") and not HAS_REVERB:
             item.add_marker(pytest.mark.skip(reason="Reverb and Launchpad need Python 3.10 on Linux x86-64"))
+
+
+@pytest.fixture
+def accelerator_form(monkeypatch):
+    """Gives this CPU the programs and the defaults of an accelerator, in child processes too."""
+    monkeypatch.setenv("REPERTORY_FORM", "accelerator")
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def either_form(request, monkeypatch):
+    monkeypatch.setenv("REPERTORY_FORM", request.param)
 
 
 @pytest.fixture(params=["memory", "socket", pytest.param("reverb", marks=pytest.mark.reverb)])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import distributions
+from repertory.core import accelerator, distributions
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import NetworkConfig
 from repertory.core.distributions import MixedPolicy, forbid, within_mask
@@ -121,6 +121,8 @@ def _narrow_product(x: Array, w: Array) -> Array:
 @_narrow_product.defjvp
 def _narrow_product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     (x, w), (dx, dw), size = primals, tangents, primals[1].shape[1]
+    if accelerator.in_use():
+        return _narrow_product(x, w), dx @ w + x @ dw
     # In this form the input's gradient is elementwise, so XLA fuses it with the activation's gradient.
     from_x = jnp.stack([jnp.sum(dx * w[:, j], axis=-1) for j in range(size)], axis=-1)
     # In this form the weights' gradient is a few long rows, and never a single row.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from gymnasium import spaces
 
+from repertory.core import accelerator
 from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.encoders import float_images_already_scaled
@@ -155,18 +156,25 @@ def normalise_returns(agent: Agent, discount: float) -> Agent:
         total = next_running_return(total, first, reward, discount)
         return total, total
 
+    def running_returns(before: Array, chunk: Chunk) -> Array:
+        """[B, T] running returns, which go on from the [B] ones `before`."""
+        reward, first = jnp.asarray(chunk.reward), chunk.first[:, :-1]
+        if not accelerator.in_use():
+            return jax.lax.scan(accumulate, before, (reward.T, first.T))[1].T
+        terms = reward.at[:, 0].set(next_running_return(before, first[:, 0], reward[:, 0], discount))
+        return accelerator.recurrence(next_running_return(jnp.ones_like(terms), first, 0, discount), terms)
+
     def update(
         state: Normalised, batches: Mapping[str, Chunk], context: Context, key: Array
     ) -> tuple[Normalised, Report]:
         chunk, (moments, totals) = batches[name], state.statistics
         # A window may continue the running return of another environment. For estimating the standard
         # deviation, that is as good a sample as its own.
-        totals = jnp.resize(totals, chunk.reward.shape[:1])
-        totals, returns = jax.lax.scan(accumulate, totals, (chunk.reward.T, chunk.first[:, :-1].T))
-        moments = moments.add(returns.T, chunk.weight > 0)
+        returns = running_returns(jnp.resize(totals, chunk.reward.shape[:1]), chunk)
+        moments = moments.add(returns, chunk.weight > 0)
         scaled = chunk._replace(reward=_floored(moments).scale(chunk.reward))
         inner, report = agent.update(state.inner, {**batches, name: scaled}, context, key)
-        return Normalised(inner, (moments, jnp.resize(totals, (source.batch,)))), report
+        return Normalised(inner, (moments, jnp.resize(returns[:, -1], (source.batch,)))), report
 
     return dataclasses.replace(
         agent,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from repertory.core import accelerator
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Tree
 from repertory.core.config import OptimiserConfig
@@ -35,7 +36,8 @@ def norm(tree: Tree) -> Array:
         is_slow_to_sum = leaf.ndim > 1 and jax.__version_info__ < (0, 8)
         return jnp.sum(leaf**2 @ jnp.ones(leaf.shape[-1]) if is_slow_to_sum else leaf**2)
 
-    return jnp.sqrt(sum(map(squares, jax.tree.leaves(tree))))
+    leaves = accelerator.joined(tree)[0] if accelerator.in_use() else jax.tree.leaves(tree)
+    return jnp.sqrt(sum(map(squares, leaves)))
 
 
 def _clip(max_norm: float) -> optax.GradientTransformation:

@@ -10,6 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from repertory.core import accelerator
 from repertory.core.agent import Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.maths import rlax
@@ -51,7 +52,10 @@ def n_step(chunk: Chunk, discount: float) -> Transition:
     inside = jnp.cumsum(chunk.first[:, 1:], axis=1) == 0
     discount_t = jnp.where(inside, discount * (1.0 - chunk.terminal), 1.0)
     r_t = jnp.where(inside, chunk.reward, 0.0)
-    reward = jax.vmap(rlax.discounted_returns, in_axes=(0, 0, None))(r_t, discount_t, 0.0)[:, 0]
+    if accelerator.in_use():
+        reward = accelerator.recurrence(discount_t, r_t, reverse=True)[:, 0]
+    else:
+        reward = jax.vmap(rlax.discounted_returns, in_axes=(0, 0, None))(r_t, discount_t, 0.0)[:, 0]
     rows, steps = jnp.arange(len(reward)), jnp.sum(inside, axis=1)
     return Transition(
         obs=first_obs(chunk),
@@ -89,9 +93,13 @@ def gae(chunk: Chunk, values: Array, discount: float, lambda_: float) -> Array:
     chex.assert_equal_shape([values, chunk.first])
     real, lambda_t = 1.0 - chunk.first[:, 1:], lambda_ * _continues(chunk)
     discount_t = discount * (1.0 - chunk.terminal)
-    advantages = jax.vmap(rlax.truncated_generalized_advantage_estimation)(
-        chunk.reward, discount_t, lambda_t, values
-    )
+    if accelerator.in_use():
+        errors = chunk.reward + discount_t * values[:, 1:] - values[:, :-1]
+        advantages = accelerator.recurrence(discount_t * lambda_t, errors, reverse=True)
+    else:
+        advantages = jax.vmap(rlax.truncated_generalized_advantage_estimation)(
+            chunk.reward, discount_t, lambda_t, values
+        )
     return jax.lax.stop_gradient(advantages * real)
 
 
@@ -113,9 +121,13 @@ def vtrace(
     # At a step that is not real, a ratio of zero removes the step's error and also cuts the trace.
     ratio = jnp.where(chunk.first[:, 1:], 0.0, jnp.exp(jnp.minimum(log_ratio, 0.0)))
     discount_t = discount * (1.0 - chunk.terminal)
-    errors = jax.vmap(functools.partial(rlax.vtrace, lambda_=1.0 * lambda_))(
-        values[:, :-1], values[:, 1:], chunk.reward, discount_t, ratio
-    )
+    if accelerator.in_use():
+        errors = ratio * (chunk.reward + discount_t * values[:, 1:] - values[:, :-1])
+        errors = accelerator.recurrence(discount_t * lambda_ * ratio, errors, reverse=True)
+    else:
+        errors = jax.vmap(functools.partial(rlax.vtrace, lambda_=1.0 * lambda_))(
+            values[:, :-1], values[:, 1:], chunk.reward, discount_t, ratio
+        )
     targets = values[:, :-1] + errors
     v_t = jnp.concatenate([targets[:, 1:], values[:, -1:]], axis=1)
     return jax.lax.stop_gradient((targets, ratio * (chunk.reward + discount_t * v_t - values[:, :-1])))

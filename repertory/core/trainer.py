@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from repertory.core import gradient_check
+from repertory.core import accelerator, gradient_check
 from repertory.core.agent import Context, Estimates, Inspect, Report
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, suggest
@@ -70,6 +70,24 @@ def parts_of(tree: Tree, kind: type) -> list[Any]:
     """The outermost parts of a state that are of one kind, such as its TrainerStates."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, kind))
     return [each for each in leaves if isinstance(each, kind)]
+
+
+def with_last_weight_norms(metrics: Mapping[str, Array], state: Tree) -> dict[str, Array]:
+    """Takes the mean metrics of a loop of steps. On an accelerator, its weight norms become those of `state`.
+
+    Nothing then reads the norms of the single steps, so they are not computed.
+    """
+    trainers = parts_of(state, TrainerState) if accelerator.in_use() else []
+    names = [name for each in trainers for name in each.optimisers]
+    return {
+        **metrics,
+        **{
+            f"{name}/weight_norm": norm([each.nets[net].params for net in nets])
+            for each in trainers
+            for name, nets in each.optimisers.items()
+            if f"{name}/weight_norm" in metrics and names.count(name) == 1
+        },
+    }
 
 
 def _weighted_mean(name: str, loss: Array, batch: Tree) -> Array:
@@ -242,13 +260,13 @@ class Trainer:
         size = len(jax.tree.leaves(batch)[0])
         minibatch = min(minibatch, size)
         order_key, step_key = jax.random.split(key)
-        orders = jax.vmap(lambda key: jax.random.permutation(key, size))(jax.random.split(order_key, epochs))
+        orders = jax.vmap(lambda key: accelerator.permutation(key, size))(jax.random.split(order_key, epochs))
         picks = orders[:, : size - size % minibatch].reshape(-1, minibatch)
+        rows_at = accelerator.row_picker(batch)
 
         def one(carry: Any, inputs: Any) -> Any:
             (old, was_going), (pick, key, first) = carry, inputs
-            picked = devices.split(jax.tree.map(lambda leaf: leaf[pick], batch))
-            new, report = self.step(old, picked, context, key)
+            new, report = self.step(old, devices.split(rows_at(pick)), context, key)
             going = was_going
             if stop is not None:
                 going = was_going & (first | ~stop(report.metrics))
@@ -256,9 +274,9 @@ class Trainer:
             return (new, going), (report.metrics, was_going, going)
 
         inputs = picks, jax.random.split(step_key, len(picks)), jnp.arange(len(picks)) == 0
-        (state, _), (metrics, seen, applied) = jax.lax.scan(one, (state, jnp.array(True)), inputs)
+        (state, _), (metrics, seen, applied) = accelerator.scan(one, (state, jnp.array(True)), inputs)
         means = {name: jnp.mean(values, where=seen) for name, values in metrics.items()}
-        return state, Report({**means, "gradient_steps": jnp.sum(applied)})
+        return state, Report({**with_last_weight_norms(means, state), "gradient_steps": jnp.sum(applied)})
 
     def _learn(
         self, name: str, batch: Tree, context: Context, key: Array, state: TrainerState

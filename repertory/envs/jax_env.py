@@ -24,6 +24,7 @@ from repertory.core.spaces import choice_sizes
 from repertory.envs import episodes
 from repertory.envs.actions import Actions
 from repertory.envs.observations import BadObservation, Observations
+from repertory.runtime import jaxprs
 from repertory.runtime.trees import where_rows
 
 
@@ -146,6 +147,13 @@ class JaxEnv:
     def step(self, state: Tree, action: Tree, key: Array) -> Outcome:
         return self._regular(self._step(state, action, key, self._changed))
 
+    @functools.cached_property
+    def operations(self) -> tuple[int, int]:
+        """How many operations a reset takes, and a step."""
+        key = jax.ShapeDtypeStruct((2,), np.uint32)
+        traced = self._reset.trace(key, {}), self._step.trace(self._state, self._action, key, {})
+        return jaxprs.operations(traced[0].jaxpr), jaxprs.operations(traced[1].jaxpr)
+
     @property
     def params(self) -> dict[str, Array]:
         """The params that can change while the environment runs, with their present values."""
@@ -254,16 +262,20 @@ def step_or_reset(
     keys: Array,
     cap: int | None = None,
     anywhere: Callable[[Array], Array] = jnp.any,
+    fresh: Copies | None = None,
 ) -> Copies:
     """Resets the copies whose episodes have ended, and steps the others. It takes a pair of keys.
 
-    A reset can cost as much as a step, so it is computed only if `anywhere(ended)` is true.
+    A reset can cost as much as a step, so it is computed only if `anywhere(ended)` is true. With `fresh`
+    episodes to start, none is computed and there is no branch.
     """
 
     def with_resets(stepped: Copies) -> Copies:
         return where_rows(copies.ended, reset_copies(env, len(copies.length), keys[1]), stepped)
 
     stepped = step_copies(env, copies, actions, keys[0], cap)
+    if fresh is not None:
+        return where_rows(copies.ended, fresh, stepped)
     return jax.lax.cond(anywhere(copies.ended), with_resets, lambda stepped: stepped, stepped)
 
 

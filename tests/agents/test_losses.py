@@ -359,7 +359,7 @@ def test_reinforce_uses_the_reward_to_go(baseline):
     np.testing.assert_allclose(loss[0], -HALF * (returns - baseline) + 2 * (returns - 1) ** 2, rtol=1e-5)
 
 
-def test_impala_clips_its_ratios_and_bootstraps_the_advantage_from_the_next_target():
+def test_impala_clips_its_ratios_and_bootstraps_the_advantage_from_the_next_target(either_form):
     # The ratios are 2, 0.5 and 1, and the one-step errors 0.5, 1.5 and 4.
     targets = np.array([1 + 0.5 + 0.5 * 1.75, 1 + 0.5 * 1.5 + 0.5 * 0.5 * 4, 5])
     advantage = np.array([1 + 0.5 * targets[1] - 1, 0.5 * (2 + 0.5 * 5 - 1), 4])

@@ -10,6 +10,13 @@ from repertory.core.normalise import Moments
 from repertory.core.returns import n_step_returns, two_hot
 
 
+@pytest.fixture(autouse=True)
+def in_both_forms(either_form):
+    """A jitted function would otherwise keep the form in which it was first traced."""
+    for function in n_step, gae, vtrace:
+        jax.jit(function).clear_cache()
+
+
 def windows(lengths, size, count=24):
     """Every window of `size` steps over Counting's rows. An observation is its row's number."""
     first, terminal, reward = map(np.array, zip(*envs.counting_rows(lengths, count + size + 1), strict=True))

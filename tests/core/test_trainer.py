@@ -75,13 +75,13 @@ def test_a_delayed_objective_does_not_move_its_optimiser_in_between():
     assert [value(state.nets) for state in states] == [0, 1, 1, 2.5]
 
 
-def test_each_epoch_sees_each_example_once():
+def test_each_epoch_sees_each_example_once(either_form):
     trainer, batch = trainer_of(), Batch(np.float32([1, 10, 100, 1000]), ONES.weight)
     state, report = trainer.epochs(trainer.init(KEY), batch, Context(), KEY, epochs=3, minibatch=2)
     assert (value(state.nets), state.count, report.metrics["gradient_steps"]) == (3 * 1111 / 2, 6, 6)
 
 
-def test_an_early_stop_applies_nothing_from_that_minibatch_on():
+def test_an_early_stop_applies_nothing_from_that_minibatch_on(either_form):
     trainer = trainer_of()
     state, report = trainer.epochs(
         trainer.init(KEY),

@@ -67,7 +67,7 @@ def test_a_replay_too_large_for_an_accelerator_is_refused(tmp_path, monkeypatch)
 # Other tests here learn from rollouts, from replay and with an add-on.
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", ["reinforce", "td3"])
-def test_agents_on_whole_episodes_and_on_box_actions_credit_a_delayed_reward(agent, tmp_path):
+def test_agents_on_whole_episodes_and_on_box_actions_credit_a_delayed_reward(agent, either_form, tmp_path):
     env = functools.partial(jax_envs.Delayed, continuous=agent in CONTINUOUS)
     steps = 5_000 if agent in CONTINUOUS else 20_000
     small = {"agent.hidden": [32, 32], "agent.learning_rate": 3e-3} if agent in CONTINUOUS else {}
@@ -76,7 +76,7 @@ def test_agents_on_whole_episodes_and_on_box_actions_credit_a_delayed_reward(age
 
 
 @pytest.mark.slow
-def test_a_policy_remembers(tmp_path):
+def test_a_policy_remembers(either_form, tmp_path):
     options = {"steps": 12_000, "eval_episodes": 50, "agent.memory": "lstm", "agent.memory_size": 16}
     assert harness.train_from_a_bad_start("ppo", jax_envs.Memory, out=tmp_path, **options).eval_return == 1
 
@@ -138,7 +138,7 @@ def test_a_run_has_the_usual_folder_evaluations_and_goal(tmp_path, capsys):
     )
 
 
-def test_evaluation_caps_an_endless_episode_and_says_so(tmp_path):
+def test_evaluation_caps_an_endless_episode_and_says_so(either_form, tmp_path):
     options = {
         "steps": 100,
         "eval_episodes": 1500,
@@ -156,7 +156,7 @@ def test_evaluation_caps_an_endless_episode_and_says_so(tmp_path):
         slow("ppo", {"agent.memory": "lstm", "agent.length": 16, "agent.epochs": 1}),
     ],
 )
-def test_a_run_that_is_stopped_and_resumed_ends_bit_for_bit_the_same(agent, own, tmp_path):
+def test_a_run_that_is_stopped_and_resumed_ends_bit_for_bit_the_same(agent, own, either_form, tmp_path):
     options, whole, cut = (
         {"steps": 3000, "eval_every": 400, "env_kwargs": {"unused": (1, 2)}, **own},
         tmp_path / "whole",
@@ -202,7 +202,7 @@ def test_a_run_moves_to_another_launcher_and_back_with_its_replay(tmp_path, caps
         ),
     ],
 )
-def test_a_nan_stops_the_run_and_is_named(agent, settings, message, tmp_path):
+def test_a_nan_stops_the_run_and_is_named(agent, settings, message, either_form, tmp_path):
     with pytest.raises(repertory.RunFailed, match=message):
         repertory.train(agent, jax_envs.Endless, steps=10**7, eval_episodes=0, out=tmp_path, **settings)
     assert harness.result(tmp_path)["status"] == "failed" and not harness.checkpoints(tmp_path)
@@ -292,7 +292,9 @@ except ValueError as error:
 
 
 @pytest.mark.parametrize("agent", [slow("ppo"), slow("dqn")])
-def test_four_devices_share_the_environments_and_learn_what_one_does(agent, tmp_path, monkeypatch):
+def test_four_devices_share_the_environments_and_learn_what_one_does(
+    agent, either_form, tmp_path, monkeypatch
+):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     monkeypatch.setenv("PYTHONPATH", str(harness.SUPPORT), prepend=":")
     done = harness.python("-c", _ON_FOUR_DEVICES, tmp_path, agent)

@@ -5,6 +5,8 @@ next one's first.
 """
 
 import copy
+import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from repertory.acting import policy_step
+from repertory.core import accelerator
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.sources import RUNNING_RETURN, next_running_return, why_too_long
@@ -22,7 +25,7 @@ from repertory.envs.episodes import InfoMeans
 from repertory.envs.jax_env import Copies, JaxEnv
 from repertory.envs.observations import Observations
 from repertory.job.experiment import Experiment
-from repertory.runtime import devices
+from repertory.runtime import devices, jaxprs
 from repertory.runtime.trees import named_leaves, where_rows
 
 
@@ -59,6 +62,8 @@ class InfoTotals(NamedTuple):
 
 
 _NAME = "repertory_seeds"
+# On an accelerator, a reset of up to this many operations takes less time than the branch that would skip it.
+_CHEAP_RESET = 300
 
 
 class SeedAxis:
@@ -105,6 +110,13 @@ class ActorState(NamedTuple):
     running_return: Array
 
 
+class _Spares(NamedTuple):
+    """A new episode for each environment, and whether it is still unused."""
+
+    envs: Copies
+    is_unused: Array
+
+
 class Row(NamedTuple):
     """One step of N environments, in the fields of a Chunk. `carry` is the memory before the step."""
 
@@ -146,7 +158,12 @@ class Gathered(NamedTuple):
 
 
 class DeviceActor:
-    """Runs an experiment's policy in a JaxEnv, for one seed."""
+    """Runs an experiment's policy in a JaxEnv, for one seed.
+
+    On a CPU, resets are computed at each step at which any episode has ended. On an accelerator, that depends
+    on their cost. A cheap one is always computed, which needs no branch. One that costs less than a step, as
+    a robot's does, is kept as a spare until it is needed, since among thousands of copies some always end.
+    """
 
     def __init__(self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis) -> None:
         self._experiment, self._env, self._seeds = experiment, env, seeds
@@ -154,6 +171,9 @@ class DeviceActor:
         self._is_masked = experiment.env.masked
         self._observations = Observations(env.observation_space)
         self._actions = experiment.env.actions
+        reset, step = env.operations if accelerator.in_use() else (math.inf, 0)
+        self._always_resets = reset <= _CHEAP_RESET
+        self._keeps_spares = _CHEAP_RESET < reset <= step and not experiment.plan.whole_episodes
 
     def with_env_params(self, changed: Tree) -> "DeviceActor":
         """The same actor, in the environment with the params that a curriculum has set."""
@@ -178,9 +198,18 @@ class DeviceActor:
         return jax.tree.map(lambda leaf: jnp.repeat(leaf[:, None], plan.span - plan.advance, axis=1), row)
 
     def step(
-        self, params: Tree, context: Context, actor_state: ActorState, keys: Array, cap: int | None = None
+        self,
+        params: Tree,
+        context: Context,
+        actor_state: ActorState,
+        keys: Array,
+        cap: int | None = None,
+        fresh: Copies | None = None,
     ) -> tuple[ActorState, Row]:
-        """Acts once in every environment, with three keys. `cap` truncates episodes, as a time limit does."""
+        """Acts once in every environment, with three keys. `cap` truncates episodes, as a time limit does.
+
+        `fresh` has the next episode of each environment, if those have been made already.
+        """
         obs, was_over = self._observe(actor_state)[0], actor_state.envs.ended
         acted = policy_step.step(
             self._experiment.agent.policy, params, actor_state.carry, obs, actor_state.first, context, keys[0]
@@ -190,8 +219,10 @@ class DeviceActor:
             stepped = jax_env.step_copies(self._env, actor_state.envs, actions, keys[1], cap)
             envs = where_rows(was_over, actor_state.envs, stepped)
         else:
+            if self._always_resets:
+                fresh = jax_env.reset_copies(self._env, len(was_over), keys[2])
             envs = jax_env.step_or_reset(
-                self._env, actor_state.envs, actions, keys[1:], cap, self._seeds.anywhere
+                self._env, actor_state.envs, actions, keys[1:], cap, self._seeds.anywhere, fresh
             )
         reward, terminal = jnp.where(was_over, 0, envs.latest.reward), envs.latest.terminated & ~was_over
         carry = jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, actor_state.carry)
@@ -213,13 +244,18 @@ class DeviceActor:
         if plan.whole_episodes:
             actor_state = self.start(len(actor_state.first), keys[-1, 0])
 
-        def one(before: ActorState, keys: Array) -> tuple[ActorState, Tree]:
-            cap = plan.span if plan.whole_episodes and not too_long else None
-            after, row = self.step(params, context, devices.split(before), keys, cap)
+        def one(carry: tuple[ActorState, _Spares | None], keys: Array) -> tuple[Tree, Tree]:
+            (before, spares), cap = carry, plan.span if plan.whole_episodes and not too_long else None
+            spares = spares and self._draw_on(spares, before.envs.ended, keys[2])
+            after, row = self.step(params, context, devices.split(before), keys, cap, spares and spares.envs)
             progress = after.envs.ended, after.envs.episode_return, after.envs.length, after.envs.latest.info
-            return after, (row, progress, self._observe(before)[1])
+            return (after, spares), (row, progress, self._observe(before)[1])
 
-        actor_state, (rows, (ended, returns, lengths, info), fits) = jax.lax.scan(one, actor_state, keys[:-1])
+        spares = _Spares(actor_state.envs, jnp.zeros_like(actor_state.first)) if self._keeps_spares else None
+        scan: Any = functools.partial(jaxprs.scan_drawing_first, copies=self._seeds.count)
+        (actor_state, _), (rows, (ended, returns, lengths, info), fits) = (
+            scan if accelerator.in_use() else jax.lax.scan
+        )(one, (actor_state, spares), keys[:-1])
         rows = jax.tree.map(lambda old, new: jnp.concatenate([old, new.swapaxes(0, 1)], 1), overlap, rows)
         last_obs, last_fits = self._observe(actor_state)
         obs, first = jax.tree.map(
@@ -244,6 +280,16 @@ class DeviceActor:
             episodes=Episodes(jnp.sum(ended, dtype=jnp.int32), returns, lengths, InfoTotals.of(info, ended)),
             faults={**faults, **_not_finite(items)},
         )
+
+    def _draw_on(self, spares: _Spares, ended: Array, key: Array) -> _Spares:
+        """Makes new spares if an environment that has `ended` has none, and uses up those ones' spares."""
+        lacking = jnp.any(ended & ~spares.is_unused)
+
+        def refilled(envs: Copies) -> Copies:
+            return self._seeds.only_if(lacking, jax_env.reset_copies(self._env, len(ended), key), envs)
+
+        envs = jax.lax.cond(self._seeds.anywhere(lacking), refilled, lambda envs: envs, spares.envs)
+        return _Spares(envs, (spares.is_unused | lacking) & ~ended)
 
     def _observe(self, actor_state: ActorState) -> tuple[Tree, dict[str, Array]]:
         """The observations as agents see them, and whether each of their fields fits its space."""

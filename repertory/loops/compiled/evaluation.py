@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from repertory.acting import policy_step
+from repertory.core import accelerator
 from repertory.core.chunk import Array, Tree
 from repertory.envs.episodes import shares
 from repertory.envs.evaluation import Cap, Scores
@@ -15,6 +16,7 @@ from repertory.job.experiment import Experiment
 from repertory.loops.compiled.device_actor import ActorState, DeviceActor, InfoTotals, SeedAxis
 
 _MOST_ENVS = 1_024
+_STEPS_OF_A_TURN = 16  # An accelerator waits for the host at each test of whether a loop is over.
 
 
 class Totals(NamedTuple):
@@ -54,12 +56,12 @@ class Evaluation:
 
         return self._seeds.leave(self._seeds.each(one)(self._seeds.enter(keys)))
 
-    def advance(self, state: Evaluating, params: Tree, wanted: Array, most_steps: Array) -> Evaluating:
-        """Steps until every seed that is `wanted` has all of its episodes, or `most_steps` times."""
+    def advance(self, state: Evaluating, params: Tree, wanted: Array, most_turns: Array) -> Evaluating:
+        """Steps until every seed that is `wanted` has all of its episodes, or for `most_turns` turns."""
         state, params, wanted = self._seeds.enter((state, params, wanted))
         state, _ = jax.lax.while_loop(
-            lambda carry: (carry[1] < most_steps) & jnp.any(wanted & carry[0].totals.left.any(-1)),
-            lambda carry: (self._seeds.each(self._step)(carry[0], params), carry[1] + 1),
+            lambda carry: (carry[1] < most_turns) & jnp.any(wanted & carry[0].totals.left.any(-1)),
+            lambda carry: (self._seeds.each(self._turn)(carry[0], params), carry[1] + 1),
             (state, jnp.int32(0)),
         )
         return self._seeds.leave(state)
@@ -71,6 +73,12 @@ class Evaluation:
         return Scores(
             returns / self._episodes, lengths / self._episodes, cut_short, info.means(self._episodes)
         )
+
+    def _turn(self, state: Evaluating, params: Tree) -> Evaluating:
+        """Steps that come after an environment's last episode count for nothing."""
+        if not accelerator.in_use():
+            return self._step(state, params)
+        return jax.lax.fori_loop(0, _STEPS_OF_A_TURN, lambda _, state: self._step(state, params), state)
 
     def _step(self, state: Evaluating, params: Tree) -> Evaluating:
         keys, context = jax.random.split(state.key, 4), policy_step.trained_context(greedy=True)

@@ -37,7 +37,7 @@ def recorded(out, source, room, steps, error=None, **settings):
         slow(Queue(length=6, batch=4), {"launcher": "inline"}, id="on the host"),
     ],
 )
-def test_rounds_hold_every_step_once_and_every_episode_starts_afresh(source, settings, tmp_path):
+def test_rounds_hold_every_step_once_and_every_episode_starts_afresh(source, settings, either_form, tmp_path):
     result, windows = recorded(tmp_path, source, 40, 400, **settings)
     steps = jax_envs.assert_counted(windows)
     assert len(set(steps)) == len(steps) == result.env_steps and 400 <= result.env_steps < 400 + 24
@@ -50,7 +50,7 @@ def test_rounds_hold_every_step_once_and_every_episode_starts_afresh(source, set
     assert at_limit.any() and not at_limit.all()
 
 
-def test_logged_returns_are_those_of_the_episodes(tmp_path):
+def test_logged_returns_are_those_of_the_episodes(either_form, tmp_path):
     _, windows = recorded(tmp_path, Queue(length=6, batch=4), 40, 300)
     lengths = {name: time + 1 for name, time in sorted(jax_envs.assert_counted(windows))}
     whole = {name: length for name, length in lengths.items() if length == min(name % 7 + 1, 5)}
@@ -63,7 +63,7 @@ def test_logged_returns_are_those_of_the_episodes(tmp_path):
         assert counts @ [row[metric] for row in rows] == pytest.approx(expected, rel=1e-5)
 
 
-def test_whole_episodes_start_at_their_first_step_and_are_padded(tmp_path):
+def test_whole_episodes_start_at_their_first_step_and_are_padded(either_form, tmp_path):
     result, windows = recorded(tmp_path, Queue(length=4, batch=5, episodes=True), 40, 200)
     name, time = windows["obs"][:, 0, 0], windows["obs"][:, 0, 1]
     assert not time.any() and len(set(name)) == len(name)
@@ -75,7 +75,7 @@ def test_whole_episodes_start_at_their_first_step_and_are_padded(tmp_path):
 
 
 @pytest.mark.parametrize(("length", "stride", "pack"), [(3, 1, 4), slow(4, 2, 2)])
-def test_replay_gives_unaltered_windows_at_the_replay_ratio(length, stride, pack, tmp_path):
+def test_replay_gives_unaltered_windows_at_the_replay_ratio(length, stride, pack, either_form, tmp_path):
     source = Replay(length=length, stride=stride, pack=pack, batch=16, warmup=40, ratio=0.5, capacity=160)
     result, windows = recorded(tmp_path, source, 400, 600, envs_per_actor=3)
     steps = jax_envs.assert_counted(windows)
@@ -87,7 +87,7 @@ def test_replay_gives_unaltered_windows_at_the_replay_ratio(length, stride, pack
 
 @pytest.mark.slow
 @pytest.mark.ci
-def test_an_item_with_a_large_error_is_drawn_more_and_weighs_less(tmp_path):
+def test_an_item_with_a_large_error_is_drawn_more_and_weighs_less(either_form, tmp_path):
     def error(chunk):
         return jnp.where(chunk.obs[:, 0, 1] == 1, 10.0, 1.0)
 
