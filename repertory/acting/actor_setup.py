@@ -50,10 +50,11 @@ class ActorSetup:
         splits: how many streams are in each of an actor's splits, which take turns to step. With two, one
             steps while the other waits for its actions.
         make_runner: makes the policy's Runner, from the node, the split's index and a number of rows.
-        decode_params: turns the published bytes into what that Runner takes as parameters.
+        decode_params: turns the published bytes into what that Runner takes as parameters, if it takes any.
         first_params: gives parameters to act with once at the start, if the policy compiles in the actor.
         has_curriculum: whether the actor makes the changes to its environments that the learner publishes.
             Otherwise it ignores them.
+        items_in_a_write: the actor gathers at least this many before it writes, unless the budget is spent.
     """
 
     plan: Plan
@@ -62,9 +63,10 @@ class ActorSetup:
     record: ItemRecord
     splits: tuple[int, ...]
     make_runner: Callable[[Node, int, int], Runner]
-    decode_params: Callable[[bytes], Tree]
+    decode_params: Callable[[bytes], Tree] | None
     first_params: Callable[[], Tree] | None
     has_curriculum: bool
+    items_in_a_write: int = 1
 
     def envs_by_split(self, node: Node, stack: contextlib.ExitStack) -> list[Envs]:
         """An actor's environments, which `stack` will close."""

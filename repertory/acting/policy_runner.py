@@ -90,14 +90,26 @@ class CompiledStep:
         act: the compiled step, which takes and returns flat lists of arrays.
     """
 
-    def __init__(self, policy: Policy, params: Tree, shapes: Chunk, count: int, greedy: bool) -> None:
-        """`shapes` gives each field's shape and dtype. Its leading dimension is ignored."""
+    def __init__(
+        self,
+        policy: Policy,
+        params: Tree,
+        shapes: Chunk,
+        count: int,
+        greedy: bool,
+        keeps_frames: bool = False,
+    ) -> None:
+        """`shapes` gives each field's shape and dtype. Its leading dimension is ignored.
+
+        With `keeps_frames`, the input is only the newest of a stack of frames, and the carry has the stack.
+        """
 
         def batch(tree: Tree) -> Tree:
             return jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), tree)
 
+        obs, self._keeps_frames = batch(shapes.obs), keeps_frames
         self.inputs = TreeBuffers(
-            StepInputs(batch(shapes.obs), np.zeros(count, np.int32), np.zeros(2, np.uint32))
+            StepInputs(obs[:, -1] if keeps_frames else obs, np.zeros(count, np.int32), np.zeros(2, np.uint32))
         )
 
         def kept(action: Array, extras: Tree, carry: Tree) -> StepOutputs:
@@ -105,7 +117,9 @@ class CompiledStep:
             return StepOutputs(action, (), ()) if greedy else StepOutputs(action, extras, carry)
 
         self.outputs = TreeBuffers(batch(kept(shapes.action, shapes.extras, shapes.carry)))
-        self.blank_carry, self._memory = jax.tree.flatten(batch(shapes.carry))
+        self.blank_carry, self._memory = jax.tree.flatten(
+            (batch(shapes.carry), obs if keeps_frames else None)
+        )
         self._policy, self._kept = policy, kept
         constants = jax.tree.structure((params, Context(greedy=greedy)))
 
@@ -128,11 +142,15 @@ class CompiledStep:
         self, params: Tree, context: Context, carry: list[Array], buffers: Sequence[Array]
     ) -> tuple[list[Array], list[Array]]:
         """The step before it is compiled. It returns the buffers of the outputs, and the new carry."""
-        seen, before = self.inputs.split(buffers), jax.tree.unflatten(self._memory, carry)
-        acted = policy_step.step(
-            self._policy, params, before, seen.obs, seen.step_type == FIRST, context, seen.key
+        (obs, step_type, key), (before, stack) = (
+            self.inputs.split(buffers),
+            jax.tree.unflatten(self._memory, carry),
         )
-        after = where_rows(seen.step_type == PAUSED, carry, jax.tree.leaves(acted.carry))
+        first = step_type == FIRST
+        if self._keeps_frames:  # An episode's first stack repeats its first frame.
+            obs = stack = jnp.concatenate([where_rows(first, obs[:, None], stack[:, 1:]), obs[:, None]], 1)
+        acted = policy_step.step(self._policy, params, before, obs, first, context, key)
+        after = where_rows(step_type == PAUSED, carry, jax.tree.leaves((acted.carry, stack)))
         return self.outputs.join(self._kept(*acted[:3])), after
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.data.items import ItemGeometry, ItemRecord
-from repertory.runtime.trees import named_leaves
+from repertory.runtime.trees import named_leaves, record_fields
 
 
 def _restack(frames: Array, first: Array, start: Array, size: int) -> Array:
@@ -30,7 +30,8 @@ def _restack(frames: Array, first: Array, start: Array, size: int) -> Array:
 class ItemLayout:
     """What an item holds: a Chunk of `span` steps, with a carry for each window.
 
-    Weights are not stored, since `first` implies them.
+    Weights are not stored, since `first` implies them. `shapes` has whole observations, and `stored_shapes`
+    has each frame of a stack once.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class ItemLayout:
         stored = self.shapes
         if stacked:
             stored = stored._replace(obs=rows(geometry.span + obs.shape[1], obs[:, 0]))
-        self._structure = jax.tree.structure(stored)
+        self.stored_shapes, self._structure = stored, jax.tree.structure(stored)
         fields = {name[1:]: (leaf.dtype, leaf.shape) for name, leaf in named_leaves(stored).items()}
         self.record = ItemRecord(fields, stacked)
         self.item_bytes = self.record.dtype.itemsize
@@ -71,6 +72,11 @@ class ItemLayout:
     def chunk(self, items: np.ndarray) -> Chunk:
         """A view of [n, item_bytes] items as a Chunk. Writing to the Chunk changes the items."""
         return jax.tree.unflatten(self._structure, self.record.fields(items))
+
+    def traced_chunk(self, items: Array) -> Chunk:
+        """Does what `chunk` does under jit, so that items can cross to a device as one array."""
+        fields = record_fields(items, self.record.without_labels)
+        return jax.tree.unflatten(self._structure, fields)
 
     def window(self, items: Chunk, index: Array, importance: Array) -> Chunk:
         """Cuts window `index[i]` out of each item i, weighted by `importance[i]`. It runs under jit."""

@@ -49,6 +49,11 @@ class ItemRecord:
         described = [(key, *field) for key, field in zip(self._keys, fields.values(), strict=True)]
         self.dtype = np.dtype([("version", np.int64), ("slot", np.int32), *described], align=True)
 
+    @property
+    def without_labels(self) -> np.dtype:
+        """The same bytes, as a record type with only the Chunk's fields."""
+        return self.dtype[self._keys]
+
     def empty(self, count: int) -> np.ndarray:
         return np.zeros((count, self.dtype.itemsize), np.uint8)
 

@@ -9,9 +9,12 @@ from repertory.core.errors import UsageError
 from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
 from repertory.data import transforms
 from repertory.data.items import ItemGeometry
+from repertory.data.replay import saved_replay
 from repertory.data.replay.service import Table
 
 _OFFLINE_PACK = 16
+_UPDATES_OF_AN_INTAKE = 64
+_INTAKE_WITH_NO_RATIO, _QUEUE_BYTES_WITH_NO_RATIO = 256, 2**26
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,6 +112,31 @@ class Plan:
     @property
     def warmup_items(self) -> int:
         return max(1, math.ceil(self.source.warmup / self.advance)) if isinstance(self.source, Replay) else 1
+
+    @property
+    def steps_of_a_pack(self) -> float:
+        """The environment steps that earn one pack of updates, or zero with no replay ratio."""
+        ratio = getattr(self.source, "ratio", None)
+        return self.pack / ratio if ratio else 0.0
+
+    def intake(self, item_bytes: int) -> int:
+        """How many new items cross to a replay on the device at once: enough to earn many updates.
+
+        With no replay ratio, whatever has arrived crosses, and this is only the most in one transfer.
+        """
+        items = _INTAKE_WITH_NO_RATIO
+        if ratio := getattr(self.source, "ratio", None):
+            items = math.ceil(_UPDATES_OF_AN_INTAKE / ratio * self._rows_per_step / self.advance)
+        most = min(saved_replay.items_in_a_write(item_bytes), self.table(item_bytes).size)
+        return min(max(items, self.envs_per_actor), most)
+
+    def intake_table(self, item_bytes: int) -> Table:
+        """The queue in which items wait for a replay on the device. When it is full, the actors wait."""
+        intake = self.intake(item_bytes)
+        size = intake + max(intake, self.envs_per_actor)
+        if not self.limited:  # Such actors should not have to wait while a call runs.
+            size += _QUEUE_BYTES_WITH_NO_RATIO // item_bytes
+        return Table(item_bytes=item_bytes, size=size, queue=True, min_diff=0, max_diff=size)
 
     def table(self, item_bytes: int) -> Table:
         """The experience table, whose rate limiter can never block the actors and the learner at once."""

@@ -17,10 +17,13 @@ from repertory.core.sources import RUNNING_RETURN
 from repertory.core.spaces import MixedActions
 from repertory.data.item_layout import ItemLayout
 from repertory.data.plan import Plan
+from repertory.data.replay.service import Table
 from repertory.envs.spec import EnvSpec
 from repertory.runtime import seeds, xla
+from repertory.runtime.devices import Devices
 from repertory.runtime.nodes import Node
 from repertory.runtime.trees import TreeLayout
+from repertory.settings.run_settings import RunSettings
 
 
 class Experiment:
@@ -31,9 +34,10 @@ class Experiment:
     Attributes:
         params: the layout of the published parameters as bytes.
         items: the layout of a replay item.
-        table: the settings of the experience table and its rate limiter.
+        table: the settings of replay or of the queue, and of its rate limiter.
+        intake: how many new items cross to a replay on the device at once.
         batches: each source's batch size, by name.
-        compiled_step: gives the policy's step, from a number of environments and whether it is greedy.
+        compiled_step: gives a CompiledStep, from its `count`, `greedy` and any `keeps_frames`.
         exported_policy: gives the policy as a `jax.export` program, from the keyword `greedy`.
     """
 
@@ -44,13 +48,13 @@ class Experiment:
         *,
         env: EnvSpec,
         eval_env: EnvSpec,
-        seed: int,
-        devices: int | None,
-        precision: str,
+        run: RunSettings,
         has_curriculum: bool,
     ) -> None:
-        self.agent, self.plan, self.env, self.eval_env, self.seed = agent, plan, env, eval_env, seed
-        self.devices, self.precision, self.has_curriculum = devices, precision, has_curriculum
+        self.agent, self.plan, self.env, self.eval_env, self.seed = agent, plan, env, eval_env, run.seed
+        self.devices, self.precision, self.has_curriculum = run.devices, run.precision, has_curriculum
+        self.deterministic, self.acts_in_learner = run.deterministic, run.acts_in_learner
+        self.replay_on = run.replay_on
         self.task = task = env.task()
         self.source_name, _ = main_source(agent)
         self.batches = {name: source.batch for name, source in agent.sources.items()}
@@ -75,7 +79,7 @@ class Experiment:
         self.items = ItemLayout(
             plan.geometry, task.observation, acted.action, acted.extras, carry, env.stacked
         )
-        self.table = plan.table(self.items.item_bytes)
+        self.table, self.intake = plan.table(self.items.item_bytes), plan.intake(self.items.item_bytes)
         self.compiled_step = functools.cache(
             functools.partial(CompiledStep, agent.policy, self.params.shapes, self.items.shapes)
         )
@@ -88,6 +92,20 @@ class Experiment:
         other = copy.copy(self)
         other.seed = seed
         return other
+
+    @property
+    def replay_bytes(self) -> int:
+        return self.table.size * self.items.item_bytes
+
+    def service_table(self, restored: int) -> Table:
+        """The replay service's table, for a learner that starts with `restored` items from a checkpoint."""
+        if self.replay_on == "device":
+            return self.plan.intake_table(self.items.item_bytes)
+        return self.table.restoring(restored)
+
+    def open_devices(self) -> Devices:
+        """The learner's devices. Only its own process may call this."""
+        return Devices(self.devices, self.batches, self.deterministic)
 
     @property
     def is_small(self) -> bool:
@@ -116,4 +134,8 @@ class Experiment:
             decode_params=self.params.from_bytes,
             first_params=self.params.zeros,
             has_curriculum=self.has_curriculum,
+            # The learner would wait for a whole intake anyway, and fewer writes take less of its time.
+            items_in_a_write=self.intake // max(1, self.plan.actors)
+            if self.replay_on == "device" and self.plan.limited
+            else 1,
         )

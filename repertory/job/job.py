@@ -99,17 +99,12 @@ class Job:
         return self.env.task(self.has_dataset)
 
     @property
-    def acts_in_learner(self) -> bool:
-        """Whether the learner's process runs the policy for the actors."""
-        return self.run.inference == "learner" and bool(self.run.actors)
-
-    @property
     def splits(self) -> tuple[int, ...]:
         """The sizes of an actor's splits. If the learner acts, one half steps while the other waits."""
         count = self.run.envs_per_actor or 0
         # Two halves of a batch of different tasks would both hold its first tasks.
         stays_whole = self.env.why_only_one or (self.env.make_env and self.env.make_env.may_mix_tasks)
-        is_halved = self.acts_in_learner and count > 1 and not stays_whole
+        is_halved = self.run.acts_in_learner and count > 1 and not stays_whole
         sizes = (count - count // 2, count // 2) if is_halved else (count,)
         return tuple(size * len(self.env.agents) for size in sizes)
 
@@ -176,9 +171,7 @@ class Job:
             plan,
             env=env,
             eval_env=dataclasses.replace(env, make_env=self.eval_env.make_env) if self.eval_env else env,
-            seed=run.seed,
-            devices=run.devices,
-            precision=run.precision,
+            run=run,
             has_curriculum=self.has_curriculum,
         )
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
@@ -18,7 +17,7 @@ from repertory.launch.supervision.run_supervisor import Launch
 from repertory.launch.supervision.stalls import Stalled, Watchdog
 from repertory.loops.compiled.driver import Driver, Evaluations
 from repertory.loops.compiled.seed_learner import Seed
-from repertory.runtime import machine, nodes, seeds
+from repertory.runtime import machine, nodes, seeds, xla
 from repertory.runtime.console import say
 from repertory.runtime.devices import Devices
 from repertory.runtime.nodes import Node
@@ -26,7 +25,6 @@ from repertory.store import curriculum_file
 from repertory.store.result import RunFailed
 
 _LEARNER = Node("learner")
-_MEMORY_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 def check(job: Job) -> None:
@@ -48,12 +46,11 @@ def _check_fit(launch: Launch, seed_count: int, devices: Devices) -> None:
             f"Replay must hold an item from each of the {envs:,} environments, which is "
             f"{envs * experiment.plan.advance:,} steps. Raise agent.capacity, or lower --envs-per-actor."
         )
-    size = seed_count * experiment.table.size * experiment.items.item_bytes
+    size = seed_count * experiment.replay_bytes
     # The CPU's devices share its memory, where a checkpoint needs room for one more copy.
     room = devices.memory_bytes or machine.memory_bytes() / (count + launch.job.run.checkpoint_replay)
-    # Each process of a sweep is offered the whole device, unless the user has limited it to a fraction.
-    jobs, fraction = launch.job.runs_at_once, devices.memory_bytes and os.environ.get(_MEMORY_FRACTION)
-    room /= max(1, jobs * float(fraction or 1))
+    jobs = launch.job.runs_at_once
+    room /= machine.runs_on_a_device(jobs) if devices.memory_bytes else jobs
     if launch.job.run.checkpoint_replay and size <= room:
         machine.require_memory(
             jobs * size, "A checkpoint's copy of replay", cure="Add --checkpoint-replay false."
@@ -63,8 +60,8 @@ def _check_fit(launch: Launch, seed_count: int, devices: Devices) -> None:
         shared = f" for each of {jobs} jobs. Lower --jobs or" if jobs > 1 else ". Lower"
         raise UsageError(
             f"{whose} would take {size / 1e9:,.1f} GB on the device ({devices}), which has room for "
-            f"{room / 1e9:,.1f} GB{shared} agent.capacity, or use --launcher processes, whose replay is "
-            "on the host."
+            f"{room / 1e9:,.1f} GB{shared} agent.capacity, or use --launcher processes with "
+            "--replay-on host."
         )
 
 
@@ -190,7 +187,7 @@ def _as_run_failure(launches: Sequence[Launch]) -> Iterator[None]:
 
 def _compile(launches: Sequence[Launch]) -> Driver:
     first, run = launches[0], launches[0].job.run
-    devices, make_env = Devices(run.devices, first.experiment.batches), first.experiment.env.maker
+    devices, make_env = first.experiment.open_devices(), first.experiment.env.maker
     _check_fit(first, len(launches), devices)
     mention_hardware(devices, first.state.hear)
     assert run.eval_every is not None
@@ -224,7 +221,7 @@ def _compile_unless_stopped(launches: Sequence[Launch], watchdog: Watchdog) -> D
     try:
         with watchdog.watching(may_interrupt=True), nodes.doing(nodes.Activity.COMPILING):
             driver = _compile(launches)
-            launches[0].state.policy_writer.prepare()  # This overlaps with the compilation, in other threads.
+            xla.while_compiling(driver.prepare_evaluation, launches[0].state.policy_writer.prepare)
     except Stalled:
         if signals.received:
             return None

@@ -17,7 +17,7 @@ from repertory.launch.supervision import fork_server
 from repertory.launch.supervision.run_supervisor import Launch
 from repertory.launch.supervision.stalls import Stalled, Watchdog
 from repertory.launch.supervision.supervisor import Restarts
-from repertory.runtime import cleanup, seeds
+from repertory.runtime import cleanup, seeds, xla
 from repertory.runtime.nodes import Node
 from repertory.store.result import RunFailed
 
@@ -37,7 +37,7 @@ class _Workers:
         run = launch.job.run
         self._restarts = Restarts(launch.job, launch.state.writer)
         seed = seeds.derive(run.seed, *filter(None, ["replay", launch.state.writer.incarnation]))
-        self._server = MemoryServer(launch.experiment.table.restoring(launch.start.items), seed)
+        self._server = MemoryServer(launch.experiment.service_table(launch.start.items), seed)
         self._workers: dict[Node, Worker] = {}
         self.watchdog = Watchdog(None if run.debug else run.stall_timeout, self._abandon)
         self._at_work, self.has_ended = _LEARNER, False
@@ -156,7 +156,7 @@ def run(launch: Launch) -> None:
         for node in (learner, *evaluators, *actors):
             running.start(node)
         if not running.is_stopping():
-            launch.state.policy_writer.prepare()  # This overlaps with the update's compilation, in a thread.
+            xla.while_compiling(launch.state.policy_writer.prepare)
         while not running.is_finished(learner):
             # With no replay ratio the learner never runs out of work, so it takes one step for each turn.
             while running.step(learner) and experiment.plan.limited:

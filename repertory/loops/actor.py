@@ -166,8 +166,16 @@ class Actor:
                 return group
         return None
 
+    def _gather(self, env_steps: int) -> np.ndarray:
+        blocks, count = [], 0
+        while not count or (count < self._setup.items_in_a_write and env_steps < self._plan.steps):
+            before = self.env_steps
+            blocks.append(self._rollout.gather(self._subscriber.params, env_steps))
+            count, env_steps = count + len(blocks[-1]), env_steps + self.env_steps - before
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
     def _write(self, header: ParameterHeader, env_steps: int, group: int) -> None:
-        """Gathers one item for each environment, and sends them with an event that reports the progress."""
+        """Gathers items, usually one for each environment, and sends them with an event of the progress."""
         if self._setup.has_curriculum:
             if self._rollout.has_undone_changes(header.env_changes):
                 # Only new environments are without those changes.
@@ -176,7 +184,7 @@ class Actor:
                 self._rollout.close()
                 self._rollout = Rollout(self._setup, self._node)
             self._rollout.change_envs(header.env_changes)
-        items = self._rollout.gather(self._subscriber.params, env_steps)
+        items = self._gather(env_steps)
         labels = self._setup.record.labels(items)
         labels["version"], labels["slot"] = header.updates, group * len(items) + np.arange(len(items))
         self._items += len(items)

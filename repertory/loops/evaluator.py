@@ -12,7 +12,7 @@ from repertory.acting.actor_setup import envs_to_play
 from repertory.core.chunk import Tree
 from repertory.data.items import Rows
 from repertory.data.replay import service
-from repertory.data.replay.service import Client, Subscriber
+from repertory.data.replay.service import Client, ParameterHeader, Subscriber
 from repertory.envs import evaluation
 from repertory.envs.episodes import Finished, InfoAverager, returns_by
 from repertory.envs.evaluation import Cap, Scores
@@ -54,17 +54,14 @@ class Evaluator:
     def connect(self, client: Client) -> None:
         """Connects to a replay service, or to the one that replaced it."""
         self._client, self._subscriber = client, Subscriber(client, self._experiment.params.from_bytes)
-        self._due = self._every
+        self._headers, self._due = Subscriber(client, None), self._every
 
     def step(self) -> bool:
         """Runs an evaluation if one is due, and returns whether it did."""
-        self._subscriber.refresh()
-        header, plan = self._subscriber.header, self._experiment.plan
-        if header is None:
+        # Only an evaluation is worth a copy of the parameters, which may have to leave a device for it.
+        if not (self._header_if_due(self._headers) and (header := self._header_if_due(self._subscriber))):
             return False
-        position = plan.position(header.env_steps, header.updates)
-        if not (header.finished or self._due <= position < plan.steps):
-            return False
+        position = self._experiment.plan.position(header.env_steps, header.updates)
         self._due = (position // self._every + 1) * self._every
         began = time.perf_counter()
         if (scores := self.score(self._subscriber.params)) is None:
@@ -98,6 +95,12 @@ class Evaluator:
 
     def close(self) -> None:
         self.envs.close()
+
+    def _header_if_due(self, subscriber: Subscriber) -> ParameterHeader | None:
+        subscriber.refresh()
+        header, plan = subscriber.header, self._experiment.plan
+        position = plan.position(header.env_steps, header.updates) if header else 0
+        return header if header and (header.finished or self._due <= position < plan.steps) else None
 
     def _play_against(self, games: Games, version: int, episodes: int) -> list[Finished] | None:
         """In self-play, against one of the policy's earlier versions, or with 0, against random play."""

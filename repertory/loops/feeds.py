@@ -1,9 +1,11 @@
 """Decides what data the learner's next call gets, and when: from a dataset, in rounds, or from replay."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 
+from repertory.core.chunk import Array
 from repertory.core.sources import Replay
 from repertory.data.replay.service import Client, ParameterHeader, Status, importance_weights
 from repertory.job.experiment import Experiment
@@ -26,7 +28,8 @@ class Feed:
     ) -> None:
         self._experiment, self._plan = experiment, experiment.plan
         self._client, self._run_metrics = client, run_metrics
-        self._table, self._restored = experiment.table.restoring(restored), restored
+        self._table = experiment.table.restoring(restored)
+        self._restored_to_service = 0 if experiment.replay_on == "device" else restored
         self._steps_before = run_metrics.env_steps
 
     def take(self, status: Status, done: int) -> Fetch | None:
@@ -50,7 +53,7 @@ class Feed:
     def _budget_is_spent(self) -> bool:
         return self._run_metrics.env_steps >= self._plan.steps
 
-    def _make_fetch(self, items: np.ndarray, keys: np.ndarray | None, done: int) -> Fetch:
+    def _make_fetch(self, items: Array, keys: Array, done: int) -> Fetch:
         """Builds a Fetch from items, and records the policy lag.
 
         Its position, which schedules follow unless there is a replay ratio, is the step count at the previous
@@ -63,7 +66,7 @@ class Feed:
             else self._run_metrics.version
         )
         self._run_metrics.record({"policy_lag": float(done - np.mean(versions))})
-        return Fetch(self._plan.pack, position, items, np.ones(len(items)), keys)
+        return Fetch(self._plan.pack, position, items, np.ones(self._plan.batch), keys)
 
 
 class RoundFeed(Feed):
@@ -129,11 +132,9 @@ class StreamFeed(Feed):
         self._last_item, self._polls = (-1, 0.0), 0
 
     def take(self, status: Status, done: int) -> Fetch | None:
-        steps = self._run_metrics.env_steps
-        if new_steps := steps - int(self._progress.steps.as_float()):
-            self._progress = self._progress.after_steps(new_steps)
-        if self._replay and self._plan.has_extra_rows and not self._ratio and steps < self._replay.warmup:
-            return None  # The table counts rows toward its warm-up, and there are more of those than steps.
+        self._count_steps()
+        if self._is_warming_up:
+            return None
         while self._table.can_sample(status, self._plan.batch) and not (
             self._budget_is_spent and self._is_caught_up
         ):
@@ -166,12 +167,26 @@ class StreamFeed(Feed):
         waited = (
             self._polls > _LAST_ITEMS_POLLS and time.monotonic() - self._last_item[1] > _LAST_ITEMS_SECONDS
         )
-        return self._is_caught_up or waited or status.inserted >= self._restored + self._run_metrics.items
+        return (
+            self._is_caught_up
+            or waited
+            or status.inserted >= self._restored_to_service + self._run_metrics.items
+        )
 
     def actors_need_header(self, status: Status, header: ParameterHeader) -> bool:
         bound = header.steps_at_most(status.inserted, self._plan.advance)
         # Actors estimate the step count from the items, and extra rows would put that far too high.
         return status.inserted != header.inserted and (bound >= self._plan.steps or self._plan.has_extra_rows)
+
+    def _count_steps(self) -> None:
+        if new_steps := self._run_metrics.env_steps - int(self._progress.steps.as_float()):
+            self._progress = self._progress.after_steps(new_steps)
+
+    @property
+    def _is_warming_up(self) -> bool:
+        """The table counts rows toward its warm-up, and there may be more of those than steps."""
+        is_unchecked = self._plan.has_extra_rows and not self._ratio
+        return bool(self._replay and is_unchecked and self._run_metrics.env_steps < self._replay.warmup)
 
     @property
     def _is_caught_up(self) -> bool:
@@ -182,6 +197,49 @@ class StreamFeed(Feed):
         if not self._ratio:
             return self._replay is not None
         return not self._progress.updates_are_due(self._plan)
+
+
+class RingFeed(StreamFeed):
+    """The feed of a replay on the device. It moves items there from the service's queue, through `store`.
+
+    Its Fetch has no items, and may be for many packs. The rate limiter counts the items that have been moved.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        client: Client,
+        run_metrics: RunMetrics,
+        restored: int,
+        store: Callable[[np.ndarray], None],
+    ) -> None:
+        super().__init__(experiment, client, run_metrics, restored)
+        self._store, self._stored, self._sampled = store, restored, 0
+
+    def move_items(self, status: Status, takes_all: bool) -> None:
+        """Moves whole intakes, or all the items that wait."""
+        waiting, intake = status.inserted - status.sampled, self._experiment.intake
+        if count := waiting if takes_all else waiting - waiting % intake:
+            items, self._stored = self._client.sample(count).items, self._stored + count
+            for start in range(0, count, intake):
+                self._store(items[start : start + intake])
+
+    def take(self, status: Status, done: int) -> Fetch | None:
+        self._count_steps()
+        self.move_items(status, takes_all=self._budget_is_spent or not self._ratio)
+        batch = self._plan.batch
+        moved = status._replace(inserted=self._stored, sampled=self._sampled)
+        if not (self._replay and self._ratio):
+            is_due = self._table.can_sample(moved, batch) and not (
+                self._is_warming_up or self._budget_is_spent
+            )
+            return self._make_fetch(None, None, done) if is_due else None
+        allowed = self._table.batches_allowed(moved, batch)
+        self._sampled += allowed * batch  # What no real steps have earned is discarded, as on the host.
+        if not (packs := min(allowed, self._progress.packs_due(self._plan))):
+            return None
+        position, self._progress = self._progress.position, self._progress.after_updates(self._replay, packs)
+        return self._make_fetch(None, None, done)._replace(updates=packs * self._plan.pack, position=position)
 
 
 def choose(experiment: Experiment) -> type[Feed]:

@@ -9,17 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from repertory.core import accelerator
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
 from repertory.core.sources import Queue
+from repertory.core.trainer import with_last_weight_norms
 from repertory.job.experiment import Experiment
 from repertory.runtime import xla
 from repertory.runtime.devices import Devices
 from repertory.runtime.trees import without_weak_types
 from repertory.runtime.xla import BackgroundCompile
 
-ERROR_NAME = "the Report's error"
+# Among a call's metrics, these are only checked, and never logged.
+ERROR_NAME, PARAMS_NAME = "the Report's error", "the parameters"
+_LEAST_PACK_TO_JOIN = 8
 _MAX_ERROR_WEIGHT = 0.9  # An item's priority mixes its largest error with its mean, as in R2D2.
 
 
@@ -27,7 +31,7 @@ class Inputs(NamedTuple):
     """The data for one compiled call. Update k takes window `(k + offsets[i]) % pack` of item i.
 
     Attributes:
-        items: [B, span] packed windows, or None offline.
+        items: [B, span] packed windows, or None offline. For an accelerator, they cross as [B, item_bytes].
         offsets: [B] random offsets, so that an item that is sampled twice gives different windows.
         importance: [B] importance weights.
         datasets: by name, [pack, batch, T] windows.
@@ -35,7 +39,7 @@ class Inputs(NamedTuple):
         key: the call's random key.
     """
 
-    items: Chunk | None
+    items: Chunk | Array | None
     offsets: Array
     importance: Array
     datasets: Mapping[str, Chunk]
@@ -54,6 +58,44 @@ class Outputs(NamedTuple):
     metrics: Mapping[str, Array]
     errors: Array | None
     params: Tree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """Metrics as one array, which takes one transfer."""
+
+    values: Array
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(metrics: Mapping[str, Array]) -> "Packed":
+        names = tuple(sorted(metrics))
+        return Packed(jnp.array([metrics[name] for name in names], float), names)
+
+    def by_name(self) -> dict[str, Array]:
+        return dict(zip(self.names, self.values, strict=True))
+
+
+class HostOutputs(NamedTuple):
+    """Outputs in as few arrays as the host needs. `params` may be one buffer, from `TreeLayout.to_buffer`."""
+
+    metrics: Packed
+    errors: Array | None
+    params: Tree
+
+
+def for_host(experiment: Experiment, outputs: Outputs) -> HostOutputs:
+    """Parameters that stay on the device, for its inference server, are checked there."""
+    metrics, params = dict(outputs.metrics), outputs.params
+    if experiment.acts_in_learner:
+        is_finite = jnp.array(
+            [jnp.isfinite(each).all() for each in accelerator.joined(params)[0]], bool
+        ).all()
+        metrics[PARAMS_NAME] = jnp.where(is_finite, 0, jnp.nan)
+    elif accelerator.in_use():
+        params = experiment.params.to_buffer(params)
+    return HostOutputs(Packed.of(metrics), outputs.errors, params)
 
 
 class Fetch(NamedTuple):
@@ -96,8 +138,8 @@ def make_inputs(
     if fetch.items is None:
         return Inputs(None, None, None, datasets, context, key)
     offsets = random.integers(experiment.plan.pack, size=len(fetch.items), dtype=np.int32)
-    items, importance = experiment.items.chunk(fetch.items), fetch.importance.astype(np.float32)
-    return Inputs(items, offsets, importance, datasets, context, key)
+    items = fetch.items if accelerator.in_use() else experiment.items.chunk(fetch.items)
+    return Inputs(items, offsets, fetch.importance.astype(np.float32), datasets, context, key)
 
 
 def blank_inputs(experiment: Experiment, datasets: Mapping[str, Chunk]) -> Inputs:
@@ -124,15 +166,25 @@ def jit(function: Callable[..., Any], experiment: Experiment, devices: Devices, 
     return devices.jit(bound(function, experiment, devices), **options)
 
 
+def optimisation_if_small(experiment: Experiment, devices: Devices) -> int | None:
+    """The `small` of BackgroundCompile, for the experiment's updates."""
+    if not (experiment.is_small and [each.platform for each in devices.used] == ["cpu"]):
+        return None
+    # An on-policy run spends little of its time on updates, and full optimisation is slow to compile.
+    return 1 if isinstance(experiment.plan.source, Queue) else 3
+
+
+def _updates_for_host(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, HostOutputs]:
+    state, outputs = updates(experiment, state, inputs)
+    return state, for_host(experiment, outputs)
+
+
 def compile_updates(
     experiment: Experiment, devices: Devices, state: Tree, inputs: Inputs, donate: bool
 ) -> BackgroundCompile:
-    """Starts compiling `updates` in the background. Only the shapes of `state` are used."""
-    small = None
-    if experiment.is_small and [each.platform for each in devices.used] == ["cpu"]:
-        # An on-policy run spends little of its time on updates, and full optimisation is slow to compile.
-        small = 1 if isinstance(experiment.plan.source, Queue) else 3
-    function = jit(updates, experiment, devices, donate_argnums=(0,) * donate)
+    """Starts compiling `updates` in the background, with HostOutputs. Only `state`'s shapes are used."""
+    function = jit(_updates_for_host, experiment, devices, donate_argnums=(0,) * donate)
+    small = optimisation_if_small(experiment, devices)
     return BackgroundCompile(function, devices.shapes(state), inputs.on(devices), small=small)
 
 
@@ -162,6 +214,8 @@ def updates(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, 
     context = dataclasses.replace(inputs.context, precision=experiment.precision)
     if inputs.items is None:
         pack = len(inputs.datasets[experiment.source_name].first)  # A run's last call may be shorter.
+    elif not isinstance(inputs.items, Chunk):
+        inputs = inputs._replace(items=experiment.items.traced_chunk(inputs.items))
 
     def one(state: Tree, step: Any) -> tuple[Tree, Any]:
         k, key, datasets = step
@@ -175,12 +229,13 @@ def updates(experiment: Experiment, state: Tree, inputs: Inputs) -> tuple[Tree, 
         return state, (dict(report.metrics), errors)
 
     steps = jnp.arange(pack), jax.random.split(inputs.key, pack), inputs.datasets
-    state, (metrics, errors) = jax.lax.scan(one, state, steps)
+    state, (metrics, errors) = accelerator.scan(one, state, steps, joins_carry=pack >= _LEAST_PACK_TO_JOIN)
     if errors is not None:
         error, real = errors
         mean = jnp.sum(error, (0, 2)) / jnp.maximum(jnp.sum(real, (0, 2)), 1)
         errors = _MAX_ERROR_WEIGHT * jnp.max(error, (0, 2)) + (1 - _MAX_ERROR_WEIGHT) * mean
-    return without_weak_types(state), Outputs(jax.tree.map(jnp.mean, metrics), errors, agent.publish(state))
+    metrics = with_last_weight_norms(jax.tree.map(jnp.mean, metrics), state)
+    return without_weak_types(state), Outputs(metrics, errors, agent.publish(state))
 
 
 def _real_errors(error: Array | None, chunk: Chunk) -> tuple[Array, Array]:

@@ -5,28 +5,28 @@ collects the previous call's results (priorities, parameters and metrics) and fe
 """
 
 import contextlib
-import dataclasses
 import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from repertory.core import accelerator
 from repertory.core.chunk import Array, Tree
 from repertory.data.datasets.sampler import DatasetSampler
 from repertory.data.replay import service
-from repertory.data.replay.service import Client, ParameterHeader, PriorityScale, Status
+from repertory.data.replay.in_memory import MemoryClient
+from repertory.data.replay.service import Client, HeldParams, ParameterHeader, PriorityScale, Status
 from repertory.job.experiment import Experiment
 from repertory.loops import feeds, fused_update
 from repertory.loops.metrics import RunMetrics
 from repertory.loops.progress import Counters
 from repertory.runtime import seeds, trees
-from repertory.runtime.devices import Devices
 from repertory.runtime.nodes import Activity, doing
 from repertory.runtime.xla import BackgroundCompile
 from repertory.store import checkpoint
@@ -41,7 +41,7 @@ _DEVICE_POLL_SECONDS = 0.0002
 class _CallInFlight(NamedTuple):
     """A dispatched call: its outputs, its items' replay keys, and the update count once it is done."""
 
-    outputs: fused_update.Outputs
+    outputs: fused_update.HostOutputs
     keys: Array
     updates: int
 
@@ -50,18 +50,20 @@ class _CallInFlight(NamedTuple):
 
 
 def finite(metrics: Mapping[str, Array], updates: int) -> dict[str, float]:
-    """Converts metrics to floats, and raises FloatingPointError if any is NaN or infinite."""
+    """The metrics to log, as floats. Raises FloatingPointError if any metric is NaN or infinite."""
     numbers = {name: float(np.asarray(value)) for name, value in metrics.items()}
     if broken := [name for name, value in numbers.items() if not math.isfinite(value)]:
         raise FloatingPointError(f"NaN or infinity in {', '.join(broken)} by update {updates}.")
-    return numbers
+    unlogged = fused_update.ERROR_NAME, fused_update.PARAMS_NAME
+    return {name: value for name, value in numbers.items() if name not in unlogged}
 
 
 def as_payload(experiment: Experiment, params: Tree) -> bytes:
     """Parameters as bytes. Raises FloatingPointError if any of them is not finite."""
-    if broken := checkpoint.not_finite(params):
+    payload = experiment.params.to_bytes(jax.device_get(params))
+    if broken := checkpoint.not_finite(experiment.params.from_bytes(payload)):
         raise FloatingPointError(f"NaN or infinity in the parameter {broken[0]}.")
-    return experiment.params.to_bytes(params)
+    return payload
 
 
 class Learner:
@@ -84,21 +86,21 @@ class Learner:
         self._env_changes = env_changes
         self._experiment, self._plan, self._log = experiment, experiment.plan, log
         self._sampler, self._actors_run_inline = sampler, actors_run_inline
-        self.devices = Devices(experiment.devices, experiment.batches)
+        self.devices = experiment.open_devices()
+        self._has_accelerator = accelerator.in_use()
         # `init` runs once, so optimising it would take more time than it saves.
         init = jax.jit(self._init, compiler_options={"xla_backend_optimization_level": 0})
         key = seeds.random_key(experiment.seed, "init")
         # The shapes come from the same trace as the state, because the state's tree structure may hold
         # objects that `init` created.
-        self._compiled = functools.cache(functools.partial(self._compile, init.eval_shape(key)[0]))
-        self._compiled(self._plan.pack)
+        self._start_compiling(init.eval_shape(key)[0])
         self.state, self._params = init(key)
         # Arrays that start infinite, such as an optimiser's "best so far", may stay so in a checkpoint.
         self._unbounded = set(checkpoint.not_finite(self.state))
         self._random = np.random.default_rng(seeds.derive(experiment.seed, "learner"))
         self._start, saved = start, Counters.from_saved(start.progress())
         if start.checkpoint:
-            self.state = jax.device_put(start.state(self.state))
+            self.state = jax.tree.map(jnp.array, start.state(self.state))  # A copy, which can be donated.
             self._params = jax.jit(experiment.agent.publish)(self.state)
             self._random.bit_generator.state = saved.random  # type: ignore[assignment]
         self.state = self.devices.put(self.state)
@@ -127,7 +129,7 @@ class Learner:
             return self._restore()
         self._began, self._update_seconds = time.perf_counter(), 0.0
         self._read_events()
-        if fetch := self._feed.take(self._status, self._dispatched):
+        if fetch := self._take():
             self._dispatch(fetch)
             did_work = True
         elif self._feed.is_exhausted(self._status, self._header, self._dispatched):
@@ -173,7 +175,6 @@ class Learner:
     @property
     def payload(self) -> bytes:
         """The parameters of the latest collected call, as bytes. Raises if any of them is not finite."""
-        self._params = jax.device_get(self._params)
         return as_payload(self._experiment, self._params)
 
     def replay_writer(self) -> Callable[[Path], None]:
@@ -189,10 +190,6 @@ class Learner:
         """
         return self._has_accelerator
 
-    @property
-    def _has_accelerator(self) -> bool:
-        return jax.default_backend() != "cpu"
-
     @contextlib.contextmanager
     def _timed_as_update(self) -> Iterator[None]:
         began = time.perf_counter()
@@ -203,6 +200,10 @@ class Learner:
         state = trees.without_weak_types(self._experiment.agent.init(key))
         return state, self._experiment.agent.publish(state)
 
+    def _start_compiling(self, state: Tree) -> None:
+        self._compiled = functools.cache(functools.partial(self._compile, state))
+        self._compiled(self._plan.pack)
+
     def _compile(self, shapes: Tree, updates: int) -> BackgroundCompile:
         inputs = fused_update.blank_inputs(
             self._experiment, self._sampler.draw(0, updates) if self._sampler else {}
@@ -210,22 +211,31 @@ class Learner:
         return fused_update.compile_updates(self._experiment, self.devices, shapes, inputs, self._donates)
 
     def _restore(self) -> bool:
-        """Inserts one more block of saved replay. After the last one, it publishes so that actors start."""
+        """Loads some more of the saved replay. After the last of it, it publishes so that actors start."""
         if not self._client.flush(_FLUSH_SECONDS):
             return False
-        with doing(Activity.LOADING):
-            block = next(self._saved_blocks, None)
-        if block:
-            self._client.insert(*block)
-        else:
-            # Compilation must finish before the first parameters are published. Otherwise actors with no rate
-            # limit would use up the step budget while the learner compiles.
-            self._compiled(self._plan.pack).ready()
+        if self._load_replay():
             self._read_events()
             self._publish()
             self.started = True
             self._log(self.run_metrics.row())
         return True
+
+    def _load_replay(self) -> bool:
+        """Inserts one block of saved items. With none left, it waits for compilation, and returns True.
+
+        Otherwise actors with no rate limit would use up the step budget while the learner compiles.
+        """
+        with doing(Activity.LOADING):
+            block = next(self._saved_blocks, None)
+        if block:
+            self._client.insert(*block)
+        else:
+            self._compiled(self._plan.pack).ready()
+        return not block
+
+    def _take(self) -> fused_update.Fetch | None:
+        return self._feed.take(self._status, self._dispatched)
 
     def _read_events(self) -> None:
         """Reads the table's item count before the events, so that the events cover every item counted."""
@@ -245,17 +255,25 @@ class Learner:
         inputs = inputs.on(self.devices)  # This overlaps with the previous call.
         with self._timed_as_update():
             self.state, outputs = self._compiled(fetch.updates).ready()(self.state, inputs)
-        self._dispatched += fetch.updates
-        if self._has_accelerator:  # The results then reach the host as soon as they exist.
-            will_publish = self._dispatched - self._header.updates >= self._publish_every
-            jax.copy_to_host_async(outputs if will_publish else outputs._replace(params=None))
-        self._collect_results()
-        self._in_flight = _CallInFlight(outputs, fetch.keys, self._dispatched)
+        self._follow(outputs, fetch)
         before, after = (
             _VALIDATIONS_PER_RUN * n // self._plan.steps for n in (self.run_metrics.updates, self._dispatched)
         )
         if self._validates and before != after:
             self._run_validation(inputs)
+        self._publish_if_due()
+
+    def _follow(self, outputs: fused_update.HostOutputs, fetch: fused_update.Fetch) -> None:
+        """Makes a call that has just started the one in flight, and collects the previous one."""
+        self._dispatched += fetch.updates
+        if self._has_accelerator:  # The results then reach the host as soon as they exist.
+            will_publish = self._dispatched - self._header.updates >= self._publish_every
+            will_send = will_publish and not self._experiment.acts_in_learner
+            jax.copy_to_host_async(outputs if will_send else outputs._replace(params=None))
+        self._collect_results()
+        self._in_flight = _CallInFlight(outputs, fetch.keys, self._dispatched)
+
+    def _publish_if_due(self) -> None:
         if self.run_metrics.updates - self._header.updates >= self._publish_every:
             self._publish()
 
@@ -301,7 +319,7 @@ class Learner:
             self._update_seconds = time.perf_counter() - self._began
         # Fetch these in one transfer, and before any arithmetic, which JAX would queue behind the next call.
         metrics, errors = jax.device_get((outputs.metrics, outputs.errors))
-        self.run_metrics.record_agent_metrics(finite(metrics, updates))
+        self.run_metrics.record_agent_metrics(finite(metrics.by_name(), updates))
         self._params = outputs.params
         self.run_metrics.count_updates(updates)
         if errors is not None:
@@ -321,5 +339,10 @@ class Learner:
             finished=finished,
             env_changes=self._env_changes(),
         )
-        self._client.publish(service.encode_message(dataclasses.asdict(header), self.payload))
+        if self._experiment.acts_in_learner:
+            as_bytes = functools.cache(functools.partial(as_payload, self._experiment, self._params))
+            held = HeldParams(self._params, as_bytes)
+            cast(MemoryClient, self._client).publish(service.encode_message(vars(header)), held)
+        else:
+            self._client.publish(service.encode_message(vars(header), self.payload))
         self._header = header

@@ -1,6 +1,7 @@
 """How far a run has got: the updates that its steps have earned, and the counters that a checkpoint keeps."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -72,15 +73,22 @@ class Progress(NamedTuple):
     def after_steps(self, count: Array) -> "Progress":
         return Progress(self.steps.plus(count), self.steps_to_learn + count)
 
-    def after_updates(self, source: Replay) -> "Progress":
-        """After one pack of updates. With no replay ratio, that pays for all the steps so far."""
-        paid = source.pack / source.ratio if source.ratio else self.steps_to_learn
+    def after_updates(self, source: Replay, packs: int = 1) -> "Progress":
+        """After some packs of updates. With no replay ratio, that pays for all the steps so far."""
+        paid = packs * source.pack / source.ratio if source.ratio else self.steps_to_learn
         return self._replace(steps_to_learn=self.steps_to_learn - paid)
 
     def updates_are_due(self, plan: Plan) -> Array:
-        """Steps beyond the budget earn none."""
+        return self._unpaid(plan) > _ROUNDING
+
+    def packs_due(self, plan: Plan) -> int:
+        """On the host, and with a replay ratio: after how many packs no more updates will be due."""
+        return max(0, math.ceil((self._unpaid(plan) - _ROUNDING) / plan.steps_of_a_pack))
+
+    def _unpaid(self, plan: Plan) -> Array:
+        """Steps beyond the budget earn no updates."""
         beyond = self.steps.minus(StepCount(*divmod(min(plan.steps, 2**54), _BASE)))
-        return self.steps_to_learn - beyond * (beyond > 0) > _ROUNDING
+        return self.steps_to_learn - beyond * (beyond > 0)
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
-from repertory.runtime import machine
+from repertory.runtime import machine, xla
 
 _DISPATCH = "jax_cpu_enable_async_dispatch"
 _MESH: contextvars.ContextVar[Any] = contextvars.ContextVar("mesh", default=None)
@@ -97,7 +97,8 @@ def split(batch: Tree) -> Tree:
 class Devices:
     """The first `count` local devices, or all of them."""
 
-    def __init__(self, count: int | None, batches: Mapping[str, int]) -> None:
+    def __init__(self, count: int | None, batches: Mapping[str, int], deterministic: bool = False) -> None:
+        self._options = xla.repeatable(deterministic)
         found = jax.local_devices()
         if count is not None and count > len(found):
             raise UsageError(f"devices is {count}, and the learner has {len(found)} ({found[0].platform}).")
@@ -115,8 +116,12 @@ class Devices:
 
     def put(self, tree: Tree, axis: int | None = None) -> Tree:
         """Starts a transfer to the devices without waiting. Arrays are split along `axis`, or replicated."""
+        return tree if self._mesh is None and self.used[0].platform == "cpu" else self.place(tree, axis)
+
+    def place(self, tree: Tree, axis: int | None = None) -> Tree:
+        """Does what `put` does, and makes JAX arrays even for one CPU, which could read NumPy's."""
         if self._mesh is None:
-            return tree if self.used[0].platform == "cpu" else jax.device_put(tree)
+            return jax.device_put(tree)
         spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "batch")
         return jax.device_put(tree, NamedSharding(self._mesh, spec))
 
@@ -127,6 +132,7 @@ class Devices:
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """Jits a function for these devices. Its result is replicated on all of them."""
+        options["compiler_options"] = {**self._options, **(options.get("compiler_options") or {})}
         if self._mesh is None:
             return jax.jit(function, **options)
 

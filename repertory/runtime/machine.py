@@ -4,11 +4,13 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import json
 import math
 import os
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from repertory.core.errors import UsageError
 from repertory.runtime.console import python_running
@@ -80,16 +82,44 @@ def has_accelerator_plugin() -> bool:
     return named or bool(importlib.metadata.entry_points(group="jax_plugins"))
 
 
-def learner_has_accelerator() -> bool:
-    """Whether a learner's process would find an accelerator. Only a process of its own may look for it."""
+class Accelerator(NamedTuple):
+    """The name of a learner's devices, and how much memory JAX may use on each, or 0 if it does not say."""
+
+    name: str
+    memory_bytes: int
+
+
+def runs_on_a_device(jobs: int) -> float:
+    """By what to divide a device's memory. Each job is offered all, unless the user has set its fraction."""
+    return max(1, jobs * float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 1))
+
+
+def _own_accelerator() -> Accelerator | None:
+    import jax
+
+    if (found := jax.local_devices())[0].platform == "cpu":
+        return None
+    limit = (found[0].memory_stats() or {}).get("bytes_limit", 0)
+    return Accelerator(f"{len(found)} x {found[0].device_kind}", limit)
+
+
+@functools.cache
+def learners_accelerator() -> Accelerator | None:
+    """The accelerator that a learner would find. A process that looked for it would keep its memory."""
     if not has_accelerator_plugin() or os.environ.get("JAX_PLATFORMS") == "cpu":
-        return False
-    look = python_running("import jax; print(jax.default_backend())")
+        return None
+    from jax._src import xla_bridge
+
+    if xla_bridge.backends_are_initialized() and (own := _own_accelerator()):
+        return own
+    look = python_running(
+        f"import json, {__name__} as machine; print(json.dumps(machine._own_accelerator()))"
+    )
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with contextlib.suppress(subprocess.SubprocessError):  # The learner will report what is wrong.
-        found = subprocess.run(look, env=environment, capture_output=True, text=True, timeout=120, check=True)
-        return found.stdout.split()[-1:] != ["cpu"]
-    return False
+        said = subprocess.run(look, env=environment, capture_output=True, text=True, timeout=120, check=True)
+        return (found := json.loads(said.stdout.splitlines()[-1])) and Accelerator(*found)
+    return None
 
 
 def _skip_plugins() -> None:

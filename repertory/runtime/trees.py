@@ -44,10 +44,20 @@ def from_host(arrays: Tree, like: Tree) -> Tree:
     """The inverse of `to_host`. The result shares no memory with `arrays`, so it can be donated."""
 
     def one(array: np.ndarray, like: Any) -> Any:
-        copy = jnp.array(array)
+        # A CPU's device_put may share the memory. On an accelerator, `jnp.array` would need room for two.
+        copy = jnp.array(array) if jax.default_backend() == "cpu" else jax.device_put(array)
         return jax.random.wrap_key_data(copy, impl=like.dtype._impl) if is_key(like) else copy
 
     return jax.tree.map(one, arrays, like)
+
+
+def record_fields(data: Array, record: np.dtype) -> list[Array]:
+    """Under jit, reads [..., record.itemsize] bytes as each field of a NumPy record type."""
+    fields: Any = record.fields
+    return [
+        data[..., start : start + field.itemsize].view(field.base).reshape(data.shape[:-1] + field.shape)
+        for field, start in fields.values()
+    ]
 
 
 class TreeLayout:
@@ -60,6 +70,11 @@ class TreeLayout:
 
     def to_bytes(self, tree: Tree) -> bytes:
         return b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree))
+
+    def to_buffer(self, tree: Tree) -> Array:
+        """Under jit, the same bytes as one array, which takes one transfer. `to_bytes` takes that too."""
+        leaves = (jnp.ravel(leaf).view(jnp.uint8) for leaf in jax.tree.leaves(tree))
+        return jnp.concatenate([jnp.zeros(0, jnp.uint8), *leaves])
 
     def from_bytes(self, data: bytes) -> Tree:
         if len(data) != sum(self._sizes):

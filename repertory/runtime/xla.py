@@ -1,4 +1,4 @@
-"""How XLA compiles for the CPU: its options, the layout of convolutions, and compiling in the background.
+"""How XLA compiles: its options, the layout of convolutions on the CPU, and compiling in the background.
 
 XLA has a fast CPU kernel only for channels-last convolutions. It transposes other layouts itself, but not
 inside a loop. A convolution's gradient always has another layout, so inside a loop it would take ten times as
@@ -8,8 +8,9 @@ long. See "Speed tricks" in docs/benchmarks.md.
 import functools
 import os
 import re
+import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -97,6 +98,11 @@ def less_optimised(level: int) -> dict[str, Any]:
     return _unless_set({"xla_backend_optimization_level": level})
 
 
+def repeatable(is_wanted: bool) -> dict[str, Any]:
+    """Compiler options with which a GPU sums in a fixed order, and chooses the same kernels each time."""
+    return _unless_set({"xla_gpu_deterministic_ops": True}) if is_wanted else {}
+
+
 def _unless_set(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
@@ -109,6 +115,19 @@ def _start_compiler() -> None:
     LLVM's list of options while the second reads it, which can end in a segmentation fault.
     """
     jax.jit(lambda: 0).lower().compile()
+
+
+_STARTED = weakref.WeakSet[Future[Any]]()
+_SECONDS_FROM_CACHE = 0.7  # By then, a program that was in the compilation cache has usually loaded.
+
+
+def while_compiling(*chores: Callable[[], Any]) -> None:
+    """Starts each piece of work that will be needed later only if something is still being compiled."""
+    awaited = list(_STARTED)
+    wait(awaited, _SECONDS_FROM_CACHE)
+    for chore in chores:
+        if not all(each.done() for each in awaited):
+            chore()
 
 
 class BackgroundCompile:
@@ -125,6 +144,7 @@ class BackgroundCompile:
             _start_compiler()
             lowered, pool = jitted.lower(*shapes), ThreadPoolExecutor(1, COMPILER_THREAD)
             self._future = pool.submit(lowered.compile, for_small_arrays(lowered, small) if small else {})
+            _STARTED.add(self._future)
             pool.shutdown(wait=False)
 
     def is_done(self, wait_seconds: float) -> bool:

@@ -47,8 +47,8 @@ class RunSettings:
         about("how the run is distributed; inline is one process, and compiled is one XLA program"),
         Listed(
             _HARDWARE,
-            default="compiled for a JAX environment; else launchpad if it is installed; else inline, "
-            "or processes with --actors above 1",
+            default="compiled for a JAX environment; else processes or inline, to suit the machine, "
+            "or launchpad if it is installed and there is no accelerator",
         ),
     ] = None
     inference: Annotated[
@@ -56,15 +56,29 @@ class RunSettings:
         about("where the policy runs; learner batches all actors on its device, under --launcher processes"),
         Listed(_HARDWARE, default="learner under processes with an accelerator and images, else actors"),
     ] = None
+    replay_on: Annotated[
+        Literal["host", "device"] | None,
+        about("where the replay buffer is, when the environments run on the host"),
+        Listed(
+            _HARDWARE, default="device if the learner has an accelerator that it fits, except under Reverb"
+        ),
+    ] = None
+    envs: Annotated[
+        int | None,
+        about("number of environments in all, which the actors share equally", ge=1, le=MOST_ENVS),
+        Listed(
+            _TRAINING, default="one for each rollout of an on-policy agent, else 8, unless --actors is given"
+        ),
+    ] = None
     actors: Annotated[
         int | None,
         about("number of actors", ge=0, le=10_000),
-        Listed(_HARDWARE, default="up to 8, depending on the CPU cores; 1 inline; 0 offline"),
+        Listed(_HARDWARE, default="as many as the cores and the environments allow; 1 inline; 0 offline"),
     ] = None
     envs_per_actor: Annotated[
         int | None,
         about("number of environments that each actor steps", ge=1, le=MOST_ENVS),
-        Listed(_HARDWARE, default="2 to 8; for an on-policy agent, the actor's share of the rollouts"),
+        Listed(_HARDWARE, default="the actor's share of --envs"),
     ] = None
     env_kwargs: Annotated[
         dict[str, Any], about("keyword arguments for the environment"), Listed(_TRAINING)
@@ -207,6 +221,11 @@ class RunSettings:
         about("compute dtype of the learner's convolutions and wide linear layers"),
         Listed(_HARDWARE),
     ] = "float32"
+    deterministic: Annotated[
+        bool,
+        about("have a GPU use only kernels whose results repeat exactly, which may be slower"),
+        Listed(_HARDWARE),
+    ] = False
     port: Annotated[
         int | None,
         about("the replay server's port, for remote actors that have the key", ge=1, le=65535),
@@ -234,3 +253,8 @@ class RunSettings:
     debug: Annotated[
         bool, about("run in one process and without jit, so that a debugger works"), Listed(_DEBUGGING)
     ] = False
+
+    @property
+    def acts_in_learner(self) -> bool:
+        """Whether the learner's process runs the policy for the actors."""
+        return self.inference == "learner" and bool(self.actors)

@@ -106,6 +106,11 @@ def apply_layer(
         raise UsageError(f"{where}Give steps or epochs, not both.")
     if given == ["steps"]:
         changed = dataclasses.replace(changed, epochs=None)
+    # Likewise, the number of environments may be given in all or for each actor.
+    for name, other in (("envs", "envs_per_actor"), ("envs_per_actor", "envs")):
+        named = {key.replace("-", "_") for key in run_values}
+        if name in named and other not in named and getattr(changed, name) is not None:
+            changed = dataclasses.replace(changed, **{other: None})  # type: ignore[arg-type]
     return changed, fields.override(config, {**table, **dotted}, "agent.", where)
 
 

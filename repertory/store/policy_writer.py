@@ -12,7 +12,6 @@ from pathlib import Path
 import jax
 
 from repertory.core.errors import UsageError, one_line
-from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
 from repertory.runtime import file_io, trees
@@ -47,8 +46,6 @@ class PolicyWriter:
         self._described: set[str] = set()
         self.sha256: str | None = None
         self._best = _best_score(job.out)
-        if not agent_lookup.is_built_in(job.agent_name):
-            self.prepare()  # If the user's own code cannot be exported, they should hear so at the start.
 
     def prepare(self) -> None:
         """Exports the policy ahead of the first save, which is left to raise any other error."""

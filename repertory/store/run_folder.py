@@ -37,6 +37,8 @@ _ADDED_SETTINGS: dict[str, Any] = {
     **GameSettings()._asdict(),
     "wrapper": [],
     "inference": "actors",
+    "envs": "none",
+    "deterministic": False,
 }
 
 

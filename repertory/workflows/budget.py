@@ -16,7 +16,7 @@ from repertory.job.job import Job
 from repertory.runtime.console import Say
 from repertory.settings import fields
 from repertory.settings.run_settings import RunSettings
-from repertory.workflows.defaults import ENVS_IN_ALL
+from repertory.workflows.placement import SHARED_ENVS
 
 # What has to shrink becomes this many times smaller than the budget, which the run then passes by little.
 _ROUNDS = 10
@@ -30,7 +30,7 @@ def _sizes(source: Source, run: RunSettings) -> tuple[int, int]:
         for_an_update = math.ceil(source.batch / envs) * envs
         count = max(for_an_update, in_all) if source.max_lag else for_an_update
         return count, 1 if source.episodes else source.length
-    if isinstance(source, Replay) and in_all > ENVS_IN_ALL:  # With fewer, the excess is a few hundred steps.
+    if isinstance(source, Replay) and in_all > SHARED_ENVS:  # With fewer, the excess is a few hundred steps.
         return in_all, source.pack * source.stride
     return 0, 0
 
@@ -77,7 +77,9 @@ def fit(
             job = dataclasses.replace(job, run=run_for(source))
     count, length = _sizes(source, job.run)
     # With no rounds, the default number of environments may alone exceed a budget of a few steps.
-    if count * length > steps and (length > 1 or count > ENVS_IN_ALL or "envs_per_actor" in given):
+    if count * length > steps and (
+        length > 1 or count > SHARED_ENVS or {"envs", "envs_per_actor"} & set(given)
+    ):
         what = (
             f"A round of {count:,} rollouts"
             if isinstance(source, Queue)

@@ -15,7 +15,8 @@ from repertory.store.run_description import RunDescription
 # A sweep that goes on may change these settings, as `resume` may. The others say what the experiment is.
 MAY_CHANGE_IN_A_SWEEP = {"steps", "eval_every", "stop_at_return", "stall_timeout", "max_restarts"}
 MAY_CHANGE_IN_A_SWEEP |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints", "profile", "debug"}
-MAY_CHANGE_IN_A_SWEEP |= {"launcher", "inference", "actors", "envs_per_actor", "devices"}
+MAY_CHANGE_IN_A_SWEEP |= {"launcher", "inference", "replay_on", "actors", "envs", "envs_per_actor"}
+MAY_CHANGE_IN_A_SWEEP |= {"devices", "deterministic"}
 MAY_CHANGE_IN_A_SWEEP |= {name for launcher in LAUNCHERS.values() for name in launcher.own_settings}
 
 

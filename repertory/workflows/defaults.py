@@ -5,17 +5,17 @@ import math
 from typing import Any
 
 from repertory.core.errors import UsageError
-from repertory.core.sources import Dataset, Queue, Replay, Source, has_rounds
+from repertory.core.sources import Dataset, Replay, Source
 from repertory.envs.spec import EnvSpec
 from repertory.launch.registry import LAUNCHERS
-from repertory.runtime import console, machine
+from repertory.runtime import console
 from repertory.runtime.console import Say
-from repertory.settings.run_settings import MOST_ENVS, RunSettings
+from repertory.settings.run_settings import RunSettings
+from repertory.workflows import placement
+from repertory.workflows.placement import Machine
 
 _STEPS, _OFFLINE_UPDATES = 100_000, 10_000
-_MOST_ACTORS, _ENVS_PER_ACTOR, ENVS_IN_ALL = 8, 8, 32
 _STOP_CHECK_STEPS = 5_000
-_EXPECTED_JOINED_ACTORS = 4
 
 
 def _implied_launcher(run: RunSettings) -> str | None:
@@ -53,7 +53,7 @@ def _check_compiled(run: RunSettings, source: Source, env: EnvSpec) -> None:
         )
 
 
-def _launcher(run: RunSettings, source: Source, env: EnvSpec, say: Say) -> Any:
+def _launcher(run: RunSettings, source: Source, env: EnvSpec, here: Machine, say: Say) -> Any:
     if run.debug:
         if run.launcher not in (None, "inline"):
             raise UsageError(f"debug runs inline, and launcher is {run.launcher}. Add --launcher inline.")
@@ -67,18 +67,22 @@ def _launcher(run: RunSettings, source: Source, env: EnvSpec, say: Say) -> Any:
         if asked == "compiled":
             _check_compiled(run, source, env)
         return asked
-    if env.can_compile and env.is_jax and not (isinstance(source, Dataset) or run.replay_process):
+    is_on_host = isinstance(source, Dataset) or run.replay_process
+    is_on_host |= isinstance(source, Replay) and run.replay_on == "host"
+    if env.can_compile and env.is_jax and not is_on_host:
         return "compiled"
-    if LAUNCHERS["launchpad"].is_installed():
+    # A script may share objects with its environments, so only a command starts processes unasked.
+    may_choose = LAUNCHERS["processes"].is_installed() and console.command_is_caller()
+    if LAUNCHERS["launchpad"].is_installed() and (
+        run.replay_process or not (may_choose and here.accelerator)
+    ):
         return "launchpad"
-    if not LAUNCHERS["processes"].is_installed():
-        say(f"Running inline, in one process. The processes launcher {LAUNCHERS['processes'].requirement}.")
-    elif not console.command_is_caller():  # A script may share objects with its environments.
+    if may_choose:
+        return "processes" if placement.wants_processes(run, source, env, here) else "inline"
+    if LAUNCHERS["processes"].is_installed():
         say('Running inline, in one process. With launcher="processes", each actor has a process of its own.')
-    elif (run.actors or 1) > 1:
-        return "processes"
     else:
-        say("Running inline, in one process. With --actors 2 or more, each actor has a process of its own.")
+        say(f"Running inline, in one process. The processes launcher {LAUNCHERS['processes'].requirement}.")
     return "inline"
 
 
@@ -91,72 +95,29 @@ def _check_deployment(run: RunSettings, source: Source, launcher: str) -> None:
         raise UsageError(f"--inference learner needs the processes launcher, and launcher is {launcher}.")
     if run.replay_host and (run.replay_process or not run.port):
         raise UsageError("replay_host needs a port, and no replay_process.")
+    if run.replay_on == "device" and (run.replay_process or run.replay_host):
+        raise UsageError("--replay-on device keeps replay with the learner, and not in a process of its own.")
     if run.key is not None and not run.port:
         raise UsageError("key needs a port. A run without one cannot be reached from other hosts.")
     if run.port and isinstance(source, Dataset):
         raise UsageError("port is for actors to join, and this agent learns from a dataset alone.")
 
 
-def _actors(run: RunSettings, source: Source, launcher: str, say: Say) -> int:
-    if isinstance(source, Dataset):
-        if run.actors:
-            say("No actors start: the agent learns from the dataset alone.")
-        return 0
-    if run.actors == 0 and run.port:
-        return 0
-    if run.actors == 0:
-        raise UsageError("actors should be at least 1, not 0: this agent gathers its own experience.")
-    if run.actors or LAUNCHERS[launcher].in_process:
-        return run.actors or 1
-    # The learner and the evaluator get a core each, where there are more than two.
-    most = min(_MOST_ACTORS, max(min(machine.usable_cores(), 2), machine.usable_cores() - 2))
-    return _largest_divisor(source.batch, most) if has_rounds(source) else most
-
-
-def _inference(run: RunSettings, launcher: str, actors: int, env: EnvSpec) -> Any:
-    """A small network acts sooner on an actor's CPU than a request could reach an accelerator."""
-    if run.inference or not LAUNCHERS[launcher].has_inference_server:
-        return run.inference or "actors"
-    return "learner" if actors and env.has_images and machine.learner_has_accelerator() else "actors"
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return max(n for n in range(1, max(1, most) + 1) if number % n == 0)
-
-
-def _one_env_per_actor(run: RunSettings, why: str, say: Say) -> int:
-    if run.envs_per_actor not in (None, 1):
+def _one_env_per_actor(run: RunSettings, each: int, why: str, say: Say) -> int:
+    if (asked := run.envs_per_actor or (run.envs and each)) not in (None, 1):
         raise UsageError(
             f"A process can hold only one copy of the environment: {why}. "
-            f"So --envs-per-actor must be 1, not {run.envs_per_actor}."
+            f"So --envs-per-actor must be 1, not {asked}."
         )
     say(f"Each actor, and the evaluator, has only one copy of the environment, since {why}.")
     return 1
 
 
-def _envs_per_actor(source: Source, actors: int) -> int:
-    """The total is kept small, since many environments take long bursts of steps between updates."""
-    if has_rounds(source):
-        return _largest_divisor(source.batch, min(MOST_ENVS, source.batch // actors))
-    return max(2, min(_ENVS_PER_ACTOR, ENVS_IN_ALL // max(1, actors)))
-
-
-def _compiled_envs(run: RunSettings, source: Source, actors: int, say: Say) -> int:
-    """A compiled run has no actors, and steps all of their environments as one batch."""
-    if isinstance(source, Queue) and not run.envs_per_actor:
-        count = _largest_divisor(source.batch, min(MOST_ENVS, source.batch))
-    else:
-        count = actors * (run.envs_per_actor or _envs_per_actor(source, actors))
-    if actors > 1:
-        say(f"The compiled launcher has no actors. It steps {count:,} environments as one batch.")
-    return count
-
-
 def complete(
-    run: RunSettings, source: Source, env: EnvSpec, updates_per_epoch: float | None, say: Say
+    run: RunSettings, source: Source, env: EnvSpec, updates_per_epoch: float | None, here: Machine, say: Say
 ) -> RunSettings:
-    """The settings with every default worked out. `updates_per_epoch` is None unless the agent is offline."""
-    launcher = _launcher(run, source, env, say)
+    """The settings with every default but `replay_on`. Only an offline agent has `updates_per_epoch`."""
+    launcher = _launcher(run, source, env, here, say)
     _check_deployment(run, source, launcher)
     if run.replay_host and run.checkpoint_replay and isinstance(source, Replay):
         say("Checkpoints are without replay, which is on another host.")
@@ -165,23 +126,25 @@ def complete(
         if updates_per_epoch is None:
             raise UsageError("epochs is for an offline agent. Did you mean steps, or agent.epochs?")
         steps = math.ceil(run.epochs * updates_per_epoch)
-    actors = _actors(run, source, launcher, say)
+    run = dataclasses.replace(run, launcher=launcher)
+    run = dataclasses.replace(run, inference=placement.inference(run, source, env, here))
+    actors, each = placement.actors_and_envs(run, source, env, here, say)
     if launcher == "compiled":
-        run, actors = dataclasses.replace(run, envs_per_actor=_compiled_envs(run, source, actors, say)), 1
+        actors, each = 1, actors * each
+        if (run.actors or 1) > 1:
+            say(f"The compiled launcher has no actors. It steps {each:,} environments as one batch.")
     # One vector environment in a process is enough for any number of environments.
     if env.why_only_one and (actors or run.port) and not env.steps_batches(source):
-        run = dataclasses.replace(run, envs_per_actor=_one_env_per_actor(run, env.why_only_one, say))
+        each = _one_env_per_actor(run, each, env.why_only_one, say)
     # With `stop_at_return` the budget is often far too large, so evaluations cannot be spaced by it alone.
     longest_gap = steps if run.stop_at_return is None else _STOP_CHECK_STEPS
     return dataclasses.replace(
         run,
         steps=steps,
         epochs=None,
-        launcher=launcher,
-        inference=_inference(run, launcher, actors, env),
+        envs=None,
         actors=actors,
-        envs_per_actor=run.envs_per_actor
-        or _envs_per_actor(source, actors + _EXPECTED_JOINED_ACTORS * bool(run.port)),
+        envs_per_actor=each,
         checkpoint_replay=run.checkpoint_replay and not run.replay_host,
         eval_every=run.eval_every or min(longest_gap, max(1, steps // 20)),
     )

@@ -6,7 +6,6 @@ Each setting's own upper limit is in its annotation. The limits here are on what
 import contextlib
 import dataclasses
 import functools
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,12 +25,12 @@ from repertory.job.resolve import Layers, names_in, resolve
 from repertory.launch.registry import LAUNCHERS
 from repertory.launch.supervision import stalls
 from repertory.loops import fused_update
-from repertory.runtime import cleanup, devices, machine, seeds, trees
+from repertory.runtime import cleanup, console, devices, machine, seeds, trees
 from repertory.runtime.console import Say
 from repertory.runtime.user_code import as_usage_error
 from repertory.settings.run_settings import MOST_ENVS, RunSettings
 from repertory.store import checkpoint, run_description
-from repertory.workflows import budget, defaults
+from repertory.workflows import budget, defaults, placement
 
 _MOST_WINDOWS = 1_000_000
 _REVERB_BYTES_PER_ITEM = 1500
@@ -48,15 +47,10 @@ def check_source(source: Source) -> None:
             )
 
 
-def _is_on_a_cluster(run: RunSettings) -> bool:
-    has_callers_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    return run.launcher == "ray" and bool(run.ray_address or has_callers_ray)
-
-
 def check_actors(run: RunSettings) -> None:
     """Refuses more actors or environments than this machine can start, unless it is not alone."""
     actors, envs = run.actors or 0, (run.actors or 0) * (run.envs_per_actor or 0)
-    if _is_on_a_cluster(run):
+    if placement.is_on_a_cluster(run):
         return
     if envs > MOST_ENVS:
         raise UsageError(
@@ -67,7 +61,7 @@ def check_actors(run: RunSettings) -> None:
 
 
 def _actors_bytes(run: RunSettings) -> float:
-    if LAUNCHERS[str(run.launcher)].in_process or _is_on_a_cluster(run):
+    if LAUNCHERS[str(run.launcher)].in_process or placement.is_on_a_cluster(run):
         return 0
     return (run.actors or 0) * (_BYTES_WITHOUT_JAX if run.inference == "learner" else _BYTES_PER_PROCESS)
 
@@ -91,7 +85,7 @@ def check_memory(experiment: Experiment, run: RunSettings, say: Say) -> None:
     )
     activations = 4 * widest * plan.batch * plan.source.length
     machine.require_memory(activations, "One layer's output for a batch", share=0.5, cure=smaller_batch)
-    if not _is_on_a_cluster(run):
+    if not placement.is_on_a_cluster(run):
         # An actor holds each environment's rows, and the item that it makes of them.
         rollouts = 2 * plan.actors * plan.envs_per_actor * experiment.items.item_bytes
         machine.require_memory(rollouts, "The actors' rollouts", cure="Lower --actors or --envs-per-actor.")
@@ -121,8 +115,7 @@ def check_together(runs: Sequence[Prepared], jobs: int) -> None:
 
     def size(job: Job, experiment: Experiment, _: Any) -> float:
         # The compiled launcher checks its own replay, once it knows the device.
-        items = experiment.table.size * (job.run.launcher != "compiled")
-        replay = items * experiment.items.item_bytes
+        replay = experiment.replay_bytes * (job.run.launcher != "compiled")
         return _BYTES_PER_PROCESS + _actors_bytes(job.run) + _state_bytes(experiment) + replay
 
     if len(largest := sorted(size(*each) for each in runs)[-jobs:]) > 1:
@@ -141,6 +134,7 @@ def prepare(
     has_env_changes: bool = False,
     given: Collection[str] | None = None,
     fits_budget: bool = True,
+    jobs: int = 1,
 ) -> Prepared:
     """Resolves names and settings, checks any dataset, and traces the agent. Nothing is started or written.
 
@@ -156,6 +150,7 @@ def prepare(
         has_env_changes: whether a callback has changed them before a resume.
         given: the settings that the user has chosen, which do not shrink. By default, all in `layers`.
         fits_budget: whether a round that is larger than the budget shrinks or is refused.
+        jobs: how many runs will share this machine.
     """
     job = resolve(agent, env, out, layers, arrays, say, stalls.giving_up_after, saved_spaces)
     checksums = run_description.checksums_of(job, curriculum, arrays is not None, saved_spaces is not None)
@@ -166,10 +161,10 @@ def prepare(
     run = job.run if job.env.make_env else dataclasses.replace(job.run, eval_episodes=0)
     updates_per_epoch = sampler.updates_per_epoch(name) if sampler and isinstance(source, Dataset) else None
     can_compile = all(each.can_compile for each in filter(None, [job.env, job.eval_env]))
-    spec = dataclasses.replace(job.env, can_compile=can_compile)
+    spec, here = dataclasses.replace(job.env, can_compile=can_compile), placement.Machine(jobs)
 
     def run_for(source: Source, say: Say = lambda notice: None) -> RunSettings:
-        return defaults.complete(run, source, spec, updates_per_epoch, say)
+        return defaults.complete(run, source, spec, updates_per_epoch, here, say)
 
     job = dataclasses.replace(job, run=run_for(source, say))
     check_actors(job.run)
@@ -180,6 +175,8 @@ def prepare(
     _check_inline_copies(job)
     with as_usage_error("Cannot build the agent"):
         experiment = job.experiment(built)
+    experiment.replay_on = placement.replay_on(job.run, experiment, sampler, here, say)
+    job = dataclasses.replace(job, run=dataclasses.replace(job.run, replay_on=experiment.replay_on))
     _check_evaluator(job, sampler)
     check_memory(experiment, job.run, say)
     _check_batch(job, source)
@@ -191,6 +188,8 @@ def prepare(
     if not (job.run.debug or agent_lookup.is_built_in(agent)):
         _check_greedy_policy(experiment)
         _check_update(experiment, sampler)
+    if console.command_is_caller() and run.launcher is None and job.run.launcher != "compiled":
+        say(placement.describe(job.run, here))
     return Prepared(job, experiment, sampler if LAUNCHERS[str(job.run.launcher)].in_process else None)
 
 
@@ -302,6 +301,12 @@ def _mention_surprises(job: Job, experiment: Experiment, say: Say) -> None:
     if isinstance(source, Queue) and plan.batch != source.batch:
         rollouts, asked = (count // plan.agents_per_env for count in (plan.batch, source.batch))
         say(f"A round has {rollouts} rollouts, not {asked}: a multiple of envs_per_actor.")
+    if job.run.deterministic and not (
+        plan.synchronous or plan.offline or LAUNCHERS[str(job.run.launcher)].in_process
+    ):
+        say(
+            "Timing decides which parameters act, so this run will not repeat exactly. Add --launcher inline."
+        )
     if isinstance(source, Replay) and plan.steps <= source.warmup:
         say(f"Nothing will be learned: the run ends within its warm-up of {source.warmup:,} steps.")
 

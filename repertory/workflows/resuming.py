@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -42,7 +43,15 @@ from repertory.workflows import changes, preflight, training
 from repertory.workflows.changes import Changes
 
 # The settings of built-in agents that decide how many steps are gathered in one go.
-_SIZES = {"actors", "envs_per_actor", "agent.rollouts", "agent.length", "agent.episodes", "agent.pack"}
+_SIZES = {
+    "actors",
+    "envs",
+    "envs_per_actor",
+    "agent.rollouts",
+    "agent.length",
+    "agent.episodes",
+    "agent.pack",
+}
 
 
 def _config_at_checkpoint(job: Job, saved: Checkpoint) -> Any:
@@ -91,13 +100,33 @@ def _still_valid(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any])
             kept = {name: value for name, value in kept.items() if name not in each.own_settings}
     launcher = LAUNCHERS.get(str(asked.get("launcher", kept.get("launcher"))))
     if not (launcher and launcher is stored_launcher):
-        kept.pop("inference", None)  # Each launcher has its own default.
+        for name in ("inference", "replay_on"):  # Each launcher has its own defaults.
+            kept.pop(name, None)
     if kept.get("actors") == 0 and "port" not in kept:
         del kept["actors"]
     was_in_run_folder = str(kept.get("dataset")).endswith(f"/{OWN_DATASET}")
     if was_in_run_folder and (out / OWN_DATASET).exists() and not Path(kept["dataset"]).exists():
         kept["dataset"] = str(out / OWN_DATASET)  # The run folder has moved.
     return kept
+
+
+def _share_envs_again(stored: dict[str, Any], prepared: preflight.Prepared) -> bool:
+    """Fits the stored `envs_per_actor` to a new number of actors, and says whether it had to."""
+    job, source = prepared.job, prepared.experiment.plan.source
+    before, now = stored.get("actors"), job.run.actors
+    if now == before:
+        return False
+    if isinstance(source, Queue):
+        stored.pop("envs_per_actor", None)  # It was each actor's share of the rollouts.
+        return True
+    # Fewer actors keep the total, which is part of what is learned. An env's own batch may need its size.
+    is_free = not (
+        job.env.why_only_one or job.run.port or (job.env.make_env and job.env.make_env.may_mix_tasks)
+    )
+    if is_free and job.run.launcher != "compiled" and isinstance(before, int) and now and now < before:
+        stored["envs_per_actor"] = math.ceil(before * (job.run.envs_per_actor or 1) / now)
+        return True
+    return False
 
 
 def _restore_shortened(stored: dict[str, Any], description: RunDescription) -> set[str]:
@@ -248,10 +277,7 @@ def resume(
             fits_budget=has_new_sizes or bool(shortened),
         )
         prepared = prepare(agent, env, out, layers, say)
-        actors_changed = prepared.job.run.actors != stored.get("actors")
-        is_on_policy = isinstance(prepared.experiment.plan.source, Queue)
-        if is_on_policy and actors_changed and "envs_per_actor" not in asked:
-            stored.pop("envs_per_actor", None)  # It was each actor's share of a round.
+        if not asked.keys() & {"envs", "envs_per_actor"} and _share_envs_again(stored, prepared):
             prepared = prepare(agent, env, out, layers, lambda notice: None)
         _mention_changed_defaults(prepared.job, description)
         if env_changes and caller.curriculum is None:

@@ -16,22 +16,23 @@ from repertory.job.job import Job
 from repertory.job.resolve import OWN_DATASET
 from repertory.launch.launchpad.serving import Announcer
 from repertory.launch.registry import LAUNCHERS, LauncherModule
-from repertory.launch.supervision import display
 from repertory.launch.supervision.run_state import RunState
 from repertory.launch.supervision.run_supervisor import Launch
 from repertory.launch.supervision.signals import StopSignals, end_process
 from repertory.runtime import files
 from repertory.runtime.console import say
-from repertory.settings import fields, settings_file
+from repertory.settings import settings_file
 from repertory.store import checkpoint, metrics_file, run_description, run_folder, trust
 from repertory.store.callback import Caller
 from repertory.store.checkpoint import StartPoint
 from repertory.store.policy_files import BestScore
 from repertory.store.result import Result, RunFailed
-from repertory.workflows import preflight
+from repertory.workflows import advice, placement, preflight
 from repertory.workflows.init_from import source_run, starting
 from repertory.workflows.preflight import Prepared
 from repertory.workflows.report import writing
+
+_MOST_REPORTS = 16
 
 
 def split_dataset(flags: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
@@ -104,8 +105,9 @@ def _store_dataset(arrays: Any, out: Path) -> None:
 class _Recorded:
     """A run whose records are open. It counts as failed unless `conclude` finds otherwise."""
 
-    def __init__(self, opened: Opened, caller: Caller, signals: StopSignals, is_one_of_many: bool) -> None:
-        self._opened, self._caller, self._is_one_of_many = opened, caller, is_one_of_many
+    def __init__(self, opened: Opened, caller: Caller, signals: StopSignals, together: int) -> None:
+        """`together` is the number of seeds that share its program."""
+        self._opened, self._caller, self._together = opened, caller, together
         self._result: Result | None = None
         job, experiment, _ = opened.prepared
         located = dataclasses.replace(job, out=files.live_location(job.out))
@@ -156,8 +158,8 @@ class _Recorded:
         if self._result is None:
             self._result = self._state.close("stopped" if signals.repeated else status)
             checkpoint.clear_unfinished(out / "checkpoints")
-            # After a signal, many seeds' reports would hold up the exit, and their sweep has one of its own.
-            if not (signals.repeated or (signals.received and self._is_one_of_many)):
+            # Many seeds' reports would hold up the exit, and their sweep has one of its own.
+            if not signals.repeated and self._together <= (1 if signals.received else _MOST_REPORTS):
                 write_report([files.live_location(out)], None)
         return self._result
 
@@ -205,7 +207,7 @@ def launch_together(runs: Sequence[tuple[Opened, Caller]]) -> list[Result | RunF
             opened = opened._replace(
                 prepared=prepared._replace(job=dataclasses.replace(prepared.job, out=out))
             )
-            records = _Recorded(opened, caller, signals, len(runs) > 1)
+            records = _Recorded(opened, caller, signals, len(runs))
             recorded.append(stack.enter_context(contextlib.closing(records)))
         announcer = Announcer(job, experiment, signals)
         launches = [
@@ -234,7 +236,8 @@ def _say_start(verb: str, prepared: Prepared) -> None:
     actors = f"{run.actors} x {run.envs_per_actor} envs" if run.actors else "no actors"
     if run.launcher == "compiled":
         actors = f"{run.envs_per_actor} envs"
-    actors += ", acting in the learner" * job.acts_in_learner
+    actors += ", acting in the learner" * job.run.acts_in_learner
+    actors += ", replay on the device" * (run.replay_on == "device")
     actors += f", open on port {run.port}" if run.port else ""
     say(f"{verb} {job.title} for {budget} ({run.launcher}, {actors}) into {files.live_location(job.out)}")
 
@@ -259,7 +262,11 @@ def describe_scores(result: Result, job: Job) -> str:
 
 def _say_end(prepared: Prepared, state: RunState, result: Result) -> None:
     if state.writer.time_shares:
-        say(display.bottleneck_advice(state.writer.time_shares, fields.hints(prepared.job.config)))
+        job, settings = prepared.job, run_folder.flattened(run_folder.settings_to_store(prepared.job))
+        here = placement.Machine(job.runs_at_once)
+        source = prepared.experiment.plan.source
+        actors = placement.useful_actors(job.run, source, job.env, here) if job.run.actors else 0
+        say(advice.about(state.writer.time_shares, settings, advice.Here(here, job.env.has_images, actors)))
     steps = "" if prepared.experiment.plan.offline else f"{result.env_steps:,} steps and "
     score = describe_scores(result, prepared.job)
     done = f"{steps}{result.updates:,} updates"

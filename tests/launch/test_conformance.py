@@ -35,6 +35,7 @@ WAYS = {
     "inline": Way({"launcher": "inline"}),
     "processes": Way({"launcher": "processes"}),
     "inference": Way({"launcher": "processes", "inference": "learner"}, (pytest.mark.slow,)),
+    "replay on the device": Way({"launcher": "processes", "replay_on": "device"}, (pytest.mark.slow,)),
     "compiled": Way({"launcher": "compiled"}, needs_jax_env=True),
     "launchpad": Way({"launcher": "launchpad"}, (pytest.mark.reverb,)),
     "ray": Way({"launcher": "ray"}, (pytest.mark.ray, pytest.mark.slow)),
@@ -129,7 +130,13 @@ def test_it_admits_nobody_else_keeps_the_accelerator_for_the_learner_and_leaves_
             launching.await_learning(out)
             sockets = privacy.assert_private(run, public, is_ray=way.settings["launcher"] == "ray")
             assert bool(sockets) == way.has_processes
-            assert (tmp_path / "touched").read_text().split() == [str(harness.pid(out, "learner"))]
+            # Before the run, one short-lived process may have looked for the accelerator.
+            *earlier, last = map(int, (tmp_path / "touched").read_text().split())
+            assert (
+                last == harness.pid(out, "learner")
+                and len(earlier) <= 1
+                and not any(map(harness.is_alive, earlier))
+            )
             left = list(map(int, helpers.read_text().split()))
             assert way.needs_jax_env or sum(map(harness.is_alive, left)) > 2
             left += launching.descendants(run)

@@ -63,7 +63,15 @@ def test_a_queue_delivers_every_step_once_and_unaltered(where, max_lag, tmp_path
         assert (windows["obs"][:, 0, 0].reshape(-1, 4) == windows["obs"][:4, 0, 0]).all(), "ordered by slot"
 
 
-@pytest.mark.parametrize("where", [INLINE, pytest.param({"launcher": "launchpad"}, marks=REVERB)])
+@pytest.mark.parametrize(
+    "where",
+    [
+        INLINE,
+        {**INLINE, "replay_on": "device"},
+        slow({"inference": "learner", "replay_on": "device"}),
+        pytest.param({"launcher": "launchpad"}, marks=REVERB),
+    ],
+)
 def test_replay_delivers_unaltered_windows_at_the_ratio_with_fresh_parameters(where, tmp_path):
     source = Replay(length=3, batch=16, warmup=100, ratio=0.5, pack=4, capacity=200)
     options = {"actors": 2, "envs_per_actor": 2, "eval_episodes": 0, "env_kwargs": {"diary": str(tmp_path)}}
@@ -74,7 +82,9 @@ def test_replay_delivers_unaltered_windows_at_the_ratio_with_fresh_parameters(wh
     windows = kept(harness.final_state(out))
     assert_unaltered(windows)
     stepped = steps_in_diaries(tmp_path)
-    assert result.env_steps == stepped and 3000 <= stepped <= 3000 + 2 * 2 * 4
+    assert result.env_steps == stepped and 3000 <= stepped <= 3000 + (
+        128 if "replay_on" in where else 2 * 2 * 4
+    )
     assert result.updates == pytest.approx(0.5 * (3000 - 100), abs=8)
     seeds = windows["obs"][:, 0, 0]
     assert len(set(seeds)) == 4
@@ -98,14 +108,19 @@ def test_every_row_starts_exactly_one_stored_window(service, pack, stride):
     assert list(rows_by_env(windows, 0).values()) == [list(range(0, 15 * pack * stride, stride))] * 2
 
 
-def test_errors_become_priorities_that_change_what_the_learner_sees(service):
+@pytest.mark.parametrize("replay_on", ["host", "device"])
+def test_errors_become_priorities_that_change_what_the_learner_sees(service, replay_on):
     def error(chunk):  # Large for one row in ten, and huge where the step is not real.
         return jnp.where(chunk.weight[:, 0] == 0, 1e6, jnp.where(chunk.obs[:, 0, 1] % 10 == 0, 1.0, 0.01))
 
     priority = Priority(exponent=1.0, importance=1.0)
     source = Replay(batch=32, warmup=200, ratio=1.0, pack=1, priority=priority)
     experiment = harness.experiment(
-        agents.recording_agent(source, 200, error), envs.Counting, steps=400, envs_per_actor=2
+        agents.recording_agent(source, 200, error),
+        envs.Counting,
+        steps=400,
+        envs_per_actor=2,
+        replay_on=replay_on,
     )
     windows = kept(harness.run_loops(experiment, service)[1].state)
     rows, weight = windows["obs"][-3200:, 0, 1], windows["weight"][-3200:, 0]
@@ -199,8 +214,7 @@ def test_awkward_mixes_finish_within_one_round_of_the_budget(service, source, ac
     assert (learner.run_metrics.updates > 0) == (steps > getattr(source, "warmup", 0))
 
 
-def test_on_an_accelerator_the_learner_takes_in_new_items_while_a_call_runs(monkeypatch):
-    monkeypatch.setattr(Learner, "_has_accelerator", True)
+def test_on_an_accelerator_the_learner_takes_in_new_items_while_a_call_runs(accelerator_form, monkeypatch):
     monkeypatch.setattr(Learner, "_donates", False)
     experiment = harness.experiment(
         agents.ticker, envs.Constant, **{"agent.source": "queue", "envs_per_actor": 2}
@@ -215,6 +229,26 @@ def test_on_an_accelerator_the_learner_takes_in_new_items_while_a_call_runs(monk
     monkeypatch.setattr(type(learner._in_flight), "is_done", lambda call: False)  # The device stays busy.
     threading.Timer(0.1, writer.insert, (rollout.gather(jnp.int32(0), 0), 1.0)).start()
     assert learner.step() and learner.run_metrics.updates == 0 and server.status().inserted == 6
+
+
+@pytest.mark.parametrize(
+    ("source", "actors", "envs_per_actor", "steps"),
+    [
+        (Replay(batch=300, warmup=0, ratio=1e-3, pack=40), 3, 1, 2000),
+        (Replay(batch=1, warmup=5, ratio=7.0, pack=1, capacity=5), 2, 9, 60),
+        (Replay(batch=8, warmup=500), 2, 2, 1),
+    ],
+)
+def test_awkward_mixes_on_the_device_make_the_updates_that_they_do_on_the_host(
+    source, actors, envs_per_actor, steps
+):
+    options, found = {"actors": actors, "envs_per_actor": envs_per_actor, "steps": steps}, []
+    for place in "host", "device":
+        experiment = harness.experiment(
+            agents.recording_agent(source, 1), envs.Counting, replay_on=place, **options
+        )
+        found.append(harness.run_loops(experiment, harness.Services("memory", None).start)[1].run_metrics)
+    assert found[0].updates == found[1].updates and steps <= found[1].env_steps <= 2 * found[0].env_steps
 
 
 @pytest.mark.slow

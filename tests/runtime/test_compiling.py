@@ -137,7 +137,10 @@ class MadeByInit:
     pass
 
 
-def test_a_state_may_hold_what_init_made_and_a_greedy_policy_may_drop_its_extras(tmp_path):
+@pytest.mark.parametrize(
+    "where", [{"launcher": "inline"}, pytest.param({"inference": "learner"}, marks=pytest.mark.slow)]
+)
+def test_a_state_may_hold_what_init_made_and_a_greedy_policy_may_drop_its_extras(where, tmp_path):
     def act(params, carry, obs, context, key):
         return jnp.zeros(len(obs), int), carry, {} if context.greedy else {"ones": jnp.ones(len(obs))}
 
@@ -150,10 +153,10 @@ def test_a_state_may_hold_what_init_made_and_a_greedy_policy_may_drop_its_extras
             policy=Policy(act),
             init=lambda key: (jnp.zeros(1), MadeByInit()),
             update=update,
-            publish=lambda state: state[0],
+            publish=lambda state: state,
         )
 
-    options = {"steps": 32, "eval_episodes": 1, "launcher": "inline", "out": tmp_path}
+    options = {"steps": 32, "eval_episodes": 1, "out": tmp_path, **where}
     result = repertory.train(make_agent, "CartPole-v1", **options)
     assert result.restarts == 0 and 5 < result.eval_return < 15
     assert harness.last(tmp_path, "ones") == 1

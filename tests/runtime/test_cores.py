@@ -2,7 +2,6 @@
 
 import os
 
-import harness
 import pytest
 
 from repertory.runtime import machine
@@ -39,13 +38,3 @@ def test_memory_follows_the_limit_of_any_group_that_holds_this_process(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert machine.memory_bytes() == 1000
-
-
-@pytest.mark.parametrize(("count", "replay", "rounds"), [(1, 1, 1), (2, 2, 2), (8, 6, 4), (64, 8, 4)])
-def test_default_actors_follow_the_cores(count, replay, rounds, monkeypatch):
-    monkeypatch.setattr(machine, "usable_cores", lambda: count)
-    for source, actors in (("replay", replay), ("rounds", rounds)):
-        plan = harness.experiment(
-            harness.TICKER, "CartPole-v1", launcher="processes", **{"agent.source": source}
-        ).plan
-        assert (plan.actors, plan.batch) == (actors, 4)

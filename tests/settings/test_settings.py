@@ -183,7 +183,7 @@ def test_bad_input_exits_2_with_one_line_and_starts_nothing(words, message, tmp_
     monkeypatch.chdir(tmp_path)
     children = set(psutil.Process().children())
     assert cli.main(words.split()) == 2
-    lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Running inline")]
+    lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("For 2 cores")]
     assert len(lines) == 1 and re.search(message, lines[0]), lines
     assert list(tmp_path.iterdir()) == [] and set(psutil.Process().children()) <= children
 

@@ -31,15 +31,17 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_run_says_so_once_before_it_has_anything_to_save(tmp_path, monkeypatch):
+def test_the_run_says_so_once_at_its_first_update(tmp_path, monkeypatch):
     said = []
     monkeypatch.setattr(
         "repertory.store.policy_writer.say",
-        lambda text: said.append((text, harness.is_learning(tmp_path))),
+        lambda text: said.append(
+            (text, [row["updates"] for row in harness.metrics(tmp_path) if row["updates"]])
+        ),
     )
     assert train(tmp_path, "processes") == 0 and harness.checkpoints(tmp_path)
-    ((text, was_learning),) = said
-    assert NOTICE in text and "--agent" in text and not was_learning
+    ((text, updates),) = said
+    assert NOTICE in text and "--agent" in text and len(updates) == 1
 
 
 @pytest.mark.parametrize("name", ["policy", "best"])

@@ -28,6 +28,7 @@ from repertory.envs.spec import EnvSpec
 from repertory.launch.processes.shared_memory import ReplayListener, SocketClient
 from repertory.loops.actor import Actor
 from repertory.loops.learner import Learner
+from repertory.loops.ring_learner import RingLearner
 from repertory.runtime import cleanup, file_io, seeds
 from repertory.runtime.nodes import Node
 from repertory.settings import settings_file
@@ -82,12 +83,12 @@ class Services:
         )
 
 
-def prepare(agent, env, say=lambda notice: None, **settings):
+def prepare(agent, env, /, say=lambda notice: None, **settings):
     layers = [({"launcher": "inline", **settings}, "")]
     return preflight.prepare(agent, env, Path("unused"), layers, say)
 
 
-def experiment(agent, env, **settings):
+def experiment(agent, env, /, **settings):
     return prepare(agent, env, **settings).experiment
 
 
@@ -154,11 +155,13 @@ def rows_of(batch, steps):
 
 def run_loops(experiment, service):
     """Steps actors and a learner in turn to the end, on either service. Returns them and the logged rows."""
-    connect, rows = service(experiment.table), []
+    connect, rows = service(experiment.service_table(0)), []
     actors = [
         Actor(experiment.actor_setup, Node("actor", number)) for number in range(experiment.plan.actors)
     ]
-    learner = Learner(experiment, rows.append, checkpoint.StartPoint())
+    learner = (RingLearner if experiment.replay_on == "device" else Learner)(
+        experiment, rows.append, checkpoint.StartPoint()
+    )
     for worker in (*actors, learner):
         worker.connect(connect())
     deadline = time.monotonic() + 60

@@ -8,7 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from repertory.data.replay import saved_replay
-from repertory.data.replay.service import MAX_EVENTS, Sample, Status, Table, check_priorities
+from repertory.data.replay.service import (
+    MAX_EVENTS,
+    HeldParams,
+    Sample,
+    Status,
+    Table,
+    check_priorities,
+    without_payload,
+)
 
 
 class SumTree:
@@ -51,7 +59,7 @@ class MemoryServer:
         self._tree = None if table.exponent is None else SumTree(table.size)
         self._random = np.random.default_rng(seed)
         self._inserted = self._sampled = self._published = 0
-        self._message = b""
+        self._message: tuple[bytes, HeldParams | None] = b"", None
         self._events: collections.deque[bytes] = collections.deque(maxlen=MAX_EVENTS)
 
     def status(self) -> Status:
@@ -112,13 +120,21 @@ class MemoryServer:
                 self._priorities[keys[held] % self._table.size] = priorities[held]
                 self._tree.set(keys[held] % self._table.size, priorities[held] ** self._table.exponent)
 
-    def publish(self, message: bytes) -> None:
-        self._message = message
+    def publish(self, message: bytes, held: HeldParams | None = None) -> None:
+        """With `held` parameters, the message is only their header."""
+        self._message = message, held
         self._published += 1
         self._announce("published")
 
     def latest(self) -> bytes:
-        return self._message
+        message, held = self._message
+        return message + held.as_bytes() if held else message
+
+    def latest_header(self) -> bytes:
+        return without_payload(self._message[0])
+
+    def held_params(self) -> HeldParams | None:
+        return self._message[1]
 
     def post(self, event: bytes) -> None:
         self._events.append(event)
@@ -148,12 +164,8 @@ class MemoryClient:
         self._server, self._seen = server, Status(0, 0, 0, 0)
         self._pending: collections.deque[tuple[np.ndarray, np.ndarray]] = collections.deque()
         self.sample, self.update_priorities, self.save = server.sample, server.update_priorities, server.save
-        self.publish, self.latest, self.post, self.drain = (
-            server.publish,
-            server.latest,
-            server.post,
-            server.drain,
-        )
+        self.publish, self.latest, self.latest_header = server.publish, server.latest, server.latest_header
+        self.post, self.drain = server.post, server.drain
 
     def status(self) -> Status:
         self._seen = self._server.status()

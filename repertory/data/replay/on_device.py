@@ -1,10 +1,10 @@
-"""Replay as a ring of items on the device, with pure functions for the compiled launcher's program.
+"""Replay as a ring of items on the device, with pure functions for a compiled program.
 
 A function that takes `is_active` changes nothing where that is false, and never copies the ring. That is for
 a seed that runs only because another one in its program has to.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,20 +43,21 @@ class DeviceReplay:
 
     def empty(self) -> Ring:
         items = jax.tree.map(
-            lambda leaf: jnp.zeros((self._size, *leaf.shape), leaf.dtype), self._layout.shapes
+            lambda leaf: jnp.zeros((self._size, *leaf.shape), leaf.dtype), self._layout.stored_shapes
         )
         blocks = -(-self._size // _BLOCK)
         weights = None if self._exponent is None else jnp.zeros(blocks * _BLOCK, jnp.float32)
         return Ring(items, weights, jnp.int32(0), jnp.int32(0), jax.tree.map(jnp.float32, PriorityScale()))
 
     def insert(self, ring: Ring, items: Chunk, is_active: Array) -> Ring:
-        """Writes items over the oldest ones."""
+        """Writes items over the oldest ones. `is_active` may be a flag for each, to take the first few."""
         count = len(items.first)
+        taken = jnp.sum(is_active, dtype=jnp.int32) if jnp.ndim(is_active) else count * is_active
         places = self._or_nowhere((ring.position + jnp.arange(count)) % self._size, is_active)
         ring = ring._replace(
             items=jax.tree.map(lambda kept, new: kept.at[places].set(new, mode="drop"), ring.items, items),
-            position=(ring.position + count * is_active) % self._size,
-            held=jnp.minimum(ring.held + count * is_active, self._size),
+            position=(ring.position + taken) % self._size,
+            held=jnp.minimum(ring.held + taken, self._size),
         )
         if ring.weights is None:
             return ring
@@ -86,21 +87,23 @@ class DeviceReplay:
             scale=jax.tree.map(lambda new, old: jnp.where(is_active, new, old), scale, ring.scale),
         )
 
-    def save(self, ring: Ring, folder: Path) -> None:
-        """Writes a Ring of NumPy arrays in the format that every launcher reads."""
+    def save(self, ring: Ring, folder: Path, read: Callable[[np.ndarray], Chunk] | None = None) -> None:
+        """Writes a Ring of NumPy arrays in the format that every launcher reads.
 
-        def read(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        If its items have stayed on the device, `read` fetches those at some places.
+        """
+
+        def block(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             items = self._layout.empty(len(places))
-            jax.tree.map(
-                lambda field, kept: np.copyto(field, kept[places]), self._layout.chunk(items), ring.items
-            )
+            found = read(places) if read else jax.tree.map(lambda kept: kept[places], ring.items)
+            jax.tree.map(np.copyto, self._layout.chunk(items), found)
             if ring.weights is None or not self._exponent:
                 return items, np.ones(len(places))
             # In float64, raising this to the exponent again gives back the very same float32.
             return items, ring.weights[places].astype(np.float64) ** (1 / self._exponent)
 
         oldest_first = np.arange(ring.position - ring.held, ring.position) % self._size
-        saved_replay.write(folder, oldest_first, self._layout.item_bytes, read)
+        saved_replay.write(folder, oldest_first, self._layout.item_bytes, block)
 
     def restore(self, ring: Ring, blocks: Iterable[tuple[np.ndarray, np.ndarray]], oldest: int) -> None:
         """Fills an empty Ring of NumPy arrays with saved items, from the place `oldest` on."""

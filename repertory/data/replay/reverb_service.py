@@ -24,6 +24,7 @@ from repertory.data.replay.service import (
     Table,
     Unavailable,
     check_priorities,
+    without_payload,
 )
 from repertory.runtime.nodes import Activity, doing
 
@@ -234,6 +235,9 @@ class ReverbClient:
     @_connected
     def latest(self) -> bytes:
         return _unpadded(self._take(self._parameters, 1)[0][-1])
+
+    def latest_header(self) -> bytes:
+        return without_payload(self.latest())
 
     def post(self, event: bytes) -> None:
         self._send(self._events, event, lambda: None)

@@ -61,9 +61,14 @@ _BLOCK_BYTES = 2**24
 ITEMS_PER_WRITER = 48  # With 50 or more items unconfirmed, a Reverb writer logs a warning for every tenth.
 
 
+def items_in_a_write(item_bytes: int) -> int:
+    """How many items to copy at a time."""
+    return max(1, _BLOCK_BYTES // item_bytes)
+
+
 def block_size(item_bytes: int) -> int:
-    """How many items to move at a time."""
-    return max(1, min(ITEMS_PER_WRITER, _BLOCK_BYTES // item_bytes))
+    """How many items to insert into a service at a time."""
+    return min(ITEMS_PER_WRITER, items_in_a_write(item_bytes))
 
 
 def write(
@@ -73,7 +78,7 @@ def write(
     read: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
 ) -> None:
     """Saves the items at `places`, oldest first. `read` gives a few at a time, with their priorities."""
-    priorities, size = np.empty(len(places)), block_size(item_bytes)
+    priorities, size = np.empty(len(places)), items_in_a_write(item_bytes)
     folder.mkdir()
     with open(folder / ITEMS, "wb") as file:
         header = {"descr": "|u1", "fortran_order": False, "shape": (len(places), item_bytes)}

@@ -51,6 +51,13 @@ class ParameterHeader:
         return self.env_steps + max(0, inserted - self.inserted) * rows_per_item
 
 
+class HeldParams(NamedTuple):
+    """Published parameters that stay on the learner's device, and become bytes only if a node asks."""
+
+    tree: Tree
+    as_bytes: Callable[[], bytes]
+
+
 _FLOOR = 1e-4
 _DECAY = 0.9
 
@@ -126,6 +133,11 @@ class Table:
         diff = status.inserted * self.samples_per_insert - status.sampled - count
         return status.inserted >= self.min_size and diff >= self.min_diff
 
+    def batches_allowed(self, status: Status, count: int) -> int:
+        """How often in a row `can_sample` would be true."""
+        room = status.inserted * self.samples_per_insert - status.sampled - self.min_diff
+        return max(1, int(room // count)) if self.can_sample(status, count) else 0
+
     def can_insert(self, status: Status) -> bool:
         return (status.inserted + 1) * self.samples_per_insert - status.sampled <= self.max_diff
 
@@ -174,6 +186,9 @@ class Client(Protocol):
     def latest(self) -> bytes:
         """The published message. Call it only once there is one."""
 
+    def latest_header(self) -> bytes:
+        """The same message, without its parameters."""
+
     def post(self, event: bytes) -> None:
         """Adds an event. Beyond MAX_EVENTS the oldest is dropped, so a writer never waits for the reader."""
 
@@ -196,7 +211,8 @@ def check_priorities(priorities: np.ndarray | float) -> None:
 class Subscriber:
     """Holds the learner's latest header and parameters. `header` is None until the learner has published."""
 
-    def __init__(self, client: Client, decode: Callable[[bytes], Tree]) -> None:
+    def __init__(self, client: Client, decode: Callable[[bytes], Tree] | None) -> None:
+        """With no way to `decode` them, it fetches no parameters."""
         self._client, self._decode = client, decode
         self._published = 0
         self._params: Tree = None
@@ -207,7 +223,8 @@ class Subscriber:
         """Fetches the published message if it has changed, and returns the service's status."""
         status = self._client.status()
         if status.published != self._published:
-            fields, self.payload = decode_message(self._client.latest())
+            message = self._client.latest() if self._decode else self._client.latest_header()
+            fields, self.payload = decode_message(message)
             self.header, self._params = ParameterHeader(**fields), None
             self._published = status.published  # This comes last, so that a failed fetch is tried again.
         return status
@@ -215,6 +232,6 @@ class Subscriber:
     @property
     def params(self) -> Tree:
         """The latest parameters as a tree, decoded on first use."""
-        if self._params is None:
+        if self._params is None and self._decode:
             self._params = self._decode(self.payload)
         return self._params

@@ -22,7 +22,7 @@ class _ReverbAccess:
         from repertory.data.replay import reverb_service
 
         self._tag = connection.new_tag(connection.shape_digests(job, experiment))
-        self._table = experiment.table.restoring(start.items)
+        self._table = experiment.service_table(start.items)
         # With `--replay-host`, the learner asks that host for its table instead of starting a server.
         self._requests_table = node.role == "learner" and bool(job.run.replay_host)
         self._requested_from: Any = None

@@ -21,6 +21,7 @@ from repertory.launch.nodes import messages
 from repertory.launch.nodes.messages import Notice, Send
 from repertory.loops.compiled.seed_learner import SeedLearner
 from repertory.loops.learner import Learner
+from repertory.loops.ring_learner import RingLearner
 from repertory.runtime.devices import Devices
 from repertory.runtime.nodes import Activity, doing
 from repertory.settings import settings_file
@@ -218,7 +219,7 @@ class CheckpointingLearner(Checkpointing):
         start: checkpoint.StartPoint,
         send: Send,
     ) -> None:
-        learner = Learner(
+        learner = (RingLearner if experiment.replay_on == "device" else Learner)(
             experiment,
             lambda row: send(messages.Metrics(row)),
             start,

@@ -89,7 +89,7 @@ class ReplayAccess(Protocol):
 def replay_in_memory(learner: Node, experiment: Experiment, start: StartPoint) -> MemoryServer:
     """The server for a learner that keeps replay in its own memory, and serves it to other processes."""
     seed = seeds.derive(experiment.seed, "replay", learner.incarnation)
-    return MemoryServer(experiment.table.restoring(start.items), seed, wait_seconds=0.1)
+    return MemoryServer(experiment.service_table(start.items), seed, wait_seconds=0.1)
 
 
 def _in_folder(job: Job, out: Path) -> Job:

@@ -13,13 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from repertory.acting.policy_runner import CompiledStep, flat_rows
+from repertory.acting.policy_runner import flat_rows
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Tree
-from repertory.data.replay.service import Client, Subscriber
+from repertory.data.replay.in_memory import MemoryServer
 from repertory.job.experiment import Experiment
 from repertory.launch.processes import shared_memory
 from repertory.launch.processes.remote_runner import ANSWER, LAST_REQUEST, Place
+from repertory.runtime import xla
 from repertory.runtime.trees import where_rows
 from repertory.runtime.xla import BackgroundCompile
 
@@ -38,9 +39,10 @@ class AllActorsStep:
         results: the shapes of the arrays that a call returns, which are `step.outputs`' buffers.
     """
 
-    def __init__(self, step: CompiledStep, params: Tree, actors: int, count: int, device: Any) -> None:
-        """`step` is for `count` environments, and `params` gives the parameters' shapes."""
-        self.step = step
+    def __init__(self, experiment: Experiment, count: int, device: Any) -> None:
+        """Each actor asks for `count` environments at a time."""
+        actors, params = experiment.plan.actors, experiment.params.shapes
+        self.step = step = experiment.compiled_step(count, False, keeps_frames=experiment.env.stacked)
         self.arguments = [np.zeros((actors, 2 + count), np.float32), *step.inputs.buffers(actors)]
         self.results = step.outputs.buffers(actors)
 
@@ -53,13 +55,12 @@ class AllActorsStep:
             return results, where_rows(asking, after, carry)
 
         shapes = params, self.blank_carry(), np.zeros(actors, bool), *self.arguments
-        where = jax.sharding.SingleDeviceSharding(device)
+        where = jax.device_put(0, device).sharding
         shapes = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where), shapes
         )
-        self._compiled = BackgroundCompile(
-            jax.jit(act), *shapes, small=2 if device.platform == "cpu" else None
-        )
+        jitted = jax.jit(act, compiler_options=xla.repeatable(experiment.deterministic))
+        self._compiled = BackgroundCompile(jitted, *shapes, small=2 if device.platform == "cpu" else None)
 
     def blank_carry(self) -> list[Array]:
         actors = len(self.arguments[0])
@@ -143,20 +144,17 @@ class _Batch:
 
 
 class InferenceServer:
-    """Acts with the latest published parameters, and keeps every environment's memory on the device.
+    """Acts with the latest published parameters. Those, and every environment's memory, stay on the device.
 
     It takes the machine's last device. With `--devices` below their number, that is one that the updates
     leave free.
     """
 
-    def __init__(self, experiment: Experiment, splits: Sequence[int], replay: Client) -> None:
-        device, actors, params = jax.local_devices()[-1], experiment.plan.actors, experiment.params
-        self._steps = {
-            count: AllActorsStep(experiment.compiled_step(count, False), params.shapes, actors, count, device)
-            for count in set(splits)
-        }
+    def __init__(self, experiment: Experiment, splits: Sequence[int], replay: MemoryServer) -> None:
+        self._device, self._replay = jax.local_devices()[-1], replay
+        self._structure = jax.tree.structure(experiment.params.shapes)
+        self._steps = {count: AllActorsStep(experiment, count, self._device) for count in set(splits)}
         self._batches = [_Batch(self._steps[count]) for count in splits]
-        self._subscriber = Subscriber(replay, lambda data: jax.device_put(params.from_bytes(data), device))
         self._arrivals: collections.deque[Any] = collections.deque()
         self._selector = selectors.DefaultSelector()
 
@@ -173,17 +171,22 @@ class InferenceServer:
 
     def run(self) -> None:
         """Serves for as long as the process lives."""
-        while self._subscriber.header is None:
+        while self._replay.held_params() is None:
             time.sleep(_IDLE_SECONDS)
-            self._subscriber.refresh()
+        held = params = None
         while True:
             while self._arrivals:
                 self._arrivals.popleft()()
             self._read_requests(min(batch.seconds_until_due() for batch in self._batches))
             for batch in self._batches:
                 if batch.seconds_until_due() == 0:
-                    self._subscriber.refresh()
-                    batch.serve(self._subscriber.params)
+                    if (latest := self._replay.held_params()) and latest is not held:
+                        held, params = latest, self._own_params(latest.tree)
+                    batch.serve(params)
+
+    def _own_params(self, tree: Tree) -> Tree:
+        """The learner's tree is from another trace, and its structure may hold objects that `init` made."""
+        return self._structure.unflatten(jax.device_put(jax.tree.leaves(tree), self._device))
 
     def _register(self, batch: _Batch, actor: int, connection: socket.socket) -> None:
         if actor in batch.connections:  # The actor has been restarted, and its old end has not been read yet.

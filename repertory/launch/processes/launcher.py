@@ -16,13 +16,15 @@ from repertory.runtime.cleanup import cleanup_after_exit, make_private_folder
 
 def _write_inputs(folder: Path, job: Job, experiment: Experiment) -> None:
     (folder / node_main.JOB).write_bytes(job.serialise())
-    if job.acts_in_learner:
+    if job.run.acts_in_learner:
         shapes = [experiment.compiled_step(count, False).blank_rows() for count in job.splits]
         setup = dataclasses.replace(
             experiment.actor_setup,
             splits=job.splits,
-            make_runner=RemoteRunners(str(folder / node_main.SOCKET), experiment.seed, shapes),
-            decode_params=bytes,
+            make_runner=RemoteRunners(
+                str(folder / node_main.SOCKET), experiment.seed, shapes, job.env.stacked
+            ),
+            decode_params=None,
             first_params=None,
         )
         (folder / node_main.ACTOR_SETUP).write_bytes(cloudpickle.dumps(setup))

@@ -45,10 +45,8 @@ class _SocketAccess:
             return
         in_thread = functools.partial(self._in_thread, node)
         self._server = workers.replay_in_memory(node, experiment, start)
-        if job.acts_in_learner:
-            self._inference = inference_server.InferenceServer(
-                experiment, job.splits, MemoryClient(self._server)
-            )
+        if job.run.acts_in_learner:
+            self._inference = inference_server.InferenceServer(experiment, job.splits, self._server)
             in_thread(self._inference.run)
         ReplayListener(
             self._path, self._server, in_thread, self._inference.admit if self._inference else None
@@ -76,7 +74,7 @@ def _set_up_without_policy(folder: Path, node: Node, link: SupervisorLink) -> Wo
     with doing(Activity.LOADING), seeds.importing():
         setup = cloudpickle.loads((folder / ACTOR_SETUP).read_bytes())
     actor = Actor(setup, node)
-    connect = functools.partial(SocketClient, str(folder / SOCKET), with_params=False)
+    connect = functools.partial(SocketClient, str(folder / SOCKET))
     return Work(actor, connect, lambda: link.send(messages.ActorDone(actor.count)))
 
 

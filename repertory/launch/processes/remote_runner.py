@@ -30,12 +30,19 @@ class Place(NamedTuple):
 
 
 class RemoteRunner:
-    """A `Runner` for one split of an actor's environments. It connects at the start of its first rollout."""
+    """A `Runner` for one split of an actor's environments. It connects at the start of its first rollout.
 
-    def __init__(self, path: str, actor: int, split: int, rows: StepRows, seed: int) -> None:
+    Of `stacked` frames it sends only the newest, since the server has the others.
+    """
+
+    def __init__(self, path: str, actor: int, split: int, rows: StepRows, seed: int, stacked: bool) -> None:
         self._path, self._identity, self.rows = path, (actor, split), rows
         self._keys, self._random = np.zeros((len(rows.step_type), 2), np.uint32), np.random.default_rng(seed)
-        self._inputs = [self._keys, rows.step_type, *rows.obs]
+        self._inputs = [
+            self._keys,
+            rows.step_type,
+            *(each[:, :, -1] if stacked else each for each in rows.obs),
+        ]
         self._channel: Any = None
         self._row = 0
 
@@ -91,12 +98,15 @@ class RemoteRunners:
     Attributes:
         path: the learner's socket.
         shapes: for each split, its StepRows with no rows in them.
+        stacked: whether the observations are stacked frames.
     """
 
     path: str
     seed: int
     shapes: Sequence[StepRows]
+    stacked: bool
 
     def __call__(self, node: Node, split: int, rows: int) -> RemoteRunner:
         seed = seeds.derive(self.seed, *node.seed_names, "split", split)
-        return RemoteRunner(self.path, node.number, split, self.shapes[split].with_room_for(rows), seed)
+        own = self.shapes[split].with_room_for(rows)
+        return RemoteRunner(self.path, node.number, split, own, seed, self.stacked)

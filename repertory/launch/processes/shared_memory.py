@@ -18,7 +18,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from repertory.data.replay import service
 from repertory.data.replay.in_memory import MemoryClient, MemoryServer
 from repertory.data.replay.service import ReplayRestarted
 from repertory.launch.nodes import entry
@@ -28,7 +27,6 @@ _WAKE_UP = struct.Struct("<QQ")  # Where a message's table of contents starts an
 _ALIGNMENT = 64
 # The request with which an actor turns its connection over to the inference server.
 JOIN_INFERENCE = "join_inference"
-_LATEST_HEADER = "latest_header"
 
 
 def aligned(size: int) -> int:
@@ -152,8 +150,6 @@ class ReplayListener:
             channel.close()
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        if method == _LATEST_HEADER:
-            return service.without_payload(self._server.latest())
         try:
             return getattr(self._server, method)(*arguments)
         except ValueError as error:  # The caller's mistake, such as a priority of NaN.
@@ -173,9 +169,8 @@ def awaiting_learner() -> Iterator[None]:
 class _RemoteServer:
     """Stands for one learner's MemoryServer, in another process."""
 
-    def __init__(self, path: str, with_params: bool) -> None:
+    def __init__(self, path: str) -> None:
         self.channel = Channel.to_learner(path)
-        self.latest = functools.partial(self._call, "latest" if with_params else _LATEST_HEADER)
 
     def __getattr__(self, method: str) -> Any:
         return functools.partial(self._call, method)
@@ -190,13 +185,10 @@ class _RemoteServer:
 
 
 class SocketClient(MemoryClient):
-    """A client, for one thread, of the ReplayListener at `path`. It raises Unavailable if there is none.
+    """A client, for one thread, of the ReplayListener at `path`. It raises Unavailable if there is none."""
 
-    Without `with_params`, `latest` gives only the header of the published message.
-    """
-
-    def __init__(self, path: str, with_params: bool = True) -> None:
-        remote: Any = _RemoteServer(path, with_params)
+    def __init__(self, path: str) -> None:
+        remote: Any = _RemoteServer(path)
         super().__init__(remote)
         self._channel = remote.channel
 

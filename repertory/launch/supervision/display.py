@@ -5,7 +5,7 @@ import datetime
 import math
 import sys
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from rich.console import Console
@@ -16,8 +16,6 @@ from repertory.data.plan import Plan
 from repertory.loops.metrics import PARTS
 from repertory.runtime.console import say
 
-# The agent's settings that bear on each bottleneck, most useful first.
-_SETTINGS = {"replay": ("pack", "length"), "update": ("replay_ratio", "epochs", "batch", "hidden")}
 _LINE_SECONDS = 5.0
 _RATE_SECONDS = 10.0
 _SHOWN = {
@@ -29,31 +27,15 @@ _SHOWN = {
 }
 
 
-def _shares(row: Mapping[str, Any]) -> dict[str, float]:
+def shares_of_time(row: Mapping[str, Any]) -> dict[str, float]:
     """Only an inline run has a share for evaluation, since only there does it hold up training."""
     return {part: row[f"time/{part}"] for part in (*PARTS, "evaluation") if f"time/{part}" in row}
 
 
 def bottleneck(row: Mapping[str, Any]) -> str | None:
     """The part with the largest share of the actors' or the learner's time, if the row has those shares."""
-    shares = _shares(row)
+    shares = shares_of_time(row)
     return max(shares, key=lambda part: shares[part]) if "update" in shares else None
-
-
-def bottleneck_advice(row: Mapping[str, Any], settings: Collection[str]) -> str:
-    """Two or three sentences for the user. `settings` are the names of the agent's settings."""
-    part = str(bottleneck(row))
-    known = [each.replace("_", "-") for each in _SETTINGS.get(part, ()) if each in settings]
-    own = " or ".join(f"--agent.{each}" for each in known[:2])
-    change = {
-        "env": "Raise --actors, in processes of their own, if cores are spare or the env mostly waits.",
-        "acting": "Raise --envs-per-actor, so that each call of the policy serves more of them.",
-        "replay": f"Raise {own or 'the size of an item'}.",
-        "update": f"Lower {own or 'the work in an update'}.",
-        "evaluation": "Raise --eval-every, or lower --eval-episodes.",
-    }[part]
-    shares = ", ".join(f"{each} {share:.0%}" for each, share in _shares(row).items())
-    return f"Time: {shares}. The bottleneck is {part}. {change}"
 
 
 class Display:

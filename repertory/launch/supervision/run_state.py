@@ -16,6 +16,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
 from repertory.data.plan import Plan
+from repertory.job import agent_lookup
 from repertory.job.experiment import Experiment
 from repertory.job.job import Job
 from repertory.launch.nodes import messages
@@ -211,6 +212,7 @@ class RunState:
         self.policy_writer = PolicyWriter(job, experiment)
         self.writer = RunWriter(job.out, experiment.plan, caller, live_display=not job.run.debug)
         self._out, self._is_fine_tuning, self.goal_met = job.out, job.has_trust_region, False
+        self._is_users_own = not agent_lookup.is_built_in(job.agent_name)
         self.policy_error: str | None = None
         self.failure: RunFailed | None = None
         self._rates: Mapping[str, float] = {}
@@ -237,6 +239,8 @@ class RunState:
                 self.learner_started = True
                 self._check_folder()
                 self.writer.write_metrics(row)
+                if self._is_users_own and row.get("updates"):
+                    self.policy_writer.prepare()  # If their code cannot be exported, they should hear early.
             case messages.Notice(text):
                 say(text)
             case messages.Evaluation() if not self.goal_met:

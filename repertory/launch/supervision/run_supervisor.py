@@ -70,7 +70,7 @@ def commands_for(job: Job, experiment: Experiment, is_local: bool = True) -> lis
             number=number,
             arguments=[],
             environment={**common, **devices.thread_environment(role, experiment.is_small, is_local)},
-            needs_jax=not (role == "actor" and job.acts_in_learner),
+            needs_jax=not (role == "actor" and job.run.acts_in_learner),
         )
         for role, number, _ in workers.nodes_of(job)
         if not (role == "replay" and is_shared)

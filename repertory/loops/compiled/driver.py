@@ -1,6 +1,7 @@
 """Calls the compiled programs from the host, for about a second at a time."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,14 +16,16 @@ from repertory.envs import curriculum
 from repertory.envs.evaluation import Scores
 from repertory.envs.jax_env import JaxEnv
 from repertory.job.experiment import Experiment
-from repertory.loops import metrics
+from repertory.loops import fused_update, metrics
 from repertory.loops.compiled.device_actor import SeedAxis
 from repertory.loops.compiled.evaluation import Evaluation
 from repertory.loops.compiled.program import HostInputs, Limits, Program
 from repertory.loops.compiled.seed_learner import OnHost, Seed, SeedLearner
+from repertory.loops.device_updates import next_limit
 from repertory.loops.progress import StepCount
-from repertory.runtime import trees, xla
+from repertory.runtime import seeds, trees, xla
 from repertory.runtime.devices import Devices
+from repertory.runtime.nodes import Activity, doing
 from repertory.runtime.xla import BackgroundCompile
 from repertory.store import checkpoint
 
@@ -56,8 +59,9 @@ class EnvParams:
         return {name: each.astype(jax.dtypes.canonicalize_dtype(each.dtype)) for name, each in stacks.items()}
 
 
-_CALL_SECONDS = 1.0
-_MOST_GROWTH = 8
+# A call takes about a second, or longer if the host needs over a tenth of that for its many seeds' metrics.
+_CALL_SECONDS, _LONGEST_CALL_SECONDS, _HOSTS_SHARE = 1.0, 4.0, 0.1
+_MOST_ROWS_OF_ALL_SEEDS, _LEAST_ROWS = 3_200, 20
 _RUNS_ONCE = {"xla_backend_optimization_level": 0}
 
 
@@ -68,14 +72,6 @@ class Evaluations(NamedTuple):
     every: int
     max_steps: int | None
     env: JaxEnv
-
-
-def _next_limit(limit: int, used: int, seconds: float) -> int:
-    """How much of some work the next call may do, given that the latest one did `used` in `seconds`."""
-    if not used:
-        return limit
-    fits = used * _CALL_SECONDS / max(seconds, 1e-6)
-    return max(1, int(min(fits, max(limit, _MOST_GROWTH * used), 2**30)))
 
 
 def _of_seed(tree: Tree, index: int) -> Tree:
@@ -113,18 +109,20 @@ class Driver:
             for index, seed in enumerate(seeds)
         ]
         self._keys = np.array([each.first_keys for each in self.learners])
-        self._datasets = jax.device_put(devices.put(sampler.for_device() if sampler else ()))
+        self._datasets = devices.place(sampler.for_device() if sampler else ())
         self._limits, self._evaluation_limit = Limits(1, 1), 1
         self._env_params = EnvParams(env, [seed.env_changes for seed in seeds])
         self._first_env_params = self._env_params.now()
-        # A call is short enough for a row of metrics at every hundredth of the run.
+        # A call is short enough for a row of metrics at every hundredth of the run, or fewer for many seeds.
+        calls = np.clip(_MOST_ROWS_OF_ALL_SEEDS // len(seeds), _LEAST_ROWS, metrics.ROWS_PER_RUN).item()
         rows = self._plan.advance * (
             self._plan.batch if self._plan.synchronous else self._plan.envs_per_actor
         )
-        self._most_gathers = max(1, round(self._plan.steps / metrics.ROWS_PER_RUN / rows))
+        self._most_gathers = max(1, round(self._plan.steps / calls / rows))
+        self._returned_at, self._hosts_seconds = -math.inf, math.inf
 
         # On the CPU, a program of small arrays compiles a third sooner at this level, and runs about as fast.
-        small = 1 if experiment.is_small and [each.platform for each in devices.used] == ["cpu"] else None
+        small = 1 if fused_update.optimisation_if_small(experiment, devices) else None
         options = xla.less_optimised(small) if small else None
         init = devices.jit(program.init, compiler_options=_RUNS_ONCE)
         self._compiles = {"init": BackgroundCompile(init, self._keys, self._first_env_params)}
@@ -133,21 +131,28 @@ class Driver:
         self._compile_advance = functools.partial(BackgroundCompile, advance, state, small=small)
         self._env_param_types: Any = None
         self._advance_for(self._host_inputs([]))
-        self._publish = devices.jit(jax.vmap(experiment.agent.publish))
-        if evaluations.episodes:
-            self._evaluation = Evaluation(
-                experiment, evaluations.env, axis, evaluations.episodes, evaluations.max_steps
-            )
-            start = devices.jit(self._evaluation.start, compiler_options=_RUNS_ONCE)
-            self._compiles["start evaluation"] = BackgroundCompile(start, self._keys[:, 0])
-            shapes = start.eval_shape(self._keys[:, 0]), self._publish.eval_shape(state.agent)
-            arguments: Tree = *devices.shapes(shapes), np.ones(len(seeds), bool), np.int32(1)
-            self._compiles["evaluate"] = BackgroundCompile(
-                devices.jit(self._evaluation.advance, compiler_options=options), *arguments, small=small
-            )
+        self._experiment, self._state_shapes, self._options, self._small = experiment, state, options, small
+        self._evaluation: Evaluation | None = None
 
     def has_compiled(self, wait_seconds: float) -> bool:
-        return all(each.is_done(wait_seconds) for each in self._compiles.values())
+        """Whether training can start. It does not wait for evaluation."""
+        return all(self._compiles[name].is_done(wait_seconds) for name in ("init", "advance"))
+
+    @doing(Activity.COMPILING)
+    def prepare_evaluation(self) -> None:
+        """Starts to compile evaluation, if the run has any, ahead of the first."""
+        if self._evaluation or not self._evaluations.episodes:
+            return
+        (episodes, _, max_steps, env), devices, keys = self._evaluations, self._devices, self._keys[:, 0]
+        with seeds.global_generators(self._experiment.seed, "evaluator"):  # It is traced at no fixed time.
+            evaluation = Evaluation(self._experiment, env, SeedAxis(len(keys)), episodes, max_steps)
+            start = devices.jit(evaluation.start, compiler_options=_RUNS_ONCE)
+            self._compiles["start evaluation"] = BackgroundCompile(start, keys)
+            params = jax.eval_shape(jax.vmap(self._experiment.agent.publish), self._state_shapes.agent)
+            arguments: Tree = *devices.shapes((start.eval_shape(keys), params)), self._flags([]), np.int32(1)
+            advance = devices.jit(evaluation.advance, compiler_options=self._options)
+            self._compiles["evaluate"] = BackgroundCompile(advance, *arguments, small=self._small)
+        self._evaluation = evaluation
 
     def start(self) -> dict[int, str]:
         """Makes the state, or restores it. For each seed whose saved envs cannot be used, it returns why."""
@@ -169,13 +174,19 @@ class Driver:
         )
         self._on_device = {"state": state, "params": params, "results": results}
         used, seconds = jax.device_get(used), time.perf_counter() - began
+        # The shorter of two pauses counts, since one may have had an evaluation or a checkpoint in it.
+        pause, self._returned_at = began - self._returned_at, time.perf_counter()
+        wanted = min(pause, self._hosts_seconds) / _HOSTS_SHARE if len(self._seeds) > 1 else 0
+        wanted, self._hosts_seconds = min(max(wanted, _CALL_SECONDS), _LONGEST_CALL_SECONDS), pause
         gathers, packs = (
-            _next_limit(*each, seconds) for each in zip(self._limits, map(int, used), strict=True)
+            next_limit(*each, seconds, wanted) for each in zip(self._limits, map(int, used), strict=True)
         )
         self._limits = Limits(min(gathers, self._most_gathers), packs)
 
     def evaluate(self, wanted: Sequence[int], stopping: Callable[[], bool]) -> dict[int, Scores] | None:
         """Scores the seeds with these indices, or returns None if `stopping()` comes first."""
+        self.prepare_evaluation()
+        assert self._evaluation is not None
         keys = np.array([each.key_for_evaluation() for each in self.learners])
         state, is_wanted = self._compiles["start evaluation"].ready()(keys), self._flags(wanted)
         while not stopping():
@@ -187,7 +198,7 @@ class Driver:
             if not totals.left[is_wanted].any():
                 sums = totals, jax.device_get(state.info)
                 return {index: self._evaluation.scores(*_of_seed(sums, index)) for index in wanted}
-            self._evaluation_limit = _next_limit(limit, limit, time.perf_counter() - began)
+            self._evaluation_limit = next_limit(limit, limit, time.perf_counter() - began, _CALL_SECONDS)
         return None
 
     def _advance_for(self, host: HostInputs) -> BackgroundCompile:

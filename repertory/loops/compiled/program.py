@@ -4,7 +4,6 @@ What a seed does next depends only on its own LoopState. So its results do not d
 cut the run into calls, or on a resume between two of them.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,13 +15,11 @@ import numpy as np
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.sources import Replay
-from repertory.data.datasets import sampler
-from repertory.data.replay.on_device import DeviceReplay, Ring
-from repertory.data.replay.service import importance_weights
+from repertory.data.replay.on_device import Ring
 from repertory.envs.jax_env import JaxEnv
 from repertory.job.experiment import Experiment
-from repertory.loops import fused_update
 from repertory.loops.compiled.device_actor import ActorState, DeviceActor, Episodes, Gathered, Row, SeedAxis
+from repertory.loops.device_updates import DeviceUpdates, Keys
 from repertory.loops.progress import Progress, StepCount
 from repertory.runtime import devices, trees
 
@@ -101,20 +98,6 @@ class _Loop(NamedTuple):
     totals: CallTotals
 
 
-class _Keys(NamedTuple):
-    """The keys for a pack of updates, and the one from which the next pack's come."""
-
-    following: Array
-    items: Array
-    offsets: Array
-    datasets: Array
-    updates: Array
-
-    @staticmethod
-    def of(state: LoopState) -> "_Keys":
-        return _Keys(*jax.random.split(state.experience.learning_key, len(_Keys._fields)))
-
-
 def _add(total: Tree, more: Tree) -> Tree:
     return jax.tree.map(lambda a, b: a + jnp.asarray(b, a.dtype), total, more)
 
@@ -132,12 +115,12 @@ class Program:
         self._actor = DeviceActor(experiment, env, seeds)
         source = experiment.plan.source
         self._source = source if isinstance(source, Replay) else None
-        self.replay = DeviceReplay(experiment.table, experiment.items)
-        # `_blank_totals` traces these two to learn their shapes. With jit, the loop reuses those traces.
+        self._updates = DeviceUpdates(experiment, used)
+        self.replay = self._updates.replay
+        # `_blank_totals` traces this to learn its shapes. With jit, the loop reuses that trace.
         self._gather = jax.jit(
             lambda changed, *arguments: self._actor.with_env_params(changed).gather(*arguments)
         )
-        self._updates = jax.jit(fused_update.bound(fused_update.updates, experiment, used))
 
     def init(self, keys: Array, env_params: Tree) -> LoopState:
         """Takes four keys for each seed: for the agent, the environments, acting and learning."""
@@ -214,14 +197,14 @@ class Program:
             host.is_running & _is_sound(loop.totals) & is_due & (state.ring.held >= self._plan.warmup_items)
         )
 
-    def _context(self, position: Array) -> Context:
-        return Context(steps=position, progress=jnp.minimum(position / np.float32(self._plan.steps), 1))
+    def _context_of_updates(self, state: LoopState, host: HostInputs) -> Context:
+        return self._updates.context(state.progress.position, evaluations=host.evaluations, score=host.score)
 
     def _gather_from(
         self, state: LoopState, host: HostInputs, experience: Experience
     ) -> tuple[Experience, Gathered]:
         rank = np.linspace(0, 1, self._plan.envs_per_actor, dtype=np.float32)
-        context = dataclasses.replace(self._context(state.progress.steps.as_float()), rank=rank)
+        context = self._updates.context(state.progress.steps.as_float(), rank=rank)
         params = self._experiment.agent.publish(state.agent)
         found = self._gather(
             host.env_params,
@@ -234,21 +217,12 @@ class Program:
         return Experience(found.actor_state, found.overlap, found.next_key, experience.learning_key), found
 
     def _update(
-        self, datasets: Tree, state: LoopState, host: HostInputs, items: Chunk, importance: Array, keys: _Keys
-    ) -> tuple[Tree, fused_update.Outputs]:
-        """Runs a pack of updates."""
-        plan, context = self._plan, self._context(state.progress.position)
-        offsets = (jax.random.bits(keys.offsets, (plan.batch,), jnp.uint32) % plan.pack).astype(jnp.int32)
-        items, offsets, importance = devices.split((items, offsets, importance))
-        inputs = fused_update.Inputs(
-            items,
-            offsets,
-            importance,
-            sampler.draw_on_device(datasets, self._experiment.agent, plan.pack, keys.datasets),
-            dataclasses.replace(context, evaluations=host.evaluations, score=host.score),
-            keys.updates,
-        )
-        return self._updates(state.agent, inputs)
+        self, datasets: Tree, state: LoopState, host: HostInputs, items: Chunk, keys: Keys
+    ) -> tuple[Tree, dict[str, Array]]:
+        """Runs a pack of updates on items of equal importance."""
+        importance, context = jnp.ones(self._plan.batch, jnp.float32), self._context_of_updates(state, host)
+        agent, outputs = self._updates.on_items(state.agent, items, importance, datasets, context, keys)
+        return agent, dict(outputs.metrics)
 
     def _blank_totals(self, datasets: Tree, state: LoopState, host: HostInputs) -> CallTotals:
         def shapes_of_a_call() -> CallTotals:
@@ -256,9 +230,8 @@ class Program:
             items = jax.tree.map(
                 lambda leaf: jnp.resize(leaf, (self._plan.batch, *leaf.shape[1:])), found.items
             )
-            importance = jnp.ones(self._plan.batch, jnp.float32)
-            _, outputs = self._update(datasets, state, host, items, importance, _Keys.of(state))
-            metrics = {name: jnp.float32(0) for name in _metrics(outputs)}
+            _, names = self._update(datasets, state, host, items, Keys.of(state.experience.learning_key))
+            metrics = {name: jnp.float32(0) for name in names}
             return CallTotals(jnp.int32(0), found.episodes, metrics, found.faults)
 
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(shapes_of_a_call))
@@ -277,15 +250,15 @@ class Program:
             experience, (items, counts) = jax.lax.scan(gather, state.experience, length=groups)
             items = jax.tree.map(lambda leaf: leaf.reshape(plan.batch, *leaf.shape[2:]), items)
             steps, episodes, faults = jax.tree.map(lambda leaf: leaf.sum(0).astype(leaf.dtype), counts)
-        keys = _Keys.of(state)
-        agent, outputs = self._update(datasets, state, host, items, jnp.ones(plan.batch, jnp.float32), keys)
+        keys = Keys.of(state.experience.learning_key)
+        agent, metrics = self._update(datasets, state, host, items, keys)
         new = _Loop(
             state._replace(
                 agent=agent,
                 experience=experience._replace(learning_key=keys.following),
                 progress=state.progress._replace(steps=state.progress.steps.plus(steps)),
             ),
-            _add(totals, CallTotals(1, episodes, _metrics(outputs), faults)),
+            _add(totals, CallTotals(1, episodes, metrics, faults)),
         )
         return self._seeds.only_if(self._may_gather(loop, host), new, loop)
 
@@ -305,21 +278,17 @@ class Program:
     def _learn_from_replay(self, datasets: Tree, loop: _Loop, host: HostInputs) -> _Loop:
         (state, totals), is_active, source = loop, self._may_learn(loop, host), self._source
         assert state.ring is not None and source is not None
-        ring, keys = state.ring, _Keys.of(state)
-        places, items, importance = self.replay.sample(ring, self._plan.batch, keys.items)
-        if source.priority:
-            progress = self._context(state.progress.position).progress
-            importance = importance_weights(importance, source.priority.importance, progress)
-        agent, outputs = self._update(datasets, state, host, items, importance, keys)
-        if outputs.errors is not None:
-            ring = self.replay.update_priorities(ring, places, outputs.errors, is_active)
+        keys, context = Keys.of(state.experience.learning_key), self._context_of_updates(state, host)
+        agent, ring, metrics = self._updates.from_ring(
+            state.agent, state.ring, datasets, context, keys, is_active
+        )
         new = _Loop(
             state._replace(
                 agent=agent,
                 experience=state.experience._replace(learning_key=keys.following),
                 progress=state.progress.after_updates(source),
             ),
-            totals._replace(packs=totals.packs + 1, metrics=_add(totals.metrics, _metrics(outputs))),
+            totals._replace(packs=totals.packs + 1, metrics=_add(totals.metrics, metrics)),
         )
         return self._with_ring(ring, is_active, new, loop)
 
@@ -328,9 +297,3 @@ class Program:
         both = (each._replace(state=each.state._replace(ring=None)) for each in (new, old))
         state, totals = self._seeds.only_if(is_active, *both)
         return _Loop(state._replace(ring=ring), totals)
-
-
-def _metrics(outputs: fused_update.Outputs) -> dict[str, Array]:
-    """An update's metrics. The largest error joins them only so that it is checked, and is never logged."""
-    errors = {} if outputs.errors is None else {fused_update.ERROR_NAME: jnp.max(outputs.errors)}
-    return {**outputs.metrics, **errors}

@@ -13,7 +13,7 @@ from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
 from repertory.data.replay.on_device import DeviceReplay, Ring
 from repertory.job.experiment import Experiment
-from repertory.loops import fused_update, learner
+from repertory.loops import learner
 from repertory.loops.compiled.program import LoopState, Results
 from repertory.loops.metrics import RunMetrics
 from repertory.loops.progress import Counters, Progress
@@ -100,7 +100,6 @@ class SeedLearner:
         if packs := int(totals.packs):
             updates = metrics.updates + packs * self._experiment.plan.pack
             sums = learner.finite(totals.metrics, updates)
-            sums.pop(fused_update.ERROR_NAME, None)
             metrics.record_agent_metrics({name: total / packs for name, total in sums.items()})
             metrics.count_updates(updates)
         self._seed.log(metrics.row())

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import json
 import math
 import os
@@ -20,12 +21,14 @@ from repertory.runtime.console import say
 from repertory.store import metrics_file, run_description, run_folder
 from repertory.store.metrics_file import SUCCESS_BESIDE
 from repertory.store.result import read_result
-from repertory.workflows import changes
+from repertory.workflows import advice, changes
 
 _BOOTSTRAP_RESAMPLES, _CURVE_POINTS = 2000, 120
 # Runs that differ only in these settings count as seeds of one experiment.
 _NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
 _NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
+# The machine chooses these, so they count only if a sweep has varied them. The total, `envs`, always does.
+_PLACEMENT = {"launcher", "actors", "envs_per_actor", "inference", "replay_on"}
 _SHAPE_THE_ENV = ("env_kwargs", "wrapper", "eval_env", "eval_env_kwargs")
 _PATHS = ("dataset", "init_from", "eval_env")
 RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
@@ -54,14 +57,25 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
 
 def interval(values: np.ndarray) -> np.ndarray:
     """The low and the high end of the interquartile mean's 95% percentile bootstrap interval."""
-    picks = np.random.default_rng(0).integers(values.shape[-1], size=(_BOOTSTRAP_RESAMPLES, values.shape[-1]))
-    return np.percentile(interquartile_mean(values[..., picks]), [2.5, 97.5], axis=-1)
+    return np.percentile(np.sort(values, axis=-1) @ _weights_of_ranks(values.shape[-1]), [2.5, 97.5], axis=-1)
+
+
+@functools.cache
+def _weights_of_ranks(count: int) -> np.ndarray:
+    """[count, resamples] weights of sorted values in each resample's interquartile mean.
+
+    To resample ranks is to resample values, and it needs no sort for each point of each curve.
+    """
+    ranks = np.sort(np.random.default_rng(0).integers(count, size=(_BOOTSTRAP_RESAMPLES, count)))
+    kept = ranks[:, count // 4 : count - count // 4]
+    return np.array([np.bincount(each, minlength=count) for each in kept]).T / kept.shape[1]
 
 
 def thinned(points: Sequence[tuple[float, float]] | np.ndarray) -> Curve:
     """Averages neighbouring points, so that a long run's report is no larger than a short run's."""
-    parts = np.array_split(np.array(points, float), min(_CURVE_POINTS, len(points)))
-    return Curve(*np.transpose([part.mean(axis=0) for part in parts]))
+    count = min(_CURVE_POINTS, len(points))
+    sizes = len(points) // count + (np.arange(count) < len(points) % count)
+    return Curve(*np.add.reduceat(np.array(points, float), np.cumsum(sizes) - sizes).T / sizes)
 
 
 def combined(curves: Sequence[Curve], whole_range: bool = False) -> Curve:
@@ -111,12 +125,14 @@ class Run:
         ):
             self.settings["dataset"] = f"arrays {sum(each.CRC for each in archive.infolist()):x}"
         self.offline = self.settings.get("actors") == 0 and self.settings.get("port", "none") == "none"
+        sizes = self.settings.get("actors"), self.settings.get("envs_per_actor")
+        if all(isinstance(each, int) for each in sizes):
+            self.settings["envs"] = math.prod(sizes)
         self.history = list(file_io.read_json_lines(out / metrics_file.HISTORY))
         self.restarts = sum(row.get("event") == "restart" for row in self.history)
         result = read_result(out)
         self.result = vars(result) if result else {"status": "live, or crashed"}
-        agent = [name.removeprefix("agent.") for name in self.settings if name.startswith("agent.")]
-        self.advice = display.bottleneck_advice(self.last, agent) if display.bottleneck(self.last) else ""
+        self.advice = advice.about(self.last, self.settings) if display.bottleneck(self.last) else ""
 
     def count_unflagged_as_failures(self, rates: Collection[str]) -> None:
         """`rates` are the success rates that this run's environment is known to give."""
@@ -264,7 +280,9 @@ def group(runs: Sequence[Run]) -> list[Group]:
     found: dict[tuple[str, int], list[Run]] = {}
     seen: collections.Counter[Any] = collections.Counter()
     for run in runs:
-        essential = {name: value for name, value in run.settings.items() if name not in _NOT_COMPARED}
+        varied = {part.partition("=")[0] for part in Path(run.folder).name.split(",")}
+        ignored = _NOT_COMPARED | (_PLACEMENT - varied)
+        essential = {name: value for name, value in run.settings.items() if name not in ignored}
         key = json.dumps([run.agent_and_env, essential], sort_keys=True, default=str)
         # A repeated seed starts another experiment, because the code may have changed between the runs.
         seed = str(run.settings.get("seed"))

@@ -52,8 +52,9 @@ class Request:
     """
 
     def __init__(
-        self, agent: Any, env: Any, config: Any, callback: Callback, flags: Mapping[str, Any]
+        self, agent: Any, env: Any, config: Any, callback: Callback, flags: Mapping[str, Any], jobs: int
     ) -> None:
+        self._jobs = jobs
         self._agent, self._env, self._curriculum = agent, env, Caller(0, callback).curriculum
         self.flags, self.arrays = training.split_dataset(flags)
         self.factory = agent_lookup.find_agent(agent)
@@ -68,7 +69,15 @@ class Request:
         layers = source_run.with_source_settings(agent, [*self.layers, (values, "")], say_once)
         given = resolve.names_in(layers if are_given else self.layers)
         prepared = preflight.prepare(
-            agent, self._env, Path(), layers, say_once, self.arrays, curriculum=self._curriculum, given=given
+            agent,
+            self._env,
+            Path(),
+            layers,
+            say_once,
+            self.arrays,
+            curriculum=self._curriculum,
+            given=given,
+            jobs=self._jobs,
         )
         training.check_launch(prepared.job)
         return prepared._replace(sampler=None)
@@ -136,7 +145,7 @@ def sweep(
 ) -> list[Result]:
     """Runs `repertory.sweep`, whose docstring gives the arguments."""
     seeds, jobs = checked_count("seeds", seeds), checked_count("jobs", jobs)
-    request = Request(agent, env, config, callback, flags)
+    request = Request(agent, env, config, callback, flags, jobs)
     points, arrays = batches.points(vary, seeds, request.flags, request.convert), request.arrays
     prepared = _prepare(request, points)
     runnable = [each.job for each in prepared if isinstance(each, Prepared)]

@@ -111,6 +111,8 @@ class _Trials:
                 self._jobs[best.number] = self._prepare(self._study.values_of(best)).job
             job = self._jobs[best.number]
             stored = run_folder.settings_to_store(job)
+            if job.run.actors:  # A run stores only the share of each actor.
+                stored["envs"] = job.run.actors * stored["envs_per_actor"]
             stored["agent"] = run_folder.settings(self.folder(best.number))["agent"]
             kept = {
                 name: stored[name] for name in stored if name in self._given - {"seed"} or name == "agent"
@@ -149,7 +151,7 @@ def tune(
     from repertory.workflows.sweeps.study import Study, agents_search_space, parse_search_space
 
     trials, jobs = sweeping.checked_count("trials", trials), sweeping.checked_count("jobs", jobs)
-    request = sweeping.Request(agent, env, config, callback, flags)
+    request = sweeping.Request(agent, env, config, callback, flags, jobs)
     given, is_own_search = resolve.names_in(request.layers), bool(search)
     search = search or agents_search_space(request.factory, given)
     space = parse_search_space(search, request.flags, request.convert)

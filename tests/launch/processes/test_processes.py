@@ -1,7 +1,6 @@
 """What is particular to the processes launcher, and to `--inference learner`."""
 
 import dataclasses
-import functools
 import os
 import signal
 import socket
@@ -20,13 +19,15 @@ import numpy as np
 import psutil
 import pytest
 from counting import kept
+from gymnasium.vector import AutoresetMode
 
 import repertory
-from repertory.core import Policy, Queue
-from repertory.data.replay.in_memory import MemoryServer
+from repertory.core import Agent, Policy, Queue, Report
+from repertory.data.replay.in_memory import MemoryClient, MemoryServer
 from repertory.data.replay.service import Table
 from repertory.launch.processes.shared_memory import Channel, ReplayListener, SocketClient
-from repertory.runtime import machine
+from repertory.loops.learner import Learner
+from repertory.store.checkpoint import StartPoint
 
 IN_LEARNER = {"inference": "learner", "eval_episodes": 0}
 
@@ -194,20 +195,59 @@ def test_a_policy_that_raises_in_the_learner_ends_the_run_with_its_message(tmp_p
     assert not harness.survivors(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("has_accelerator", "shape", "launcher", "expected"),
-    [
-        (True, (12, 12, 3), "processes", "learner"),
-        (False, (12, 12, 3), "processes", "actors"),
-        (True, (12,), "processes", "actors"),
-        (True, (12, 12, 3), "inline", "actors"),
-    ],
-)
-def test_the_learner_acts_by_default_on_images_with_an_accelerator(
-    has_accelerator, shape, launcher, expected, monkeypatch
-):
-    monkeypatch.setattr(machine, "learner_has_accelerator", lambda: has_accelerator)
-    env = functools.partial(
-        envs.Random, gymnasium.spaces.Box(0, 255, shape, np.uint8), gymnasium.spaces.Discrete(2)
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_the_learner_rebuilds_each_stack_from_an_actors_newest_frame(mode, tmp_path):
+    def one():
+        frames = envs.Random(gymnasium.spaces.Box(0, 255, (3, 3), np.uint8), gymnasium.spaces.Discrete(2))
+        limited = gymnasium.wrappers.TimeLimit(frames, int(np.random.randint(2, 8)))
+        return gymnasium.wrappers.FrameStackObservation(limited, 4)
+
+    def batch(num_envs):
+        return gymnasium.vector.SyncVectorEnv([one] * num_envs, autoreset_mode=mode)
+
+    def agent(task):
+        def update(state, batches, context, key):
+            chunk = batches["experience"]
+            is_same = (chunk.extras == chunk.obs[:, :-1]).all((2, 3, 4))
+            is_real = chunk.weight > 0
+            return state + jnp.array([(is_real & is_same).sum(), (is_real & ~is_same).sum()]), Report()
+
+        return Agent(
+            sources={"experience": Queue(length=9, batch=4)},
+            policy=Policy(lambda params, carry, obs, context, key: (jnp.zeros(len(obs), int), carry, obs)),
+            init=lambda key: jnp.zeros(2, int),
+            update=update,
+            publish=lambda state: state,
+        )
+
+    env = batch if mode else one
+    assert harness.experiment(agent, env).compiled_step(2, False, keeps_frames=True).blank_rows().obs[
+        0
+    ].shape == (
+        0,
+        2,
+        3,
+        3,
     )
-    assert harness.prepare("dqn", env, launcher=launcher).job.run.inference == expected
+    assert harness.experiment(agent, env).env.stacked
+    repertory.train(agent, env, steps=300, actors=2, out=tmp_path, **IN_LEARNER)
+    same, different = harness.final_state(tmp_path)[""]
+    assert same >= 300 and different == 0
+
+
+def test_parameters_leave_the_learners_device_only_when_a_node_asks_for_them(monkeypatch):
+    experiment = harness.experiment(harness.TICKER, envs.Constant, launcher="processes", **IN_LEARNER)
+    server, copies = MemoryServer(experiment.table, 0), []
+    monkeypatch.setattr(
+        "repertory.loops.learner.as_payload", lambda _, params: copies.append(params) or b"bytes"
+    )
+    learner = Learner(experiment, lambda row: None, StartPoint())
+    learner.connect(MemoryClient(server))
+    learner.step()
+    assert isinstance(server.held_params().tree, jax.Array) and b'"updates": 0' in server.latest_header()
+    assert (
+        not copies
+        and server.latest() == server.latest() == server.latest_header() + b"bytes"
+        and len(copies) == 1
+    )

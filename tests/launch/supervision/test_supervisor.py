@@ -90,7 +90,7 @@ class Run(FakeCluster):
 @pytest.fixture
 def start(trained, tmp_path, monkeypatch):
     """Starts a run with the given settings. Its learner has reported, unless `is_learning` is false."""
-    no_policies = types.SimpleNamespace(save=lambda params: None, sha256=None)
+    no_policies = types.SimpleNamespace(prepare=lambda: None, save=lambda params: None, sha256=None)
     monkeypatch.setattr(run_state, "PolicyWriter", lambda job, experiment: no_policies)
 
     def start(is_learning=True, **settings):
