@@ -1,9 +1,15 @@
 """What a workload's parts can do with nothing around them: the jitted update, and the environment.
 
-python benchmarks/bare.py sac|dqn|ppo|impala|pong
+    python benchmarks/bare.py sac|dqn|ppo|impala|pong
+
+Under a Stopwatch, for accelerator.py:
+
+    python benchmarks/bare.py update AGENT ENV SETTINGS_AS_JSON
+    python benchmarks/bare.py games COUNT
 """
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -17,6 +23,7 @@ import gymnasium
 import jax
 import numpy as np
 from speed import ENVS
+from stopwatch import Stopwatch
 
 from repertory.job.experiment import Experiment
 from repertory.loops import fused_update
@@ -46,8 +53,12 @@ def calls_a_second(call: Callable[[], Any], seconds: float) -> float:
 
 def update_call(experiment: Experiment) -> Callable[[], None]:
     """The learner's fused call, on one batch of real items left on the device."""
-    plan, state = experiment.plan, trees.without_weak_types(experiment.agent.init(seeds.random_key(0)))
-    rollout, params = Rollout(experiment.actor_setup, Node("actor")), experiment.agent.publish(state)
+    init = jax.jit(lambda key: trees.without_weak_types(experiment.agent.init(key)))
+    plan, state, running = experiment.plan, init(seeds.random_key(0)), None
+    rollout, params = (
+        Rollout(experiment.actor_setup, Node("actor")),
+        jax.device_get(experiment.agent.publish(state)),
+    )
     rounds = -(-plan.batch // plan.envs_per_actor)
     items = np.concatenate([rollout.gather(params, 0) for _ in range(rounds)])[: plan.batch]
     inputs = jax.device_put(
@@ -57,8 +68,10 @@ def update_call(experiment: Experiment) -> Callable[[], None]:
     update = fused_update.compile_updates(experiment, devices, state, inputs, donate=True).ready()
 
     def call() -> None:
-        nonlocal state
-        state, _ = jax.block_until_ready(update(state, inputs))
+        """On an accelerator, one call waits behind the one that runs."""
+        nonlocal state, running
+        before, (state, running) = running, update(state, inputs)
+        jax.block_until_ready(running if devices.used[0].platform == "cpu" else before)
 
     return call
 
@@ -87,22 +100,35 @@ def env_rate(name: str) -> float:
         return len(actions) * calls_a_second(call, 1.0)
 
 
-def pong_rate() -> float:
-    """ale-py's vector environment with 16 games and its default threads, on random actions."""
+def pong_step(games: int) -> Callable[[], Any]:
+    """ale-py's vector environment with its default threads, on random actions."""
     from ale_py.vector_env import AtariVectorEnv
 
     batch = AtariVectorEnv(
-        "pong", 16, repeat_action_probability=0.25, reward_clipping=False, use_fire_reset=False
+        "pong", games, repeat_action_probability=0.25, reward_clipping=False, use_fire_reset=False
     )
     batch.reset(seed=0)
-    return 16 * calls_a_second(lambda: batch.step(np.random.randint(6, size=16)), 5.0)
+    return lambda: batch.step(np.random.randint(6, size=games))
+
+
+def under_stopwatch(call: Callable[[], Any], steps: int, updates: int) -> None:
+    stopwatch = Stopwatch()
+    for calls in itertools.count():
+        call()
+        stopwatch(calls * steps, calls * updates)
 
 
 if __name__ == "__main__":
     process_setup.keep_freed_memory()
     name = sys.argv[1]
     if name == "pong":
-        print(json.dumps({"steps_per_second": pong_rate()}))
+        print(json.dumps({"steps_per_second": 16 * calls_a_second(pong_step(16), 5.0)}))
+    elif name == "games":
+        under_stopwatch(pong_step(int(sys.argv[2])), int(sys.argv[2]), 0)
+    elif name == "update":
+        layers = [({**json.loads(sys.argv[4]), "launcher": "inline", "replay_on": "host"}, "")]
+        built = preflight.prepare(*sys.argv[2:4], Path(), layers, lambda notice: None).experiment
+        under_stopwatch(update_call(built), 0, built.plan.pack)
     elif sys.argv[2:] == ["--update"]:
         print(update_rate(workload(name)))
     else:
