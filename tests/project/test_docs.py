@@ -22,8 +22,8 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 MANUAL = [page for page in PAGES if page.name != "benchmarks.md"]
 COMMANDS = list(dispatch._COMMANDS)
 OTHER_LIBRARIES = {"Stable-Baselines3", "CleanRL", "Acme"}
-OTHER_TOOLS_FLAGS = {"--xla-gpu-deterministic-ops", "--logdir", "--dport", "--end-to-end"}
-OTHER_TOOLS_NAMES = {"pkg_resources"}
+OTHER_TOOLS_FLAGS = {"--logdir", "--dport", "--end-to-end"}
+OTHER_TOOLS_NAMES = {"pkg_resources", "xla_gpu_deterministic_ops"}
 
 
 def each(pages):
@@ -141,12 +141,13 @@ def test_the_defaults_that_dqns_section_states_are_dqns():
     assert stated and fields.override(config_of("dqn"), stated) == config_of("dqn")
 
 
-def test_the_worked_out_defaults_that_the_settings_page_states_are_the_codes():
+def test_the_worked_out_defaults_that_the_manual_states_are_the_codes():
     def resolved(**settings):
         return harness.prepare("dqn", "CartPole-v1", **settings).job.run
 
-    text = (ROOT / "docs/settings.md").read_text()
-    assert f"The default is {resolved().envs_per_actor}." in text
-    assert f"they share {8 * resolved(actors=8).envs_per_actor} environments," in text
-    assert f"each gets at least {resolved(actors=64).envs_per_actor}." in text
+    text = (ROOT / "docs/settings.md").read_text() + (ROOT / "docs/running.md").read_text()
+    assert f"and otherwise {resolved().envs_per_actor}. `--envs`" in text
+    assert f"Any other actor has {resolved(actors=2).envs_per_actor} environments," in text
+    assert f"more than four share {8 * resolved(actors=8).envs_per_actor}," in text
+    assert f"with at least {resolved(actors=64).envs_per_actor} each." in text
     assert f"at most {resolved(steps=10**7, stop_at_return=1).eval_every} with --stop-at-return" in text
