@@ -155,5 +155,7 @@ class BackgroundCompile:
         """Waits for the compilation to finish, and returns the compiled function."""
         if self._future is None:
             return self._jitted
+        if self._future.done():  # To declare an activity would send a heartbeat, at every call.
+            return self._future.result()
         with doing(Activity.COMPILING):
             return self._future.result()

@@ -77,12 +77,11 @@ class MemoryServer:
             while taken < len(items) and self._writing.wait_for(
                 lambda: table.can_insert(self.status()), deadline - time.monotonic()
             ):
-                start = self._inserted
-                while taken < len(items) and table.can_insert(self.status()):
-                    self._items[self._inserted % table.size] = items[taken]
-                    self._inserted, taken = self._inserted + 1, taken + 1
-                keys = np.arange(start, self._inserted)
-                self.update_priorities(keys, priorities[taken - len(keys) : taken])
+                count = table.inserts_allowed(self.status(), min(len(items) - taken, table.size))
+                keys = np.arange(self._inserted, self._inserted + count)
+                self._items[keys % table.size] = items[taken : taken + count]
+                self._inserted, taken = self._inserted + count, taken + count
+                self.update_priorities(keys, priorities[taken - count : taken])
                 self._announce("inserted")
         return taken
 

@@ -1,5 +1,6 @@
 """The replay service's interface, and the parameters and events that it carries beside experience."""
 
+import bisect
 import dataclasses
 import json
 from collections.abc import Callable, Mapping
@@ -140,6 +141,14 @@ class Table:
 
     def can_insert(self, status: Status) -> bool:
         return (status.inserted + 1) * self.samples_per_insert - status.sampled <= self.max_diff
+
+    def inserts_allowed(self, status: Status, most: int) -> int:
+        """How often in a row, up to `most`, `can_insert` would be true."""
+
+        def is_refused(more: int) -> bool:
+            return not self.can_insert(status._replace(inserted=status.inserted + more))
+
+        return bisect.bisect_left(range(most), True, key=is_refused) if is_refused(most - 1) else most
 
 
 class Sample(NamedTuple):

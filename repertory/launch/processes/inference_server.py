@@ -77,7 +77,7 @@ class AllActorsStep:
         Actors that are not `asking` keep their carry, and their results mean nothing.
         """
         results, carry = self._compiled.ready()(params, carry, asking, *arguments)
-        return jax.device_get(results), carry
+        return list(map(np.asarray, results)), carry
 
 
 class _Batch:
