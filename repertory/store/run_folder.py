@@ -38,6 +38,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "wrapper": [],
     "inference": "actors",
     "envs": "none",
+    "replay_on": "none",
     "deterministic": False,
 }
 

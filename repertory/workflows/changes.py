@@ -33,6 +33,8 @@ def _as_text(value: Any) -> str:
 def in_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """A phrase for each stored setting that both have, with different values."""
     old, new = run_folder.flattened(before), run_folder.flattened(now)
+    if old.get("replay_on") == "none" and new.get("replay_on") == "host":
+        del old["replay_on"]  # Before that setting, any replay was on the host.
     return {
         name: f"{name} from {_as_text(old[name])} to {_as_text(value)}"
         for name, value in new.items()
