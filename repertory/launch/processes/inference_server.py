@@ -186,7 +186,7 @@ class InferenceServer:
 
     def _own_params(self, tree: Tree) -> Tree:
         """The learner's tree is from another trace, and its structure may hold objects that `init` made."""
-        return self._structure.unflatten(jax.device_put(jax.tree.leaves(tree), self._device))
+        return jax.tree.unflatten(self._structure, jax.device_put(jax.tree.leaves(tree), self._device))
 
     def _register(self, batch: _Batch, actor: int, connection: socket.socket) -> None:
         if actor in batch.connections:  # The actor has been restarted, and its old end has not been read yet.
