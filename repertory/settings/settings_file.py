@@ -107,8 +107,8 @@ def apply_layer(
     if given == ["steps"]:
         changed = dataclasses.replace(changed, epochs=None)
     # Likewise, the number of environments may be given in all or for each actor.
+    named = {key.replace("-", "_") for key in run_values}
     for name, other in (("envs", "envs_per_actor"), ("envs_per_actor", "envs")):
-        named = {key.replace("-", "_") for key in run_values}
         if name in named and other not in named and getattr(changed, name) is not None:
             changed = dataclasses.replace(changed, **{other: None})  # type: ignore[arg-type]
     return changed, fields.override(config, {**table, **dotted}, "agent.", where)

@@ -252,10 +252,11 @@ class DeviceActor:
             return (after, spares), (row, progress, self._observe(before)[1])
 
         spares = _Spares(actor_state.envs, jnp.zeros_like(actor_state.first)) if self._keeps_spares else None
-        scan: Any = functools.partial(jaxprs.scan_drawing_first, copies=self._seeds.count)
-        (actor_state, _), (rows, (ended, returns, lengths, info), fits) = (
-            scan if accelerator.in_use() else jax.lax.scan
-        )(one, (actor_state, spares), keys[:-1])
+        scan: Any = jax.lax.scan
+        if accelerator.in_use():
+            scan = functools.partial(jaxprs.scan_drawing_first, copies=self._seeds.count)
+        (actor_state, _), outputs = scan(one, (actor_state, spares), keys[:-1])
+        rows, (ended, returns, lengths, info), fits = outputs
         rows = jax.tree.map(lambda old, new: jnp.concatenate([old, new.swapaxes(0, 1)], 1), overlap, rows)
         last_obs, last_fits = self._observe(actor_state)
         obs, first = jax.tree.map(
