@@ -70,6 +70,25 @@ def make(function: Callable[..., Any], *shapes: Any) -> Any:
     return _for_oldest_jax(program)
 
 
+def over_rows(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a function that calls an export on N rows: lets it go under `vmap` and `grad`, as a constant."""
+
+    @jax.custom_batching.custom_vmap
+    def call(arrays: Any) -> Any:
+        return function(arrays)
+
+    @call.def_vmap
+    def as_more_rows(size: int, is_batched: Any, arrays: Any) -> Any:
+        def rows(array: Any, is_batched: bool) -> Any:
+            stacked = array if is_batched else jnp.broadcast_to(array, (size, *array.shape))
+            return stacked.reshape(-1, *stacked.shape[2:])
+
+        result = call(jax.tree.map(rows, arrays, is_batched[0]))
+        return result.reshape(size, -1, *result.shape[1:]), True
+
+    return lambda arrays: call(jax.lax.stop_gradient(arrays))
+
+
 class _Table:
     """The FlatBuffers table that `pointer` leads to. An absent field is 0, or empty."""
 

@@ -58,6 +58,7 @@ def make_agent(
         network: a haiku function from N observations to a distrax distribution over N actions.
         optimiser: replaces the one that the config describes.
     """
+    network = networks.for_policy(task.observation_space, network)
 
     def default(obs: Tree) -> Any:
         return networks.action_distribution(

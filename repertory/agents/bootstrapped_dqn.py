@@ -91,6 +91,7 @@ def make_agent(
         optimiser: replaces the one that the config describes. The priors are never trained.
     """
     task.require_actions(spaces.Discrete)
+    network = networks.for_policy(task.observation_space, network)
     if network and config.members > 1:
         Network(network, task.observation).require_random_weights("An ensemble's members must start apart.")
 

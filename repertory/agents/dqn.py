@@ -104,6 +104,7 @@ def make_agent(
         optimiser: replaces the one that the config describes.
     """
     task.require_actions(spaces.Discrete)
+    network = networks.for_policy(task.observation_space, network)
 
     def default(obs: Tree) -> Array:
         x = networks.body(config, task.observation_space, obs)

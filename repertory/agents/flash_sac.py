@@ -4,7 +4,6 @@ arXiv 2604.04539. Weights are kept at unit norm, and rewards are scaled so that 
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -142,15 +141,17 @@ def make_agent(
     given = {name: getattr(config, name) for name in _SIZES[config.size]}
     sizes: Any = _SIZES[config.size] | {name: value for name, value in given.items() if value is not None}
     config, action_size = dataclasses.replace(config, **sizes), task.action_space.shape[0]
-    features = functools.partial(networks.features, task.observation_space, encoder=config.encoder)
+    space = task.observation_space
+    actor, critic = networks.for_policy(space, actor), networks.for_critic(space, critic)
 
     def default_actor(obs: Tree, training: bool) -> Any:
-        x = unit_norm.residual_body(features(obs), sizes["actor_width"], sizes["blocks"], training)
+        x = networks.features(space, obs, config.encoder)
+        x = unit_norm.residual_body(x, sizes["actor_width"], sizes["blocks"], training)
         mean, raw = jnp.split(unit_norm.linear(x, 2 * action_size, with_bias=True), 2, axis=1)
         return distrax.Independent(distrax.Normal(mean, jnp.exp(6 * jnp.tanh(raw) - 4)), 1)
 
     def default_critic(obs: Tree, action: Array, training: bool) -> Array:
-        x = jnp.concatenate([features(obs), action], axis=1)
+        x = jnp.concatenate([networks.critic_features(space, obs, config.encoder), action], axis=1)
         bodies = [unit_norm.residual_body(x, sizes["critic_width"], sizes["blocks"], training) for _ in "12"]
         return jnp.stack([unit_norm.linear(each, config.atoms, with_bias=True) for each in bodies], axis=1)
 

@@ -101,9 +101,11 @@ def make_agent(
         optimiser: replaces the ones that the config describes. Each network has its own optimiser state.
     """
     space = task.observation_space
+    actor = networks.for_policy(space, actor)
+    value, critic = networks.for_critic(space, value), networks.for_critic(space, critic)
 
     def default_value(obs: Tree) -> Array:
-        return networks.head(networks.body(config, space, obs), 1, 0.5)[:, 0]
+        return networks.head(networks.critic_body(config, space, obs), 1, 0.5)[:, 0]
 
     def default_actor(obs: Tree) -> Any:
         return networks.action_distribution(task.action_space, networks.body(config, space, obs))

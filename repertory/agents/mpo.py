@@ -120,6 +120,7 @@ def make_agent(
     """
     task.require_actions(spaces.Box, bounded=True)
     space, size = task.observation_space, task.action_space.shape[0]
+    actor, critic = networks.for_policy(space, actor), networks.for_critic(space, critic)
 
     def default_actor(obs: Tree) -> Any:
         mean, raw = jnp.split(networks.head(networks.body(config, space, obs), 2 * size, 0.01), 2, axis=1)

@@ -4,6 +4,7 @@ Schulman et al. 2017 (arXiv 1707.06347).
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 import chex
@@ -22,7 +23,7 @@ from repertory.core.maths import rlax
 from repertory.core.returns import gae, real_mean, standardise
 from repertory.core.sources import Queue
 from repertory.core.task import Task
-from repertory.core.trainer import Loss, Objective
+from repertory.core.trainer import Loss, Objective, parts_of
 
 __all__ = ["Config", "Steps", "clipped_loss", "make_agent"]
 
@@ -40,7 +41,10 @@ class Config(ActorCriticConfig):
     gae_lambda: common.GaeLambda = 0.95
     clip: Annotated[float, about("clip range of the probability ratio around 1", gt=0)] = 0.2
     anneal_clip: Annotated[bool, about("decay the clip range to zero over the run")] = False
-    target_kl: Annotated[float | None, about("early stopping of epochs at 1.5 times this KL", gt=0)] = None
+    target_kl: Annotated[
+        float | None,
+        about("epochs stop at 1.5 times this KL; or the adaptive schedule's aim, where none is 0.01", gt=0),
+    ] = None
     value_weight: common.ValueWeight = 0.5
     entropy_weight: common.EntropyWeight = None
     normalise_advantages: Annotated[bool, about("standardise the advantages of each batch")] = True
@@ -50,7 +54,7 @@ class Steps(NamedTuple):
     """The batch that PPO's loss receives: [B, T] steps, and a [B] carry.
 
     The log-probabilities, advantages and value targets are computed before the epochs, and stay fixed. T is
-    `sequence` for a network with memory, and otherwise 1.
+    `sequence` for a network with memory, and otherwise 1. `info` is the Chunk's.
     """
 
     obs: Tree
@@ -62,6 +66,7 @@ class Steps(NamedTuple):
     clip: Array
     weight: Array
     carry: Tree
+    info: Mapping[str, Array] = {}
 
 
 def clipped_loss(config: Config, net: Any, target: Any, batch: Steps, key: Array) -> tuple[Array, Report]:
@@ -99,6 +104,7 @@ def _prepare_steps(config: Config, net: Any, chunk: Chunk, context: Context, len
         clip=jnp.full_like(advantage, config.clip * (1 - context.progress if config.anneal_clip else 1)),
         weight=chunk.weight,
         carry=(),
+        info=chunk.info,
     )
     # [sequences in a rollout, rollouts, length, ...]
     steps = jax.tree.map(
@@ -133,7 +139,8 @@ def make_agent(
         network: a haiku function from N observations to a distrax distribution and [N] values.
         optimiser: replaces the one that the config describes.
     """
-    length, limit = config.sequence if config.memory else 1, config.target_kl
+    length = config.sequence if config.memory else 1
+    limit = None if config.schedule == "adaptive" else config.target_kl
     if config.length % length:
         raise UsageError(f"agent.length ({config.length}) must be a multiple of agent.sequence ({length}).")
     trains = {"actor_critic": optimiser or optimisers.from_config(config, eps=1e-5)}
@@ -141,7 +148,7 @@ def make_agent(
 
     def update(state: Any, chunk: Chunk, context: Context, key: Array) -> tuple[Any, Report]:
         net_key, key = jax.random.split(key)
-        return model.trainer.epochs(
+        state, report = model.trainer.epochs(
             state,
             _prepare_steps(config, model.trainer.bind(state.nets, net_key, context), chunk, context, length),
             context,
@@ -150,5 +157,7 @@ def make_agent(
             minibatch=max(1, config.minibatch // length),
             stop=None if limit is None else lambda metrics: metrics["actor_critic/kl"] > 1.5 * limit,
         )
+        rates = (each._asdict() for each in parts_of(state, optimisers.AdaptiveRate))
+        return state, Report({**report.metrics, **next(rates, {})})
 
     return model.agent(Queue(length=config.length, batch=config.rollouts), update)

@@ -101,7 +101,8 @@ def make_agent(
     """
     task.require_actions(spaces.Discrete)
     core, actions = memory.from_config(config), int(task.action_space.n)
-    body = body or (lambda obs: networks.body(config, task.observation_space, obs))
+    space = task.observation_space
+    body = networks.for_policy(space, body) or (lambda obs: networks.body(config, space, obs))
 
     def head(x: Array, obs: Tree) -> Array:
         x = networks.mlp(x, config.hidden[-1:], config.activation, config.layer_norm)

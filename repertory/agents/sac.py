@@ -117,6 +117,7 @@ def make_agent(
             f"agent.target_critics ({config.target_critics}) is above agent.critics ({config.critics})."
         )
     space, size = task.observation_space, task.action_space.shape[0]
+    actor, critic = networks.for_policy(space, actor), networks.for_critic(space, critic)
 
     def default_actor(obs: Tree) -> Any:
         x = networks.body(config, space, obs)

@@ -84,6 +84,9 @@ def inspect(
 @click.command("record", cls=Command, usage="DIR --out FILE.npz [flags]", lists=options.RUN_FOLDER_HELP)
 @options.evaluation(episodes=25)
 @click.option("--out", "file", metavar="FILE.npz", type=Path, required=True, help="the dataset to write")
+@click.option(
+    "--keep-info", metavar="KEY,...", help="keys of each step's info to record (default: the run's)"
+)
 @click.option("--overwrite", is_flag=True, help="replace that file if it exists")
 def record(file: Path, **arguments: Any) -> None:
     """Record a policy's episodes as a dataset."""

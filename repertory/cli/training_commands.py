@@ -170,6 +170,7 @@ def _require_launchpad(command: str) -> None:
 @click.option("--env", metavar="ENV", help="the run's environment, if it is not one of Gymnasium's")
 @click.option("--env-kwargs", metavar="JSON", help="arguments for the environment, in place of the run's")
 @click.option("--wrapper", metavar="SPEC", multiple=True, help="the run's wrappers, if it has any")
+@click.option("--randomise", metavar="SPEC", help="the run's randomising function, if it has one")
 @click.option(
     "--patience",
     metavar="SECONDS",
@@ -178,13 +179,13 @@ def _require_launchpad(command: str) -> None:
     help="how long to retry when the server does not answer; none sets no limit (default: 900)",
 )
 @click.option("--out", metavar="DIR", type=Path, help="keep the actors' logs in DIR/logs")
-def join(actors: int | None, env_kwargs: str | None, wrapper: Any, **arguments: Any) -> None:
+def join(**arguments: Any) -> None:
     """Run actors for a `repertory serve` on another host."""
     _require_launchpad("join")
     from repertory.launch.launchpad import joining
 
-    overrides = options.given({"actors": actors, "env_kwargs": env_kwargs, "wrapper": wrapper})
-    joining.join(**arguments, **overrides)
+    overrides = {name: arguments.pop(name) for name in ("actors", "env_kwargs", "wrapper", "randomise")}
+    joining.join(**arguments, **options.given(overrides))
 
 
 @click.command("replay", cls=Command, usage="--port PORT [flags]")

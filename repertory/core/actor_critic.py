@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from gymnasium import spaces
 
 from repertory.core import config as common
-from repertory.core import memory, networks, normalise
+from repertory.core import critic_keys, encoders, memory, networks, normalise
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
@@ -18,6 +18,7 @@ from repertory.core.errors import UsageError
 from repertory.core.nets import Network, with_mode
 from repertory.core.returns import real_mean
 from repertory.core.sources import Source
+from repertory.core.spaces import leaves, nest, pick
 from repertory.core.task import Task
 from repertory.core.trainer import Objective, Trainer
 
@@ -119,7 +120,7 @@ class ActorCritic:
             if network is None:
                 policy, values, carry = self._default(obs, first, carry)
             else:
-                policy, values = with_mode(network, training)(networks.flat(obs))
+                policy, values = self._replaced(network, networks.flat(obs), training)
             return Outputs(
                 networks.within_mask(task, networks.flat(obs), policy), values.reshape(first.shape), carry
             )
@@ -163,6 +164,9 @@ class ActorCritic:
             return networks.flat(x), carry
 
         features, carry = zip(*map(body, carry, (networks.body, networks.critic_body)), strict=True)
+        if config.shared and critic_keys.paths(space):  # The critic then needs layers of its own too.
+            x = encoders.with_critic_keys(features[0], space, networks.flat(obs), config.encoder)
+            features = (*features, networks.mlp(x, config.hidden, config.activation, config.layer_norm))
         policy = networks.action_distribution(
             self._task.action_space,
             features[0],
@@ -171,6 +175,18 @@ class ActorCritic:
             self._task.action_scale,
         )
         return policy, networks.head(features[-1], 1), carry
+
+    def _replaced(self, network: FeedForward, obs: Tree, training: bool) -> tuple[Any, Array]:
+        """With critic keys, the policy is that of a second copy of the network, which gets zeros for them."""
+        space = self._task.observation_space
+        if not (hidden := critic_keys.paths(space, with_state=False)):
+            return with_mode(network, training)(obs)
+        seen = (
+            jnp.zeros_like(pick(obs, path)) if critic_keys.is_within(path, hidden) else pick(obs, path)
+            for path, _ in leaves(space)
+        )
+        policy, _ = with_mode(network, training)(nest(space, seen))
+        return policy, networks.for_critic(space, network)(obs, training=training)[1]
 
     def _act(self, params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
         net_key, key = jax.random.split(key)

@@ -29,6 +29,7 @@ class Context:
             1. It lets each environment explore at a different rate.
         evaluations: while learning, the number of evaluations so far, or offline, of validations.
         score: the latest evaluation's return, or the latest validation loss negated.
+        metrics: inside an optimiser, what the loss has just reported, as for a rate that follows the KL.
         greedy: whether the policy should act without exploration.
         validating: whether this update only measures its losses on held-out data, and its new state will be
             discarded. The Trainer then runs networks out of training mode.
@@ -43,6 +44,7 @@ class Context:
     rank: Array = 0.0
     evaluations: Array = 0
     score: Array = 0.0
+    metrics: Mapping[str, Array] | None = None
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
     validating: bool = dataclasses.field(default=False, metadata={"static": True})
     precision: str = dataclasses.field(default="float32", metadata={"static": True})

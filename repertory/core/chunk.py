@@ -1,5 +1,6 @@
 """The one format in which experience is stored, sent and learned from."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 __all__ = ["Array", "Chunk", "Tree"]
@@ -26,6 +27,8 @@ class Chunk(NamedTuple):
         extras: [B, T, ...] whatever else the policy recorded while acting.
         weight: [B, T] one for a real step and zero otherwise, times the importance weight.
         carry: [B, ...] the policy's memory before it saw `obs[0]`.
+        info: [B, T, ...] floats from each step's `info`, under the keys of `--keep-info` or of
+            `Task.require_info`. They are zero where a step lacks the key.
     """
 
     obs: Tree
@@ -36,3 +39,4 @@ class Chunk(NamedTuple):
     extras: Tree
     weight: Array
     carry: Tree
+    info: Mapping[str, Array] = {}

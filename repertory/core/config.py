@@ -66,7 +66,7 @@ _Width = Annotated[int, pydantic.Field(gt=0, le=1_000_000)]
 Hidden = Annotated[tuple[_Width, ...], about("widths of the hidden layers", max_length=256)]
 """The widths of a network's hidden layers."""
 Activation = Annotated[
-    Literal["relu", "tanh", "elu", "gelu"], about("activation function of the hidden layers")
+    Literal["relu", "tanh", "elu", "gelu", "swish"], about("activation function of the hidden layers")
 ]
 """The name of an activation function in `jax.nn`."""
 Encoder = Annotated[
@@ -84,8 +84,8 @@ Optimiser = Annotated[
 ]
 """The name of an optimiser that `optimisers.from_config` can build."""
 Schedule = Annotated[
-    Literal["constant", "linear", "cosine", "plateau"],
-    about("learning-rate schedule: constant, linear, cosine, or plateau (halves when evaluation stalls)"),
+    Literal["constant", "linear", "cosine", "plateau", "adaptive"],
+    about("learning-rate schedule; plateau halves when evaluation stalls, and adaptive follows PPO's KL"),
 ]
 """The name of a learning-rate schedule that `optimisers.from_config` can build."""
 MaxGradNorm = Annotated[float | None, about("clip gradients to this global norm; none does not clip", gt=0)]

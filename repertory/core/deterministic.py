@@ -127,7 +127,8 @@ def make_trainer(
     def default_actor(obs: Tree) -> Array:
         return jnp.tanh(networks.head(networks.body(config, space, obs), size, 0.1))
 
-    critic = critic or functools.partial(networks.critics, config, space, critics)
+    actor = networks.for_policy(space, actor)
+    critic = networks.for_critic(space, critic) or functools.partial(networks.critics, config, space, critics)
     return Trainer(
         nets={
             "actor": Network(actor or default_actor, task.observation),

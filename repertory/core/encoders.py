@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import modes
+from repertory.core import critic_keys, modes
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
-from repertory.core.spaces import CRITIC_KEY, MixedActions, is_float_image, is_folded, leaves
+from repertory.core.spaces import MixedActions, is_float_image, is_folded, leaves, pick
 
-__all__ = ["features"]
+__all__ = ["critic_features", "features"]
 
 _SMALLEST_IMAGE = 8
 _SMALLEST_FOR_NATURE = 36  # The Nature encoder's three unpadded layers leave nothing of a smaller image.
@@ -24,12 +24,20 @@ _SMALLEST_FOR_NATURE = 36  # The Nature encoder's three unpadded layers leave no
 # gets the same arrays, and gives it a space that was chosen before any normaliser wrapped the agent. So
 # neither argument can say that they are scaled.
 _FLOAT_IMAGES_ARE_SCALED = contextvars.ContextVar("float_images_are_scaled", default=False)
+_IS_IN_A_CRITIC = contextvars.ContextVar("is_in_a_critic", default=False)
 
 
 @contextlib.contextmanager
 def float_images_already_scaled() -> Iterator[None]:
     """Tells `features` that the observation normaliser has scaled float images, so that it does not again."""
     with modes.setting(_FLOAT_IMAGES_ARE_SCALED, True):
+        yield
+
+
+@contextlib.contextmanager
+def in_a_critic() -> Iterator[None]:
+    """Has `features` read critic keys too, for a user's critic that calls it."""
+    with modes.setting(_IS_IN_A_CRITIC, True):
         yield
 
 
@@ -104,16 +112,32 @@ def features(space: spaces.Space, obs: Tree, encoder: str) -> Array:
 
     Discrete values become one-hot, bytes and float images from 0 to 255 are scaled to [0, 1], and images go
     through the convolutional network that `encoder` names. The parts of a Dict or a Tuple are concatenated.
-    With `encoder="flat"` there are no parameters, so it also works outside a haiku function. A part that
-    is only for critics is left out.
+    With `encoder="flat"` there are no parameters, so it also works outside a haiku function. Critic keys are
+    left out, except in a network that an agent has been given as its critic.
     """
-    if isinstance(space, spaces.Dict) and CRITIC_KEY in space.spaces:
-        own = [key for key in space if key != CRITIC_KEY]
-        return features(
-            spaces.Dict({key: space[key] for key in own}), {key: obs[key] for key in own}, encoder
-        )
+    if _IS_IN_A_CRITIC.get():
+        return critic_features(space, obs, encoder)
+    hidden = critic_keys.paths(space)
+    return _features(critic_keys.without(hidden, space), critic_keys.without(hidden, obs), encoder)
+
+
+def critic_features(space: spaces.Space, obs: Tree, encoder: str) -> Array:
+    """Does what `features` does, and appends the features of any critic keys."""
+    hidden = critic_keys.paths(space)
+    own = _features(critic_keys.without(hidden, space), critic_keys.without(hidden, obs), encoder)
+    return with_critic_keys(own, space, obs, encoder)
+
+
+def with_critic_keys(x: Array, space: spaces.Space, obs: Tree, encoder: str) -> Array:
+    """Appends the features of the critic keys to the [N, F] features `x`."""
+    encoder = "flat" if encoder == "flat" else "auto"  # They need not be images.
+    more = [_features(pick(space, path), pick(obs, path), encoder) for path in critic_keys.paths(space)]
+    return jnp.concatenate([x, *more], axis=1) if more else x
+
+
+def _features(space: spaces.Space, obs: Tree, encoder: str) -> Array:
     if is_folded(space):
-        return features(space["observation"], obs["observation"], encoder)  # type: ignore[index]
+        return _features(space["observation"], obs["observation"], encoder)  # type: ignore[index]
     if encoder not in ("auto", "flat") and not any(len(leaf.shape) > 1 for _, leaf in leaves(space)):
         raise UsageError(f"The {encoder} encoder needs an image, and the observations have none.")
     parts = zip(leaves(space), jax.tree.leaves(obs), strict=True)

@@ -32,8 +32,8 @@ def flax_flags(training: bool) -> dict[str, bool]:
     return {**flags(training), "deterministic": not training, "use_running_average": not training}
 
 
-def taken_by(function: Callable[..., Any], args: Sequence[Any], mode: Mapping[str, bool]) -> dict[str, bool]:
-    """Those of the flags in `mode` that `function` has an argument for, and that `args` do not fill."""
+def taken_by(function: Callable[..., Any], args: Sequence[Any], mode: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the values in `mode` that `function` has an argument for, and that `args` do not fill."""
     signature = inspect.signature(function)
     unfilled = signature.parameters.keys() - signature.bind_partial(*args).arguments.keys()
     return {name: value for name, value in mode.items() if name in unfilled}

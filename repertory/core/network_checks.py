@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.core import Literal
+from jax.interpreters import partial_eval
 
+from repertory.core import critic_keys
 from repertory.core.agent import Context, Policy
 from repertory.core.chunk import Tree
 from repertory.core.errors import UsageError
+from repertory.core.spaces import field_name, leaves
 
 __all__: list[str] = []  # Agents reach this through `Network`.
 
@@ -132,6 +135,35 @@ def check_greedy(policy: Policy, params: Tree, carry: Tree, obs: Tree) -> None:
                 f"In the greedy policy, the network {network[1]!r} draws random numbers, as dropout does in "
                 f"training mode. One observation would get different actions. {_CURE} For noise that "
                 "explores, give it an argument `greedy`, and add the noise only `if not greedy`."
+            )
+
+
+def needed_inputs(function: Callable[..., Any], *arguments: Tree) -> list[bool]:
+    """For each leaf of the arguments, whether the function's result depends on it."""
+    jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+
+
+def check_critic_keys(policy: Policy, space: Any, params: Tree, carry: Tree, obs: Tree) -> None:
+    """Refuses a policy whose actions depend on a critic key, at once or through its memory."""
+    if not (hidden := critic_keys.paths(space)):
+        return
+
+    def actions(obs: Tree, params: Tree, carry: Tree, key: Any) -> Any:
+        def step(carry: Tree, _: None) -> Any:
+            action, after, _ = policy.act(params, carry, obs, Context(rank=np.ones(1, np.float32)), key)
+            return jax.tree.map(lambda new, old: new.astype(old.dtype), after, carry), action
+
+        return jax.lax.scan(step, carry, length=2)[1]
+
+    for (path, _), is_needed in zip(
+        leaves(space), needed_inputs(actions, obs, params, carry, _KEY), strict=False
+    ):
+        if is_needed and critic_keys.is_within(path, hidden):
+            raise UsageError(
+                f"The policy's actions depend on {field_name(path)}, which only critics may see, and which a "
+                "saved policy would not get. Wrap its network in networks.for_policy(task.observation_space, "
+                "network), or let it see every key with --critic-keys none."
             )
 
 

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from repertory.core import accelerator, distributions
+from repertory.core import accelerator, critic_keys, distributions, encoders
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import NetworkConfig
 from repertory.core.distributions import MixedPolicy, forbid, within_mask
-from repertory.core.encoders import features
+from repertory.core.encoders import critic_features, features
 from repertory.core.errors import UsageError
 from repertory.core.maths import distrax
-from repertory.core.spaces import CRITIC_KEY, MixedActions
+from repertory.core.nets import with_mode
+from repertory.core.spaces import MixedActions, pick
 
 __all__ = [
     "FORBIDDEN",
@@ -24,9 +25,12 @@ __all__ = [
     "at_steps",
     "body",
     "critic_body",
+    "critic_features",
     "critics",
     "features",
     "flat",
+    "for_critic",
+    "for_policy",
     "forbid",
     "head",
     "mean_of_critics",
@@ -83,27 +87,49 @@ def body(config: NetworkConfig, space: spaces.Space, obs: Tree) -> Array:
 
 
 def split_state(space: spaces.Space, obs: Tree) -> tuple[Tree, Tree]:
-    """N observations as the part that a policy may see, and the state for its critic, which may be None."""
-    if not (isinstance(space, spaces.Dict) and CRITIC_KEY in space.spaces):
-        if isinstance(obs, dict) and CRITIC_KEY in obs:
-            raise UsageError("Call task.require_state() before you read task.observation_space.")
+    """N observations as the part that a policy may see, and the part that only a critic may.
+
+    That is the one critic key's value, or a game's state. With several it is a dict, and with none, None.
+    """
+    hidden = critic_keys.paths(space)
+    if isinstance(obs, dict) and critic_keys.STATE_KEY in obs and (critic_keys.STATE_KEY,) not in hidden:
+        raise UsageError("Call task.require_state() before you read task.observation_space.")
+    if not hidden:
         return obs, None
-    own = {key: value for key, value in obs.items() if key != CRITIC_KEY}
-    return own["observation"] if own.keys() == {"observation"} else own, obs[CRITIC_KEY]
+    own, parts = critic_keys.without(hidden, obs), {path[-1]: pick(obs, path) for path in hidden}
+    is_wrapped = own.keys() == {"observation"} and critic_keys.STATE_KEY in parts
+    return own["observation"] if is_wrapped else own, parts if len(parts) > 1 else parts.popitem()[1]
 
 
 def critic_body(config: NetworkConfig, space: spaces.Space, obs: Tree) -> Array:
-    """Does what `body` does, but also reads the state that `Task.require_state` has asked for."""
-    if (state := split_state(space, obs)[1]) is None:
-        return body(config, space, obs)
-    encoder = "flat" if config.encoder == "flat" else "auto"
-    both = features(space, obs, config.encoder), features(space[CRITIC_KEY], state, encoder)  # type: ignore[index]
-    return mlp(jnp.concatenate(both, axis=1), config.hidden, config.activation, config.layer_norm)
+    """Does what `body` does, but also reads the critic keys, and any state from `Task.require_state`."""
+    x = critic_features(space, obs, config.encoder)
+    return mlp(x, config.hidden, config.activation, config.layer_norm)
+
+
+def for_policy(space: spaces.Space, network: Any) -> Any:
+    """A network of the user's that chooses actions, called without the critic keys. None stays None."""
+    hidden = critic_keys.paths(space, with_state=False)
+
+    def blind(obs: Tree, *args: Any, training: bool = False, **kwargs: Any) -> Any:
+        return with_mode(network, training)(critic_keys.without(hidden, obs), *args, **kwargs)
+
+    return blind if network and hidden else network
+
+
+def for_critic(space: spaces.Space, network: Any) -> Any:
+    """A user's critic, in which `features`, `torso` and `body` read the critic keys. None stays None."""
+
+    def privileged(*args: Any, training: bool = False, **kwargs: Any) -> Any:
+        with encoders.in_a_critic():
+            return with_mode(network, training)(*args, **kwargs)
+
+    return privileged if network and critic_keys.paths(space, with_state=False) else network
 
 
 def critics(config: NetworkConfig, space: spaces.Space, count: int, obs: Tree, action: Array) -> Array:
     """[N, count] action values, from `count` MLPs that share only the image encoder, if there is one."""
-    x = jnp.concatenate([features(space, obs, config.encoder), action], axis=1)
+    x = jnp.concatenate([critic_features(space, obs, config.encoder), action], axis=1)
     bodies = [mlp(x, config.hidden, config.activation, config.layer_norm) for _ in range(count)]
     return jnp.concatenate([head(each, 1, 0.5) for each in bodies], axis=1)
 

@@ -10,8 +10,9 @@ from repertory.core import accelerator
 from repertory.core.agent import Context
 from repertory.core.chunk import Array, Tree
 from repertory.core.config import OptimiserConfig
+from repertory.core.errors import UsageError
 
-__all__ = ["from_config", "norm"]
+__all__ = ["AdaptiveRate", "from_config", "norm"]
 
 _SCHEDULES = {
     "constant": lambda progress: 1.0,
@@ -19,6 +20,7 @@ _SCHEDULES = {
     "cosine": lambda progress: (1 + jnp.cos(jnp.pi * progress)) / 2,
 }
 _MIN_IMPROVEMENT = 0.01
+_ADAPTIVE_RATES, _ADAPTIVE_KL = (1e-5, 1e-2), 0.01
 
 
 def _scaled(updates: Tree, factor: Array) -> Tree:
@@ -84,6 +86,27 @@ def _scale_on_plateau(patience: int) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+class AdaptiveRate(NamedTuple):
+    """The state of the adaptive schedule."""
+
+    learning_rate: Array
+
+
+def _scale_by_kl(first_rate: float, target_kl: float) -> optax.GradientTransformationExtraArgs:
+    """rsl_rl's rule, before each step: the rate falls above twice the target, and rises below half."""
+    low, high = min(first_rate, _ADAPTIVE_RATES[0]), max(first_rate, _ADAPTIVE_RATES[1])
+
+    def update(updates: Tree, old: Any, params: Tree = None, *, context: Context, **_: Any) -> Any:
+        if "kl" not in (context.metrics or {}):
+            raise UsageError("The adaptive schedule needs a loss that reports the metric `kl`.")
+        kl = jnp.mean(context.metrics["kl"])  # type: ignore[index]
+        factor = jnp.where(kl > 2 * target_kl, 1 / 1.5, jnp.where((kl > 0) & (kl < target_kl / 2), 1.5, 1))
+        rate = jnp.clip(old.learning_rate * factor, low, high).astype(jnp.float32)
+        return _scaled(updates, rate / first_rate), AdaptiveRate(rate)
+
+    return optax.GradientTransformationExtraArgs(lambda params: AdaptiveRate(jnp.float32(first_rate)), update)
+
+
 def from_config(
     config: OptimiserConfig, eps: float = 1e-8, final_share: float = 0.0
 ) -> optax.GradientTransformation:
@@ -105,6 +128,10 @@ def from_config(
         optimiser = optax.chain(_clip(config.max_grad_norm), optimiser)
     if config.accumulate > 1:
         optimiser = optax.MultiSteps(optimiser, config.accumulate).gradient_transformation()
+    if config.schedule == "adaptive":
+        if not hasattr(config, "target_kl"):
+            raise UsageError("The adaptive schedule is for an agent with the setting target_kl, such as ppo.")
+        return optax.chain(optimiser, _scale_by_kl(rate, config.target_kl or _ADAPTIVE_KL))
     if config.schedule == "plateau":
         return optax.chain(optimiser, _scale_on_plateau(config.patience))
     return optax.chain(optimiser, _scale_by_progress(config.schedule, final_share))

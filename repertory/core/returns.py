@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from repertory.core import accelerator
 from repertory.core.agent import Report
 from repertory.core.chunk import Array, Chunk, Tree
+from repertory.core.errors import UsageError
 from repertory.core.maths import rlax
 
 __all__ = [
@@ -42,14 +43,20 @@ class Transition(NamedTuple):
     next_obs: Tree
 
 
-def n_step(chunk: Chunk, discount: float) -> Transition:
+def n_step(chunk: Chunk, discount: float, n: Array = None) -> Transition:
     """The n-step transition that starts at each window's first step, cut short where its episode ends.
 
-    With m <= T steps left in the episode, reward = sum_{k<m} discount^k r_k, next_obs = obs[m], and the
-    discount is discount^m, or zero after a termination.
+    With m <= n steps left in the episode, reward = sum_{k<m} discount^k r_k, next_obs = obs[m], and the
+    discount is discount^m, or zero after a termination. `n` is by default the window's length, T. A shorter
+    one may be traced, as from a schedule, and is then rounded and kept from 1 to T.
     """
     chex.assert_rank([chunk.reward, chunk.terminal, chunk.first], 2)
     inside = jnp.cumsum(chunk.first[:, 1:], axis=1) == 0
+    if n is not None:
+        length = chunk.reward.shape[1]
+        if isinstance(n, int | float) and not 1 <= n <= length:
+            raise UsageError(f"n_step needs an n from 1 to the window's {length}, not {n}. See agent.n_step.")
+        inside &= jnp.arange(length) < jnp.maximum(jnp.round(n), 1)
     discount_t = jnp.where(inside, discount * (1.0 - chunk.terminal), 1.0)
     r_t = jnp.where(inside, chunk.reward, 0.0)
     if accelerator.in_use():

@@ -1,4 +1,4 @@
-"""Spaces as agents see them: walking nested ones, and the keys for masks, goals and critics."""
+"""Spaces as agents see them: walking nested ones, and the keys for masks and goals."""
 
 import dataclasses
 import math
@@ -15,8 +15,6 @@ __all__: list[str] = []  # `MixedActions` is public in `task`.
 
 LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 Path = tuple[Any, ...]
-# The key of a Dict observation's part that a critic may see, and a policy may not.
-CRITIC_KEY = "critic_only"
 _HOW_TO_DROP = """ To keep only some keys: --wrapper 'gymnasium.wrappers:FilterObservation=[["key"]]'."""
 
 

@@ -17,8 +17,10 @@ class NoGoals(UsageError):
     """An agent needs goals, and the environment lacks a part of their contract."""
 
 
-__all__ = ["MixedActions", "Task"]
+__all__ = ["TEACHER_ACTION", "MixedActions", "Task"]
 
+TEACHER_ACTION = "teacher_action"
+"""With `--teacher`, the key in `batch.info` of the teacher's greedy action, shaped like `batch.action`."""
 
 _MOST_COMBINATIONS = 10_000
 
@@ -27,7 +29,8 @@ _MOST_COMBINATIONS = 10_000
 class Task:
     """The environment's spaces as agents see them.
 
-    `require_actions` and `require_state` may change the spaces, so call them before you read those.
+    `require_actions` and `require_state` may change the spaces, so call them before you read those. The
+    observations include any critic keys, which `networks.features` leaves out.
 
     Attributes:
         observation_space: a Gymnasium space. Floats are float32, and discrete values count from 0.
@@ -44,6 +47,7 @@ class Task:
         with_state: gives the observation space that `require_state` would change to, if it would.
         can_combine: whether `require_actions` may turn the parts of the actions into one Discrete.
         requests: which of those two changes the factory has asked for.
+        info_keys: the keys that it has given to `require_info`.
     """
 
     observation_space: Any
@@ -57,6 +61,7 @@ class Task:
     with_state: Callable[[], Any] | None = dataclasses.field(default=None, repr=False)
     can_combine: bool = dataclasses.field(default=False, repr=False)
     requests: set[str] = dataclasses.field(default_factory=set, repr=False)
+    info_keys: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     @property
     def offers_state(self) -> bool:
@@ -107,6 +112,13 @@ class Task:
         if self.with_state:
             self.observation_space, self.with_state = self.with_state(), None
             self.requests.add("state")
+
+    def require_info(self, *keys: str) -> None:
+        """Has these numbers or arrays of each step's `info` reach the loss, as `batch.info[key]`.
+
+        It does what `--keep-info` does. The key `TEACHER_ACTION` asks for the actions of `--teacher`.
+        """
+        self.info_keys.update(keys)
 
     def require_goals(self) -> None:
         """Raises UsageError, with what is missing, unless the environment has Gymnasium-Robotics' goals."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from repertory.core import accelerator, gradient_check
+from repertory.core import accelerator, gradient_check, modes
 from repertory.core.agent import Context, Estimates, Inspect, Report
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, suggest
@@ -17,12 +17,13 @@ from repertory.core.nets import Bound, Network, NoSuchNetwork, Variables
 from repertory.core.optimisers import norm
 from repertory.runtime import devices
 
-__all__ = ["Loss", "Objective", "Target", "Trainer", "TrainerState"]
+__all__ = ["Loss", "Objective", "Target", "Trainer", "TrainerState", "parts_of"]
 
-Loss = Callable[[Any, Any, Any, Any, Array], tuple[Array, Report]]
+Loss = Callable[..., tuple[Array, Report]]
 """A loss function: `(config, net, target, batch, key) -> (loss for each example, Report)`.
 
-`net` and `target` have the Trainer's networks and target networks as attributes, as in `net.q(obs)`.
+`net` and `target` have the Trainer's networks and target networks as attributes, as in `net.q(obs)`. A loss
+with one more argument, named `context`, gets the update's Context, as for a schedule.
 """
 
 
@@ -290,7 +291,10 @@ class Trainer:
             trained = {net: state.nets[net]._replace(params=params[net]) for net in params}
             net = Bound(self._nets, {**state.nets, **trained}, net_key, training, context.precision)
             target = Bound(self._nets, state.targets, target_key, precision=context.precision)
-            result = objective.loss(self._config, net, target, batch, loss_key)
+            arguments = self._config, net, target, batch, loss_key
+            result = objective.loss(
+                *arguments, **modes.taken_by(objective.loss, arguments, {"context": context})
+            )
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Report)):
                 raise UsageError(f"The loss {name!r} must return (loss for each example, Report).")
             _check_metrics(name, result[1].metrics)
@@ -300,9 +304,10 @@ class Trainer:
         params = {net: state.nets[net].params for net in objective.trains}
         (loss, (report, net_states)), grads = gradient_check.value_and_grad(name, total, params)
         nets, optimisers = dict(state.nets), {}
+        with_metrics = dataclasses.replace(context, metrics=report.metrics)
         for net, optimiser in objective.trains.items():
             updates, optimisers[net] = optax.with_extra_args_support(optimiser).update(
-                grads[net], state.optimisers[name][net], params[net], context=context
+                grads[net], state.optimisers[name][net], params[net], context=with_metrics
             )
             nets[net] = Variables(optax.apply_updates(params[net], updates), net_states[net])
         metrics = {f"{name}/{key}": jnp.mean(value) for key, value in report.metrics.items()}

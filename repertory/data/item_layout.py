@@ -13,6 +13,7 @@ import numpy as np
 
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.data.items import ItemGeometry, ItemRecord
+from repertory.envs.kept_info import Shapes
 from repertory.runtime.trees import named_leaves, record_fields
 
 
@@ -35,9 +36,16 @@ class ItemLayout:
     """
 
     def __init__(
-        self, geometry: ItemGeometry, obs: Tree, action: Any, extras: Tree, carry: Tree, stacked: bool
+        self,
+        geometry: ItemGeometry,
+        obs: Tree,
+        action: Any,
+        extras: Tree,
+        carry: Tree,
+        stacked: bool,
+        info: Shapes | None = None,
     ) -> None:
-        """The four trees give shapes and dtypes for a batch of one. `stacked` marks a frame stack."""
+        """The four trees give shapes and dtypes for a batch of one. `info` gives shapes for one step."""
 
         def rows(count: int, tree: Tree) -> Tree:
             return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape[1:]), leaf.dtype), tree)
@@ -53,6 +61,10 @@ class ItemLayout:
             extras=rows(geometry.span, extras),
             weight=None,
             carry=rows(geometry.pack, carry),
+            info={
+                key: jax.ShapeDtypeStruct((geometry.span, *shape), np.float32)
+                for key, shape in (info or {}).items()
+            },
         )
         stored = self.shapes
         if stacked:
@@ -94,9 +106,9 @@ class ItemLayout:
             obs = jax.vmap(functools.partial(_restack, size=length + 1))(items.obs, items.first, start)
         else:
             obs = cut(items.obs, start, length + 1)
-        action, reward, terminal, extras = cut(
-            (items.action, items.reward, items.terminal, items.extras), start, length
+        action, reward, terminal, extras, info = cut(
+            (items.action, items.reward, items.terminal, items.extras, items.info), start, length
         )
         carry = jax.tree.map(lambda leaf: leaf[:, 0], cut(items.carry, index, 1))
         weight = jnp.where(first[:, 1:], 0.0, importance[:, None])
-        return Chunk(obs, first, action, reward, terminal, extras, weight, carry)
+        return Chunk(obs, first, action, reward, terminal, extras, weight, carry, info)

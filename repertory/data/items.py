@@ -1,6 +1,6 @@
 """Items as NumPy records, and the assembler that cuts streams of turns into them. There is no JAX here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -107,15 +107,16 @@ class Rows:
         arrays: those, and the ones that the policy writes.
     """
 
-    def __init__(self, policy: StepRows) -> None:
+    def __init__(self, policy: StepRows, info_shapes: Iterable[tuple[int, ...]] = ()) -> None:
         self.policy = policy
+        self.info = [np.zeros((*policy.step_type.shape, *shape), np.float32) for shape in info_shapes]
         self.reward, self.discount = np.zeros((2, *policy.step_type.shape), np.float32)
-        self.from_envs = [policy.step_type, self.reward, self.discount, *policy.obs]
+        self.from_envs = [policy.step_type, self.reward, self.discount, *policy.obs, *self.info]
         self.arrays = [*self.from_envs, *policy.outputs]
 
     def for_envs(self, row: int) -> Row:
-        step_type, reward, discount, *fields = (each[row] for each in self.from_envs)
-        return Row(step_type, reward, discount, fields)
+        fields, info = ([each[row] for each in arrays] for arrays in (self.policy.obs, self.info))
+        return Row(self.policy.step_type[row], self.reward[row], self.discount[row], fields, info)
 
 
 class Transform(Protocol):
@@ -214,7 +215,9 @@ class Assembler:
         if self._record.stacked:  # Of [rows, N, depth, ...] stacks, only the distinct frames are stored.
             obs = [np.concatenate([each[0, :, :-1].swapaxes(0, 1), each[:, :, -1]]) for each in obs]
         starts = [each[:: self._geometry.stride] for each in carry]
-        others = step_type == FIRST, action, rows.reward[1:], rows.discount[1:] == 0, *extras, *starts
+        first = step_type == FIRST
+        info = [np.where(first.T, 0, each.T).T[1:] for each in rows.info]  # Only a real step has any.
+        others = first, action, rows.reward[1:], rows.discount[1:] == 0, *extras, *starts, *info
         sources, items = [*obs, *(each[:, which] for each in others)], self._record.empty(obs[0].shape[1])
         for name, source, field in zip(self._record.names, sources, self._record.fields(items), strict=True):
             field[...] = source[: field.shape[1]].swapaxes(0, 1)

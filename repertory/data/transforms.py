@@ -123,7 +123,8 @@ class _Relabeller:
 
     def _relabel(self, env: int, rows: _Rows) -> None:
         """`rows` has a row for each step, and then one for the last observation."""
-        steps = len(rows["first"]) - 1
+        if not (steps := len(rows["first"]) - 1):
+            return  # The row stands for a step in which the simulation diverged.
         achieved, desired = (
             (rows[f"{self._prefix}[{key!r}]"][1:] + self._start(key)).astype(self._spaces[key].dtype)
             for key in ("achieved_goal", "desired_goal")

@@ -103,6 +103,8 @@ def _player(envs: EnvBatch | Games, bounds: Sequence[float]) -> Returns:
         with seeds.global_generators(seed):
             finished = evaluation.play(envs, policy, 1, cap)
         assert finished
+        if finished[0].has_diverged:
+            return [np.nan] * len(spec.agents)
         by_agent = finished[0].returns or {ALONE: finished[0].episode_return}
         return [by_agent.get(agent, 0.0) for agent in spec.agents]
 

@@ -6,6 +6,7 @@ A turn is one agent's observation, with the reward that led to it. A stream is o
 import abc
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from repertory.core.chunk import Tree
 from repertory.core.spaces import MASK_KEY
-from repertory.envs import goals, masks, raw_rewards, wrappers
+from repertory.envs import goals, kept_info, masks, raw_rewards, wrappers
 from repertory.envs.episodes import EpisodeTracker, as_reward
 from repertory.envs.maker import make_copies
 from repertory.envs.spec import EnvSpec
@@ -31,12 +32,29 @@ class Row(NamedTuple):
         reward: the reward that led to the turn.
         discount: 0 if the turn is a termination, and otherwise 1.
         fields: the observation's arrays, as a flat list.
+        info: an array for each of the spec's `kept_info`, from the step that led to the turn. Only an actor's
+            rows have any.
     """
 
     step_type: Any
     reward: Any
     discount: Any
     fields: Sequence[np.ndarray]
+    info: Sequence[np.ndarray] = ()
+
+    def drop_if_diverged(self, stream: int) -> bool:
+        """Takes an episode's last turn, and says whether its reward or its observation is NaN or infinite.
+
+        A simulator that diverges often ends its episode that way. The turn then becomes padding, so that its
+        step is not learned from, and the step before it bootstraps as at a time limit.
+        """
+        floats = [field[stream] for field in self.fields if field.dtype.kind == "f"]
+        if math.isfinite(self.reward[stream]) and all(np.isfinite(each).all() for each in floats):
+            return False
+        self.step_type[stream], self.reward[stream], self.discount[stream] = FIRST, 0, 1
+        for field in self.fields:
+            field[stream] = 0
+        return True
 
 
 class Envs(abc.ABC):
@@ -101,6 +119,12 @@ class Envs(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
+    def _drop_if_diverged(self, copy: int) -> bool:
+        """For an environment of one agent. The step's `info` is dropped with it."""
+        if (has_diverged := self.row.drop_if_diverged(copy)) and self.infos:
+            self.infos[copy].pop()
+        return has_diverged
+
 
 class EnvBatch(Envs):
     """Single Gymnasium environments, which are stepped one by one.
@@ -143,7 +167,7 @@ class EnvBatch(Envs):
             note_progress()
 
     def step(self, actions: np.ndarray, cap: int | None = None) -> None:
-        (step_type, reward, discount, fields), decoded = self.row, self.actions.for_each_env(actions)
+        (step_type, reward, discount, fields, kept), decoded = self.row, self.actions.for_each_env(actions)
         write, over, (returns, lengths) = self.observations.write, self._over, self._totals
         refuses_masks = self.spec.unmasked_agents
         for i in self._playing:
@@ -153,6 +177,8 @@ class EnvBatch(Envs):
             observation, gained, terminated, truncated, info = self._envs[i].step(decoded[i])
             if self.infos:
                 self.infos[i].append(goals.copy_of_info(info))
+            if kept:
+                kept_info.write(kept, self.spec.kept_info, i, info)
             if info and refuses_masks and (MASK_KEY in info or masks.PLURAL in info) and not terminated:
                 masks.refuse_late(self.actions.own, masks.in_info(info))
             write(fields, i, observation, terminated)
@@ -160,13 +186,16 @@ class EnvBatch(Envs):
                 gained = float(gained) if isinstance(gained, int | np.number) else as_reward(gained)
             step_type[i], reward[i], discount[i] = MID, gained, 1
             self.steps += 1
-            returns[i] += gained
             lengths[i] += 1
-            if terminated or truncated or lengths[i] == cap:
-                step_type[i], discount[i], over[i] = LAST, not terminated, True
-                self.episodes.end(i, info)
-                if not self.episodes.left[i]:
-                    self._playing = [each for each in self._playing if each != i]
+            if not (terminated or truncated or lengths[i] == cap):
+                returns[i] += gained
+                continue
+            step_type[i], discount[i], over[i] = LAST, not terminated, True
+            if not (has_diverged := self._drop_if_diverged(i)):
+                returns[i] += gained
+            self.episodes.end(i, info, has_diverged)
+            if not self.episodes.left[i]:
+                self._playing = [each for each in self._playing if each != i]
 
     def member(self, copy: int) -> Any:
         return self._envs[copy]

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_SUCCESS_KEYS = ("is_success", "success")
+SUCCESS_KEYS = ("is_success", "success", "reward/success")
+TOTALS_KEY = "episode_totals"
+"""In an episode's last `info`, a dict of sums over the episode. They are logged in place of that step's."""
 ALONE = ""
 """The name of the one agent in an environment that is not a game."""
 
@@ -49,12 +51,16 @@ def _means(infos: Collection[dict[str, float]]) -> dict[str, float]:
 
 
 class Finished(NamedTuple):
-    """An episode that has ended. In a game, `episode_return` and `info` are means over those in `returns`."""
+    """An episode that has ended. In a game, `episode_return` and `info` are means over those in `returns`.
+
+    If it `has_diverged`, its last step gave NaN or infinity, and is no part of its return.
+    """
 
     episode_return: float
     length: int
     info: dict[str, float]
     returns: Mapping[str, float]
+    has_diverged: bool = False
 
 
 class EpisodeTracker:
@@ -85,18 +91,21 @@ class EpisodeTracker:
         """Starts an episode in one copy, or in those that an array of flags selects."""
         self.returns.T[which], self.lengths[which], self.raw_returns[which] = 0, 0, 0
 
-    def end(self, copy: int, info: Any) -> None:
+    def end(self, copy: int, info: Any, has_diverged: bool = False) -> None:
         """Ends the episode of a copy that has one agent, given its last `info`."""
         total = self.raw_returns.item(copy) if self.has_raw_returns[copy] else self.returns.item(0, copy)
-        self._add(copy, total, numbers_in(info), {})
+        totals = info.get(TOTALS_KEY) if isinstance(info, Mapping) else None
+        numbers = numbers_in({**info, **totals} if isinstance(totals, Mapping) else info)
+        self._add(copy, Finished(total, self.lengths.item(copy), numbers, {}, has_diverged))
 
-    def end_game(self, copy: int, last_numbers: Mapping[str, dict[str, float]]) -> None:
+    def end_game(self, copy: int, last_numbers: Mapping[str, dict[str, float]], has_diverged: bool) -> None:
         """Does the same for a game. `last_numbers` has the last `info` of each agent whose return counts."""
         returns = {agent: self.returns.item(self.seats[agent], copy) for agent in last_numbers}
-        self._add(copy, statistics.fmean(returns.values() or [0]), _means(last_numbers.values()), returns)
+        mean, numbers = statistics.fmean(returns.values() or [0]), _means(last_numbers.values())
+        self._add(copy, Finished(mean, self.lengths.item(copy), numbers, returns, has_diverged))
 
-    def _add(self, copy: int, mean: float, numbers: dict[str, float], returns: Mapping[str, float]) -> None:
-        self._finished.append(Finished(mean, self.lengths.item(copy), numbers, returns))
+    def _add(self, copy: int, episode: Finished) -> None:
+        self._finished.append(episode)
         self.left[copy] -= 1
 
     def take(self) -> list[Finished]:
@@ -125,7 +134,7 @@ def returns_by(names: Mapping[str, Sequence[str]], episodes: Sequence[Finished])
 
 def success_flag(info: Mapping[str, Any]) -> Any:
     """Whether the episode succeeded, or None if its numbers do not say. They may be JAX arrays."""
-    return next((info[key] != 0 for key in _SUCCESS_KEYS if key in info), None)
+    return next((info[key] != 0 for key in SUCCESS_KEYS if key in info), None)
 
 
 class InfoMeans(NamedTuple):

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core.spaces import MASK_KEY, MixedActions, is_masked
+from repertory.envs.actions import Actions
 from repertory.envs.batch import Envs
 from repertory.envs.episodes import Finished, InfoAverager, InfoMeans
 from repertory.envs.games import Games
@@ -40,7 +41,7 @@ class Scores(NamedTuple):
 
     @staticmethod
     def of(finished: Sequence[Finished], cap: "Cap", average_infos: InfoAverager) -> "Scores":
-        returns, lengths, infos, _ = zip(*finished, strict=True)
+        returns, lengths, infos, *_ = zip(*finished, strict=True)
         means = float(np.mean(returns)), float(np.mean(lengths))
         return Scores(*means, lengths.count(cap.steps) * cap.is_own, average_infos(infos))
 
@@ -116,17 +117,26 @@ class RandomPlay:
     def __init__(self, seed: int) -> None:
         self._random = np.random.default_rng(seed)
 
-    def __call__(self, games: Games) -> dict[str, np.ndarray]:
-        return {agent: self._actions(games, agent) for agent in games.roster.agents}
+    def __call__(self, envs: Any) -> Any:
+        if (roster := envs.spec.roster) is None:
+            return self._actions(envs.actions, envs.spec.observation_space, envs.observation, envs.count)
+        return {
+            agent: self._actions(
+                actions, roster.observation_spaces[agent], envs.observation_of(agent), envs.count
+            )
+            for agent, actions in roster.actions.items()
+        }
 
-    def _actions(self, games: Games, agent: str) -> np.ndarray:
-        actions, count = games.roster.actions[agent], games.count
+    def _actions(self, actions: Actions, space: Any, observation: Any, count: int) -> np.ndarray:
         box = actions.seen.continuous if isinstance(actions.seen, MixedActions) else actions.seen
         parts = [self._random.uniform(-1, 1, (count, box.shape[0]))] if isinstance(box, spaces.Box) else []
         if actions.choices:
             noise = self._random.random((count, sum(actions.choices)))
-            if is_masked(games.roster.observation_spaces[agent], actions.choices):
-                noise += games.observation_of(agent)[MASK_KEY] != 0
+            if is_masked(space, actions.choices):
+                noise += observation[MASK_KEY] != 0
             options = np.split(noise, np.cumsum(actions.choices)[:-1], axis=1)
-            parts.append(np.stack([each.argmax(1) for each in options], axis=1))
+            choices = [each.argmax(1) for each in options]
+            parts.append(
+                np.stack([np.ravel_multi_index(choices, actions.choices)] if actions.joint else choices, 1)
+            )
         return np.concatenate(parts, axis=1).reshape(count, *actions.seen.shape).astype(actions.seen.dtype)

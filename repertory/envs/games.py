@@ -13,8 +13,9 @@ import numpy as np
 
 from repertory.core import spaces as nested
 from repertory.core.chunk import Tree
+from repertory.envs import kept_info
 from repertory.envs.adapters.pettingzoo import Game, Turn
-from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Envs
+from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Envs, Row
 from repertory.envs.episodes import numbers_in
 from repertory.envs.maker import make_copies
 from repertory.envs.observations import BadObservation, Observations
@@ -45,7 +46,7 @@ class _Match:
         self.movers: list[str] = []
         self.early_rewards: dict[str, float] = {}
         self.last_numbers: dict[str, dict[str, float]] = {}
-        self.is_playing = False
+        self.is_playing = self.has_diverged = False
 
 
 class Games(Envs):
@@ -183,7 +184,7 @@ class Games(Envs):
     def _next_episode(self, i: int, match: _Match) -> None:
         if match.is_playing:
             match.last_numbers.pop(match.game.opponent, None)  # type: ignore[arg-type]
-            self.episodes.end_game(i, match.last_numbers)
+            self.episodes.end_game(i, match.last_numbers, match.has_diverged)
         match.clear()
         if self.episodes.left[i]:
             seed, match.seed, match.game.opponent = match.seed, None, self.choose_opponent()
@@ -201,9 +202,9 @@ class Games(Envs):
             agent, has_begun = turn.agent, turn.agent in match.early_rewards
             if turn.has_ended and not has_begun and agent in match.last_numbers:
                 continue  # Some environments go on reporting an agent that has left.
-            self.episodes.returns[self.episodes.seats[agent], i] += turn.reward
             match.last_numbers[agent] = numbers_in(turn.info) if turn.has_ended else {}
             if turn.has_ended and not has_begun:
+                self.episodes.returns[self.episodes.seats[agent], i] += turn.reward
                 continue  # It never moved, so there is no step for its reward to belong to.
             row.reward[stream] = turn.reward + match.early_rewards.pop(agent) if has_begun else 0
             row.step_type[stream] = LAST if turn.has_ended else MID if has_begun else FIRST
@@ -212,8 +213,22 @@ class Games(Envs):
                 match.early_rewards[agent] = 0.0 if has_begun else turn.reward
                 match.movers.append(agent)
             self._write_observation(turn, i, stream)
+            if row.info:
+                kept_info.write(row.info, self.spec.kept_info, stream, turn.info)
+            if turn.has_ended and self._drop_turn_if_diverged(agent, i, stream):
+                match.has_diverged = True
+            else:
+                self.episodes.returns[self.episodes.seats[agent], i] += turn.reward
             moved.append(stream)
         return moved
+
+    def _drop_turn_if_diverged(self, agent: str, i: int, stream: int) -> bool:
+        """The observation is not in `row` yet, so a row of views stands in for that."""
+        fields = [each[i : i + 1] for each in self._fields[agent]]
+        fields += [each[stream : stream + 1] for each in self._states] if self._critic else []
+        return Row._make(
+            [*(each[stream : stream + 1] for each in self.row[:3]), fields, ()]
+        ).drop_if_diverged(0)
 
     def _write_observation(self, turn: Turn, i: int, stream: int) -> None:
         try:

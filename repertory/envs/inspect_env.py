@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import gymnasium
@@ -11,12 +11,14 @@ import numpy as np
 from gymnasium import spaces
 
 from repertory.core import spaces as nested
-from repertory.core.errors import UsageError
+from repertory.core.errors import UsageError, suggest
 from repertory.core.spaces import MASK_KEY, choice_sizes, is_float_image, is_masked
 from repertory.envs import (
     action_unit,
     adapters,
     curriculum,
+    evaluation,
+    kept_info,
     masks,
     raw_observations,
     raw_rewards,
@@ -24,7 +26,9 @@ from repertory.envs import (
     wrappers,
 )
 from repertory.envs.adapters import AdaptedEnv, func_env
-from repertory.envs.adapters.pettingzoo import Game
+from repertory.envs.adapters.pettingzoo import Game, Turn
+from repertory.envs.batch import EnvBatch
+from repertory.envs.games import Games
 from repertory.envs.maker import EnvMaker, make_copies, needs_num_envs, registered_spec, takes_seed
 from repertory.envs.roster import GameSettings, Roster
 from repertory.envs.spec import EnvRules, EnvSpec
@@ -33,6 +37,7 @@ from repertory.envs.vector_envs import OneOfBatch, jax_env_behind, unwrapped
 from repertory.runtime import cleanup, seeds
 from repertory.runtime.console import Say
 
+_STEPS_TO_FIND_INFO = 2_000
 _BRIGHT = 32  # An image with a value above this has not been scaled to [0, 1], nor standardised.
 
 
@@ -89,7 +94,11 @@ def inspect(
         ignores_masks = rules.action_masks is False and bool(trial.giving_masks or trial.failure)
         unmasked_agents = () if masked or ignores_masks else tuple(trial.maskable)
         spec = dataclasses.replace(
-            spec, rules=rules, why_only_one=why_only_one, unmasked_agents=unmasked_agents
+            spec,
+            rules=rules,
+            why_only_one=why_only_one,
+            unmasked_agents=unmasked_agents,
+            info_shapes={**(jax_env.info_shapes if jax_env else {}), **trial.info_shapes},
         )
         if has_normaliser:
             say(raw_observations.notice(make_env.gives_raw))
@@ -99,6 +108,62 @@ def inspect(
         for notice in _notices(spec, env, trial):
             say(notice)
         return spec
+
+
+def keeping_info(spec: EnvSpec, keys: Collection[str], seed: int) -> EnvSpec:
+    """The spec with these keys of `info` stored with each step. It refuses a key that never appears."""
+    make_env = dataclasses.replace(spec.maker, kept_info=tuple(sorted(keys)))
+    spec = dataclasses.replace(spec, make_env=make_env, kept_info=make_env.kept_info)
+    if not (spec.is_jax or spec.info_shapes.keys() >= set(keys)):
+        spec = dataclasses.replace(spec, info_shapes={**_info_of_random_play(spec, seed), **spec.info_shapes})
+    for key in sorted(set(keys) - spec.info_shapes.keys()):
+        where = (
+            "The environment gives" if spec.is_jax else f"In {_STEPS_TO_FIND_INFO:,} random steps, there was"
+        )
+        rare = "" if spec.is_jax else " If it comes only rarely, put a 0 under it in the `info` of a reset."
+        raise UsageError(
+            f"{where} no number or array as info[{key!r}], which the run is to keep. "
+            f"{suggest(key, spec.info_shapes)}{rare}"
+        )
+    return spec
+
+
+def _info_of_random_play(spec: EnvSpec, seed: int) -> dict[str, tuple[int, ...]]:
+    """A key may come only with some steps, such as an episode's last."""
+    found = dict(spec.info_shapes)
+
+    def has_seen_enough() -> bool:
+        return envs.steps >= _STEPS_TO_FIND_INFO or found.keys() >= set(spec.kept_info)
+
+    def watch(actions: Any, turns: list[Turn]) -> None:
+        for turn in turns:
+            found.update(kept_info.shapes_in(turn.info))
+
+    def make(seed: int) -> Any:
+        if not isinstance(env := spec.make(seed), Game):
+            return _InfoWatcher(env, found)
+        env.watchers.append(watch)
+        return env
+
+    with (
+        seeds.global_generators(seed),
+        cleanup.new_processes_end_with_this_one(),
+        contextlib.closing((Games if spec.roster else EnvBatch)(spec, [seed], make=make)) as envs,
+    ):
+        cap = evaluation.Cap(_STEPS_TO_FIND_INFO, True)
+        evaluation.play(envs, evaluation.RandomPlay(seed), _STEPS_TO_FIND_INFO, cap, has_seen_enough)
+    return found
+
+
+class _InfoWatcher(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, shapes: dict[str, tuple[int, ...]]) -> None:
+        super().__init__(env)
+        self._shapes = shapes
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._shapes.update(kept_info.shapes_in(result[4]))
+        return result
 
 
 def _check_game_settings(env: Any, settings: GameSettings) -> None:
@@ -134,6 +199,7 @@ def _of_one_agent(make_env: EnvMaker, env: gymnasium.Env, masked: bool, trial: T
         stacked=not masked and _is_frame_stack(vector_envs.plain_member(env)),
         is_jax=is_jax,
         can_compile=not make_env.wrapped_in and bool(is_jax or func_env.inside(env)),
+        shares_state=any(each and each.shares_state for each in map(jax_env_behind, wrappers.layers(env))),
         has_params=any(map(jax_env_behind, wrappers.layers(env))),
         attributes=None if trial.failure else curriculum.public_names(env),
     )

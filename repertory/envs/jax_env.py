@@ -1,4 +1,4 @@
-"""One interface for every JAX environment, and N copies of one: as pure functions, and on the host.
+"""One interface for every JAX environment, and N copies of one as pure functions.
 
 Resets happen here and not in the library, so that an episode's last observation is kept, and every episode
 starts from a new random state.
@@ -7,31 +7,34 @@ starts from a new random state.
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+import math
+import numbers
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
+from repertory.core import network_checks
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, one_line
 from repertory.core.spaces import choice_sizes
-from repertory.envs import episodes
 from repertory.envs.actions import Actions
 from repertory.envs.observations import BadObservation, Observations
 from repertory.runtime import jaxprs
 from repertory.runtime.trees import where_rows
 
+_FIRST = np.int32(0)
+
 
 class Outcome(NamedTuple):
     """What one copy gives for a reset or a step. `mask` is None unless it comes beside the observation.
 
-    `info` has the step's numbers by name, which a JaxEnv gives as float32, and as zeros after a reset.
+    An adapter puts all of the step's numbers and arrays in `info`. A JaxEnv leaves its single numbers there,
+    and puts those that it has been asked to keep in `kept`. Both are float32, and zeros after a reset.
     """
 
     state: Tree
@@ -41,11 +44,18 @@ class Outcome(NamedTuple):
     truncated: Array = False
     mask: Array | None = None
     info: Mapping[str, Array] | None = None
+    kept: Mapping[str, Array] | None = None
 
 
 def numbers_in(info: Any) -> dict[str, Array]:
-    """The entries of an `info` dict that are single numbers."""
-    return {str(key): value for key, value in (info or {}).items() if episodes.is_number(value)}
+    """The entries of an `info` dict that are numbers, or arrays of them."""
+
+    def is_numeric(value: Any) -> bool:
+        return (
+            isinstance(value, numbers.Real) or getattr(getattr(value, "dtype", None), "kind", "?") in "biuf"
+        )
+
+    return {str(key): value for key, value in (info or {}).items() if is_numeric(value)}
 
 
 def _shapes(tree: Tree) -> Tree:
@@ -59,7 +69,9 @@ def _wide_enough(before: Any, after: Any) -> jax.ShapeDtypeStruct:
 
 
 def fields_of(params: Any) -> Mapping[str, Any]:
-    """The fields of an environment's params, if those are a dataclass or a named tuple."""
+    """The fields of an environment's params, if those are a dataclass, a named tuple or a dict."""
+    if isinstance(params, dict):
+        return params
     if dataclasses.is_dataclass(params):
         return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
     return params._asdict() if hasattr(params, "_asdict") else {}
@@ -69,6 +81,8 @@ def replaced(params: Any, changed: Mapping[str, Array]) -> Any:
     """The params with other values for some of those fields."""
     if not changed:
         return params
+    if isinstance(params, dict):
+        return {**params, **changed}
     return (
         params._replace(**changed) if hasattr(params, "_asdict") else dataclasses.replace(params, **changed)
     )
@@ -86,15 +100,22 @@ class JaxEnv:
         params: the environment's params, if it has any. A curriculum can change their numeric fields.
         fixed: the params that it may not change, since they hold the time limit.
         check: raises UsageError for a fault that only stepping the environment shows. The trial calls it.
+        summed: the keys of `info` that are summed over the episode. A success flag counts on any step.
+        variants: under domain randomisation, how many there are. `reset` then takes one's index as well.
+        choose: for copies that share arrays, `(flag, if true, if false) -> state`, which leaves those alone.
+        render: draws the first copy, from the state of all of them.
+        steps_per_second: in the simulation's own time, for a video.
 
     Attributes:
+        info_shapes: the shape of each number or array in a step's `info`, by its key.
+        shares_state: whether it has a `choose`.
         time_limit: the most steps that an episode can have, if the environment says.
         has_mask: whether it gives an action mask beside its observation.
     """
 
     def __init__(
         self,
-        reset: Callable[[Array, Any], Outcome],
+        reset: Callable[..., Outcome],
         step: Callable[[Tree, Tree, Array, Any], Outcome],
         observation_space: spaces.Space,
         action_space: spaces.Space,
@@ -102,12 +123,22 @@ class JaxEnv:
         params: Any = None,
         fixed: Collection[str] = (),
         check: Callable[["JaxEnv"], None] = lambda env: None,
+        *,
+        summed: Collection[str] = (),
+        variants: int = 0,
+        choose: Callable[[Array, Tree, Tree], Tree] | None = None,
+        render: Callable[[Tree], np.ndarray] | None = None,
+        steps_per_second: float | None = None,
     ) -> None:
+        self.steps_per_second = steps_per_second
+        self.variants, self.render, self._choose, self.shares_state = variants, render, choose, bool(choose)
         self.observation_space, self.action_space = observation_space, action_space
         self.time_limit, self.check = time_limit, functools.partial(check, self)
         self._observations, self._options = Observations(observation_space), sum(choice_sizes(action_space))
         # A physics engine takes seconds to trace, and with jit that is done only once.
-        self._reset = jax.jit(lambda key, changed: reset(key, replaced(params, changed)))
+        self._reset = jax.jit(
+            lambda key, changed, variant: reset(key, replaced(params, changed), *[variant] * bool(variants))
+        )
         self._step = jax.jit(
             lambda state, action, key, changed: step(state, action, key, replaced(params, changed))
         )
@@ -118,7 +149,7 @@ class JaxEnv:
                 lambda leaf: leaf[0], actions.decode(jnp.zeros((1, *actions.seen.shape), actions.seen.dtype))
             )
         )
-        self._action, first = action, jax.eval_shape(self._reset, key, {})
+        self._action, first = action, jax.eval_shape(self._reset, key, {}, _FIRST)
         self._state = _shapes(first.state)
         while True:
             before, stepped = self._state, jax.eval_shape(self._step, self._state, action, key, {})
@@ -132,7 +163,12 @@ class JaxEnv:
             if jax.tree.leaves(self._state) == jax.tree.leaves(before):  # Not by the state's own `__eq__`.
                 break
         self.has_mask = bool(self._options) and any(each.mask is not None for each in (first, stepped))
-        self._info_keys = list(stepped.info or ())
+        self.info_shapes = {name: each.shape for name, each in (stepped.info or {}).items()}
+        self._info_keys = [name for name, shape in self.info_shapes.items() if math.prod(shape) == 1]
+        self.summed = tuple(name for name in self._info_keys if name in summed)
+        self._kept: tuple[str, ...] = ()
+        self._by_kept_keys: dict[tuple[str, ...], JaxEnv] = {}
+        self._has_effect = functools.cache(self._reaches_results)
         for outcome in (first, stepped):
             self._check(outcome)
         # Fields are not narrowed to their space's dtype here, so that a value outside it can be noticed.
@@ -141,17 +177,34 @@ class JaxEnv:
             for path, seen in nested.leaves(self._observations.seen)
         ]
 
-    def reset(self, key: Array) -> Outcome:
-        return self._regular(self._reset(key, self._changed))
+    def reset(self, key: Array, variant: Array = _FIRST) -> Outcome:
+        return self._regular(self._reset(key, self._changed, variant))
 
     def step(self, state: Tree, action: Tree, key: Array) -> Outcome:
         return self._regular(self._step(state, action, key, self._changed))
+
+    def keeping(self, keys: Iterable[str]) -> "JaxEnv":
+        """The same environment, with those of these keys that its `info` has in each Outcome's `kept`."""
+        if (kept := tuple(sorted(self.info_shapes.keys() & {*keys, *self._kept}))) == self._kept:
+            return self
+        if kept not in self._by_kept_keys:  # Batches share a compilation only if they share the object.
+            other = self._by_kept_keys[kept] = copy.copy(self)
+            other._kept = kept
+        return self._by_kept_keys[kept]
+
+    def where(self, flags: Array, chosen: "Copies", other: "Copies") -> "Copies":
+        """Takes the copies of `chosen` whose flag is set, and the rest from `other`."""
+        if self._choose is None:
+            return where_rows(flags, chosen, other)
+        state = jax.vmap(self._choose)(flags, chosen.latest.state, other.latest.state)
+        rest = where_rows(flags, *(each.with_latest(state=None) for each in (chosen, other)))
+        return rest.with_latest(state=state)
 
     @functools.cached_property
     def operations(self) -> tuple[int, int]:
         """How many operations a reset takes, and a step."""
         key = jax.ShapeDtypeStruct((2,), np.uint32)
-        traced = self._reset.trace(key, {}), self._step.trace(self._state, self._action, key, {})
+        traced = self._reset.trace(key, {}, _FIRST), self._step.trace(self._state, self._action, key, {})
         return jaxprs.operations(traced[0].jaxpr), jaxprs.operations(traced[1].jaxpr)
 
     @property
@@ -184,7 +237,18 @@ class JaxEnv:
                 f"The param {name!r} cannot change during a run, since the environment needs its value in "
                 f"order to compile. {one_line(error)}"
             ) from error
+        if not self._has_effect(name):
+            raise UsageError(
+                f"A change to the param {name!r} would have no effect: no reset or step reads it."
+            )
         return array
+
+    def _reaches_results(self, name: str) -> bool:
+        def results(value: Array, key: Array, state: Tree, action: Tree) -> Any:
+            return self._reset(key, {name: value}, _FIRST), self._step(state, action, key, {name: value})
+
+        key, value = jax.ShapeDtypeStruct((2,), np.uint32), np.asarray(fields_of(self._params)[name])
+        return network_checks.needed_inputs(results, value, key, self._state, self._action)[0]
 
     def _check(self, outcome: Outcome) -> None:
         try:
@@ -205,6 +269,9 @@ class JaxEnv:
             is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
             return leaf if is_key else jnp.broadcast_to(leaf, like.shape).astype(like.dtype)
 
+        def from_info(key: str, shape: tuple[int, ...]) -> Array:
+            return jnp.float32((outcome.info or {}).get(key, np.zeros(shape))).reshape(shape)
+
         leaves = zip(nested.leaves(self._observations.seen), self._dtypes, strict=True)
         fields = [
             nested.pick(outcome.observation, path).reshape(seen.shape).astype(dtype)
@@ -218,7 +285,8 @@ class JaxEnv:
             outcome.terminated.reshape(()) != 0,
             outcome.truncated.reshape(()) != 0,
             mask.reshape(-1).astype(np.float32) if self.has_mask else None,
-            {key: jnp.float32((outcome.info or {}).get(key, 0)).reshape(()) for key in self._info_keys},
+            {key: from_info(key, ()) for key in self._info_keys},
+            {key: from_info(key, self.info_shapes[key]) for key in self._kept},
         )
 
 
@@ -226,7 +294,8 @@ class Copies(NamedTuple):
     """The state of N copies of an environment. Every array has a leading dimension of N.
 
     Attributes:
-        latest: the result of each copy's latest reset or step.
+        latest: the result of each copy's latest reset or step. In its `info`, the environment's `summed` keys
+            are sums over the episode so far.
         length: the steps of its episode so far, and so zero at an episode's first observation.
         episode_return: the sum of those steps' rewards.
     """
@@ -239,10 +308,17 @@ class Copies(NamedTuple):
     def ended(self) -> Array:
         return self.latest.terminated | self.latest.truncated
 
+    def with_latest(self, **fields: Any) -> "Copies":
+        return self._replace(latest=self.latest._replace(**fields))
+
 
 def reset_copies(env: JaxEnv, count: int, key: Array) -> Copies:
-    """Starts an episode in each of `count` copies."""
-    latest = jax.vmap(env.reset)(jax.random.split(key, count))
+    """Starts an episode in each of `count` copies. Under domain randomisation, each gets another variant."""
+    keys = [jax.random.split(key, count)]
+    if env.variants:
+        offset = jax.random.randint(jax.random.fold_in(key, count), (), 0, env.variants, jnp.int32)
+        keys.append((offset + jnp.arange(count, dtype=jnp.int32)) % env.variants)
+    latest = jax.vmap(env.reset)(*keys)
     return Copies(latest, jnp.zeros(count, jnp.int32), jnp.zeros(count, jnp.float32))
 
 
@@ -252,7 +328,24 @@ def step_copies(env: JaxEnv, copies: Copies, actions: Tree, key: Array, cap: int
     latest = jax.vmap(env.step)(copies.latest.state, actions, keys)
     if limit := min(filter(None, [env.time_limit, cap]), default=None):
         latest = latest._replace(truncated=latest.truncated | (length >= limit))
-    return Copies(latest, length, copies.episode_return + latest.reward)
+    so_far, info = dict(copies.latest.info or {}), dict(latest.info or {})
+    info |= {name: so_far[name] + info[name] for name in env.summed}
+    return Copies(latest._replace(info=info), length, copies.episode_return + latest.reward)
+
+
+def drop_diverged(before: Copies, after: Copies) -> tuple[Copies, Array]:
+    """Zeroes each step that has ended its episode with NaN or infinity, and says which those were.
+
+    It does for a compiled program what `Row.drop_if_diverged` does on the host.
+    """
+    latest = after.latest
+    floats = [each for each in jax.tree.leaves(latest[1:3]) if jnp.issubdtype(each.dtype, jnp.floating)]
+    is_finite = [jnp.isfinite(each).reshape(len(each), -1).all(1) for each in floats]
+    diverged = after.ended & ~functools.reduce(jnp.logical_and, is_finite)
+    given = {name: getattr(latest, name) for name in ("observation", "reward", "kept")}
+    zeroed = where_rows(diverged, jax.tree.map(jnp.zeros_like, given), given)
+    episode_return = jnp.where(diverged, before.episode_return, after.episode_return)
+    return after._replace(episode_return=episode_return).with_latest(**zeroed), diverged
 
 
 def step_or_reset(
@@ -271,59 +364,9 @@ def step_or_reset(
     """
 
     def with_resets(stepped: Copies) -> Copies:
-        return where_rows(copies.ended, reset_copies(env, len(copies.length), keys[1]), stepped)
+        return env.where(copies.ended, reset_copies(env, len(copies.length), keys[1]), stepped)
 
     stepped = step_copies(env, copies, actions, keys[0], cap)
     if fresh is not None:
-        return where_rows(copies.ended, fresh, stepped)
+        return env.where(copies.ended, fresh, stepped)
     return jax.lax.cond(anywhere(copies.ended), with_resets, lambda stepped: stepped, stepped)
-
-
-# The environment is a static argument, so that all batches of one size share a compilation.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _reset(env: JaxEnv, count: int, params: Tree, key: Array) -> tuple[Copies, Array]:
-    key, reset_key = jax.random.split(key)
-    return reset_copies(env.with_params(params), count, reset_key), key
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _step(env: JaxEnv, params: Tree, before: Copies, actions: Tree, key: Array) -> tuple[Copies, Array]:
-    keys = jax.random.split(key, 3)
-    return step_or_reset(env.with_params(params), before, actions, keys[1:]), keys[0]
-
-
-class JaxBatch(VectorEnv):
-    """Makes one jitted call for each step of the whole batch. Its autoreset mode is NEXT_STEP."""
-
-    def __init__(self, env: JaxEnv, num_envs: int, seed: int) -> None:
-        self.jax_env, self.num_envs, self.max_episode_steps = env, num_envs, env.time_limit
-        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self.single_observation_space, self.single_action_space = env.observation_space, env.action_space
-        self.observation_space = batch_space(env.observation_space, num_envs)
-        self.action_space = batch_space(env.action_space, num_envs)
-        self._key: Array = np.array([0, seed], np.uint32)
-        self._changed: dict[str, np.ndarray] = {}
-
-    @property
-    def params_now(self) -> dict[str, Array]:
-        return self.jax_env.with_params(self._changed).params
-
-    def set_param(self, name: str, value: Any) -> None:
-        self._changed[name] = self.jax_env.as_param(name, value)
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        key = self._key if seed is None else np.array([0, seed], np.uint32)
-        self._copies, self._key = _reset(self.jax_env, self.num_envs, self._changed, key)
-        observations, *_, info = self._results()
-        return observations, info
-
-    def step(self, actions: Any) -> Any:
-        self._copies, self._key = _step(self.jax_env, self._changed, self._copies, actions, self._key)
-        return self._results()
-
-    def render(self) -> None:
-        """A JAX environment gives no frames."""
-
-    def _results(self) -> tuple[Any, ...]:
-        *results, mask, info = jax.tree.map(np.array, self._copies.latest[1:])  # Wrappers write to them.
-        return *results, info if mask is None else {**info, nested.MASK_KEY: mask}

@@ -18,7 +18,7 @@ from gymnasium.vector import VectorEnv
 
 from repertory.core.errors import UsageError, one_line
 from repertory.envs import adapters, raw_observations, vector_envs, wrappers
-from repertory.envs.adapters import LibraryFactory, atari, func_env, pettingzoo
+from repertory.envs.adapters import LibraryFactory, atari, brax, func_env, pettingzoo, torch_batch
 from repertory.envs.adapters.pettingzoo import Game
 from repertory.envs.vector_envs import OneOfBatch, jax_env_behind, unwrapped
 from repertory.runtime.nodes import Activity, doing, note_progress
@@ -31,6 +31,12 @@ OLD_GYM_CURE = (
     "Gymnasium needs `reset(*, seed=None, options=None)` to return `(observation, info)`, and `step` to "
     "return `(observation, reward, terminated, truncated, info)`. Change the environment, or wrap it in "
     "`shimmy.GymV21CompatibilityV0(env=env)`, or `GymV26CompatibilityV0` for Gym 0.26."
+)
+
+
+_FUNC_ENV_CURE = (
+    " For a JAX library that Repertory does not know, wrap its functions in a Gymnasium FuncEnv, as "
+    "examples/func_env.py does."
 )
 
 
@@ -60,18 +66,21 @@ def _checked(batch: VectorEnv, count: int) -> VectorEnv:
     return batch
 
 
-def _adapted(made: Any) -> Any:
+def _adapted(made: Any, randomiser: Callable[..., Any] | None = None) -> Any:
     """What a factory has returned, as a Gymnasium Env or VectorEnv, a JaxEnv or a Game."""
-    if isinstance(made, gymnasium.Env | VectorEnv) and not pettingzoo.ADAPTER.recognises(made):
-        return made  # Some games inherit from gymnasium.Env too.
+    if randomiser:
+        return brax.adapt(made, randomiser)
+    # Some games and simulators inherit from gymnasium.Env, and do not keep to its interface.
+    is_other = any(each.ADAPTER.recognises(made) for each in (pettingzoo, torch_batch))
+    if isinstance(made, gymnasium.Env | VectorEnv) and not is_other:
+        return made
     if adapter := adapters.adapter_of(made):
         return adapter.adapt(made)
     is_old_gym = any(kind.__module__.partition(".")[0] == "gym" for kind in type(made).__mro__)
     raise UsageError(
         f"The environment's factory returned {type(made).__name__}, where one Gymnasium or dm_env "
         "environment, a Gymnasium VectorEnv, or a JAX or PettingZoo environment is needed."
-        + f" That one is for the old Gym. {OLD_GYM_CURE}"
-        * is_old_gym
+        + (f" That one is for the old Gym. {OLD_GYM_CURE}" if is_old_gym else _FUNC_ENV_CURE)
     )
 
 
@@ -110,6 +119,8 @@ class EnvMaker:
         batched: whether the environment has batches of its own, which `batch` makes.
         may_mix_tasks: whether the members of such a batch may be different tasks.
         gives_raw: whether any NormalizeObservation in it is switched off.
+        randomiser: the function of `--randomise`, if the environment gets one.
+        kept_info: the keys of `info` that a JAX environment is to give, even if they are arrays.
     """
 
     source: Registration | Callable[..., Any]
@@ -119,6 +130,8 @@ class EnvMaker:
     batched: bool = False
     may_mix_tasks: bool = False
     gives_raw: bool = False
+    randomiser: Callable[..., Any] | None = None
+    kept_info: tuple[str, ...] = ()
     _cache: _JaxEnvCache = dataclasses.field(default_factory=_JaxEnvCache, compare=False, repr=False)
 
     def __call__(self, seed: int) -> Any:
@@ -172,6 +185,8 @@ class EnvMaker:
         if not isinstance(self.source, Registration):
             made = self._from_factory(1, seed)
             return OneOfBatch(made) if isinstance(made, VectorEnv) else made
+        if self.randomiser:
+            raise UsageError(brax.ONLY_THESE_RANDOMISE)
         if not atari.is_preprocessed(self.source, self.kwargs):
             return gymnasium.make(self.source, **{"disable_env_checker": True, **self.kwargs})
         if self._has_batch_wrappers and atari.can_batch(self.source, self.kwargs):
@@ -193,7 +208,7 @@ class EnvMaker:
                 if isinstance(self.source, LibraryFactory):
                     stack.enter_context(self.source.naming_its_library(bool(self.kwargs)))
                 sized = {"num_envs": count} if is_sized else {}
-                made = _adapted(self.source(**given | sized | {**self.kwargs}))
+                made = _adapted(self.source(**given | sized | {**self.kwargs}), self.randomiser)
         if isinstance(made, VectorEnv):
             if is_sized:
                 return _checked(made, count)
@@ -206,11 +221,11 @@ class EnvMaker:
             )
         if isinstance(made, gymnasium.Env | Game):
             return made
-        from repertory.envs.jax_env import JaxBatch
+        from repertory.envs.jax_batch import JaxBatch
 
         if not given:
             self._cache.put(self.kwargs, made)
-        return JaxBatch(made, count, seed)
+        return JaxBatch(made.keeping(self.kept_info), count, seed)
 
 
 class Copies(NamedTuple):

@@ -38,6 +38,11 @@ def refuse_if_out_of_reach(env: Any) -> None:
             )
 
 
+def _if_finite(reward: Any, has_ended: Any) -> np.ndarray:
+    """The step in which a simulation diverges and ends is no part of the return."""
+    return np.where(has_ended & ~np.isfinite(reward), 0, reward) if np.any(has_ended) else np.asarray(reward)
+
+
 class _Meter(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env, totals: np.ndarray) -> None:
         super().__init__(env)
@@ -45,7 +50,7 @@ class _Meter(gymnasium.Wrapper):
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self._totals[0] += np.asarray(result[1]).item()
+        self._totals[0] += _if_finite(result[1], result[2] or result[3]).item()
         return result
 
 
@@ -56,7 +61,7 @@ class _BatchMeter(VectorWrapper):
 
     def step(self, actions: Any) -> Any:
         result = self.env.step(actions)
-        self._totals += np.ravel(result[1])
+        self._totals += _if_finite(np.ravel(result[1]), np.ravel(np.logical_or(*result[2:4])))
         return result
 
 

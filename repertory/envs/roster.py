@@ -3,7 +3,7 @@
 A row is built from the inside out:
 
 1. The agent's own observation gets the agent's index in its group, if the group has several.
-2. If the learner has a critic that asks for the game's state, that goes beside it, under `CRITIC_KEY`.
+2. If the learner has a critic that asks for the game's state, that goes beside it, under `STATE_KEY`.
 3. With several groups, a row has the index of its group, and a place for each group's observation.
 4. In self-play, a row also says who plays it: 0 is the policy that learns, and others are earlier versions.
 """
@@ -20,8 +20,9 @@ from gymnasium import spaces
 
 from repertory.core import spaces as nested
 from repertory.core.chunk import Array, Tree
+from repertory.core.critic_keys import STATE_KEY
 from repertory.core.errors import UsageError, suggest
-from repertory.core.spaces import CRITIC_KEY, is_folded
+from repertory.core.spaces import is_folded
 from repertory.envs import masks, space_json
 from repertory.envs.actions import Actions
 from repertory.envs.observations import Observations
@@ -183,9 +184,7 @@ class Roster:
     def group_space(self, group: str) -> spaces.Space:
         """The observations that a group's own policy is built for."""
         space = self._indexed_spaces[group]
-        return (
-            spaces.Dict(_beside(space, space, CRITIC_KEY, self.critic_space)) if self.gives_state else space
-        )
+        return spaces.Dict(_beside(space, space, STATE_KEY, self.critic_space)) if self.gives_state else space
 
     @property
     def row_space(self) -> spaces.Space:
@@ -215,7 +214,7 @@ class Roster:
             obs = _indexed(self.observation_spaces[agent], obs, _filled(obs, count, index), members)
         if self.gives_state:
             state = _zeros(obs, count, self._seen_by_critic) if state is None else state
-            obs = _beside(self._indexed_spaces[group], obs, CRITIC_KEY, state)
+            obs = _beside(self._indexed_spaces[group], obs, STATE_KEY, state)
         return obs
 
     def as_rows(self, agent: str, obs: Tree, count: int, state: Tree = None, opponent: Array = 0) -> Tree:

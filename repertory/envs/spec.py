@@ -2,13 +2,16 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
+from repertory.core import critic_keys
 from repertory.core import spaces as nested
+from repertory.core.errors import UsageError, suggest
 from repertory.core.sources import Queue, Source
-from repertory.core.spaces import CRITIC_KEY, choice_sizes, is_float_image, is_masked
+from repertory.core.spaces import MASK_KEY, choice_sizes, is_float_image, is_masked
 from repertory.core.task import Task
 from repertory.envs import space_json
 from repertory.envs.actions import Actions
@@ -31,6 +34,7 @@ class EnvRules(NamedTuple):
     explore_near_zero: bool | None = None
     raw_observations: bool | None = None
     action_unit: float | None = None
+    critic_keys: tuple[str, ...] | None = None
 
     @staticmethod
     def of_format_1(described: Any) -> "EnvRules":
@@ -39,9 +43,8 @@ class EnvRules(NamedTuple):
             space_json.from_json(described[name]) for name in ("observation_space", "action_space")
         )
         has_mask = isinstance(actions, spaces.Discrete) and is_masked(observations, choice_sizes(actions))
-        return EnvRules(
-            scale_images=False, action_masks=has_mask, explore_near_zero=False, raw_observations=False
-        )
+        off = dict.fromkeys(["scale_images", "explore_near_zero", "raw_observations"], False)
+        return EnvRules(**off, action_masks=has_mask, critic_keys=())  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,18 +58,19 @@ class EnvSpec:
         time_limit: the most steps in an episode, if the environment says.
         masked: whether the environment gives action masks beside its observations.
         unmasked_agents: those with discrete choices, if the trial saw no mask. A later one fails the run.
-        critic_keys: the keys of a Dict observation that only critics see, such as a game's state.
-        kept_info: reserved for the keys of each step's `info` to store with it. Nothing reads it yet.
+        info_shapes: the shape of each number or array that the trial has seen in an `info`, by its key.
+        kept_info: the keys of each step's `info` that are stored with it.
         goals: its functions of achieved and desired goals, for hindsight.
         roster: the agents of a game. The spaces are then its `row_space` and `row_action_space`.
         has_raw_returns: whether its returns are reported from before `NormalizeReward` or `ClipReward`.
         stacked: whether observations are stacked frames, which replay then stores once each.
-        rules: how images are scaled, whether masks are honoured, and how wide bounds are explored.
+        rules: how images are scaled, whether masks are honoured, which keys only critics see, and so on.
         joint_actions: whether the agent picks among all combinations of a Dict's or a Tuple's choices.
         why_only_one: why a process can hold only one copy of the environment, if that is so.
         is_jax: whether it is a JAX environment, whose batches are jitted calls.
         can_compile: whether the compiled launcher can run it.
         has_params: whether there is a JAX environment in it, which a curriculum changes through its params.
+        shares_state: whether the copies of a JAX environment share arrays, as MuJoCo Warp's do its contacts.
         attributes: the names that a curriculum can set or call, or None if they are not known.
     """
 
@@ -76,7 +80,7 @@ class EnvSpec:
     time_limit: int | None = None
     masked: bool = False
     unmasked_agents: tuple[str, ...] = ()
-    critic_keys: tuple[str, ...] = ()
+    info_shapes: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     kept_info: tuple[str, ...] = ()
     goals: Goals = Goals()  # noqa: RUF009 (it is immutable)
     roster: Roster | None = None
@@ -88,6 +92,7 @@ class EnvSpec:
     is_jax: bool = False
     can_compile: bool = False
     has_params: bool = False
+    shares_state: bool = False
     attributes: frozenset[str] | None = None
 
     def __post_init__(self) -> None:
@@ -123,6 +128,11 @@ class EnvSpec:
         """The agents' names. Each has a stream in every copy, and an env that is not a game has one."""
         return self.roster.agents if self.roster else [ALONE]
 
+    @property
+    def kept_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of one step's value, for each of `kept_info`."""
+        return {key: self.info_shapes[key] for key in self.kept_info}
+
     @functools.cached_property
     def observations(self) -> Observations:
         return Observations(self.observation_space)
@@ -151,7 +161,38 @@ class EnvSpec:
         roster = self.roster
         assert roster is not None
         own = roster.group_space(group), roster.action_spaces[roster.groups[group][0]]
-        return EnvSpec(None, *own, critic_keys=(CRITIC_KEY,) * roster.gives_state, rules=self.rules)
+        return EnvSpec(None, *own, rules=self.rules._replace(critic_keys=self.critic_keys))
+
+    @property
+    def unmasked_spaces(self) -> list[Any]:
+        """Each agent's observation space as the environment has it, without any mask from `info`."""
+        space: Any = self.observation_space
+        own = space["observation"] if self.masked else space
+        return list(self.roster.unmasked_spaces.values()) if self.roster else [own]
+
+    @property
+    def critic_keys(self) -> tuple[str, ...]:
+        """The keys of a Dict observation that only critics see, beside any state of a game."""
+        if self.rules.critic_keys is not None:
+            return self.rules.critic_keys
+        return tuple(sorted(set().union(*map(critic_keys.usual, self.unmasked_spaces))))
+
+    def check_critic_keys(self) -> None:
+        """Refuses keys that the observations lack, or that would leave a policy with nothing to see."""
+        dicts = [
+            set(each.keys()) - {MASK_KEY} for each in self.unmasked_spaces if isinstance(each, spaces.Dict)
+        ]
+        for key in set(self.critic_keys).difference(*dicts):
+            hint = suggest(key, set().union(*dicts)) if dicts else "They are not a Dict."
+            raise UsageError(f"critic_keys names {key!r}, which is no key of the observations. {hint}")
+        if self.critic_keys and any(keys <= set(self.critic_keys) for keys in dicts):
+            raise UsageError("critic_keys names every key of the observations, and the policy needs one.")
+
+    def without_keys(self, keys: Collection[str]) -> "EnvSpec":
+        """The spec of a run that ignores these keys of the environment's observations."""
+        left = self.rules.critic_keys and tuple(key for key in self.rules.critic_keys if key not in keys)
+        space = critic_keys.policy_space(self.observation_space, keys)
+        return dataclasses.replace(self, observation_space=space, rules=self.rules._replace(critic_keys=left))
 
     @property
     def float_images(self) -> list[nested.Path]:
@@ -176,7 +217,8 @@ class EnvSpec:
             "raw_observations": bool(self.rules.raw_observations),
         }
         on = {name: use and getattr(self.rules, name) is not False for name, use in uses.items()}
-        return EnvRules(**on, action_unit=self.rules.action_unit if on["explore_near_zero"] else None)
+        unit = self.rules.action_unit if on["explore_near_zero"] else None
+        return EnvRules(**on, action_unit=unit, critic_keys=self.critic_keys)
 
     def task(self, has_dataset: bool = False, group: str | None = None) -> Task:
         """The environment as an agent's factory sees it, or as the factory for one group of a game does."""
@@ -187,8 +229,10 @@ class EnvSpec:
         def with_state() -> spaces.Space:
             return self.granting({"state"}).task(has_dataset, group).observation_space
 
+        seen = Observations(own.observation_space, bool(rules.scale_images)).seen
+        has_no_state = group is not None and self.roster is not None and not self.roster.gives_state
         return Task(
-            observation_space=Observations(own.observation_space, bool(rules.scale_images)).seen,
+            observation_space=critic_keys.mark(seen, own.critic_keys),
             action_space=actions.seen,
             time_limit=own.time_limit,
             has_dataset=has_dataset,
@@ -196,7 +240,7 @@ class EnvSpec:
             action_masks=own.rules.action_masks is not False,
             combined_choices=actions.choices if own.joint_actions else (),
             goal_functions=own.goals.functions,
-            with_state=with_state if group is not None and not own.critic_keys else None,
+            with_state=with_state if has_no_state else None,
             can_combine=has_only_choices and not self.roster,
         )
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from repertory.core import spaces as nested
 from repertory.core.errors import UsageError, one_line
 from repertory.core.spaces import GOAL_KEYS, MASK_KEY, choice_sizes, is_masked
-from repertory.envs import evaluation, goals, masks
+from repertory.envs import evaluation, goals, kept_info, masks
 from repertory.envs.actions import Actions
 from repertory.envs.adapters.pettingzoo import Game, Turn
 from repertory.envs.episodes import ALONE, as_reward
@@ -69,6 +69,7 @@ class Trial:
         maskable: the agents that make discrete choices, and have no mask in their observations.
         giving_masks: those of them that the environment has given a mask, in `info` or by a method.
         observations: for the reset and the step, each field of the observation as the environment gave it.
+        info_shapes: the shape of each number or array that an `info` has had, by its key.
         state_space: that of a game's `state()`, if it has one.
         failure: why the trial is incomplete, or None once it is complete.
     """
@@ -89,6 +90,7 @@ class Trial:
         ]
         self.giving_masks: set[str] = set()
         self.observations: list[dict[nested.Path, np.ndarray]] = []
+        self.info_shapes: dict[str, tuple[int, ...]] = {}
         self.state_space: spaces.Space | None = None
         self.failure: str | None = "it did not answer in time"
         self._stepped: tuple[Any, Any, Any] | None = None
@@ -176,6 +178,8 @@ class Trial:
     def _watch_game(self, actions: Any, turns: list[Turn]) -> None:
         with_masks = {turn.agent for turn in turns if masks.in_info(turn.info) is not None}
         self.giving_masks |= with_masks.intersection(self.maskable)
+        for turn in turns:
+            self.info_shapes |= kept_info.shapes_in(turn.info)
         self._env.check_spaces()
         if actions is None:
             self.state_space = _state_space(self._env)
@@ -185,6 +189,7 @@ class Trial:
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise _has_old_api(f"`reset` returned {_count(result)}")
         try:
+            self.info_shapes = kept_info.shapes_in(result[1]) | self.info_shapes
             return self._look(*result)
         except BadObservation:
             if isinstance(result[1], Mapping | None):
@@ -203,6 +208,7 @@ class Trial:
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
             if isinstance(flag, Mapping) or np.size(flag) != 1:
                 raise UsageError(f"The environment's `{name}` is {flag!r}, where one bool is needed.")
+        self.info_shapes |= kept_info.shapes_in(info)
         self._stepped, self._has_ended = (observation, reward, info), terminated or truncated
         self._mask = None if terminated else self._look(observation, info)
 

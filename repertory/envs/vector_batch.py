@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from repertory.core.spaces import MASK_KEY
-from repertory.envs import goals, masks, raw_rewards, vector_envs, wrappers
+from repertory.envs import goals, kept_info, masks, raw_rewards, vector_envs, wrappers
 from repertory.envs.batch import FIRST, LAST, MID, PAUSED, Envs
 from repertory.envs.observations import BadObservation, Observations
 from repertory.envs.spec import EnvSpec
@@ -69,21 +69,29 @@ class VectorBatch(Envs):
         self._write(row.fields, observations, info, terminated & (self._mode != AutoresetMode.SAME_STEP))
         step_type, reward, discount = map(np.asarray, row[:3])
         step_type[:], reward[:], discount[:] = MID, rewards, ~terminated
-        self.episodes.returns += rewards
+        if row.info:
+            kept_info.write_batch(row.info, self.spec.kept_info, info)
         self.episodes.lengths += 1
         self.steps += int(np.count_nonzero(stepped))
         if self.infos:
             for i in np.flatnonzero(stepped).tolist():
                 self.infos[i].append(goals.copy_of_info(self._info_of_step(info, i, ended[i])))
         self._start_ended()
-        if ended.any():
-            vector_envs.check_not_reset(self._mode, info)
-            self._ended, step_type[ended], which = ended, LAST, np.flatnonzero(ended).tolist()
-            self._end_episodes(which, info)
-            if self._mode == AutoresetMode.SAME_STEP:
-                self._held_back = [field[ended] for field in row.fields]
-                for i in which:
-                    self._write_final(row.fields, i, info, terminated[i])
+        if not ended.any():
+            self.episodes.returns += np.where(stepped, rewards, 0)
+            return
+        vector_envs.check_not_reset(self._mode, info)
+        self._ended, step_type[ended], which = ended, LAST, np.flatnonzero(ended).tolist()
+        if self._mode == AutoresetMode.SAME_STEP:
+            self._held_back = [field[ended] for field in row.fields]
+            for i in which:
+                self._write_final(row.fields, i, info, terminated[i])
+                if row.info:
+                    kept_info.write(row.info, self.spec.kept_info, i, self._info_of_step(info, i, True))
+        diverged = list(filter(self._drop_if_diverged, which))
+        stepped[diverged] = False
+        self.episodes.returns += np.where(stepped, rewards, 0)
+        self._end_episodes(which, info, diverged)
 
     def member(self, copy: int) -> Any:
         return self._batch
@@ -95,9 +103,9 @@ class VectorBatch(Envs):
     def _unmasked(self) -> Observations:
         return self.observations.part("observation") if self.spec.masked else self.observations
 
-    def _end_episodes(self, which: list[int], info: Mapping[str, Any]) -> None:
+    def _end_episodes(self, which: list[int], info: Mapping[str, Any], diverged: Sequence[int] = ()) -> None:
         for i in which:
-            self.episodes.end(i, info and self._info_of_step(info, i, self._ended[i]))
+            self.episodes.end(i, info and self._info_of_step(info, i, self._ended[i]), i in diverged)
 
     def _reset_ended(self) -> None:
         if self._mode == AutoresetMode.DISABLED:
@@ -211,7 +219,9 @@ class VectorEpisodes(VectorBatch):
                 own = vector_envs.final_observation(self._space, info, i)
             else:
                 own = vector_envs.observation_of(self._space, observations, i)
-            watcher.observe(self._with_mask(own, i), *(each[i] for each in outcomes))
+            reward, terminated, truncated = (each[i] for each in outcomes)
+            own_info = self._info_of_step(info, i, self._ended[i])
+            watcher.observe(self._with_mask(own, i), reward, terminated, truncated, own_info)
         cut = np.flatnonzero(self._counts & (self.episodes.lengths == cap))
         self.row.step_type[cut] = LAST
         self._end_episodes(cut.tolist(), info)
@@ -223,8 +233,8 @@ class VectorEpisodes(VectorBatch):
         for i, watcher in self.watchers.items():
             watcher.begin(self._with_mask(vector_envs.observation_of(self._space, self._results[0], i), i))
 
-    def _end_episodes(self, which: list[int], info: Mapping[str, Any]) -> None:
-        super()._end_episodes([i for i in which if self._counts[i]], info)
+    def _end_episodes(self, which: list[int], info: Mapping[str, Any], diverged: Sequence[int] = ()) -> None:
+        super()._end_episodes([i for i in which if self._counts[i]], info, diverged)
         self._counts[which] = False
 
     def _with_mask(self, observation: Any, i: int) -> Any:

@@ -53,7 +53,8 @@ def check(batch: VectorEnv, count: int) -> None:
 
 def has_equal_members(batch: VectorEnv) -> bool:
     """Whether the members are known to be one task. In a user's own batch, each may be another."""
-    inner = unwrapped(batch)
+    if getattr(inner := unwrapped(batch), "members_may_differ", False):
+        return False
     is_from_one_id = getattr(inner.spec, "kwargs", {}).get("vectorization_mode") in ("sync", "async")
     modules = [kind.__module__ for kind in type(inner).__mro__]
     return is_from_one_id or any(each.startswith(_OF_ONE_TASK) for each in modules)

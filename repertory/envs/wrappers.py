@@ -97,7 +97,7 @@ class Watcher(Protocol):
 
     def act(self, action: Any) -> None: ...
 
-    def observe(self, observation: Any, reward: Any, terminated: Any, truncated: Any) -> None: ...
+    def observe(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> None: ...
 
 
 class Watched(gymnasium.Wrapper):
@@ -115,7 +115,7 @@ class Watched(gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         self._watcher.act(action)
         result = self.env.step(action)
-        self._watcher.observe(*result[:4])
+        self._watcher.observe(*result)
         return result
 
 

@@ -23,6 +23,7 @@ AGENTS = {
     "awr": "advantage-weighted regression, online or offline; any actions",
     "bc": "behaviour cloning from a dataset; any actions",
     "bootstrapped-dqn": "a DQN ensemble that explores deeply; Discrete actions",
+    "dagger": "distillation of a --teacher's policy, by DAgger; any actions",
     "ddpg": "deep deterministic policy gradient; bounded Box actions",
     "dqn": "deep Q-learning; Discrete actions",
     "flash-sac": "soft actor-critic with batch norm and categorical critics; bounded Box actions",

@@ -189,15 +189,20 @@ def combine(agents: Mapping[str, Agent], roster: Roster) -> Agent:
 
 
 class Built(NamedTuple):
-    """A run's whole Agent, each group's own in a game, and the spec after the factory's requests."""
+    """A run's whole Agent, each group's own in a game, and the spec after the factory's requests.
+
+    `info_keys` are those that the factory has given to `Task.require_info`.
+    """
 
     whole: Agent
     groups: dict[str, Agent]
     env: EnvSpec
+    info_keys: set[str]
 
 
 def build(factory: Factory, config: Any, env: EnvSpec, has_dataset: bool, add_normaliser: bool) -> Built:
     """Calls the factory once, or once for each group. Raises SpaceError if it cannot serve the actions."""
+    info_keys = set[str]()
 
     def one(group: str | None) -> tuple[Agent, set[str]]:
         task = env.task(has_dataset, group)
@@ -205,11 +210,12 @@ def build(factory: Factory, config: Any, env: EnvSpec, has_dataset: bool, add_no
         if (add_normaliser or env.rules.raw_observations) and not normalise.has_observation_statistics(agent):
             granted = env.granting(task.requests).task(has_dataset, group)  # A copy of `task` may have asked.
             agent = normalise.normalise_observations(agent, granted)
+        info_keys.update(task.info_keys)
         return agent, task.requests
 
     if env.roster is None:
         agent, requests = one(None)
-        return Built(agent, {}, env.granting(requests))
+        return Built(agent, {}, env.granting(requests), info_keys)
     groups, by_group = {}, []
     for group in env.roster.groups:
         try:
@@ -228,5 +234,8 @@ def build(factory: Factory, config: Any, env: EnvSpec, has_dataset: bool, add_no
         raise UsageError("The agent's factory must call task.require_state() for every group, or for none.")
     whole = combine(groups, env.roster) if len(groups) > 1 else next(iter(groups.values()))
     return Built(
-        with_pool(whole, env.roster.pool) if env.roster.pool else whole, groups, env.granting(requests)
+        with_pool(whole, env.roster.pool) if env.roster.pool else whole,
+        groups,
+        env.granting(requests),
+        info_keys,
     )

@@ -77,7 +77,7 @@ class Experiment:
         if getattr(plan.source, "running_return", None) is not None and not has_room:
             raise UsageError(f"Replay.running_return needs a policy whose extras have {RUNNING_RETURN!r}.")
         self.items = ItemLayout(
-            plan.geometry, task.observation, acted.action, acted.extras, carry, env.stacked
+            plan.geometry, task.observation, acted.action, acted.extras, carry, env.stacked, env.kept_shapes
         )
         self.table, self.intake = plan.table(self.items.item_bytes), plan.intake(self.items.item_bytes)
         self.compiled_step = functools.cache(

@@ -8,14 +8,16 @@ from typing import Any
 import cloudpickle
 from gymnasium.spaces import Box
 
+from repertory.acting.teacher import Teacher
 from repertory.core.agent import Agent, Context, datasets, main_source
 from repertory.core.errors import UsageError, one_line
 from repertory.core.sources import Dataset, Queue
 from repertory.core.spaces import MixedActions
-from repertory.core.task import Task
+from repertory.core.task import TEACHER_ACTION, Task
 from repertory.data.datasets import convert, dataset_files
 from repertory.data.datasets.sampler import DatasetSampler
 from repertory.data.plan import Plan
+from repertory.envs import inspect_env
 from repertory.envs.adapters import LibraryFactory
 from repertory.envs.spec import EnvSpec
 from repertory.job import building, fine_tuning, origins
@@ -48,11 +50,14 @@ class Job:
         env_name: likewise for the environment.
         factory: makes the agent.
         config: the agent's settings.
+        preset_config: those settings as the agent's defaults and its preset have them.
         env: the environment's spaces, and how to make it.
         run: the run's own settings.
         out: the run folder.
         has_dataset: whether the run has a dataset. A joined host knows this, but not where the dataset is.
         eval_env: the environment for evaluation, if it differs from `env`.
+        teacher: the policy of `--teacher`. Only a learner needs it.
+        needs_teacher: whether the agent has asked for a teacher's actions.
         has_curriculum: whether a callback changes the actors' environments, or did before a resume.
         skips_warmup: whether the policy acts from the start as it would after any random warm-up.
         has_trust_region: whether the learner keeps the policy near the one that it started from. With None,
@@ -72,7 +77,10 @@ class Job:
     run: RunSettings
     out: Path
     has_dataset: bool
+    preset_config: Any = None
     eval_env: EnvSpec | None = None
+    teacher: Teacher | None = None
+    needs_teacher: bool = False
     has_curriculum: bool = False
     skips_warmup: bool = False
     has_trust_region: bool | None = None
@@ -128,16 +136,25 @@ class Job:
         another run gets a trust region, unless it is offline: then its dataset says what it should learn.
         """
         with seeds.global_generators(self.run.seed, "agent") as has_drawn:
-            agent, _, env = building.build(
+            agent, _, env, asked = building.build(
                 self.factory, self.config, self.env, self.has_dataset, bool(self.run.add_normaliser)
             )
             agent_is_random = has_drawn()
+        is_offline = isinstance(main_source(agent)[1], Dataset)
+        keep_info = tuple(sorted({*self.run.keep_info, *asked} - {TEACHER_ACTION}))
+        if keep_info != env.kept_info and env.make_env and not is_offline:
+            env = inspect_env.keeping_info(env, keep_info, seeds.derive(self.run.seed, "preflight"))
+        agent = self.teacher.labelling(agent) if self.teacher else agent
         has_trust_region = self.has_trust_region
         if has_trust_region is None:
-            is_offline = isinstance(main_source(agent)[1], Dataset)
             has_trust_region = self.run.init_from is not None and not is_offline
         job = dataclasses.replace(
-            self, env=env, has_trust_region=has_trust_region, agent_is_random=agent_is_random
+            self,
+            env=env,
+            run=dataclasses.replace(self.run, keep_info=keep_info),
+            needs_teacher=TEACHER_ACTION in asked,
+            has_trust_region=has_trust_region,
+            agent_is_random=agent_is_random,
         )
         if has_trust_region:
             actions = env.roster.actions.values() if env.roster else [env.actions]
@@ -186,9 +203,11 @@ class Job:
         needs = {
             name for name in ("rewards", "terminals") for each in sources.values() if getattr(each, name)
         }
+        is_offline = sources == agent.sources  # Only then is any of the data held out.
+        # Demonstrations that a discriminator alone reads need no `info`.
+        info_keys = self.run.keep_info if is_offline or "rewards" in needs else ()
         with dataset_files.opened(self.run.dataset if arrays is None else arrays) as columns:
-            data = convert.to_chunk(columns, self.env, needs)
+            data = convert.to_chunk(columns, self.env, needs, info_keys)
         for notice in columns.account():
             say(notice)
-        is_offline = sources == agent.sources  # Only then is any of the data held out.
         return DatasetSampler(data, sources, self.run.seed, self.run.validation if is_offline else 0)

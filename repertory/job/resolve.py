@@ -9,6 +9,7 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec as Registration
 
+from repertory.core import critic_keys
 from repertory.core.errors import UsageError
 from repertory.core.spaces import describe
 from repertory.data.datasets import convert, dataset_files
@@ -20,7 +21,7 @@ from repertory.envs.spec import EnvRules, EnvSpec
 from repertory.job import agent_lookup, origins
 from repertory.job.agent_lookup import default_config
 from repertory.job.job import Job
-from repertory.runtime import seeds
+from repertory.runtime import seeds, user_code
 from repertory.runtime.console import Say
 from repertory.runtime.user_code import Factory, as_usage_error
 from repertory.settings import settings_file
@@ -34,6 +35,7 @@ StallGuard = Callable[[float | None], contextlib.AbstractContextManager[Any]]
 OWN_DATASET = "dataset.npz"
 # What `config.toml` has in the place of an eval_env such as a lambda.
 _NO_NAME = "a factory with no name"
+_LEAST_STEPS_OF_AN_ENV = 250
 
 
 def resolve(
@@ -54,13 +56,21 @@ def resolve(
     """
     factory = agent_lookup.find_agent(agent)
     source, env_name = (None, None) if env is None else (maker.find_env(env), origins.name_of(env))
-    run, config = apply_settings(factory, source, layers)
+    # A run that goes on has stored all of its settings. A preset could only add ones that it never had.
+    run, config = apply_settings(factory, source if saved_spaces is None else None, layers)
     if arrays is not None:
         run = dataclasses.replace(run, dataset=str(out / OWN_DATASET))
     elif run.dataset is not None:
         run = dataclasses.replace(run, dataset=str(dataset_files.locate(run.dataset)))
-    init_from = run.init_from and str(Path(run.init_from).expanduser().resolve())
-    run = dataclasses.replace(run, wrapper=wrappers.as_stored(run.wrapper), init_from=init_from)
+    init_from, teacher = (
+        each and str(Path(each).expanduser().resolve()) for each in (run.init_from, run.teacher)
+    )
+    run = dataclasses.replace(
+        run, wrapper=wrappers.as_stored(run.wrapper), init_from=init_from, teacher=teacher
+    )
+    run = dataclasses.replace(run, randomise=_randomise_as_stored(source, run.randomise))
+    if run.randomise is True:
+        say("Each episode's physics is drawn from the task's own domain randomisation (see --randomise).")
     if source is None:
         spec = _from_dataset(run.dataset if arrays is None else arrays, run, saved_spaces)
     else:
@@ -69,15 +79,21 @@ def resolve(
         spec = _with_unit_of_dataset(spec, run.dataset if arrays is None else arrays)
     if run.action_unit and not spec.rules_in_effect.action_unit:
         say("action_unit has no effect: it narrows only finite action bounds beyond both 10 and five units.")
+    spec.check_critic_keys()
     run = dataclasses.replace(run, **spec.rules_in_effect._asdict())  # type: ignore[arg-type]
     eval_env = None
     if run.eval_env is not None or run.eval_env_kwargs is not None:
         run, eval_env = _inspect_eval_env(source, spec, run, say, stall_guard)
+    spec = _without_unknown_keys(spec, saved_spaces, run.dataset if arrays is None else arrays, say)
+    run = dataclasses.replace(run, critic_keys=spec.critic_keys)
+    if spec.critic_keys:
+        say(f"Only critics see {', '.join(map(repr, spec.critic_keys))} (see --critic-keys).")
     return Job(
         agent_name=origins.name_of(agent),
         env_name=env_name,
         factory=factory,
         config=config,
+        preset_config=apply_settings(factory, source, [])[1],
         env=spec,
         run=run,
         out=out,
@@ -114,14 +130,50 @@ def _apply_over_preset(factory: Factory, task: str | None, layers: Layers) -> tu
         run, config = settings_file.apply_layer(run, config, {**preset, "agent": table})
     for layer, where in layers:
         run, config = settings_file.apply_layer(run, config, layer, where)
+    if run.envs and "envs" not in names_in(layers):
+        run = dataclasses.replace(run, envs=_fitted_envs(run.envs, run))
     return run, config
+
+
+def _fitted_envs(in_preset: int, run: RunSettings) -> int | None:
+    """A preset's number of environments gives way to a small budget, and to the user's actors."""
+    envs, actors = min(in_preset, (run.steps or 0) // _LEAST_STEPS_OF_AN_ENV), run.actors or 1
+    return None if run.port or envs < actors else envs // actors * actors
 
 
 def env_maker(source: Any, run: RunSettings) -> EnvMaker:
     """The environment with the run's arguments and wrappers. Nothing is known yet of its kind."""
     texts = wrappers.as_stored(run.wrapper)
     wrapped_in, gives_raw = tuple(map(wrappers.from_name, texts)), run.raw_observations is not False
-    return EnvMaker(source, run.env_kwargs, wrapped_in=wrapped_in, gives_raw=gives_raw)
+    randomiser = _randomiser(source, run.randomise)
+    return EnvMaker(source, run.env_kwargs, wrapped_in=wrapped_in, gives_raw=gives_raw, randomiser=randomiser)
+
+
+def _randomiser(source: Any, asked: Any) -> Callable[..., Any] | None:
+    """The function that the setting `randomise` stands for, in this environment."""
+    if callable(asked) or asked is False:
+        return asked or None
+    if isinstance(asked, str):
+        where, _, name = asked.rpartition(":")
+        if not where:
+            raise UsageError(f"randomise should be true, false, module:name or file.py:name, not {asked!r}.")
+        return user_code.find_function(user_code.import_code(where), where, name)
+    registered = source.randomiser if isinstance(source, LibraryFactory) else None
+    if asked and not registered:
+        raise UsageError(
+            "This environment has no domain randomisation of its own, as some playground/ ids do. "
+            "Name a function, as in --randomise file.py:name."
+        )
+    return registered
+
+
+def _randomise_as_stored(source: Any, asked: Any) -> bool | str:
+    if callable(asked) and not (asked := user_code.name_of_function(asked)):
+        raise UsageError(
+            "A run remembers its randomisation by name, and this function has none that can be imported. "
+            "Define it in a module other than the running script, or use Brax's wrapper in a factory."
+        )
+    return user_code.with_absolute_path(asked) if isinstance(asked, str) else bool(_randomiser(source, asked))
 
 
 def _inspect(
@@ -154,6 +206,8 @@ def _inspect_eval_env(
     if kwargs is None:
         kwargs = run.env_kwargs if own == source else {}
     one_copy = dataclasses.replace(run, env_kwargs=kwargs, envs_per_actor=1, actors=1)
+    if own != source:  # The run's function is for the run's own model.
+        one_copy = dataclasses.replace(one_copy, randomise=None if run.randomise is True else False)
     if spec.unmasked_agents:  # If this one has masks, its spaces then differ.
         one_copy = dataclasses.replace(one_copy, action_masks=None)
     found = _inspect(own, "for evaluation", one_copy, lambda notice: None, stall_guard)
@@ -186,11 +240,29 @@ def _from_dataset(dataset: Any, run: RunSettings, saved_spaces: Mapping[str, Any
 
 def _rules(run: RunSettings) -> EnvRules:
     rules = EnvRules(*(getattr(run, name) for name in EnvRules._fields))
+    rules = rules._replace(critic_keys=None if run.critic_keys == "auto" else run.critic_keys)
     if rules.action_unit is not None and rules.explore_near_zero is False:
         raise UsageError("A run cannot have both an action_unit and explore_near_zero = false.")
     if run.dataset is not None and rules.explore_near_zero is None and rules.action_unit is None:
         return rules._replace(explore_near_zero=False)  # The dataset decides, and not a trial.
     return rules
+
+
+def _without_unknown_keys(
+    spec: EnvSpec, saved_spaces: Mapping[str, Any] | None, dataset: Any, say: Say
+) -> EnvSpec:
+    """A run does without a usual critic key that its checkpoint, or else its dataset, has no values for."""
+    usual = set() if spec.roster else critic_keys.usual(*spec.unmasked_spaces)
+    if usual and saved_spaces is not None:
+        saved = convert.spec_from_description(saved_spaces, with_masks=False).observation_space
+        return spec.without_keys(usual - set(getattr(saved, "spaces", ())))
+    if dataset is None or spec.rules.critic_keys is not None or not usual:
+        return spec
+    with dataset_files.opened(dataset) as columns:
+        lacking = usual - {name.split("/")[1] for name in columns.fields if name.startswith("observations/")}
+    for key in sorted(lacking):
+        say(f"The dataset has no 'observations/{key}', so this run's critics do without that key.")
+    return spec.without_keys(lacking)
 
 
 def _with_unit_of_dataset(spec: EnvSpec, dataset: Any) -> EnvSpec:

@@ -39,6 +39,11 @@ def _check_fit(launch: Launch, seed_count: int, devices: Devices) -> None:
             f"{envs} environments do not divide among {count} devices. "
             f"Make --envs-per-actor a multiple of {count}, or use fewer with --devices."
         )
+    if count > 1 and experiment.env.shares_state:
+        raise UsageError(
+            f"MuJoCo Warp cannot be split among {count} devices. "
+            """Add --devices 1, or --env-kwargs '{"impl": "jax"}'."""
+        )
     if not isinstance(experiment.plan.source, Replay):
         return
     if experiment.table.size < envs:

@@ -66,10 +66,10 @@ class Rollout:
         return sum(each.envs.steps for each in self._collectors)
 
     def take_episodes(self) -> list[tuple[Any, ...]]:
-        """The episodes that ended since the last call, each as (return, length, info, group returns)."""
+        """The episodes that ended since the last call, as (return, length, info, group returns, diverged)."""
         groups = self._roster.groups if self._roster and len(self._roster.groups) > 1 else {}
         return [
-            (*episode[:3], groups and returns_by(groups, [episode]))
+            (*episode[:3], groups and returns_by(groups, [episode]), episode.has_diverged)
             for each in self._collectors
             for episode in each.envs.episodes.take()
         ]

@@ -22,7 +22,7 @@ class Collector(abc.ABC):
         self, setup: ActorSetup, node: Node, split: int, envs: Envs, seconds: dict[str, float]
     ) -> None:
         plan = self._plan = setup.plan
-        self.envs, self._seconds = envs, seconds
+        self.envs, self._seconds, self._info_shapes = envs, seconds, setup.env.kept_shapes.values()
         self._why_too_long = why_too_long(plan.source)
         self._cap = plan.span if plan.whole_episodes and not self._why_too_long else None
         self.runner: Runner = setup.make_runner(node, split, plan.span + 1 if envs.in_lock_step else 1)
@@ -71,10 +71,10 @@ class _InLockStep(Collector):
     """The fast path: the environments and the policy write straight into the rows of the items."""
 
     def _allocate_rows(self) -> Rows:
-        rows = Rows(self.runner.rows)
+        rows = Rows(self.runner.rows, self._info_shapes)
         # Writing one number to a memoryview takes half as long as writing it to a NumPy array.
         self._for_envs = [
-            Row._make([*(numbers.data for numbers in row[:3]), row.fields])
+            Row._make([*(numbers.data for numbers in row[:3]), *row[3:]])
             for row in map(rows.for_envs, range(self._plan.span + 1))
         ]
         return rows
@@ -108,9 +108,11 @@ class _OutOfStep(Collector):
     """For games, and vector envs that pause to reset. The Runner has one row, which is copied to items."""
 
     def _allocate_rows(self) -> Rows:
-        self._present = Rows(self.runner.rows)
+        self._present = Rows(self.runner.rows, self._info_shapes)
         self.envs.row = self._present.for_envs(0)
-        return Rows(self.runner.rows.with_room_for(self._plan.span + 1 + Assembler.SPARE_ROWS))
+        return Rows(
+            self.runner.rows.with_room_for(self._plan.span + 1 + Assembler.SPARE_ROWS), self._info_shapes
+        )
 
     def _start_episodes(self) -> None:
         self.assembler.counts[:] = 0

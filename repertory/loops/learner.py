@@ -254,7 +254,11 @@ class Learner:
         inputs = fused_update.make_inputs(self._experiment, fetch, datasets, context, self._random)
         inputs = inputs.on(self.devices)  # This overlaps with the previous call.
         with self._timed_as_update():
-            self.state, outputs = self._compiled(fetch.updates).ready()(self.state, inputs)
+            call = functools.partial(self._compiled(fetch.updates).ready(), self.state, inputs)
+            self.state, outputs = call()
+        if jax.config.jax_disable_jit and checkpoint.not_finite(outputs.metrics.by_name()):  # type: ignore[attr-defined]
+            with jax.debug_nans(True):  # Under --debug, this raises at the line.
+                call()
         self._follow(outputs, fetch)
         before, after = (
             _VALIDATIONS_PER_RUN * n // self._plan.steps for n in (self.run_metrics.updates, self._dispatched)

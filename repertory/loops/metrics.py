@@ -28,11 +28,12 @@ _SILENCE_SECONDS = 5.0
 PARTS = ("env", "acting", "replay", "update")
 _ROW_SECONDS = 1.0
 ROWS_PER_RUN = 100
+_MOST_DIVERGED, _LEAST_STEPS_JUDGED = 0.01, 10_000
 # The names of a run's own metrics. An agent's metric with one of them is logged as `agent/NAME`.
 _RESERVED = {"env_steps", "updates", "seconds", "episodes", "episode_return", "episode_length", "epoch"}
 _RESERVED |= {"steps_per_second", "updates_per_second", "joined_actors", "policy_lag", "validation_loss"}
 _RESERVED |= {"eval_return", "eval_length", "eval_capped", "eval_env_steps", "eval_updates", "eval_seconds"}
-_RESERVED |= {"episode_success", "eval_success"}
+_RESERVED |= {"episode_success", "eval_success", "diverged_steps"}
 
 
 class ActorPresence:
@@ -90,6 +91,7 @@ class RunMetrics:
         self.actors: dict[str, Mapping[str, Any]] = {}
         self.env_steps, self.episodes, self.updates = saved.env_steps, saved.episodes, saved.updates
         self.evaluations, self.score = saved.evaluations, saved.score
+        self.diverged_steps = saved.diverged_steps or 0
         self.items, self.version = 0, self.updates
         self._values: dict[str, list[float]] = collections.defaultdict(list)
         self._average_infos = episodes.InfoAverager()
@@ -104,6 +106,7 @@ class RunMetrics:
             updates=self.updates,
             evaluations=self.evaluations,
             score=self.score,
+            diverged_steps=self.diverged_steps or None,
         )
 
     def record_score(self, score: float) -> None:
@@ -129,13 +132,26 @@ class RunMetrics:
         for part, seconds in event["seconds"].items():
             self.add_time(part, seconds / max(1, clocks))
         self.episodes += len(event["episodes"])
-        for episode_return, length, info, by_group in event["episodes"]:
+        self.count_diverged(sum(episode[-1] for episode in event["episodes"]))
+        for episode_return, length, info, by_group, _ in event["episodes"]:
             self._values["episode_return"].append(episode_return)
             self._values["episode_length"].append(length)
             for group, each in by_group.items():
                 self._values[f"episode_return/{group}"].append(each)
             if info or self._average_infos.has_success_flag:
                 self.record_info_means(self._average_infos([info]))
+
+    def count_diverged(self, steps: int) -> None:
+        """Counts steps that ended their episodes with NaN or infinity. Raises if those are too many."""
+        self.diverged_steps += steps
+        # A few at the very start say little of their share.
+        judged = max(self.env_steps, min(self._plan.steps, _LEAST_STEPS_JUDGED))
+        if steps and self.diverged_steps > _MOST_DIVERGED * judged:
+            raise FloatingPointError(
+                f"The simulation has diverged in {self.diverged_steps:,} of {self.env_steps:,} steps, and "
+                f"the limit is {_MOST_DIVERGED:.0%}. Each ended its episode with NaN or infinity in the "
+                "observation or the reward. A shorter physics step, or smaller actions, may keep it stable."
+            )
 
     def record_info_means(self, means: episodes.InfoMeans) -> None:
         self.record(means.as_metrics("episode_success", "info/"))
@@ -174,6 +190,8 @@ class RunMetrics:
         """Returns the totals, and the means and rates since the previous row. The means then start again."""
         means = {name: sum(values) / len(values) for name, values in self._values.items()}
         totals = {"env_steps": self.env_steps, "updates": self.updates, "episodes": self.episodes}
+        if self.diverged_steps:
+            totals["diverged_steps"] = self.diverged_steps
         if joined_actors := self.presence.joined_actors():
             totals["joined_actors"] = len(joined_actors)
         rates = self._rates(self._last_row)

@@ -98,6 +98,7 @@ class Counters:
     Attributes:
         evaluations: how many evaluations, or offline validations, there have been.
         score: the latest one's, which the plateau schedule reads.
+        diverged_steps: how many steps have ended an episode with NaN or infinity, if any have.
         random: the state of the generator from which the host's learner draws.
         priority_scale: the fields of its PriorityScale.
         evaluated_at: in a compiled run, the steps at its latest evaluation.
@@ -110,6 +111,7 @@ class Counters:
     updates: int = 0
     evaluations: int = 0
     score: float = 0
+    diverged_steps: int | None = None
     random: Mapping[str, Any] | None = None
     priority_scale: Mapping[str, float] | None = None
     evaluated_at: int | None = None

@@ -1,6 +1,8 @@
 """The settings of a run, as opposed to those of its agent."""
 
+import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -22,8 +24,21 @@ def _one_or_many(value: Any) -> Any:
     return [each for each in values if each is not None and str(each).lower() != "none"]
 
 
+def _keys(value: Any) -> Any:
+    """Keys, from a list, from text with commas or in JSON, or from None."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    keys = [each.strip() for each in value.split(",")] if isinstance(value, str) else _one_or_many(value)
+    return value if value == "auto" else list(dict.fromkeys(filter(None, keys)))
+
+
 def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _flag_or_name(value: Any) -> Any:
+    return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,6 +110,30 @@ class RunSettings:
         about("start from the networks and normalisers of another run, or of its `best` folder"),
         Listed(_TRAINING, "DIR"),
     ] = None
+    teacher: Annotated[
+        str | None,
+        pydantic.BeforeValidator(_path_as_text),
+        about("a run, or its `best` folder, whose policy labels every step, as dagger needs"),
+        Listed(_TRAINING, "DIR"),
+    ] = None
+    randomise: Annotated[
+        bool | str | Callable[..., Any] | None,
+        pydantic.BeforeValidator(_flag_or_name),
+        about("domain randomisation for Brax and Playground; SPEC names a function of (model, keys)"),
+        Listed(_TRAINING, "true|false|SPEC", default="the task's own, if Playground registers one"),
+    ] = None
+    keep_info: Annotated[
+        tuple[str, ...],
+        pydantic.BeforeValidator(_keys),
+        about("numbers or arrays of each step's info that reach the loss, as batch.info[KEY]"),
+        Listed(_SPACES, "KEY,..."),
+    ] = ()
+    critic_keys: Annotated[
+        Literal["auto"] | tuple[str, ...],
+        pydantic.BeforeValidator(_keys),
+        about("keys of a Dict observation that only critics see; auto is privileged_state and critic"),
+        Listed(_SPACES, "KEY,...|none|auto"),
+    ] = "auto"
     action_masks: Annotated[
         bool | None,
         about("apply the environment's action masks"),

@@ -1,6 +1,8 @@
 """Layers of settings, such as a preset, a TOML file or the flags: reading, writing and applying them."""
 
 import dataclasses
+import fnmatch
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -17,10 +19,23 @@ from repertory.settings.run_settings import RunSettings
 SELF_PLAY = "--self-play"
 
 
+@functools.cache
+def _presets() -> Mapping[str, Any]:
+    return tomlkit.parse(resources.files("repertory.agents").joinpath("presets.toml").read_text()).unwrap()
+
+
 def preset(agent: str, task: str) -> Mapping[str, Any]:
-    """A built-in agent's tuned settings for an environment's id, or for SELF_PLAY. They may be empty."""
-    text = resources.files("repertory.agents").joinpath("presets.toml").read_text()
-    return tomlkit.parse(text).unwrap().get(agent, {}).get(task, {})
+    """A built-in agent's tuned settings for an environment's id, or for SELF_PLAY. They may be empty.
+
+    A table is for the ids or patterns in its name, and for those of any family that it names. Of several that
+    match, the later ones win.
+    """
+    families, found = _presets()["families"], dict[str, Any]()
+    for names, table in _presets().get(agent, {}).items():
+        patterns = (pattern for name in names.split() for pattern in families.get(name, [name]))
+        if any(fnmatch.fnmatchcase(task, pattern) for pattern in patterns):
+            found = {**found, **table, "agent": {**found.get("agent", {}), **table.get("agent", {})}}
+    return found
 
 
 def read_file(path: str | os.PathLike[str]) -> Mapping[str, Any]:

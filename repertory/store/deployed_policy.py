@@ -195,7 +195,7 @@ def from_agent(saved: SavedPolicy, built: "Rebuilt", memory_dtype: Any = np.uint
     """Runs an agent that was rebuilt from its code, with the saved parameters."""
 
     def act(carry: Tree, fields: list[Array], first: Array) -> Any:
-        obs, key = saved.observations.nest(fields), np.zeros(2, np.uint32)
+        obs, key = saved.completed(fields), np.zeros(2, np.uint32)
         acted = policy_step.trained_step(built.agent.policy, built.params, carry, obs, first, key, True)
         return acted.action, acted.carry
 

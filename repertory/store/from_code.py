@@ -67,7 +67,7 @@ def _rebuild(saved: Any, agent: Any, why: str) -> Rebuilt:
     config = fields.override(agent_lookup.default_config(factory), description.config, "agent.")
     how = description.has_dataset, description.add_normaliser
     with seeds.global_generators(description.seed, "agent"):
-        whole, groups, _ = building.build(factory, config, env, *how)
+        whole, groups, *_ = building.build(factory, config, env, *how)
     shapes = jax.eval_shape(lambda key: whole.publish(whole.init(key)), key)
     stored = {name: array.shape for name, array in zip(description.params, saved.params, strict=True)}
     if {name: leaf.shape for name, leaf in named_leaves(shapes).items()} != stored:

@@ -1,7 +1,7 @@
 """The agent that `repertory.load_agent` returns."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,11 +38,15 @@ class Unavailable(UsageError):
 
 
 class _Step(NamedTuple):
-    """The policy's step on N observations. `estimates` takes the N actions that a critic is to value."""
+    """The policy's step on N observations. `estimates` takes the N actions that a critic is to value.
+
+    Unless the observations are whole, zeros stand for their critic keys.
+    """
 
     obs: Tree
     greedy: Array
     estimates: Callable[[Array], Estimates]
+    is_whole: bool
 
 
 class LoadedAgent:
@@ -52,7 +56,8 @@ class LoadedAgent:
     stacked observations are the steps of one episode from its start. Otherwise an agent with memory takes
     each for the first of an episode.
 
-    Values are in the units of the rewards that the agent learned from, with any scaling undone.
+    Values are in the units of the rewards that the agent learned from, with any scaling undone. A critic
+    needs the observation's critic keys, and the policy does not.
 
     Attributes:
         observation_space: the observation space of the environment that it was trained on.
@@ -61,6 +66,7 @@ class LoadedAgent:
 
     def __init__(self, path: Path, agent: Any, player: Any) -> None:
         self._saved = saved = SavedPolicy(path, False, 0, agent).for_player(player)
+        self._deployed, self._critic_keys = saved.without_critic_keys(), saved.env.critic_keys
         self.observation_space, self.action_space = saved.observation_space, saved.action_space
         with machine.accelerators_hidden(), x64.mode(saved.has_64_bits):
             self._built = built = from_code.rebuild(saved, agent, "Looking inside an agent needs its code")
@@ -74,7 +80,7 @@ class LoadedAgent:
                 deployed_policy.from_agent(saved, built).check_itself("This is not the agent that was saved")
         self._scales_rewards = not all(map(normalise.is_for_observations, normalise.normalisers(shapes)))
         self._compiled = functools.cache(
-            lambda read, episode: jax.jit(functools.partial(self._read, read, episode))
+            lambda read, episode, given: jax.jit(functools.partial(self._read, read, episode, given))
         )
 
     def q_values(
@@ -98,12 +104,13 @@ class LoadedAgent:
     def _call(
         self, read: Callable[..., Array], observation: Any, action: Any, mask: Any, episode: bool
     ) -> Any:
-        saved = self._saved
+        lacks_critic_keys = isinstance(observation, Mapping) and not observation.keys() & self._critic_keys
+        saved = self._deployed if lacks_critic_keys else self._saved
         fields, is_stack = saved.as_seen(observation, mask)
         actions = None if action is None else self._as_seen(action, len(fields[0]))
         with machine.accelerators_hidden(), x64.mode(saved.has_64_bits):
-            inputs = self._state, self._built.params, saved.observations.nest(fields), actions
-            result = np.asarray(self._compiled(read, episode)(*inputs))
+            inputs = self._state, self._built.params, fields, actions
+            result = np.asarray(self._compiled(read, episode, saved)(*inputs))
         return result if is_stack else result[0]
 
     def _as_seen(self, action: Any, count: int) -> np.ndarray:
@@ -124,9 +131,17 @@ class LoadedAgent:
         return actions
 
     def _read(
-        self, read: Callable[..., Array], episode: bool, state: Tree, params: Tree, *rows: Tree
+        self,
+        read: Callable[..., Array],
+        episode: bool,
+        saved: SavedPolicy,
+        state: Tree,
+        params: Tree,
+        *given: Tree,
     ) -> Array:
+        """`given` has the observations' fields, in the space of `saved`, and any actions."""
         policy, key = self._built.agent.policy, jnp.zeros(2, jnp.uint32)
+        rows, is_whole = (saved.completed(given[0]), given[1]), saved is self._saved
 
         def step(carry: Tree, inputs: Any) -> Any:
             obs, actions, first = inputs
@@ -137,7 +152,7 @@ class LoadedAgent:
                     raise UsageError(f"This agent declares nothing to inspect. {policy_step.HOW_TO_DECLARE}.")
                 return found
 
-            return acted.carry, read(_Step(obs, acted.action, estimates), state, actions)
+            return acted.carry, read(_Step(obs, acted.action, estimates, is_whole), state, actions)
 
         count = len(jax.tree.leaves(rows)[0])
         carry = policy_step.blank_carry(self._built.carry, 1 if episode else count)
@@ -145,6 +160,12 @@ class LoadedAgent:
             return step(carry, (*rows, jnp.ones(count, bool)))[1]
         steps = jax.tree.map(lambda leaf: leaf[:, None], (*rows, jnp.arange(count) == 0))
         return jax.lax.scan(step, carry, steps)[1][:, 0]
+
+    def _require_critic_keys(self, step: _Step) -> None:
+        if not step.is_whole:
+            raise Unavailable(
+                f"This agent's critic needs the observation's {', '.join(self._critic_keys)} too."
+            )
 
     def _in_reward_units(self, values: Array, state: Tree) -> Array:
         if state is None and self._scales_rewards:
@@ -156,6 +177,8 @@ class LoadedAgent:
         q: Any = found.q_values
         if q is None and found.critic is None:
             raise Unavailable("This agent has no Q-values." + f" {_NEEDS_CHECKPOINT}" * (state is None))
+        if q is None:
+            self._require_critic_keys(step)
         if not isinstance(task.action_space, spaces.Discrete):
             if found.critic is None:
                 raise UsageError("`q_values` are for Discrete actions. This agent should declare a `critic`.")
@@ -171,6 +194,7 @@ class LoadedAgent:
         if self._saved.env.roster and self._saved.env.roster.gives_state:
             raise Unavailable("This agent's values depend on the game's state, and not on one observation.")
         if (found := step.estimates(step.greedy)).values is not None:
+            self._require_critic_keys(step)
             return self._in_reward_units(found.values, state)
         if found.q_values is None and found.critic is None:
             raise Unavailable("This agent has no values." + f" {_NEEDS_CHECKPOINT}" * (state is None))

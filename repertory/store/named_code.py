@@ -77,13 +77,15 @@ def in_run(run: RunSettings) -> list[Named]:
     found = [Named("wrapper", each) for each in run.wrapper]
     if run.eval_env is not None and not is_plain_id(str(run.eval_env)):
         found.append(Named("eval_env", run.eval_env))
+    if not isinstance(run.randomise, bool | None):
+        found.append(Named("randomise", run.randomise))
     found += [each for name in _KWARGS for each in in_arguments(name, getattr(run, name))]
     return found + [Named(name, getattr(run, name)) for name in _NETWORK if getattr(run, name) is not None]
 
 
 def in_settings(stored: Mapping[str, Any], where: str = "") -> list[Named]:
     """The same for a settings file. Its values are read as a run reads them, however they are spelled."""
-    relevant = {"wrapper", "eval_env", *_KWARGS, *_NETWORK}
+    relevant = {"wrapper", "eval_env", "randomise", *_KWARGS, *_NETWORK}
     values = {key: value for key, value in stored.items() if key.replace("-", "_") in relevant}
     return in_run(fields.override(RunSettings(), values, where=where))
 

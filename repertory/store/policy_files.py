@@ -23,7 +23,7 @@ from repertory.store.result import read_result
 
 PARAMS = "params.safetensors"
 EXPORTS = {"greedy": "greedy.jaxexport", "sample": "sample.jaxexport"}
-_RULES_OF_FORMAT_4 = ("raw_observations", "action_unit")
+_FORMAT_THAT_ADDED_RULE = {"raw_observations": 4, "action_unit": 4, "critic_keys": 5}
 
 
 def sha256(*pieces: bytes) -> str:
@@ -54,7 +54,8 @@ class CarryArray(pydantic.BaseModel, defer_build=True):
 class PolicyDescription(file_io.StoredModel):
     """`policy.json`. Format 2 adds the rules and the checksums. Format 3 is a policy with no exports.
 
-    Format 4 has the rule `raw_observations` on or an `action_unit`, and may or may not have exports.
+    Format 4 has the rule `raw_observations` on or an `action_unit`, and format 5 has `critic_keys`. Those two
+    may or may not have exports.
 
     Attributes:
         agent: the agent's name, if it has an importable one.
@@ -67,7 +68,7 @@ class PolicyDescription(file_io.StoredModel):
     """
 
     FILE = "policy.json"
-    LATEST = 4
+    LATEST = 5
 
     agent: str | None
     config: dict[str, Any]
@@ -95,9 +96,9 @@ class PolicyDescription(file_io.StoredModel):
         absent: dict[str, Any] = {"agent": None, "has_env": None, "goal_functions": (), "seed": 0}
         absent |= dict.fromkeys(["joint_actions", "has_dataset", "add_normaliser", "carry_is_noise"], False)
         absent["files"] = {}
-        if "rules" not in stored:
-            absent["rules"] = EnvRules.of_format_1(stored)._asdict()
-        return {**absent, **stored, "has_checksums": "sha256" in stored}
+        rules = dict(stored["rules"]) if "rules" in stored else EnvRules.of_format_1(stored)._asdict()
+        rules["critic_keys"] = tuple(rules.get("critic_keys", ()))
+        return {**absent, **stored, "rules": rules, "has_checksums": "sha256" in stored}
 
     @classmethod
     def matches_checksum(cls, stored: dict[str, Any], version: int) -> bool:
@@ -107,14 +108,13 @@ class PolicyDescription(file_io.StoredModel):
 
     @property
     def version(self) -> int:
-        if any(map(self.rules.get, _RULES_OF_FORMAT_4)):
-            return 4
-        return 2 if self.export_error is None else 3
+        needed = [version for name, version in _FORMAT_THAT_ADDED_RULE.items() if self.rules.get(name)]
+        return max(needed, default=2 if self.export_error is None else 3)
 
     def to_json(self) -> dict[str, Any]:
         stored = super().to_json()
-        if self.version < 4:
-            for name in _RULES_OF_FORMAT_4:
+        for name, version in _FORMAT_THAT_ADDED_RULE.items():
+            if version > self.version:
                 stored["rules"].pop(name, None)
         return stored
 

@@ -127,7 +127,7 @@ def _code_locations(job: "Job") -> dict[str, Any]:
         for name in (job.env_name or "", *agent_lookup.split_name(job.agent_name or ""))
     ]
     modules += [wrappers.module_of(str(each)) for each in job.run.wrapper]
-    modules.append(str(job.run.eval_env).rpartition(":")[0])
+    modules += [str(each).rpartition(":")[0] for each in (job.run.eval_env, job.run.randomise)]
     if spec is not None:
         entry: Any = spec.entry_point
         if callable(entry):
@@ -146,7 +146,9 @@ def _checksums_of_env(env: EnvSpec, name: Any, job: "Job") -> Iterator[Checksum]
     specs = [each for each in (make_env.source, make_env.registered) if isinstance(each, Registration)]
     entries: list[Any] = [spec.entry_point for spec in specs]
     entries += [each.entry_point for spec in specs for each in spec.additional_wrappers]
-    modules = [str(each).rpartition(":")[0] for each in (name, *entries) if isinstance(each, str)]
+    modules = [
+        str(each).rpartition(":")[0] for each in (name, job.run.randomise, *entries) if isinstance(each, str)
+    ]
     modules += [wrappers.module_of(str(each)) for each in job.run.wrapper]
     yield from checksums.of_code(modules, filter(callable, [make_env.source, *entries]))
     arguments = [[each.args, each.kwargs] for each in make_env.wrapped_in]
@@ -166,9 +168,7 @@ def checksums_of(job: "Job", curriculum: Any, has_arrays: bool, is_resume: bool)
     found += checksums.of_code(modules, [job.factory, curriculum])
     if job.run.dataset and not has_arrays:
         found += checksums.of_data(Path(job.run.dataset))
-    if job.run.init_from and not is_resume:
-        with contextlib.suppress(UsageError):  # Reading the source gives a better message.
-            found += checksums.of_data(
-                policy_files.find_folder(Path(job.run.init_from)) / policy_files.PARAMS
-            )
+    for other_run in filter(None, [job.run.teacher, None if is_resume else job.run.init_from]):
+        with contextlib.suppress(UsageError):  # Reading that run gives a better message.
+            found += checksums.of_data(policy_files.find_folder(Path(other_run)) / policy_files.PARAMS)
     return checksums.merged(found)

@@ -3,15 +3,17 @@
 import copy
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from repertory.acting import exported_program, policy_step
-from repertory.core.chunk import Tree
+from repertory.core import critic_keys, spaces
+from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError, one_line, suggest
 from repertory.envs import masks, space_json
 from repertory.envs.actions import Actions
@@ -110,11 +112,55 @@ class SavedPolicy:
         own._use(types.SimpleNamespace(call=call))
         return own
 
+    def without_critic_keys(self) -> "SavedPolicy":
+        """The policy of one agent as it is deployed, with an observation space that has no critic keys."""
+        space = critic_keys.policy_space(self.observation_space, self.env.critic_keys)
+        if space is self.observation_space or (self.env.roster and not self.player):
+            return self
+        own, whole = copy.copy(self), self.program
+        own._set_spaces(space, self.actions, self.takes_mask)
+
+        def call(params: Any, carry: Any, fields: Any, first: Any, key: Any) -> Any:
+            return whole.call(params, carry, jax.tree.leaves(own.completed(fields)), first, key)
+
+        own._trained_on = self.observations.seen
+        own._use(types.SimpleNamespace(call=call))
+        return own
+
+    def part_of(self, space: Any) -> Any:
+        """An environment's observation space, less any keys for critics that this policy does not take."""
+        own: Any = self.observation_space["observation"] if self.takes_mask else self.observation_space
+        ignored = {*self.env.critic_keys, *critic_keys.USUAL_KEYS} - set(getattr(own, "spaces", ()))
+        return critic_keys.policy_space(space, ignored)
+
+    def completed(self, fields: Sequence[Array]) -> Tree:
+        """Under jit, the observations that the agent takes. Critic keys that it is not given are zeros."""
+        given = dict(zip((path for path, _ in spaces.leaves(self.observation_space)), fields, strict=True))
+        whole = (
+            given[path] if path in given else jnp.zeros((fields[0].shape[0], *leaf.shape), leaf.dtype)
+            for path, leaf in spaces.leaves(self._trained_on)
+        )
+        return spaces.nest(self._trained_on, whole)
+
+    def traced_act(self, fields: Sequence[Array]) -> Array:
+        """Does what `act` does under jit, for a greedy policy with no memory. No gradient passes through."""
+        if self.samples or self.remembers:
+            why = "has a memory" if self.remembers and not self.samples else "samples its actions"
+            raise UsageError(
+                f"The policy in {self.folder} {why}, so it cannot be called under jit. "
+                "A file from `repertory export` can, and takes its memory as an argument."
+            )
+
+        def act(fields: Sequence[Array]) -> Array:
+            count = fields[0].shape[0]
+            carry = [jnp.zeros((count, *leaf["shape"]), leaf["dtype"]) for leaf in self.memory]
+            return self.program.call(self.params, carry, list(fields), jnp.ones(count, bool), self._key)[0]
+
+        return exported_program.over_rows(act)(fields)
+
     def as_seen(self, observation: Any, mask: Any) -> tuple[list[np.ndarray], bool]:
         """The fields of one observation or of several stacked, as a batch, and whether they were stacked."""
-        if self.takes_mask != (mask is not None):
-            needed = 'needs mask=info["action_mask"], or mask=env.action_masks()'
-            raise ValueError(f"This policy {needed if self.takes_mask else 'was trained with no mask'}.")
+        self.check_mask(mask)
         if self.takes_mask:
             is_stack = self._without_mask.batch_shape(observation)
             flat = np.asarray(mask) != 0 if is_stack else masks.flatten(self.action_space, mask)
@@ -122,11 +168,17 @@ class SavedPolicy:
         batch = self.observations.batch_shape(observation)
         return self.observations.convert(observation, batch), bool(batch)
 
+    def check_mask(self, mask: Any) -> None:
+        if self.takes_mask != (mask is not None):
+            needed = 'needs mask=info["action_mask"], or mask=env.action_masks()'
+            raise ValueError(f"This policy {needed if self.takes_mask else 'was trained with no mask'}.")
+
     def _read_spaces(self, description: PolicyDescription) -> None:
         self.env = EnvSpec(
             None,
             space_json.from_json(description.observation_space),
             space_json.from_json(description.action_space),
+            masked=description.takes_mask,
             rules=EnvRules(**description.rules),
             joint_actions=description.joint_actions,
             goals=Goals(description.goal_functions),
@@ -142,6 +194,7 @@ class SavedPolicy:
         self.actions, self.takes_mask = actions, takes_mask
         # A space that was inferred from a dataset holds only what the data showed.
         self.observations = Observations(observation_space, checks_range=bool(self.description.has_env))
+        self._trained_on = self.observations.seen
         if takes_mask:
             self._without_mask = Observations(observation_space["observation"])
 
@@ -195,7 +248,22 @@ class SavedPolicy:
         return built.policy, shapes, carry, task.observation, not self.samples
 
 
+def _act_under_jit(saved: SavedPolicy, observation: Any, mask: Any) -> Any:
+    saved.check_mask(mask)
+    observation = masks.fold(observation, mask != 0) if saved.takes_mask else observation
+    batch = saved.observations.batch_shape(observation)
+    stacked = (
+        jnp.reshape(spaces.pick(observation, path), (*(batch or [1]), *leaf.shape))
+        for path, leaf in spaces.leaves(saved.observation_space)
+    )
+    seen, _ = saved.observations.convert_traced(spaces.nest(saved.observation_space, stacked), True)
+    actions = saved.actions.decode(saved.traced_act(jax.tree.leaves(seen)))
+    return actions if batch else jax.tree.map(lambda leaf: leaf[0], actions)
+
+
 def _act(saved: SavedPolicy, observation: Any, mask: Any) -> Any:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((observation, mask))):
+        return _act_under_jit(saved, observation, mask)
     fields, is_stack = saved.as_seen(observation, mask)
     count = len(fields[0])
     if saved.remembers and saved.batch_size not in (None, count):
@@ -209,21 +277,28 @@ def _act(saved: SavedPolicy, observation: Any, mask: Any) -> Any:
 class LoadedPolicy:
     """A trained policy. Call it with one observation as the environment gives it, or with several stacked.
 
+    A greedy policy with no memory can also be called under `jax.jit` and `jax.vmap`, as in a loss.
+
     Attributes:
-        observation_space: the observation space of the environment that it was trained on. For a game of
-            several agents, it is a dict of their spaces by name.
+        observation_space: the observation space of the environment that it was trained on, without any critic
+            keys, which it ignores. For a game of several agents, it is a dict of their spaces by name.
         action_space: likewise, that environment's action space.
     """
 
     def __init__(self, path: Path, sample: bool, seed: int, agent: Any) -> None:
         self._saved = saved = SavedPolicy(path, sample, seed, agent)
-        self._players: dict[str, SavedPolicy] = {}
-        self.observation_space: Any = (
-            dict(saved.env.roster.observation_spaces) if saved.env.roster else saved.observation_space
-        )
-        self.action_space: Any = (
-            dict(saved.env.roster.action_spaces) if saved.env.roster else saved.action_space
-        )
+        self.observation_space: Any
+        self.action_space: Any
+        if roster := saved.env.roster:
+            self._players: dict[str, SavedPolicy] = {}
+            self.observation_space = {
+                name: critic_keys.policy_space(space, saved.env.critic_keys)
+                for name, space in roster.observation_spaces.items()
+            }
+            self.action_space = dict(roster.action_spaces)
+        else:
+            self._players = {str(None): (own := saved.without_critic_keys())}
+            self.observation_space, self.action_space = own.observation_space, own.action_space
 
     def __call__(self, observation: Any, mask: Any = None, *, agent: Any = None) -> Any:
         """An action of the environment's own space, or a stack of them.
@@ -244,7 +319,7 @@ class LoadedPolicy:
                 name: self(each, (mask or {}).get(name), agent=name) for name, each in observation.items()
             }
         if str(agent) not in self._players:
-            self._players[str(agent)] = self._saved.for_player(agent)
+            self._players[str(agent)] = self._saved.for_player(agent).without_critic_keys()
         return _act(self._players[str(agent)], observation, mask)
 
     def reset(self) -> None:

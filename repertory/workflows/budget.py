@@ -1,4 +1,4 @@
-"""Fits a run to a budget that is smaller than what its actors would gather in one go.
+"""Fits the size of a round to the run's environments, and to a budget that is smaller than one round.
 
 A run can end only between two rounds, or between two batches of items. So sizes that the user has left at
 their defaults shrink, and sizes that the user has given are refused if they cannot fit.
@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 
 from repertory.core.agent import Agent, main_source
 from repertory.core.errors import UsageError
-from repertory.core.sources import Queue, Replay, Source
+from repertory.core.sources import Queue, Replay, Source, has_rounds
 from repertory.job.job import Job
 from repertory.runtime.console import Say
 from repertory.settings import fields
@@ -20,6 +20,39 @@ from repertory.workflows.placement import SHARED_ENVS
 
 # What has to shrink becomes this many times smaller than the budget, which the run then passes by little.
 _ROUNDS = 10
+# With more rollouts, a round and its count of minibatches may grow this many times before other sizes follow.
+_FREE_GROWTH, _SHORTEST_ROLLOUT = 4, 32
+_MANY_ROLLOUTS = 64  # Beyond this, a small budget gets fewer rollouts before it gets shorter ones.
+
+
+def fit_to_envs(job: Job, agent: Agent, given: Collection[str], say: Say) -> tuple[Job, Agent]:
+    """Gives a round a rollout for each environment, with a length and a minibatch that suit so many.
+
+    It changes `rollouts`, `length` and `minibatch`, if the agent has those settings and they are not `given`.
+    """
+    run, config, source = job.run, job.config, main_source(agent)[1]
+    if not (has_rounds(source) and getattr(config, "rollouts", None) == source.batch):
+        return job, agent
+    usual, free = job.preset_config or config, {name for name in vars(config) if f"agent.{name}" not in given}
+    in_turn = run.envs_per_actor and run.envs_per_actor * (run.actors or 1)
+    new = {"rollouts": max(config.rollouts, run.envs or 0) if "rollouts" in free else config.rollouts}
+    rollouts = max(new["rollouts"], run.envs_per_actor or 0, (in_turn or 0) * (run.launcher == "compiled"))
+    length, usual_steps = source.length, usual.rollouts * getattr(usual, "length", source.length)
+    while (
+        "length" in free
+        and length % (2 * _SHORTEST_ROLLOUT) == 0
+        and rollouts * length > _FREE_GROWTH * usual_steps
+    ):
+        length = new["length"] = length // 2
+    if "minibatch" in free and rollouts > usual.rollouts:
+        new["minibatch"] = max(
+            config.minibatch, config.minibatch * rollouts * length // (_FREE_GROWTH * usual_steps)
+        )
+    if not (changed := {name: value for name, value in new.items() if value != getattr(config, name)}):
+        return job, agent
+    listed = ", ".join(f"agent.{name} is {value:,}" for name, value in changed.items())
+    say(f"For {rollouts:,} environments, {listed}.")
+    return dataclasses.replace(job, config=fields.override(config, changed)).with_agent()
 
 
 def _sizes(source: Source, run: RunSettings) -> tuple[int, int]:
@@ -65,7 +98,8 @@ def fit(
     """
     source, steps = main_source(agent)[1], job.run.steps or 0
     needed = math.prod(_sizes(source, job.run))
-    for size in ["pack"] if isinstance(source, Replay) else ["length", "batch"]:
+    has_many = isinstance(source, Queue) and source.batch > _MANY_ROLLOUTS
+    for size in ["pack"] if isinstance(source, Replay) else ["batch"] * has_many + ["length", "batch"]:
         if (at_once := math.prod(_sizes(source, job.run))) <= steps:
             break
         if size == "length" and getattr(source, "episodes", False):

@@ -87,7 +87,7 @@ def of_resume(job: Job, settings: Mapping[str, Any]) -> Changes:
     named = _in_factories(description.identity, run_description.identity(job))
     named |= in_settings(run_folder.with_added_settings(settings), now)
     edited = checksums.differing(job.checksums, description.checksums)
-    define_the_task = {"wrapper", "eval_env", "eval_env_kwargs", "eval_max_steps"}
+    define_the_task = {"wrapper", "randomise", "eval_env", "eval_env_kwargs", "eval_max_steps"}
     define_the_task |= (
         {"env"} if job.run.eval_env is None and not _env_has_only_moved(job, description) else set()
     )

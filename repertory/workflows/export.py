@@ -66,7 +66,7 @@ def write(out: Path, file: Path, best: bool, agent: Any, player: Any) -> str:
         raise UsageError(
             f"JAX cannot export this policy ({error}). `repertory.load_policy` runs it, given agent=."
         )
-    policy = SavedPolicy(folder, False, 0, agent).for_player(player)
+    policy = SavedPolicy(folder, False, 0, agent).for_player(player).without_critic_keys()
     deployed_policy.check_actions(policy.action_space)
     if is_onnx:
         from repertory.store import onnx_export  # It imports the training libraries.

@@ -30,7 +30,7 @@ from repertory.runtime.console import Say
 from repertory.runtime.user_code import as_usage_error
 from repertory.settings.run_settings import MOST_ENVS, RunSettings
 from repertory.store import checkpoint, run_description
-from repertory.workflows import budget, defaults, placement
+from repertory.workflows import budget, defaults, placement, teaching
 
 _MOST_WINDOWS = 1_000_000
 _REVERB_BYTES_PER_ITEM = 1500
@@ -157,7 +157,13 @@ def prepare(
     has_curriculum = curriculum is not None or has_env_changes
     job, built = _build_agent(dataclasses.replace(job, checksums=checksums, has_curriculum=has_curriculum))
     _check_sources(job, built)
+    if job.run.teacher or job.needs_teacher:
+        job, built = _with_teacher(job)
     sampler, (name, source) = job.load_dataset(built, arrays, say), main_source(built)
+    chosen = names_in(layers) if given is None else given
+    if saved_spaces is None:
+        job, built = budget.fit_to_envs(job, built, chosen, say)
+        source = main_source(built)[1]
     run = job.run if job.env.make_env else dataclasses.replace(job.run, eval_episodes=0)
     updates_per_epoch = sampler.updates_per_epoch(name) if sampler and isinstance(source, Dataset) else None
     can_compile = all(each.can_compile for each in filter(None, [job.env, job.eval_env]))
@@ -169,7 +175,7 @@ def prepare(
     job = dataclasses.replace(job, run=run_for(source, say))
     check_actors(job.run)
     if fits_budget:
-        job, built = budget.fit(job, built, names_in(layers) if given is None else given, run_for, say)
+        job, built = budget.fit(job, built, chosen, run_for, say)
     if job.shortened:
         sampler, source = job.load_dataset(built, arrays), main_source(built)[1]
     _check_inline_copies(job)
@@ -206,14 +212,23 @@ def _build_agent(job: Job) -> tuple[Job, Agent]:
         ) from error
 
 
+def _with_teacher(job: Job) -> tuple[Job, Agent]:
+    name = job.agent_name or "The agent"
+    if job.run.teacher is None:
+        raise UsageError(f"{name} learns a teacher's actions. Give the teacher's run folder with --teacher.")
+    if agent_lookup.is_built_in(job.agent_name) and not job.needs_teacher:
+        raise UsageError(f"{name} has no use for a teacher. dagger does, and so may a loss of your own.")
+    return _build_agent(dataclasses.replace(job, teacher=teaching.load(job.run.teacher, job.env)))
+
+
 def _agents_that_serve(job: Job) -> Iterator[str]:
     for name in agent_lookup.AGENTS:
         with contextlib.suppress(UsageError):
             factory = agent_lookup.find_agent(name)
-            _, agent = dataclasses.replace(
+            other, agent = dataclasses.replace(
                 job, factory=factory, config=agent_lookup.default_config(factory)
             ).with_agent()
-            if job.has_dataset or not datasets(agent):
+            if (job.has_dataset or not datasets(agent)) and (job.run.teacher or not other.needs_teacher):
                 yield name
 
 
@@ -315,6 +330,7 @@ def _check_greedy_policy(experiment: Experiment) -> None:
     shapes = experiment.params.shapes, experiment.carry_shapes, experiment.task.observation
     with as_usage_error("The agent's greedy policy fails"):
         network_checks.check_greedy(experiment.agent.policy, *shapes)
+        network_checks.check_critic_keys(experiment.agent.policy, experiment.task.observation_space, *shapes)
 
 
 def _check_update(experiment: Experiment, sampler: DatasetSampler | None) -> None:

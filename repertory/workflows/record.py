@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
-from collections.abc import Mapping
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,9 @@ from repertory.envs.roster import Roster
 from repertory.envs.vector_batch import VectorEpisodes
 from repertory.envs.wrappers import Watched
 from repertory.runtime import files
+from repertory.settings import fields
+from repertory.settings.run_settings import RunSettings
+from repertory.store import run_description, run_folder
 from repertory.store.saved_policy import SavedPolicy
 from repertory.workflows import scoring
 
@@ -30,6 +35,7 @@ class _Recorder:
     """Keeps each of one agent's steps as the environment gives and takes it, before any conversion.
 
     `meter` is the copy's place in the totals of `raw_rewards.meter`, if it has one. The reward is read there.
+    A step's values for the `info_keys` are None where it lacks them.
     """
 
     def __init__(
@@ -38,9 +44,10 @@ class _Recorder:
         action_space: Any,
         masked: bool,
         episodes: list[_Episode],
+        info_keys: Sequence[str],
         meter: np.ndarray | None = None,
     ) -> None:
-        self._meter = meter
+        self._meter, self._info_keys = meter, info_keys
         self.described = space_json.describe_spaces(observation_space, action_space, masked)
         self._episodes, self._observations = episodes, Observations(observation_space)
         self._leaves = [
@@ -60,13 +67,18 @@ class _Recorder:
         if self._meter is not None:
             self._meter[:] = 0
 
-    def observe(self, observation: Any, reward: Any, terminated: Any, truncated: Any) -> None:
-        before, reward = self._last, reward if self._meter is None else self._meter
+    def observe(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        before = self._last
         # After a termination, a placeholder may stand for the observation. Any other misfit stops the batch.
         with contextlib.suppress(BadObservation):
             self._last = self._copy(observation)
+        numbers = np.asarray(as_reward(reward)), *self._last.values()
+        if (terminated or truncated) and not all(np.isfinite(each).all() for each in numbers):
+            return  # The simulation has diverged. As in training, the episode ends a step sooner.
+        reward = reward if self._meter is None else self._meter
         row = {**self._action, "rewards": as_reward(reward), "terminals": bool(terminated), **before}
         row.update({f"next_{name}": value for name, value in self._last.items()}, timeouts=bool(truncated))
+        row.update({f"infos/{key}": copy.deepcopy((info or {}).get(key)) for key in self._info_keys})
         for name, value in row.items():
             self._episode[name].append(value)
 
@@ -95,7 +107,9 @@ class _GameRecording:
                 continue
             if turn.agent in self._early_rewards:
                 reward, self._early_rewards[turn.agent] = turn.reward + self._early_rewards[turn.agent], 0.0
-                self._recorders[turn.agent].observe(turn.observation, reward, turn.terminated, turn.truncated)
+                self._recorders[turn.agent].observe(
+                    turn.observation, reward, turn.terminated, turn.truncated, turn.info
+                )
             elif not turn.has_ended:
                 self._recorders[turn.agent].begin(turn.observation)
                 self._early_rewards[turn.agent] = turn.reward
@@ -103,10 +117,16 @@ class _GameRecording:
                 self._early_rewards.pop(turn.agent, None)
 
 
-def _game_recorders(roster: Roster, player: str | None, episodes: list[_Episode]) -> dict[str, _Recorder]:
+def _game_recorders(
+    roster: Roster, player: str | None, episodes: list[_Episode], info_keys: Sequence[str]
+) -> dict[str, _Recorder]:
     recorders = {
         agent: _Recorder(
-            roster.observation_spaces[agent], roster.action_spaces[agent], agent in roster.masked, episodes
+            roster.observation_spaces[agent],
+            roster.action_spaces[agent],
+            agent in roster.masked,
+            episodes,
+            info_keys,
         )
         for agent in ([player] if player else roster.agents)
     }
@@ -117,8 +137,21 @@ def _game_recorders(roster: Roster, player: str | None, episodes: list[_Episode]
     return recorders
 
 
-def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
-    """Writes the episodes that `scoring.score` plays, and returns their scores."""
+def _column(name: str, rows: list[Any]) -> np.ndarray:
+    """A step whose `info` lacks a key has zeros for it."""
+    if (example := next((row for row in rows if row is not None), None)) is None:
+        raise UsageError(f"No step had info[{name.partition('/')[2]!r}] to record. See --keep-info.")
+    return np.array([np.zeros_like(example) if row is None else row for row in rows])
+
+
+def record(file: Path, overwrite: bool, keep_info: str | None = None, **how: Any) -> dict[str, Any]:
+    """Writes the episodes that `scoring.score` plays, and returns their scores.
+
+    `keep_info` is as the run's setting of that name, which is its default.
+    """
+    run_description.read(how["out"])
+    asked = run_folder.settings_in_effect(how["out"])["keep_info"] if keep_info is None else keep_info
+    info_keys = fields.override(RunSettings(), {"keep_info": asked}).keep_info
     files.check_output(file, ".npz", "a NumPy archive", overwrite)
     begun: list[_Episode] = []
     recorders: list[_Recorder] = []
@@ -126,12 +159,12 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
     def recorders_of(env: Any, count: int, seen: Any, actions: Any, masked: bool) -> list[_Recorder]:
         totals = np.zeros(count)
         meters = np.split(totals, count) if raw_rewards.meter(env, totals) else [None] * count
-        recorders.extend(_Recorder(seen, actions, masked, begun, meter) for meter in meters)
+        recorders.extend(_Recorder(seen, actions, masked, begun, info_keys, meter) for meter in meters)
         return recorders[-count:]
 
     def wrap(env: Any, policy: SavedPolicy) -> Any:
         if policy.env.roster:
-            by_agent = _game_recorders(policy.env.roster, how.get("player"), begun)
+            by_agent = _game_recorders(policy.env.roster, how.get("player"), begun, info_keys)
             recorders.extend(by_agent.values())
             env.watchers.append(_GameRecording(env, by_agent))
             return env
@@ -145,12 +178,19 @@ def record(file: Path, overwrite: bool, **how: Any) -> dict[str, Any]:
         env.watchers.update(enumerate(recorders_of(batch, env.count, seen, own[1], policy.takes_mask)))
         return env
 
-    scores = scoring.score(**how, purpose="record", wrap=wrap)
+    scores = scoring.score(
+        **how,
+        purpose="record",
+        wrap=wrap,
+        adapt=lambda make_env: dataclasses.replace(make_env, kept_info=info_keys),
+    )
     if not (episodes := list(filter(None, begun))):
         raise UsageError("The agent never moved, so there is nothing to record.")
     for episode in episodes:  # One that the evaluation cut short has no flag yet on its last step.
         episode["timeouts"][-1] |= not episode["terminals"][-1]
-    arrays = {name: np.array([row for episode in episodes for row in episode[name]]) for name in episodes[0]}
+    arrays = {
+        name: _column(name, [row for episode in episodes for row in episode[name]]) for name in episodes[0]
+    }
     with files.writing_output(file):
         dataset_files.write(file, arrays, recorders[0].described, compress=True)
     return {**scores, "steps": len(arrays["rewards"])}

@@ -74,6 +74,7 @@ def _run_settings(out: Path, saved: Checkpoint | None) -> dict[str, Any]:
     before = saved.settings()
     if stored.get("epochs", "none") != "none":  # A budget in epochs replaces the one in steps.
         del before["steps"]
+    before.setdefault("randomise", False)  # Before that setting, no task was randomised.
     return _filled(stored, before, before)
 
 
@@ -158,9 +159,10 @@ def _check_changes(job: Job, experiment: Experiment, saved: Checkpoint, phrase: 
     """Refuses a change that the checkpoint does not fit, or that could no longer have any effect."""
     saved_settings = saved.settings()
     for name, asked in {"seed": job.run.seed, **job.env.rules._asdict()}.items():
-        was = fields.spell(saved_settings[name])
-        if was != fields.spell(getattr(job.run, name)) and saved_settings[name] != asked:
-            raise UsageError(f"{name} cannot change on a resume. It was {was}.")
+        stored = saved_settings[name]
+        was = fields.spell(tuple(stored) if isinstance(stored, list) else stored)
+        if was != fields.spell(getattr(job.run, name)) and stored != asked:
+            raise UsageError(f"{name} cannot change on a resume. It was {was or 'none'}.")
     if saved_settings.get("init_from", "none") != fields.spell(job.run.init_from):
         raise UsageError("init_from cannot change on a resume. It is for a new run.")
     if bool(job.run.add_normaliser) != (saved_settings.get("add_normaliser") is True):

@@ -61,8 +61,11 @@ def _may_be_the_same(given: str, stored: str | None) -> bool:
 def _settings(out: Path, description: RunDescription, env: str | None, env_kwargs: Any) -> RunSettings:
     """The run's arguments for its environment are not given to another one. Its wrappers are."""
     stored = run_folder.settings(out)
-    kept = ("env_kwargs", "eval_max_steps", "wrapper", "envs_per_actor")
-    run = fields.override(RunSettings(), {key: stored[key] for key in kept if key in stored})
+    kept = ("env_kwargs", "eval_max_steps", "wrapper", "envs_per_actor", "randomise")
+    run = fields.override(RunSettings(randomise=False), {key: stored[key] for key in kept if key in stored})
+    if env and run.randomise and not _may_be_the_same(env, description.env):
+        say(f"{env} does not get the run's domain randomisation.")
+        run = dataclasses.replace(run, randomise=False)
     has_eval_env = any(stored.get(key, "none") != "none" for key in ("eval_env", "eval_env_kwargs"))
     if has_eval_env and not env and env_kwargs is None:
         say("This plays the training environment. For the run's evaluation one, give --env or --env-kwargs.")
@@ -89,7 +92,7 @@ def check_spaces(observation_space: Any, action_space: Any, policy: SavedPolicy,
             (path, leaf.shape, isinstance(leaf, gymnasium.spaces.Box)) for path, leaf in spaces.leaves(space)
         ]
 
-    pairs = (observation_space, policy.observation_space), (action_space, policy.action_space)
+    pairs = (policy.part_of(observation_space), policy.observation_space), (action_space, policy.action_space)
     for theirs, ours in pairs:
         if (
             space_json.from_json(space_json.to_json(theirs)) != ours
@@ -121,7 +124,9 @@ def _make_envs(
 
     If a batch's members may be different tasks, it is one batch of `members`.
     """
-    spec = dataclasses.replace(policy.env, make_env=make_env, masked=policy.takes_mask)
+    spec = dataclasses.replace(
+        policy.env, make_env=make_env, masked=policy.takes_mask, observation_space=policy.observation_space
+    )
 
     def checked(env: Any) -> Any:
         if isinstance(env, Game) != bool(spec.roster):
@@ -260,12 +265,13 @@ def score(
         run = fields.override(run, {"wrapper": wrapper})
     from_folder = {
         "wrapper": () if wrapper else run.wrapper,
+        "randomise": run.randomise,
         "env_kwargs": run.env_kwargs if env_kwargs is None else {},
     }
     needed = [*([] if env else named_code.in_env(description)), *named_code.in_settings(from_folder)]
     folder_trust.admit(out, description, needed, trust)
     source = maker.find_env(env) if env else _find_env(description, out)
-    policy = SavedPolicy(choose(out, best), sample, seed, agent)
+    policy = SavedPolicy(choose(out, best), sample, seed, agent).without_critic_keys()
     run = dataclasses.replace(run, raw_observations=bool(policy.env.rules.raw_observations))
     roster, make_env = policy.env.roster, adapt(env_maker(source, run))
     env_seeds = [seeds.derive(seed, purpose, index) for index in range(min(episodes, evaluation.MAX_ENVS))]

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, NoReturn
 
 from repertory.core.errors import UsageError
 from repertory.data.datasets import dataset_files
-from repertory.data.datasets.columns import FIELDS
 from repertory.envs.evaluation import STEP_CAP
 from repertory.job.job import Job
 from repertory.job.resolve import OWN_DATASET
@@ -98,7 +97,7 @@ def opening(prepared: Prepared, arrays: Any) -> Iterator[Opened]:
 def _store_dataset(arrays: Any, out: Path) -> None:
     """Other processes, and a later resume, need the dataset as a file."""
     with dataset_files.opened(arrays) as columns, run_folder.writing(out):
-        used = {name: each.read() for name, each in columns.under(*FIELDS).items()}
+        used = {name: each.read() for name, each in columns.of_steps().items()}
         dataset_files.write(out / OWN_DATASET, used, columns.spaces, compress=False)
 
 

@@ -91,7 +91,7 @@ class _Camera:
     def act(self, action: Any) -> None:
         """An action shows in the next frame."""
 
-    def observe(self, observation: Any, reward: Any, terminated: Any, truncated: Any) -> None:
+    def observe(self, observation: Any, *outcome: Any) -> None:
         self.add_frame(is_reset=False)
 
 
@@ -132,9 +132,10 @@ def film(file: Path, **how: Any) -> dict[str, Any]:
             filmed.append(_Camera(OneOfBatch(env.member(0)), kind))
             env.watchers[0] = filmed[0]
             return env
-        if jax_env_behind(env.unwrapped):
+        if (jax_env := jax_env_behind(env.unwrapped)) and not jax_env.render:
             raise UsageError(
-                "--video cannot film a JAX environment. If Gymnasium has the same task, give it as --env."
+                "--video can film a JAX environment only if it is Brax's or Playground's. If Gymnasium has "
+                "the same task, give it as --env."
             )
         filmed.append(_Camera(env, kind))
         return Watched(env, filmed[0])

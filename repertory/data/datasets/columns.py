@@ -59,13 +59,22 @@ class Columns:
         """The columns of these fields, including each part of a nested one."""
         return {name: each for name, each in self.fields.items() if name.partition("/")[0] in heads}
 
+    def of_steps(self) -> dict[str, Column]:
+        """The standard fields, and those numbers from `infos` whose rows line up with theirs."""
+        standard = self.under(*FIELDS)
+        rows = {each.shape[:1] for each in standard.values()}
+        infos = self.under("info", "infos").items()
+        return standard | {
+            name: each for name, each in infos if each.dtype.kind in "biuf" and each.shape[:1] in rows
+        }
+
     def account(self) -> list[str]:
         """The notices, after a line that says which fields were read and which were not."""
         used = _listed(
             f"{self.origins[name]} as {name}" if name in self.origins else name for name in self.used
         )
         unread = {self.origins.get(name, name) for name in self.fields.keys() - self.used}
-        unused = _listed(unread | self.left_out)
+        unused = _listed((unread | self.left_out) - self.used)
         return [f"Fields used from the dataset: {used}. Not used: {unused or 'none'}.", *self.notices]
 
 

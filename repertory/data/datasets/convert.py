@@ -129,11 +129,13 @@ def _episode_ends(columns: Columns, needs: Collection[str]) -> tuple[np.ndarray,
     return terminal, ends
 
 
-def to_chunk(columns: Columns, env: EnvSpec, needs: Collection[str]) -> Chunk:
+def to_chunk(
+    columns: Columns, env: EnvSpec, needs: Collection[str], info_keys: Collection[str] = ()
+) -> Chunk:
     """The whole dataset as one sequence, with no batch dimension.
 
     Each episode's last observation has a row of its own. `needs` names the optional fields that the agent
-    requires, which may be "rewards" and "terminals".
+    requires, which may be "rewards" and "terminals". `info_keys` are the keys of `infos` to read.
     """
     _pick_observations(columns, env)
     check_size(columns, env)
@@ -177,7 +179,14 @@ def to_chunk(columns: Columns, env: EnvSpec, needs: Collection[str]) -> Chunk:
         extras=(),
         weight=None,
         carry=None,
+        info={key: to_rows(_info(columns, env, key))[:-1] for key in info_keys},
     )
+
+
+def _info(columns: Columns, env: EnvSpec, key: str) -> np.ndarray:
+    name = f"info/{key}" if f"info/{key}" in columns.fields else f"infos/{key}"
+    shape = env.kept_shapes.get(key, column(columns, name).shape[1:])
+    return read(columns, name, shape).astype(np.float32)
 
 
 # An integer observation with a wider range than this is treated as a Box, and not as Discrete.

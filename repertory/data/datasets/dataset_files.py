@@ -41,7 +41,7 @@ def _change_all(
     def read(column: Column) -> np.ndarray:
         return change(column.read())
 
-    for name, column in columns.under(*FIELDS).items():
+    for name, column in columns.of_steps().items():
         columns.fields[name] = Column(shape(column.shape), column.dtype, functools.partial(read, column))
 
 

@@ -18,7 +18,7 @@ from repertory.core import spaces
 from repertory.core.errors import UsageError
 from repertory.data.datasets import convert
 from repertory.data.datasets.columns import Column, Columns, column_name, flatten
-from repertory.envs import masks
+from repertory.envs import kept_info, masks
 from repertory.envs.space_json import describe_spaces
 from repertory.runtime import console
 
@@ -147,7 +147,23 @@ def from_dataset(dataset: Any) -> Columns:
         name: Column((int(dataset.total_steps), *shape), dtype, lambda name=name: read_all()[name])  # type: ignore[misc]
         for name, (shape, dtype) in layouts.items()
     }
+    for name, shape in kept_info.shapes_in(first.infos).items():
+        if name != read_key and shape[:1] == (len(first.rewards) + 1,):
+            read = functools.partial(_info_of_steps, dataset, name, shape[1:])
+            columns.fields[f"infos/{name}"] = Column(
+                (int(dataset.total_steps), *shape[1:]), np.dtype(float), read
+            )
     return columns
+
+
+@_without_ghostscript()
+def _info_of_steps(dataset: Any, key: str, shape: tuple[int, ...]) -> np.ndarray:
+    """An episode's first `info` is its reset's."""
+    parts = [
+        each.infos[key][1:] if key in (each.infos or ()) else np.zeros((len(each.rewards), *shape))
+        for each in dataset.iterate_episodes()
+    ]
+    return np.concatenate(parts, dtype=float)
 
 
 def _is_text(stored: Any) -> bool:

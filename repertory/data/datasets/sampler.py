@@ -124,6 +124,7 @@ def _windows(data: Chunk, excluded: Array, starts: Array, source: Dataset) -> Ch
         extras=() if discount is None else {RUNNING_RETURN: data.extras[discount][steps]},
         weight=(~first[..., 1:]).astype(np.float32),
         carry=None,
+        info={key: values[steps] for key, values in data.info.items()},
     )
 
 

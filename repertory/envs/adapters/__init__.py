@@ -22,6 +22,8 @@ from repertory.core.errors import UsageError, one_line
 
 _MODULES = (
     "pettingzoo",
+    "torch_batch",
+    "jumanji",
     "dm_env",
     "envpool",
     "gymnax",
@@ -40,6 +42,7 @@ class Library(NamedTuple):
         make: makes an environment from a name and keyword arguments. It is called as a user's factory is.
             For `--video`, it needs an argument named `render_mode`.
         requirement: what else it needs, for the message that says that it is missing.
+        randomiser: gives the domain randomisation that the library registers for a name, or None.
     """
 
     module: str
@@ -47,6 +50,7 @@ class Library(NamedTuple):
     ids: Callable[[ModuleType], Iterable[str]]
     make: Callable[..., Any]
     requirement: str = ""
+    randomiser: Callable[[str], Any] = lambda name: None
 
 
 class Adapter(NamedTuple):
@@ -101,6 +105,11 @@ class LibraryFactory:
     def _make(self) -> Callable[..., Any]:
         namespace, _, name = self.id.partition("/")
         return functools.partial(libraries()[namespace].make, name)
+
+    @property
+    def randomiser(self) -> Callable[..., Any] | None:
+        namespace, _, name = self.id.partition("/")
+        return libraries()[namespace].randomiser(name)
 
     @property
     def __signature__(self) -> inspect.Signature:

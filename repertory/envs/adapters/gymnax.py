@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ _TIME_LIMIT_NAMES = (
     *("episode_length", "max_episode_length", "time_limit"),
 )
 _PROBED_COPIES = 16
+_CRAFTAX_IDS = [f"Craftax-{game}{view}-v1" for game in ("", "Classic-") for view in ("Symbolic", "Pixels")]
 
 
 def _make(env_id: str, /, **kwargs: Any) -> tuple[Any, Any]:
@@ -29,6 +31,15 @@ def _make(env_id: str, /, **kwargs: Any) -> tuple[Any, Any]:
     names = {field.name for field in dataclasses.fields(gymnax.make(env_id)[1])}
     env, params = gymnax.make(env_id, **{name: kwargs[name] for name in kwargs.keys() - names})
     return env, params.replace(**{name: kwargs[name] for name in kwargs.keys() & names})
+
+
+def _make_craftax(env_id: str, /, **kwargs: Any) -> tuple[Any, Any]:
+    """Craftax has gymnax's interface. The arguments are fields of its params."""
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    with contextlib.redirect_stdout(sys.stderr):  # It reports on its textures.
+        env = make_craftax_env_from_name(env_id, auto_reset=False)
+    return env, env.default_params.replace(**kwargs)
 
 
 def _bound(value: Any, space: Any) -> np.ndarray:
@@ -99,7 +110,7 @@ def _with_later_limits(env: Any) -> Any:
 
 def _refuse_an_unnamed_limit(env: Any) -> None:
     """Refuses a param that alone sets each episode's length. It may or may not be a time limit."""
-    from repertory.envs.jax_env import JaxBatch
+    from repertory.envs.jax_batch import JaxBatch
 
     batch, counts = JaxBatch(env, _PROBED_COPIES, seed=0), {}
     batch.action_space.seed(0)
@@ -182,5 +193,10 @@ def _adapt(made: Any) -> Any:
 ADAPTER = Adapter(
     recognises=lambda made: all(hasattr(_with_params(made)[0], name) for name in ("step_env", "reset_env")),
     adapt=_adapt,
-    libraries={"gymnax": Library("gymnax", "jax-envs", lambda module: module.registered_envs, _make)},
+    libraries={
+        "gymnax": Library("gymnax", "jax-envs", lambda module: module.registered_envs, _make),
+        "craftax": Library(
+            "craftax", "craftax", lambda module: _CRAFTAX_IDS, _make_craftax, "Python 3.11 or later"
+        ),
+    },
 )

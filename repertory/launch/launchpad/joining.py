@@ -86,6 +86,10 @@ def joined_job(
         raise UsageError(f"The server's description of its run is incomplete. {one_line(error)}") from error
     if "env_kwargs" not in own:
         _check_env_kwargs(shared["env_kwargs"])
+    if not isinstance(shared["randomise"], bool) and "randomise" not in own:
+        raise UsageError(
+            "The run has a randomising function. Give it here too, with --randomise file.py:name."
+        )
     if wrappers != [short_name(each) for each in own.get("wrapper", ())]:
         raise UsageError(f"The run's wrappers are {wrappers}. Give the same here, each with --wrapper.")
     actors_only = {**own, "eval_episodes": 0, "launcher": "launchpad"}

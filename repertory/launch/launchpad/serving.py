@@ -32,6 +32,8 @@ SHARED_SETTINGS: tuple[str, ...] = (
     "stall_timeout",
     "max_restarts",
     "add_normaliser",
+    "keep_info",
+    "randomise",
     "agent",
 )
 SHARED_SETTINGS += (*EnvRules._fields, *GameSettings._fields)
@@ -40,6 +42,8 @@ SHARED_SETTINGS += (*EnvRules._fields, *GameSettings._fields)
 def describe(job: Job, experiment: Experiment) -> dict[str, Any]:
     """The run as plain data. Custom code is left unnamed, since a joining host would not import it."""
     stored = tomlkit.parse(settings_file.to_toml(job.run, job.config)).unwrap()
+    if isinstance(stored["randomise"], str):
+        stored["randomise"] = "custom"
     source = job.env.make_env and job.env.make_env.source
     return {
         "agent": job.agent_name if agent_lookup.is_built_in(job.agent_name) else None,

@@ -127,15 +127,20 @@ class Row(NamedTuple):
     terminal: Array
     extras: Tree
     carry: Tree
+    info: Mapping[str, Array]
 
 
 class Episodes(NamedTuple):
-    """How many episodes have ended, and the sums of their returns, lengths and last numbers."""
+    """How many episodes have ended, and the sums of their returns, lengths and last numbers.
+
+    The last step of those that `diverged` gave NaN or infinity.
+    """
 
     number: Array
     returns: Array
     lengths: Array
     info: InfoTotals
+    diverged: Array
 
 
 class Gathered(NamedTuple):
@@ -144,7 +149,7 @@ class Gathered(NamedTuple):
     Attributes:
         overlap: the last rows of the items, with which the next ones begin.
         items: one for each environment.
-        steps: how many of the new rows are real steps.
+        steps: how many steps the environments have taken.
         faults: for each thing that can be wrong with the rows, as a sentence, whether it is.
     """
 
@@ -166,10 +171,10 @@ class DeviceActor:
     """
 
     def __init__(self, experiment: Experiment, env: JaxEnv, seeds: SeedAxis) -> None:
-        self._experiment, self._env, self._seeds = experiment, env, seeds
+        self._experiment, self._env, self._seeds = experiment, env.keeping(experiment.env.kept_info), seeds
         self._return_discount: Any = getattr(experiment.plan.source, "running_return", None)
         self._is_masked = experiment.env.masked
-        self._observations = Observations(env.observation_space)
+        self._observations = Observations(*experiment.env.unmasked_spaces)
         self._actions = experiment.env.actions
         reset, step = env.operations if accelerator.in_use() else (math.inf, 0)
         self._always_resets = reset <= _CHEAP_RESET
@@ -217,14 +222,18 @@ class DeviceActor:
         actions = self._actions.decode(acted.action)
         if self._experiment.plan.whole_episodes and not context.greedy:
             stepped = jax_env.step_copies(self._env, actor_state.envs, actions, keys[1], cap)
-            envs = where_rows(was_over, actor_state.envs, stepped)
+            envs = self._env.where(was_over, actor_state.envs, stepped)
         else:
             if self._always_resets:
                 fresh = jax_env.reset_copies(self._env, len(was_over), keys[2])
             envs = jax_env.step_or_reset(
                 self._env, actor_state.envs, actions, keys[1:], cap, self._seeds.anywhere, fresh
             )
-        reward, terminal = jnp.where(was_over, 0, envs.latest.reward), envs.latest.terminated & ~was_over
+        envs, diverged = jax_env.drop_diverged(actor_state.envs, envs)
+        is_no_step = was_over | diverged
+        reward, terminal = jnp.where(was_over, 0, envs.latest.reward), envs.latest.terminated & ~is_no_step
+        kept = {name: envs.latest.kept[name] for name in self._experiment.env.kept_info}  # type: ignore[index]
+        info = where_rows(was_over, jax.tree.map(jnp.zeros_like, kept), kept)
         carry = jax.tree.map(lambda new, old: new.astype(old.dtype), acted.carry, actor_state.carry)
         extras, running_return = acted.extras, actor_state.running_return
         if running_return is not None:
@@ -232,8 +241,8 @@ class DeviceActor:
                 running_return, actor_state.first, reward, self._return_discount
             )
             extras = {**extras, RUNNING_RETURN: running_return}
-        row = Row(obs, actor_state.first, acted.action, reward, terminal, extras, acted.before)
-        return ActorState(envs, was_over, carry, running_return), row
+        row = Row(obs, actor_state.first, acted.action, reward, terminal, extras, acted.before, info)
+        return ActorState(envs, is_no_step, carry, running_return), row
 
     def gather(
         self, params: Tree, context: Context, actor_state: ActorState, overlap: Row, key: Array
@@ -248,7 +257,14 @@ class DeviceActor:
             (before, spares), cap = carry, plan.span if plan.whole_episodes and not too_long else None
             spares = spares and self._draw_on(spares, before.envs.ended, keys[2])
             after, row = self.step(params, context, devices.split(before), keys, cap, spares and spares.envs)
-            progress = after.envs.ended, after.envs.episode_return, after.envs.length, after.envs.latest.info
+            envs, has_stepped = after.envs, ~before.envs.ended
+            progress = (
+                has_stepped,
+                has_stepped & envs.ended,
+                envs.episode_return,
+                envs.length,
+                envs.latest.info,
+            )
             return (after, spares), (row, progress, self._observe(before)[1])
 
         spares = _Spares(actor_state.envs, jnp.zeros_like(actor_state.first)) if self._keeps_spares else None
@@ -256,7 +272,7 @@ class DeviceActor:
         if accelerator.in_use():
             scan = functools.partial(jaxprs.scan_drawing_first, copies=self._seeds.count)
         (actor_state, _), outputs = scan(one, (actor_state, spares), keys[:-1])
-        rows, (ended, returns, lengths, info), fits = outputs
+        rows, (has_stepped, ended, returns, lengths, info), fits = outputs
         rows = jax.tree.map(lambda old, new: jnp.concatenate([old, new.swapaxes(0, 1)], 1), overlap, rows)
         last_obs, last_fits = self._observe(actor_state)
         obs, first = jax.tree.map(
@@ -265,9 +281,10 @@ class DeviceActor:
             (last_obs, actor_state.first),
         )
         starts = jax.tree.map(lambda leaf: leaf[:, : plan.advance : plan.stride], rows.carry)
-        items = Chunk(obs, first, rows.action, rows.reward, rows.terminal, rows.extras, None, starts)
-        is_real = ~first[:, -plan.advance :].T
-        ended &= is_real
+        items = Chunk(
+            obs, first, rows.action, rows.reward, rows.terminal, rows.extras, None, starts, rows.info
+        )
+        diverged = jnp.sum(has_stepped & first[:, -plan.advance :].T, dtype=jnp.int32)
         returns, lengths = (jnp.sum(each, where=ended, dtype=jnp.float32) for each in (returns, lengths))
         faults = {f"{name} does not fit its space.": ~(fits[name].all() & last_fits[name]) for name in fits}
         if too_long:
@@ -277,8 +294,10 @@ class DeviceActor:
             next_key=keys[-1, 1],
             overlap=jax.tree.map(lambda leaf: leaf[:, plan.advance :], rows),
             items=items,
-            steps=jnp.sum(is_real, dtype=jnp.int32),
-            episodes=Episodes(jnp.sum(ended, dtype=jnp.int32), returns, lengths, InfoTotals.of(info, ended)),
+            steps=jnp.sum(has_stepped, dtype=jnp.int32),
+            episodes=Episodes(
+                jnp.sum(ended, dtype=jnp.int32), returns, lengths, InfoTotals.of(info, ended), diverged
+            ),
             faults={**faults, **_not_finite(items)},
         )
 

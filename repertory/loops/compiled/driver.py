@@ -62,7 +62,7 @@ class EnvParams:
 # A call takes about a second, or longer if the host needs over a tenth of that for its many seeds' metrics.
 _CALL_SECONDS, _LONGEST_CALL_SECONDS, _HOSTS_SHARE = 1.0, 4.0, 0.1
 _MOST_ROWS_OF_ALL_SEEDS, _LEAST_ROWS = 3_200, 20
-_RUNS_ONCE = {"xla_backend_optimization_level": 0}
+_LONG_RESET = 10_000  # In operations. Some robots settle for hundreds of physics steps.
 
 
 class Evaluations(NamedTuple):
@@ -72,6 +72,11 @@ class Evaluations(NamedTuple):
     every: int
     max_steps: int | None
     env: JaxEnv
+
+
+def _options_to_start(env: JaxEnv) -> dict[str, int] | None:
+    """A program that only resets the environments is not worth optimising, unless a reset is long."""
+    return None if env.operations[0] > _LONG_RESET else {"xla_backend_optimization_level": 0}
 
 
 def _of_seed(tree: Tree, index: int) -> Tree:
@@ -124,7 +129,7 @@ class Driver:
         # On the CPU, a program of small arrays compiles a third sooner at this level, and runs about as fast.
         small = 1 if fused_update.optimisation_if_small(experiment, devices) else None
         options = xla.less_optimised(small) if small else None
-        init = devices.jit(program.init, compiler_options=_RUNS_ONCE)
+        init = devices.jit(program.init, compiler_options=_options_to_start(env))
         self._compiles = {"init": BackgroundCompile(init, self._keys, self._first_env_params)}
         state = devices.shapes(init.eval_shape(self._keys, self._first_env_params))
         advance = devices.jit(program.advance, donate_argnums=0, compiler_options=options)
@@ -146,7 +151,7 @@ class Driver:
         (episodes, _, max_steps, env), devices, keys = self._evaluations, self._devices, self._keys[:, 0]
         with seeds.global_generators(self._experiment.seed, "evaluator"):  # It is traced at no fixed time.
             evaluation = Evaluation(self._experiment, env, SeedAxis(len(keys)), episodes, max_steps)
-            start = devices.jit(evaluation.start, compiler_options=_RUNS_ONCE)
+            start = devices.jit(evaluation.start, compiler_options=_options_to_start(env))
             self._compiles["start evaluation"] = BackgroundCompile(start, keys)
             params = jax.eval_shape(jax.vmap(self._experiment.agent.publish), self._state_shapes.agent)
             arguments: Tree = *devices.shapes((start.eval_shape(keys), params)), self._flags([]), np.int32(1)

@@ -94,6 +94,7 @@ class SeedLearner:
         metrics.env_steps, ended = int(steps.exact()), int(totals.episodes.number)
         if ended:
             metrics.episodes += ended
+            metrics.count_diverged(int(totals.episodes.diverged))
             returns, lengths = (float(total) / ended for total in totals.episodes[1:3])
             metrics.record({"episode_return": returns, "episode_length": lengths})
             metrics.record_info_means(totals.episodes.info.means(ended))

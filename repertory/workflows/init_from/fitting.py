@@ -17,7 +17,7 @@ from repertory.core.agent import Estimates
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.errors import UsageError
 from repertory.core.normalise import Normalised
-from repertory.core.spaces import MixedActions
+from repertory.core.spaces import MixedActions, leaves, pick
 from repertory.core.trainer import TrainerState, parts_of
 from repertory.envs.actions import Actions
 from repertory.envs.batch import FIRST, Envs
@@ -98,7 +98,7 @@ class Teacher:
     """The source's policy, greedy and exploring."""
 
     def __init__(self, source: SourceRun, actions: Actions, seed: int) -> None:
-        self._policies = source.greedy, source.sampling(seed)
+        self._policies = [each.without_critic_keys() for each in (source.greedy, source.sampling(seed))]
         self._actions = actions
 
     def label(self, streams: Streams, steps: int, student: Act | None = None) -> Examples:
@@ -114,8 +114,7 @@ class Teacher:
 
     def _act(self, policy: SavedPolicy, obs: Tree, first: np.ndarray) -> np.ndarray:
         """A source that knew only a dataset may have other dtypes, and other bounds to scale actions by."""
-        blanks = policy.observations.empty(0)
-        fields = [each.astype(blank.dtype) for each, blank in zip(jax.tree.leaves(obs), blanks, strict=True)]
+        fields = [pick(obs, path).astype(leaf.dtype) for path, leaf in leaves(policy.observations.seen)]
         return self._actions.encode(policy.actions.decode(policy.act(fields, first)))
 
 

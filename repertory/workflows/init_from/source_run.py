@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from repertory.core import config as common
+from repertory.core import critic_keys
 from repertory.core.errors import UsageError
 from repertory.core.task import Task
 from repertory.core.trainer import TrainerState, parts_of
@@ -172,6 +173,8 @@ def with_source_settings(agent: Any, layers: resolve.Layers, say: Say) -> resolv
     layer: dict[str, Any] = {**source.greedy.env.rules_in_effect._asdict()}
     if not (layer["raw_observations"] or raw_observations.may_be_normalised(source.greedy.observation_space)):
         del layer["raw_observations"]  # The source had no NormalizeObservation, so this run decides.
+    if not (layer["critic_keys"] or any(map(critic_keys.usual, source.greedy.env.unmasked_spaces))):
+        del layer["critic_keys"]  # The source had no such keys to show or to hide.
     # A source that knew only a dataset says nothing of an environment's bounds.
     if run.explore_near_zero is not None or run.action_unit or source.greedy.description.has_env is False:
         del layer["explore_near_zero"], layer["action_unit"]

@@ -69,7 +69,8 @@ def _is_same_game(own: Roster | None, theirs: Roster | None) -> bool:
 
 
 def _check_spaces(job: Job, source: SourceRun) -> None:
-    own, theirs = job.env.observation_space, source.greedy.observation_space
+    deployed = source.greedy.without_critic_keys()
+    own, theirs = deployed.part_of(job.env.observation_space), deployed.observation_space
     if not _is_same_game(job.env.roster, source.greedy.env.roster):
         raise UsageError(
             f"Nothing in {source.path} fits this run. To start from a game's policy, a run needs the same "
@@ -77,7 +78,7 @@ def _check_spaces(job: Job, source: SourceRun) -> None:
         )
     exactly = source.greedy.description.has_env is not False and job.env.make_env is not None
     try:
-        scoring.check_spaces(_with_source_bounds(own, theirs), job.env.action_space, source.greedy, exactly)
+        scoring.check_spaces(_with_source_bounds(own, theirs), job.env.action_space, deployed, exactly)
     except UsageError as error:
         raise UsageError(f"Nothing in {source.path} fits this run, whose spaces differ. {error}") from error
     if exactly and space_json.from_json(space_json.to_json(own)) != theirs:

@@ -29,8 +29,8 @@ _NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall
 _NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
 # The machine chooses these, so they count only if a sweep has varied them. The total, `envs`, always does.
 _PLACEMENT = {"launcher", "actors", "envs_per_actor", "inference", "replay_on"}
-_SHAPE_THE_ENV = ("env_kwargs", "wrapper", "eval_env", "eval_env_kwargs")
-_PATHS = ("dataset", "init_from", "eval_env")
+_SHAPE_THE_ENV = ("env_kwargs", "wrapper", "randomise", "eval_env", "eval_env_kwargs")
+_PATHS = ("dataset", "init_from", "teacher", "randomise", "eval_env")
 RETURNS = {"eval_return": "Evaluation return", "episode_return": "Training return"}
 SUCCESS_RATES = {"eval_success": "Evaluation success rate", "episode_success": "Training success rate"}
 _AGAINST = {

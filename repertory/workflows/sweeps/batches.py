@@ -224,6 +224,8 @@ def why_seeds_differ(job: Job) -> str | None:
     make_env: Any = job.env.make_env
     if job.run.profile:
         return "each has a profile of its own"
+    if job.env.shares_state:
+        return "MuJoCo Warp steps one batch at a time"
     if callable(make_env.source) and takes_seed(make_env.source) and "seed" not in make_env.kwargs:
         return "the environment's factory takes a seed"
     with seeds.global_generators(job.run.seed) as has_drawn:
