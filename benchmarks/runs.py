@@ -43,5 +43,12 @@ def score(out: Path, agent: str, env: str, steps: int, seed: int, *flags: object
     return evaluation(out, agent, env, steps, seed, *flags)["mean_return"]
 
 
+def steps_to_reach(out: Path, goal: float) -> str:
+    """The steps before a run's first evaluation of at least `goal`, as a table's cell."""
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    reached = (row["eval_env_steps"] for row in rows if row.get("eval_return", goal - 1) >= goal)
+    return next((f"{steps:,}" for steps in reached), f"over {rows[-1]['env_steps']:,}")
+
+
 def print_row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -10,6 +10,7 @@ import jax_envs
 import launching
 import privacy
 import pytest
+import robots
 
 from repertory.launch.registry import LAUNCHERS
 from repertory.store import run_folder
@@ -67,6 +68,15 @@ def test_it_learns_and_saves_what_it_has_learned(way, tmp_path):
     assert any(node["pid"] != os.getpid() for node in harness.nodes(tmp_path)) == way.has_processes
     assert not harness.survivors(tmp_path)
     harness.assert_never_backwards(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["auditor", "replay_auditor"])
+@every_way()
+def test_each_steps_info_reaches_the_loss_with_that_step(way, agent, tmp_path):
+    env = f"{robots.__file__}:{'Jax' * way.needs_jax_env}Costly"
+    robots.train(f"{robots.__file__}:{agent}", env, tmp_path, steps=560, actors=2, **way.settings)
+    assert set(harness.series(tmp_path, "error")) == {0} and harness.last(tmp_path, "cost") > 0.2
 
 
 @pytest.mark.slow
