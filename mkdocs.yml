@@ -20,6 +20,7 @@ nav:
       - agents.md
       - environments.md
       - compiled.md
+      - robots.md
       - data.md
       - goals.md
       - games.md

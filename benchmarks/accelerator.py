@@ -1,10 +1,11 @@
 """Repertory beside its peers on whatever device JAX finds, and against the limits of its own parts.
 
-    python benchmarks/accelerator.py [--only TABLE...] [--seconds 3] [--toy]
+    python benchmarks/accelerator.py [--only TABLE...] [--long] [--seconds 3] [--toy]
 
 It is sized for one large GPU with 16 cores, and prints each row as it comes. It installs nothing: the peers,
 rejax and Brax, run on this Python and its JAX. `--toy` runs the same commands at tiny sizes, to rehearse them
-on a CPU. A case that fails is reported in its row, and the script then exits 1.
+on a CPU. `--long` adds the races to a return, which take minutes each. A case that fails is reported in its
+row, and the script then exits 1.
 """
 
 import argparse
@@ -27,7 +28,8 @@ from stopwatch import READY
 from repertory.runtime.machine import usable_cores
 
 HERE = Path(__file__).parent
-_SECONDS_TO_START, _SECONDS_TO_ANSWER = 420, 90
+_SECONDS_TO_START, _SECONDS_TO_ANSWER, _SECONDS_TO_RACE = 420, 90, 3_600
+_RACES = ["robots"]
 _ENDLESS = {"steps": 10**12, "eval_episodes": 0}
 Command = list[object]
 
@@ -40,6 +42,16 @@ class Row(NamedTuple):
     ours: Command
     other_name: str
     other: Command
+
+
+class Race(NamedTuple):
+    """Commands that end when an evaluation reaches `goal`. With no other command, its name is a figure."""
+
+    name: str
+    goal: float
+    ours: Command
+    other_name: str
+    other: Command | None = None
 
 
 def words(settings: dict[str, Any]) -> Command:
@@ -101,9 +113,31 @@ class Workloads:
                 "minibatch": rollouts * length // self.size(16, 1),
             }
             agent |= {"epochs": 4, "hidden": self.size([256, 256], [8]), "activation": "relu"}
+            agent |= {"schedule": "constant", "learning_rate": 3e-4}
             settings = {"env_kwargs": kwargs, **{f"agent.{name}": value for name, value in agent.items()}}
             peer = [HERE / "peers_brax.py", self.size(env, toy), json.dumps(settings)]
             yield Row(f"ppo on {env}", "steps", ours("ppo", self.size(env, toy), settings), "Brax", peer)
+
+    def race(
+        self, agent: str, env: str, goal: float, every: int, toy: dict[str, Any]
+    ) -> tuple[float, Command]:
+        """The goal, and the command with no flags but those that stop it there."""
+        goal = self.size(goal, -(10**9))
+        settings = {"stop_at_return": goal, **self.size({"eval_every": every}, {"eval_max_steps": 5, **toy})}
+        return goal, ["-m", "repertory", "train", agent, env, "--out", "run", *words(settings)]
+
+    def robots(self) -> Iterator[Race]:
+        """Brax's PPO has its own settings, and a race counts all the time from the command on."""
+        toy = {"steps": 1_000, "agent.warmup": 100, "agent.blocks": 0, "agent.batch": 4}
+        for env, small, goal, kwargs in (
+            ("playground/CheetahRun", "playground/CartpoleBalance", 600, {}),
+            ("brax/ant", "brax/inverted_pendulum", 5_000, {"backend": "positional"}),
+        ):
+            name, env = f"flash-sac to {goal:,} on {env}", self.size(env, small)
+            goal, own = self.race("flash-sac", env, goal, 200_000, toy)
+            settings = {"env_kwargs": kwargs, "goal": goal, "is_toy": self._is_toy}
+            peer = [HERE / "peers_brax.py", env, json.dumps(settings)]
+            yield Race(name, goal, [*own, *words({"env_kwargs": kwargs})], "Brax's PPO", peer)
 
     def dqn_on_pong(self) -> dict[str, Any]:
         agent = {
@@ -197,6 +231,16 @@ class Case:
         print(seconds, file=self.process.stdin, flush=True)
         return json.loads(self._next_line(2 * seconds + _SECONDS_TO_ANSWER))
 
+    def seconds_to_finish(self, limit: float) -> float:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(limit)
+        if self.process.returncode != 0:
+            raise self.failure("did not finish")
+        return time.monotonic() - self._began
+
+    def result(self) -> dict[str, Any]:
+        return json.loads((self.folder / "run/result.json").read_text())
+
     def close(self) -> None:
         self.process.kill()  # A run's other processes end with it.
         self.process.wait()
@@ -269,6 +313,20 @@ class Table:
                 f"{cold / other:.2f}; {warm / other:.2f}",
             )
 
+    def race(self, race: Race) -> None:
+        """Each side starts with an empty compilation cache, and has the machine to itself."""
+        with self.row(race.name), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            with contextlib.closing(Case(race.ours, Path(folder, "ours"))) as case:
+                seconds, result = case.seconds_to_finish(_SECONDS_TO_RACE), case.result()
+            if (reached := result["eval_return"]) is None or reached < race.goal:
+                raise Failed(f"it ended at {reached} after {result['env_steps']:,} steps")
+            own = f"{seconds:.0f} s, {result['env_steps']:,} steps"
+            if race.other is None:
+                return print_row(race.name, own, race.other_name, "")
+            with contextlib.closing(Case(race.other, Path(folder, "peer"))) as case:
+                other = case.seconds_to_finish(_SECONDS_TO_RACE)
+            print_row(race.name, own, f"{race.other_name}: {other:.0f} s", f"{seconds / other:.2f}")
+
     def start_twice(self, command: Command) -> list[Case]:
         """The two share no compilation cache, since a GPU's kernels are chosen by timing."""
         folder = self._stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -278,11 +336,8 @@ class Table:
         with self.row(name):
             digests = set()
             for case in cases:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    case.process.wait(_SECONDS_TO_START)
-                if case.process.returncode != 0:
-                    raise case.failure("did not finish")
-                digests.add(json.loads((case.folder / "run/result.json").read_text())["params_sha256"])
+                case.seconds_to_finish(_SECONDS_TO_START)
+                digests.add(case.result()["params_sha256"])
             print_row(name, f"{len(digests)} different result(s)", f"{len(cases)} runs", "")
 
     def _measure(self, command: Command) -> dict[str, float]:
@@ -307,9 +362,11 @@ def without_stopwatch(command: Command) -> Command:
 def main() -> int:
     tables = ["start", "compiled", "physics", "replay", "atari", "deterministic"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    every = [*tables, *_RACES]
     parser.add_argument(
-        "--only", nargs="+", choices=tables, default=tables, metavar="TABLE", help=", ".join(tables)
+        "--only", nargs="+", choices=every, default=tables, metavar="TABLE", help=", ".join(every)
     )
+    parser.add_argument("--long", action="store_true", help=f"also {' and '.join(_RACES)}")
     parser.add_argument("--seconds", type=float, default=3.0, help="for how long each case is timed")
     parser.add_argument("--toy", action="store_true")
     options = parser.parse_args()
@@ -324,7 +381,7 @@ def main() -> int:
         if "start" in options.only:
             for name, seeds in {"one seed": 1, "256 seeds": work.size(256, 2)}.items():
                 table.starts(f"to the first update on gymnax, {name}", *work.ppo(8, 4, seeds, 1))
-        rows = [row for name in options.only if name != "start" for row in getattr(work, name)()]
+        rows = [row for name in options.only if name in tables[1:] for row in getattr(work, name)()]
         at_once = max(1, usable_cores() // 2)  # Each of a row's two commands compiles on a core of its own.
         for start in range(0, len(rows), at_once):
             wave, twice = rows[start : start + at_once], []
@@ -336,6 +393,9 @@ def main() -> int:
                 table.repeats("pqn on MinAtar, --deterministic, one seed", twice)
             for row in wave:
                 table.compare(row)
+        for name in (each for each in _RACES if options.long or each in options.only):
+            for race in getattr(work, name)():
+                table.race(race)
     return int(table.has_failed)
 
 

@@ -277,7 +277,7 @@ class _AgentUnderTest:
         task = EnvSpec(None, env.observation_space, env.action_space, 3, goals=Goals(functions)).task()
         try:
             with as_usage_error("Cannot build the agent"):
-                return agent_lookup.build_agent(self._factory, task, config=self._config), task
+                agent = agent_lookup.build_agent(self._factory, task, config=self._config)
         except SpaceError:
             return None
         except NoGoals:
@@ -285,6 +285,10 @@ class _AgentUnderTest:
                 raise
             self._needs_goals = True
             return self.build(probe)
+        if task.info_keys:
+            needs = ", ".join(f"batch.info[{key!r}]" for key in sorted(task.info_keys))
+            raise UsageError(f"{self._name} learns from {needs}, which the probes do not give.")
+        return agent, task
 
     def train_on(self, make_probe: Callable[[], Any]) -> dict[str, bool]:
         """Trains the agent on a probe, and says whether it has each ability that the probe tests."""

@@ -36,6 +36,7 @@ STEPS = {
     "td3": 2_500,
 }
 DISCRETE = sorted(set(STEPS) - set(harness.CONTINUOUS))
+TEACHER = harness.FIXTURES / "launchpad-dqn-1"
 NARROW = {"hidden": [32, 32], "batch": 64, "warmup": 300}
 
 
@@ -58,15 +59,14 @@ def test_a_users_copy_of_its_file_passes_the_checks_before_a_run(name, tmp_path)
     copy, env = shutil.copy(original, tmp_path / f"my_{original.name}"), "CartPole-v1"
     env = "Pendulum-v1" if name in (*harness.CONTINUOUS, "td3-bc") else env
     data = pin.random_play(env, 600) | {"rewards": np.ones(600)} if name in harness.OFFLINE else None
-    prepared = preflight.prepare(
-        f"{copy}:make_agent", env, tmp_path, [({"launcher": "inline"}, "")], print, data
-    )
+    settings = {"launcher": "inline", "teacher": TEACHER if name == "dagger" else None}
+    prepared = preflight.prepare(f"{copy}:make_agent", env, tmp_path, [(settings, "")], print, data)
     assert prepared.job.agent_name == f"{copy}:make_agent"
 
 
 def test_none_is_left_out():
-    """The offline agents learn in test_offline.py, and mappo in envs/test_game_runs.py."""
-    assert {*STEPS, *harness.OFFLINE, "mappo"} == set(agent_lookup.AGENTS)
+    """The offline agents learn in test_offline.py, and mappo and dagger in the tests of envs."""
+    assert {*STEPS, *harness.OFFLINE, "mappo", "dagger"} == set(agent_lookup.AGENTS)
 
 
 @pytest.mark.parametrize("agent", [each if each == "ppo" else slow(each) for each in DISCRETE])

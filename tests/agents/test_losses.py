@@ -17,6 +17,7 @@ from repertory.agents import (
     a2c,
     awr,
     bootstrapped_dqn,
+    dagger,
     ddpg,
     dqn,
     flash_sac,
@@ -76,6 +77,16 @@ def test_pqns_returns_mix_at_lambda_and_stop_at_each_kind_of_end():
     expected = [1 + 0.5 * (0.25 * second + 0.75 * 10), second, 3, 4 + 0.5 * 8]
     returns = pqn.q_lambda_returns(chunk, q, discount=0.5, lambda_=0.25)
     np.testing.assert_allclose(returns[0, np.array([0, 1, 3, 5])], expected)
+
+
+def test_dagger_scores_the_teachers_action_and_not_its_own():
+    policy = distrax.Categorical(probs=np.float32([[0.25, 0.75], [0.5, 0.5]]))
+    net = SimpleNamespace(actor=lambda obs, first, carry: (policy, carry))
+    batch = transitions([0, 0], [False, False], action=[1, 1])._replace(
+        info={"teacher_action": np.zeros((2, 1), int)}
+    )
+    loss, _ = dagger.imitation_loss(dagger.Config(), net, None, batch, KEY)
+    np.testing.assert_allclose(loss, [[math.log(4)], [math.log(2)]], rtol=1e-5)
 
 
 def test_pqn_regresses_the_chosen_actions_value():

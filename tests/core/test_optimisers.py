@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import repertory
+from repertory.agents import ppo
 from repertory.core import Agent, Context, Policy, Replay, Report, optimisers
 from repertory.core.config import OptimiserConfig
 
@@ -51,6 +52,18 @@ def test_k_micro_batches_equal_one_batch(optimiser):
 @pytest.mark.parametrize(("schedule", "step"), [("constant", 0.1), ("linear", 0.075), ("cosine", 0.0853553)])
 def test_the_step_size_follows_the_runs_progress(schedule, step):
     assert steps([1.0], [Context(progress=0.25)], schedule=schedule) == pytest.approx([1 - step], rel=1e-5)
+
+
+def test_the_adaptive_rate_follows_the_kl_within_its_bounds():
+    settings = {"schedule": "adaptive", "learning_rate": 6e-3, "optimiser": "sgd", "momentum": 0.0}
+    optimiser = optimisers.from_config(ppo.Config(**settings, target_kl=0.1, max_grad_norm=None))
+    state, rates = optimiser.init(jnp.float32(0)), []
+    for kl in 0.1, 0.21, 0.0, 0.04, 0.04, 0.04, 0.19:
+        change, state = optimiser.update(jnp.float32(-1), state, context=Context(metrics={"kl": kl}))
+        rates.append(change)
+    assert rates == pytest.approx([6e-3, 4e-3, 4e-3, 6e-3, 9e-3, 1e-2, 1e-2], rel=1e-5)
+    with pytest.raises(ValueError, match="an agent with the setting target_kl"):
+        steps([1.0], schedule="adaptive")
 
 
 def test_a_plateau_halves_the_step_for_negative_returns_too_and_counts_each_evaluation_once():

@@ -46,6 +46,18 @@ def test_n_step_matches_a_plain_loop_and_never_crosses_an_episodes_end(lengths, 
         )
 
 
+@given(episode_lengths, st.integers(1, 4))
+def test_a_shorter_n_gives_what_shorter_windows_do_also_when_it_is_traced(lengths, n):
+    expected = n_step(windows(lengths, n), 0.5)
+    for found in n_step(windows(lengths, 4), 0.5, n), jax.jit(n_step)(windows(lengths, 4), 0.5, n + 0.2):
+        jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_an_n_beyond_the_window_is_refused():
+    with pytest.raises(ValueError, match="from 1 to the window's 3, not 5"):
+        n_step(windows([2], 3), 0.5, 5)
+
+
 def test_n_step_by_hand():
     # Rows 0-2 are an episode that terminates, and rows 3-5 one that meets its time limit.
     folded = n_step(windows([2], 3), 0.5)

@@ -94,7 +94,8 @@ def test_a_policy_that_reads_one_is_refused_even_through_its_memory():
 
 
 @pytest.mark.parametrize(
-    ("key", "given", "expected"), [("critic", "auto", ("critic",)), ("map", "auto", ()), ("map", "map", ("map",))]
+    ("key", "given", "expected"),
+    [("critic", "auto", ("critic",)), ("map", "auto", ()), ("map", "map", ("map",))],
 )
 def test_the_usual_names_are_the_default(key, given, expected):
     said = []
@@ -171,7 +172,9 @@ def test_only_a_policy_that_may_see_the_key_learns_from_it(keys, least, most, tm
 def test_a_student_learns_a_privileged_teachers_actions(continuous, tmp_path):
     kwargs, teacher = {"continuous": continuous}, tmp_path / "teacher"
     settings = {"env_kwargs": kwargs, "eval_episodes": 50, "steps": 6000, **harness.SMALL}
-    taught = robots.train("a2c", ENV, teacher, critic_keys="none", **settings, **{"agent.learning_rate": 0.01})
+    taught = robots.train(
+        "a2c", ENV, teacher, critic_keys="none", **settings, **{"agent.learning_rate": 0.01}
+    )
     result = harness.train_from_a_bad_start(
         "dagger", ENV, out=tmp_path / "student", teacher=teacher, launcher="inline", **settings
     )

@@ -78,4 +78,6 @@ def test_debug_raises_at_the_line_that_made_the_nan(agent, env, tmp_path):
     settings = {"agent.warmup": 40, "agent.pack": 1, "agent.hidden": [4], "envs": 1, "debug": True}
     with pytest.raises(FloatingPointError) as raised:
         robots.train(agent, env, tmp_path, steps=100, **settings)
-    assert any("jnp.sqrt(" in frame.line for frame in traceback.extract_tb(raised.tb) if frame.filename == __file__)
+    assert any(
+        "jnp.sqrt(" in frame.line for frame in traceback.extract_tb(raised.tb) if frame.filename == __file__
+    )

@@ -37,7 +37,9 @@ def test_a_key_that_never_appears_is_refused(env, key, message):
 def test_ppos_loss_gets_it_with_the_context(tmp_path):
     def loss(config, net, target, batch, key, context):
         error = real_mean(abs(batch.info["cost"] - batch.action), batch.weight)
-        return ppo.clipped_loss(config, net, target, batch, key)[0], Report({"e": error, "p": context.progress})
+        return ppo.clipped_loss(config, net, target, batch, key)[0], Report(
+            {"e": error, "p": context.progress}
+        )
 
     agent = functools.partial(ppo.make_agent, loss=loss)
     robots.train(agent, ENV, tmp_path, steps=640, keep_info="cost", **harness.SMALL, **{"agent.length": 16})

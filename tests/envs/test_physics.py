@@ -47,7 +47,9 @@ def scales():
 
 
 def heavier(model, keys):
-    return {"mass": jax.vmap(lambda key: jax.random.uniform(key, (1,), minval=2, maxval=3))(keys)}, {"mass": 0}
+    return {"mass": jax.vmap(lambda key: jax.random.uniform(key, (1,), minval=2, maxval=3))(keys)}, {
+        "mass": 0
+    }
 
 
 def wrapped_by_brax():
@@ -146,12 +148,20 @@ def test_a_video_shows_the_robot_move(tmp_path):
 
 @pytest.mark.parametrize(
     ("env", "is_masked"),
-    [("jumanji/Snake-v1", True), ("jumanji/Sudoku-very-easy-v0", True), ("craftax/Craftax-Classic-Symbolic-v1", False)],
+    [
+        ("jumanji/Snake-v1", True),
+        ("jumanji/Sudoku-very-easy-v0", True),
+        ("craftax/Craftax-Classic-Symbolic-v1", False),
+    ],
 )
 def test_jumanji_and_craftax_train_by_id(env, is_masked, tmp_path):
-    assert cli.main(["train", "a2c", env, "--steps", "512", "--eval-episodes", "0", "--out", str(tmp_path)]) == 0
+    assert (
+        cli.main(["train", "a2c", env, "--steps", "512", "--eval-episodes", "0", "--out", str(tmp_path)]) == 0
+    )
     assert harness.trained_digest(tmp_path)
-    assert ("action_mask" in getattr(repertory.load_policy(tmp_path).observation_space, "spaces", ())) == is_masked
+    assert (
+        "action_mask" in getattr(repertory.load_policy(tmp_path).observation_space, "spaces", ())
+    ) == is_masked
 
 
 def test_jumanjis_time_limit_is_no_termination():

@@ -22,3 +22,12 @@ def test_the_accelerators_benchmark_gives_every_row_at_toy_sizes(accelerator_for
     # The toy sizes have smaller bodies in the place of these.
     robots = [row[0].rpartition(" ")[2] for row in compared if row[2].startswith("Brax")]
     assert [maker.find_env(name).id for name in robots] == ["brax/ant", "playground/CheetahRun"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_its_races_run_at_toy_sizes():
+    command = [sys.executable, harness.ROOT / "benchmarks/accelerator.py", "--toy", "--only", "robots"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=850)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(" steps | Brax's PPO: ") == 2

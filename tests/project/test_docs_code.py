@@ -35,6 +35,7 @@ CHAINS = {
     "environments": ["docs/environments.md"],
     "experiments": ["docs/experiments.md"],
     "compiled": ["docs/compiled.md"],
+    "robots": ["docs/robots.md"],
     "writing": ["docs/writing-agents.md"],
     "deployment": ["docs/deployment.md"],
 }
@@ -162,6 +163,17 @@ def test_the_readmes_policy_is_scored_recorded_and_imitated(run_chain):
         assert demos["observations"].shape == (5000, 3)
     cloned = [losses for run in runs if (losses := logged(run, "validation_loss"))]
     assert len(cloned) == 3 and all(min(losses) < losses[0] for losses in cloned)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_robot_is_trained_exported_and_distilled(run_chain):
+    import onnxruntime
+
+    run_chain("robots", steps=4096, eval_every=4096)
+    trained_runs(3)
+    (given,) = onnxruntime.InferenceSession("go1.onnx").get_inputs()
+    assert given.shape[1:] == [48] and logged("runs/student", "actor/loss")
 
 
 @pytest.mark.slow

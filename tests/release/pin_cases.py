@@ -26,6 +26,7 @@ CASES = {
     "normalised-float-image": ("ppo", "FloatImage", {}, {**ROUNDS, "encoder": "flat"}),
     "wide-bounds": ("ppo", "WideBounds", {"best": 50}, ROUNDS),
     "action-unit": ("ppo", "WideBounds", {"best": 3, "bound": 1000}, ROUNDS),
+    "critic-keys": ("ppo", "PrivilegedState", {}, ROUNDS),
     "mask-method": ("dqn", "MaskMethod", {"strict": False}, {**REPLAY, "learning_rate": 0.02}),
     "custom-agent": ("agents:renamed_sac", "WideBounds", {"best": 50}, BOXES),
     "joint-actions": ("dqn", "TwoChoices", {"form": "dict"}, {**REPLAY, "learning_rate": 0.02}),

@@ -16,6 +16,7 @@ from repertory.store import curriculum_file
 FORMAT_1 = harness.FIXTURES / "release-0.1.0/cases"
 FOLDERS = sorted([*FORMAT_1.iterdir(), *(harness.FIXTURES / "format-2").iterdir()])
 FOLDERS.append(ACTION_UNIT := harness.FIXTURES / "action-unit")
+FOLDERS.append(CRITIC_KEYS := harness.FIXTURES / "critic-keys")
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda each: f"{each.parent.name}/{each.name}")
 
 
@@ -37,9 +38,10 @@ def test_a_stored_run_resumes_with_its_weights_meaning_what_they_did(folder, tmp
     before = harness.result(out)
     result = repertory.resume(out, steps=500, trust=True, **{"agent.learning_rate": 1e-12})
     assert result.updates > before["updates"] and "refilled" not in capsys.readouterr().err
-    assert json.loads((out / "policy/policy.json").read_text())["format"] == (
-        4 if folder == ACTION_UNIT else 2
-    )
+    assert json.loads((out / "policy/policy.json").read_text())["format"] == {
+        ACTION_UNIT: 4,
+        CRITIC_KEYS: 5,
+    }.get(folder, 2)
     # The normaliser's statistics go on changing, which may flip a sampled action or two.
     assert_behaves_as_stored(out, atol=0.05 if "normalised" in folder.name else 1e-3)
     assert cli.main(["eval", str(out), "--episodes", "2"]) == 0
@@ -51,6 +53,7 @@ def test_a_stored_run_resumes_with_its_weights_meaning_what_they_did(folder, tmp
         *(FORMAT_1 / name for name in ("float-image", "wide-bounds", "mask-method")),
         harness.FIXTURES / "format-2/wide-bounds",
         ACTION_UNIT,
+        CRITIC_KEYS,
     ],
     ids=lambda each: f"{each.parent.name}/{each.name}",
 )

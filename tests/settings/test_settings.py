@@ -63,13 +63,25 @@ def test_self_play_has_a_preset_that_gives_way_to_flags():
 
 def test_every_preset_is_valid():
     presets = tomlkit.parse((harness.ROOT / "repertory/agents/presets.toml").read_text())
-    for agent, tasks in presets.items():
-        for env, preset in tasks.items():
+    families = presets.pop("families")
+    for agent, tables in presets.items():
+        for names, preset in tables.items():
             run, config = RunSettings(), agent_lookup.default_config(agent_lookup.find_agent(agent))
-            library, _, name = env.rpartition("/")
-            if env != settings_file.SELF_PLAY:
-                assert name in gymnax.registered_envs if library == "gymnax" else gymnasium.spec(env)
+            for env in set(names.split()) - {*families, settings_file.SELF_PLAY}:
+                library, _, name = env.rpartition("/")
+                if library not in ("brax", "playground"):
+                    assert name in gymnax.registered_envs if library == "gymnax" else gymnasium.spec(env)
             assert settings_file.apply_layer(run, config, preset.unwrap()) != (run, config)
+
+
+def test_a_task_gets_the_presets_of_all_its_families_and_the_later_ones_win():
+    cheetah, go1 = (
+        settings_file.preset("ppo", f"playground/{name}")["agent"]
+        for name in ("CheetahRun", "Go1JoystickFlatTerrain")
+    )
+    assert cheetah["schedule"] == go1["schedule"] == "adaptive"
+    assert (cheetah["rollouts"], go1["rollouts"]) == (2048, 4096) and "discount" not in cheetah
+    assert settings_file.preset("ppo", "Hopper-v5") == {}
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,13 @@ class WideBounds(Quiz):
         return -abs(float(action[0]) / self.best - (self.question - 1))
 
 
+class PrivilegedState(Quiz):
+    observation_space = spaces.Dict(state=spaces.Discrete(3), privileged_state=spaces.Box(0, LENGTH, (1,)))
+
+    def observe(self):
+        return {"state": self.question, "privileged_state": np.float32([self.asked])}
+
+
 class MaskMethod(Quiz):
     """The answer after the right one is forbidden. It pays 5 if the environment is not `strict`."""
 

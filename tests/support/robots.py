@@ -14,7 +14,7 @@ _NUMBER = spaces.Box(-np.inf, np.inf, (1,))
 
 
 class Privileged(gymnasium.Env):
-    """One step, which pays 1 for naming a side. `state` shows it if `tells`, and the other key always does."""
+    """One step pays 1 for naming a side. The second key shows it, and so does `state` if `tells`."""
 
     def __init__(self, continuous=False, tells=True, key="privileged_state", masked=False):
         self.observation_space = spaces.Dict({"state": _NUMBER, key: _NUMBER})
@@ -83,7 +83,9 @@ def auditor(task, source=Queue(length=7, batch=4)):  # noqa: B008
         return state, Report({"error": error, "cost": real_mean(info["cost"], chunk.weight)})
 
     sources = {"experience": source}
-    return Agent(sources=sources, policy=Policy(act), init=lambda key: 0.0, update=update, publish=lambda s: s)
+    return Agent(
+        sources=sources, policy=Policy(act), init=lambda key: 0.0, update=update, publish=lambda s: s
+    )
 
 
 def replay_auditor(task):

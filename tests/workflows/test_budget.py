@@ -9,7 +9,10 @@ import jax_envs
 import pytest
 
 import repertory
+from repertory.agents import flash_sac
 from repertory.core import Queue
+from repertory.envs.adapters import LibraryFactory
+from repertory.job import resolve
 from repertory.store import run_folder
 from repertory.workflows.sweeps import batches
 
@@ -75,3 +78,26 @@ def test_a_length_that_shrank_grows_back_with_the_budget_in_a_resume_or_a_sweep(
     assert "agent.horizon from 4 to 50" in changes
     assert repertory.resume(result, steps=360).updates <= result.updates + 2
     assert run_folder.settings(tmp_path)["agent"]["horizon"] == 50
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [
+        ({"envs": 32}, (32, 256, 128)),
+        ({"envs": 4096}, (4096, 32, 2048)),
+        ({"envs": 4096, "agent.length": 64, "agent.minibatch": 512}, (4096, 64, 512)),
+    ],
+)
+def test_more_environments_get_shorter_rollouts_and_larger_minibatches(settings, sizes):
+    config = harness.prepare(
+        "ppo", "gymnax/CartPole-v1", steps=10**7, launcher="compiled", **settings
+    ).job.config
+    assert (config.rollouts, config.length, config.minibatch) == sizes
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"), [({}, 1024), ({"steps": 10_000}, 40), ({"actors": 3}, 1023), ({"envs": 5}, 5)]
+)
+def test_a_presets_environments_give_way_to_the_budget_and_the_actors(settings, count):
+    source = LibraryFactory("brax/ant")
+    assert resolve.apply_settings(flash_sac.make_agent, source, [(settings, "")])[0].envs == count
