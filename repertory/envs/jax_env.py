@@ -272,6 +272,7 @@ class JaxEnv:
         def from_info(key: str, shape: tuple[int, ...]) -> Array:
             return jnp.float32((outcome.info or {}).get(key, np.zeros(shape))).reshape(shape)
 
+        outcome = jax.tree.map(jnp.asarray, outcome)  # With no jit, as under --debug, some are plain numbers.
         leaves = zip(nested.leaves(self._observations.seen), self._dtypes, strict=True)
         fields = [
             nested.pick(outcome.observation, path).reshape(seen.shape).astype(dtype)

@@ -16,6 +16,7 @@ from repertory.job.job import Job
 from repertory.runtime.console import Say
 from repertory.settings import fields
 from repertory.settings.run_settings import RunSettings
+from repertory.workflows import defaults
 from repertory.workflows.placement import SHARED_ENVS
 
 # What has to shrink becomes this many times smaller than the budget, which the run then passes by little.
@@ -44,11 +45,12 @@ def fit_to_envs(job: Job, agent: Agent, given: Collection[str], say: Say) -> tup
         and rollouts * length > _FREE_GROWTH * usual_steps
     ):
         length = new["length"] = length // 2
+    steps, budget = rollouts * length, run.steps or defaults.STEPS
+    if rollouts * source.length > budget and steps * _ROUNDS > budget:  # Then `fit` shortens the round.
+        steps, new["length"] = budget // _ROUNDS, getattr(config, "length", 0)
     if "minibatch" in free and rollouts > usual.rollouts:
-        new["minibatch"] = max(
-            config.minibatch, config.minibatch * rollouts * length // (_FREE_GROWTH * usual_steps)
-        )
-    if not (changed := {name: value for name, value in new.items() if value != getattr(config, name)}):
+        new["minibatch"] = max(config.minibatch, config.minibatch * steps // (_FREE_GROWTH * usual_steps))
+    if not (changed := {name: value for name, value in new.items() if value != getattr(config, name, value)}):
         return job, agent
     listed = ", ".join(f"agent.{name} is {value:,}" for name, value in changed.items())
     say(f"For {rollouts:,} environments, {listed}.")
@@ -98,7 +100,8 @@ def fit(
     """
     source, steps = main_source(agent)[1], job.run.steps or 0
     needed = math.prod(_sizes(source, job.run))
-    has_many = isinstance(source, Queue) and source.batch > _MANY_ROLLOUTS
+    gives_envs = bool({"envs", "envs_per_actor"} & set(given))
+    has_many = isinstance(source, Queue) and source.batch > _MANY_ROLLOUTS and not gives_envs
     for size in ["pack"] if isinstance(source, Replay) else ["batch"] * has_many + ["length", "batch"]:
         if (at_once := math.prod(_sizes(source, job.run))) <= steps:
             break
@@ -111,9 +114,7 @@ def fit(
             job = dataclasses.replace(job, run=run_for(source))
     count, length = _sizes(source, job.run)
     # With no rounds, the default number of environments may alone exceed a budget of a few steps.
-    if count * length > steps and (
-        length > 1 or count > SHARED_ENVS or {"envs", "envs_per_actor"} & set(given)
-    ):
+    if count * length > steps and (length > 1 or count > SHARED_ENVS or gives_envs):
         what = (
             f"A round of {count:,} rollouts"
             if isinstance(source, Queue)

@@ -14,7 +14,7 @@ from repertory.settings.run_settings import RunSettings
 from repertory.workflows import placement
 from repertory.workflows.placement import Machine
 
-_STEPS, _OFFLINE_UPDATES = 100_000, 10_000
+STEPS, _OFFLINE_UPDATES = 100_000, 10_000
 _STOP_CHECK_STEPS = 5_000
 
 
@@ -121,7 +121,7 @@ def complete(
     _check_deployment(run, source, launcher)
     if run.replay_host and run.checkpoint_replay and isinstance(source, Replay):
         say("Checkpoints are without replay, which is on another host.")
-    steps = run.steps or (_OFFLINE_UPDATES if updates_per_epoch else _STEPS)
+    steps = run.steps or (_OFFLINE_UPDATES if updates_per_epoch else STEPS)
     if run.epochs is not None:
         if updates_per_epoch is None:
             raise UsageError("epochs is for an offline agent. Did you mean steps, or agent.epochs?")

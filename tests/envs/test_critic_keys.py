@@ -17,17 +17,19 @@ from repertory import cli
 from repertory.agents import ppo, sac
 from repertory.core import Agent, Context, Policy, Queue, Report, distrax, network_checks, torso
 from repertory.job import agent_lookup
+from repertory.loops import fused_update
 
 ENV = f"{robots.__file__}:Privileged"
 SIDES = np.float32([[-1], [1]])
-ONLINE = sorted(set(agent_lookup.AGENTS) - {*harness.OFFLINE, "dagger", "btr", "gail", "airl", "rnd"})
+ONLINE = sorted(set(agent_lookup.AGENTS) - {*harness.OFFLINE, "dagger"})
 WITH_A_CRITIC = {*harness.CONTINUOUS, "a2c", "awr", "impala", "mappo", "ppo", "reinforce"}
 
 
 def update_reads(experiment):
     """Whether the update depends on `privileged_state`, and on `state`, of its batch."""
     agent, key = experiment.agent, jax.random.key(0)
-    state, batch = experiment.state_shapes, experiment.batches["experience"]
+    state, inputs = experiment.state_shapes, fused_update.blank_inputs(experiment, {})
+    batch = jax.eval_shape(experiment.items.window, inputs.items, inputs.offsets, inputs.importance)
 
     def update(batch, state):
         return agent.update(state, {"experience": batch}, Context(), key)[1].metrics
@@ -137,7 +139,7 @@ def test_a_saved_policy_can_be_called_under_jit_and_vmap(trained):
 
 
 def test_a_loaded_agents_critic_asks_for_them(trained):
-    agent = repertory.load_agent(trained, trust=True)
+    agent = repertory.load_agent(trained)
     values = functools.partial(dict, state=SIDES)
     assert not np.allclose(*(agent.values(values(privileged_state=each)) for each in (SIDES, -3 * SIDES)))
     with pytest.raises(ValueError, match="critic needs the observation's privileged_state"):
@@ -151,7 +153,7 @@ def test_exports_take_only_what_the_robot_has(trained, tmp_path):
 
     for name in ("policy.jax", "policy.onnx"):
         assert cli.main(["export", str(trained), "--out", str(tmp_path / name)]) == 0
-    assert np.asarray(repertory.load_export(tmp_path / "policy.jax")({"state": SIDES})).tolist() == [0, 1]
+    assert np.asarray(repertory.load_export(tmp_path / "policy.jax").call({"state": SIDES})).tolist() == [0, 1]
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     (given,) = session.get_inputs()
     assert given.name.endswith("state") and "privileged" not in given.name

@@ -216,7 +216,7 @@ def test_braxs_training_wrappers_give_their_limit_and_lose_nothing():
     from brax.envs.wrappers import training
 
     env = made(lambda: training.wrap(brax_counter(), episode_length=6, action_repeat=2))
-    assert list(env.observation_space) == ["state"]
+    assert list(env.observation_space) == ["privileged_state", "state"]
     starts = []
     for _ in range(3):
         seen, rewards, flags = episode(env, np.array([-1], np.float32))

@@ -50,7 +50,7 @@ def test_ppos_loss_gets_it_with_the_context(tmp_path):
 @pytest.mark.slow
 def test_a_recording_keeps_it_for_an_offline_loss(tmp_path):
     def loss(config, net, target, batch, key):
-        error = abs(batch.info["clock"][..., 0] - batch.obs[:, :-1, 0] - 1).mean()
+        error = abs((batch.info["clock"][..., 0] - 1) % 2 - batch.action).mean()
         return bc.cloning_loss(config, net, target, batch, key)[0], Report({"e": error})
 
     run, data, offline = tmp_path / "run", tmp_path / "data.npz", tmp_path / "offline"

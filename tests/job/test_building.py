@@ -26,7 +26,9 @@ def counted(module, calls):
 def test_asking_for_a_games_state_takes_one_call():
     job = harness.prepare(counted(mappo, calls := []), HIDDEN, groups="spaces").job
     assert len(calls) == len(job.env.roster.groups)
-    assert all(job.env.of_group(group).critic_keys == ("critic_only",) for group in job.env.roster.groups)
+    assert all(
+        "critic_only" in job.env.of_group(each).observation_space.spaces for each in job.env.roster.groups
+    )
 
 
 def test_asking_for_all_combinations_takes_one_call():

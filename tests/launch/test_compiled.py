@@ -194,7 +194,7 @@ def test_a_run_moves_to_another_launcher_and_back_with_its_replay(tmp_path, caps
         slow(
             "ppo", {"agent.learning_rate": 1e30, "agent.length": 8}, "NaN or infinity in .*actor_critic/loss"
         ),
-        (harness.TICKER, {"env_kwargs": {"nan_at": 2}}, "NaN or infinity in reward"),
+        (harness.TICKER, {"env_kwargs": {"nan_at": 1}}, "NaN or infinity in reward"),
         slow(
             harness.TICKER,
             {"env_kwargs": {"nan_at": 1, "part": "observation"}},

@@ -84,14 +84,14 @@ def test_a_length_that_shrank_grows_back_with_the_budget_in_a_resume_or_a_sweep(
     ("settings", "sizes"),
     [
         ({"envs": 32}, (32, 256, 128)),
+        ({"envs": 4096, "steps": 10**6}, (4096, 24, 1562)),
         ({"envs": 4096}, (4096, 32, 2048)),
         ({"envs": 4096, "agent.length": 64, "agent.minibatch": 512}, (4096, 64, 512)),
     ],
 )
 def test_more_environments_get_shorter_rollouts_and_larger_minibatches(settings, sizes):
-    config = harness.prepare(
-        "ppo", "gymnax/CartPole-v1", steps=10**7, launcher="compiled", **settings
-    ).job.config
+    settings = {"steps": 10**7, "launcher": "compiled", **settings}
+    config = harness.prepare("ppo", "gymnax/CartPole-v1", **settings).job.config
     assert (config.rollouts, config.length, config.minibatch) == sizes
 
 

@@ -122,7 +122,12 @@ def test_a_later_total_replaces_an_earlier_share_and_the_other_way_round():
             {"envs": 8, "actors": 2, "envs_per_actor": 2},
             "2 actors of 2 environments are not 8",
         ),
-        ("ppo", IMAGES, {"envs": 16, "actors": 2}, "a round has only 8 rollouts. Raise agent.rollouts"),
+        (
+            "ppo",
+            IMAGES,
+            {"envs": 16, "actors": 2, "agent.rollouts": 8},
+            "a round has only 8 rollouts. Raise agent.rollouts",
+        ),
         ("dqn", IMAGES, {"replay_on": "device"}, r"on the device \(1 x H100\).*--replay-on host"),
         ("dqn", IMAGES, {"replay_on": "device", "replay_process": True}, "keeps replay with the learner"),
     ],

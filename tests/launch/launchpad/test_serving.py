@@ -225,6 +225,7 @@ def description(tmp_path_factory):
         ({"pack": 2}, "disagree on the items"),
         ({"pack": "lots"}, "The server's agent.pack should be"),
         ({"shapes": None}, "incomplete"),
+        ({"randomise": "planted.py:function"}, "Give it here too, with --randomise"),
     ],
 )
 def test_join_runs_no_code_that_the_server_names_and_checks_shapes(
