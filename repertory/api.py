@@ -134,6 +134,7 @@ def sweep(
         env: as for `train`.
         seeds: how many seeds each setting gets. They count up from `seed`.
         vary: the values of each setting to vary, or texts as for `--vary`. Every combination is run.
+            The names `env` and `env_kwargs.KEY` vary the task.
         jobs: how many runs go at a time. Compiled, a setting's seeds are one program and count as one.
         out: the folder that gets the run folders and `report.html`. By default, a new one under `runs`.
         config: as for `train`.
@@ -260,6 +261,7 @@ def report(
     metric: str | Sequence[str] = (),
     x: str | None = None,
     label: str | Sequence[str] = (),
+    scores: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Writes a web page, a figure or a table on some runs, and returns its path.
 
@@ -270,16 +272,19 @@ def report(
         report(["runs/baseline", "runs/mine"], "figure.pdf", metric="eval_success")
 
     Args:
-        folders: one or several run folders, folders of runs such as a sweep's, or Results.
+        folders: one or several run folders, folders of runs such as a sweep's, or Results. A `.csv` file
+            among them holds someone else's curves.
         out: the file, whose suffix chooses among `.html`, `.svg`, `.pdf`, `.png` and `.csv`. By default it is
             `report.html`, in the folder if there is one, and otherwise in the current folder.
         metric: one or several names from `metrics.jsonl`. By default it is the evaluations' return.
         x: `env_steps`, `updates` or `seconds`. By default it is steps, or offline, updates.
         label: a name for each group, in the order in which they first appear, in place of what differs.
+        scores: a CSV file with the columns `env`, `random` and `reference`, by which several tasks' scores
+            are normalised and aggregated. Atari's are built in.
     """
     from repertory.workflows.report import writing
 
-    return writing.write(folders, out, metric, x, label)
+    return writing.write(folders, out, metric, x, label, scores)
 
 
 def export(

@@ -15,16 +15,17 @@ import optax
 from gymnasium import spaces
 
 from repertory.core import config as common
-from repertory.core import nets, networks, optimisers, q_learning
-from repertory.core.agent import Agent, Context, Policy, Report
+from repertory.core import distributional, nets, networks, optimisers, q_learning
+from repertory.core.agent import Agent, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
 from repertory.core.errors import UsageError
 from repertory.core.maths import rlax
+from repertory.core.q_learning import mean_values
 from repertory.core.returns import n_step
 from repertory.core.sources import Queue
 from repertory.core.task import Task
-from repertory.core.trainer import Loss, Objective, Target, Trainer
+from repertory.core.trainer import Loss, Target
 
 __all__ = ["Config", "make_agent", "q_loss", "quantile_loss"]
 
@@ -55,33 +56,30 @@ class Config(q_learning.EpsilonConfig, common.ReplayConfig, common.OptimiserConf
     max_grad_norm: common.MaxGradNorm = 10.0
 
 
-def _mean(q: Array) -> Array:
-    """[N, actions] values, from those or from [N, K, actions] ones such as quantiles."""
-    return jnp.mean(q, axis=1) if q.ndim == 3 else q
-
-
 def q_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """huber(r + discount * Q_target(s', a*) - Q(s, a)), where a* is greedy in Q, or in Q_target."""
     step = n_step(batch, config.discount)
-    q_tm1, q_t = _mean(net.q(step.obs)), _mean(target.q(step.next_obs))
-    selector = jax.lax.stop_gradient(_mean(net.q(step.next_obs))) if config.double else q_t
+    q_tm1, q_t = mean_values(net.q(step.obs)), mean_values(target.q(step.next_obs))
+    selector = jax.lax.stop_gradient(mean_values(net.q(step.next_obs))) if config.double else q_t
     chex.assert_equal_shape([q_tm1, q_t, selector])
     error = jax.vmap(rlax.double_q_learning)(q_tm1, step.action, step.reward, step.discount, q_t, selector)
     loss = rlax.l2_loss(error) if config.huber is None else optax.huber_loss(error, delta=config.huber)
     return loss, Report({"value": jnp.max(q_tm1, axis=1)}, error)
 
 
+def _as_quantiles(output: Any) -> distributional.Quantiles:
+    return output if isinstance(output, distributional.Quantiles) else distributional.quantiles(output)
+
+
 def quantile_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """Quantile regression of Z(s, a) on r + discount * Z_target(s', a*)."""
     step = n_step(batch, config.discount)
-    z_tm1, z_t = net.q(step.obs), target.q(step.next_obs)
-    a_t = jnp.argmax(_mean(net.q(step.next_obs) if config.double else z_t), axis=1)
-    rows, levels = jnp.arange(len(a_t)), (jnp.arange(z_t.shape[1]) + 0.5) / z_t.shape[1]
-    z_tm1, y = z_tm1[rows, :, step.action], step.reward[:, None] + step.discount[:, None] * z_t[rows, :, a_t]
-    regression = jax.vmap(rlax.quantile_regression_loss, in_axes=(0, None, 0, None))
-    return regression(z_tm1, levels, y, config.huber or 0.0), Report(
-        {"value": z_tm1}, jnp.mean(y - z_tm1, axis=1)
-    )
+    z_tm1, z_t = _as_quantiles(net.q(step.obs)), _as_quantiles(target.q(step.next_obs))
+    a_t = jnp.argmax(mean_values(net.q(step.next_obs) if config.double else z_t), axis=1)
+    rows = jnp.arange(len(a_t))
+    y = step.reward[:, None] + step.discount[:, None] * z_t.values[rows, :, a_t]
+    loss, error = distributional.quantile_regression(z_tm1, step.action, y, config.huber or 0.0)
+    return loss, Report({"value": z_tm1.values[rows, :, step.action]}, error)
 
 
 def make_agent(
@@ -89,7 +87,7 @@ def make_agent(
     config: Config = Config(),
     *,
     loss: Loss | None = None,
-    network: Callable[[Tree], Array] | None = None,
+    network: Callable[[Tree], Any] | None = None,
     optimiser: optax.GradientTransformation | None = None,
 ) -> Agent:
     """DQN for Discrete actions.
@@ -100,7 +98,8 @@ def make_agent(
         loss: replaces `q_loss` or `quantile_loss`. It may call `net.q` and `target.q`, which give the
             network's output in the network's own shape.
         network: a haiku function from N observations to [N, actions] values, or to [N, K, actions], as the
-            default one gives with `quantiles`. The policy then acts on the mean over K.
+            default one gives with `quantiles`. The policy then acts on the mean over K. It may instead end
+            in a head of `distributional`, whose result has its own rule for acting.
         optimiser: replaces the one that the config describes.
     """
     task.require_actions(spaces.Discrete)
@@ -111,31 +110,18 @@ def make_agent(
         q = q_learning.q_head(x, int(task.action_space.n), config.dueling, config.quantiles or 1)
         return q if config.quantiles else q[:, 0]
 
-    def q_network(obs: Tree, training: bool) -> Array:
+    def q_network(obs: Tree, training: bool) -> Any:
         q = nets.with_mode(network or default, training)(obs)
-        if config.quantiles and q.ndim != 3:
+        if config.quantiles and getattr(q, "ndim", 3) != 3:
             raise UsageError(f"With quantiles, the network must give [N, quantiles, actions], not {q.shape}.")
-        return q_learning.action_values(task, obs, q, copies=True)
+        return q
 
-    loss = loss or (quantile_loss if config.quantiles else q_loss)
-    trainer = Trainer(
-        nets={"q": nets.Network(q_network, task.observation)},
-        objectives={"q": Objective(loss, trains={"q": optimiser or optimisers.from_config(config)})},
-        targets={
-            "q": Target(rate=config.target_rate, every=config.target_every) if not config.online else Target()
-        },
-        config=config,
-    )
-
-    def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
-        net_key, key = jax.random.split(key)
-        q = _mean(trainer.bind(params, net_key).q(obs))
-        return q_learning.epsilon_greedy(config, q, context, key), carry, ()
-
-    return Agent(
-        sources={"experience": Queue(length=1, batch=config.batch) if config.online else config.replay()},
-        policy=Policy(act, inspect=trainer.declare(q_values=lambda net, obs, carry: _mean(net.q(obs)))),
-        init=trainer.init,
-        update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
-        publish=lambda state: state.nets,
+    return q_learning.assemble(
+        task,
+        config,
+        q_network,
+        loss or (quantile_loss if config.quantiles else q_loss),
+        optimiser or optimisers.from_config(config),
+        Target() if config.online else Target(rate=config.target_rate, every=config.target_every),
+        Queue(length=1, batch=config.batch) if config.online else config.replay(),
     )

@@ -26,8 +26,9 @@ from repertory.core.maths import distrax
 from repertory.core.nets import Network
 from repertory.core.networks import squashed
 from repertory.core.returns import first_obs, n_step, regress
+from repertory.core.shared_encoder import SharedEncoder
 from repertory.core.task import Task
-from repertory.core.trainer import Loss, Objective, Target, Trainer
+from repertory.core.trainer import Loss, Objective, Target
 
 __all__ = ["Config", "actor_loss", "alpha_loss", "critic_loss", "make_agent", "squashed"]
 
@@ -52,6 +53,7 @@ class Config(common.ReplayConfig, common.OptimiserConfig, common.NetworkConfig):
     target_entropy: Annotated[float, about("entropy that alpha is tuned toward, per action dimension")] = -1.0
     target_rate: common.TargetRate = 0.005
     target_every: common.TargetEvery = 1
+    shared_encoder: common.SharedEncoder = False
 
 
 def critic_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
@@ -116,15 +118,16 @@ def make_agent(
         raise UsageError(
             f"agent.target_critics ({config.target_critics}) is above agent.critics ({config.critics})."
         )
-    space, size = task.observation_space, task.action_space.shape[0]
+    encoder = SharedEncoder(task, config, has_default_networks=not (actor or critic))
+    space, size = encoder.space, task.action_space.shape[0]
     actor, critic = networks.for_policy(space, actor), networks.for_critic(space, critic)
 
     def default_actor(obs: Tree) -> Any:
-        x = networks.body(config, space, obs)
+        x = networks.body(encoder.config, space, obs)
         mean, log_std = jnp.split(networks.head(x, 2 * size, 0.1), 2, axis=1)
         return distrax.Independent(distrax.Normal(mean, jnp.exp(jnp.clip(log_std, -10, 2))), 1)
 
-    default_critic = functools.partial(networks.critics, config, space, config.critics)
+    default_critic = functools.partial(networks.critics, encoder.config, space, config.critics)
 
     def log_alpha() -> Array:
         return hk.get_parameter("log_alpha", (), init=hk.initializers.Constant(math.log(config.alpha)))
@@ -141,15 +144,12 @@ def make_agent(
             alpha_loss, trains={"log_alpha": alpha_optimiser}, every=config.actor_every
         )
     objectives["actor"] = Objective(actor_loss, trains={"actor": optimiser}, every=config.actor_every)
-    trainer = Trainer(
-        nets={
-            "actor": Network(actor or default_actor, task.observation),
-            "critic": Network(critic or default_critic, task.observation, task.action),
-            "log_alpha": Network(log_alpha),
-        },
-        objectives=objectives,
+    trainer = encoder.trainer(
+        actor or default_actor,
+        critic or default_critic,
+        objectives,
         targets={"critic": Target(rate=config.target_rate, every=config.target_every)},
-        config=config,
+        log_alpha=Network(log_alpha),
     )
 
     def act(params: Tree, carry: Tree, obs: Tree, context: Context, key: Array) -> tuple[Array, Tree, Tree]:
@@ -172,5 +172,5 @@ def make_agent(
         policy=Policy(act, log_prob=log_prob, inspect=trainer.declare(critic=networks.mean_of_critics)),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
-        publish=lambda state: {"actor": state.nets["actor"]},
+        publish=encoder.publish,
     )

@@ -100,7 +100,11 @@ def record(file: Path, **arguments: Any) -> None:
     "report",
     cls=Command,
     usage="DIR [DIR ...] [flags]",
-    lists={"Arguments": {"DIR": "a run folder, or a sweep's folder; runs in progress work too"}},
+    lists={
+        "Arguments": {
+            "DIR": "a run folder, or a sweep's folder; runs in progress work too. Or a .csv of curves."
+        }
+    },
 )
 @click.argument("folders", metavar="DIR", type=Path, nargs=-1, required=True)
 @click.option(
@@ -122,6 +126,12 @@ def record(file: Path, **arguments: Any) -> None:
 )
 @click.option(
     "--label", metavar="TEXT", multiple=True, help="a group's name in the legend; give one for each, in order"
+)
+@click.option(
+    "--scores",
+    metavar="FILE.csv",
+    type=Path,
+    help="columns env, random and reference, by which several tasks are aggregated (Atari's are built in)",
 )
 def report(folders: Sequence[Path], **arguments: Any) -> None:
     """Write a report on one or more runs, as a web page, a figure or a table."""

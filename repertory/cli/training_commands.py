@@ -52,19 +52,20 @@ def resume(out: str, agent: str | None, env: str | None, config: str | None, **s
 @click.command(
     "sweep",
     cls=Command,
-    usage="AGENT ENV --seeds N [--vary KEY=A,B,...]... [flags]",
+    usage="AGENT [ENV] --seeds N [--vary KEY=A,B,...]... [flags]",
     lists=options.AGENT_HELP | options.ENV_HELP,
     takes_agent_flags=True,
     epilog="Run it again with the same --out to resume the unfinished runs.",
 )
 @click.argument("agent")
-@click.argument("env")
+@click.argument("env", required=False)
 @options.whole_number("--seeds", 1, "number of seeds for each setting, counting up from --seed", default=1)
 @click.option(
     "--vary",
     metavar="KEY=A,B,...",
     multiple=True,
-    help="a setting and its values, as in agent.learning-rate=1e-4,1e-3; repeat it for a grid",
+    help="a setting and its values, as in agent.learning-rate=1e-4,1e-3, env=A,B or env-kwargs.KEY=A,B; "
+    "repeat it for a grid",
 )
 @options.whole_number(
     "--jobs", 1, "number of parallel runs; when compiled, a setting's seeds count as one", default=1
@@ -74,7 +75,7 @@ def resume(out: str, agent: str | None, env: str | None, config: str | None, **s
 @options.run_settings()
 def sweep(
     agent: str,
-    env: str,
+    env: str | None,
     seeds: int,
     vary: Sequence[str],
     jobs: int,

@@ -3,6 +3,8 @@ from . import (
     adversarial,
     config,
     deterministic,
+    distributional,
+    encoders,
     hindsight,
     memory,
     nets,
@@ -10,6 +12,7 @@ from . import (
     normalise,
     optimisers,
     q_learning,
+    returns,
     unit_norm,
 )
 from .actor_critic import ActorCritic, ActorCriticConfig, FeedForward
@@ -72,6 +75,8 @@ __all__ = [
     "datasets",
     "deterministic",
     "distrax",
+    "distributional",
+    "encoders",
     "first_obs",
     "gae",
     "hindsight",
@@ -88,6 +93,7 @@ __all__ = [
     "q_learning",
     "real_mean",
     "regress",
+    "returns",
     "rlax",
     "standardise",
     "torso",

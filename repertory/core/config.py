@@ -21,6 +21,7 @@ __all__ = [
     "EntropyWeight",
     "GaeLambda",
     "Hidden",
+    "ImportanceExponent",
     "LayerNorm",
     "LearningRate",
     "Length",
@@ -34,11 +35,13 @@ __all__ = [
     "OptimiserConfig",
     "Pack",
     "Prioritised",
+    "PriorityExponent",
     "ReplayConfig",
     "ReplayRatio",
     "RewardScale",
     "Rollouts",
     "Schedule",
+    "SharedEncoder",
     "TargetEvery",
     "TargetRate",
     "ValueWeight",
@@ -70,10 +73,14 @@ Activation = Annotated[
 ]
 """The name of an activation function in `jax.nn`."""
 Encoder = Annotated[
-    Literal["auto", "flat", "small", "nature", "resnet"],
-    about("image encoder: flat, small, nature or resnet; auto chooses by image size"),
+    Literal["auto", "flat", "small", "nature", "resnet", "btr"],
+    about("image encoder: flat, small, nature, resnet or btr; auto chooses by image size"),
 ]
 """The name of an image encoder that `networks.features` can build."""
+SharedEncoder = Annotated[
+    bool, about("the default actor and critic share one image encoder, which only the critic trains")
+]
+"""Whether an actor reads images through its critic's encoder."""
 LayerNorm = Annotated[bool, about("apply layer normalisation in each hidden layer")]
 """Whether each hidden layer has layer normalisation."""
 LearningRate = Annotated[float, about("the optimiser's learning rate", gt=0)]
@@ -136,6 +143,14 @@ NStep = Annotated[
 """The n of n-step returns."""
 Prioritised = Annotated[bool, about("prioritised replay: sample by TD error instead of uniformly")]
 """Whether replay is prioritised."""
+PriorityExponent = Annotated[
+    float, about("prioritised replay's alpha: 0 is uniform, 1 proportional to the error", ge=0, le=1)
+]
+"""The exponent of the priorities, for `Priority.exponent`."""
+ImportanceExponent = Annotated[
+    float, about("prioritised replay's initial beta, which rises to 1 over the run", ge=0, le=1)
+]
+"""The first exponent of the importance weights, for `Priority.importance`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -196,12 +211,8 @@ class ReplayConfig:
     pack: Pack = Replay.pack
     n_step: NStep = 1
     prioritised: Prioritised = False
-    priority_exponent: Annotated[
-        float, about("prioritised replay's alpha: 0 is uniform, 1 proportional to the error", ge=0, le=1)
-    ] = 0.6
-    importance_exponent: Annotated[
-        float, about("prioritised replay's initial beta, which rises to 1 over the run", ge=0, le=1)
-    ] = 0.4
+    priority_exponent: PriorityExponent = 0.6
+    importance_exponent: ImportanceExponent = 0.4
 
     def replay(self, length: int | None = None, stride: int = 1) -> Replay:
         """Returns the Replay that these settings describe. `length` defaults to `n_step`."""

@@ -14,8 +14,8 @@ from repertory.core import networks
 from repertory.core.agent import Agent, Context, Policy, Report
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.config import about
-from repertory.core.nets import Network
 from repertory.core.returns import first_obs, n_step, regress
+from repertory.core.shared_encoder import SharedEncoder
 from repertory.core.task import Task
 from repertory.core.trainer import Objective, Target, Trainer
 
@@ -51,6 +51,7 @@ class DeterministicConfig(common.ReplayConfig, common.OptimiserConfig, common.Ne
         float, about("step-to-step correlation of the noise; above 0 is Ornstein-Uhlenbeck", ge=0, lt=1)
     ] = 0.0
     target_rate: common.TargetRate = 0.005
+    shared_encoder: common.SharedEncoder = False
 
 
 def actor_loss(config: Any, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
@@ -122,21 +123,18 @@ def make_trainer(
         critic: replaces the default critics, unless it is None.
     """
     task.require_actions(spaces.Box, bounded=True)
-    space, size = task.observation_space, task.action_space.shape[0]
+    encoder = SharedEncoder(task, config, has_default_networks=not (actor or critic))
+    space, size = encoder.space, task.action_space.shape[0]
 
     def default_actor(obs: Tree) -> Array:
-        return jnp.tanh(networks.head(networks.body(config, space, obs), size, 0.1))
+        return jnp.tanh(networks.head(networks.body(encoder.config, space, obs), size, 0.1))
 
-    actor = networks.for_policy(space, actor)
-    critic = networks.for_critic(space, critic) or functools.partial(networks.critics, config, space, critics)
-    return Trainer(
-        nets={
-            "actor": Network(actor or default_actor, task.observation),
-            "critic": Network(critic, task.observation, task.action),
-        },
-        objectives=objectives,
+    default_critic = functools.partial(networks.critics, encoder.config, space, critics)
+    return encoder.trainer(
+        networks.for_policy(space, actor) or default_actor,
+        networks.for_critic(space, critic) or default_critic,
+        objectives,
         targets=dict.fromkeys(["actor", "critic"], Target(rate=config.target_rate, every=delay)),
-        config=config,
     )
 
 
@@ -159,5 +157,5 @@ def assemble(
         policy=dataclasses.replace(policy, inspect=trainer.declare(critic=networks.mean_of_critics)),
         init=trainer.init,
         update=lambda state, batches, context, key: trainer.step(state, batches["experience"], context, key),
-        publish=lambda state: {"actor": state.nets["actor"]},
+        publish=SharedEncoder.publish,
     )

@@ -2,7 +2,8 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import haiku as hk
@@ -16,7 +17,7 @@ from repertory.core.chunk import Array, Tree
 from repertory.core.errors import UsageError
 from repertory.core.spaces import MixedActions, is_float_image, is_folded, leaves, pick
 
-__all__ = ["critic_features", "features"]
+__all__ = ["critic_features", "features", "image_axes", "images_in", "resnet"]
 
 _SMALLEST_IMAGE = 8
 _SMALLEST_FOR_NATURE = 36  # The Nature encoder's three unpadded layers leave nothing of a smaller image.
@@ -60,32 +61,69 @@ def _nature(x: Array) -> Array:
     return x
 
 
-def _resnet(x: Array) -> Array:
-    """IMPALA's deep network (Espeholt et al. 2018)."""
-    for channels in 16, 32, 32:
-        x = hk.max_pool(hk.Conv2D(channels, 3)(x), (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
-        for _ in range(2):
-            inner = hk.Conv2D(channels, 3)(jax.nn.relu(x))
-            x += hk.Conv2D(channels, 3)(jax.nn.relu(inner))
-    return jax.nn.relu(x)
+def _spectrally_normalised(read: Any, value: Array, context: Any) -> Array:
+    """Divides a kernel by its largest singular value, which one power iteration for each update follows."""
+    return read(hk.SpectralNorm()(value) if context.name == "w" else value)
 
 
-def _as_image(space: Any, x: Array, asked: bool) -> Array | None:
-    """Rearranges `x` as [N, height, width, channels], or returns None if it is not an image.
+def _max_pool_to(side: int, x: Array) -> Array:
+    """Adaptive max-pooling, in windows that overlap where `side` does not divide the image's."""
+    for axis in 1, 2:
+        size = x.shape[axis]
+        windows = (
+            jax.lax.slice_in_dim(x, i * size // side, -(-(i + 1) * size // side), 1, axis)
+            for i in range(side)
+        )
+        x = jnp.stack([each.max(axis) for each in windows], axis)
+    return x
 
-    Of the first and the last dimension, the shorter is taken for the channels. `asked` means that the user
-    chose an image encoder, so that fewer arrays are ruled out.
+
+def resnet(
+    x: Array, channels: Sequence[int] = (16, 32, 32), spectral_norm: bool = False, pool_to: int | None = None
+) -> Array:
+    """IMPALA's deep network (Espeholt et al. 2018), on [N, height, width, channels] floats.
+
+    Args:
+        x: the images.
+        channels: the width of each stage, which halves the sides and has two residual blocks.
+        spectral_norm: whether the blocks' convolutions have spectral normalisation.
+        pool_to: the side to which a larger result is max-pooled.
     """
-    if x.ndim == 3 and (asked or space.dtype == np.uint8 or is_float_image(space)):
-        x = x[..., None]
-    elif x.ndim == 5:  # A stack of colour frames.
-        x = jnp.moveaxis(x, 2, 4) if x.shape[2] < x.shape[4] else x
-        x = jnp.moveaxis(x, 1, 3).reshape(len(x), *x.shape[2:4], -1)
-    elif x.ndim != 4:
+    for width in channels:
+        x = hk.max_pool(hk.Conv2D(width, 3)(x), (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+        with hk.custom_getter(_spectrally_normalised) if spectral_norm else contextlib.nullcontext():
+            for _ in range(2):
+                inner = hk.Conv2D(width, 3)(jax.nn.relu(x))
+                x += hk.Conv2D(width, 3)(jax.nn.relu(inner))
+    x = jax.nn.relu(x)
+    return _max_pool_to(pool_to, x) if pool_to and min(x.shape[1:3]) > pool_to else x
+
+
+_ENCODERS: dict[str, Any] = {"small": _small, "nature": _nature, "resnet": resnet}
+_ENCODERS["btr"] = functools.partial(resnet, channels=(32, 64, 64), spectral_norm=True, pool_to=6)
+
+
+def image_axes(space: Any, encoder: str = "auto") -> tuple[int, int] | None:
+    """The axes of an image's height and width in one value of a space, or None if it is not an image.
+
+    Of the first and the last dimension, the shorter is taken for the channels. Four dimensions are a stack of
+    such frames. If the user has named an `encoder`, fewer arrays are ruled out.
+    """
+    shape, asked = space.shape, encoder != "auto"
+    if encoder == "flat" or not isinstance(space, spaces.Box | spaces.MultiBinary):
         return None
-    elif x.shape[1] < x.shape[3]:
-        x = jnp.moveaxis(x, 1, 3)
-    return x if min(x.shape[1:3]) >= (3 if asked else _SMALLEST_IMAGE) else None
+    if len(shape) == 2 and (asked or space.dtype == np.uint8 or is_float_image(space)):
+        first = 0
+    elif len(shape) in (3, 4):
+        first = len(shape) - 3 + (shape[-3] < shape[-1])
+    else:
+        return None
+    return (first, first + 1) if min(shape[first : first + 2]) >= (3 if asked else _SMALLEST_IMAGE) else None
+
+
+def images_in(space: spaces.Space) -> list[tuple[int, int] | None]:
+    """The `image_axes` of each field of an observation, in the order of `jax.tree.leaves`."""
+    return [image_axes(leaf) for _, leaf in leaves(space)]
 
 
 def _encode(space: Any, value: Array, encoder: str) -> Array:
@@ -100,10 +138,11 @@ def _encode(space: Any, value: Array, encoder: str) -> Array:
     x = value.astype(jnp.float32)
     if space.dtype == np.uint8 or (is_float_image(space) and not _FLOAT_IMAGES_ARE_SCALED.get()):
         x = x / np.maximum(space.high, 1).astype(np.float32)
-    if encoder != "flat" and (image := _as_image(space, x, asked=encoder != "auto")) is not None:
+    if axes := image_axes(space, encoder):
+        x = jnp.moveaxis(x, [1 + axis for axis in axes], (1, 2))
         if encoder == "auto":
-            encoder = "nature" if min(image.shape[1:3]) >= 64 else "small"
-        x = {"small": _small, "nature": _nature, "resnet": _resnet}[encoder](image)
+            encoder = "nature" if min(x.shape[1:3]) >= 64 else "small"
+        x = _ENCODERS[encoder](x.reshape(*x.shape[:3], -1))
     return x.reshape(len(x), -1)
 
 

@@ -58,6 +58,7 @@ class Network:
 
     A function with an argument named `training` is told whether the current objective trains it. One
     with an argument named `greedy` is told whether a greedy policy is acting, in which it must not be random.
+    `encoder` names an earlier network of the same Trainer, through which the first argument then passes.
 
     Example:
         ```python
@@ -65,12 +66,12 @@ class Network:
         ```
     """
 
-    def __init__(self, function: Callable[..., Any], *example: Any) -> None:
+    def __init__(self, function: Callable[..., Any], *example: Any, encoder: str | None = None) -> None:
         def told(training: bool, precision: str, args: Any, kwargs: Any) -> Any:
             with half_precision.in_bfloat16() if precision == "bfloat16" else contextlib.nullcontext():
                 return with_mode(function, training)(*args, **kwargs)
 
-        self._pure, self._example = hk.transform_with_state(told), example
+        self._pure, self._example, self._encoder = hk.transform_with_state(told), example, encoder
 
     def require_random_weights(self, why: str) -> None:
         """Raises UsageError if every copy of the network would start from the same ready-made weights.
@@ -85,8 +86,11 @@ class Network:
                 "nets.from_flax(lambda rngs: MyModule(64, rngs=rngs))."
             )
 
-    def _init(self, key: Array) -> Variables:
-        return Variables(*self._pure.init(key, True, "float32", self._example, {}))
+    def _init(self, key: Array, earlier: "Bound | None" = None) -> Variables:
+        return Variables(*self._pure.init(key, True, "float32", self._encoded(earlier, self._example), {}))
+
+    def _encoded(self, others: "Bound | None", args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (getattr(others, self._encoder)(args[0]), *args[1:]) if self._encoder else args
 
 
 class Bound:
@@ -115,6 +119,7 @@ class Bound:
         return functools.partial(self._call, name)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        args = self._networks[name]._encoded(self, args)
         self._calls += 1
         key = None if self._key is None else jax.random.fold_in(self._key, self._calls)
         variables = self._variables[name]

@@ -18,7 +18,14 @@ from repertory.core.sources import RUNNING_RETURN, Replay, next_running_return
 from repertory.core.spaces import MASK_KEY, is_float_image, leaves
 from repertory.core.task import Task
 
-__all__ = ["Moments", "Normalised", "bound_values", "normalise_observations", "normalise_returns"]
+__all__ = [
+    "Moments",
+    "Normalised",
+    "bound_values",
+    "clip_rewards",
+    "normalise_observations",
+    "normalise_returns",
+]
 
 _CLIP = 10.0
 _BATCHES_AVERAGED = 100
@@ -145,6 +152,16 @@ def normalise_observations(agent: Agent, task: Task) -> Agent:
         update=update,
         publish=lambda state: Normalised(agent.publish(state.inner), state.statistics),
     )
+
+
+def clip_rewards(agent: Agent) -> Agent:
+    """Clips the rewards of every batch to [-1, 1], as is usual on Atari."""
+
+    def update(state: Tree, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
+        clipped = {name: each._replace(reward=jnp.clip(each.reward, -1, 1)) for name, each in batches.items()}
+        return agent.update(state, clipped, context, key)
+
+    return dataclasses.replace(agent, update=update)
 
 
 def normalise_returns(agent: Agent, discount: float) -> Agent:

@@ -159,7 +159,9 @@ class Trainer:
     def init(self, key: Array) -> TrainerState:
         """Initialises each network from a key of its own, and each target network as a copy."""
         keys = jax.random.split(key, len(self._nets))
-        nets = {name: net._init(key) for (name, net), key in zip(self._nets.items(), keys, strict=True)}
+        nets: dict[str, Variables] = {}
+        for (name, net), own_key in zip(self._nets.items(), keys, strict=True):
+            nets[name] = net._init(own_key, self.bind(nets, own_key))
         optimisers = {
             name: {net: optimiser.init(nets[net].params) for net, optimiser in objective.trains.items()}
             for name, objective in self._objectives.items()

@@ -23,6 +23,7 @@ AGENTS = {
     "awr": "advantage-weighted regression, online or offline; any actions",
     "bc": "behaviour cloning from a dataset; any actions",
     "bootstrapped-dqn": "a DQN ensemble that explores deeply; Discrete actions",
+    "btr": "Beyond the Rainbow: noisy implicit quantiles with a Munchausen target; Discrete actions",
     "dagger": "distillation of a --teacher's policy, by DAgger; any actions",
     "ddpg": "deep deterministic policy gradient; bounded Box actions",
     "dqn": "deep Q-learning; Discrete actions",
@@ -41,6 +42,7 @@ AGENTS = {
 }
 ADD_ONS = {
     "airl": "adversarial inverse RL from a dataset of demonstrations",
+    "drq": "random shifts of replayed images, for sample-efficient learning from pixels",
     "gail": "adversarial imitation of a dataset of demonstrations",
     "her": "hindsight experience replay, for environments with goals",
     "rlpd": "half of each batch from a dataset of prior experience",
@@ -81,6 +83,10 @@ class WithAddOn:
     def __init__(self, inner: Factory, add_on: Factory, name: str) -> None:
         self.inner, self.add_on, self._name = inner, add_on, name
         self._inner_config, self._own_config = default_config(inner), default_config(add_on)
+        wanted, names = dict(getattr(self._own_config, "agent_defaults", ())), hints(self._inner_config)
+        self._inner_config = dataclasses.replace(
+            self._inner_config, **{name: value for name, value in wanted.items() if name in names}
+        )
         keywords = {} if isinstance(self._own_config, NoSettings) else {"config": None}
         try:
             inspect.signature(add_on).bind("agent", "task", **keywords)

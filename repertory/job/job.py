@@ -9,6 +9,7 @@ import cloudpickle
 from gymnasium.spaces import Box
 
 from repertory.acting.teacher import Teacher
+from repertory.core import normalise
 from repertory.core.agent import Agent, Context, datasets, main_source
 from repertory.core.errors import UsageError, one_line
 from repertory.core.sources import Dataset, Queue
@@ -144,6 +145,7 @@ class Job:
         keep_info = tuple(sorted({*self.run.keep_info, *asked} - {TEACHER_ACTION}))
         if keep_info != env.kept_info and env.make_env and not is_offline:
             env = inspect_env.keeping_info(env, keep_info, seeds.derive(self.run.seed, "preflight"))
+        agent = normalise.clip_rewards(agent) if self.run.clip_rewards else agent
         agent = self.teacher.labelling(agent) if self.teacher else agent
         has_trust_region = self.has_trust_region
         if has_trust_region is None:

@@ -3,15 +3,17 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.spaces import Discrete
 
-from repertory.core import critic_keys
+from repertory.core import critic_keys, encoders
 from repertory.core.errors import UsageError
-from repertory.core.spaces import describe
+from repertory.core.spaces import describe, leaves
 from repertory.data.datasets import convert, dataset_files
 from repertory.envs import inspect_env, maker, wrappers
 from repertory.envs.adapters import LibraryFactory
@@ -36,6 +38,8 @@ OWN_DATASET = "dataset.npz"
 # What `config.toml` has in the place of an eval_env such as a lambda.
 _NO_NAME = "a factory with no name"
 _LEAST_STEPS_OF_AN_ENV = 250
+_LEAST_SIDE_OF_PIXELS = 32  # A smaller image is a board, which the defaults for vectors suit.
+_SET_BY_PRESETS = ("steps", "envs", "clip_rewards")
 
 
 def resolve(
@@ -75,6 +79,10 @@ def resolve(
         spec = _from_dataset(run.dataset if arrays is None else arrays, run, saved_spaces)
     else:
         spec = _inspect(source, env_name, run, say, stall_guard)
+    kinds = _kinds_of_task(spec) if saved_spaces is None and spec.has_images else []
+    if kinds:
+        with_kinds, config = apply_settings(factory, source, layers, kinds)
+        run = dataclasses.replace(run, **{name: getattr(with_kinds, name) for name in _SET_BY_PRESETS})
     if run.dataset is not None and run.explore_near_zero is None and run.action_unit is None:
         spec = _with_unit_of_dataset(spec, run.dataset if arrays is None else arrays)
     if run.action_unit and not spec.rules_in_effect.action_unit:
@@ -93,7 +101,7 @@ def resolve(
         env_name=env_name,
         factory=factory,
         config=config,
-        preset_config=apply_settings(factory, source, [])[1],
+        preset_config=apply_settings(factory, source, [], kinds)[1],
         env=spec,
         run=run,
         out=out,
@@ -103,12 +111,29 @@ def resolve(
     )
 
 
-def apply_settings(factory: Factory, source: Any, layers: Layers) -> tuple[RunSettings, Any]:
+def _kinds_of_task(spec: EnvSpec) -> list[str]:
+    """The presets that go by what the environment shows, since an id may also give memory or a vector."""
+    shapes = ((leaf.shape, encoders.image_axes(leaf)) for _, leaf in leaves(spec.task().observation_space))
+    sides = [min(shape[each] for each in axes) for shape, axes in shapes if axes]
+    if spec.make_env is None or max(sides, default=0) < _LEAST_SIDE_OF_PIXELS:
+        return []
+    name = getattr(spec.make_env.source, "id", "")
+    is_atari = re.fullmatch("ALE/.*|envpool/.*-v5", name) and isinstance(spec.action_space, Discrete)
+    return [settings_file.ATARI if is_atari else settings_file.PIXELS]
+
+
+def apply_settings(
+    factory: Factory, source: Any, layers: Layers, kinds: Sequence[str] = ()
+) -> tuple[RunSettings, Any]:
     """The run's settings and the agent's config, from the defaults, any preset, and the layers."""
-    env_id = source.id if isinstance(source, Registration | LibraryFactory) else None
-    run, config = _apply_over_preset(factory, env_id, layers)
+    ids = [source.id] if isinstance(source, Registration | LibraryFactory) else []
+    run, config = _apply_over_preset(factory, [*kinds, *ids], layers)
     # Only the layers can say that the run is self-play, whose preset must then go below them.
-    return _apply_over_preset(factory, settings_file.SELF_PLAY, layers) if run.self_play else (run, config)
+    return (
+        _apply_over_preset(factory, [*kinds, settings_file.SELF_PLAY], layers)
+        if run.self_play
+        else (run, config)
+    )
 
 
 def names_in(layers: Layers) -> set[str]:
@@ -119,11 +144,11 @@ def names_in(layers: Layers) -> set[str]:
     return {name.replace("-", "_") for name in names - {"agent"}}
 
 
-def _apply_over_preset(factory: Factory, task: str | None, layers: Layers) -> tuple[RunSettings, Any]:
+def _apply_over_preset(factory: Factory, tasks: Sequence[str], layers: Layers) -> tuple[RunSettings, Any]:
     run, config = RunSettings(), default_config(factory)
-    if task and (owner := agent_lookup.preset_owner(factory)):
+    if tasks and (owner := agent_lookup.preset_owner(factory)):
         built_in, chosen_by_factory = owner
-        preset = settings_file.preset(built_in, task)
+        preset = settings_file.preset(built_in, *tasks)
         table = {
             name: value for name, value in preset.get("agent", {}).items() if name not in chosen_by_factory
         }

@@ -122,6 +122,11 @@ class RunSettings:
         about("domain randomisation for Brax and Playground; SPEC names a function of (model, keys)"),
         Listed(_TRAINING, "true|false|SPEC", default="the task's own, if Playground registers one"),
     ] = None
+    clip_rewards: Annotated[
+        bool,
+        about("learn from rewards clipped to [-1, 1]; logged returns stay the environment's own"),
+        Listed(_TRAINING),
+    ] = False
     keep_info: Annotated[
         tuple[str, ...],
         pydantic.BeforeValidator(_keys),

@@ -16,7 +16,7 @@ from repertory.core.errors import UsageError, suggest
 from repertory.settings import fields
 from repertory.settings.run_settings import RunSettings
 
-SELF_PLAY = "--self-play"
+SELF_PLAY, PIXELS, ATARI = "--self-play", "pixels", "atari"
 
 
 @functools.cache
@@ -24,8 +24,8 @@ def _presets() -> Mapping[str, Any]:
     return tomlkit.parse(resources.files("repertory.agents").joinpath("presets.toml").read_text()).unwrap()
 
 
-def preset(agent: str, task: str) -> Mapping[str, Any]:
-    """A built-in agent's tuned settings for an environment's id, or for SELF_PLAY. They may be empty.
+def preset(agent: str, *tasks: str) -> Mapping[str, Any]:
+    """A built-in agent's tuned settings for an environment's id, for SELF_PLAY, PIXELS or ATARI.
 
     A table is for the ids or patterns in its name, and for those of any family that it names. Of several that
     match, the later ones win.
@@ -33,7 +33,7 @@ def preset(agent: str, task: str) -> Mapping[str, Any]:
     families, found = _presets()["families"], dict[str, Any]()
     for names, table in _presets().get(agent, {}).items():
         patterns = (pattern for name in names.split() for pattern in families.get(name, [name]))
-        if any(fnmatch.fnmatchcase(task, pattern) for pattern in patterns):
+        if any(fnmatch.fnmatchcase(task, pattern) for pattern in patterns for task in tasks):
             found = {**found, **table, "agent": {**found.get("agent", {}), **table.get("agent", {})}}
     return found
 

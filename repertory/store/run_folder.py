@@ -39,6 +39,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "critic_keys": [],
     "keep_info": [],
     "randomise": False,
+    "clip_rewards": False,
     "teacher": "none",
     "inference": "actors",
     "envs": "none",

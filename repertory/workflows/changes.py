@@ -18,6 +18,12 @@ MAY_CHANGE_IN_A_SWEEP |= {"checkpoint_every", "checkpoint_replay", "keep_checkpo
 MAY_CHANGE_IN_A_SWEEP |= {"launcher", "inference", "replay_on", "actors", "envs", "envs_per_actor"}
 MAY_CHANGE_IN_A_SWEEP |= {"devices", "deterministic"}
 MAY_CHANGE_IN_A_SWEEP |= {name for launcher in LAUNCHERS.values() for name in launcher.own_settings}
+ENV_ARGUMENT = "env_kwargs."  # In a sweep, this and a key name one argument of the environment.
+
+
+def varied_in(out: Path) -> set[str]:
+    """The settings that a sweep has varied, as the name of one of its run folders shows them."""
+    return {part.partition("=")[0] for part in out.name.split(",")}
 
 
 def sweep_point(out: Path) -> Path | None:

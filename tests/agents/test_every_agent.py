@@ -23,6 +23,7 @@ STEPS = {
     "a2c": 12_000,
     "awr": 12_000,
     "bootstrapped-dqn": 2_000,
+    "btr": 8_000,
     "ddpg": 2_500,
     "dqn": 3_000,
     "flash-sac": 3_000,

@@ -153,7 +153,10 @@ def test_exports_take_only_what_the_robot_has(trained, tmp_path):
 
     for name in ("policy.jax", "policy.onnx"):
         assert cli.main(["export", str(trained), "--out", str(tmp_path / name)]) == 0
-    assert np.asarray(repertory.load_export(tmp_path / "policy.jax").call({"state": SIDES})).tolist() == [0, 1]
+    assert np.asarray(repertory.load_export(tmp_path / "policy.jax").call({"state": SIDES})).tolist() == [
+        0,
+        1,
+    ]
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     (given,) = session.get_inputs()
     assert given.name.endswith("state") and "privileged" not in given.name

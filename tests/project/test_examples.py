@@ -75,6 +75,7 @@ def test_the_custom_loss_solves_cartpole_as_a_script_and_its_run_goes_on(folder)
         # Random actions earn 22 on CartPole, -1,200 on Pendulum about -30 on Reach, and -23 on the line.
         ("flax_network", 2, 200, 2000),
         ("custom_network", 1, 200, 2000),
+        ("rainbow", 1, 200, 2000),
         ("crossq", 1, -700, 1000),
         ("custom_env", 1, -5, 20_000),
         ("func_env", 1, -7, 2000),

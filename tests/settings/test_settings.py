@@ -67,7 +67,12 @@ def test_every_preset_is_valid():
     for agent, tables in presets.items():
         for names, preset in tables.items():
             run, config = RunSettings(), agent_lookup.default_config(agent_lookup.find_agent(agent))
-            for env in set(names.split()) - {*families, settings_file.SELF_PLAY}:
+            for env in set(names.split()) - {
+                *families,
+                settings_file.SELF_PLAY,
+                settings_file.PIXELS,
+                settings_file.ATARI,
+            }:
                 library, _, name = env.rpartition("/")
                 if library not in ("brax", "playground"):
                     assert name in gymnax.registered_envs if library == "gymnax" else gymnasium.spec(env)

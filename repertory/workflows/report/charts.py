@@ -7,6 +7,7 @@ coordinates, because every run ends by writing one: importing matplotlib's Figur
 
 import contextlib
 import io
+import itertools
 import os
 import sys
 import textwrap
@@ -28,11 +29,13 @@ from repertory.workflows.report.run_groups import (
     Run,
     titles,
 )
+from repertory.workflows.report.suites import Suite
 
 # The edges of a chart's plotting area on the page, in the SVG's coordinates.
 LEFT, RIGHT, TOP, BOTTOM = 56, 428, 10, 200
 _COUNTS = ("env_steps", "updates", "seconds", "episodes", "epoch", "eval_env_steps", "eval_updates")
 _RATES = {"steps_per_second": "Steps a second", "updates_per_second": "Updates a second"}
+_MOST_TASKS_IN_DETAIL = 6  # With more, a page has only their learning curves. Each run has its own page.
 # The figure's style.
 _STYLE = {
     # Users' names are neither mathematics nor TeX, and they stay text that can be searched and edited.
@@ -48,6 +51,7 @@ _STYLE = {
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8a8a2e")
 _DASHES = ("-", "--", ":", "-.")
+_NORMALISED, _PROFILE = "Normalised score", "Share of runs above that score"
 _PANEL_INCHES, _LINE_INCHES, _CHARACTERS_PER_PANEL = (4.2, 2.9), 0.19, 56
 
 
@@ -86,14 +90,14 @@ def _axis(low: float, high: float) -> tuple[np.ndarray, list[str]]:
 
 
 def chart(title: str, x_label: str, curves: Mapping[int, Curve]) -> dict[str, Any]:
-    """All that the template needs to draw one chart. Each curve's key is the number of its colour."""
+    """All that the template needs to draw one chart. Each curve's key is the number of its group."""
     import_matplotlib()
     from matplotlib.transforms import Bbox, BboxTransform
 
     heights = np.concatenate([part for curve in curves.values() for part in curve[1:] if part is not None])
     start, end = min(curve.x[0] for curve in curves.values()), max(curve.x[-1] for curve in curves.values())
     # Most of a short run's seconds pass before its first row, which would squeeze the curves to the right.
-    x_ticks, x_labels = _axis(start if end / 2 < start < end else 0, end)
+    x_ticks, x_labels = _axis(start if end / 2 < start < end else min(start, 0), end)
     y_ticks, y_labels = _axis(heights.min(), heights.max())
     data_to_svg = BboxTransform(
         Bbox.from_extents(x_ticks[0], y_ticks[0], x_ticks[-1], y_ticks[-1]),
@@ -107,9 +111,9 @@ def chart(title: str, x_label: str, curves: Mapping[int, Curve]) -> dict[str, An
         return " ".join(f"{across},{down}" for across, down in coordinates(x, y))
 
     lines = []
-    for colour, (x, y, low, high) in curves.items():
+    for group, (x, y, low, high) in curves.items():
         band = "" if low is None or high is None else f"{points(x, low)} {points(x[::-1], high[::-1])}"
-        lines.append({"colour": colour, "points": points(x, y), "band": band, "end": coordinates(x, y)[-1]})
+        lines.append({"group": group, "points": points(x, y), "band": band, "end": coordinates(x, y)[-1]})
     return {
         "title": title,
         "x_label": x_label,
@@ -119,13 +123,24 @@ def chart(title: str, x_label: str, curves: Mapping[int, Curve]) -> dict[str, An
     }
 
 
+def _units(groups: Iterable[Group], x: str | None) -> str:
+    return ", or ".join(sorted({COUNT_NAMES[group.count(x)] for group in groups}))
+
+
 def _charts(groups: Sequence[Group], names: dict[str, str], counts: Sequence[str | None]) -> Iterator[Any]:
-    for name, title in names.items():
-        for x in counts:
-            curves = {colour: curve for colour, group in enumerate(groups) if (curve := group.curve(name, x))}
-            if curves:
-                units = {COUNT_NAMES[group.count(x)] for group in groups}
-                yield chart(title, ", or ".join(sorted(units)), curves)
+    """Tasks have scales of their own, so each has its own charts."""
+    tasks = list(dict.fromkeys(group.env for group in groups))
+    for (name, title), x, task in itertools.product(names.items(), counts, tasks):
+        own = {number: group for number, group in enumerate(groups) if group.env == task}
+        if curves := {number: curve for number, group in own.items() if (curve := group.curve(name, x))}:
+            yield chart(f"{task}: " * (len(tasks) > 1) + title, _units(own.values(), x), curves)
+
+
+def _suite_charts(groups: Sequence[Group], suite: Suite, x: str | None) -> Iterator[Any]:
+    if curves := {groups.index(each.group): each.curve for each in suite.summaries if each.curve}:
+        yield chart(f"{_NORMALISED}, interquartile mean", _units(groups, x), curves)
+    profiles = {groups.index(each.group): each.profile for each in suite.summaries}
+    yield chart(f"Performance profile: {_PROFILE.lower()}", _NORMALISED.lower(), profiles)
 
 
 def _number(value: Any) -> str:
@@ -134,7 +149,9 @@ def _number(value: Any) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def render_page(runs: Sequence[Run], groups: Sequence[Group], chosen: dict[str, str], x: str | None) -> bytes:
+def render_page(
+    runs: Sequence[Run], groups: Sequence[Group], chosen: dict[str, str], x: str | None, suite: Suite | None
+) -> bytes:
     """`chosen` has the title of each metric that the user has asked for. Those come first."""
     learning = {**chosen, **titles(groups)}
     for group in groups:
@@ -143,6 +160,10 @@ def render_page(runs: Sequence[Run], groups: Sequence[Group], chosen: dict[str, 
     infos = {name: name for name in names if name.startswith(("info/", "eval_info/"))}
     losses = {name: name for name in names if name.endswith("loss") and name not in infos}
     others = {name: name for name in names if name not in infos | losses and not name.startswith("time/")}
+    if len({group.env for group in groups}) > _MOST_TASKS_IN_DETAIL:
+        infos, losses, others, rates, x_axes = {}, {}, {}, {}, [x]
+    else:
+        rates, x_axes = _RATES, [x] if x else [None, "seconds"]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -154,12 +175,14 @@ def render_page(runs: Sequence[Run], groups: Sequence[Group], chosen: dict[str, 
     page = environment.get_template("report.html.jinja").render(
         groups=groups,
         runs=runs,
+        suite=suite,
+        suite_charts=suite and list(_suite_charts(groups, suite, x)),
         box={"LEFT": LEFT, "RIGHT": RIGHT, "TOP": TOP, "BOTTOM": BOTTOM},
         sections={
-            "Learning": list(_charts(groups, learning, [x] if x else [None, "seconds"])),
+            "Learning": list(_charts(groups, learning, x_axes)),
             "From the episodes' last info": list(_charts(groups, infos, [x])),
             "Losses": list(_charts(groups, losses, [x])),
-            "Throughput": list(_charts(groups, _RATES, ["seconds"])),
+            "Throughput": list(_charts(groups, rates, ["seconds"])),
         },
         others=list(_charts(groups, others, [x])),
         setting_names=list(dict.fromkeys(name for run in runs for name in run.settings)),
@@ -173,29 +196,38 @@ def _printable(text: str, width: int) -> str:
     return textwrap.fill(escaped, width, break_on_hyphens=False)
 
 
-def _draw_panel(
-    axes: Any, groups: Sequence[Group], name: str, x: str | None, styles: dict[str, Any]
-) -> dict[str, Any]:
-    """Returns the lines, by their names in the legend."""
-    from matplotlib import ticker
-
+def _draw_curves(axes: Any, curves: Mapping[str, Curve | None], styles: dict[str, Any]) -> dict[str, Any]:
+    """Takes the curves by their names in the legend, and returns the lines likewise."""
     lines = {}
-    for group in groups:
-        if curve := group.curve(name, x):
-            style, is_point = styles[group.legend], len(curve.x) == 1
-            (lines[group.legend],) = axes.plot(curve.x, curve.y, lw=1.5, marker="o" * is_point, **style)
+    for name, curve in curves.items():
+        if curve:
+            style, is_point = styles[name], len(curve.x) == 1
+            (lines[name],) = axes.plot(curve.x, curve.y, lw=1.5, marker="o" * is_point, **style)
             if curve.low is not None:
                 band = axes.vlines if is_point else axes.fill_between
                 band(curve.x, curve.low, curve.high, color=style["color"], alpha=0.2, lw=4 * is_point)
-    axes.set_xlabel(", or ".join(sorted({COUNT_NAMES[group.count(x)] for group in groups})).capitalize())
+    axes.grid(alpha=0.25, lw=0.5)
+    return lines
+
+
+def _mark_counts(axes: Any, units: str) -> None:
+    from matplotlib import ticker
+
+    axes.set_xlabel(units.capitalize())
     if axes.get_xlim()[1] >= 5000:
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep="", usetex=False, useMathText=False))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
     axes.set_xlim(left=0)
-    if name in SUCCESS_RATES:
-        axes.set_ylim(-0.03, 1.03)
-    axes.grid(alpha=0.25, lw=0.5)
-    return lines
+
+
+def _draw_suite(over_time: Any, profile: Any, suite: Suite, x: str | None, styles: dict[str, Any]) -> None:
+    _draw_curves(over_time, {each.group.legend: each.curve for each in suite.summaries}, styles)
+    _mark_counts(over_time, _units((each.group for each in suite.summaries), x))
+    over_time.set_title(f"All {suite.tasks} tasks", fontsize=10)
+    over_time.set_ylabel(_NORMALISED)
+    _draw_curves(profile, {each.group.legend: each.profile for each in suite.summaries}, styles)
+    profile.set_title("Performance profile", fontsize=10)
+    profile.set(xlabel=_NORMALISED, ylabel=_PROFILE, ylim=(-0.03, 1.03))
 
 
 def _caption(groups: Sequence[Group], names: Iterable[str]) -> str:
@@ -205,7 +237,7 @@ def _caption(groups: Sequence[Group], names: Iterable[str]) -> str:
     return "One seed" if most == 1 else f"Interquartile mean of {seeds} seeds, with 95% bootstrap interval"
 
 
-def _draw(groups: Sequence[Group], titles: dict[str, str], x: str | None) -> Any:
+def _draw(groups: Sequence[Group], titles: dict[str, str], x: str | None, suite: Suite | None) -> Any:
     from matplotlib.figure import Figure
 
     names = list(dict.fromkeys(group.legend for group in groups))
@@ -214,8 +246,9 @@ def _draw(groups: Sequence[Group], titles: dict[str, str], x: str | None) -> Any
         for i, name in enumerate(names)
     }
     panels = [(env, name) for env in dict.fromkeys(group.env for group in groups) for name in titles]
-    columns = min(len(panels), len(titles) if len(titles) in (2, 3) else 3)
-    rows = -(-len(panels) // columns)
+    count = len(panels) + 2 * bool(suite)
+    columns = min(count, len(titles) if len(titles) in (2, 3) else max(3 - (count == 4), round(count**0.5)))
+    rows = -(-count // columns)
     labels = {name: _printable(name, _CHARACTERS_PER_PANEL * columns) for name in names}
     legend_inches = _LINE_INCHES * (2 + sum(label.count("\n") + 1 for label in labels.values()))
     figure = Figure(
@@ -224,9 +257,16 @@ def _draw(groups: Sequence[Group], titles: dict[str, str], x: str | None) -> Any
     lines: dict[str, Any] = {}
     for place, (env, name) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, place)
-        lines |= _draw_panel(axes, [group for group in groups if group.env == env], name, x, styles)
+        own = [group for group in groups if group.env == env]
+        lines |= _draw_curves(axes, {group.legend: group.curve(name, x) for group in own}, styles)
+        _mark_counts(axes, _units(own, x))
+        if name in SUCCESS_RATES:
+            axes.set_ylim(-0.03, 1.03)
         axes.set_title(_printable(env, 48), fontsize=10)
         axes.set_ylabel(_printable(titles[name], 40))
+    if suite:
+        over_time, profile = (figure.add_subplot(rows, columns, place) for place in (count - 1, count))
+        _draw_suite(over_time, profile, suite, x, styles)
     legend = figure.legend(
         list(lines.values()),
         ["label"] * len(lines),
@@ -241,7 +281,9 @@ def _draw(groups: Sequence[Group], titles: dict[str, str], x: str | None) -> Any
     return figure
 
 
-def render_figure(groups: Sequence[Group], titles: dict[str, str], x: str | None, suffix: str) -> bytes:
+def render_figure(
+    groups: Sequence[Group], titles: dict[str, str], x: str | None, suffix: str, suite: Suite | None
+) -> bytes:
     """The file's contents, in the format that `suffix` names. `titles` has each metric's axis label."""
     import_matplotlib()
     import matplotlib
@@ -249,7 +291,7 @@ def render_figure(groups: Sequence[Group], titles: dict[str, str], x: str | None
     data = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        _draw(groups, titles, x).savefig(data, format=suffix[1:], dpi=200)
+        _draw(groups, titles, x, suite).savefig(data, format=suffix[1:], dpi=200)
     if suffix != ".svg" and any("missing from" in str(each.message) for each in caught):
         say("The font lacks some characters of the names. Set font.family in a matplotlibrc, or write .svg.")
     return data.getvalue()

@@ -22,8 +22,9 @@ from repertory.store import metrics_file, run_description, run_folder
 from repertory.store.metrics_file import SUCCESS_BESIDE
 from repertory.store.result import read_result
 from repertory.workflows import advice, changes
+from repertory.workflows.changes import ENV_ARGUMENT
 
-_BOOTSTRAP_RESAMPLES, _CURVE_POINTS = 2000, 120
+BOOTSTRAP_RESAMPLES, _CURVE_POINTS = 2000, 120
 # Runs that differ only in these settings count as seeds of one experiment.
 _NOT_COMPARED = {"seed", "port", "replay_host", "ray_address", "profile", "stall_timeout", "max_restarts"}
 _NOT_COMPARED |= {"checkpoint_every", "checkpoint_replay", "keep_checkpoints"}
@@ -66,7 +67,7 @@ def _weights_of_ranks(count: int) -> np.ndarray:
 
     To resample ranks is to resample values, and it needs no sort for each point of each curve.
     """
-    ranks = np.sort(np.random.default_rng(0).integers(count, size=(_BOOTSTRAP_RESAMPLES, count)))
+    ranks = np.sort(np.random.default_rng(0).integers(count, size=(BOOTSTRAP_RESAMPLES, count)))
     kept = ranks[:, count // 4 : count - count // 4]
     return np.array([np.bincount(each, minlength=count) for each in kept]).T / kept.shape[1]
 
@@ -117,7 +118,7 @@ class Run:
         self.title, self.checksums = description.title, description.checksums
         # A run may lack fingerprints, and then only the Gymnasium spec tells one lambda from another.
         spec = None if description.env else description.env_spec
-        self.agent_and_env = [description.identity, self.title, spec]
+        self.agent_and_env: list[Any] = [description.identity, self.title, spec]
         # A dataset that was passed as arrays has no name, so its checksum identifies it.
         with (
             contextlib.suppress(OSError, zipfile.BadZipFile),
@@ -168,6 +169,7 @@ class Group:
         differences: the settings that tell this group from others with the same agent and environment.
         label: its name on a page.
         legend: its name beside the others on the same environment.
+        colour: the number of its colour on a page, which the same method has on every task.
     """
 
     def __init__(self, runs: list[Run], differences: Sequence[str]) -> None:
@@ -176,7 +178,7 @@ class Group:
         self.agent, _, self.env = runs[0].title.rpartition(" on ")
         self.label = ", ".join([runs[0].title, *differences[:4], *["..."] * (len(differences) > 4)])
         self.legend = self.label
-        self.measure = ""
+        self.measure, self.colour = "", 0
         self.score: float | None = None
         self.interval: list[float] | None = None
 
@@ -200,6 +202,7 @@ class Group:
 
     def curve(self, name: str, x: str | None, y: str = "value") -> Curve | None:
         curves = [run.curve(name, self.count(x), y) for run in self.seeds_with(name)]
+        curves = [each for each in curves if np.isfinite(each.x).all()]  # A table may lack that count.
         return combined(curves, whole_range=x == "seconds") if curves else None
 
 
@@ -272,6 +275,18 @@ def _separate_versions_of_files(runs: Sequence[Run]) -> None:
         run.settings |= {f"checksum of {name}": run.checksums[name][:8] for name in edited}
 
 
+def name_varied_tasks(runs: Sequence[Run]) -> None:
+    """Each value of an argument that a sweep has varied by name is a task, and no longer a setting."""
+    varied = {name for run in runs for name in changes.varied_in(Path(run.folder))}
+    keys = sorted(name.removeprefix(ENV_ARGUMENT) for name in varied if name.startswith(ENV_ARGUMENT))
+    for run in runs if keys else ():
+        stored = run.settings.get("env_kwargs", {})
+        rest = run.settings["env_kwargs"] = dict(json.loads(stored) if isinstance(stored, str) else stored)
+        if own := [f"{key}={rest.pop(key)}" for key in keys if key in rest]:
+            run.title += f" with {' '.join(own)}"
+            run.agent_and_env.append(own)
+
+
 def group(runs: Sequence[Run]) -> list[Group]:
     """The groups, in the order in which they first appear."""
     _fill_in_success_rates(runs)
@@ -280,8 +295,7 @@ def group(runs: Sequence[Run]) -> list[Group]:
     found: dict[tuple[str, int], list[Run]] = {}
     seen: collections.Counter[Any] = collections.Counter()
     for run in runs:
-        varied = {part.partition("=")[0] for part in Path(run.folder).name.split(",")}
-        ignored = _NOT_COMPARED | (_PLACEMENT - varied)
+        ignored = _NOT_COMPARED | (_PLACEMENT - changes.varied_in(Path(run.folder)))
         essential = {name: value for name, value in run.settings.items() if name not in ignored}
         key = json.dumps([run.agent_and_env, essential], sort_keys=True, default=str)
         # A repeated seed starts another experiment, because the code may have changed between the runs.
@@ -302,6 +316,9 @@ def group(runs: Sequence[Run]) -> list[Group]:
         )
     _number_repeats(groups, "label")
     _number_repeats(groups, "legend")
+    legends = list(dict.fromkeys(each.legend for each in groups))
+    for each in groups:
+        each.colour = legends.index(each.legend)
     return groups
 
 

@@ -2,18 +2,22 @@
 
 import csv
 import io
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from repertory.core.errors import UsageError, suggest
 from repertory.runtime import file_io, files
 from repertory.runtime.console import say
 from repertory.store import metrics_file, run_description
 from repertory.store.metrics_file import COUNTS
-from repertory.workflows.report import charts, run_groups
-from repertory.workflows.report.run_groups import COUNT_NAMES, RETURNS, Group
+from repertory.workflows.report import charts, run_groups, suites, user_tables
+from repertory.workflows.report.run_groups import COUNT_NAMES, RETURNS, Curve, Group, Run
+from repertory.workflows.report.suites import Suite
 
 _HEADER = ("group", "env", "metric", *COUNTS, "interquartile_mean", "low", "high", "seeds")
 _FIGURES = (".svg", ".pdf", ".png")
@@ -41,22 +45,28 @@ def _as_text(name: str) -> str:
     return f"'{name}" if name[:1] in ("\t", "\r") or name.lstrip()[:1] in ("=", "+", "-", "@") else name
 
 
-def _points(group: Group, name: str, x: str | None) -> Iterator[list[Any]]:
-    if curve := group.curve(name, x):
-        counts = [each.y for count in COUNTS if (each := group.curve(name, x, count))]
-        counts[COUNTS.index(group.count(x))] = curve.x
-        interval = [[None] * len(curve.x) if each is None else each for each in curve[2:]]
-        for point in zip(*counts, curve.y, *interval, strict=True):
-            numbers = ["" if each is None else f"{each:.12g}" for each in point]
-            yield [*map(_as_text, (group.legend, group.env, name)), *numbers, len(group.seeds_with(name))]
+def _points(names: Sequence[str], counts: Sequence[Any], curve: Curve, seeds: int) -> Iterator[list[Any]]:
+    columns = [[None] * len(curve.x) if each is None else each for each in (*counts, *curve[1:])]
+    for point in zip(*columns, strict=True):
+        yield [*map(_as_text, names), *("" if each is None else f"{each:.12g}" for each in point), seeds]
 
 
-def as_csv(groups: Sequence[Group], names: Sequence[str], x: str | None) -> bytes:
-    """One row for each point of each group's curve. A single seed has no interval."""
+def as_csv(groups: Sequence[Group], names: Sequence[str], x: str | None, suite: Suite | None = None) -> bytes:
+    """One row for each point of each group's curve, and then of a suite's. A single seed has no interval."""
+    rows: list[Sequence[Any]] = [_HEADER]
+    for name, group in itertools.product(names, groups):
+        if curve := group.curve(name, x):
+            counts = [curve.x if each == group.count(x) else group.curve(name, x, each).y for each in COUNTS]  # type: ignore[union-attr]
+            counts = [each if np.isfinite(each).all() else None for each in counts]  # type: ignore[misc]
+            rows += _points([group.legend, group.env, name], counts, curve, len(group.seeds_with(name)))
+    for each in suite.summaries if suite else ():
+        if suite and each.curve:
+            along = [each.curve.x if count == each.group.count(x) else None for count in COUNTS]
+            rows += _points(
+                [each.group.legend, "all", f"normalised_{suite.metric}"], along, each.curve, each.runs
+            )
     text = io.StringIO()
-    csv.writer(text).writerows(
-        [_HEADER, *(row for name in names for group in groups for row in _points(group, name, x))]
-    )
+    csv.writer(text).writerows(rows)
     return text.getvalue().encode(errors="backslashreplace")
 
 
@@ -86,21 +96,57 @@ def _default_metric(groups: Sequence[Group]) -> str:
 
 
 def _relabel(groups: Sequence[Group], labels: Sequence[str]) -> None:
+    """Over several tasks, there may instead be a label for each method."""
+    legends = list(dict.fromkeys(group.legend for group in groups))
+    if len(labels) == len(legends) < len(groups):
+        for group in groups:
+            group.legend = str(labels[legends.index(group.legend)])
+            group.label = f"{group.legend} on {group.env}"
+        return
     if len(labels) != len(groups):
         listed = "; ".join(group.label for group in groups)
         raise UsageError(f"Give one label for each of the {len(groups)} groups, not {len(labels)}: {listed}.")
     for group, label in zip(groups, labels, strict=True):
         group.label = group.legend = str(label)
+        group.colour = list(dict.fromkeys(labels)).index(label)
 
 
-def write(folders: Any, file: Any = None, metric: Any = (), x: str | None = None, label: Any = ()) -> Path:
+def _runs(paths: Sequence[Path]) -> list[Run]:
+    tables = [each for each in paths if each.suffix.lower() == ".csv" and not each.is_dir()]
+    runs = [Run(out) for out in run_groups.folders_in([each for each in paths if each not in tables])]
+    run_groups.name_varied_tasks(runs)
+    tasks = {run.title.rpartition(" on ")[2] for run in runs}
+    return runs + [run for file in tables for run in user_tables.read_curves(file, tasks)]
+
+
+def _suite(groups: Sequence[Group], names: Sequence[str], x: str | None, scores: Any) -> Suite | None:
+    given = user_tables.read_scores(Path(scores).expanduser()) if scores else {}
+    # The built-in scores are returns, so another metric is aggregated only by the user's own.
+    asked = [name for name in names if given or name in RETURNS] if names else RETURNS
+    metric = next((name for name in asked if all(group.seeds_with(name) for group in groups)), None)
+    metric = metric or next((name for name in asked if any(group.seeds_with(name) for group in groups)), None)
+    return suites.summarise(groups, metric, x, given) if metric else None
+
+
+def write(
+    folders: Any,
+    file: Any = None,
+    metric: Any = (),
+    x: str | None = None,
+    label: Any = (),
+    scores: Any = None,
+) -> Path:
     """Runs `repertory.report`, whose docstring gives the arguments."""
     if not (folders := [Path(each).expanduser() for each in _as_list(folders)]):
         raise UsageError("A report needs at least one run folder.")
     if x is not None and (x := x.replace("-", "_")) not in COUNT_NAMES:
         raise UsageError(f"x should be env_steps, updates or seconds, not {x!r}.")
-    runs = [run_groups.Run(out) for out in run_groups.folders_in(folders)]
-    file = Path(file).expanduser() if file else (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    runs, home = _runs(folders), folders[0] if len(folders) == 1 and folders[0].is_dir() else Path()
+    file = Path(file).expanduser() if file else home / "report.html"
+    if file.resolve() in [
+        Path(each).expanduser().resolve() for each in filter(None, [*folders, scores]) if Path(each).is_file()
+    ]:
+        raise UsageError(f"{file} is one of the report's inputs. Choose another --out.")
     suffix = file.suffix.lower() if file.suffix.lower() in (*_FIGURES, ".csv") else ".html"
     files.check_output(file, suffix, "a web page, .svg, .pdf, .png or .csv")
     groups, names = run_groups.group(runs), _as_list(metric)
@@ -110,15 +156,19 @@ def write(folders: Any, file: Any = None, metric: Any = (), x: str | None = None
         names = [_default_metric(groups)]
     _check_metrics(groups, names)
     titles = {name: (_TITLES | run_groups.titles(groups)).get(name, name) for name in names}
+    suite = _suite(groups, names, x, scores)
     if suffix == ".html":
-        data = charts.render_page(runs, groups, titles, x)
+        data = charts.render_page(runs, groups, titles, x, suite)
     else:
         for group in (each for each in groups if each.counted != each.runs):
             say(
                 f"{group.label}: only {len(group.counted)} of {len(group.runs)} runs have finished and count."
             )
+        is_table = suffix == ".csv"
         data = (
-            as_csv(groups, names, x) if suffix == ".csv" else charts.render_figure(groups, titles, x, suffix)
+            as_csv(groups, names, x, suite)
+            if is_table
+            else charts.render_figure(groups, titles, x, suffix, suite)
         )
     with files.writing_output(file):
         file_io.write(file, data)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import math
 import re
 import zlib
@@ -24,7 +25,7 @@ from repertory.runtime import seeds
 from repertory.settings import fields
 from repertory.store import curriculum_file, run_description, run_folder
 from repertory.workflows import changes
-from repertory.workflows.changes import MAY_CHANGE_IN_A_SWEEP
+from repertory.workflows.changes import ENV_ARGUMENT, MAY_CHANGE_IN_A_SWEEP
 
 MOST_RUNS = 10_000
 _LONGEST_VALUE = 32
@@ -61,6 +62,14 @@ def _from_text(text: Any, verb: str) -> tuple[str, str]:
     return key, values
 
 
+def _as_argument(text: str) -> Any:
+    """JSON, or Python's spelling of a flag or of None. Anything else is text."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
 def axes(given: Any, flags: Iterable[str], verb: str) -> dict[str, list[Any]]:
     """Each setting's values, from a dict of lists, or from one or several texts of the form KEY=A,B.
 
@@ -73,6 +82,8 @@ def axes(given: Any, flags: Iterable[str], verb: str) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
     for key, values in pairs:
         name = str(key).strip().removeprefix("--").replace("-", "_")
+        if name.startswith(ENV_ARGUMENT) and not name.removeprefix(ENV_ARGUMENT).isidentifier():
+            raise UsageError(f"{key} should name one argument of the environment, as in env-kwargs.gravity.")
         if name in found or name == "seed":
             why = "it is listed twice" if name in found else "--seeds and --seed choose the seeds"
             raise UsageError(f"Cannot {verb} {name}: {why}.")
@@ -83,6 +94,8 @@ def axes(given: Any, flags: Iterable[str], verb: str) -> dict[str, list[Any]]:
         if isinstance(values, Mapping) or not isinstance(values, Iterable):
             raise UsageError(f"{verb} needs a list of values for {name}, not {values!r}.")
         found[name] = _split(values, verb) if isinstance(values, str) else list(values)
+        if name.startswith(ENV_ARGUMENT) and isinstance(values, str):
+            found[name] = list(map(_as_argument, found[name]))
         if not found[name]:
             raise UsageError(f"--{verb} lists no values for {name}.")
     return dict(sorted(found.items()))

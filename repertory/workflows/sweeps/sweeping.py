@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import json
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,8 @@ import pydantic
 
 from repertory.core.errors import UsageError
 from repertory.data.plan import Plan
-from repertory.job import agent_lookup, resolve
+from repertory.envs import maker
+from repertory.job import agent_lookup, origins, resolve
 from repertory.job.job import Job
 from repertory.launch.registry import LAUNCHERS
 from repertory.launch.supervision.signals import StopSignals
@@ -23,6 +25,7 @@ from repertory.store import run_description, run_folder
 from repertory.store.callback import Callback, Caller
 from repertory.store.result import Result, RunFailed, read_result
 from repertory.workflows import changes, preflight, resuming, training
+from repertory.workflows.changes import ENV_ARGUMENT
 from repertory.workflows.init_from import source_run
 from repertory.workflows.preflight import Prepared
 from repertory.workflows.sweeps import batches, pool
@@ -66,11 +69,12 @@ class Request:
     def prepare(self, values: Mapping[str, Any], are_given: bool = True) -> Prepared:
         """Checks the run that has these settings too, for any seed. Unless given, they may shrink."""
         agent, say_once = self._agent, self._say_once
+        env, values = self._task_of(values)
         layers = source_run.with_source_settings(agent, [*self.layers, (values, "")], say_once)
         given = resolve.names_in(layers if are_given else self.layers)
         prepared = preflight.prepare(
             agent,
-            self._env,
+            env,
             Path(),
             layers,
             say_once,
@@ -81,6 +85,29 @@ class Request:
         )
         training.check_launch(prepared.job)
         return prepared._replace(sampler=None)
+
+    def convert_in_sweep(self, name: str, value: Any) -> Any:
+        """Does what `convert` does. A sweep may also vary the environment, and any of its arguments."""
+        if name == "env":
+            if self._env is not None:
+                raise UsageError("env is both in --vary and given as ENV. Leave one of them out.")
+            maker.find_env(value)
+            return value if isinstance(value, str) else origins.name_of(value) or origins.label(value)
+        if name.startswith(ENV_ARGUMENT):
+            return value if isinstance(value, str) else json.dumps(value, default=str)
+        return self.convert(name, value)
+
+    def _task_of(self, values: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A point's environment, and its settings with any single arguments among the `env_kwargs`."""
+        own = {name: value for name, value in values.items() if name.startswith(ENV_ARGUMENT)}
+        settings = {name: value for name, value in values.items() if name not in {"env", *own}}
+        if own:
+            common = resolve.apply_settings(self.factory, None, [*self.layers, (settings, "")])[0].env_kwargs
+            settings["env_kwargs"] = {
+                **common,
+                **{name.removeprefix(ENV_ARGUMENT): own[name] for name in own},
+            }
+        return values.get("env", self._env), settings
 
     def choose_folder(self, out: Any, jobs: int, runnable: Sequence[Job]) -> Path:
         """The folder for all the runs, of which `jobs` go at once."""
@@ -146,7 +173,7 @@ def sweep(
     """Runs `repertory.sweep`, whose docstring gives the arguments."""
     seeds, jobs = checked_count("seeds", seeds), checked_count("jobs", jobs)
     request = Request(agent, env, config, callback, flags, jobs)
-    points, arrays = batches.points(vary, seeds, request.flags, request.convert), request.arrays
+    points, arrays = batches.points(vary, seeds, request.flags, request.convert_in_sweep), request.arrays
     prepared = _prepare(request, points)
     runnable = [each.job for each in prepared if isinstance(each, Prepared)]
     is_new_folder, out = out is None, request.choose_folder(out, jobs, runnable)
@@ -173,7 +200,9 @@ def sweep(
         preflight.check_together(processes, jobs)
         done = len(everything) - len(plans) - len(failures)
         count = f"{len(everything):,} run{'s' * (len(everything) > 1)}" + f", {done:,} finished" * bool(done)
-        say_start(f"Sweeping {runnable[0].title} into {out}: {count}", out, is_new_folder)
+        titles = list(dict.fromkeys(job.title for job in runnable))
+        title = titles[0] + f" and {len(titles) - 1:,} more" * (len(titles) > 1)
+        say_start(f"Sweeping {title} into {out}: {count}", out, is_new_folder)
         return _work_through(left, plans, jobs, callback, out, everything, failures)
 
 

@@ -15,7 +15,7 @@ import repertory
 from repertory import cli
 from repertory.agents import dqn
 from repertory.envs.roster import GameSettings, Roster
-from repertory.workflows import check_agent
+from repertory.workflows import probes
 from repertory.workflows.init_from import starting
 
 DQN = harness.FIXTURES / "launchpad-dqn-1"  # Its own evaluation gave 88 on CartPole, where chance earns 22.
@@ -133,7 +133,7 @@ def test_an_offline_agent_is_fine_tuned_online(source, agent, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_source_and_a_run_that_know_only_a_dataset_serve_too(tmp_path):
-    data = check_agent.demonstrations(check_agent.Aim, at_random=False, steps=300)
+    data = probes.demonstrations(probes.Aim, at_random=False, steps=300)
     source = repertory.train("bc", dataset=data, steps=500, out=tmp_path / "a", **INLINE).out
     repertory.train("awr", dataset=data, init_from=source, steps=1, out=tmp_path / "b", **INLINE)
     wanted = repertory.load_policy(source)(np.eye(2))

@@ -12,7 +12,7 @@ import pytest
 import repertory
 from repertory.runtime import file_io, trees
 from repertory.store import checkpoint
-from repertory.workflows import check_agent
+from repertory.workflows import probes
 
 DQN = harness.FIXTURES / "launchpad-dqn-1"
 INLINE = {"launcher": "inline"}
@@ -47,12 +47,12 @@ def test_no_evaluation_falls_a_fifth_of_the_way_to_random_play(pendulum, tmp_pat
 @pytest.mark.slow
 def test_a_mediocre_source_improves(tmp_path):
     """The source's actions are 0.25 from the best in each of three dimensions. `flash-sac` has batch norm."""
-    data = check_agent.demonstrations(check_agent.Aim, at_random=False, steps=300)
+    data = probes.demonstrations(probes.Aim, at_random=False, steps=300)
     data["actions"] += np.float32([0.125, 2.5, 0.5])
-    source = repertory.train("bc", check_agent.Aim, dataset=data, steps=500, out=tmp_path / "a", **INLINE)
+    source = repertory.train("bc", probes.Aim, dataset=data, steps=500, out=tmp_path / "a", **INLINE)
     small = {"agent.warmup": 300, "agent.batch": 64, "agent.actor_width": 16, "agent.critic_width": 32}
     repertory.train(
-        "flash-sac", check_agent.Aim, init_from=source.out, steps=3_000, out=tmp_path / "b", **INLINE, **small
+        "flash-sac", probes.Aim, init_from=source.out, steps=3_000, out=tmp_path / "b", **INLINE, **small
     )
     returns = harness.series(tmp_path / "b", "eval_return")
     assert source.eval_return == pytest.approx(-3 / 16, abs=0.03)
@@ -62,15 +62,15 @@ def test_a_mediocre_source_improves(tmp_path):
 @pytest.mark.slow
 def test_a_policy_with_the_same_layers_under_other_names_is_copied_and_still_explores(tmp_path):
     data, settings = (
-        check_agent.demonstrations(check_agent.Aim, at_random=False, steps=300),
+        probes.demonstrations(probes.Aim, at_random=False, steps=300),
         {"eval_episodes": 0, **INLINE},
     )
     small = {"agent.hidden": [8], "agent.learning_rate": 0.03}
     source = repertory.train(
-        "bc", check_agent.Aim, dataset=data, steps=500, out=tmp_path / "a", **settings, **small
+        "bc", probes.Aim, dataset=data, steps=500, out=tmp_path / "a", **settings, **small
     )
     out = repertory.train(
-        "ppo", check_agent.Aim, init_from=source.out, steps=1, out=tmp_path / "b", **settings
+        "ppo", probes.Aim, init_from=source.out, steps=1, out=tmp_path / "b", **settings
     ).out
     ours, theirs = checkpoint.read_arrays(out / "checkpoints/000001"), harness.final_state(source.out)
 
