@@ -20,7 +20,7 @@ from gymnasium.experimental.functional import FuncEnv
 from gymnasium.spaces import Box, Dict
 from runs import evaluation, print_row, steps_to_reach, train
 
-GO1, GO1_STEPS = "Go1JoystickFlatTerrain-v1", 8_000_000
+GO1, GO1_STEPS = "Go1JoystickFlatTerrain-v1", 2_000_000
 
 
 class Courier(FuncEnv):
@@ -115,7 +115,7 @@ def go1(root: Path, seeds: Sequence[int]) -> None:
     for name, flags in {"kept": [], "removed": ["--wrapper", f"{__file__}:WithoutPrivilegedState"]}.items():
         for seed in seeds:
             out = root / f"go1-{name}-{seed}"
-            scores = evaluation(out, "ppo", f"envpool/{GO1}", GO1_STEPS, seed, *flags, episodes=50)
+            scores = evaluation(out, "flash-sac", f"envpool/{GO1}", GO1_STEPS, seed, *flags, episodes=50)
             print_row(seed, name, f"{scores['mean_return']:.1f}")
 
 

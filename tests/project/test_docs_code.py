@@ -170,7 +170,7 @@ def test_the_readmes_policy_is_scored_recorded_and_imitated(run_chain):
 def test_a_robot_is_trained_exported_and_distilled(run_chain):
     import onnxruntime
 
-    run_chain("robots", steps=4096, eval_every=4096)
+    run_chain("robots", steps=11_000, eval_every=11_000)
     trained_runs(3)
     (given,) = onnxruntime.InferenceSession("go1.onnx").get_inputs()
     assert given.shape[1:] == [48] and logged("runs/student", "actor/loss")
