@@ -21,6 +21,7 @@ nav:
       - environments.md
       - compiled.md
       - robots.md
+      - pixels.md
       - data.md
       - goals.md
       - games.md

@@ -29,8 +29,9 @@ from repertory.runtime.machine import usable_cores
 
 HERE = Path(__file__).parent
 _SECONDS_TO_START, _SECONDS_TO_ANSWER, _SECONDS_TO_RACE = 420, 90, 3_600
-_RACES = ["robots"]
+_RACES = ["robots", "games"]
 _ENDLESS = {"steps": 10**12, "eval_episodes": 0}
+_TOY_BTR = {"envs": 2, "agent.batch": 2, "agent.stream_width": 8, "agent.capacity": 500, "agent.warmup": 100}
 Command = list[object]
 
 
@@ -45,7 +46,7 @@ class Row(NamedTuple):
 
 
 class Race(NamedTuple):
-    """Commands that end when an evaluation reaches `goal`. With no other command, its name is a figure."""
+    """Commands that end when an evaluation reaches `goal`. `other_name` may be a published figure."""
 
     name: str
     goal: float
@@ -178,6 +179,17 @@ class Workloads:
             }
             bare = [HERE / "bare.py", "games", self.size(256, 2)]
             yield Row(f"{agent} on Pong", "steps", ours(agent, "ALE/Pong-v5", settings), "ale-py alone", bare)
+        own = ours("btr", "ALE/Pong-v5", self.size({"agent.warmup": 2_000}, _TOY_BTR))
+        yield Row("btr on Pong, at the paper's size", "steps", own, "ale-py alone", bare)
+
+    def games(self) -> Iterator[Race]:
+        toy = {"steps": 16, "agent.rollouts": 2, "agent.length": 4, "agent.hidden": [8], "eval_episodes": 1}
+        yield Race(
+            "ppo to 19 on Pong", *self.race("ppo", "ALE/Pong-v5", 19, 100_000, toy), "rl_games: 120 s, to 20"
+        )
+        toy = {"steps": 300, "eval_episodes": 1, **_TOY_BTR}
+        own = self.race("btr", "ALE/Breakout-v5", 170, 250_000, toy)
+        yield Race("btr to 170 on Breakout", *own, "its authors: 2,500,000 steps")
 
     def pqn(self, **flags: Any) -> Command:
         """It has a convolution, whose gradient a GPU sums in no fixed order."""

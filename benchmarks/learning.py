@@ -98,7 +98,9 @@ ROWS += [
         Row("dqn+her", BITS, 40_000, 0.9, "over 0.9 on 10 bits by 5k (SB3)"),
         Row("dqn", BITS, 40_000, None),
         Row("sac+her", "highway_env:parking-v0", 100_000, -10, "-6.76 with TQC (Zoo)", seeds=1),
-        Row(SMALL_CNN, "ALE/Pong-v5", 4_000_000, 10, "", UNTIL_14, seeds=1),
+        Row(
+            SMALL_CNN, "ALE/Pong-v5", 4_000_000, 10, "", f"{UNTIL_14} --agent.normalise-returns true", seeds=1
+        ),
         Row("ppo", SPREAD, 1_000_000, -19, "random play: -27", episodes=1000),
         Row("mappo", SPREAD, 1_000_000, -19, "random play: -27", episodes=1000),
         Row("mappo", SILENCED, 500_000, None, episodes=1000),

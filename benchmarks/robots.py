@@ -5,9 +5,7 @@
 `cheetah` and `go1` need Python 3.11 or later. With --out, runs that have finished there are not repeated.
 """
 
-import argparse
 import json
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.experimental.functional import FuncEnv
 from gymnasium.spaces import Box, Dict
-from runs import evaluation, print_row, steps_to_reach, train
+from runs import evaluation, print_row, run_table, steps_to_reach, train
 
 GO1, GO1_STEPS = "Go1JoystickFlatTerrain-v1", 2_000_000
 
@@ -87,7 +85,7 @@ def critics(root: Path, seeds: Sequence[int]) -> None:
                 out = root / f"{agent}-{shows_fee}-{seed}"
                 train(out, agent, f"{__file__}:Courier", steps, seed, *words, *flags)
                 needed.append(steps_to_reach(out, -3))
-            print_row(agent, "sees the fee" if shows_fee else "does not", ", ".join(needed))
+            print_row(agent, "sees the fee" if shows_fee else "does not", "; ".join(needed))
 
 
 def students(root: Path, seeds: Sequence[int]) -> None:
@@ -120,11 +118,4 @@ def go1(root: Path, seeds: Sequence[int]) -> None:
 
 
 if __name__ == "__main__":
-    tables = {each.__name__: each for each in (critics, students, cheetah, go1)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("table", choices=tables)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--out", type=Path)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        tables[options.table]((options.out or Path(scratch)).absolute(), options.seeds)
+    run_table(__doc__, critics, students, cheetah, go1)

@@ -1,8 +1,11 @@
 """Training and scoring through the command line, as a user does. A run that has finished is not repeated."""
 
+import argparse
 import json
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,3 +55,15 @@ def steps_to_reach(out: Path, goal: float) -> str:
 
 def print_row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def run_table(usage: str, *tables: Callable[[Path, Sequence[int]], None]) -> None:
+    """A script's command line, which names one of these functions of a folder and the seeds."""
+    by_name = {each.__name__: each for each in tables}
+    parser = argparse.ArgumentParser(description=usage, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("table", choices=by_name)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--out", type=Path)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        by_name[options.table]((options.out or Path(scratch)).absolute(), options.seeds)

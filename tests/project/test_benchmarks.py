@@ -17,7 +17,7 @@ def test_the_accelerators_benchmark_gives_every_row_at_toy_sizes(accelerator_for
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("|")][2:]
     compared = [row for row in rows if row[2] != "2 runs"]
-    assert len(compared) == 15 and all(float(row[-1].strip(" |").split(";")[0]) >= 0 for row in compared)
+    assert len(compared) == 16 and all(float(row[-1].strip(" |").split(";")[0]) >= 0 for row in compared)
     assert [row[1] for row in rows if row not in compared] == ["1 different result(s)"]
     # The toy sizes have smaller bodies in the place of these.
     robots = [row[0].rpartition(" ")[2] for row in compared if row[2].startswith("Brax")]
@@ -27,7 +27,14 @@ def test_the_accelerators_benchmark_gives_every_row_at_toy_sizes(accelerator_for
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_its_races_run_at_toy_sizes():
-    command = [sys.executable, harness.ROOT / "benchmarks/accelerator.py", "--toy", "--only", "robots"]
+    command = [
+        sys.executable,
+        harness.ROOT / "benchmarks/accelerator.py",
+        "--toy",
+        "--only",
+        "robots",
+        "games",
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=850)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" steps | Brax's PPO: ") == 2
+    assert done.stdout.count(" steps | Brax's PPO: ") == 2 and done.stdout.count(" steps | ") == 4

@@ -24,7 +24,10 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 # These start many processes, so they have a test of their own.
 LONG_RUNS = ("repertory train ppo HalfCheetah", "repertory train impala ALE/")
 # `make` runs these tests, TensorBoard and `doctor` have tests of their own, and the next is no command.
+# These are for a GPU. `test_drq.py` builds their presets, and `test_benchmarks.py` runs them at toy sizes.
+ATARI = ("repertory train ppo ALE/", "repertory train btr ALE/")
 NOT_RUN = ("make ", ". .venv/", "tensorboard ", "repertory doctor", "repertory train AGENT", *LONG_RUNS)
+NOT_RUN += ATARI
 # A page may use what the pages before it in its chain have made.
 CHAINS = {
     "tutorial": ["docs/tutorial.md"],
@@ -36,6 +39,7 @@ CHAINS = {
     "experiments": ["docs/experiments.md"],
     "compiled": ["docs/compiled.md"],
     "robots": ["docs/robots.md"],
+    "pixels": ["docs/pixels.md"],
     "writing": ["docs/writing-agents.md"],
     "deployment": ["docs/deployment.md"],
 }
@@ -174,6 +178,13 @@ def test_a_robot_is_trained_exported_and_distilled(run_chain):
     trained_runs(3)
     (given,) = onnxruntime.InferenceSession("go1.onnx").get_inputs()
     assert given.shape[1:] == [48] and logged("runs/student", "actor/loss")
+
+
+@pytest.mark.slow
+def test_a_suite_is_swept_and_drawn(run_chain):
+    run_chain("pixels", steps=2100, seeds=1)
+    trained_runs(2)
+    assert Path("suite.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow
