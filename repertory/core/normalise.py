@@ -157,9 +157,16 @@ def normalise_observations(agent: Agent, task: Task) -> Agent:
 def clip_rewards(agent: Agent) -> Agent:
     """Clips the rewards of every batch to [-1, 1], as is usual on Atari."""
 
+    def clipped(name: str, chunk: Chunk) -> Chunk:
+        reward = jnp.clip(chunk.reward, -1, 1)
+        if getattr(agent.sources[name], "running_return", None) is not None:  # It sums unclipped rewards.
+            chunk = chunk._replace(extras={**chunk.extras, RUNNING_RETURN: reward})
+        return chunk._replace(reward=reward)
+
     def update(state: Tree, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
-        clipped = {name: each._replace(reward=jnp.clip(each.reward, -1, 1)) for name, each in batches.items()}
-        return agent.update(state, clipped, context, key)
+        return agent.update(
+            state, {name: clipped(name, each) for name, each in batches.items()}, context, key
+        )
 
     return dataclasses.replace(agent, update=update)
 

@@ -294,6 +294,9 @@ def score(
         raise UsageError(f"The environment does not fit the policy's spaces. {error}") from error
     if isinstance(envs, VectorEpisodes) and len(finished) != episodes:
         say(f"Played {len(finished)} episodes, so that each of the batch's {envs.count} members has as many.")
+    if diverged := sum(each.has_diverged for each in finished):
+        extra["diverged"] = diverged
+        say(f"{diverged} of {len(finished)} episodes ended with NaN or infinity. That last step is left out.")
     scores, returns = Scores.of(finished, cap, InfoAverager()), [each.episode_return for each in finished]
     return {
         "mean_return": scores.mean_return,

@@ -144,3 +144,14 @@ def test_clipped_rewards_reach_the_loss_and_not_the_logged_returns(tmp_path):
     assert set(harness.series(tmp_path, "q/largest")) == {1}
     returns, lengths = (harness.series(tmp_path, f"episode_{each}") for each in ("return", "length"))
     assert returns == pytest.approx(10 * np.array(lengths))
+
+
+@pytest.mark.slow
+def test_flash_sac_scales_by_the_clipped_rewards(tmp_path):
+    def env():
+        return gymnasium.wrappers.TransformReward(gymnasium.make("Pendulum-v1"), lambda reward: -1000.0)
+
+    config = {"agent": harness.QUICK_FLASH_SAC | {"discount": 0.9}}
+    settings = {"launcher": "inline", "clip_rewards": True, "steps": 550, "eval_episodes": 0}
+    repertory.train("flash-sac", env, out=tmp_path, config=config, **settings)
+    assert harness.last(tmp_path, "reward_divisor") == pytest.approx(2 * 10 / 5, rel=0.01)

@@ -185,6 +185,8 @@ def test_a_student_learns_a_privileged_teachers_actions(continuous, tmp_path):
     )
     assert result.eval_return == taught.eval_return == 1
     assert list(repertory.load_policy(tmp_path / "student").observation_space) == ["state"]
+    with pytest.raises(ValueError, match="a student that started from it would too"):
+        robots.train("dagger", ENV, tmp_path / "warm", teacher=teacher, init_from=teacher, **settings)
 
 
 def test_a_teacher_must_be_given_and_must_fit(trained):

@@ -1,6 +1,7 @@
 """A simulation that ends its episode with NaN costs that step. Any other NaN stops the run."""
 
 import functools
+import json
 import traceback
 
 import gymnasium
@@ -10,6 +11,7 @@ import jax_envs
 import pytest
 import robots
 
+from repertory import cli
 from repertory.agents import dqn
 from repertory.store.result import RunFailed
 
@@ -51,6 +53,14 @@ def test_a_run_fails_if_over_one_step_in_a_hundred_diverges(kind, tmp_path):
         robots.train("a2c", env, tmp_path, steps=2000, **settings)
 
 
+@pytest.mark.slow
+def test_eval_counts_them_too(tmp_path, capsys):
+    robots.train("a2c", f"{robots.__file__}:Diverging", tmp_path, steps=128, **A2C)
+    assert cli.main(["eval", str(tmp_path), "--env-kwargs", '{"every": 1}', "--episodes", "5", "--json"]) == 0
+    printed, said = capsys.readouterr()
+    assert json.loads(printed)["diverged"] == 5 and "5 of 5 episodes ended with NaN" in said
+
+
 def test_a_nan_that_does_not_end_its_episode_still_stops_the_run(tmp_path):
     kwargs = {"every": 3, "ends": False}
     with pytest.raises(RunFailed, match="NaN or infinity in observation"):
@@ -59,6 +69,9 @@ def test_a_nan_that_does_not_end_its_episode_still_stops_the_run(tmp_path):
 
 class _TakesARoot(jax_envs.Endless):
     max_episode_steps = 9
+
+    def observation(self, state, rng, params=None):
+        return jnp.ones(1)
 
     def reward(self, state, action, next_state, rng, params=None):
         return jnp.sqrt(3.0 - next_state["time"])

@@ -4,6 +4,7 @@ import importlib.util
 import sys
 import types
 
+import gymnasium
 import harness
 import numpy as np
 import pytest
@@ -75,6 +76,32 @@ class ForRslRl(Simulator):
         return observations, rewards, fell | timed_out, {**extras, "time_outs": timed_out}
 
 
+class ForRslRl2(ForRslRl):
+    def get_observations(self):
+        groups = super().get_observations()
+        return groups["policy"], {"observations": groups}
+
+    def step(self, action):
+        groups, *outcome, extras = super().step(action)
+        return groups["policy"], *outcome, {**extras, "observations": {"critic": groups["critic"]}}
+
+
+def test_a_gymnasium_batch_with_a_device_keeps_its_own_interface():
+    def make(num_envs):
+        (batch := gymnasium.make_vec("FrozenLake-v1", num_envs, "sync")).device = "cpu"
+        return batch
+
+    assert EnvMaker(make, {}).batch(2, 0).single_observation_space == spaces.Discrete(16)
+
+
+def test_bounds_that_the_factory_gives_serve_an_agent_that_needs_them():
+    def bounded(num_envs):
+        (env := ForRslRl(num_envs)).single_action_space = spaces.Box(-3, 3, (1,))
+        return env
+
+    assert harness.prepare("flash-sac", bounded).job.env.action_space == spaces.Box(-3, 3, (1,))
+
+
 @pytest.mark.parametrize(
     ("kind", "final_key", "last_times"),
     [
@@ -82,6 +109,7 @@ class ForRslRl(Simulator):
         (Simulator, "final_observation", (2, 3)),
         (Simulator, None, (1, 2)),
         (ForRslRl, None, (1, 2)),
+        (ForRslRl2, None, (1, 2)),
     ],
 )
 def test_falls_and_time_outs_are_told_apart_and_keep_the_last_observation_known(kind, final_key, last_times):

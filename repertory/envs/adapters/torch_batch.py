@@ -27,8 +27,18 @@ def _innermost(env: Any) -> Any:
 
 
 def _recognises(made: Any) -> bool:
+    """Any Gymnasium vector environment but ManiSkill's keeps to its own interface, whatever it returns."""
     inner = _innermost(made) if "torch" in sys.modules else None
-    return all(hasattr(inner, name) for name in ("num_envs", "device", "step"))
+    if isinstance(made, VectorEnv) and not is_a(inner, "BaseEnv"):
+        return False
+    has_actions = hasattr(inner, "single_action_space") or hasattr(inner, "num_actions")
+    return has_actions and all(hasattr(inner, name) for name in ("num_envs", "device", "step"))
+
+
+def _with_groups(observations: Any, extras: Any) -> Any:
+    """Before version 3, rsl_rl has the policy's observations alone, and the other groups in `extras`."""
+    groups = extras.get("observations") if is_a(observations, "Tensor") else None
+    return {**groups, "policy": observations} if groups else observations
 
 
 def _to_numpy(value: Any) -> Any:
@@ -71,6 +81,10 @@ class TorchBatch(VectorEnv):
 
     def __init__(self, env: Any) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU with it.
+        if "get_privileged_observations" in dir(env):
+            raise UsageError(
+                "The simulator has the interface of rsl_rl 1, and needs that of rsl_rl 2 or later."
+            )
         self.adapted, inner = env, _innermost(env)
         self.num_envs, self._device = int(inner.num_envs), inner.device
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
@@ -90,6 +104,7 @@ class TorchBatch(VectorEnv):
         else:  # That interface has no reset, though most of its environments do.
             getattr(self.adapted, "reset", bool)()
             observations = self.adapted.get_observations()
+            observations = _with_groups(*observations) if isinstance(observations, tuple) else observations
         self._latest = _to_numpy(observations)
         return self._latest, {}
 
@@ -97,7 +112,7 @@ class TorchBatch(VectorEnv):
         torch = sys.modules["torch"]
         observations, rewards, *flags, extras = self.adapted.step(torch.from_dlpack(actions).to(self._device))
         if len(flags) == 1:  # rsl_rl's `done` includes the time limit.
-            done = _to_numpy(flags[0]) != 0
+            observations, done = _with_groups(observations, extras), _to_numpy(flags[0]) != 0
             truncated = done & (_to_numpy(extras.get("time_outs", False)) != 0)
             terminated = done & ~truncated
         else:

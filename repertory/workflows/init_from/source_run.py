@@ -175,6 +175,13 @@ def with_source_settings(agent: Any, layers: resolve.Layers, say: Say) -> resolv
         del layer["raw_observations"]  # The source had no NormalizeObservation, so this run decides.
     if not (layer["critic_keys"] or any(map(critic_keys.usual, source.greedy.env.unmasked_spaces))):
         del layer["critic_keys"]  # The source had no such keys to show or to hide.
+    elif not layer["critic_keys"] and run.critic_keys == "auto":
+        if run.teacher:
+            raise UsageError(
+                f"The policy of {run.init_from} sees every key, so a student that started from it would too. "
+                "Leave out --init-from, or if that is what you want, add --critic-keys none."
+            )
+        say(f"The policy sees every key of the observations, as that of {run.init_from} did.")
     # A source that knew only a dataset says nothing of an environment's bounds.
     if run.explore_near_zero is not None or run.action_unit or source.greedy.description.has_env is False:
         del layer["explore_near_zero"], layer["action_unit"]
