@@ -23,7 +23,8 @@ from repertory.workflows.placement import SHARED_ENVS
 _ROUNDS = 10
 # With more rollouts, a round and its count of minibatches may grow this many times before other sizes follow.
 _FREE_GROWTH, _SHORTEST_ROLLOUT = 4, 32
-_MANY_ROLLOUTS = 64  # Beyond this, a small budget gets fewer rollouts before it gets shorter ones.
+# A default of more rollouts than these is for a large budget, and a smaller one still needs enough rounds.
+_MANY_ROLLOUTS, _ROUNDS_OF_MANY = 128, 50
 
 
 def fit_to_envs(job: Job, agent: Agent, given: Collection[str], say: Say) -> tuple[Job, Agent]:
@@ -35,6 +36,9 @@ def fit_to_envs(job: Job, agent: Agent, given: Collection[str], say: Say) -> tup
     if not (has_rounds(source) and getattr(config, "rollouts", None) == source.batch):
         return job, agent
     usual, free = job.preset_config or config, {name for name in vars(config) if f"agent.{name}" not in given}
+    budget = run.steps or defaults.STEPS
+    if "rollouts" in free and not (run.envs or run.envs_per_actor):
+        return _with_enough_rounds(job, agent, free, budget // source.length, say)
     in_turn = run.envs_per_actor and run.envs_per_actor * (run.actors or 1)
     new = {"rollouts": max(config.rollouts, run.envs or 0) if "rollouts" in free else config.rollouts}
     rollouts = max(new["rollouts"], run.envs_per_actor or 0, (in_turn or 0) * (run.launcher == "compiled"))
@@ -45,15 +49,34 @@ def fit_to_envs(job: Job, agent: Agent, given: Collection[str], say: Say) -> tup
         and rollouts * length > _FREE_GROWTH * usual_steps
     ):
         length = new["length"] = length // 2
-    steps, budget = rollouts * length, run.steps or defaults.STEPS
+    steps = rollouts * length
     if rollouts * source.length > budget and steps * _ROUNDS > budget:  # Then `fit` shortens the round.
         steps, new["length"] = budget // _ROUNDS, getattr(config, "length", 0)
     if "minibatch" in free and rollouts > usual.rollouts:
         new["minibatch"] = max(config.minibatch, config.minibatch * steps // (_FREE_GROWTH * usual_steps))
+    return _changed(job, agent, new, f"For {rollouts:,} environments", say)
+
+
+def _with_enough_rounds(
+    job: Job, agent: Agent, free: set[str], all_rollouts: int, say: Say
+) -> tuple[Job, Agent]:
+    """Halves a preset's thousands of rollouts, and its minibatch with them, to suit a smaller budget."""
+    divisor = 1
+    while job.config.rollouts // divisor > max(_MANY_ROLLOUTS, all_rollouts // _ROUNDS_OF_MANY):
+        divisor *= 2
+    new = {
+        name: max(1, getattr(job.config, name) // divisor)
+        for name in sorted(free & {"rollouts", "minibatch"})
+    }
+    return _changed(job, agent, new, "To have enough rounds", say)
+
+
+def _changed(job: Job, agent: Agent, new: dict[str, int], why: str, say: Say) -> tuple[Job, Agent]:
+    config = job.config
     if not (changed := {name: value for name, value in new.items() if value != getattr(config, name, value)}):
         return job, agent
     listed = ", ".join(f"agent.{name} is {value:,}" for name, value in changed.items())
-    say(f"For {rollouts:,} environments, {listed}.")
+    say(f"{why}, {listed}.")
     return dataclasses.replace(job, config=fields.override(config, changed)).with_agent()
 
 
@@ -101,8 +124,7 @@ def fit(
     source, steps = main_source(agent)[1], job.run.steps or 0
     needed = math.prod(_sizes(source, job.run))
     gives_envs = bool({"envs", "envs_per_actor"} & set(given))
-    has_many = isinstance(source, Queue) and source.batch > _MANY_ROLLOUTS and not gives_envs
-    for size in ["pack"] if isinstance(source, Replay) else ["batch"] * has_many + ["length", "batch"]:
+    for size in ["pack"] if isinstance(source, Replay) else ["length", "batch"]:
         if (at_once := math.prod(_sizes(source, job.run))) <= steps:
             break
         if size == "length" and getattr(source, "episodes", False):

@@ -9,7 +9,7 @@ import jax_envs
 import pytest
 
 import repertory
-from repertory.agents import flash_sac
+from repertory.agents import flash_sac, ppo
 from repertory.core import Queue
 from repertory.envs.adapters import LibraryFactory
 from repertory.job import resolve
@@ -21,6 +21,10 @@ from repertory.workflows.sweeps import batches
 class Sizes:
     unrelated: int = 50
     horizon: int = 50
+
+
+def many_rollouts(task, config=ppo.Config(rollouts=2048, length=24, minibatch=4096)):
+    return ppo.make_agent(task, config)
 
 
 def own_names(task, config=Sizes()):
@@ -101,3 +105,16 @@ def test_more_environments_get_shorter_rollouts_and_larger_minibatches(settings,
 def test_a_presets_environments_give_way_to_the_budget_and_the_actors(settings, count):
     source = LibraryFactory("brax/ant")
     assert resolve.apply_settings(flash_sac.make_agent, source, [(settings, "")])[0].envs == count
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [
+        ({"steps": 400_000}, (256, 512)),
+        ({"steps": 10**8}, (2048, 4096)),
+        ({"agent.rollouts": 2048}, (2048, 4096)),
+    ],
+)
+def test_thousands_of_rollouts_give_way_to_a_small_budget(settings, sizes):
+    config = harness.prepare(many_rollouts, jax_envs.Delayed, **settings).job.config
+    assert (config.rollouts, config.minibatch) == sizes
