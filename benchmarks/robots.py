@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.experimental.functional import FuncEnv
 from gymnasium.spaces import Box, Dict
-from runs import evaluation, print_row, run_table, steps_to_reach, train
+from runs import evaluation, print_row, repertory, run_table, steps_to_reach, train
 
-GO1, GO1_STEPS = "Go1JoystickFlatTerrain-v1", 2_000_000
+GO1, GO1_STEPS = "Go1JoystickFlatTerrain-v1", 4_000_000
 
 
 class Courier(FuncEnv):
@@ -109,12 +109,15 @@ def cheetah(root: Path, seeds: Sequence[int]) -> None:
 
 
 def go1(root: Path, seeds: Sequence[int]) -> None:
-    print_row("seed", "privileged_state", "return")
+    """The second half of each run is a resume, with half as many updates."""
+    print_row("seed", "privileged_state", "return at half of the steps", "at the end")
     for name, flags in {"kept": [], "removed": ["--wrapper", f"{__file__}:WithoutPrivilegedState"]}.items():
         for seed in seeds:
             out = root / f"go1-{name}-{seed}"
-            scores = evaluation(out, "flash-sac", f"envpool/{GO1}", GO1_STEPS, seed, *flags, episodes=50)
-            print_row(seed, name, f"{scores['mean_return']:.1f}")
+            half = evaluation(out, "flash-sac", f"envpool/{GO1}", GO1_STEPS // 2, seed, *flags, episodes=50)
+            repertory("resume", out, "--steps", GO1_STEPS, "--agent.replay-ratio", 0.05)
+            whole = json.loads(repertory("eval", out, "--episodes", 50, "--seed", seed, "--json"))
+            print_row(seed, name, *(f"{each['mean_return']:.1f}" for each in (half, whole)))
 
 
 if __name__ == "__main__":
