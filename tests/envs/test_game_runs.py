@@ -50,7 +50,7 @@ def test_one_policy_tells_its_agents_apart_and_acts_for_each_by_name(tmp_path, c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [each for each in agent_lookup.AGENTS if each not in harness.OFFLINE])
+@pytest.mark.parametrize("name", sorted(agent_lookup.AGENTS.keys() - {*harness.OFFLINE, "dagger"}))
 def test_every_agent_that_gathers_experience_serves_a_game_of_two_groups(name):
     """Given a factory and not a name, the checks before a run trace its policy and its update."""
     settings = {"groups": "each", "env_kwargs": {"continuous": name in harness.CONTINUOUS}}

@@ -370,7 +370,7 @@ def test_atari_batches_show_what_single_games_show(game, monkeypatch):
 
 @needs_atari
 def test_atari_is_stepped_in_batches_with_each_frame_stored_once_unless_its_settings_rule_that_out():
-    settings = {"agent.capacity": 2000, "agent.pack": 4}
+    settings = {"agent.capacity": 2000, "agent.warmup": 1000, "agent.pack": 4}
     job, experiment, _ = harness.prepare("dqn", "ALE/Pong-v5", **settings)
     assert job.env.make_env.batched and experiment.items.stacked
     assert not harness.prepare(

@@ -1,5 +1,6 @@
 """A GPU's first minutes should not be spent on a typo."""
 
+import re
 import subprocess
 import sys
 
@@ -37,4 +38,6 @@ def test_its_races_run_at_toy_sizes():
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=850)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" steps | Brax's PPO: ") == 2 and done.stdout.count(" steps | ") == 4
+    assert (
+        done.stdout.count(" steps | Brax's PPO: ") == 2 and len(re.findall(r"\| \d+ s, ", done.stdout)) == 4
+    )

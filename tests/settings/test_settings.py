@@ -177,7 +177,7 @@ def test_written_settings_read_back_the_same(kwargs, tmp_path):
         ),
         (
             "train sac CartPole-v1",
-            "sac cannot serve CartPole-v1.*Discrete.*needs Box.*can: a2c, awr, bootstrapped-dqn, dqn",
+            "sac cannot serve CartPole-v1.*Discrete.*needs Box.*can: a2c, awr, bootstrapped-dqn, btr, dqn",
         ),
         ("train bc CartPole-v1", "bc learns from a dataset. Give one with --dataset"),
         ("train sac+gail Pendulum-v1", "learns from a dataset"),

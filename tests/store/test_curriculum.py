@@ -22,8 +22,11 @@ LEVELS = f"{harness.SUPPORT / 'levels.py'}:Levels"
 ROUNDS = {"agent.source": "rounds", "eval_episodes": 2}
 
 
-def once(change, after=200):
-    """A callback that makes one change, and stops the run once ten more rows have had episodes."""
+def once(change, after=200, has_arrived=lambda row: True):
+    """A callback that makes one change, and stops the run once ten more rows have had episodes.
+
+    Under load, the callback can get all ten at once, before the change `has_arrived` at the actors.
+    """
     rows_since = []
 
     def callback(row, envs):
@@ -31,7 +34,7 @@ def once(change, after=200):
             rows_since.append(row)
             if len(rows_since) == 1:
                 change(envs)
-        return len(rows_since) > 10
+        return len(rows_since) > 10 and has_arrived(row)
 
     return callback
 
@@ -42,9 +45,8 @@ def to_five(envs):
 
 
 def check_change_then_resume(env, tmp_path, name="episode_return", change=to_five, **settings):
-    result = repertory.train(
-        harness.TICKER, env, out=tmp_path, steps=40_000, callback=once(change), **settings
-    )
+    callback = once(change, has_arrived=lambda row: row.get(name) == 5)
+    result = repertory.train(harness.TICKER, env, out=tmp_path, steps=40_000, callback=callback, **settings)
     before = harness.series(tmp_path, name)
     assert (before[0], before[-1]) == (1, 5) and before == sorted(before)
     repertory.resume(tmp_path, steps=result.env_steps + 1000)

@@ -268,8 +268,8 @@ class Faulty(Constant):
         if self.steps == 30 and self.fault in ("native", "gil"):
             deadlock(holds_gil=self.fault == "gil")
         if self.steps == 30 and self.fault == "infinity":
-            return observation * np.inf, reward, *rest
-        return observation, np.nan if self.steps == 30 else reward, *rest
+            return observation * np.inf, reward, False, False, {}
+        return (observation, np.nan, False, False, {}) if self.steps == 30 else (observation, reward, *rest)
 
 
 class Memory(gymnasium.Env):
