@@ -52,6 +52,13 @@ TRICKS = {
         train("dqn", "ALE/Pong-v5", 0, "--steps", 320, "--launcher", "inline", *ATARI_DQN.split()),
         UPDATES,
     ),
+    "patches": Trick(
+        "runtime/xla.py",
+        "_SMALL_PATCH = 64",
+        "_SMALL_PATCH = 0",
+        train("dqn", "gymnax/Breakout-MinAtar", 0, "--steps", 20_000, "--eval-episodes", 0),
+        UPDATES,
+    ),
     "fork-server": Trick(
         "launch/supervision/fork_server.py",
         'sys.platform == "linux"',

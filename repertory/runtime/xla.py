@@ -6,31 +6,54 @@ long. See "Speed tricks" in docs/benchmarks.md.
 """
 
 import functools
+import math
 import os
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 from repertory.core.chunk import Array, Tree
 from repertory.runtime.nodes import COMPILER_THREAD, Activity, doing
 
+# XLA's CPU kernel is slow for few channels. Up to this size of patch, a matrix product is faster.
+_SMALL_PATCH = 64
+
+
+def _as_product(image: Array, kernel: Array, precision: Any) -> Array:
+    """A channels-last convolution with no stride or padding, as the product of the patches and the kernel."""
+    window = kernel.shape[:-2]
+    sides = np.subtract(image.shape[1:-1], window) + 1
+    patches = [image[(slice(None), *map(slice, corner, corner + sides))] for corner in np.ndindex(window)]
+    rows = jnp.concatenate(patches, axis=-1).reshape(-1, math.prod(kernel.shape[:-1]))
+    return jnp.dot(rows, kernel.reshape(-1, kernel.shape[-1]), precision=precision).reshape(
+        len(image), *sides, -1
+    )
+
+
+def _is_plain(params: Mapping[str, Any]) -> bool:
+    """Whether a convolution has no stride, dilation, groups, padding or output type of its own."""
+    steps = *params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"]
+    is_dense = {*steps, params["feature_group_count"], params["batch_group_count"]} == {1}
+    return is_dense and not np.any(params["padding"]) and params["preferred_element_type"] is None
+
 
 def _channels_last(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any) -> Array:
     (batch, channel, *lhs_space), (outputs, inputs, *rhs_space), out = dimension_numbers
     last = lhs.ndim - 1
     image = 0, last, *range(1, last)
-    result = core.primitives.conv_general_dilated_p.bind(
-        lhs.transpose(batch, *lhs_space, channel),
-        rhs.transpose(*rhs_space, inputs, outputs),
-        dimension_numbers=jax.lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image),
-        **params,
-    )
+    lhs, rhs = lhs.transpose(batch, *lhs_space, channel), rhs.transpose(*rhs_space, inputs, outputs)
+    if math.prod(rhs.shape[:-1]) <= _SMALL_PATCH and _is_plain(params):
+        result = _as_product(lhs, rhs, params["precision"])
+    else:
+        layouts = jax.lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)
+        result = core.primitives.conv_general_dilated_p.bind(lhs, rhs, dimension_numbers=layouts, **params)
     return result.transpose(np.argsort([out[0], *out[2:], out[1]]))
 
 

@@ -65,6 +65,7 @@ def test_a_narrow_layer_has_haikus_parameters_so_either_opens_the_others():
         ((2, 9, 8, 3), (3, 2, 3, 4), ("NHWC", "HWIO", "NHWC"), {"window_strides": (2, 1)}),
         ((2, 4, 7, 6), (6, 2, 3, 3), ("NCHW", "OIHW", "NCHW"), {"feature_group_count": 2}),
         ((2, 3, 9), (4, 3, 2), ("NCH", "OIH", "NHC"), {"window_strides": (1,), "rhs_dilation": (2,)}),
+        ((2, 3, 9, 8), (4, 3, 3, 2), ("NCHW", "OIHW", "NCHW"), {"padding": "VALID"}),  # It becomes a product.
     ],
 )
 def test_convolutions_in_a_loop_are_laid_out_channels_last_with_the_same_results(
