@@ -173,7 +173,8 @@ class Workloads:
             "activation": "relu",
             "hidden": [width],
         }
-        for agent, own in {"impala": {}, "ppo": {"minibatch": 512, "epochs": 4}}.items():
+        ppo = {"minibatch": 512, "epochs": 4, "normalise_pixels": False}
+        for agent, own in {"impala": {}, "ppo": ppo}.items():
             settings = {
                 f"agent.{name}": value for name, value in {**both, **own, "learning_rate": 6e-4}.items()
             }

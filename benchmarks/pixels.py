@@ -36,14 +36,11 @@ class CourierFromPixels(Courier):
 
 
 def minatar(root: Path, seeds: Sequence[int]) -> None:
-    """Both agents have their defaults, except that `dqn` replays each step as often as `btr` does."""
     print_row("game", "agent", "each seed's return")
     for game in "Breakout", "Asterix":
-        for agent, flags in {"btr": [], "dqn": ["--agent.replay-ratio", 0.125]}.items():
+        for agent in "btr", "dqn":
             env = f"gymnax/{game}-MinAtar"
-            scores = (
-                evaluation(root / f"{game}-{agent}-{seed}", agent, env, 10**6, seed, *flags) for seed in seeds
-            )
+            scores = (evaluation(root / f"{game}-{agent}-{seed}", agent, env, 10**6, seed) for seed in seeds)
             print_row(game, agent, ", ".join(f"{each['mean_return']:.1f}" for each in scores))
 
 
@@ -58,11 +55,13 @@ def control(root: Path, seeds: Sequence[int]) -> None:
 
 
 def pong(root: Path, seeds: Sequence[int]) -> None:
-    print_row("seed", "steps to a return of 15")
-    flags = "--eval-episodes", 4, "--eval-every", 100_000, "--stop-at-return", 15
+    """The preset, with its own budget. A run stops at 17, and is then scored on other episodes."""
+    print_row("seed", "steps to a return of 15", "steps in all", "minutes", "final return")
+    flags = "--eval-episodes", 5, "--eval-every", 100_000, "--stop-at-return", 17
     for seed in seeds:
-        train(out := root / f"pong-{seed}", "ppo", "ALE/Pong-v5", 10**7, seed, *flags)
-        print_row(seed, steps_to_reach(out, 15))
+        end = evaluation(out := root / f"pong-{seed}", "ppo", "ALE/Pong-v5", 10**7, seed, *flags, episodes=30)
+        totals = f"{end['env_steps']:,}", round(end["seconds"] / 60)
+        print_row(seed, steps_to_reach(out, 15), *totals, f"{end['mean_return']:.1f}")
 
 
 if __name__ == "__main__":

@@ -41,6 +41,9 @@ class ActorCriticConfig(common.MemoryConfig, common.OptimiserConfig, common.Netw
     log_std: Annotated[float, about("initial log standard deviation of Box actions")] = -0.5
     full_covariance: Annotated[bool, about("learn a full covariance matrix for Box actions")] = False
     normalise_observations: common.NormaliseObservations = True
+    normalise_pixels: Annotated[bool, about("with normalise_observations: each pixel of an image too")] = (
+        False
+    )
     normalise_returns: Annotated[bool, about("divide rewards by the return's standard deviation")] = True
 
 
@@ -148,7 +151,7 @@ class ActorCritic:
         if self._config.normalise_returns:
             agent = normalise.normalise_returns(agent, self._config.discount)
         if self._config.normalise_observations:
-            agent = normalise.normalise_observations(agent, self._task)
+            agent = normalise.normalise_observations(agent, self._task, self._config.normalise_pixels)
         return agent
 
     def _start(self, count: int) -> Tree:

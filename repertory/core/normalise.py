@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnasium import spaces
 
 from repertory.core import accelerator
 from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.encoders import float_images_already_scaled
+from repertory.core.encoders import float_images_already_scaled, image_axes
 from repertory.core.errors import UsageError
 from repertory.core.returns import real_mean
 from repertory.core.sources import RUNNING_RETURN, Replay, next_running_return
@@ -99,30 +100,41 @@ def _floored(returns: Moments) -> Moments:
     return returns._replace(variance=jnp.maximum(returns.variance, (2 * returns.mean / _CLIP) ** 2))
 
 
-def normalise_observations(agent: Agent, task: Task) -> Agent:
+def _peak(image: spaces.Box) -> float:
+    return max(float(image.high.max()), 1.0)
+
+
+def normalise_observations(agent: Agent, task: Task, pixels: bool = False) -> Agent:
     """Standardises every floating-point Box of the observation, in acting and in learning alike.
 
     The statistics are published with the parameters, and change only after an update. So an on-policy learner
     sees its batch exactly as the actors did. An image of floats from 0 to 255 is only scaled to [0, 1].
+
+    With `pixels`, each pixel of an image is standardised too. An image of bytes is then multiplied by its
+    upper bound, by which networks divide it.
     """
     name, _ = main_source(agent)
-    images = [index for index, (_, leaf) in enumerate(leaves(task.observation_space)) if is_float_image(leaf)]
-    shapes = {
-        index: leaf.shape
+    boxes = {
+        index: leaf
         for index, (path, leaf) in enumerate(leaves(task.observation_space))
-        if isinstance(leaf, spaces.Box)
-        and leaf.low.dtype.kind == "f"
-        and path != (MASK_KEY,)
-        and index not in images
+        if isinstance(leaf, spaces.Box) and path != (MASK_KEY,)
+    }
+    byte_images = [i for i, box in boxes.items() if pixels and box.dtype == np.uint8 and image_axes(box)]
+    peaks = {i: _peak(box) for i, box in boxes.items() if is_float_image(box) or i in byte_images}
+    shapes = {
+        i: box.shape for i, box in boxes.items() if (pixels if i in peaks else box.low.dtype.kind == "f")
     }
 
+    def fields(obs: Tree) -> list[Array]:
+        return [each / peaks[i] if i in peaks else each for i, each in enumerate(jax.tree.leaves(obs))]
+
     def standardise(statistics: Mapping[int, Moments], obs: Tree) -> Tree:
-        values, structure = jax.tree.flatten(obs)
+        values = fields(obs)
         for index, moments in statistics.items():
             values[index] = moments.scale(values[index] - moments.mean)
-        for index in images:
-            values[index] = values[index] / 255
-        return jax.tree.unflatten(structure, values)
+        for index in byte_images:
+            values[index] *= peaks[index]
+        return jax.tree.unflatten(jax.tree.structure(obs), values)
 
     @float_images_already_scaled()
     def act(params: Normalised, carry: Tree, obs: Tree, context: Context, key: Array) -> Any:
@@ -139,7 +151,7 @@ def normalise_observations(agent: Agent, task: Task) -> Agent:
     def update(state: Normalised, batches: Mapping[str, Chunk], context: Context, key: Array) -> Any:
         seen = {each: c._replace(obs=standardise(state.statistics, c.obs)) for each, c in batches.items()}
         inner, report = agent.update(state.inner, seen, context, key)
-        values, real = jax.tree.leaves(batches[name].obs), batches[name].weight > 0
+        values, real = fields(batches[name].obs), batches[name].weight > 0
         statistics = {i: moments.add(values[i][:, :-1], real) for i, moments in state.statistics.items()}
         return Normalised(inner, statistics), report
 

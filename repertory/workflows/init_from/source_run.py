@@ -30,7 +30,7 @@ _IN_CHECKPOINT = re.compile(r".*?\.nets\['([^']+)'\](\.(?:params|state)\b.*)")
 # These change what a network computes, and may leave its shapes as they are.
 CHANGE_MEANING = ("activation", "prior_scale", "reward_scale", "rescale")
 # A new run takes these settings from its source, whether or not they change any shape.
-_ALWAYS = {*CHANGE_MEANING, "normalise_observations", "normalise_returns"}
+_ALWAYS = {*CHANGE_MEANING, "normalise_observations", "normalise_pixels", "normalise_returns"}
 _ALWAYS |= {
     field.name for kind in (common.NetworkConfig, common.MemoryConfig) for field in dataclasses.fields(kind)
 }
