@@ -255,7 +255,7 @@ def _draw(groups: Sequence[Group], titles: dict[str, str], x: str | None, suite:
         (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows + legend_inches), layout="constrained"
     )
     lines: dict[str, Any] = {}
-    for place, (env, name) in enumerate(panels, 1):
+    for place, (env, name) in enumerate(panels, 1 + count - len(panels)):
         axes = figure.add_subplot(rows, columns, place)
         own = [group for group in groups if group.env == env]
         lines |= _draw_curves(axes, {group.legend: group.curve(name, x) for group in own}, styles)
@@ -265,7 +265,7 @@ def _draw(groups: Sequence[Group], titles: dict[str, str], x: str | None, suite:
         axes.set_title(_printable(env, 48), fontsize=10)
         axes.set_ylabel(_printable(titles[name], 40))
     if suite:
-        over_time, profile = (figure.add_subplot(rows, columns, place) for place in (count - 1, count))
+        over_time, profile = (figure.add_subplot(rows, columns, place) for place in (1, 2))
         _draw_suite(over_time, profile, suite, x, styles)
     legend = figure.legend(
         list(lines.values()),

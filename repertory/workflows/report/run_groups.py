@@ -115,7 +115,8 @@ class Run:
         if metrics.unreadable:
             say(f"{metrics.unreadable:,} lines of {out / 'metrics.jsonl'} cannot be read, and are left out.")
         self.folder, self.series, self.last = str(out), metrics.series, metrics.last
-        self.title, self.checksums = description.title, description.checksums
+        self.agent, _, self.task = description.title.rpartition(" on ")
+        self.checksums = description.checksums
         # A run may lack fingerprints, and then only the Gymnasium spec tells one lambda from another.
         spec = None if description.env else description.env_spec
         self.agent_and_env: list[Any] = [description.identity, self.title, spec]
@@ -134,6 +135,14 @@ class Run:
         result = read_result(out)
         self.result = vars(result) if result else {"status": "live, or crashed"}
         self.advice = advice.about(self.last, self.settings) if display.bottleneck(self.last) else ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.agent} on {self.task}"
+
+    @property
+    def has_finished(self) -> bool:
+        return self.result.get("status") == "finished"
 
     def count_unflagged_as_failures(self, rates: Collection[str]) -> None:
         """`rates` are the success rates that this run's environment is known to give."""
@@ -166,7 +175,7 @@ class Group:
     Attributes:
         counted: the runs that have finished, or all if none has. An unfinished seed's score is not final, and
             the combined curve would stop where it stopped.
-        differences: the settings that tell this group from others with the same agent and environment.
+        differences: the settings that tell this group from the agent's others on any one task.
         label: its name on a page.
         legend: its name beside the others on the same environment.
         colour: the number of its colour on a page, which the same method has on every task.
@@ -174,8 +183,8 @@ class Group:
 
     def __init__(self, runs: list[Run], differences: Sequence[str]) -> None:
         self.runs, self.differences = runs, differences
-        self.counted = [run for run in runs if run.result.get("status") == "finished"] or runs
-        self.agent, _, self.env = runs[0].title.rpartition(" on ")
+        self.counted = [run for run in runs if run.has_finished] or runs
+        self.agent, self.env = runs[0].agent, runs[0].task
         self.label = ", ".join([runs[0].title, *differences[:4], *["..."] * (len(differences) > 4)])
         self.legend = self.label
         self.measure, self.colour = "", 0
@@ -240,7 +249,7 @@ def _fill_in_success_rates(runs: Sequence[Run]) -> None:
     """Some environments flag only a success. Another run on the same one may show that it does."""
     by_env: dict[str, list[Run]] = collections.defaultdict(list)
     for run in runs:
-        env = [run.title.rpartition(" on ")[2], *map(run.settings.get, _SHAPE_THE_ENV)]
+        env = [run.task, *map(run.settings.get, _SHAPE_THE_ENV)]
         by_env[json.dumps(env, sort_keys=True, default=str)].append(run)
     for alike in by_env.values():
         rates = [name for name in SUCCESS_BESIDE if any(name in run.series for run in alike)]
@@ -283,7 +292,7 @@ def name_varied_tasks(runs: Sequence[Run]) -> None:
         stored = run.settings.get("env_kwargs", {})
         rest = run.settings["env_kwargs"] = dict(json.loads(stored) if isinstance(stored, str) else stored)
         if own := [f"{key}={rest.pop(key)}" for key in keys if key in rest]:
-            run.title += f" with {' '.join(own)}"
+            run.task += f" with {' '.join(own)}"
             run.agent_and_env.append(own)
 
 
@@ -303,9 +312,15 @@ def group(runs: Sequence[Run]) -> list[Group]:
         found.setdefault((key, seen[key, seed]), []).append(run)
         seen[key, seed] += 1
 
+    # A setting that tells an agent's runs apart on one task is shown on all, so that a method has one name.
+    telling: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for first, *_ in found.values():
+        alike = [each.settings for each in runs if each.agent_and_env == first.agent_and_env]
+        telling[first.agent] |= dict.fromkeys(differing_settings(alike))
+
     def differences(run: Run) -> list[str]:
-        alike = [each.settings for each in runs if each.agent_and_env == run.agent_and_env]
-        names = [name for name in differing_settings(alike) if name in run.settings]
+        alike = [each.settings for each in runs if each.agent == run.agent]
+        names = [name for name in telling[run.agent] if name in run.settings]
         return [_shown(name, run.settings[name], [each.get(name) for each in alike]) for name in names]
 
     groups = [Group(members, differences(members[0])) for members in found.values()]

@@ -21,6 +21,7 @@ class Summary(NamedTuple):
 
     Attributes:
         group: its first group, whose legend and colour it shares.
+        steps: the mean of its runs' environment steps.
         score: the interquartile mean of its runs' final normalised scores.
         interval: that one's 95% interval, unless every task has a single seed.
         curve: the same over the range of steps that all of its runs cover, if they have one.
@@ -29,6 +30,7 @@ class Summary(NamedTuple):
 
     group: Group
     runs: int
+    steps: float
     score: float
     interval: list[float] | None
     curve: Curve | None
@@ -36,7 +38,7 @@ class Summary(NamedTuple):
 
 
 class Suite(NamedTuple):
-    """The methods that have been run on every task, and the metric that they are scored by."""
+    """The methods that have finished every task, and the metric that they are scored by."""
 
     tasks: int
     metric: str
@@ -112,7 +114,8 @@ def _summary(
         curve = _with_interval(counts, estimates, has_seeds)
     profile = _with_interval(levels, (finals > levels[:, None]) @ weights.T, has_seeds)
     interval = [float(each[0]) for each in final[2:] if each is not None] or None
-    return Summary(groups[0], len(finals), float(final.y[0]), interval, curve, profile)
+    steps = np.mean([run.last.get("env_steps", 0) for each in groups for run in each.seeds_with(metric)])
+    return Summary(groups[0], len(finals), float(steps), float(final.y[0]), interval, curve, profile)
 
 
 def summarise(
@@ -121,22 +124,31 @@ def summarise(
     """There is none for a single task, or for one with no scores to normalise by if none were `given`."""
     tasks = list(dict.fromkeys(each.env for each in groups))
     scales = {task: scale for task in tasks if (scale := user_tables.scores_of(task, given))}
-    if given and (lacking := [task for task in tasks if task not in scales]):
-        raise UsageError(f"--scores has no row for {', '.join(lacking)}. It has {', '.join(given)}.")
-    if len(tasks) < 2 or len(scales) < len(tasks):
+    lacking = ", ".join(task for task in tasks if task not in scales)
+    if given and lacking:
+        raise UsageError(f"--scores has no row for {lacking}. It has {', '.join(given)}.")
+    if len(tasks) < 2 or lacking:
         if given:
             say("--scores has no effect, since the runs are all on one task.")
+        elif scales and lacking:
+            say(f"For a score over all tasks, give --scores with a row for {lacking}.")
         return None
     methods: dict[str, list[Group]] = {}
-    for each in filter(lambda each: each.seeds_with(metric), groups):
-        methods.setdefault(each.legend, []).append(each)
+    for each in groups:
+        own = methods.setdefault(each.legend, [])
+        if any(run.has_finished for run in each.seeds_with(metric)):
+            own.append(each)
     for name in [name for name, own in methods.items() if sorted(each.env for each in own) != sorted(tasks)]:
         count = len(methods.pop(name))
-        say(f"{name} is on {count} of the {len(tasks)} tasks, so it has no score over them all.")
+        say(f"{name} has finished {count} of the {len(tasks)} tasks, so it has no score over them all.")
     if not methods:
         return None
     finals = np.concatenate([_finals(own, metric, scales) for own in methods.values()])
     # A few games' scores are a hundred times a human's, and would leave no room for the rest.
     low, high = min(0, finals.min()), max(1, min(finals.max(), 2 * np.percentile(finals, 75)))
     levels = np.linspace(low - 0.02 * (high - low), high + 0.02 * (high - low), _THRESHOLDS)
-    return Suite(len(tasks), metric, [_summary(own, metric, x, scales, levels) for own in methods.values()])
+    summaries = [_summary(own, metric, x, scales, levels) for own in methods.values()]
+    if max(each.steps for each in summaries) > 1.1 * min(each.steps for each in summaries):
+        listed = "; ".join(f"{each.group.legend}: {each.steps:,.0f}" for each in summaries)
+        say(f"The final scores over all tasks come after different numbers of steps. {listed}.")
+    return Suite(len(tasks), metric, summaries)

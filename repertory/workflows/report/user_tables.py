@@ -5,7 +5,8 @@ import csv
 import io
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+import textwrap
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,10 @@ _MOST_BYTES = 100_000_000
 
 class _Row(dict[str, str]):
     where: str
+
+    def lacks(self, column: str) -> bool:
+        """Whether a value is missing, as spreadsheets, pandas and R write that."""
+        return self.get(column, "").lower() in ("", "nan", "na")
 
     def number(self, column: str) -> float:
         try:
@@ -62,6 +67,8 @@ def _rows(file: Path, needed: Sequence[str]) -> Iterator[_Row]:
             )
         row = _Row(zip(header, cells, strict=False))
         row.where = f"{file}, line {number}"
+        if not row["env"]:
+            raise UsageError(f"{row.where}: env is blank.")
         yield row
 
 
@@ -70,12 +77,13 @@ def _game(name: str) -> str:
     return re.sub(r"^(ale|envpool)/|(noframeskip|deterministic)?-v[45]$|[_ ]", "", name.lower())
 
 
-def _same_task(name: str, task: str) -> bool:
-    """Whether a table's `name` means a report's `task`, whose title may lack the id's namespace."""
-    return (
-        task.lower() in (name.lower(), origins.short_name(name).lower())
-        or _game(name) == _game(task) in _GAMES
-    )
+def _meaning(task: str, names: Collection[str]) -> list[str]:
+    """A table's names for a report's `task`: its own, or else those with a namespace or of the same game."""
+    return [name for name in names if name.lower() == task.lower()] or [
+        name
+        for name in names
+        if origins.short_name(name).lower() == task.lower() or _game(name) == _game(task) in _GAMES
+    ]
 
 
 def read_scores(file: Path) -> dict[str, tuple[float, float]]:
@@ -91,56 +99,109 @@ def read_scores(file: Path) -> dict[str, tuple[float, float]]:
 
 
 _ATARI = read_scores(ATARI_SCORES)
-_GAMES = set(map(_game, _ATARI))
+_GAMES = {_game(name): f"{name}-v5" for name in _ATARI}
 
 
 def scores_of(task: str, given: dict[str, tuple[float, float]]) -> tuple[float, float] | None:
     """A task with varied arguments takes its own row, or else its environment's. Atari's come last."""
     for table in given, _ATARI if re.search(r"-v[45]\b", task) else {}:
         for own in task, task.partition(" with ")[0]:
-            if found := [scores for name, scores in table.items() if _same_task(name, own)]:
-                return found[0]
+            if found := _meaning(own, table):
+                return table[found[0]]
     return None
 
 
 class OutsideRun(Run):
-    """One seed of someone else's curve, which stands for both the evaluation and the training return."""
+    """One seed of someone else's curve, which stands for both the evaluation and the training return.
 
-    def __init__(self, file: Path, agent: str, task: str, seed: str, points: list[list[float]]) -> None:
-        *counts, values = np.array(sorted(points)).T
+    Each row of `points` has the counts, and then the return.
+    """
+
+    def __init__(self, file: Path, agent: str, task: str, seed: str, points: np.ndarray) -> None:
+        *counts, values = points.T
         self.series = dict.fromkeys(RETURNS, Series(*counts, values, np.ones(len(values))))  # type: ignore[call-arg]
-        self.last = dict(
-            zip([*COUNTS, *RETURNS], [*(each[-1] for each in counts), *[values[-1]] * 2], strict=True)
-        )
-        self.last = {name: float(value) for name, value in self.last.items() if not np.isnan(value)}
-        self.folder, self.title, self.checksums = str(file), f"{agent} on {task}", {}
+        last = zip([*COUNTS, *RETURNS], [*points[-1], values[-1]], strict=True)
+        self.last = {name: float(value) for name, value in last if not np.isnan(value)}
+        self.folder, self.agent, self.task, self.checksums = str(file), agent, task, {}
         self.agent_and_env, self.settings = [str(file), self.title], {"seed": seed, "self_play": False}
         self.offline, self.history, self.restarts, self.advice = False, [], 0, "It is from a table."
         self.result = {"status": "finished"}
 
 
-def read_curves(file: Path, tasks: Collection[str]) -> list[OutsideRun]:
-    """A run for each agent, task and seed. Beside runs on some `tasks`, any other task is left out."""
+def _curves_in(file: Path) -> dict[tuple[str, str, str], np.ndarray]:
+    """The points of each agent, task and seed, in the order of their steps."""
     points: dict[Any, list[list[float]]] = collections.defaultdict(list)
+    skipped = 0
     for row in _rows(file, ["env", "env_steps", "return"]):
-        counts = [row.number(name) if name in row else math.nan for name in COUNTS]
-        points[row.get("agent") or file.stem, row["env"], row.get("seed", "")].append(
-            [*counts, row.number("return")]
-        )
-    runs, unknown = [], dict[str, None]()
-    for (agent, name, seed), curve in points.items():
+        if row.lacks("return"):
+            skipped += 1
+            continue
+        counts = [
+            math.nan if name != "env_steps" and row.lacks(name) else row.number(name) for name in COUNTS
+        ]
+        key = row.get("agent") or file.stem, row["env"], row.get("seed", "")
+        points[key].append([*counts, row.number("return")])
+    if not points:
+        raise UsageError(f"No row of {file} has a return.")
+    if skipped:
+        say(f"{skipped:,} rows of {file} have no return, and are left out.")
+    for (agent, name, _), curve in points.items():
         if len({point[0] for point in curve}) < len(curve):
             raise UsageError(
                 f"{file} has two returns of {agent} on {name} at the same step. Tell them apart with a "
                 "column named seed or agent."
             )
-        if own := [task for task in tasks if _same_task(name, task)] if tasks else [name]:
-            runs += [OutsideRun(file, agent, task, seed, curve) for task in own]
-        else:
+    return {key: np.array(sorted(curve)) for key, curve in points.items()}
+
+
+def _cut_at(steps: float, points: np.ndarray) -> np.ndarray:
+    """A curve that passes this step ends there, with an interpolated point. Any other is left whole."""
+    if not points[0, 0] <= steps < points[-1, 0]:
+        return points
+    end = [np.interp(steps, points[:, 0], column) for column in points.T]
+    return np.vstack([points[points[:, 0] < steps], end])
+
+
+def read_curves(file: Path, budgets: Mapping[str, float]) -> list[OutsideRun]:
+    """A run for each agent, task and seed.
+
+    `budgets` has the most steps of the report's own runs, for each of their tasks. If there are any, other
+    tasks are left out, and longer curves are cut, so that scores are compared at the same step.
+    """
+    curves = _curves_in(file)
+    names: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for agent, name, _ in curves:
+        names[agent][name] = None
+    meant = {(agent, task): _meaning(task, names[agent]) for agent in names for task in budgets}
+    runs, unknown, is_cut = [], dict[str, None](), False
+    for (agent, name, seed), curve in curves.items():
+        tasks = [task for task in budgets if name in meant[agent, task]]
+        if budgets and not tasks:
             unknown[name] = None
+        for task in tasks if budgets else [_GAMES.get(_game(name), name)]:
+            points = _cut_at(budgets.get(task, math.inf), curve)
+            is_cut |= points is not curve
+            runs.append(OutsideRun(file, agent, task, seed, points))
+    if not runs:
+        tasks = sorted(budgets)
+        raise UsageError(
+            f"{file} has curves only for {', '.join(unknown)}, and the runs are on {', '.join(tasks)}."
+        )
     if unknown:
-        why = f"the runs are on {', '.join(sorted(tasks))}"
-        if not runs:
-            raise UsageError(f"{file} has curves only for {', '.join(unknown)}, and {why}.")
-        say(f"{len(unknown):,} of the tasks in {file} have no run beside them, and are left out.")
+        listed = textwrap.shorten(", ".join(unknown), 120)
+        say(f"These tasks of {file} have no run beside them, and are left out: {listed}.")
+    if is_cut:
+        say(f"The curves of {file} are cut where the runs end, so that scores are compared at the same step.")
     return runs
+
+
+def name_apart(runs: Sequence[Run]) -> None:
+    """Adds the file's name to a table's agent, if runs or another table have it on one of its tasks."""
+    sources = collections.defaultdict(set)
+    for run in runs:
+        sources[run.agent, run.task].add(run.folder)
+    outside = [run for run in runs if isinstance(run, OutsideRun)]
+    clashing = {(run.folder, run.agent) for run in outside if len(sources[run.agent, run.task]) > 1}
+    for run in outside:
+        if (run.folder, run.agent) in clashing:
+            run.agent += f" ({run.folder})"

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -51,6 +52,17 @@ def _points(names: Sequence[str], counts: Sequence[Any], curve: Curve, seeds: in
         yield [*map(_as_text, names), *("" if each is None else f"{each:.12g}" for each in point), seeds]
 
 
+def _suite_rows(suite: Suite, x: str | None) -> Iterator[list[Any]]:
+    """Each method's final score, and then its curve."""
+    for each in suite.summaries:
+        name, unused = f"normalised_{suite.metric}", [None] * len(COUNTS)
+        final = Curve(np.zeros(1), *np.array([each.score, *(each.interval or ())])[:, None])
+        yield from _points([each.group.legend, "all", f"final_{name}"], unused, final, each.runs)
+        if each.curve:
+            along = [each.curve.x if count == each.group.count(x) else None for count in COUNTS]
+            yield from _points([each.group.legend, "all", name], along, each.curve, each.runs)
+
+
 def as_csv(groups: Sequence[Group], names: Sequence[str], x: str | None, suite: Suite | None = None) -> bytes:
     """One row for each point of each group's curve, and then of a suite's. A single seed has no interval."""
     rows: list[Sequence[Any]] = [_HEADER]
@@ -59,12 +71,7 @@ def as_csv(groups: Sequence[Group], names: Sequence[str], x: str | None, suite: 
             counts = [curve.x if each == group.count(x) else group.curve(name, x, each).y for each in COUNTS]  # type: ignore[union-attr]
             counts = [each if np.isfinite(each).all() else None for each in counts]  # type: ignore[misc]
             rows += _points([group.legend, group.env, name], counts, curve, len(group.seeds_with(name)))
-    for each in suite.summaries if suite else ():
-        if suite and each.curve:
-            along = [each.curve.x if count == each.group.count(x) else None for count in COUNTS]
-            rows += _points(
-                [each.group.legend, "all", f"normalised_{suite.metric}"], along, each.curve, each.runs
-            )
+    rows += _suite_rows(suite, x) if suite else ()
     text = io.StringIO()
     csv.writer(text).writerows(rows)
     return text.getvalue().encode(errors="backslashreplace")
@@ -115,8 +122,23 @@ def _runs(paths: Sequence[Path]) -> list[Run]:
     tables = [each for each in paths if each.suffix.lower() == ".csv" and not each.is_dir()]
     runs = [Run(out) for out in run_groups.folders_in([each for each in paths if each not in tables])]
     run_groups.name_varied_tasks(runs)
-    tasks = {run.title.rpartition(" on ")[2] for run in runs}
-    return runs + [run for file in tables for run in user_tables.read_curves(file, tasks)]
+    budgets: dict[str, float] = {}
+    for run in runs:
+        steps = math.inf if run.offline else run.last.get("env_steps", 0)
+        budgets[run.task] = max(steps, budgets.get(run.task, 0))
+    runs += [run for file in tables for run in user_tables.read_curves(file, budgets)]
+    user_tables.name_apart(runs)
+    return runs
+
+
+def _check_count(runs: Sequence[Run], x: str | None) -> None:
+    tables = [run for run in runs if isinstance(run, user_tables.OutsideRun)]
+    lacking = [run for run in tables if x and np.isnan(getattr(run.series["eval_return"], x)).any()]
+    why = f"{', '.join(dict.fromkeys(run.folder for run in lacking))} must give {x} in every row of a curve"
+    if len(lacking) == len(runs):
+        raise UsageError(f"For --x {x}, {why}.")
+    if lacking:
+        say(f"Some curves are not drawn. For --x {x}, {why}.")
 
 
 def _suite(groups: Sequence[Group], names: Sequence[str], x: str | None, scores: Any) -> Suite | None:
@@ -149,6 +171,7 @@ def write(
         raise UsageError(f"{file} is one of the report's inputs. Choose another --out.")
     suffix = file.suffix.lower() if file.suffix.lower() in (*_FIGURES, ".csv") else ".html"
     files.check_output(file, suffix, "a web page, .svg, .pdf, .png or .csv")
+    _check_count(runs, x)
     groups, names = run_groups.group(runs), _as_list(metric)
     if labels := _as_list(label):
         _relabel(groups, labels)

@@ -61,10 +61,60 @@ def test_atari_is_normalised_with_no_flag(curves, tmp_path):
     assert float(ours["interquartile_mean"]) == pytest.approx(1.5)
     assert (float(ours["low"]), float(ours["high"])) == pytest.approx((1, 5.5))
     assert float(theirs["interquartile_mean"]) == pytest.approx(0.5) and not theirs["low"]
-    groups = run_groups.group(user_tables.read_curves(curves, ()))
+    (final,) = rows_of(table, group="ours", metric="final_normalised_eval_return")
+    assert [float(final[name]) for name in ("interquartile_mean", "low", "high")] == pytest.approx(
+        [1.5, 1, 5.5]
+    )
+    groups = run_groups.group(user_tables.read_curves(curves, {}))
     profile = suites.summarise(groups, "eval_return", None, {}).summaries[0].profile
     assert np.interp([-0.1, 0.5, 1.5, 5], profile.x, profile.y) == pytest.approx([1, 0.75, 0.5, 0.25])
     assert "Performance profile" in repertory.report(curves, tmp_path / "out.html").read_text()
+
+
+def final_scores(*inputs, out, **options):
+    rows = rows_of(
+        repertory.report(inputs, out / "out.csv", **options), metric="final_normalised_eval_return"
+    )
+    return {row["group"]: pytest.approx(float(row["interquartile_mean"])) for row in rows}
+
+
+def test_two_tables_of_one_agent_are_not_mixed_however_they_name_the_games(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    header = "agent,env,env_steps,return\n"
+    (tmp_path / "a.csv").write_text(header + "ppo,ALE/Pong-v5,10,-20.7\n")
+    (tmp_path / "b.csv").write_text(header + "ppo,pong,10,14.6\nppo,Breakout,10,30.5\n")
+    assert final_scores("a.csv", "b.csv", out=tmp_path) == {"ppo (b.csv)": 1}
+    assert "ppo (a.csv) has finished 1 of the 2 tasks" in capsys.readouterr().err
+
+
+def test_a_task_takes_the_row_with_its_exact_name():
+    given = {"gymnax/CartPole-v1": (0, 1), "CartPole-v1": (0, 2)}
+    assert [user_tables.scores_of(task, given) for task in given] == [(0, 1), (0, 2)]
+
+
+def test_a_longer_curve_is_cut_where_the_runs_end(curves):
+    runs = user_tables.read_curves(curves, {"Breakout-v5": 250_000})
+    assert [run.score("eval_return") for run in runs] == pytest.approx([16.1, 73.7, 16.1])
+    assert [run.last["env_steps"] for run in runs] == [250_000, 250_000, 1_000_000]
+
+
+def test_gaps_in_an_exported_table_are_skipped_and_names_stay_whole(tmp_path, capsys):
+    lines = ["env,env_steps,seconds,return", "Walk on ice,1,,2", "Walk on ice,2,5,NaN", "Run on ice,1,,3"]
+    (file := tmp_path / "t.csv").write_text("\n".join(lines))
+    rows = rows_of(repertory.report(file, tmp_path / "out.csv"))
+    assert {row["env"]: row["interquartile_mean"] for row in rows} == {"Walk on ice": "2", "Run on ice": "3"}
+    assert "1 rows of" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="must give seconds"):
+        repertory.report(file, tmp_path / "out.png", x="seconds")
+
+
+def test_other_budgets_and_a_game_with_no_scores_are_named(curves, tmp_path, capsys):
+    curves.write_text(CURVES.replace("0,1e6,-3.05", "0,9e6,-3.05"))
+    repertory.report(curves, tmp_path / "out.csv")
+    assert "ours: 1,000,000; theirs: 5,000,000" in capsys.readouterr().err
+    curves.write_text(CURVES + "ours,ALE/Tetris-v5,0,1,1")
+    assert not final_scores(curves, out=tmp_path)
+    assert "a row for ALE/Tetris-v5" in capsys.readouterr().err
 
 
 def test_every_built_in_score_is_of_a_real_game_and_only_atari_gets_one():
@@ -97,6 +147,7 @@ def test_a_table_from_a_spreadsheet_reads_as_a_clean_one(tmp_path):
         (b"env,random,reference\nPong,1,1", "are the same"),
         (b"env,random,reference\nPong,0,1\nPong,0,2", "line 3: Pong has other scores"),
         (b"env,random,reference\n", "no rows"),
+        (b"env,random,reference\n,0,1", "line 2: env is blank"),
         ("env,random,reference".encode("utf-16"), "UTF-8"),
     ],
 )
@@ -158,3 +209,19 @@ def test_a_sweep_over_environments_and_their_arguments_is_reported_beside_a_tabl
     (tmp_path / "scores.csv").write_text("env,random,reference\nCartPole-v1,0,10\n")
     with pytest.raises(ValueError, match="no row for MountainCar-v0"):
         repertory.report("s", scores="scores.csv")
+
+
+@pytest.mark.slow
+def test_a_method_is_scored_only_if_it_has_finished_every_task(tmp_path):
+    tasks = "CartPole-v1", "MountainCar-v0"
+    settings = {"launcher": "inline", "steps": 200, "env_kwargs": {"max_episode_steps": 3}}
+    for env, episodes in (tasks[0], 1), (tasks[0], 2), (tasks[1], 1):
+        repertory.train(
+            harness.TICKER, env, out=tmp_path / f"{env}-{episodes}", eval_episodes=episodes, **settings
+        )
+    (scores := tmp_path / "scores.csv").write_text(
+        "env,random,reference\nCartPole-v1,0,10\nMountainCar-v0,-7,3"
+    )
+    assert final_scores(tmp_path, out=tmp_path, scores=scores) == {"eval_episodes = 1": 0.35}
+    (tmp_path / "MountainCar-v0-1" / "result.json").unlink()
+    assert not final_scores(tmp_path, out=tmp_path, scores=scores)
