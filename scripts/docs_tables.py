@@ -52,7 +52,8 @@ def _module(name: str) -> Any:
 
 
 def _builds(name: str, actions: Any, has_dataset: bool, refusal: type[Exception]) -> bool:
-    observations = spaces.Dict(dict.fromkeys(GOAL_KEYS, spaces.Box(-1, 1, (3,))))
+    parts = dict.fromkeys(GOAL_KEYS, spaces.Box(-1, 1, (3,)))
+    observations = spaces.Dict(parts | {"observation": spaces.Box(0, 255, (8, 8, 3), "uint8")})
     task = Task(
         observation_space=observations,
         action_space=actions,

@@ -57,11 +57,11 @@ class Config(q_learning.EpsilonConfig, common.ReplayConfig, common.OptimiserConf
 def munchausen_loss(config: Config, net: Any, target: Any, batch: Chunk, key: Array) -> tuple[Array, Report]:
     """Quantile regression of Z(s, a) on r + alpha [tau log pi(a|s)] + discount * E[Z(s', .) - tau log pi].
 
-    The mean E is over pi(.|s'), and pi = softmax(Q / tau). Both pi and the next Z are the target network's.
+    The mean E is over pi(.|s'), and pi = softmax(Q / tau). At s' both pi and Z are the target network's.
     """
     step, tau, rows = n_step(batch, config.discount), config.temperature, jnp.arange(len(batch.reward))
     z_tm1, z_t = net.q(step.obs), target.q(step.next_obs)
-    log_pi_tm1, log_pi_t = (jax.nn.log_softmax(z.q / tau) for z in (target.q(step.obs), z_t))
+    log_pi_tm1, log_pi_t = (jax.nn.log_softmax(z.q / tau) for z in (z_tm1, z_t))
     bonus = config.munchausen * jnp.maximum(tau * log_pi_tm1[rows, step.action], config.bonus_floor)
     soft_z_t = jnp.sum(jnp.exp(log_pi_t)[:, None] * (z_t.values - tau * log_pi_t[:, None]), axis=2)
     y = (step.reward + bonus)[:, None] + step.discount[:, None] * soft_z_t

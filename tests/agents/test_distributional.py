@@ -44,8 +44,8 @@ def quantile_huber(estimates, levels, targets):
 
 @pytest.mark.parametrize(("action", "terminal"), [(0, False), (1, False), (1, True)])
 def test_btrs_target_has_the_clipped_bonus_and_the_soft_value(action, terminal):
-    net = quantile_network([[1, 2], [3, 2.5]], [[9, 9], [9, 9]])
-    target = quantile_network([[-1, 2], [1, 4]], [[1, 0], [3, 5]])
+    net = quantile_network([[-1, 2], [1, 4]], [[9, 9], [9, 9]])
+    target = quantile_network([[9, 9], [9, 9]], [[1, 0], [3, 5]])
     config = btr.Config(discount=0.5, temperature=0.5, munchausen=0.9)
     loss, report = btr.munchausen_loss(config, net, target, one_step(2.0, action, terminal), KEY)
     # Now the means are 0 and 3, so the first action's bonus is at its floor. Next they are 2 and 2.5.
@@ -56,7 +56,7 @@ def test_btrs_target_has_the_clipped_bonus_and_the_soft_value(action, terminal):
     ]
     targets, estimates = (
         [2 + bonus + 0.5 * (not terminal) * each for each in soft],
-        [[1, 3], [2, 2.5]][action],
+        [[-1, 1], [2, 4]][action],
     )
     assert loss[0] == pytest.approx(quantile_huber(estimates, (0.2, 0.9), targets), rel=1e-5)
     assert report.error[0] == pytest.approx(np.mean(targets) - np.mean(estimates), rel=1e-5)

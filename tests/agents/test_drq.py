@@ -16,6 +16,7 @@ from repertory import cli
 from repertory.agents import dqn, drq, sac
 from repertory.core import Chunk, Context, Report, Task
 from repertory.job import agent_lookup
+from repertory.settings import settings_file
 from repertory.workflows import probes
 
 KEY = jax.random.PRNGKey(0)
@@ -109,6 +110,13 @@ def test_each_atari_preset_builds(agent):
     job = harness.prepare(agent, "ALE/Breakout-v5", **small).job
     assert job.run.steps >= 10**7 and job.run.clip_rewards == (agent != "r2d2")
     assert 512 in (*job.config.hidden, getattr(job.config, "stream_width", None))
+
+
+@pytest.mark.parametrize(
+    "agent", ["sac", "td3", "ddpg", "mpo", "flash-sac", "dqn", "btr", "bootstrapped-dqn", "r2d2"]
+)
+def test_images_get_a_smaller_replay_buffer(agent):
+    assert settings_file.preset(agent, settings_file.PIXELS)["agent"]["capacity"] == 100_000
 
 
 def screen(side):
