@@ -38,7 +38,8 @@ class Config(q_learning.EpsilonConfig, common.ReplayConfig, common.OptimiserConf
     samples: Annotated[int, about("quantile levels drawn for each observation", ge=1, le=10_000)] = 8
     huber: Annotated[float, about("threshold (kappa) of the quantile Huber loss", ge=0)] = 1.0
     temperature: Annotated[float, about("temperature (tau) of the target's softmax policy", gt=0)] = 0.03
-    munchausen: Annotated[float, about("weight (alpha) of the log-policy bonus", ge=0, le=1)] = 0.9
+    # At the paper's 0.9, a small network with this learning rate keeps to its first choices.
+    munchausen: Annotated[float, about("weight (alpha) of the log-policy bonus", ge=0, le=1)] = 0.5
     bonus_floor: Annotated[
         float, about("least value of the log-policy bonus, before its weight", le=0)
     ] = -1.0
@@ -47,9 +48,8 @@ class Config(q_learning.EpsilonConfig, common.ReplayConfig, common.OptimiserConf
     replay_ratio: common.ReplayRatio = 0.125
     n_step: common.NStep = 3
     prioritised: common.Prioritised = True
-    priority_exponent: common.PriorityExponent = 0.2
     importance_exponent: common.ImportanceExponent = 0.45
-    epsilon_end: q_learning.EpsilonEnd = 0.01
+    epsilon_end: q_learning.EpsilonEnd = 0.03
     schedule: common.Schedule = "linear"
     max_grad_norm: common.MaxGradNorm = 10.0
 

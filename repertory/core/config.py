@@ -73,8 +73,8 @@ Activation = Annotated[
 ]
 """The name of an activation function in `jax.nn`."""
 Encoder = Annotated[
-    Literal["auto", "flat", "small", "nature", "resnet", "btr"],
-    about("image encoder: flat, small, nature, resnet or btr; auto chooses by image size"),
+    Literal["auto", "flat", "small", "pooled", "nature", "resnet", "btr"],
+    about("image encoder: flat, small, pooled, nature, resnet or btr; auto chooses by image size"),
 ]
 """The name of an image encoder that `networks.features` can build."""
 SharedEncoder = Annotated[

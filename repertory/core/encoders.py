@@ -68,6 +68,8 @@ def _spectrally_normalised(read: Any, value: Array, context: Any) -> Array:
 
 def _max_pool_to(side: int, x: Array) -> Array:
     """Adaptive max-pooling, in windows that overlap where `side` does not divide the image's."""
+    if x.shape[1] % side == x.shape[2] % side == 0:
+        return x.reshape(len(x), side, x.shape[1] // side, side, -1, x.shape[3]).max((2, 4))
     for axis in 1, 2:
         size = x.shape[axis]
         windows = (
@@ -76,6 +78,12 @@ def _max_pool_to(side: int, x: Array) -> Array:
         )
         x = jnp.stack([each.max(axis) for each in windows], axis)
     return x
+
+
+def _pooled(x: Array) -> Array:
+    """Two convolutions, max-pooled over each quarter: what is learned in one place then holds in the others."""
+    x = jax.nn.relu(hk.Conv2D(16, 3, padding="VALID")(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])))
+    return jax.nn.relu(_max_pool_to(2, hk.Conv2D(32, 3, padding="VALID")(x)))
 
 
 def resnet(
@@ -99,7 +107,7 @@ def resnet(
     return _max_pool_to(pool_to, x) if pool_to and min(x.shape[1:3]) > pool_to else x
 
 
-_ENCODERS: dict[str, Any] = {"small": _small, "nature": _nature, "resnet": resnet}
+_ENCODERS: dict[str, Any] = {"small": _small, "pooled": _pooled, "nature": _nature, "resnet": resnet}
 _ENCODERS["btr"] = functools.partial(resnet, channels=(32, 64, 64), spectral_norm=True, pool_to=6)
 
 

@@ -52,6 +52,8 @@ def test_step_by_step_equals_the_whole_sequence_and_an_episodes_start_forgets(co
         ((84, 84), "resnet", 11 * 11 * 32),
         ((4, 84, 84, 3), "auto", 7 * 7 * 64),
         ((7, 7, 3), "small", 5 * 5 * 16),
+        ((10, 10, 4), "pooled", 2 * 2 * 32),
+        ((9, 12, 4), "pooled", 2 * 2 * 32),
         ((10, 10, 4), "flat", 400),
         ((3, 3, 2), "auto", 18),
     ],
@@ -61,6 +63,17 @@ def test_an_images_encoder_follows_its_size(shape, encoder, features):
     net = hk.transform(lambda obs: networks.features(space, obs, encoder))
     obs = {"image": np.zeros((2, *shape), np.uint8), "extra": np.zeros(2, np.int32)}
     assert jax.eval_shape(lambda: net.apply(net.init(KEY, obs), KEY, obs)).shape == (2, features + 3)
+
+
+@pytest.mark.parametrize("side", [20, 21], ids=["even quarters", "overlapping ones"])
+def test_the_pooled_encoder_tells_quarters_apart_and_not_places_within_one(side):
+    space, images = spaces.Box(0, 1, (side, side, 1)), np.zeros((3, side, side, 1), np.float32)
+    images[0, 4, 4] = images[1, 5, 6] = images[2, 4, 15] = 1
+    net = hk.transform(lambda obs: networks.features(space, obs, "pooled"))
+    first, moved, across = net.apply(net.init(KEY, images), KEY, images).reshape(3, 2, 2, -1)
+    assert first[0, 0].any() and not first[1].any()
+    np.testing.assert_allclose(moved, first, atol=1e-6)
+    np.testing.assert_allclose(across, first[:, ::-1], atol=1e-6)
 
 
 @pytest.mark.parametrize("full", [False, True])
