@@ -81,7 +81,7 @@ def _max_pool_to(side: int, x: Array) -> Array:
 
 
 def _pooled(x: Array) -> Array:
-    """Two convolutions, max-pooled over each quarter: what is learned in one place then holds in the others."""
+    """Two convolutions, max-pooled over each quarter, so that what is learned in one place holds nearby."""
     x = jax.nn.relu(hk.Conv2D(16, 3, padding="VALID")(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])))
     return jax.nn.relu(_max_pool_to(2, hk.Conv2D(32, 3, padding="VALID")(x)))
 
