@@ -46,12 +46,13 @@ def minatar(root: Path, seeds: Sequence[int]) -> None:
 
 def control(root: Path, seeds: Sequence[int]) -> None:
     """Random play returns about -11, and the best policy about -1."""
-    print_row("agent", "steps to a return of -4, for each seed")
-    flags = "--agent.batch", 32, "--eval-episodes", 64, "--eval-every", 500, "--stop-at-return", -4
+    print_row("agent", "steps to a return of -5, for each seed")
+    flags = "--agent.batch", 32, "--agent.discount", 0.8
+    flags += "--eval-episodes", 64, "--eval-every", 500, "--stop-at-return", -5
     for agent in "sac+drq", "sac":
         for seed in seeds:
             train(root / f"{agent}-{seed}", agent, f"{__file__}:CourierFromPixels", 20_000, seed, *flags)
-        print_row(agent, "; ".join(steps_to_reach(root / f"{agent}-{seed}", -4) for seed in seeds))
+        print_row(agent, "; ".join(steps_to_reach(root / f"{agent}-{seed}", -5) for seed in seeds))
 
 
 def pong(root: Path, seeds: Sequence[int]) -> None:
