@@ -30,7 +30,8 @@ def _as_product(image: Array, kernel: Array, precision: Any) -> Array:
     """A channels-last convolution with no stride or padding, as the product of the patches and the kernel."""
     window = kernel.shape[:-2]
     sides = np.subtract(image.shape[1:-1], window) + 1
-    patches = [image[(slice(None), *map(slice, corner, corner + sides))] for corner in np.ndindex(window)]
+    boxes = ((slice(None), *map(slice, corner, corner + sides)) for corner in np.ndindex(window))
+    patches = [image[box] for box in boxes]
     rows = jnp.concatenate(patches, axis=-1).reshape(-1, math.prod(kernel.shape[:-1]))
     return jnp.dot(rows, kernel.reshape(-1, kernel.shape[-1]), precision=precision).reshape(
         len(image), *sides, -1
