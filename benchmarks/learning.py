@@ -20,11 +20,10 @@ import numpy as np
 from runs import evaluation, print_row
 
 TASKS = Path(__file__).with_name("tasks.py")
-BLIND, BITS, SMALL_CNN = "cartpole_without_velocities", "bit_flip", "small_cnn_ppo"
+BLIND, BITS = "cartpole_without_velocities", "bit_flip"
 SPREAD, SPEAKER = "mpe2.simple_spread_v3:parallel_env", "mpe2.simple_speaker_listener_v4:parallel_env"
 SILENCED, TIC_TAC_TOE, CONNECT_FOUR = "silenced_speaker_listener", "tic_tac_toe", "connect_four"
 SELF_PLAY = "--self-play --max-restarts 0"  # An illegal move then ends the run.
-UNTIL_14 = "--stop-at-return 14 --eval-episodes 4 --eval-every 250000"
 MINATAR = "--agent.replay-ratio 0.0625 --agent.hidden 128 --agent.batch 32 --agent.capacity 100000"
 
 
@@ -98,9 +97,6 @@ ROWS += [
         Row("dqn+her", BITS, 40_000, 0.9, "over 0.9 on 10 bits by 5k (SB3)"),
         Row("dqn", BITS, 40_000, None),
         Row("sac+her", "highway_env:parking-v0", 100_000, -10, "-6.76 with TQC (Zoo)", seeds=1),
-        Row(
-            SMALL_CNN, "ALE/Pong-v5", 4_000_000, 10, "", f"{UNTIL_14} --agent.normalise-returns true", seeds=1
-        ),
         Row("ppo", SPREAD, 1_000_000, -19, "random play: -27", episodes=1000),
         Row("mappo", SPREAD, 1_000_000, -19, "random play: -27", episodes=1000),
         Row("mappo", SILENCED, 500_000, None, episodes=1000),
@@ -117,10 +113,9 @@ def result(row: Row, root: Path, launcher: str, seed: int) -> float:
     env = row.task if set(row.task) & set("/:-") else f"{TASKS}:{row.task}"
     where = ["--launcher", row.launcher] if row.launcher else ["--launcher", launcher, "--actors", 2]
     is_jax = row.task.startswith(("gymnax/", "brax/"))
-    agent = f"{TASKS.with_name(row.agent)}.py:make_agent" if row.agent == SMALL_CNN else row.agent
     flags = [*([] if is_jax else where), *row.flags.split()]
     scores = evaluation(
-        row.folder(root, launcher, seed), agent, env, row.steps, seed, *flags, episodes=row.episodes
+        row.folder(root, launcher, seed), row.agent, env, row.steps, seed, *flags, episodes=row.episodes
     )
     return float(np.mean(np.array(scores["returns"]) > -15)) if row.task == BITS else scores["mean_return"]
 

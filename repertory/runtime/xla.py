@@ -2,7 +2,7 @@
 
 XLA has a fast CPU kernel only for channels-last convolutions. It transposes other layouts itself, but not
 inside a loop. A convolution's gradient always has another layout, so inside a loop it would take ten times as
-long. See "Speed tricks" in docs/benchmarks.md.
+long. One with a small patch is faster as a matrix product. See "Speed tricks" in docs/benchmarks.md.
 """
 
 import functools
