@@ -82,11 +82,7 @@ def _max_pool_to(side: int, x: Array) -> Array:
 
 def _pooled(x: Array) -> Array:
     """Two convolutions, max-pooled over each quarter, so that what is learned in one place holds nearby."""
-    margin = (0, 0), (1, 1), (1, 1), (0, 0)
-    # One more channel marks the border. Otherwise a wall would look like an empty cell.
-    border = jnp.pad(jnp.zeros_like(x[..., :1]), margin, constant_values=1)
-    x = jnp.concatenate([jnp.pad(x, margin), border], axis=3)
-    x = jax.nn.relu(hk.Conv2D(16, 3, padding="VALID")(x))
+    x = jax.nn.relu(hk.Conv2D(16, 3, padding="VALID")(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])))
     return jax.nn.relu(_max_pool_to(2, hk.Conv2D(32, 3, padding="VALID")(x)))
 
 

@@ -67,14 +67,13 @@ def test_an_images_encoder_follows_its_size(shape, encoder, features):
 
 @pytest.mark.parametrize("side", [20, 21], ids=["even quarters", "overlapping ones"])
 def test_the_pooled_encoder_tells_quarters_apart_and_not_places_within_one(side):
-    space, images = spaces.Box(0, 1, (side, side, 1)), np.zeros((4, side, side, 1), np.float32)
-    images[1, 4, 4] = images[2, 5, 6] = images[3, 4, 15] = 1
+    space, images = spaces.Box(0, 1, (side, side, 1)), np.zeros((3, side, side, 1), np.float32)
+    images[0, 4, 4] = images[1, 5, 6] = images[2, 4, 15] = 1
     net = hk.transform(lambda obs: networks.features(space, obs, "pooled"))
-    empty, first, moved, across = net.apply(net.init(KEY, images), KEY, images).reshape(4, 2, 2, -1)
-    assert not np.allclose(empty[0, 0], empty[1, 1])  # The walls show.
+    first, moved, across = net.apply(net.init(KEY, images), KEY, images).reshape(3, 2, 2, -1)
+    assert first[0, 0].any() and not first[1].any()
     np.testing.assert_allclose(moved, first, atol=1e-6)
-    changed = [np.any(abs(each - empty) > 1e-6, axis=2).tolist() for each in (first, across)]
-    assert changed == [[[True, False], [False, False]], [[False, True], [False, False]]]
+    np.testing.assert_allclose(across, first[:, ::-1], atol=1e-6)
 
 
 @pytest.mark.parametrize("full", [False, True])
