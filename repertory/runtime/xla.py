@@ -2,7 +2,7 @@
 
 XLA has a fast CPU kernel only for channels-last convolutions. It transposes other layouts itself, but not
 inside a loop. A convolution's gradient always has another layout, so inside a loop it would take ten times as
-long. One with a small patch is faster as a matrix product. See "Speed tricks" in docs/benchmarks.md.
+long. One with a small patch becomes a matrix product. See "Speed tricks" in docs/benchmarks.md.
 """
 
 import functools
@@ -22,7 +22,7 @@ from jax.extend import core
 from repertory.core.chunk import Array, Tree
 from repertory.runtime.nodes import COMPILER_THREAD, Activity, doing
 
-# XLA's CPU kernel is slow for few channels. Up to this size of patch, a matrix product is faster.
+# XLA's CPU kernel is slow for few channels. Up to this size of patch, a product is faster on one core.
 _SMALL_PATCH = 64
 
 
