@@ -11,7 +11,8 @@ from gymnasium.vector.utils import batch_space
 from repertory.core.chunk import Array, Tree
 from repertory.core.spaces import MASK_KEY
 from repertory.envs.episodes import TOTALS_KEY
-from repertory.envs.jax_env import Copies, JaxEnv, reset_copies, step_or_reset
+from repertory.envs.jax_copies import reset_copies, step_or_reset
+from repertory.envs.jax_env import Copies, JaxEnv
 
 
 # The environment is a static argument, so that all batches of one size share a compilation.

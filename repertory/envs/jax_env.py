@@ -1,8 +1,4 @@
-"""One interface for every JAX environment, and N copies of one as pure functions.
-
-Resets happen here and not in the library, so that an episode's last observation is kept, and every episode
-starts from a new random state.
-"""
+"""One interface for every JAX environment."""
 
 import copy
 import dataclasses
@@ -45,6 +41,28 @@ class Outcome(NamedTuple):
     mask: Array | None = None
     info: Mapping[str, Array] | None = None
     kept: Mapping[str, Array] | None = None
+
+
+class Copies(NamedTuple):
+    """The state of N copies of an environment. Every array has a leading dimension of N.
+
+    Attributes:
+        latest: the result of each copy's latest reset or step. In its `info`, the environment's `summed` keys
+            are sums over the episode so far.
+        length: the steps of its episode so far, and so zero at an episode's first observation.
+        episode_return: the sum of those steps' rewards.
+    """
+
+    latest: Outcome
+    length: Array
+    episode_return: Array
+
+    @property
+    def ended(self) -> Array:
+        return self.latest.terminated | self.latest.truncated
+
+    def with_latest(self, **fields: Any) -> "Copies":
+        return self._replace(latest=self.latest._replace(**fields))
 
 
 def numbers_in(info: Any) -> dict[str, Array]:
@@ -192,7 +210,7 @@ class JaxEnv:
             other._kept = kept
         return self._by_kept_keys[kept]
 
-    def where(self, flags: Array, chosen: "Copies", other: "Copies") -> "Copies":
+    def where(self, flags: Array, chosen: Copies, other: Copies) -> Copies:
         """Takes the copies of `chosen` whose flag is set, and the rest from `other`."""
         if self._choose is None:
             return where_rows(flags, chosen, other)
@@ -289,85 +307,3 @@ class JaxEnv:
             {key: from_info(key, ()) for key in self._info_keys},
             {key: from_info(key, self.info_shapes[key]) for key in self._kept},
         )
-
-
-class Copies(NamedTuple):
-    """The state of N copies of an environment. Every array has a leading dimension of N.
-
-    Attributes:
-        latest: the result of each copy's latest reset or step. In its `info`, the environment's `summed` keys
-            are sums over the episode so far.
-        length: the steps of its episode so far, and so zero at an episode's first observation.
-        episode_return: the sum of those steps' rewards.
-    """
-
-    latest: Outcome
-    length: Array
-    episode_return: Array
-
-    @property
-    def ended(self) -> Array:
-        return self.latest.terminated | self.latest.truncated
-
-    def with_latest(self, **fields: Any) -> "Copies":
-        return self._replace(latest=self.latest._replace(**fields))
-
-
-def reset_copies(env: JaxEnv, count: int, key: Array) -> Copies:
-    """Starts an episode in each of `count` copies. Under domain randomisation, each gets another variant."""
-    keys = [jax.random.split(key, count)]
-    if env.variants:
-        offset = jax.random.randint(jax.random.fold_in(key, count), (), 0, env.variants, jnp.int32)
-        keys.append((offset + jnp.arange(count, dtype=jnp.int32)) % env.variants)
-    latest = jax.vmap(env.reset)(*keys)
-    return Copies(latest, jnp.zeros(count, jnp.int32), jnp.zeros(count, jnp.float32))
-
-
-def step_copies(env: JaxEnv, copies: Copies, actions: Tree, key: Array, cap: int | None = None) -> Copies:
-    """Steps every copy, whether or not it has ended. `cap` truncates episodes, as the time limit does."""
-    keys, length = jax.random.split(key, len(copies.length)), copies.length + 1
-    latest = jax.vmap(env.step)(copies.latest.state, actions, keys)
-    if limit := min(filter(None, [env.time_limit, cap]), default=None):
-        latest = latest._replace(truncated=latest.truncated | (length >= limit))
-    so_far, info = dict(copies.latest.info or {}), dict(latest.info or {})
-    info |= {name: so_far[name] + info[name] for name in env.summed}
-    return Copies(latest._replace(info=info), length, copies.episode_return + latest.reward)
-
-
-def drop_diverged(before: Copies, after: Copies) -> tuple[Copies, Array]:
-    """Zeroes each step that has ended its episode with NaN or infinity, and says which those were.
-
-    It does for a compiled program what `Row.drop_if_diverged` does on the host.
-    """
-    latest = after.latest
-    floats = [each for each in jax.tree.leaves(latest[1:3]) if jnp.issubdtype(each.dtype, jnp.floating)]
-    is_finite = [jnp.isfinite(each).reshape(len(each), -1).all(1) for each in floats]
-    diverged = after.ended & ~functools.reduce(jnp.logical_and, is_finite)
-    given = {name: getattr(latest, name) for name in ("observation", "reward", "kept")}
-    zeroed = where_rows(diverged, jax.tree.map(jnp.zeros_like, given), given)
-    episode_return = jnp.where(diverged, before.episode_return, after.episode_return)
-    return after._replace(episode_return=episode_return).with_latest(**zeroed), diverged
-
-
-def step_or_reset(
-    env: JaxEnv,
-    copies: Copies,
-    actions: Tree,
-    keys: Array,
-    cap: int | None = None,
-    anywhere: Callable[[Array], Array] = jnp.any,
-    fresh: Copies | None = None,
-) -> Copies:
-    """Resets the copies whose episodes have ended, and steps the others. It takes a pair of keys.
-
-    A reset can cost as much as a step, so it is computed only if `anywhere(ended)` is true. With `fresh`
-    episodes to start, none is computed and there is no branch.
-    """
-
-    def with_resets(stepped: Copies) -> Copies:
-        return env.where(copies.ended, reset_copies(env, len(copies.length), keys[1]), stepped)
-
-    stepped = step_copies(env, copies, actions, keys[0], cap)
-    if fresh is not None:
-        return env.where(copies.ended, fresh, stepped)
-    return jax.lax.cond(anywhere(copies.ended), with_resets, lambda stepped: stepped, stepped)

@@ -20,7 +20,7 @@ from repertory.core.agent import Context
 from repertory.core.chunk import Array, Chunk, Tree
 from repertory.core.sources import RUNNING_RETURN, next_running_return, why_too_long
 from repertory.core.spaces import choice_sizes
-from repertory.envs import episodes, jax_env, masks
+from repertory.envs import episodes, jax_copies, masks
 from repertory.envs.episodes import InfoMeans
 from repertory.envs.jax_env import Copies, JaxEnv
 from repertory.envs.observations import Observations
@@ -191,7 +191,7 @@ class DeviceActor:
         carry = policy_step.blank_carry(self._experiment.carry_shapes, count)
         running_return = None if self._return_discount is None else jnp.zeros(count, jnp.float32)
         return ActorState(
-            jax_env.reset_copies(self._env, count, key), jnp.ones(count, bool), carry, running_return
+            jax_copies.reset_copies(self._env, count, key), jnp.ones(count, bool), carry, running_return
         )
 
     def blank_overlap(self, actor_state: ActorState) -> Row:
@@ -221,15 +221,15 @@ class DeviceActor:
         )
         actions = self._actions.decode(acted.action)
         if self._experiment.plan.whole_episodes and not context.greedy:
-            stepped = jax_env.step_copies(self._env, actor_state.envs, actions, keys[1], cap)
+            stepped = jax_copies.step_copies(self._env, actor_state.envs, actions, keys[1], cap)
             envs = self._env.where(was_over, actor_state.envs, stepped)
         else:
             if self._always_resets:
-                fresh = jax_env.reset_copies(self._env, len(was_over), keys[2])
-            envs = jax_env.step_or_reset(
+                fresh = jax_copies.reset_copies(self._env, len(was_over), keys[2])
+            envs = jax_copies.step_or_reset(
                 self._env, actor_state.envs, actions, keys[1:], cap, self._seeds.anywhere, fresh
             )
-        envs, diverged = jax_env.drop_diverged(actor_state.envs, envs)
+        envs, diverged = jax_copies.drop_diverged(actor_state.envs, envs)
         is_no_step = was_over | diverged
         reward, terminal = jnp.where(was_over, 0, envs.latest.reward), envs.latest.terminated & ~is_no_step
         kept = {name: envs.latest.kept[name] for name in self._experiment.env.kept_info}  # type: ignore[index]
@@ -306,7 +306,7 @@ class DeviceActor:
         lacking = jnp.any(ended & ~spares.is_unused)
 
         def refilled(envs: Copies) -> Copies:
-            return self._seeds.only_if(lacking, jax_env.reset_copies(self._env, len(ended), key), envs)
+            return self._seeds.only_if(lacking, jax_copies.reset_copies(self._env, len(ended), key), envs)
 
         envs = jax.lax.cond(self._seeds.anywhere(lacking), refilled, lambda envs: envs, spares.envs)
         return _Spares(envs, (spares.is_unused | lacking) & ~ended)
