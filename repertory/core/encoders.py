@@ -134,6 +134,11 @@ def images_in(space: spaces.Space) -> list[tuple[int, int] | None]:
     return [image_axes(leaf) for _, leaf in leaves(space)]
 
 
+def pixel_bounds(space: spaces.Box) -> np.ndarray:
+    """What `features` divides each pixel by."""
+    return np.maximum(space.high, 1).astype(np.float32)
+
+
 def _encode(space: Any, value: Array, encoder: str) -> Array:
     if isinstance(space, MixedActions):
         continuous, choices = space.split(value)
@@ -145,7 +150,7 @@ def _encode(space: Any, value: Array, encoder: str) -> Array:
         return jnp.concatenate([jax.nn.one_hot(flat[:, i], int(n)) for i, n in enumerate(sizes)], axis=1)
     x = value.astype(jnp.float32)
     if space.dtype == np.uint8 or (is_float_image(space) and not _FLOAT_IMAGES_ARE_SCALED.get()):
-        x = x / np.maximum(space.high, 1).astype(np.float32)
+        x = x / pixel_bounds(space)
     if axes := image_axes(space, encoder):
         x = jnp.moveaxis(x, [1 + axis for axis in axes], (1, 2))
         if encoder == "auto":

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from repertory.core import accelerator
 from repertory.core.agent import Agent, Context, Report, main_source
 from repertory.core.chunk import Array, Chunk, Tree
-from repertory.core.encoders import float_images_already_scaled, image_axes
+from repertory.core.encoders import float_images_already_scaled, image_axes, pixel_bounds
 from repertory.core.errors import UsageError
 from repertory.core.returns import real_mean
 from repertory.core.sources import RUNNING_RETURN, Replay, next_running_return
@@ -100,10 +100,6 @@ def _floored(returns: Moments) -> Moments:
     return returns._replace(variance=jnp.maximum(returns.variance, (2 * returns.mean / _CLIP) ** 2))
 
 
-def _peak(image: spaces.Box) -> float:
-    return max(float(image.high.max()), 1.0)
-
-
 def normalise_observations(agent: Agent, task: Task, pixels: bool = False) -> Agent:
     """Standardises every floating-point Box of the observation, in acting and in learning alike.
 
@@ -120,20 +116,20 @@ def normalise_observations(agent: Agent, task: Task, pixels: bool = False) -> Ag
         if isinstance(leaf, spaces.Box) and path != (MASK_KEY,)
     }
     byte_images = [i for i, box in boxes.items() if pixels and box.dtype == np.uint8 and image_axes(box)]
-    peaks = {i: _peak(box) for i, box in boxes.items() if is_float_image(box) or i in byte_images}
+    bounds = {i: pixel_bounds(box) for i, box in boxes.items() if is_float_image(box) or i in byte_images}
     shapes = {
-        i: box.shape for i, box in boxes.items() if (pixels if i in peaks else box.low.dtype.kind == "f")
+        i: box.shape for i, box in boxes.items() if (pixels if i in bounds else box.low.dtype.kind == "f")
     }
 
     def fields(obs: Tree) -> list[Array]:
-        return [each / peaks[i] if i in peaks else each for i, each in enumerate(jax.tree.leaves(obs))]
+        return [each / bounds[i] if i in bounds else each for i, each in enumerate(jax.tree.leaves(obs))]
 
     def standardise(statistics: Mapping[int, Moments], obs: Tree) -> Tree:
         values = fields(obs)
         for index, moments in statistics.items():
             values[index] = moments.scale(values[index] - moments.mean)
         for index in byte_images:
-            values[index] *= peaks[index]
+            values[index] *= bounds[index]
         return jax.tree.unflatten(jax.tree.structure(obs), values)
 
     @float_images_already_scaled()

@@ -17,9 +17,12 @@ from repertory.workflows import probes
 KEY = jax.random.PRNGKey(0)
 
 
-@pytest.mark.parametrize(("dtype", "high"), [(np.uint8, 255), (np.uint8, 9), (np.float32, 255)])
+@pytest.mark.parametrize(
+    ("dtype", "row_bounds"), [(np.uint8, [255]), (np.uint8, [9]), (np.uint8, [255, 2]), (np.float32, [255])]
+)
 @pytest.mark.parametrize("pixels", [True, False])
-def test_what_the_default_encoder_sees(dtype, high, pixels):
+def test_what_the_default_encoder_sees(dtype, row_bounds, pixels):
+    high = np.resize(row_bounds, (8, 8)).T
     space = spaces.Dict(image=spaces.Box(0, high, (8, 8), dtype), lives=spaces.Box(0, 5, (1,), np.uint8))
     task = Task(observation_space=space, action_space=spaces.Discrete(2))
 
@@ -31,15 +34,15 @@ def test_what_the_default_encoder_sees(dtype, high, pixels):
     plain = ppo.make_agent(task, ppo.Config(normalise_observations=False, normalise_returns=False))
     agent = normalise_observations(dataclasses.replace(plain, init=lambda key: (), update=spy), task, pixels)
     images = np.random.default_rng(0).integers(0, high + 1, (5, 4, 8, 8)).astype(dtype)
-    images[..., 0, 0] = high // 3  # The background.
+    images[..., 0, 0] = high[0, 0] // 3  # The background.
     ones, flags = np.ones((5, 3), np.float32), np.zeros((5, 4), bool)
     obs = {"image": images, "lives": np.full((5, 4, 1), 4, np.uint8)}
     batches = {"experience": Chunk(obs, flags, ones, ones, flags[:, 1:], (), ones, ())}
     state, first = agent.update(agent.init(KEY), batches, Context(), KEY)
     second = agent.update(state, batches, Context(), KEY)[1]
 
-    scaled = images.reshape(20, 64) / high
-    acted_on = images[:, :3].reshape(15, 64) / high
+    scaled = (images / high).reshape(20, 64)
+    acted_on = (images[:, :3] / high).reshape(15, 64)
     standardised = (scaled - acted_on.mean(0)) / np.sqrt(acted_on.var(0) + 1e-8)
     for report, expected in (first, scaled), (second, standardised if pixels else scaled):
         np.testing.assert_allclose(report.metrics["seen"], np.c_[expected, np.full(20, 4 / 5)], atol=2e-3)
