@@ -162,34 +162,46 @@ def _cut_at(steps: float, points: np.ndarray) -> np.ndarray:
     return np.vstack([points[points[:, 0] < steps], end])
 
 
+def _on_tasks(file: Path, tasks: Collection[str]) -> list[tuple[str, str, str, np.ndarray]]:
+    """The agent, task, seed and points of each curve that is on one of these tasks."""
+    curves = _curves_in(file)
+    names: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for agent, name, _ in curves:
+        names[agent][name] = None
+    meant = {(agent, task): _meaning(task, names[agent]) for agent in names for task in tasks}
+    matched, unknown = [], dict[str, None]()
+    for (agent, name, seed), curve in curves.items():
+        own = [(agent, task, seed, curve) for task in tasks if name in meant[agent, task]]
+        matched += own
+        if not own:
+            unknown[name] = None
+    listed = ", ".join(unknown)
+    if not matched:
+        raise UsageError(
+            f"{file} has curves only for {listed}, and the runs are on {', '.join(sorted(tasks))}."
+        )
+    if unknown:
+        listed = textwrap.shorten(listed, 120)
+        say(f"These tasks of {file} have no run beside them, and are left out: {listed}.")
+    return matched
+
+
 def read_curves(file: Path, budgets: Mapping[str, float]) -> list[OutsideRun]:
     """A run for each agent, task and seed.
 
     `budgets` has the most steps of the report's own runs, for each of their tasks. If there are any, other
     tasks are left out, and longer curves are cut, so that scores are compared at the same step.
     """
-    curves = _curves_in(file)
-    names: dict[str, dict[str, None]] = collections.defaultdict(dict)
-    for agent, name, _ in curves:
-        names[agent][name] = None
-    meant = {(agent, task): _meaning(task, names[agent]) for agent in names for task in budgets}
-    runs, unknown, is_cut = [], dict[str, None](), False
-    for (agent, name, seed), curve in curves.items():
-        tasks = [task for task in budgets if name in meant[agent, task]]
-        if budgets and not tasks:
-            unknown[name] = None
-        for task in tasks if budgets else [_GAMES.get(_game(name), name)]:
-            points = _cut_at(budgets.get(task, math.inf), curve)
-            is_cut |= points is not curve
-            runs.append(OutsideRun(file, agent, task, seed, points))
-    if not runs:
-        tasks = sorted(budgets)
-        raise UsageError(
-            f"{file} has curves only for {', '.join(unknown)}, and the runs are on {', '.join(tasks)}."
-        )
-    if unknown:
-        listed = textwrap.shorten(", ".join(unknown), 120)
-        say(f"These tasks of {file} have no run beside them, and are left out: {listed}.")
+    if not budgets:
+        return [
+            OutsideRun(file, agent, _GAMES.get(_game(name), name), seed, curve)
+            for (agent, name, seed), curve in _curves_in(file).items()
+        ]
+    runs, is_cut = [], False
+    for agent, task, seed, curve in _on_tasks(file, budgets):
+        points = _cut_at(budgets[task], curve)
+        is_cut |= points is not curve
+        runs.append(OutsideRun(file, agent, task, seed, points))
     if is_cut:
         say(f"The curves of {file} are cut where the runs end, so that scores are compared at the same step.")
     return runs
