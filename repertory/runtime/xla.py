@@ -22,7 +22,7 @@ from jax.extend import core
 from repertory.core.chunk import Array, Tree
 from repertory.runtime.nodes import COMPILER_THREAD, Activity, doing
 
-# XLA's CPU kernel is slow for few channels. Up to this size of patch, a product is faster on one core.
+# XLA's CPU kernel is slow for few channels. Up to this size of patch, a product is faster.
 _SMALL_PATCH = 64
 
 
