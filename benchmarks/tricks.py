@@ -46,17 +46,26 @@ TRICKS = {
         UPDATES,
     ),
     "convolutions": Trick(
-        "runtime/xla.py",
-        "return transposing",
+        "runtime/cpu_kernels.py",
+        "return rewriting",
         "return function",
         train("dqn", "ALE/Pong-v5", 0, "--steps", 320, "--launcher", "inline", *ATARI_DQN.split()),
         UPDATES,
     ),
     "patches": Trick(
-        "runtime/xla.py",
+        "runtime/cpu_kernels.py",
         "_SMALL_PATCH = 64",
         "_SMALL_PATCH = 0",
         train("dqn", "gymnax/Breakout-MinAtar", 0, "--steps", 20_000, "--eval-episodes", 0),
+        UPDATES,
+    ),
+    "pooling": Trick(
+        "runtime/cpu_kernels.py",
+        "_SMALL_WINDOW = 4",
+        "_SMALL_WINDOW = 0",
+        train(
+            "impala", "ALE/Pong-v5", 0, "--steps", 2_560, "--eval-episodes", 0, "--agent.encoder", "resnet"
+        ),
         UPDATES,
     ),
     "fork-server": Trick(

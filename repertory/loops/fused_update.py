@@ -16,7 +16,7 @@ from repertory.core.errors import UsageError
 from repertory.core.sources import Queue
 from repertory.core.trainer import with_last_weight_norms
 from repertory.job.experiment import Experiment
-from repertory.runtime import xla
+from repertory.runtime import cpu_kernels
 from repertory.runtime.devices import Devices
 from repertory.runtime.trees import without_weak_types
 from repertory.runtime.xla import BackgroundCompile
@@ -156,7 +156,8 @@ def bound(function: Callable[..., Any], experiment: Experiment, devices: Devices
     """`updates` or `validate` for this experiment, in the form that suits these devices."""
     function = functools.partial(function, experiment)
     may_convolve = any(leaf.ndim >= 3 for leaf in jax.tree.leaves(experiment.state_shapes))
-    return xla.channels_last(function) if may_convolve and devices.used[0].platform == "cpu" else function
+    is_on_cpu = devices.used[0].platform == "cpu"
+    return cpu_kernels.with_fast_kernels(function) if may_convolve and is_on_cpu else function
 
 
 def jit(function: Callable[..., Any], experiment: Experiment, devices: Devices, **options: Any) -> Any:

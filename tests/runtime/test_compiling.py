@@ -13,7 +13,7 @@ import pytest
 import repertory
 from repertory.core import Agent, Policy, Queue, Report, networks
 from repertory.core.networks import _NARROW, _narrow_product
-from repertory.runtime import xla
+from repertory.runtime import cpu_kernels, xla
 from repertory.runtime.xla import BackgroundCompile
 
 
@@ -87,11 +87,41 @@ def test_convolutions_in_a_loop_are_laid_out_channels_last_with_the_same_results
             line.split("dim_numbers = ")[1].split(", window")[0] for line in lines if "dim_numbers" in line
         }
 
-    arguments, rewritten = normal(0, image, kernel), xla.channels_last(descend)
+    arguments, rewritten = normal(0, image, kernel), cpu_kernels.with_fast_kernels(descend)
     assert_close(jax.jit(rewritten)(*arguments), jax.jit(descend)(*arguments))
     space = ", ".join(map(str, range(len(image) - 2)))
     assert layouts_in(rewritten) == {f"[b, {space}, f]x[{space}, i, o]->[b, {space}, f]"}
     assert len(layouts_in(descend)) > 1
+
+
+@pytest.mark.parametrize(
+    ("pool", "shape", "window", "strides", "padding", "is_rewritten"),
+    [
+        (hk.max_pool, (2, 8, 7, 3), (1, 3, 3, 1), (1, 2, 2, 1), "SAME", True),
+        (hk.max_pool, (2, 3, 9, 8), (1, 1, 2, 4), (1, 1, 3, 1), "VALID", True),
+        (hk.max_pool, (2, 9, 3), (1, 2, 1), (1, 2, 1), "VALID", True),
+        (hk.max_pool, (2, 9, 3), (1, 9, 1), (1, 1, 1), "VALID", False),
+        (
+            lambda x, *more: jax.lax.reduce_window(x, np.inf, jax.lax.min, *more),
+            (9,),
+            (3,),
+            (2,),
+            "SAME",
+            False,
+        ),
+    ],
+)
+def test_max_pooling_has_the_same_gradient_as_slices_even_at_ties(
+    pool, shape, window, strides, padding, is_rewritten
+):
+    def loss(x):
+        pooled = pool(x, window, strides, padding)
+        return jnp.sum(pooled * normal(1, pooled.shape)[0])
+
+    x = np.round(normal(0, shape)[0]) - 3
+    rewritten = jax.jit(cpu_kernels.with_fast_kernels(jax.grad(loss)))
+    assert_close(rewritten(x), jax.jit(jax.grad(loss))(x))
+    assert ("select_and_scatter" not in rewritten.lower(x).as_text()) == is_rewritten
 
 
 AFTER_A_LOOP = """
