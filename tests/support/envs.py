@@ -7,6 +7,7 @@ import os
 import random
 import subprocess
 import time
+import uuid
 from pathlib import Path
 
 import dm_env
@@ -46,7 +47,7 @@ class Counting(gymnasium.Env):
     def close(self):
         if self.diary and self.seeds:
             entry = {"seeds": self.seeds, "steps": self.steps, "pid": os.getpid()}
-            (Path(self.diary) / f"{os.getpid()}-{id(self)}.json").write_text(json.dumps(entry))
+            (Path(self.diary) / f"{os.getpid()}-{uuid.uuid4()}.json").write_text(json.dumps(entry))
 
 
 def batch_of(make_env, num_envs, mode="NextStep"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,7 @@ class _Ledger:
 
     def close(self):
         if self.diary:
-            (Path(self.diary) / f"{os.getpid()}-{id(self)}.json").write_text(
+            (Path(self.diary) / f"{os.getpid()}-{uuid.uuid4()}.json").write_text(
                 json.dumps({"steps": self.steps})
             )
 
