@@ -2,7 +2,8 @@
 
 XLA has a fast CPU kernel only for channels-last convolutions. It transposes other layouts itself, but not
 inside a loop. A convolution's gradient always has another layout, so inside a loop it would take ten times as
-long. One with a small patch becomes a matrix product, and the gradient of max-pooling becomes elementwise.
+long. A convolution with a small patch (the kernel's area times its input channels) becomes a matrix product.
+The gradient of max-pooling with a small window becomes elementwise.
 See "Speed tricks" in docs/benchmarks.md.
 """
 
@@ -75,7 +76,8 @@ def _replacement(equation: Any) -> Callable[..., Array] | None:
         return _channels_last
     if equation.primitive is core.primitives.select_and_scatter_add_p:
         is_max = equation.params["select_prim"] is core.primitives.ge_p
-        if is_max and max(equation.params["window_dimensions"]) <= _SMALL_WINDOW:
+        is_empty = 0 in equation.invars[0].aval.shape
+        if is_max and not is_empty and max(equation.params["window_dimensions"]) <= _SMALL_WINDOW:
             return _max_pool_gradient
     return None
 

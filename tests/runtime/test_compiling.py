@@ -101,6 +101,7 @@ def test_convolutions_in_a_loop_are_laid_out_channels_last_with_the_same_results
         (hk.max_pool, (2, 3, 9, 8), (1, 1, 2, 4), (1, 1, 3, 1), "VALID", True),
         (hk.max_pool, (2, 9, 3), (1, 2, 1), (1, 2, 1), "VALID", True),
         (hk.max_pool, (2, 9, 3), (1, 9, 1), (1, 1, 1), "VALID", False),
+        (hk.max_pool, (2, 1, 3), (1, 3, 1), (1, 1, 1), "VALID", False),  # Nothing is left of the image.
         (
             lambda x, *more: jax.lax.reduce_window(x, np.inf, jax.lax.min, *more),
             (9,),
@@ -111,7 +112,7 @@ def test_convolutions_in_a_loop_are_laid_out_channels_last_with_the_same_results
         ),
     ],
 )
-def test_max_pooling_has_the_same_gradient_as_slices_even_at_ties(
+def test_rewritten_max_pooling_has_xlas_own_gradient_even_at_ties(
     pool, shape, window, strides, padding, is_rewritten
 ):
     def loss(x):
