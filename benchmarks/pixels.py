@@ -74,12 +74,15 @@ def control(root: Path, seeds: Sequence[int]) -> None:
 
 def pong(root: Path, seeds: Sequence[int]) -> None:
     """The preset, with its own budget. A run stops at 17, and is then scored on other episodes."""
-    print_row("seed", "steps to a return of 15", "steps in all", "minutes", "final return")
+    print_row(
+        "seed", "steps to a return of 15", "steps in all", "minutes", "final return", "its standard error"
+    )
     flags = "--eval-episodes", 5, "--eval-every", 100_000, "--stop-at-return", 17
     for seed in seeds:
         end = evaluation(out := root / f"pong-{seed}", "ppo", "ALE/Pong-v5", 10**7, seed, *flags, episodes=30)
         totals = f"{end['env_steps']:,}", round(end["seconds"] / 60)
-        print_row(seed, steps_to_reach(out, 15), *totals, f"{end['mean_return']:.1f}")
+        error = end["std_return"] / (end["episodes"] - 1) ** 0.5
+        print_row(seed, steps_to_reach(out, 15), *totals, f"{end['mean_return']:.1f}", f"{error:.1f}")
 
 
 def rates(root: Path, seeds: Sequence[int]) -> None:
