@@ -1,4 +1,4 @@
-"""The tables of "Pixels" in docs/benchmarks.md.
+"""The tables of "Pixels" and "Speed on images" in docs/benchmarks.md.
 
     python benchmarks/pixels.py minatar|control|pong|rates [--seeds 0 1 2] [--out DIR]
 
